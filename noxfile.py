@@ -1,0 +1,56 @@
+"""Project tasks. torch takes several GB, so every session runs in the one environment `.venv`."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+PYPROJECT = Path("pyproject.toml")
+ENVIRONMENT = Path(".venv").resolve()
+PYTHON = str(ENVIRONMENT / "bin" / "python")
+
+
+def install(session: nox.Session, group: str) -> None:
+    """Install the project and a dependency group, unless this pyproject.toml already has been."""
+    stamp = ENVIRONMENT / f"installed-{group}.toml"
+    if stamp.exists() and stamp.read_text() == PYPROJECT.read_text():
+        return
+    if not Path(PYTHON).exists():
+        session.run(sys.executable, "-m", "venv", str(ENVIRONMENT))
+    requirements = nox.project.dependency_groups(nox.project.load_toml(PYPROJECT), group)
+    session.run(PYTHON, "-m", "pip", "install", "--quiet", "--editable", ".", *requirements)
+    stamp.write_text(PYPROJECT.read_text())
+
+
+def python(session: nox.Session, *arguments: str, group: str = "dev") -> None:
+    install(session, group)
+    session.run(PYTHON, *arguments)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests."""
+    python(session, "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting everywhere, and types in the source."""
+    python(session, "-m", "ruff", "check", ".")
+    python(session, "-m", "ruff", "format", "--check", ".")
+    python(session, "-m", "mypy")
+
+
+@nox.session
+def mnist(session: nox.Session) -> None:
+    """Train a small CNN on MNIST."""
+    python(session, "examples/mnist.py", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Race seqloader against torch's loader."""
+    python(session, "-m", "benchmarks.race", *session.posargs)

@@ -1,0 +1,1 @@
+"""Nested batches: walking, collating and converting them."""

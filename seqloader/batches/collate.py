@@ -1,0 +1,163 @@
+"""`default_collate`: torch's rules, but able to stack straight into a given memory."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from seqloader.batches.containers import is_namedtuple, rebuild, transpose
+from seqloader.batches.dispatch import (
+    ExtensionPoint,
+    Handler,
+    extension_point,
+    is_builtin,
+    user_handler,
+)
+from seqloader.batches.memory import TORCH_DTYPES, Memory, empty_array, is_dense
+from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map
+
+
+class ColumnBacked(Sequence[Any]):
+    """Samples that are rows of arrays, and so can be collated a column at a time."""
+
+    @abstractmethod
+    def collated(self, memory: Memory | None) -> Any:
+        """What `default_collate` would make of the samples one by one."""
+
+
+@functools.singledispatch
+def _stack(samples: Any, memory: Memory | None = None) -> Any:
+    first = samples[0]
+    groups = transpose(samples)
+    if groups is None:
+        raise TypeError(
+            "default_collate: batch must contain tensors, numpy arrays, numbers, strings, "
+            f"dataclasses, dicts or lists; found {type(first)}. Pass a collate_fn, or add the "
+            "type with seqloader.default_collate.register."
+        )
+    stacked = {key: _collate_group(group, memory) for key, group in groups.items()}
+    if isinstance(first, tuple) and not is_namedtuple(first):
+        return list(stacked.values())
+    return rebuild(first, stacked)
+
+
+def _default_collate(samples: Sequence[Any]) -> Any:
+    """Stack samples into a batch, as torch's function of this name does, dataclasses included.
+
+    It dispatches on the type of the first sample, at every level of nesting. Add a type with
+    `@default_collate.register(cls)`, on a function that takes the samples.
+
+    >>> default_collate([(0.5, "cat"), (1.5, "dog")])
+    [tensor([0.5000, 1.5000], dtype=torch.float64), ('cat', 'dog')]
+    """
+    return collate_into(samples, None)
+
+
+# singledispatch would look at the list, so the public function borrows the registry instead.
+_default_collate.__name__ = _default_collate.__qualname__ = "default_collate"
+vars(_default_collate).update(
+    register=_stack.register, dispatch=_stack.dispatch, registry=_stack.registry
+)
+default_collate = extension_point(cast(ExtensionPoint, _default_collate))
+
+
+def is_default_collate(function: object) -> bool:
+    """Frameworks pass `loader.collate_fn` back in, so torch's function counts as ours does."""
+    return function is default_collate or function is torch.utils.data.default_collate
+
+
+def collate_into(samples: Sequence[Any], memory: Memory | None) -> Any:
+    """`default_collate`, with the stacked leaves placed in `memory`."""
+    if isinstance(samples, ColumnBacked):
+        return samples.collated(memory)
+    return _collate_group(samples, memory)
+
+
+def follows_stock_rules(types: Iterable[type]) -> bool:
+    """Whether nobody has changed how these types are collated, here or in torch's map."""
+    return not any(user_handler(_stack, cls) or _changed_torch_handler(cls) for cls in types)
+
+
+def _collate_group(samples: Sequence[Any], memory: Memory | None) -> Any:
+    cls = type(samples[0])
+    handler = _stack.dispatch(cls)
+    if not is_builtin(handler):
+        return handler(samples)
+    if torch_handler := _changed_torch_handler(cls):
+        return torch_handler(samples, collate_fn_map=collate_map)
+    return handler(samples, memory)
+
+
+def _changed_torch_handler(cls: type) -> Handler | None:
+    """The function that torch would use for `cls`, if a user's entry in its map has a say."""
+    if collate_map == STOCK_COLLATE_MAP:
+        return None
+    matches = [cls] if cls in collate_map else [key for key in collate_map if issubclass(cls, key)]
+    if not matches:
+        return None
+    # torch collates arrays by converting them to tensors, so that entry has a say too.
+    deciding = [matches[0], torch.Tensor] if matches[0] is np.ndarray else matches[:1]
+    if all(collate_map.get(key) is STOCK_COLLATE_MAP.get(key) for key in deciding):
+        return None
+    return collate_map[matches[0]]
+
+
+@_stack.register(torch.Tensor)
+def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None) -> torch.Tensor:
+    first = samples[0]
+    if first.is_nested or "sparse" in str(first.layout):
+        raise RuntimeError(
+            f"Batches of {'nested' if first.is_nested else 'sparse'} tensors are not supported "
+            "by the default collate_fn; pass a collate_fn that handles them."
+        )
+    dtype = first.dtype
+    if (
+        memory is not None
+        and is_dense(first)
+        and all(type(t) is torch.Tensor and t.dtype is dtype for t in samples)
+        and not any(t.requires_grad for t in samples)
+    ):
+        return torch.stack(tuple(samples), out=memory.tensor((len(samples), *first.shape), dtype))
+    return torch.stack(tuple(samples))
+
+
+@_stack.register(np.ndarray)
+def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
+    shape, dtype = samples[0].shape, samples[0].dtype
+    if dtype.kind in "SUO":
+        raise TypeError(
+            f"default_collate: cannot stack arrays of dtype {dtype} into a tensor. Return Python "
+            "strings or numeric arrays, or pass a collate_fn."
+        )
+    # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
+    if (
+        shape
+        and dtype in TORCH_DTYPES
+        and set(map(type, samples)) <= {np.ndarray, np.memmap}
+        and all(each.shape == shape and each.dtype == dtype for each in samples)
+    ):
+        stacked = empty_array((len(samples), *shape), dtype, memory)
+        np.concatenate(samples, out=stacked.reshape(len(samples) * shape[0], *shape[1:]))
+        return torch.from_numpy(stacked)
+    return _collate_group([torch.as_tensor(each) for each in samples], memory)
+
+
+@_stack.register(np.bool_)
+@_stack.register(np.number)
+@_stack.register(int)
+def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torch.Tensor:
+    return torch.tensor(samples)
+
+
+@_stack.register(float)
+def _stack_floats(samples: Sequence[float], memory: Memory | None = None) -> torch.Tensor:
+    return torch.tensor(samples, dtype=torch.float64)
+
+
+@_stack.register(str)
+@_stack.register(bytes)
+def _keep_strings(samples: Sequence[Any], memory: Memory | None = None) -> Sequence[Any]:
+    return samples

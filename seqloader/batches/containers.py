@@ -1,0 +1,88 @@
+"""The one walk over containers: mappings, tuples, namedtuples, other sequences and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+
+def transpose(containers: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
+    """Group the children of alike containers by key, or return None if the first is a leaf.
+
+    The first container decides the keys. As in torch, a group is a list under a mapping and a
+    tuple under a sequence, which shows when strings are collated.
+    """
+    first = containers[0]
+    if isinstance(first, Mapping):
+        return {key: [each[key] for each in containers] for key in first}
+    if _is_sequence(first):
+        if len(set(map(len, containers))) > 1:
+            raise RuntimeError("each element in list of batch should be of equal size")
+        return dict(enumerate(zip(*containers, strict=True)))
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        names = [field.name for field in dataclasses.fields(first) if hasattr(first, field.name)]
+        return {name: [getattr(each, name) for each in containers] for name in names}
+    return None
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """A container's children by key, or None for a leaf."""
+    groups = transpose([value])
+    return None if groups is None else {key: group[0] for key, group in groups.items()}
+
+
+def rebuild(like: Any, new_children: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`, or a dict or list if that type cannot be made."""
+    if type(like) is dict:
+        return new_children
+    if isinstance(like, Mapping):
+        return _rebuild_mapping(like, new_children)
+    if _is_sequence(like):
+        return _rebuild_sequence(like, list(new_children.values()))
+    # Copying skips __post_init__, whose checks are meant for one sample, and suits frozen classes.
+    clone = copy.copy(like)
+    for name, child in new_children.items():
+        object.__setattr__(clone, name, child)
+    return clone
+
+
+def map_children(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each child. A leaf, or a container left unchanged, is returned as is."""
+    old = children(value)
+    if old is None:
+        return value
+    new = {key: function(child) for key, child in old.items()}
+    return value if all(new[key] is old[key] for key in old) else rebuild(value, new)
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _rebuild_mapping(like: Any, items: dict[Any, Any]) -> Any:
+    try:
+        if not isinstance(like, MutableMapping):
+            return type(like)(items)
+        clone = copy.copy(like)
+        clone.update(items)
+    except TypeError:
+        return items
+    return clone
+
+
+def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
+    if is_namedtuple(like):
+        return type(like)(*items)
+    try:
+        if not isinstance(like, MutableSequence):
+            return type(like)(items)
+        clone = copy.copy(like)
+        for position, item in enumerate(items):
+            clone[position] = item
+    except TypeError:
+        return items
+    return clone

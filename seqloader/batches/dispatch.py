@@ -1,0 +1,61 @@
+"""The singledispatch functions that users extend, and what they have registered on them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from seqloader import torch_internals
+
+Handler = Callable[..., Any]
+
+
+class ExtensionPoint(Protocol):
+    """The interface of a `functools.singledispatch` function."""
+
+    @property
+    def registry(self) -> Mapping[Any, Handler]: ...
+    def register(self, cls: Any, func: Any = None) -> Any: ...
+    def dispatch(self, cls: Any) -> Handler: ...
+    def __call__(self, *args: Any) -> Any: ...
+
+
+Point = TypeVar("Point")
+_points: list[Any] = []
+
+
+def extension_point(function: Point) -> Point:
+    """Mark a singledispatch function, so that its registrations reach spawned workers."""
+    _points.append(function)
+    return function
+
+
+def is_builtin(handler: Handler) -> bool:
+    return str(getattr(handler, "__module__", None)).startswith("seqloader.")
+
+
+def user_handler(point: Any, cls: type) -> Handler | None:
+    """The function that a user registered for `cls` or one of its bases."""
+    handler: Handler = point.dispatch(cls)
+    return None if is_builtin(handler) else handler
+
+
+class Registrations(NamedTuple):
+    """What users have registered, with us and in torch's collate map."""
+
+    ours: list[tuple[ExtensionPoint, type, Handler]]
+    torch_collate_map: dict[Any, Handler]
+
+    @classmethod
+    def capture(cls) -> "Registrations":
+        ours = [
+            (point, registered, handler)
+            for point in _points
+            for registered, handler in point.registry.items()
+            if not is_builtin(handler)
+        ]
+        return cls(ours, dict(torch_internals.collate_map))
+
+    def restore(self) -> None:
+        for point, registered, handler in self.ours:
+            point.register(registered, handler)
+        torch_internals.collate_map.clear()
+        torch_internals.collate_map.update(self.torch_collate_map)

@@ -1,0 +1,1 @@
+"""Reading samples from datasets, many at a time."""

@@ -1,0 +1,63 @@
+"""The four ways in which datasets are built from other datasets, whichever library built them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+
+class Gathered(NamedTuple):
+    """Item i is `source[indexes[i]]`."""
+
+    source: Any
+    indexes: Any
+
+
+class Mapped(NamedTuple):
+    """Item i is `function` of item i of each source."""
+
+    function: Callable[..., Any]
+    sources: Sequence[Any]
+
+
+class Zipped(NamedTuple):
+    """Item i is a tuple, or with `names` a dict, of item i of each source."""
+
+    sources: Sequence[Any]
+    names: Sequence[str] | None = None
+
+
+class Joined(NamedTuple):
+    """The sources one after another, each ending at its entry in `ends`."""
+
+    sources: Sequence[Any]
+    ends: Sequence[int]
+
+
+Composite = Gathered | Mapped | Zipped | Joined
+
+
+def reads_like(source: Any, cls: type) -> bool:
+    """Whether `source` is a `cls` that has not changed how it is read."""
+    if not isinstance(source, cls):
+        return False
+    for name in ("__getitem__", "__getitems__", "__len__"):
+        method = getattr(source, name, None)
+        if getattr(method, "__func__", method) is not getattr(cls, name, None):
+            return False
+    return True
+
+
+def dissect_dataset(source: Any) -> Composite | None:
+    """The parts of one of torch's composite datasets, or None for anything else."""
+    if reads_like(source, TensorDataset):
+        return Zipped(source.tensors)
+    if reads_like(source, Subset):
+        return Gathered(source.dataset, source.indices)
+    if reads_like(source, StackDataset):
+        if isinstance(source.datasets, dict):
+            return Zipped(list(source.datasets.values()), list(source.datasets))
+        return Zipped(source.datasets)
+    if reads_like(source, ConcatDataset):
+        return Joined(source.datasets, source.cumulative_sizes)
+    return None

@@ -1,0 +1,97 @@
+"""Recognising the datasets that can be read as tables, because no user code would run."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.batches.collate import follows_stock_rules
+from seqloader.batches.memory import TORCH_DTYPES, is_dense
+from seqloader.sources.composites import Gathered, Joined, Zipped, dissect_dataset
+from seqloader.sources.mapped_files import is_mapped
+from seqloader.sources.seqtools_views import dissect_view
+from seqloader.sources.tables import (
+    ArrayTable,
+    Column,
+    GatheredTable,
+    JoinedTable,
+    Rows,
+    Table,
+    TensorTable,
+    ZippedTable,
+    walk_layout,
+)
+
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def recognise_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | None:
+    """`source` as a table, if a batch of it is just what the default collate would make."""
+    table = _as_table(source, has_own_reader)
+    if table is None:
+        return None
+    types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(table.layout)}
+    if types & {np.ndarray, np.memmap}:
+        types.add(torch.Tensor)
+    return table if follows_stock_rules(types) else None
+
+
+def as_rows(keys: Any) -> Rows | None:
+    """Keys as row numbers, or None if there are none or they are not all integers."""
+    if isinstance(keys, range):
+        keys = np.arange(keys.start, keys.stop, keys.step)
+    elif isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:
+        return None  # torch reads these as masks
+    try:
+        rows = np.asarray(keys)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
+        return None
+    return rows.astype(np.intp, copy=False)
+
+
+def _as_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | None:
+    def all_tables(sources: Sequence[Any]) -> list[Table]:
+        tables = [table for each in sources if (table := _as_table(each, has_own_reader))]
+        return tables if len(tables) == len(sources) else []
+
+    if has_own_reader(source):
+        return None
+    if type(source) in (np.ndarray, np.memmap):
+        return _array_table(source)
+    if type(source) is torch.Tensor:
+        return _tensor_table(source)
+    match dissect_dataset(source) or dissect_view(source):
+        case Gathered(inner, indexes) if tables := all_tables([inner]):
+            index = as_rows(indexes)
+            return None if index is None else GatheredTable(tables[0], index)
+        case Zipped(sources, names) if tables := all_tables(sources):
+            if all(table.length == len(source) for table in tables):
+                return ZippedTable(tables, names)
+        case Joined(sources, ends) if tables := all_tables(sources):
+            # Comparing text also compares the order of dict keys.
+            alike = len({repr(table.layout) for table in tables}) == 1
+            if alike and list(ends) == list(accumulate(table.length for table in tables)):
+                return JoinedTable(tables)
+    return None
+
+
+def _array_table(array: NDArray[Any]) -> Table | None:
+    if array.ndim == 0 or array.dtype not in TORCH_DTYPES:
+        return None
+    row_type = type(array) if array.ndim > 1 else array.dtype.type
+    column = Column(row_type, array.shape[1:], array.dtype)
+    return ArrayTable(np.asarray(array), column, in_memory=not is_mapped(array))
+
+
+def _tensor_table(tensor: torch.Tensor) -> Table | None:
+    if not is_dense(tensor) or tensor.ndim == 0 or not tensor.numel():
+        return None
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return None
+    known = tensor.dtype in TORCH_DTYPES.values()
+    return TensorTable(tensor, None if known else _INTEGERS_BY_SIZE[tensor.element_size()])

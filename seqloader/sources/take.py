@@ -1,0 +1,148 @@
+"""`take`: reading many samples at once, with the calls that torch would make, in its order."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, MutableSequence, Sequence
+from functools import singledispatch
+from typing import Any
+
+from seqloader.batches.collate import ColumnBacked
+from seqloader.batches.dispatch import Handler, extension_point, user_handler
+from seqloader.batches.memory import Memory
+from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, dissect_dataset
+from seqloader.sources.recognition import as_rows, recognise_table
+from seqloader.sources.seqtools_views import dissect_view
+from seqloader.sources.tables import Rows, Table
+
+# One cell, holding the position in its batch of the sample that is being read.
+Cursor = MutableSequence[int]
+NO_SAMPLE = -1
+
+
+@extension_point
+@singledispatch
+def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
+    """Read the samples at `indices`, as one sequence.
+
+    The read is pushed down through seqtools views and torch's composite datasets. If it finds
+    only arrays there, `default_collate` stacks the result with one copy per column. Register a
+    type with `@take.register(cls)` to read it in bulk wherever it occurs in a dataset.
+
+    >>> take("abcd", [3, 0])
+    ['d', 'a']
+    """
+    table = as_table(source)
+    rows = None if table is None else as_rows(indices)
+    if table is None or rows is None or rows.min() < -table.length or rows.max() >= table.length:
+        samples: Sequence[Any] = read_samples(source, indices, [NO_SAMPLE])
+        return samples
+    return _TableRows(source, table, rows.copy())
+
+
+def as_table(source: Any) -> Table | None:
+    """`source` as a table, if neither reading it nor collating it would run any user code."""
+    return recognise_table(source, _registered_reader)
+
+
+def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
+    """What torch's loader would hand to `collate_fn` for these keys."""
+    if read := _registered_reader(source):
+        return read(source, list(keys))
+    if getattr(source, "__getitems__", None):
+        match dissect_dataset(source):
+            case Gathered(inner, indexes):
+                return read_samples(inner, [indexes[key] for key in keys], cursor)
+            case Zipped(sources, names):
+                columns = [_whole(read_samples(s, keys, cursor), keys, s) for s in sources]
+                return list(_zip_samples(columns, names))
+        return source.__getitems__(keys)
+    stream = _stream(source, keys)
+    samples = []
+    cursor[0] = 0
+    for sample in stream:
+        samples.append(sample)
+        cursor[0] = len(samples)
+    cursor[0] = NO_SAMPLE
+    return samples
+
+
+def reads_in_bulk(source: Any) -> bool:
+    """Whether `read_samples` may return something other than a list of separate samples."""
+    return bool(_registered_reader(source) or getattr(source, "__getitems__", None))
+
+
+def _stream(source: Any, keys: Any) -> Iterator[Any]:
+    """The samples one by one, each read only when asked for, so that random draws keep their order.
+
+    Generators, unlike `map`, turn a stray StopIteration into an error rather than a short batch.
+    """
+    if read := _registered_reader(source):
+        samples: Sequence[Any] = _whole(read(source, list(keys)), keys, source)
+        return iter(samples)
+    parts = dissect_dataset(source) or dissect_view(source)
+    positions = None if parts is None else _positions(keys, len(source))
+    if parts is None or positions is None:
+        return (source[key] for key in keys)
+    match parts:
+        case Gathered(inner, indexes):
+            return _stream(inner, [indexes[position] for position in positions])
+        case Mapped(function, [inner]):
+            return (function(sample) for sample in _stream(inner, positions))
+        case Mapped(function, sources):
+            streams = [_stream(inner, positions) for inner in sources]
+            return (function(*samples) for samples in zip(*streams, strict=True))
+        case Zipped(sources, names):
+            return _zip_samples([_stream(inner, positions) for inner in sources], names)
+        case Joined(sources, ends):
+            owners = [bisect_right(ends, position) for position in positions]
+            shares = defaultdict(list)
+            for owner, position in zip(owners, positions, strict=True):
+                shares[owner].append(position - ends[owner - 1] if owner else position)
+            by_owner = {owner: _stream(sources[owner], share) for owner, share in shares.items()}
+            return (next(by_owner[owner]) for owner in owners)
+
+
+def _positions(keys: Any, length: int) -> list[int] | None:
+    """The keys as plain integers, or None if the source itself has to judge one of them."""
+    if set(map(type, keys)) != {int}:
+        rows = as_rows(keys)
+        if rows is None:
+            return None
+        keys = rows.tolist()
+    return list(keys) if min(keys) >= 0 and max(keys) < length else None
+
+
+def _zip_samples(columns: Sequence[Any], names: Sequence[str] | None) -> Iterator[Any]:
+    rows = zip(*columns, strict=True)
+    return rows if names is None else (dict(zip(names, row, strict=True)) for row in rows)
+
+
+def _whole(samples: Any, keys: Any, source: Any) -> Any:
+    if len(samples) != len(keys):
+        raise ValueError(
+            f"{type(source).__name__} returned {len(samples)} samples for {len(keys)} indices. "
+            "Inside another dataset, a batched read must return one sample per index."
+        )
+    return samples
+
+
+def _registered_reader(source: Any) -> Handler | None:
+    return user_handler(take, type(source))
+
+
+class _TableRows(ColumnBacked):
+    def __init__(self, source: Any, table: Table, rows: Rows) -> None:
+        self._source = source
+        self._table = table
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return take(self._source, self._rows[key].tolist())
+        return next(_stream(self._source, [int(self._rows[key])]))
+
+    def collated(self, memory: Memory | None) -> Any:
+        return self._table.batch(self._rows, memory)

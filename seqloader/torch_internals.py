@@ -1,0 +1,65 @@
+"""Every private name of torch that we rely on. Tests pin each one, so an upgrade fails loudly."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import collate, worker
+
+# Lightning leaves an iterator out of a pickled Trainer only if it derives from this class.
+BaseIterator = dataloader._BaseDataLoaderIter
+
+collate_map = collate.default_collate_fn_map
+STOCK_COLLATE_MAP: dict[Any, Callable[..., Any]] = {
+    torch.Tensor: collate.collate_tensor_fn,
+    np.ndarray: collate.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): collate.collate_numpy_scalar_fn,
+    float: collate.collate_float_fn,
+    int: collate.collate_int_fn,
+    str: collate.collate_str_fn,
+    bytes: collate.collate_str_fn,
+}
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """The batch sampler, or the sampler of a loader that does not batch."""
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """The length that an iterable dataset claimed when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Set what `torch.utils.data.get_worker_info()` returns in this process."""
+    worker._worker_info = worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+def clear_worker_info() -> None:
+    worker._worker_info = None
+
+
+def share_seed(generator: torch.Generator | None, group: Any) -> int:
+    """Draw the seed of a DataPipe's epoch, and agree on it across the ranks of `group`."""
+    seed: int = dataloader._share_dist_seed(generator, group)
+    return seed
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """Like `storage.untyped()`, without its deprecation warning."""
+    result: torch.UntypedStorage = storage._untyped_storage
+    return result
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
