@@ -1,0 +1,1 @@
+"""The worker pool: scheduling, transports and shared-memory slots."""

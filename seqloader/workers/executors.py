@@ -1,0 +1,89 @@
+"""Where a prefetch stage computes its items: in the caller, or in a pool of workers."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Any, Protocol, Self
+
+from seqloader.workers.crew import Crew
+from seqloader.workers.producers import Producer, Workspace, snapshot
+from seqloader.workers.scheduler import Policy, Scheduler
+
+
+class Executor(Protocol):
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
+        """Start computing the requested items."""
+
+    def is_reusable(self) -> bool:
+        """Whether another `run` would carry on with the same workers."""
+
+    def close(self) -> None: ...
+
+
+class InCaller:
+    """Computes each item when it is asked for, pulling requests `lookahead` items early."""
+
+    def __init__(self, lookahead: int = 0) -> None:
+        self._lookahead = lookahead
+
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
+        producer.begin()
+        if self._lookahead:
+            requests = _PulledAhead(iter(requests), self._lookahead)
+        return map(producer.compute, requests, repeat(Workspace()))
+
+    def is_reusable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+class Pool:
+    """Computes items on workers: a fresh crew for each run, or one that persists."""
+
+    def __init__(self, hire: Callable[[], Crew], policy: Policy) -> None:
+        self._hire = hire
+        self._policy = policy
+        self._persistent: Crew | None = None
+        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
+        crew = self._persistent or self._hire()
+        self._crews.add(crew)
+        if self._policy.persistent:
+            self._persistent = crew
+        return Scheduler(crew, self._policy, producer, requests)
+
+    def is_reusable(self) -> bool:
+        return self._persistent is not None and self._persistent.is_healthy()
+
+    def close(self) -> None:
+        for crew in list(self._crews):
+            crew.close()
+
+
+class _PulledAhead:
+    """Pulls from a sampler exactly when a pool with that many outstanding jobs would."""
+
+    def __init__(self, requests: Iterator[Any], count: int) -> None:
+        self._requests = requests
+        self._queue: deque[Any] = deque()
+        for _ in range(count):
+            self._pull()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._queue:
+            raise StopIteration
+        self._pull()
+        return self._queue.popleft()
+
+    def _pull(self) -> None:
+        try:  # noqa: SIM105  # `suppress` would cost a twentieth of a small batch
+            self._queue.append(snapshot(next(self._requests)))
+        except StopIteration:
+            pass

@@ -1,0 +1,44 @@
+"""What the parent and a worker process say to each other."""
+
+from typing import Any, NamedTuple
+
+from seqloader.segments import Segment
+from seqloader.workers.failures import Failure
+from seqloader.workers.parcels import Parcel
+from seqloader.workers.shipping import Shipment
+
+# Each worker's cursor is an int64 with a cache line to itself.
+CURSOR_STRIDE = 64
+
+
+class Welcome(NamedTuple):
+    """The first message. A forked worker already has its start-up object and needs no shipment."""
+
+    cursors: Segment | None
+    shipment: Shipment | None
+
+
+class Begin(NamedTuple):
+    epoch_state: Any
+
+
+class Assignment(NamedTuple):
+    request: int | Parcel | None
+    slot: Segment | bytes | None  # a token if the worker has it mapped; None if it is empty
+    forget: set[bytes]  # tokens of slots that are no more
+
+
+class Reply(NamedTuple):
+    result: Parcel | Failure | None  # None once a stream is exhausted
+    grown: Segment | None  # the slot's new memory, if the old was too small
+
+
+class Fatal(NamedTuple):
+    """The worker could not start, or could not start the epoch."""
+
+    failure: Failure
+
+
+def cursor_of(cursors: Segment, worker: int) -> memoryview:
+    start = worker * CURSOR_STRIDE
+    return memoryview(cursors.buffer)[start : start + 8].cast("q")

@@ -1,0 +1,141 @@
+"""A batch in transit: a pickle of its structure, and its tensors and arrays laid out in a slot."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.batches.memory import is_dense
+from seqloader.workers import pickling
+from seqloader.workers.arena import Arena, Leaf, copy_to, footprint, view_array, view_tensor
+from seqloader.workers.slots import Ticket
+
+# A pickle longer than this goes in the slot too, so that the worker need not wait on the socket.
+_LONG_PICKLE = 1 << 14
+# A leaf under this size, or far smaller than its batch's largest, is copied out of the slot.
+_SMALL_LEAF = 1 << 16
+_MINOR_SHARE = 1 / 4
+
+Placement = tuple[int, int, tuple[int, ...], Any]  # offset, bytes, shape, torch or numpy dtype
+
+
+class Parcel(NamedTuple):
+    structure: bytes | None  # None if it is the last leaf
+    leaves: list[Placement]
+    inline: bytearray | None  # the leaves' bytes, if they are not in a slot
+    shortage: str | None = None  # why they are not
+
+
+def pack(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Parcel:
+    leaves: list[Leaf] = []
+
+    def reduce(part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            return _reduce_tensor(part, leaves)
+        if type(part) in (np.ndarray, np.memmap):
+            return _reduce_array(part, leaves)
+        return reduce_other(part)
+
+    pickled = pickling.dumps(value, reduce)
+    in_slot = arena is not None and len(pickled) > _LONG_PICKLE
+    if in_slot:
+        leaves.append(np.frombuffer(pickled, np.uint8))
+    offsets = arena.place(leaves) if arena is not None and leaves else None
+    inline = None
+    if offsets is None:
+        inline, offsets = _lay_out_inline(leaves)
+    placements = [
+        (offset, leaf.nbytes, tuple(leaf.shape), leaf.dtype)
+        for offset, leaf in zip(offsets, leaves, strict=True)
+    ]
+    return Parcel(
+        None if in_slot else pickled, placements, inline, arena.shortage if arena else None
+    )
+
+
+def unpack(parcel: Parcel, ticket: Ticket | None = None) -> Any:
+    """The value again. Its large leaves are views that keep the ticket's slot while they live."""
+    if ticket is None or parcel.inline is not None:
+        region, may_borrow = np.frombuffer(parcel.inline or b"", np.uint8), False
+    else:
+        may_borrow = ticket.slots.can_lend()
+        region = ticket.redeem()
+    placements, structure = parcel.leaves, parcel.structure
+    if structure is None:
+        *placements, (offset, size, _, _) = placements
+        structure = region[offset : offset + size].tobytes()
+    largest = max([size for _, size, _, _ in placements], default=0)
+    worth_a_slot = max(_SMALL_LEAF, largest * _MINOR_SHARE)
+    address = region.ctypes.data
+    leaves = [
+        _view(region, offset, shape, dtype)
+        if may_borrow and size >= worth_a_slot
+        else _copy(address + offset, size, shape, dtype)
+        for offset, size, shape, dtype in placements
+    ]
+    return pickling.loads(structure, leaves)
+
+
+def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
+    inline, offsets, end = bytearray(footprint(leaves)), [], 0
+    for leaf in leaves:
+        copy_to(inline, end, leaf)
+        offsets.append(end)
+        end += footprint([leaf])
+    return inline, offsets
+
+
+def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
+    if isinstance(dtype, torch.dtype):
+        return view_tensor(region, offset, shape, dtype)
+    return view_array(region, offset, shape, dtype)
+
+
+def _copy(address: int, size: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
+    # torch's own copy would wake its thread pool, which then spins on the workers' cores.
+    if isinstance(dtype, torch.dtype):
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        ctypes.memmove(tensor.data_ptr(), address, size)
+        return tensor
+    array = np.empty(shape, dtype)
+    ctypes.memmove(array.ctypes.data, address, size)
+    return array
+
+
+def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
+    cls = type(tensor)
+    if cls is not torch.Tensor:
+        if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(tensor):
+            return NotImplemented
+        return _as_subclass, (tensor.as_subclass(torch.Tensor), cls), vars(tensor) or None
+    if not is_dense(tensor) or not tensor.numel():
+        return NotImplemented  # torch's own pickling takes these apart
+    if tensor.is_contiguous() and not tensor.requires_grad:
+        return pickling.set_aside(tensor, leaves).__reduce__()
+    # Sending the axes from outermost to innermost keeps a layout such as channels_last.
+    axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    leaf = pickling.set_aside(tensor.detach().permute(axes), leaves)
+    return _restore_tensor, (leaf, np.argsort(axes).tolist(), tensor.requires_grad)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a subclass keeps its data in other tensors, as a jagged nested tensor does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _restore_tensor(leaf: torch.Tensor, axes: list[int], requires_grad: bool) -> torch.Tensor:
+    return leaf.permute(axes).detach().requires_grad_(requires_grad)
+
+
+def _as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+    return tensor.as_subclass(cls)
+
+
+def _reduce_array(array: NDArray[Any], leaves: list[Leaf]) -> Any:
+    if array.dtype.hasobject or not array.nbytes:
+        return array.__reduce__()  # the newest protocol would keep it read-only
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        return np.transpose, (pickling.set_aside(array.T, leaves),)
+    return pickling.set_aside(array, leaves).__reduce__()

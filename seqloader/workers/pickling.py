@@ -1,0 +1,124 @@
+"""Pickles that leave chosen objects out, and that can name classes which no import reaches."""
+
+import copyreg
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+# Returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
+Reducer = Callable[[Any], Any]
+
+# In the parent: the classes and functions that workers may name by their id here.
+_definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# In a spawned worker: for each one that came by value, its id in the parent.
+_ids_in_parent: dict[Any, int] = {}
+
+
+class Aside:
+    """In a pickle, this stands for the object of that number among those sent beside it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Aside, (self.number,)
+
+
+def set_aside(value: Any, aside: list[Any]) -> Aside:
+    aside.append(value)
+    return Aside(len(aside) - 1)
+
+
+class _Pickler(pickle.Pickler):
+    reducer_override: Reducer
+
+
+class _Unpickler(pickle.Unpickler):
+    aside: Sequence[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "Aside" and module == __name__:
+            return self.aside.__getitem__
+        return super().find_class(module, name)
+
+
+def dumps(value: Any, reduce: Reducer) -> bytes:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.reducer_override = reduce
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def unpickler(data: Any, aside: Sequence[Any], buffers: Sequence[Any] = ()) -> pickle.Unpickler:
+    result = _Unpickler(io.BytesIO(data), buffers=buffers)
+    result.aside = aside
+    return result
+
+
+def loads(data: Any, aside: Sequence[Any] = ()) -> Any:
+    return unpickler(data, aside).load()
+
+
+def is_definition(value: Any) -> bool:
+    return isinstance(value, type | FunctionType)
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether a class's or function's own name leads back to it in this process."""
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def reduce_by_identity(value: Any) -> Any:
+    """Name a local or notebook class by its id in the parent, so that it comes back as itself.
+
+    Sending it by value would make another class, or overwrite the methods of the original.
+    """
+    if not is_definition(value) or type(value) in copyreg.dispatch_table:
+        return NotImplemented
+    if _ids_in_parent and value in _ids_in_parent:
+        return _find_definition, (_ids_in_parent[value], value.__qualname__)
+    if isinstance(value, type) and value.__module__ != "builtins" and not is_importable(value):
+        return _find_definition, (id(value), value.__qualname__)
+    return NotImplemented
+
+
+def remember_originals(definitions: Sequence[Any]) -> dict[Any, int]:
+    """Note the definitions that a spawned worker gets copies of. It must `adopt` the result."""
+    _definitions.update({id(definition): definition for definition in definitions})
+    return {definition: id(definition) for definition in definitions}
+
+
+def adopt(ids_in_parent: Mapping[Any, int]) -> None:
+    _ids_in_parent.update(ids_in_parent)
+
+
+def _find_definition(identity: int, name: str) -> Any:
+    found = _definitions.get(identity) or _find_class(identity)
+    if found is None or found.__qualname__ != name:
+        raise pickle.UnpicklingError(
+            f"The class {name} exists only in the process that sent it. Define it at the top level "
+            "of a module, or before the workers start."
+        )
+    _definitions[identity] = found
+    return found
+
+
+def _find_class(identity: int) -> type | None:
+    # A forked worker's classes have the ids that they have here.
+    seen, unvisited = set(), [object]
+    while unvisited:
+        cls = unvisited.pop()
+        if id(cls) == identity:
+            return cls
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            unvisited += type.__subclasses__(cls)
+    return None

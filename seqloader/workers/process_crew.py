@@ -1,0 +1,221 @@
+"""A crew of processes, which return their batches through shared-memory slots."""
+
+import multiprocessing
+import os
+import select
+import signal
+import time
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from seqloader.segments import Segment
+from seqloader.sources.take import NO_SAMPLE
+from seqloader.workers import shipping, signals
+from seqloader.workers.crew import PATIENCE, Crew, Job, Whereabouts, exhausted
+from seqloader.workers.failures import Failure
+from seqloader.workers.messages import (
+    CURSOR_STRIDE,
+    Assignment,
+    Begin,
+    Fatal,
+    Reply,
+    Welcome,
+    cursor_of,
+)
+from seqloader.workers.parcels import Parcel, pack, unpack
+from seqloader.workers.pickling import reduce_by_identity
+from seqloader.workers.processes import WorkerProcess, stop_all
+from seqloader.workers.producers import Startup
+from seqloader.workers.slots import Slots, Ticket
+
+# A worker's own child can hold its socket open, so a death does not always show there.
+_ROLL_CALL_SECONDS = 0.25
+
+
+class ProcessCrew(Crew):
+    def __init__(self, size: int, startup: Startup, context: Any, slots: Slots) -> None:
+        if os.name != "posix":
+            raise NotImplementedError(
+                'Worker processes need Linux or macOS. Pass worker_method="thread" or '
+                "num_workers=0."
+            )
+        super().__init__(size)
+        self._slots = slots
+        self._owner = os.getpid()
+        self._workers: list[WorkerProcess] = []
+        self._poller = select.poll()
+        self._next_roll_call = 0.0
+        self._cursors = _create_cursors(size)
+        weakref.finalize(self, _stop_abandoned, self._workers, self._owner)
+        try:
+            self._start(startup, context or multiprocessing.get_context())
+        except BaseException:
+            self.close(patience=0)
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return super().closed or os.getpid() != self._owner
+
+    def is_healthy(self) -> bool:
+        return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
+
+    def submit(self, job: Job) -> None:
+        request = job.request
+        if request is not None and type(request) is not int:
+            try:
+                request = pack(None, self._reduce_key, request)
+            except Exception as error:
+                job.outcome = Failure.capture(error, "while pickling the sampler's keys").reraise
+                return
+        worker = self._workers[job.worker]
+        ticket = self._slots.acquire(worker.mapped)
+        worker.tickets.append(ticket)
+        self.unanswered[job.worker].append(job)
+        forget = worker.mapped - self._slots.tokens()
+        worker.mapped -= forget
+        slot: Segment | bytes | None = ticket.segment
+        if ticket.segment is not None:
+            if ticket.segment.token in worker.mapped:
+                slot = ticket.segment.token
+            worker.mapped.add(ticket.segment.token)
+        self._send(worker, Assignment(request, slot, forget))
+
+    def collect(self, timeout: float) -> list[Job]:
+        answered: list[Job] = []
+        for descriptor, events in self._poller.poll(timeout * 1000):
+            self.check_open()  # another thread may have closed us during the wait
+            number = self._numbers[descriptor]
+            if events & select.POLLOUT:
+                self._workers[number].channel.flush()
+                self._watch(self._workers[number])
+            if events & ~select.POLLOUT:
+                answered += self._receive(number)
+        if time.monotonic() >= self._next_roll_call:
+            self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+            for number, worker in enumerate(self._workers):
+                if not worker.is_alive():
+                    while self._receive(number):  # so that the job blamed is the one it died on
+                        pass
+                    self._mourn(number)
+        return answered
+
+    def _start(self, startup: Startup, context: Any) -> None:
+        forks = context.get_start_method() == "fork"
+        self._reduce_key = reduce_by_identity if forks else shipping.reduce_by_value
+        shipment, inherited, self._shipped = (None, [], []) if forks else shipping.send(startup)
+        _start_helper_processes(context.get_start_method())
+        for number in range(self.size):
+            with signals.interrupts_deferred():
+                worker = WorkerProcess()
+                self._workers.append(worker)
+                worker.start(context, number, self.size, startup if forks else None, inherited)
+            self._poller.register(worker.channel, select.POLLIN)
+            self._send(worker, Welcome(self._cursors, shipment))
+        self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
+
+    def _announce(self, epoch_state: Any) -> None:
+        for worker in self._workers:
+            self._send(worker, Begin(epoch_state))
+
+    def _send(self, worker: WorkerProcess, message: Any) -> None:
+        worker.channel.send(message)
+        if worker.channel.has_backlog:
+            self._watch(worker)
+
+    def _watch(self, worker: WorkerProcess) -> None:
+        writable = select.POLLOUT if worker.channel.has_backlog else 0
+        self._poller.modify(worker.channel, select.POLLIN | writable)
+
+    def _receive(self, number: int) -> list[Job]:
+        try:
+            messages = self._workers[number].channel.receive()
+        except EOFError:
+            messages = None
+        if messages is None:
+            self._mourn(number)
+        return [self._settle(number, message) for message in messages]
+
+    def _settle(self, number: int, message: Reply | Fatal) -> Job:
+        if isinstance(message, Fatal):
+            self._fail(message.failure.rebuild)
+        worker = self._workers[number]
+        job, ticket = self.unanswered[number].popleft(), worker.tickets.popleft()
+        if message.grown is not None:
+            ticket.replace(message.grown)
+            worker.mapped.add(message.grown.token)
+        if isinstance(message.result, Parcel):
+            job.outcome = partial(_open, message.result, ticket, job.number)
+        else:
+            job.outcome = exhausted if message.result is None else message.result.reraise
+        return job
+
+    def _mourn(self, number: int) -> NoReturn:
+        worker = self._workers[number]
+        worker.join(time.monotonic() + 0.3)
+        message = (
+            f"DataLoader worker {number} (pid {worker.process.pid}) exited unexpectedly: "
+            f"{_cause_of_death(worker.process.exitcode)}. {self.report(number, 'was')}"
+        )
+        self._fail(partial(RuntimeError, message))
+
+    def _whereabouts(self, worker: int) -> Whereabouts:
+        stack = self._workers[worker].stack()
+        position = NO_SAMPLE if self._cursors is None else cursor_of(self._cursors, worker)[0]
+        return Whereabouts(position, stack)
+
+    def _stop(self, patience: float) -> None:
+        if os.getpid() == self._owner and self._workers:
+            stop_all(self._workers, patience)
+        self._cursors = None
+
+
+def _open(parcel: Parcel, ticket: Ticket, number: int) -> Any:
+    if parcel.shortage is not None:
+        ticket.slots.warn_of_shortage(parcel.shortage)
+    try:
+        return unpack(parcel, ticket)
+    except StopIteration as error:
+        raise RuntimeError(f"Unpickling batch {number} raised StopIteration.") from error
+    except Exception as error:
+        error.add_note(f"Batch {number} left its worker, but could not be unpickled here.")
+        raise
+
+
+def _create_cursors(size: int) -> Segment | None:
+    with suppress(OSError):  # without them, messages name a batch's indices rather than one
+        cursors = Segment.create(size * CURSOR_STRIDE)
+        for worker in range(size):
+            cursor_of(cursors, worker)[0] = NO_SAMPLE
+        return cursors
+    return None
+
+
+def _start_helper_processes(method: str) -> None:
+    """Start multiprocessing's own servers first, or they would meddle with our signal mask."""
+    from multiprocessing import forkserver, resource_tracker
+
+    if method == "forkserver":
+        forkserver.ensure_running()
+    elif method == "spawn" or not hasattr(os, "memfd_create"):
+        resource_tracker.ensure_running()
+
+
+def _stop_abandoned(workers: list[WorkerProcess], owner: int) -> None:
+    try:
+        if os.getpid() == owner and workers:
+            stop_all(workers, PATIENCE)
+    except KeyboardInterrupt:
+        signals.interrupt_again_soon()
+
+
+def _cause_of_death(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "it closed its connection"
+    if exit_code >= 0:
+        return f"it ended with exit code {exit_code}; anything that it printed is above"
+    name = next((s.name for s in signal.Signals if s == -exit_code), str(-exit_code))
+    cause = f"it was killed by signal {name} ({signal.strsignal(-exit_code)})"
+    return f"{cause}, which often means that memory ran out" if name == "SIGKILL" else cause

@@ -1,0 +1,119 @@
+"""The parent's handle on worker processes: starting them, and stopping them promptly."""
+
+import os
+import socket
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from typing import Any
+
+from seqloader.workers import open_files, signals
+from seqloader.workers.channel import Channel
+from seqloader.workers.producers import Startup
+from seqloader.workers.serving import Birthright, serve
+from seqloader.workers.slots import Ticket
+
+_UNWINDING_SECONDS = 0.25
+_DYING_SECONDS = 5.0
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self.tickets: deque[Ticket] = deque()  # one per unanswered job, held until the end
+        self.mapped: set[bytes] = set()  # tokens of the slots that it has
+        self.process: Any = None
+        connection, child_connection = socket.socketpair()
+        self.channel = Channel(connection, blocking=False)
+        child_lifeline, self._lifeline = Pipe(duplex=False)
+        self._stacks, child_stacks = Pipe(duplex=False)
+        self._child_ends = child_connection, child_lifeline, child_stacks
+        _everyones.add(self)
+
+    def start(
+        self, context: Any, number: int, total: int, startup: Startup | None, inherited: list[Any]
+    ) -> None:
+        files = [] if startup is None else open_files.files_being_read()
+        birthright = Birthright(number, total, *self._child_ends, startup, files, inherited)
+        name = signals.DeafeningName(f"seqloader-worker-{number}")
+        process = context.Process(target=serve, args=(birthright,), name=name, daemon=True)
+        try:
+            process.start()
+            self.process = process
+        finally:
+            for end in self._child_ends:
+                end.close()
+
+    def is_alive(self) -> bool:
+        return self.process is not None and self.process.exitcode is None
+
+    def join(self, deadline: float) -> None:
+        if self.process is not None:
+            self.process.join(max(0.0, deadline - time.monotonic()))
+
+    def knock(self) -> None:
+        if self.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, signals.knock_signal())
+
+    def stack(self) -> str:
+        """Its Python stack, now or when it crashed. Empty if it is in no state to say."""
+        if self.is_alive():
+            self._read_stacks(0)
+            self.knock()
+            wait([self._stacks], 0.5)
+        return self._read_stacks(0.02)
+
+    def disconnect(self) -> None:
+        self.channel.close()
+        self._lifeline.close()
+        self._stacks.close()
+
+    def _read_stacks(self, pause: float) -> str:
+        text = b""
+        while self._stacks.poll(pause) and (chunk := os.read(self._stacks.fileno(), 1 << 16)):
+            text += chunk
+        return text.decode(errors="replace")
+
+
+def stop_all(workers: list[WorkerProcess], patience: float) -> None:
+    """Let each finish its batch for `patience` seconds, then unwind it, then kill it."""
+    with signals.interrupts_deferred():
+        for worker in workers:
+            worker.channel.hang_up()
+        _join_all(workers, patience)
+        for worker in workers:
+            worker.knock()
+        _join_all(workers, _UNWINDING_SECONDS)
+        for worker in workers:
+            if worker.is_alive():
+                worker.process.kill()
+        _join_all(workers, _DYING_SECONDS)
+        for worker in workers:
+            worker.disconnect()
+            if worker.process is not None and not worker.is_alive():
+                worker.process.close()
+            worker.process = None
+            worker.tickets.clear()
+        workers.clear()
+
+
+def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for worker in workers:
+        worker.join(deadline)
+
+
+_everyones: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
+
+
+def _disconnect_all() -> None:
+    # A copy of the parent's end of a lifeline would keep that worker alive after the parent.
+    for worker in list(_everyones):
+        worker.disconnect()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disconnect_all)

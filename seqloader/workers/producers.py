@@ -1,0 +1,59 @@
+"""What the pool needs of the stage whose items it computes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from seqloader.batches.memory import Memory
+from seqloader.sources.take import NO_SAMPLE, Cursor
+
+
+class Exhausted(StopIteration):
+    """A producer that reads a stream has reached its end."""
+
+
+@dataclass
+class Workspace:
+    """What a worker lends to a producer: memory for the result, and a cursor that others watch."""
+
+    memory: Memory | None = None
+    cursor: Cursor = field(default_factory=lambda: [NO_SAMPLE])
+
+
+class Producer(Protocol):
+    """One epoch's items. A request is a batch number, some keys, or None for "your next"."""
+
+    def compute(self, request: Any, workspace: Workspace) -> Any: ...
+
+    def requests(self) -> Iterable[Any]:
+        """The requests for all the items, without advancing any sampler."""
+
+    def locate(self, request: Any, position: int) -> str:
+        """Which samples `compute` is at when its cursor reads `position`, for messages."""
+
+    def begin(self) -> None:
+        """Get ready for the first request. Only the copies that will compute are told."""
+
+    def epoch_state(self) -> Any:
+        """The little that a recipe needs to make this producer again in a worker."""
+
+
+class Recipe(Protocol):
+    """The part of a producer that stays the same from one epoch to the next."""
+
+    @property
+    def dataset(self) -> Any: ...
+    def __call__(self, epoch_state: Any, /) -> Producer: ...
+
+
+class Startup(NamedTuple):
+    """Everything that a worker is given when it starts."""
+
+    recipe: Recipe
+    start_hook: Callable[[int], object] | None
+    base_seed: int
+
+
+def snapshot(request: Any) -> Any:
+    """A request as it is now, for a batch sampler may go on to refill the list that it yielded."""
+    return request.copy() if type(request) is list else request

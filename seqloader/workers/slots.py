@@ -1,0 +1,117 @@
+"""The parent's account of the shared-memory slots that workers fill and batches borrow."""
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.segments import Segment
+
+# Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
+MAX_LENT = 8
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    holder: Callable[[], object]  # a weak reference: the slot is free once its holder is gone
+    segment: Segment | None = None
+    lent: bool = False
+    forked: bool = False
+
+
+class Ticket:
+    """The right to one slot, from the moment that a job is sent until its batch is delivered."""
+
+    def __init__(self, slots: "Slots", slot: _Slot) -> None:
+        self.slots = slots
+        self._slot = slot
+        slot.holder, slot.lent = weakref.ref(self), False
+
+    @property
+    def segment(self) -> Segment | None:
+        return self._slot.segment
+
+    def replace(self, segment: Segment) -> None:
+        self._slot.segment = segment
+
+    def redeem(self) -> NDArray[np.uint8]:
+        """The slot's bytes, as a fresh array that keeps the slot for as long as any view of it."""
+        assert self._slot.segment is not None
+        lease = np.frombuffer(self._slot.segment.buffer, np.uint8)
+        self._slot.holder, self._slot.lent = weakref.ref(lease), True
+        return lease
+
+
+class Slots:
+    """A loader's slots. They outlive its workers, and nobody ever waits for one."""
+
+    def __init__(self) -> None:
+        self._slots: list[_Slot] = []
+        self._lock = threading.Lock()
+        self._warned = False
+        _everyones.add(self)
+
+    def acquire(self, preferred: Container[bytes]) -> Ticket:
+        """A free slot, if possible one with a `preferred` token, or else a new and empty one."""
+        with self._lock:
+            free = [slot for slot in self._slots if slot.holder() is None]
+            # A forked process may still be reading the batch that these held.
+            for slot in [slot for slot in free if slot.forked]:
+                free.remove(slot)
+                self._slots.remove(slot)
+            for slot in free:
+                if slot.segment is not None and slot.segment.token in preferred:
+                    return Ticket(self, slot)
+            if not free:
+                free.append(_Slot(holder=lambda: None))
+                self._slots += free
+            return Ticket(self, free[0])
+
+    def tokens(self) -> set[bytes]:
+        return {slot.segment.token for slot in self._slots if slot.segment is not None}
+
+    def can_lend(self) -> bool:
+        return len(self._lent()) < MAX_LENT
+
+    def warn_of_shortage(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"DataLoader could not get shared memory ({cause}), so batches are going through "
+                "a socket, which is slower. Free some memory, or lower batch_size, num_workers or "
+                "prefetch_factor.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def clear(self) -> None:
+        """Give the memory back. A slot that is in use lasts until its holder lets go."""
+        with self._lock:
+            self._slots = []
+
+    def _lent(self) -> list[_Slot]:
+        return [slot for slot in self._slots if slot.lent and slot.holder() is not None]
+
+
+_everyones: weakref.WeakSet[Slots] = weakref.WeakSet()
+
+
+def _mark_lent_slots() -> None:
+    for slots in list(_everyones):
+        for slot in slots._lent():
+            slot.forked = True
+
+
+def _disown_slots() -> None:
+    for slots in list(_everyones):
+        slots._lock = threading.Lock()
+        slots.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_mark_lent_slots, after_in_child=_disown_slots)

@@ -1,0 +1,113 @@
+"""A crew of threads, for datasets that wait on I/O or release the GIL."""
+
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from seqloader.workers.crew import PATIENCE, Crew, Job, Whereabouts, exhausted
+from seqloader.workers.failures import Failure
+from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
+
+
+class _Answer(NamedTuple):
+    worker: int
+    outcome: Callable[[], Any] | Failure  # a failure here is fatal
+
+
+class _Worker(threading.Thread):
+    def __init__(self, number: int, startup: Startup, answers: SimpleQueue[_Answer]) -> None:
+        super().__init__(name=f"seqloader-worker-{number}", daemon=True)
+        self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
+        self.workspace = Workspace()
+        self.dismissed = False
+        self._number = number
+        self._start_hook = startup.start_hook
+        self._answers = answers
+        self._where = f"in DataLoader worker thread {number}"
+
+    def run(self) -> None:
+        try:
+            if self._start_hook is not None:
+                self._start_hook(self._number)
+            while (message := self.inbox.get()) is not None and not self.dismissed:
+                if isinstance(message, Job):
+                    self._answers.put(_Answer(self._number, self._compute(message.request)))
+                else:
+                    self._producer = message()
+                    self._producer.begin()
+        except BaseException as error:
+            self._answers.put(_Answer(self._number, Failure.capture(error, self._where)))
+
+    def _compute(self, request: Any) -> Callable[[], Any]:
+        try:
+            item = self._producer.compute(request, self.workspace)
+        except Exhausted:
+            return exhausted
+        except BaseException as error:
+            return Failure.capture(error, self._where).reraise
+        return lambda: item
+
+
+class ThreadCrew(Crew):
+    def __init__(self, size: int, startup: Startup) -> None:
+        super().__init__(size)
+        self._recipe = startup.recipe
+        self._answers: SimpleQueue[_Answer] = SimpleQueue()
+        self._workers = [_Worker(number, startup, self._answers) for number in range(size)]
+        weakref.finalize(self, _stop_all, self._workers, PATIENCE)
+        for worker in self._workers:
+            worker.start()
+
+    def is_healthy(self) -> bool:
+        return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
+
+    def submit(self, job: Job) -> None:
+        self.unanswered[job.worker].append(job)
+        self._workers[job.worker].inbox.put(job)
+
+    def collect(self, timeout: float) -> list[Job]:
+        self.check_open()
+        try:
+            answers = [self._answers.get(timeout=timeout)]
+        except Empty:
+            return []
+        answers += [self._answers.get() for _ in range(self._answers.qsize())]
+        return [self._settle(answer) for answer in answers]
+
+    def _settle(self, answer: _Answer) -> Job:
+        if isinstance(answer.outcome, Failure):
+            self._fail(answer.outcome.rebuild)
+        job = self.unanswered[answer.worker].popleft()
+        job.outcome = answer.outcome
+        return job
+
+    def _announce(self, epoch_state: Any) -> None:
+        for worker in self._workers:
+            worker.inbox.put(partial(self._recipe, epoch_state))
+
+    def _whereabouts(self, worker: int) -> Whereabouts:
+        thread = self._workers[worker]
+        frame = sys._current_frames().get(thread.ident or 0)
+        stack = "".join(traceback.format_stack(frame)) if frame else ""
+        return Whereabouts(thread.workspace.cursor[0], stack)
+
+    def _stop(self, patience: float) -> None:
+        _stop_all(self._workers, patience)
+
+
+def _stop_all(workers: list[_Worker], patience: float) -> None:
+    """A thread cannot be killed: one that outlasts our patience ends when its batch does."""
+    for worker in workers:
+        worker.dismissed = True
+        worker.inbox.put(None)
+    deadline = time.monotonic() + patience
+    for worker in workers:
+        if worker.is_alive() and worker is not threading.current_thread():
+            worker.join(max(0.0, deadline - time.monotonic()))
+    workers.clear()
