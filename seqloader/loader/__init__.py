@@ -1,0 +1,1 @@
+"""The DataLoader facade: torch's arguments in, a chain of stages out."""

@@ -1,0 +1,120 @@
+"""Turning a loader's settings into its chain of stages, and into what runs the chain."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from seqloader.batches.convert import pin_memory, registered_into_tensors
+from seqloader.loader import datapipes
+from seqloader.loader.bad_samples import Ledger
+from seqloader.loader.recipes import MapRecipe, StreamRecipe
+from seqloader.stages.base import Map, Stage
+from seqloader.stages.batches import Batches
+from seqloader.stages.prefetch import Prefetch
+from seqloader.workers.executors import Executor, InCaller, Pool
+from seqloader.workers.process_crew import ProcessCrew
+from seqloader.workers.producers import Startup
+from seqloader.workers.scheduler import Policy
+from seqloader.workers.thread_crew import ThreadCrew
+
+if TYPE_CHECKING:
+    from seqloader.loader.dataloader import DataLoader
+
+
+def compose(
+    batches: Batches,
+    executor: Executor,
+    ledger: Ledger,
+    pin: bool,
+    requests: Iterable[Any] | None = None,
+) -> Stage:
+    """gather → batch → prefetch → tensors → pin, of which `batches` is the first two."""
+    chain: Stage = Prefetch(batches, executor, requests)
+    if ledger.max_errors:
+        chain = Map(ledger.settle, chain)
+    chain = Map(registered_into_tensors, chain)
+    return Map(pin_memory, chain) if pin else chain
+
+
+def executor_for(
+    loader: "DataLoader[Any]",
+    recipe: MapRecipe | StreamRecipe,
+    base_seed: int,
+    pipe_seed: int | None,
+    persistent: bool,
+) -> Executor:
+    size, depth = loader.num_workers, loader.prefetch_factor or 0
+    if not size:
+        datapipes.shard_over_ranks(loader.dataset)
+        return InCaller()
+    if loader.worker_init_fn is None and _is_arrays_in_memory(recipe):
+        return InCaller(lookahead=size * depth)
+    hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
+    startup = Startup(recipe, hook, base_seed)
+    policy = Policy(depth, loader.in_order, loader.timeout, persistent)
+    if loader.worker_method == "thread":
+        return Pool(partial(ThreadCrew, size, startup), policy)
+    context = loader.multiprocessing_context
+    return Pool(partial(ProcessCrew, size, startup, context, loader._runtime.slots), policy)
+
+
+def check_options(loader: "DataLoader[Any]") -> None:
+    """Check the options that torch's loader does not have."""
+    method, max_errors = loader.worker_method, loader.max_errors
+    iterable = isinstance(loader.dataset, IterableDataset)
+    if method not in ("multiprocessing", "thread"):
+        raise ValueError(f'worker_method must be "multiprocessing" or "thread", not {method!r}')
+    if method == "thread" and loader.multiprocessing_context is not None:
+        raise ValueError(
+            'worker_method="thread" starts no processes. Drop multiprocessing_context.'
+        )
+    if method == "thread" and loader.num_workers and (iterable or _is_pipe(loader)):
+        raise ValueError(
+            'worker_method="thread" cannot read an iterable dataset or a DataPipe: torch keeps one '
+            "get_worker_info() per process, so every thread would yield the same samples. Pass "
+            'worker_method="multiprocessing" or num_workers=0.'
+        )
+    if type(max_errors) is not int or max_errors < 0:
+        raise ValueError(f"max_errors must be a non-negative integer, not {max_errors!r}")
+    if max_errors and iterable:
+        raise ValueError(
+            "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
+            "Catch the error inside the dataset's __iter__ instead."
+        )
+
+
+def should_pin(loader: "DataLoader[Any]", warn: bool) -> bool:
+    if not loader.pin_memory:
+        return False
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    remarks = []
+    if loader.pin_memory_device:
+        remarks.append(
+            f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored and the "
+            "current accelerator is used."
+        )
+    if accelerator is None:
+        remarks.append(_NOT_PINNING.format("no accelerator is found"))
+    elif accelerator.type == "mps":
+        remarks.append(_NOT_PINNING.format("not supported on MPS"))
+    for remark in remarks if warn else []:
+        warnings.warn(remark, stacklevel=5)
+    return accelerator is not None and accelerator.type != "mps"
+
+
+# It starts as torch's warning does, so that users' filters for that one still match.
+_NOT_PINNING = "'pin_memory' argument is set as true but {}, so batches are not pinned."
+
+
+def _is_pipe(loader: "DataLoader[Any]") -> bool:
+    return datapipes.is_datapipe(loader.dataset)
+
+
+def _is_arrays_in_memory(recipe: MapRecipe | StreamRecipe) -> bool:
+    """Such batches take less time to make than to send, and no user code can tell where."""
+    table = recipe.fetcher().table if isinstance(recipe, MapRecipe) else None
+    return table is not None and table.in_memory

@@ -1,0 +1,138 @@
+"""The drop-in `DataLoader`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from seqloader import torch_internals
+from seqloader.loader.bad_samples import BadSample, Ledger
+from seqloader.loader.chain import check_options, compose, executor_for, should_pin
+from seqloader.loader.iterator import LoaderIterator
+from seqloader.loader.recipes import MapRecipe, recipe_for
+from seqloader.loader.runtime import Runtime
+from seqloader.samplers.stock import unshuffled_plan
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """torch's `DataLoader`, with the same arguments and the same batches, on a faster engine.
+
+    >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
+    [[0, 1], [2, 3], [4]]
+
+    Args:
+        worker_method: `"thread"` runs the workers as threads, for map-style datasets that wait on
+            I/O or release the GIL. Threads share the global random generators.
+        max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
+            `errors` and replaced by another. One more raises.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co] | Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
+        max_errors: int = 0,
+    ) -> None:
+        # Lightning rebuilds a loader from the public attributes that match this signature.
+        self.worker_method = worker_method
+        self.max_errors = max_errors
+        self._runtime = Runtime()
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        check_options(self)
+
+    def __iter__(self) -> LoaderIterator:
+        if not (self.persistent_workers and self.num_workers):
+            return self._get_iterator()
+        # Lightning releases persistent workers by setting `_iterator` to None.
+        if not (isinstance(self._iterator, LoaderIterator) and self._iterator.rewind(self)):
+            self._iterator = self._get_iterator()
+        return self._iterator
+
+    @property
+    def pipeline(self) -> Sequence[Any]:
+        """The latest epoch (unshuffled before the first) as a lazy sequence of batches.
+
+        Indexing computes one batch in the caller. Neither that nor iterating advances the sampler.
+
+        >>> DataLoader(range(5), batch_size=2).pipeline[-2]
+        tensor([2, 3])
+        """
+        recipe = recipe_for(self, self.max_errors)
+        if isinstance(recipe, MapRecipe):
+            sampler = torch_internals.index_sampler(self)
+            plan = self._runtime.plan or unshuffled_plan(sampler, recipe.batched)
+            batches = recipe(plan, sampler)
+        else:
+            batches = recipe(None)
+        executor = executor_for(self, recipe, self._runtime.base_seed, None, persistent=False)
+        self._runtime.executors.add(executor)
+        return compose(batches, executor, Ledger(self.max_errors), should_pin(self, warn=False))
+
+    @property
+    def errors(self) -> list[BadSample]:
+        """The latest epoch's bad samples, as `(index, error)` with attributes of those names."""
+        return list(self._runtime.errors)
+
+    def close(self) -> None:
+        """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
+        self._runtime.close()
+        self._iterator = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_runtime": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _runtime=Runtime())
+
+    def check_worker_number_rationality(self) -> None:
+        # Having more threads than cores is the point of using threads.
+        if self.worker_method != "thread":
+            super().check_worker_number_rationality()
+
+    def _get_iterator(self) -> LoaderIterator:
+        self.check_worker_number_rationality()
+        return LoaderIterator(self)

@@ -1,0 +1,1 @@
+"""Lazy sequences that are seqtools views."""

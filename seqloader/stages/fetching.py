@@ -1,0 +1,113 @@
+"""Turning a map-style dataset's keys into one batch."""
+
+from collections.abc import Iterator, Sized
+from functools import cached_property, partial
+from typing import Any
+
+from seqloader.batches.collate import is_default_collate
+from seqloader.batches.mismatch import name_keys
+from seqloader.samplers.orders import Order
+from seqloader.sources.recognition import as_rows
+from seqloader.sources.seqtools_views import original_error
+from seqloader.sources.tables import Rows, Table
+from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
+from seqloader.stages.base import stray_stop
+from seqloader.stages.collating import collate
+from seqloader.stages.mending import Mended, Mender, following, neighbours
+from seqloader.workers.failures import Failure
+from seqloader.workers.producers import Workspace
+
+_KEY_NAME = "dataset index"
+_MAX_KEYS_NAMED = 256
+
+
+class Fetcher:
+    """Reads and collates. Unless `batched`, the one sample goes to `collate_fn` alone."""
+
+    def __init__(self, dataset: Any, collate_fn: Any, batched: bool, max_errors: int) -> None:
+        self.dataset = dataset
+        self.collate_fn = collate_fn
+        self.batched = batched
+        self.max_errors = max_errors
+
+    @cached_property
+    def table(self) -> Table | None:
+        """Looked for at the first read, since a worker_init_fn may change the dataset."""
+        eligible = self.batched and is_default_collate(self.collate_fn)
+        return as_table(self.dataset) if eligible else None
+
+    def fetch_rows(self, rows: Rows, workspace: Workspace, order: Order, start: int) -> Any:
+        """The batch of `rows`, which lie at `start` in `order`."""
+        if (batch := self._from_table(rows, workspace)) is not None:
+            return batch
+        return self._from_samples(rows.tolist(), workspace, following(order, start, len(rows)))
+
+    def fetch(self, keys: Any, workspace: Workspace) -> Any:
+        """The batch of a sampler's keys."""
+        keys = keys if isinstance(keys, Sized) else list(keys)
+        rows = None if self.table is None else as_rows(keys)
+        if rows is not None and (batch := self._from_table(rows, workspace)) is not None:
+            return batch
+        return self._from_samples(keys, workspace, neighbours(self.dataset, keys))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    def _from_table(self, rows: Rows, workspace: Workspace) -> Any:
+        try:
+            return None if self.table is None else self.table.batch(rows, workspace.memory)
+        except IndexError:
+            return None  # reading one by one will raise the dataset's own error for that index
+
+    def _from_samples(self, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
+        cursor = workspace.cursor
+        failures: list[tuple[Any, Failure]] = []
+        try:
+            samples = self._read(keys, cursor)
+        except Exception as error:
+            if not self.max_errors:
+                raise
+            mender = Mender(partial(self._read, cursor=cursor), self.max_errors)
+            bulk = self.batched and reads_in_bulk(self.dataset)
+            keys, samples, failures = mender.mend(list(keys), error, cursor[0], spares, bulk)
+        batch = collate(
+            samples if self.batched else samples[0],
+            self.collate_fn,
+            workspace.memory,
+            keys,
+            _KEY_NAME,
+        )
+        return Mended(batch, failures) if failures else batch
+
+    def _read(self, keys: Any, cursor: Cursor) -> Any:
+        """The samples. After an error, `cursor` is left at the one that raised it."""
+        cursor[0] = NO_SAMPLE
+        try:
+            if self.batched:
+                return read_samples(self.dataset, keys, cursor)
+            return [self.dataset[keys[0]]]
+        except Exception as caught:
+            error = original_error(caught)
+        # Raised out here, it does not appear to have happened while handling a wrapper of itself.
+        try:
+            where = locate(keys, cursor[0])
+            if stop := _stop_iteration_in(error):
+                raise stray_stop(f"Reading {where}") from stop
+            error.add_note(f"Raised while reading {where}.")
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+
+def locate(keys: Any, position: int) -> str:
+    """Name the key at the cursor's position, or all of them if it is at no single sample."""
+    keys = list(keys)
+    return name_keys(
+        _KEY_NAME, [keys[position]] if 0 <= position < len(keys) else keys, _MAX_KEYS_NAMED
+    )
+
+
+def _stop_iteration_in(error: BaseException) -> BaseException | None:
+    if type(error) is RuntimeError and error.args == ("generator raised StopIteration",):
+        return error.__cause__
+    return error if isinstance(error, StopIteration) else None
