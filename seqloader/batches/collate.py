@@ -19,6 +19,14 @@ from seqloader.batches.dispatch import (
 from seqloader.batches.memory import TORCH_DTYPES, Memory, empty_array, is_dense
 from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map
 
+_PLAIN_ARRAYS = {np.ndarray, np.memmap}
+_NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    **{dtype.type: dtype for dtype in TORCH_DTYPES},
+}
+
 
 class ColumnBacked(Sequence[Any]):
     """Samples that are rows of arrays, and so can be collated a column at a time."""
@@ -133,28 +141,34 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
             "strings or numeric arrays, or pass a collate_fn."
         )
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
-    if (
-        shape
-        and dtype in TORCH_DTYPES
-        and set(map(type, samples)) <= {np.ndarray, np.memmap}
-        and all(each.shape == shape and each.dtype == dtype for each in samples)
-    ):
+    if shape and dtype in TORCH_DTYPES and set(map(type, samples)) <= _PLAIN_ARRAYS:
         stacked = empty_array((len(samples), *shape), dtype, memory)
-        np.concatenate(samples, out=stacked.reshape(len(samples) * shape[0], *shape[1:]))
-        return torch.from_numpy(stacked)
+        try:
+            if set(map(len, samples)) == {shape[0]}:
+                rows = stacked.reshape(len(samples) * shape[0], *shape[1:])
+                np.concatenate(samples, out=rows, casting="no")
+                return torch.from_numpy(stacked)
+        except (TypeError, ValueError):
+            pass  # a dtype or a shape differs
     return _collate_group([torch.as_tensor(each) for each in samples], memory)
 
 
 @_stack.register(np.bool_)
 @_stack.register(np.number)
 @_stack.register(int)
-def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torch.Tensor:
-    return torch.tensor(samples)
-
-
 @_stack.register(float)
-def _stack_floats(samples: Sequence[float], memory: Memory | None = None) -> torch.Tensor:
-    return torch.tensor(samples, dtype=torch.float64)
+def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torch.Tensor:
+    cls = type(samples[0])
+    dtype = _NUMBER_DTYPES.get(cls)
+    if dtype is not None and len(set(map(type, samples))) == 1:
+        stacked = empty_array((len(samples),), dtype, memory)
+        try:
+            stacked[:] = samples  # four times as fast as `torch.tensor`
+            return torch.from_numpy(stacked)
+        except OverflowError:
+            pass  # torch has its own error for that
+    is_python_float = issubclass(cls, float) and not issubclass(cls, np.number)
+    return torch.tensor(samples, dtype=torch.float64 if is_python_float else None)
 
 
 @_stack.register(str)

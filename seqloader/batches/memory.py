@@ -14,6 +14,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
 
 
 class Memory(Protocol):

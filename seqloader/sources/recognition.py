@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.batches.collate import follows_stock_rules
-from seqloader.batches.memory import TORCH_DTYPES, is_dense
+from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense
 from seqloader.sources.composites import Gathered, Joined, Zipped, dissect_dataset
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.seqtools_views import dissect_view
@@ -93,5 +93,5 @@ def _tensor_table(tensor: torch.Tensor) -> Table | None:
         return None
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         return None
-    known = tensor.dtype in TORCH_DTYPES.values()
+    known = tensor.dtype in NUMPY_DTYPES
     return TensorTable(tensor, None if known else _INTEGERS_BY_SIZE[tensor.element_size()])

@@ -1,7 +1,7 @@
 """The stages that group samples into batches: by position, by a sampler's keys, or as they come."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice, repeat
 from typing import Any, NoReturn
 
@@ -82,8 +82,8 @@ class SampledBatches(Batches):
         self._sampler = index_sampler
 
     def __len__(self) -> int:
-        if not hasattr(self._sampler, "__len__"):
-            self._refuse_indexing(self._sampler)
+        if not isinstance(self._key_source, Sized):
+            self._refuse_indexing()
         return len(self._sampler)
 
     def compute(self, request: Any, workspace: Workspace) -> Any:
@@ -96,22 +96,23 @@ class SampledBatches(Batches):
         return None
 
     def request_for(self, number: int) -> Any:
-        sampler = self._sampler
-        if type(sampler) is not BatchSampler:
-            return self._indexable(sampler)[number]
-        keys, start = self._indexable(sampler.sampler), number * sampler.batch_size
-        return [keys[i] for i in range(start, min(start + sampler.batch_size, len(keys)))]
+        keys = self._key_source
+        if not isinstance(keys, Sequence | np.ndarray | torch.Tensor):
+            self._refuse_indexing()
+        if keys is self._sampler:
+            return keys[number]
+        size = self._sampler.batch_size
+        return [keys[i] for i in range(len(keys))[number * size : (number + 1) * size]]
 
-    def _indexable(self, sampler: Any) -> Any:
-        if not isinstance(sampler, Sequence | np.ndarray | torch.Tensor):
-            self._refuse_indexing(sampler)
-        return sampler
+    @property
+    def _key_source(self) -> Any:
+        return self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
 
-    def _refuse_indexing(self, sampler: Any) -> NoReturn:
+    def _refuse_indexing(self) -> NoReturn:
         raise TypeError(
-            f"This pipeline cannot be indexed, because its {type(sampler).__name__} gives indices "
-            "only by being iterated. Iterate the loader instead, or use shuffle= or a list as the "
-            "sampler."
+            f"This pipeline cannot be indexed, because its {type(self._key_source).__name__} gives "
+            "indices only by being iterated. Iterate the loader instead, or use shuffle= or a list "
+            "as the sampler."
         )
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.memory import NUMPY_DTYPES
 from seqloader.segments import Segment
 
 Leaf = torch.Tensor | NDArray[Any]
@@ -39,6 +40,8 @@ class Arena:
     def place(self, leaves: Sequence[Leaf]) -> list[int] | None:
         """The leaves' offsets, after copying in those that lie elsewhere. None if out of memory."""
         offsets = [self._offset_of(leaf) for leaf in leaves]
+        if None not in offsets:
+            return cast(list[int], offsets)
         outside = [leaf for leaf, offset in zip(leaves, offsets, strict=True) if offset is None]
         if not self._fits(footprint(outside)):
             if not self._grow(footprint(leaves)):
@@ -94,11 +97,13 @@ def footprint(leaves: Sequence[Leaf]) -> int:
 
 
 def view_array(buffer: Any, offset: int, shape: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, np.frombuffer(buffer, np.uint8), offset)
+    return np.ndarray(shape, dtype, buffer, offset)
 
 
 def view_tensor(buffer: Any, offset: int, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """A tensor whose storage is just its own bytes, so that `torch.save` writes no others."""
+    if dtype in NUMPY_DTYPES:  # this way takes half the time
+        return torch.from_numpy(view_array(buffer, offset, shape, NUMPY_DTYPES[dtype]))
     flat = torch.frombuffer(buffer, dtype=dtype, count=math.prod(shape), offset=offset)
     return flat.resize_(shape)  # unlike `view`, this gives a tensor that is not a view to autograd
 

@@ -1,7 +1,9 @@
 """Messages over a Unix socket, with any segments in them passed as file descriptors."""
 
 import errno
+import io
 import os
+import pickle
 import select
 import socket
 import struct
@@ -40,12 +42,14 @@ class Channel:
     def send(self, message: Any) -> None:
         segments: list[Segment] = []
 
-        def reduce(value: Any) -> Any:
-            if type(value) is not Segment:
-                return NotImplemented
-            return Segment, (pickling.set_aside(value, segments), value.size, value.token)
+        def reduce_segment(segment: Segment) -> Any:
+            return Segment, (pickling.set_aside(segment, segments), segment.size, segment.token)
 
-        body = pickling.dumps(message, reduce)
+        stream = io.BytesIO()
+        pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = {Segment: reduce_segment}
+        pickler.dump(message)
+        body = stream.getvalue()
         self._outbox.append((memoryview(_HEADER.pack(len(body), len(segments)) + body), segments))
         self.flush()
 
@@ -53,10 +57,8 @@ class Channel:
         """Send as much as the socket takes. If the other end is gone, `receive` will say so."""
         while self._outbox:
             data, segments = self._outbox[0]
-            descriptors = array("i", [segment.descriptor for segment in segments])
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if segments else []
             try:
-                sent = self._socket.sendmsg([data], rights, _SEND_FLAGS)
+                sent = self._socket.sendmsg([data], _rights(segments), _SEND_FLAGS)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -117,3 +119,9 @@ class Channel:
         if not size:
             raise EOFError
         self._inbox += self._scratch[:size]
+
+
+def _rights(segments: list[Segment]) -> list[tuple[int, int, Any]]:
+    if not segments:
+        return []
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [s.descriptor for s in segments]))]

@@ -113,7 +113,7 @@ def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
     if not is_dense(tensor) or not tensor.numel():
         return NotImplemented  # torch's own pickling takes these apart
     if tensor.is_contiguous() and not tensor.requires_grad:
-        return pickling.set_aside(tensor, leaves).__reduce__()
+        return pickling.reduce_aside(tensor, leaves)
     # Sending the axes from outermost to innermost keeps a layout such as channels_last.
     axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     leaf = pickling.set_aside(tensor.detach().permute(axes), leaves)
@@ -138,4 +138,4 @@ def _reduce_array(array: NDArray[Any], leaves: list[Leaf]) -> Any:
         return array.__reduce__()  # the newest protocol would keep it read-only
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return np.transpose, (pickling.set_aside(array.T, leaves),)
-    return pickling.set_aside(array, leaves).__reduce__()
+    return pickling.reduce_aside(array, leaves)

@@ -33,6 +33,11 @@ def set_aside(value: Any, aside: list[Any]) -> Aside:
     return Aside(len(aside) - 1)
 
 
+def reduce_aside(value: Any, aside: list[Any]) -> tuple[Any, ...]:
+    aside.append(value)
+    return Aside, (len(aside) - 1,)
+
+
 class _Pickler(pickle.Pickler):
     reducer_override: Reducer
 
@@ -61,7 +66,7 @@ def unpickler(data: Any, aside: Sequence[Any], buffers: Sequence[Any] = ()) -> p
 
 
 def loads(data: Any, aside: Sequence[Any] = ()) -> Any:
-    return unpickler(data, aside).load()
+    return unpickler(data, aside).load() if aside else pickle.loads(data)
 
 
 def is_definition(value: Any) -> bool:

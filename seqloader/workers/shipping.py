@@ -87,7 +87,7 @@ class _Pickler(cloudpickle.Pickler):
             self.copied.append(value)
             return super().reducer_override(value)
         if _must_be_inherited(value):
-            return pickling.set_aside(value, self.inherited).__reduce__()
+            return pickling.reduce_aside(value, self.inherited)
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
         if isinstance(value, torch.TypedStorage):
