@@ -1,0 +1,99 @@
+"""Race seqloader against torch's loader, and exit with an error if a target is missed."""
+
+import argparse
+import os
+import platform
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import seqloader
+from benchmarks.workloads import WORKLOADS
+
+SIDES = {"torch": torch.utils.data.DataLoader, "seqloader": seqloader.DataLoader}
+SETTINGS = {
+    "0 workers": {},
+    "2 workers": {"num_workers": 2},
+    "2 persistent": {"num_workers": 2, "persistent_workers": True},
+}
+
+
+def check_epoch(loader, workload):
+    """Run the untimed first epoch, and check that it has every sample once."""
+    seen = sorted(index for batch in loader for index in workload.indices_of(batch).tolist())
+    if seen != list(range(len(loader.dataset))):
+        sys.exit(f"{type(loader).__module__} did not deliver every sample exactly once")
+
+
+def time_epoch(loader):
+    start = time.perf_counter()
+    for _ in loader:
+        pass
+    return time.perf_counter() - start
+
+
+def race(loaders, epochs):
+    """Each loader's median rate in samples per second. They take turns, in a shuffled order."""
+    seconds = {name: [] for name in loaders}
+    turns = random.Random(0)
+    for _ in range(epochs):
+        for name in turns.sample(list(loaders), len(loaders)):
+            seconds[name].append(time_epoch(loaders[name]))
+    return {name: len(loaders[name].dataset) / statistics.median(seconds[name]) for name in loaders}
+
+
+def measure(workload, epochs):
+    with tempfile.TemporaryDirectory() as directory:
+        dataset = workload.make(Path(directory))
+        loaders = {
+            (side, setting): loader_class(dataset, workload.batch_size, shuffle=True, **options)
+            for side, loader_class in SIDES.items()
+            for setting, options in SETTINGS.items()
+        }
+        for loader in loaders.values():
+            check_epoch(loader, workload)
+        return race(loaders, epochs)
+
+
+def judge(label, ratio, target):
+    met = ratio >= target
+    print(f"  {label}: {ratio:.2f}× (target {target}×, {'met' if met else 'MISSED'})", flush=True)
+    return met
+
+
+def report(name, workload, rates):
+    print(f"\n{name:<12}" + "".join(f"{setting:>14}" for setting in SETTINGS))
+    for side in SIDES:
+        print(f"  {side:<10}" + "".join(f"{rates[side, s]:>14,.0f}" for s in SETTINGS))
+    best = {side: max(rates[side, setting] for setting in SETTINGS) for side in SIDES}
+    at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]
+    return [
+        judge("best against best", best["seqloader"] / best["torch"], workload.best_target),
+        judge("both at 2 workers", at_two, workload.two_worker_target),
+    ]
+
+
+def describe_machine():
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+    return f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, {versions}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--epochs", type=int, default=5, help="timed epochs per contestant")
+    arguments = parser.parse_args()
+    print(f"Samples per second, median of {arguments.epochs} epochs. {describe_machine()}")
+    verdicts = []
+    for name in arguments.only:
+        verdicts += report(name, WORKLOADS[name], measure(WORKLOADS[name], arguments.epochs))
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()
