@@ -1,0 +1,71 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from seqloader import into_tensors, pin_memory
+from tests.structures import Pair
+from tests.support import assert_same
+
+
+@dataclasses.dataclass
+class Holder:
+    content: object
+
+
+def nest(leaf):
+    return {"a": (leaf, "text", None), "b": [Pair(leaf, 3)], "c": Holder(leaf)}
+
+
+def test_into_tensors_keeps_containers_and_shares_memory():
+    array = np.arange(3)
+    converted = into_tensors(nest(array))
+    array[0] = 9
+    assert_same(converted, nest(torch.tensor([9, 1, 2])))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.arange(3.0)[::-1], np.array([2, 1, 0], ">f8"), np.broadcast_to(np.array([2.0, 1, 0]), 3)],
+    ids=["flipped", "big-endian", "read-only"],
+)
+def test_into_tensors_copies_what_torch_cannot_share(array):
+    assert_same(into_tensors(array), torch.tensor([2.0, 1.0, 0.0], dtype=torch.float64))
+
+
+def test_into_tensors_on_scalars_records_and_text():
+    assert_same(into_tensors(np.float32(2)), torch.tensor(2.0))
+    records = np.array([(1, 2.0), (3, 4.0)], [("id", "u1"), ("score", "f4")])
+    expected = {"id": torch.tensor([1, 3], dtype=torch.uint8), "score": torch.tensor([2.0, 4.0])}
+    assert_same(into_tensors(records), expected)
+    for leaf in (np.array(["a"]), np.str_("a"), np.array([None]), np.datetime64("2020")):
+        assert into_tensors(leaf) is leaf
+
+
+def test_the_loader_converts_registered_types_and_no_others(make_loader):
+    class Mask:
+        def __init__(self, bits):
+            self.bits = bits
+
+    into_tensors.register(Mask, lambda mask: into_tensors(mask.bits))
+    [batch] = make_loader(range(2), 2, collate_fn=lambda s: (Mask(np.array(s)), np.array(s)))
+    assert_same(batch, (torch.tensor([0, 1]), np.array([0, 1])))
+
+
+def test_pin_memory_asks_objects_to_pin_themselves():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    class Foreign:
+        pass
+
+    pin_memory.register(Foreign, lambda _: "registered")
+    assert_same(pin_memory(nest(Pinnable())), nest("pinned"))
+    assert_same(pin_memory(nest(Foreign())), nest("registered"))
+
+
+@pytest.mark.gpu
+def test_pin_memory_pins_tensors():
+    assert pin_memory(nest(torch.ones(2)))["c"].content.is_pinned()

@@ -1,0 +1,166 @@
+import copy
+import inspect
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import seqloader
+from tests.support import TorchLoader, assert_matches_torch, flatten, numbers
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def outcome(loader_class, dataset, options):
+    stage = "constructor"
+    try:
+        loader = loader_class(dataset, **options)
+        stage = "iter"
+        iter(loader)
+    except Exception as error:
+        return stage, type(error)
+    return None
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # torch's __del__
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (range(4), {"num_workers": -1}),
+        (range(4), {"timeout": -1}),
+        (range(4), {"timeout": 1}),
+        (range(4), {"prefetch_factor": 2}),
+        (range(4), {"prefetch_factor": -1, "num_workers": 1}),
+        (range(4), {"prefetch_factor": 0, "num_workers": 1}),
+        (torch.arange(4), {"prefetch_factor": 0, "num_workers": 1}),
+        (range(4), {"persistent_workers": True}),
+        (range(4), {"multiprocessing_context": "fork"}),
+        (range(4), {"multiprocessing_context": "spoon", "num_workers": 1}),
+        (range(4), {"multiprocessing_context": 3, "num_workers": 1}),
+        (range(4), {"batch_size": 0}),
+        (range(4), {"batch_size": True}),
+        (range(4), {"batch_size": np.int64(2)}),
+        (range(4), {"drop_last": 1}),
+        (range(4), {"batch_size": None, "drop_last": True}),
+        (range(4), {"sampler": [0], "shuffle": True}),
+        (range(4), {"batch_sampler": [[0]], "batch_size": 2}),
+        (range(4), {"batch_sampler": [[0]], "shuffle": True}),
+        (range(4), {"num_workers": 1.5}),
+        (range(4), {"no_such_option": 1}),
+        ([], {"shuffle": True}),
+        (Stream(), {"shuffle": True}),
+        (Stream(), {"sampler": [0]}),
+        (Stream(), {"batch_sampler": [[0]]}),
+    ],
+)
+def test_bad_arguments_fail_as_torchs_do(dataset, options):
+    expected = outcome(TorchLoader, dataset, options)
+    assert expected is not None
+    assert outcome(seqloader.DataLoader, dataset, options) == expected
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "advice"),
+    [
+        (range(4), {"worker_method": "process"}, '"multiprocessing" or "thread"'),
+        (range(4), {"max_errors": -1}, "max_errors must be"),
+        (range(4), {"max_errors": True}, "max_errors must be"),
+        (Stream(), {"max_errors": 1}, "map-style"),
+        (Stream(), {"worker_method": "thread", "num_workers": 2}, "num_workers=0"),
+        (
+            range(4),
+            {"worker_method": "thread", "num_workers": 1, "multiprocessing_context": "fork"},
+            "Drop multiprocessing_context",
+        ),
+    ],
+)
+def test_our_own_options_are_checked(dataset, options, advice):
+    with pytest.raises(ValueError, match=advice):
+        seqloader.DataLoader(dataset, **options)
+
+
+def test_the_signature_extends_torchs():
+    def shape(cls):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
+
+    theirs = shape(TorchLoader)
+    assert shape(seqloader.DataLoader)[: len(theirs)] == theirs
+    assert isinstance(seqloader.DataLoader[int](range(3)), TorchLoader)
+
+
+def test_attributes_are_torchs():
+    dataset = numbers(5)
+    ours, theirs = (cls(dataset, 2, num_workers=1) for cls in (seqloader.DataLoader, TorchLoader))
+    assert len(ours) == len(iter(ours)) == 3
+    assert ours.dataset is dataset
+    for name in ("batch_size", "collate_fn", "prefetch_factor", "drop_last", "in_order"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    with pytest.raises(ValueError, match="should not be set"):
+        ours.batch_size = 3
+
+
+def test_torchs_iterators_are_never_used(monkeypatch, make_loader):
+    monkeypatch.delattr(data.dataloader._BaseDataLoaderIter, "__init__")
+    monkeypatch.delattr(data.dataloader._DatasetKind, "create_fetcher")
+    assert flatten(make_loader(numbers(4), 2)) == [0, 1, 2, 3]
+
+
+def test_too_many_workers_warn_but_threads_do_not():
+    with pytest.warns(UserWarning, match="will create 999 worker"):
+        seqloader.DataLoader(range(4), num_workers=999)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        seqloader.DataLoader(range(4), num_workers=999, worker_method="thread")
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without one")
+def test_pin_memory_without_an_accelerator_warns_at_iter(make_loader):
+    loader = make_loader(numbers(4), 2, pin_memory=True, pin_memory_device="cuda")
+    with pytest.warns(UserWarning, match="pin_memory") as caught:
+        assert flatten(loader) == [0, 1, 2, 3]
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "no accelerator is found" in messages
+    assert "pin_memory_device is deprecated" in messages
+
+
+@pytest.mark.gpu
+def test_pin_memory_pins(make_loader):
+    dataset = [{"x": (torch.ones(50_000), n)} for n in range(4)]
+    batches = list(make_loader(dataset, 2, pin_memory=True))
+    assert [[leaf.is_pinned() for leaf in batch["x"]] for batch in batches] == [[True, True]] * 2
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_used_loader_can_be_copied(clone):
+    def scenario(loader_class):
+        generator = torch.Generator().manual_seed(1)
+        loader = loader_class(numbers(6), 2, True, num_workers=1, generator=generator)
+        first = list(loader)
+        twin = clone(loader)
+        assert twin.generator is twin.sampler.generator
+        return first, list(twin), list(loader)
+
+    assert_matches_torch(scenario)
+
+
+def test_a_copy_keeps_our_options_and_has_its_own_workers():
+    loader = seqloader.DataLoader(numbers(6), num_workers=1, persistent_workers=True, max_errors=2)
+    iterator = iter(loader)
+    with pytest.raises(NotImplementedError):
+        pickle.dumps(iterator)
+    for twin in (copy.copy(loader), pickle.loads(pickle.dumps(loader))):
+        with twin:
+            assert (twin.max_errors, flatten(twin)) == (2, list(range(6)))
+    assert flatten(iterator) == list(range(6))
+
+
+def test_the_profiler_sees_each_batch():
+    with torch.autograd.profiler.profile() as profile:
+        list(seqloader.DataLoader(range(3)))
+    assert sum("enumerate(DataLoader)" in event.name for event in profile.function_events) >= 3

@@ -1,0 +1,56 @@
+"""Pins on what we know of torch's and seqtools' insides, so that an upgrade fails loudly."""
+
+import dataclasses
+
+import seqtools
+import torch
+from torch.utils import data
+
+from seqloader import torch_internals
+from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped
+from seqloader.sources.seqtools_views import BatchesView, GatherView, MapView, dissect_view
+
+
+def test_torchs_collate_map_is_the_one_that_we_reproduce():
+    assert list(torch_internals.collate_map.items()) == list(
+        torch_internals.STOCK_COLLATE_MAP.items()
+    )
+
+
+def test_worker_info_can_be_set():
+    torch_internals.set_worker_info(1, 2, 3, "dataset")
+    try:
+        assert dataclasses.astuple(data.get_worker_info())[:4] == (1, 2, 3, "dataset")
+    finally:
+        torch_internals.clear_worker_info()
+    assert data.get_worker_info() is None
+
+
+def test_the_loaders_private_attributes():
+    batched, unbatched = data.DataLoader(range(3)), data.DataLoader(range(3), None)
+    assert torch_internals.index_sampler(batched) is batched.batch_sampler
+    assert torch_internals.index_sampler(unbatched) is unbatched.sampler
+    assert torch_internals.reported_length(batched) is batched._iterator is None
+    assert isinstance(iter(batched), torch_internals.BaseIterator)
+
+
+def test_storages_pickle_by_way_of_a_typed_wrapper():
+    tensor = torch.ones(3)
+    wrapper = tensor.__reduce_ex__(5)[1][0]
+    assert torch_internals.untyped(wrapper) is tensor.untyped_storage()
+    assert torch_internals.typed(tensor.untyped_storage(), torch.int32).dtype is torch.int32
+
+
+def test_seqtools_views_come_apart():
+    a, b = [1, 2], [3, 4]
+    assert dissect_view(seqtools.gather(a, [1])) == Gathered(a, [1])
+    assert dissect_view(seqtools.smap(max, a, b)) == Mapped(max, (a, b))
+    assert dissect_view(seqtools.collate([a, b])) == Zipped([a, b])
+    joined = dissect_view(seqtools.concatenate([a, b]))
+    assert Joined(joined.sources, list(joined.ends)) == Joined([a, b], [2, 4])
+
+
+def test_our_views_have_every_attribute_of_seqtools_own():
+    assert vars(GatherView([1], [0])).keys() >= vars(seqtools.gather([1], [0])).keys()
+    assert vars(MapView(abs, [1])).keys() >= vars(seqtools.smap(abs, [1])).keys()
+    assert vars(BatchesView([1], 2, False, sum)) == vars(seqtools.batch([1], 2, collate_fn=sum))

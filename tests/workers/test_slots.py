@@ -1,0 +1,120 @@
+"""A batch belongs to whoever holds it."""
+
+import io
+import os
+import resource
+
+import numpy as np
+import pytest
+import torch
+
+import seqloader
+from seqloader.workers.slots import MAX_LENT
+from tests.support import Computed, image, mapped_segment_bytes
+
+IMAGE_BYTES = image(0).nbytes
+
+
+def images(count, batch_size=1, **options):
+    return seqloader.DataLoader(Computed(image, count), batch_size, num_workers=2, **options)
+
+
+def assert_intact(kept):
+    assert [set(np.unique(np.asarray(each))) for each in kept] == [{n} for n in range(len(kept))]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda batch: batch,
+        lambda batch: batch[0, 5:7],
+        lambda batch: batch.numpy()[0].T,
+        lambda batch: batch.detach(),
+        lambda batch: np.from_dlpack(batch),
+        lambda batch: torch.empty(0).set_(batch.untyped_storage()),
+    ],
+)
+@pytest.mark.parametrize("collate_fn", [None, lambda samples: torch.tensor(np.stack(samples))])
+def test_any_view_keeps_its_batch(view, collate_fn):
+    loader = images(30, collate_fn=collate_fn)
+    kept = [view(batch) for batch in loader]
+    assert sum(1 for _ in loader) == 30
+    loader.close()
+    assert_intact(kept)
+
+
+def test_a_view_of_a_numpy_batch_keeps_it():
+    assert_intact([batch[0, 1:][::2] for batch in images(30, collate_fn=np.stack)])
+
+
+def test_five_thousand_batches_fit_under_the_usual_limit_on_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        batches = list(images(5000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [(b.min().item(), b.max().item()) for b in batches] == [(n, n) for n in range(5000)]
+
+
+@pytest.mark.parametrize("label_size", [1, 4096])
+def test_keeping_the_labels_does_not_keep_the_images(label_size):
+    before = mapped_segment_bytes()
+    dataset = Computed(lambda i: (image(i), np.full(label_size, i, np.float32)), 400)
+    loader = seqloader.DataLoader(dataset, 8, num_workers=2)
+    labels = [label for _, label in loader]
+    del loader
+    assert mapped_segment_bytes() == before
+    assert torch.cat(labels)[:, -1].tolist() == list(range(400))
+
+
+def test_slots_are_reused_across_batches_and_epochs():
+    loader = images(100, persistent_workers=True)
+    addresses = {batch.data_ptr() for _ in range(3) for batch in loader}
+    assert len(addresses) <= 4 + 2  # those outstanding, the one held and the one being delivered
+
+
+def test_held_slots_stop_at_a_budget():
+    before = mapped_segment_bytes()
+    loader = images(400, batch_size=4)
+    kept = list(loader)
+    slots = (mapped_segment_bytes() - before) / (4 * IMAGE_BYTES)
+    assert MAX_LENT <= slots < 1.3 * (MAX_LENT + 5)
+    assert len(kept) == 100
+
+
+def test_a_forked_child_can_go_on_reading_a_batch_that_the_parent_drops():
+    iterator = iter(images(40))
+    batch = next(iterator)
+    wait, release = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(wait, 1)
+        os._exit(int(batch.numpy().any()))
+    del batch
+    assert sum(1 for _ in iterator) == 39
+    os.write(release, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(wait)
+    os.close(release)
+
+
+def test_a_leaf_is_an_ordinary_aligned_tensor_of_its_own():
+    dataset = Computed(lambda i: (np.ones(3, np.uint8), image(i), image(i).astype("f8")), 2)
+    for leaf in next(iter(seqloader.DataLoader(dataset, num_workers=1))):
+        saved = io.BytesIO()
+        torch.save(leaf, saved)
+        assert len(saved.getvalue()) < leaf.nbytes + 4096
+        assert leaf.data_ptr() % 64 == 0
+        assert leaf.is_contiguous()
+        assert leaf.detach_().add_(1).min() >= 1
+
+
+def test_shared_memory_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    names = set(os.listdir("/dev/shm"))
+    loader = images(30, shuffle=True)
+    kept = sorted(loader, key=lambda batch: batch.max())
+    with open("/proc/self/maps") as maps:
+        assert "/dev/shm/psm_" in maps.read()
+    assert set(os.listdir("/dev/shm")) <= names
+    assert_intact(kept)
