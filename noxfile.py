@@ -37,6 +37,12 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def downstream(session: nox.Session) -> None:
+    """Test with Lightning, Accelerate and the Hugging Face libraries."""
+    python(session, "-m", "pytest", "tests/downstream", *session.posargs, group="downstream")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style and formatting everywhere, and types in the source."""
     python(session, "-m", "ruff", "check", ".")
@@ -54,3 +60,15 @@ def mnist(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Race seqloader against torch's loader."""
     python(session, "-m", "benchmarks.race", *session.posargs)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Time how soon faults are reported and workers stop."""
+    python(session, "-m", "benchmarks.faults", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Run 2,000 epochs with breaks, kills and interrupts, and check that nothing leaks."""
+    python(session, "-m", "benchmarks.soak", *session.posargs)

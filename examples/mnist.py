@@ -107,7 +107,7 @@ def parse_arguments():
     add = parser.add_argument
     add("--batch-size", type=positive, default=64, help="samples per training step")
     add("--test-batch-size", type=positive, default=1000, help="samples per test step")
-    add("--epochs", type=positive, default=8, help="passes over the training set")
+    add("--epochs", type=positive, default=6, help="passes over the training set")
     add("--lr", type=float, default=1.0, help="Adadelta's first learning rate")
     add("--gamma", type=float, default=0.7, help="factor on the learning rate after each epoch")
     add("--seed", type=int, default=1, help="seeds the weights, the dropout and the shuffling")

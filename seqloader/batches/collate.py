@@ -46,10 +46,14 @@ def _stack(samples: Any, memory: Memory | None = None) -> Any:
             f"dataclasses, dicts or lists; found {type(first)}. Pass a collate_fn, or add the "
             "type with seqloader.default_collate.register."
         )
-    stacked = {key: _collate_group(group, memory) for key, group in groups.items()}
-    if isinstance(first, tuple) and not is_namedtuple(first):
-        return list(stacked.values())
-    return rebuild(first, stacked)
+    return regroup(first, {key: _collate_group(group, memory) for key, group in groups.items()})
+
+
+def regroup(sample: Any, fields: dict[Any, Any]) -> Any:
+    """Collated fields in a container like the sample's. As in torch, a tuple becomes a list."""
+    if isinstance(sample, tuple) and not is_namedtuple(sample):
+        return list(fields.values())
+    return rebuild(sample, fields)
 
 
 def _default_collate(samples: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, Sampler
 from seqloader import torch_internals
 from seqloader.loader.bad_samples import BadSample, Ledger
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
+from seqloader.loader.conversion import arguments_of
 from seqloader.loader.iterator import LoaderIterator
 from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.runtime import Runtime
@@ -77,6 +78,18 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         check_options(self)
+
+    @classmethod
+    def from_torch(cls, loader: torch.utils.data.DataLoader[Any], **options: Any) -> Self:
+        """A loader with the dataset, sampler and settings of one that some library built.
+
+        `options` are constructor arguments that replace or add to those.
+
+        >>> theirs = torch.utils.data.DataLoader(range(5), batch_size=2)
+        >>> len(DataLoader.from_torch(theirs, num_workers=1))
+        3
+        """
+        return cls(**arguments_of(loader, options))
 
     def __iter__(self) -> LoaderIterator:
         if not (self.persistent_workers and self.num_workers):

@@ -6,6 +6,7 @@ from typing import Any
 from seqloader.batches.collate import collate_into, is_default_collate
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
+from seqloader.batches.padding import PadCollate, pad_into
 from seqloader.stages.base import stray_stop
 from seqloader.workers.failures import Verbatim
 
@@ -15,10 +16,14 @@ _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, 
 def collate(
     samples: Any, collate_fn: Any, memory: Memory | None, keys: Sequence[Any], key_name: str
 ) -> Any:
-    """Collate the samples that were read from `keys`. The default collate writes to `memory`."""
+    """Collate the samples that were read from `keys`. Our own collates write to `memory`."""
     default = is_default_collate(collate_fn)
     try:
-        return collate_into(samples, memory) if default else collate_fn(samples)
+        if default:
+            return collate_into(samples, memory)
+        if type(collate_fn) is PadCollate:
+            return pad_into(collate_fn, samples, memory)
+        return collate_fn(samples)
     except StopIteration as error:
         raise stray_stop(f"Collating {name_keys(key_name, keys)}") from error
     except Exception as error:

@@ -1,0 +1,98 @@
+import datasets
+import pytest
+import torch
+import transformers
+
+import seqloader
+from tests.downstream.witness import in_our_worker, indices_from_our_workers
+from tests.support import assert_epochs_match_torch
+
+
+class Tokens(torch.utils.data.Dataset):
+    """Refuses to be read by the wrong loader."""
+
+    def __init__(self, ours):
+        self.ours = ours
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        assert in_our_worker() == self.ours
+        return {"input_ids": torch.randint(20, (5,)), "labels": index % 2}
+
+
+def make_trainer(directory, ours, **options):
+    def make_model():
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 20}
+        config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+        return transformers.BertForSequenceClassification(config)
+
+    arguments = transformers.TrainingArguments(
+        directory,
+        use_cpu=True,
+        num_train_epochs=2,
+        per_device_train_batch_size=4,
+        dataloader_num_workers=2,
+        save_steps=2,
+        report_to=[],
+        disable_tqdm=True,
+        **options,
+    )
+    sets = {"train_dataset": Tokens(ours), "eval_dataset": Tokens(ours)}
+    trainer = transformers.Trainer(args=arguments, model_init=make_model, **sets)
+    return seqloader.adopt(trainer) if ours else trainer
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_trainer_trains_evaluates_and_predicts_as_it_does_on_torch(persistent):
+    results = []
+    for ours in (True, False):
+        trainer = make_trainer("run", ours, dataloader_persistent_workers=persistent)
+        loss = trainer.train().training_loss
+        predictions = trainer.predict(Tokens(ours)).predictions.tolist()
+        results.append((loss, trainer.evaluate()["eval_loss"], predictions))
+    assert results[0] == results[1]
+
+
+def test_the_trainer_keeps_ours_when_it_resumes_in_the_middle_of_an_epoch():
+    make_trainer("run", ours=False).train()
+    resumed = [make_trainer("again", ours).train("run/checkpoint-2") for ours in (True, False)]
+    assert resumed[0].global_step == 8
+    assert resumed[0].training_loss == resumed[1].training_loss
+
+
+def test_the_trainer_keeps_ours_when_it_makes_a_new_accelerator():
+    trainer = make_trainer("run", ours=True)
+    trainer.create_accelerator_and_postprocess()
+    assert trainer.train().global_step == 8
+
+
+def table():
+    return datasets.Dataset.from_dict({"index": range(24), "text": list(map(str, range(24)))})
+
+
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_datasets(form):
+    dataset = table().with_format(form)
+    assert_epochs_match_torch(dataset, batch_size=5, shuffle=True, num_workers=2)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_streaming_datasets_shard_over_our_workers(persistent):
+    stream = table().to_iterable_dataset(num_shards=4).shuffle(seed=0, max_buffer_input_shards=1)
+    options = {"batch_size": 5, "num_workers": 2, "persistent_workers": persistent}
+    assert_epochs_match_torch(stream, **options)
+    witnessed = stream.map(lambda _: {"ours": in_our_worker()})
+    loader, orders = seqloader.DataLoader(witnessed, **options), []
+    for epoch in range(2):
+        witnessed.set_epoch(epoch)
+        orders.append(indices_from_our_workers(loader))
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
+    assert orders[0] != orders[1]
+
+
+def test_a_streaming_dataset_under_spawn():
+    stream = table().to_iterable_dataset(num_shards=2).map(lambda _: {"ours": in_our_worker()})
+    loader = seqloader.DataLoader(stream, 5, num_workers=2, multiprocessing_context="spawn")
+    assert sorted(indices_from_our_workers(loader)) == list(range(24))

@@ -1,0 +1,100 @@
+import multiprocessing
+import pickle
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+
+import seqloader
+from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
+from tests.support import Computed, TorchLoader, assert_same, random_draws
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen.append(batch)
+        return self.layer(torch.ones(2)).sum()
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def make_trainer(**options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    return lightning.Trainer(accelerator="cpu", **quiet, **options)
+
+
+@pytest.mark.parametrize("dataset", [Witness(12), WitnessStream()], ids=["map", "iterable"])
+def test_fit_runs_on_our_workers_and_releases_them(dataset):
+    model = Model()
+    loader = seqloader.DataLoader(dataset, 3, num_workers=2, persistent_workers=True)
+    make_trainer(max_epochs=2).fit(model, loader)
+    assert sorted(indices_from_our_workers(model.seen)) == sorted([*range(12)] * 2)
+    assert not multiprocessing.active_children()
+
+
+def test_lightnings_worker_seeding_gives_torchs_batches(monkeypatch):
+    monkeypatch.setenv("PL_SEED_WORKERS", "1")
+    monkeypatch.setenv("PL_GLOBAL_SEED", "3")
+    runs = []
+    for loader_class in (seqloader.DataLoader, TorchLoader):
+        lightning.seed_everything(3, workers=True)
+        model, loader = Model(), loader_class(Computed(random_draws, 8), 2, True, num_workers=2)
+        make_trainer(max_epochs=2).fit(model, loader)
+        assert loader.worker_init_fn is not None
+        runs.append(model.seen)
+    assert_same(*runs)
+
+
+def test_predict_rebuilds_the_loader_with_our_options():
+    options = {"num_workers": 2, "worker_method": "thread", "max_errors": 1}
+    loader, trainer = seqloader.DataLoader(Witness(6, bad=[4]), 3, **options), make_trainer()
+    assert indices_from_our_workers(trainer.predict(Model(), loader)) == [0, 1, 2, 3, 3, 5]
+    rebuilt = trainer.predict_dataloaders
+    assert rebuilt is not loader
+    assert (rebuilt.worker_method, [bad.index for bad in rebuilt.errors]) == ("thread", [4])
+
+
+def test_a_loader_made_in_a_hook_keeps_our_options():
+    class WithHook(Model):
+        def predict_dataloader(self):
+            return seqloader.DataLoader(Witness(4, bad=[0]), 2, num_workers=2, max_errors=1)
+
+    assert indices_from_our_workers(make_trainer().predict(WithHook())) == [1, 1, 2, 3]
+
+
+def test_a_combined_loader_pickles_in_the_middle_of_an_epoch():
+    combined = CombinedLoader([seqloader.DataLoader(Witness(4), num_workers=1)])
+    [batch], _, _ = next(iter(combined))
+    assert indices_from_our_workers([batch]) == [0]
+    assert type(pickle.loads(pickle.dumps(combined)).flattened[0]) is seqloader.DataLoader
+
+
+def test_fabric():
+    loader = seqloader.DataLoader(Witness(6), 2, shuffle=True, num_workers=2)
+    wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+    assert sorted(indices_from_our_workers(wrapped)) == list(range(6))
+
+
+def read_one_ranks_shard(fabric):
+    loader = seqloader.DataLoader(Witness(8, bad=[2]), 2, num_workers=1, max_errors=1)
+    shard = indices_from_our_workers(fabric.setup_dataloaders(loader))
+    torch.save(shard, f"rank{fabric.global_rank}.pt")
+
+
+def test_fabric_on_two_real_ranks(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp_spawn").launch(
+        read_one_ranks_shard
+    )
+    assert [torch.load(f"rank{rank}.pt") for rank in (0, 1)] == [[0, 0, 4, 6], [1, 3, 5, 7]]

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch.utils import data
+
+import seqloader
+from seqloader import DataLoader
+from tests.support import Computed, TorchLoader, assert_matches_torch, flatten, random_draws
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 3, "shuffle": True, "drop_last": True},
+        {"batch_size": None, "sampler": [3, 1]},
+        {"batch_sampler": [[1], [4, 2]], "collate_fn": repr},
+        {"num_workers": 2, "persistent_workers": True, "worker_init_fn": torch.manual_seed},
+    ],
+)
+def test_a_converted_loader_gives_the_same_batches(options):
+    def scenario(loader_class):
+        loader = TorchLoader(Computed(random_draws, 8), generator=torch.Generator(), **options)
+        if loader_class is DataLoader:
+            loader = DataLoader.from_torch(loader)
+        assert type(loader) is loader_class
+        return list(loader), list(loader)
+
+    assert_matches_torch(scenario)
+
+
+def test_an_iterable_dataset():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+    assert flatten(DataLoader.from_torch(TorchLoader(Stream(), 2, drop_last=True))) == [0, 1, 2, 3]
+
+
+def test_options_replace_what_they_rule_out():
+    original = TorchLoader(range(6), 2, True, num_workers=2, multiprocessing_context="spawn")
+    assert flatten(DataLoader.from_torch(original, num_workers=0, shuffle=False)) == list(range(6))
+    threaded = DataLoader.from_torch(original, worker_method="thread", max_errors=2)
+    assert sorted(flatten(threaded)) == list(range(6))
+    assert DataLoader.from_torch(threaded).max_errors == 2
+
+
+def test_a_subclass_that_iterates_its_own_way_earns_a_warning():
+    class Endless(TorchLoader):
+        def __iter__(self):
+            while True:
+                yield from super().__iter__()
+
+    with pytest.warns(UserWarning, match="__iter__ of its own"):
+        DataLoader.from_torch(Endless(range(3)))
+
+
+def test_other_things_are_refused():
+    with pytest.raises(TypeError, match="not a list"):
+        DataLoader.from_torch([1])
+    with pytest.raises(TypeError, match="from_torch"):
+        seqloader.adopt(TorchLoader(range(3)))

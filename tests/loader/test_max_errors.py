@@ -1,0 +1,93 @@
+import pytest
+import torch
+from torch.utils import data
+
+import seqloader
+from tests.support import Computed, flatten
+
+
+def with_bad(*bad, length=12, cls=Computed):
+    def read(index):
+        if index in bad:
+            raise OSError(f"corrupt file {index}")
+        return index
+
+    return cls(read, length)
+
+
+def as_lists(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def test_bad_samples_are_replaced_logged_and_listed(make_loader, caplog):
+    loader = make_loader(with_bad(1, 9, 10), 4, max_errors=3)
+    for _ in range(2):
+        assert as_lists(loader) == [[0, 0, 2, 3], [4, 5, 6, 7], [8, 8, 11, 11]]
+        assert [(bad.index, type(bad.error)) for bad in loader.errors] == [
+            (index, OSError) for index in (1, 9, 10)
+        ]
+    assert len(caplog.records) == 6
+    assert "index 9." in caplog.messages[1]
+    assert "corrupt file 9" in caplog.messages[1]
+
+
+def test_one_more_raises_and_the_epoch_can_still_go_on(make_loader):
+    loader = make_loader(with_bad(1, 5), 4, max_errors=1)
+    iterator = iter(loader)
+    next(iterator)
+    with pytest.raises(OSError, match=r"(?s)dataset index 5.*max_errors=1"):
+        next(iterator)
+    assert as_lists(iterator) == [[8, 9, 10, 11]]
+    assert [index for index, _ in loader.errors] == [1]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_stand_ins_do_not_depend_on_the_workers(batch_size):
+    epochs = []
+    for options in [{}, {"num_workers": 3}, {"num_workers": 2, "worker_method": "thread"}]:
+        torch.manual_seed(0)
+        loader = seqloader.DataLoader(
+            with_bad(0, 3, 4, 5), batch_size, True, max_errors=4, **options
+        )
+        epochs.append(as_lists(loader))
+        assert as_lists(loader.pipeline) == epochs[-1]
+    assert epochs[0] == epochs[1] == epochs[2]
+    assert [len(batch) for batch in epochs[0]] == [batch_size] * (12 // batch_size)
+    assert {index for batch in epochs[0] for index in batch} == set(range(12)) - {0, 3, 4, 5}
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 2])
+def test_stand_ins_stay_within_the_samplers_split(make_loader, batch_size):
+    sampler = data.SubsetRandomSampler([0, 2, 4, 6])
+    loader = make_loader(with_bad(2, 4), batch_size, sampler=sampler, max_errors=2)
+    assert set(torch.hstack([torch.as_tensor(batch) for batch in loader]).tolist()) == {0, 6}
+
+
+def test_a_batch_with_no_good_sample_under_any_sampler(make_loader):
+    loader = make_loader(with_bad(10, 11), batch_sampler=[[3], [10, 11]], max_errors=2)
+    assert as_lists(loader) == [[3], [0, 1]]
+
+
+def test_a_bulk_reader_is_asked_again_with_the_stand_ins(make_loader):
+    class Columns(Computed):
+        def __getitems__(self, indices):
+            return {"values": [self[index] for index in indices]}
+
+    loader = make_loader(with_bad(1, length=3, cls=Columns), 3, collate_fn=dict, max_errors=1)
+    assert list(loader) == [{"values": [0, 0, 2]}]
+
+
+def test_an_index_beyond_an_array_is_a_bad_sample():
+    loader = seqloader.DataLoader(torch.arange(3), batch_sampler=[[2, 7]], max_errors=1)
+    assert flatten(loader) == [2, 2]
+    assert type(loader.errors[0].error) is IndexError
+
+
+def test_a_dataset_with_nothing_good_raises(make_loader):
+    with pytest.raises(OSError, match="No sample could stand in"):
+        list(make_loader(with_bad(*range(12)), 2, max_errors=100))
+
+
+def test_an_error_in_collating_is_not_a_bad_sample(make_loader):
+    with pytest.raises(RuntimeError, match="Cannot collate"):
+        list(make_loader([torch.ones(1), torch.ones(2)], 2, max_errors=5))

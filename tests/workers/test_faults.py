@@ -1,0 +1,302 @@
+"""Workers that die, stall or starve. `benchmarks/faults.py` measures how soon we react."""
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+
+import seqloader
+from seqloader.workers import scheduler
+from tests.support import (
+    ROOT,
+    Computed,
+    finish,
+    flatten,
+    image,
+    mapped_segment_bytes,
+    numbers,
+    pid,
+    wait_until,
+)
+
+PERSISTENT = pytest.mark.parametrize("persistent", [False, True])
+METHODS = pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+
+
+def once_at(bad, fault, length=40):
+    """A dataset whose first read of index `bad`, in any process, calls `fault`."""
+    armed = multiprocessing.RawValue("b", 1)
+
+    def risky_read(index):
+        if index == bad and armed.value:
+            armed.value = 0
+            fault()
+        return index
+
+    return Computed(risky_read, length)
+
+
+def segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).pause()
+    hold_the_gil()
+
+
+@PERSISTENT
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), "SIGTERM"),
+        (segfault, "SIGSEGV"),
+        (lambda: os._exit(3), "exit code 3"),
+    ],
+)
+def test_a_worker_that_dies(fault, cause, persistent):
+    options = {"num_workers": 2, "persistent_workers": persistent}
+    loader = seqloader.DataLoader(once_at(17, fault), 4, shuffle=True, **options)
+    iterator = iter(loader)
+    for _ in range(2):  # the epoch never looks finished
+        with pytest.raises(RuntimeError, match=f"{cause}.*dataset index 17 ") as caught:
+            list(iterator)
+    assert ("risky_read" in str(caught.value)) == (fault is segfault)
+    assert not multiprocessing.active_children()
+    assert sorted(flatten(loader)) == list(range(40))
+
+
+def test_a_death_is_noticed_while_waiting_for_another_worker():
+    dataset = Computed(lambda index: os._exit(1) if index else time.sleep(600), 4)
+    with pytest.raises(RuntimeError, match=r"worker 1 .*dataset index 1 "):
+        list(seqloader.DataLoader(dataset, num_workers=2))
+
+
+def test_a_death_is_noticed_though_the_workers_child_holds_its_socket():
+    wait, release = os.pipe()
+
+    def die_leaving_a_child():
+        if os.fork() == 0:
+            os.close(release)
+            os.read(wait, 1)
+        os._exit(1)
+
+    try:
+        with pytest.raises(RuntimeError, match="dataset index 2 "):
+            list(seqloader.DataLoader(once_at(2, die_leaving_a_child), num_workers=1))
+    finally:
+        os.close(release)
+        os.close(wait)
+
+
+def test_persistent_workers_that_die_between_epochs_are_replaced():
+    loader = seqloader.DataLoader(Computed(pid, 2), num_workers=2, persistent_workers=True)
+    first = flatten(loader)
+    os.kill(first[0], signal.SIGKILL)
+    wait_until(lambda: len(multiprocessing.active_children()) == 1)
+    assert len({*first, *flatten(loader)}) == 4
+
+
+@PERSISTENT
+@pytest.mark.parametrize("fault", [lambda: time.sleep(600), hold_the_gil], ids=["sleep", "gil"])
+def test_a_stuck_worker_at_the_timeout(fault, persistent):
+    options = {"num_workers": 2, "timeout": 1, "persistent_workers": persistent}
+    loader = seqloader.DataLoader(once_at(13, fault), 4, **options)
+    with pytest.raises(RuntimeError, match=r"(?s)timed out.*worker 1.*index 13 .*risky_read"):
+        list(loader)
+    assert flatten(loader) == list(range(40))
+
+
+@METHODS
+def test_an_iterator_can_wait_again_after_a_timeout(method):
+    release = multiprocessing.Event()
+    options = {"num_workers": 2, "timeout": 1, "worker_method": method}
+    iterator = iter(seqloader.DataLoader(once_at(0, release.wait), 4, **options))
+    with pytest.raises(RuntimeError, match=r"(?s)timed out.*index 0 .*risky_read"):
+        next(iterator)
+    release.set()
+    assert flatten(iterator) == list(range(40))
+
+
+@METHODS
+def test_a_long_stall_warns_once(method, monkeypatch):
+    monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.5)
+    dataset = Computed(lambda index: time.sleep(1.2 * (index in (2, 5))) or index, 6)
+    with pytest.warns(RuntimeWarning) as caught:
+        assert flatten(seqloader.DataLoader(dataset, num_workers=1, worker_method=method)) == [
+            *range(6)
+        ]
+    [warning] = [each for each in caught if each.category is RuntimeWarning]
+    assert re.search(r"(?s)dataset index 2 .*test_faults\.py.*timeout=", str(warning.message))
+
+
+@pytest.mark.parametrize("busy", [None, lambda: time.sleep(600), hold_the_gil])
+@pytest.mark.parametrize("way", ["close", "with", "drop"])
+def test_every_way_of_stopping_leaves_nothing(way, busy):
+    def resources():
+        process = psutil.Process()
+        return process.num_fds(), set(process.children()), mapped_segment_bytes()
+
+    dataset = Computed(lambda index: busy() if busy and index else image(index), 9)
+    gc.collect()
+    gc.disable()  # dropping the last reference must be enough
+    try:
+        before = resources()
+        loader = seqloader.DataLoader(dataset, num_workers=2, persistent_workers=True)
+        assert not next(iter(loader)).any()
+        if way == "close":
+            loader.close()
+        elif way == "with":
+            with loader:
+                pass
+        else:
+            del loader
+        assert resources() == before
+    finally:
+        gc.enable()
+
+
+@METHODS
+def test_a_caught_error_does_not_keep_the_workers_alive(method):
+    threads = threading.active_count()
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            list(
+                seqloader.DataLoader(
+                    Computed(lambda i: 1 / i, 9), num_workers=2, worker_method=method
+                )
+            )
+        assert not multiprocessing.active_children()
+        assert threading.active_count() == threads
+    finally:
+        gc.enable()
+
+
+@METHODS
+def test_close_stops_every_iterator_and_the_loader_works_again(method):
+    loader = seqloader.DataLoader(numbers(20), num_workers=2, worker_method=method)
+    iterators = [iter(loader), iter(loader), iter(loader.pipeline)]
+    loader.close()
+    assert not multiprocessing.active_children()
+    assert not [t for t in threading.enumerate() if t.name.startswith("seqloader")]
+    for iterator in iterators:
+        with pytest.raises(RuntimeError, match="stopped"):
+            next(iterator)
+    assert flatten(loader) == list(range(20))
+
+
+def test_close_from_another_thread_wakes_a_waiting_loop():
+    loader = seqloader.DataLoader(Computed(lambda _: time.sleep(600), 2), num_workers=1)
+    iterator = iter(loader)
+    closer = threading.Timer(0.3, loader.close)
+    closer.start()
+    with pytest.raises(RuntimeError, match="stopped"):
+        next(iterator)
+    closer.join()
+
+
+def test_a_busy_worker_lets_go_of_its_locks_when_stopped():
+    lock, reading = multiprocessing.Lock(), multiprocessing.RawValue("b")
+
+    def read(_):
+        with lock:
+            reading.value = 1
+            time.sleep(600)
+
+    iterator = iter(seqloader.DataLoader(Computed(read, 1), num_workers=1))
+    wait_until(lambda: reading.value)
+    del iterator
+    assert lock.acquire(block=False)
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 16], ids=["none at all", "too little"])
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_running_out_of_shared_memory_warns_once_and_goes_on(limit, context):
+    loader = seqloader.DataLoader(
+        Computed(image, 24),
+        4,
+        True,
+        num_workers=1,
+        persistent_workers=True,
+        multiprocessing_context=context,
+    )
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))  # it covers memfds too
+        try:
+            epochs = [sorted(flatten(batch[:, -1, -1] for batch in loader)) for _ in range(2)]
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert epochs == [list(range(24))] * 2
+    assert ["could not get shared memory" in str(each.message) for each in caught] == [True]
+
+
+SMALL_SHM = """
+import os, sys, warnings, torch, seqloader
+
+if sys.argv[1] == "without memfd":
+    del os.memfd_create
+
+class Images:
+    def __len__(self):
+        return 64 * 6
+    def __getitem__(self, index):
+        return torch.full((3, 224, 224), float(index))
+
+with warnings.catch_warnings(record=True) as caught:
+    loader = seqloader.DataLoader(Images(), 64, num_workers=2)
+    whole = torch.cat([batch.mean((1, 2, 3)) for batch in loader]).round().tolist()
+print(whole == list(range(64 * 6)), sum(w.category is RuntimeWarning for w in caught))
+"""
+
+
+@pytest.mark.parametrize(("mode", "warned"), [("with memfd", 0), ("without memfd", 1)])
+def test_batches_of_38_mb_with_64_mb_of_dev_shm(mode, warned):
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*confined, "true"]).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*confined, sys.executable, "-c", SMALL_SHM, mode]
+    assert finish(subprocess.Popen(command, cwd=ROOT, **pipes)) == f"True {warned}\n"
+
+
+@pytest.mark.parametrize("buffering", [0, -1])
+def test_each_worker_has_its_own_offset_in_a_file_opened_earlier(tmp_path, buffering):
+    path = tmp_path / "records"
+    np.repeat(np.arange(400), 1024).tofile(path)
+    with open(path, "rb", buffering) as file:
+        file.read(8)
+
+        def read(index):
+            file.seek(index * 8192)
+            time.sleep(0.001)
+            return np.frombuffer(file.read(8192), np.int64)[[0, -1]], index
+
+        loader = seqloader.DataLoader(Computed(read, 400), 8, shuffle=True, num_workers=3)
+        assert all((records.T == indices).all() for records, indices in loader)
+        assert np.frombuffer(file.read(8192), np.int64).tolist() == [0] * 1023 + [1]
+
+
+def test_a_file_opened_for_writing_keeps_its_shared_offset(tmp_path):
+    with open(tmp_path / "log", "w+b", 0) as log:
+        list(seqloader.DataLoader(Computed(lambda i: log.write(bytes([i])), 9), num_workers=3))
+    assert sorted((tmp_path / "log").read_bytes()) == list(range(9))

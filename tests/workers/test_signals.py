@@ -1,0 +1,158 @@
+"""Real signals, sent to a real trainer."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support import finish, is_running, start_script, wait_until
+
+STUCK_TRAINER = """
+    import ctypes, os, sys, time, numpy, seqloader
+
+    class Dataset:
+        def __len__(self):
+            return 99
+        def __getitem__(self, index):
+            while index >= 2:
+                time.sleep(600) if sys.argv[2] == "portable" else ctypes.PyDLL(None).pause()
+            return numpy.zeros(100_000), os.getpid()
+
+    if __name__ == "__main__":
+        if sys.argv[2] == "portable":
+            import fcntl
+            del fcntl.F_SETSIG, os.memfd_create
+        loader = seqloader.DataLoader(Dataset(), num_workers=2, multiprocessing_context=sys.argv[1])
+        iterator = iter(loader)
+        workers = [next(iterator)[1].item() for _ in range(2)]
+        if os.fork() == 0:  # a bystander, which must not keep the workers alive
+            sys.stdin.read()
+            os._exit(0)
+        print(*workers, flush=True)
+        next(iterator)
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "platform", "number"),
+    [
+        ("fork", "linux", signal.SIGTERM),
+        ("fork", "linux", signal.SIGKILL),
+        ("fork", "portable", signal.SIGKILL),
+        ("spawn", "linux", signal.SIGKILL),
+        ("forkserver", "linux", signal.SIGKILL),
+    ],
+)
+def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
+    tmp_path, method, platform, number
+):
+    names = set(os.listdir("/dev/shm"))
+    with start_script(tmp_path, STUCK_TRAINER, method, platform, stdin=-1) as trainer:
+        try:
+            workers = [int(word) for word in trainer.stdout.readline().split()]
+            assert [is_running(worker) for worker in workers] == [True, True]
+            trainer.send_signal(number)
+            wait_until(lambda: not any(map(is_running, workers)), 10)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(trainer.pid, signal.SIGKILL)
+    assert set(os.listdir("/dev/shm")) <= names
+
+
+STORM = """
+    import multiprocessing, os, random, signal, subprocess, sys, time, numpy, seqloader
+
+    class Dataset:
+        def __len__(self):
+            return 200
+        def __getitem__(self, index):
+            return numpy.full(5000, index)
+
+    def check_epoch():
+        assert sorted(n for batch in loader for n in batch[:, -1].tolist()) == list(range(200))
+
+    # Another process presses Ctrl-C, for the whole group as a terminal does, after a given delay.
+    KEYBOARD = '''
+    import os, signal, sys, time
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for line in sys.stdin:
+        time.sleep(float(line))
+        os.killpg(0, signal.SIGINT)
+    '''
+    keyboard = subprocess.Popen([sys.executable, "-c", KEYBOARD], stdin=subprocess.PIPE, bufsize=0)
+    loader = seqloader.DataLoader(Dataset(), 4, shuffle=True, num_workers=2, **eval(sys.argv[1]))
+    delays = random.Random(0)
+    for _ in range(40):
+        try:
+            keyboard.stdin.write(f"{delays.uniform(0, 0.15)}\\n".encode())
+            deadline = time.monotonic() + 10
+            while time.monotonic() < deadline:
+                check_epoch()
+                next(iter(loader))
+            sys.exit("an interrupt was swallowed")
+        except KeyboardInterrupt:
+            check_epoch()
+    loader.close()
+    keyboard.communicate()
+    print(multiprocessing.active_children())
+"""
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"persistent_workers": True}, {"worker_method": "thread"}], ids=str
+)
+def test_ctrl_c_at_any_moment(tmp_path, options):
+    assert finish(start_script(tmp_path, STORM, options)) == "[]\n"
+
+
+WAITING = """
+    import os, sys, time, seqloader
+
+    class Dataset:
+        def __len__(self):
+            return 4
+        def __getitem__(self, index):
+            while not os.path.exists(sys.argv[2]):
+                time.sleep(0.01)
+            return index
+
+    if __name__ == "__main__":
+        options = dict(num_workers=1, persistent_workers=True, multiprocessing_context=sys.argv[1])
+        loader = seqloader.DataLoader(Dataset(), 4, **options)
+        try:
+            iterator = iter(loader)
+            print("waiting", flush=True)
+            next(iterator)
+        except KeyboardInterrupt:
+            open(sys.argv[2], "w").close()
+        try:
+            next(iterator)
+        except RuntimeError as error:
+            print("interrupt" in str(error), list(loader))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_ctrl_c_while_a_worker_is_stuck_or_still_importing(tmp_path, method):
+    trainer = start_script(tmp_path, WAITING, method, tmp_path / "unstuck")
+    assert trainer.stdout.readline() == "waiting\n"
+    time.sleep(0.5)
+    assert psutil.Process(trainer.pid).children()
+    os.killpg(trainer.pid, signal.SIGINT)
+    assert finish(trainer) == "True [tensor([0, 1, 2, 3])]\n"
+
+
+def test_a_program_that_ends_with_busy_workers_exits_quietly(tmp_path):
+    script = """
+        import time, seqloader, seqtools
+        dataset = seqtools.smap(lambda n: time.sleep(600 * n) or n, range(9))
+        iterators = [
+            iter(seqloader.DataLoader(dataset, num_workers=2, worker_method=method))
+            for method in ("multiprocessing", "thread")
+        ]
+        print([next(iterator).item() for iterator in iterators])
+    """
+    assert finish(start_script(tmp_path, script)) == "[0, 0]\n"
