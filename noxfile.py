@@ -63,9 +63,15 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
-def faults(session: nox.Session) -> None:
+def bench_workers(session: nox.Session) -> None:
+    """Measure thread workers, and the memory that a mapped file costs a spawned worker."""
+    python(session, "-m", "benchmarks.workers")
+
+
+@nox.session
+def bench_faults(session: nox.Session) -> None:
     """Time how soon faults are reported and workers stop."""
-    python(session, "-m", "benchmarks.faults", *session.posargs)
+    python(session, "-m", "benchmarks.faults")
 
 
 @nox.session

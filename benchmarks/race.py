@@ -1,8 +1,6 @@
 """Race seqloader against torch's loader, and exit with an error if a target is missed."""
 
 import argparse
-import os
-import platform
 import random
 import statistics
 import sys
@@ -13,6 +11,7 @@ from pathlib import Path
 import torch
 
 import seqloader
+from benchmarks.report import describe_machine, judge
 from benchmarks.workloads import WORKLOADS
 
 SIDES = {"torch": torch.utils.data.DataLoader, "seqloader": seqloader.DataLoader}
@@ -60,12 +59,6 @@ def measure(workload, epochs):
         return race(loaders, epochs)
 
 
-def judge(label, ratio, target):
-    met = ratio >= target
-    print(f"  {label}: {ratio:.2f}× (target {target}×, {'met' if met else 'MISSED'})", flush=True)
-    return met
-
-
 def report(name, workload, rates):
     print(f"\n{name:<12}" + "".join(f"{setting:>14}" for setting in SETTINGS))
     for side in SIDES:
@@ -73,14 +66,11 @@ def report(name, workload, rates):
     best = {side: max(rates[side, setting] for setting in SETTINGS) for side in SIDES}
     at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]
     return [
-        judge("best against best", best["seqloader"] / best["torch"], workload.best_target),
-        judge("both at 2 workers", at_two, workload.two_worker_target),
+        judge(
+            "best against best", best["seqloader"] / best["torch"], at_least=workload.best_target
+        ),
+        judge("both at 2 workers", at_two, at_least=workload.two_worker_target),
     ]
-
-
-def describe_machine():
-    versions = f"Python {platform.python_version()}, torch {torch.__version__}"
-    return f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, {versions}"
 
 
 def main():

@@ -1,8 +1,8 @@
 """Blocks of shared memory that have no name, and so cannot outlive their processes."""
 
+import io
 import mmap
 import os
-from collections.abc import Callable
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Self
 
@@ -12,11 +12,17 @@ import numpy as np
 _POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 
 
+class _Owner(io.FileIO):
+    # It closes without a ResourceWarning, and without Python code that could swallow a Ctrl-C.
+    __del__ = io.FileIO.close
+
+
 class Segment:
     """Shared memory that passes between processes as a file descriptor, which it owns."""
 
     def __init__(self, descriptor: int, size: int, token: bytes) -> None:
         self.descriptor = descriptor
+        self._owner = _Owner(descriptor)
         self.size = size
         self.token = token  # the same in every process that holds the segment
         self._buffer: mmap.mmap | None = None
@@ -52,9 +58,6 @@ class Segment:
     def __reduce__(self) -> tuple[Any, ...]:
         # Only a channel can pass the descriptor. Any other pickle gets the contents.
         return bytes, (self.buffer[:],)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.descriptor)  # bound early, as `os` may be gone at interpreter exit
 
 
 def _open_unnamed(size: int) -> int:

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import seqloader
 from seqloader import torch_internals
 
+pytest.register_assert_rewrite("tests.support")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

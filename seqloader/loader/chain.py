@@ -56,10 +56,13 @@ def executor_for(
     hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
     startup = Startup(recipe, hook, base_seed)
     policy = Policy(depth, loader.in_order, loader.timeout, persistent)
-    if loader.worker_method == "thread":
-        return Pool(partial(ThreadCrew, size, startup), policy)
-    context = loader.multiprocessing_context
-    return Pool(partial(ProcessCrew, size, startup, context, loader._runtime.slots), policy)
+    runtime, context = loader._runtime, loader.multiprocessing_context
+    hire = (
+        partial(ThreadCrew, size, startup)
+        if loader.worker_method == "thread"
+        else partial(ProcessCrew, size, startup, context, runtime.slots)
+    )
+    return Pool(partial(runtime.enlist, hire), policy)
 
 
 def check_options(loader: "DataLoader[Any]") -> None:

@@ -116,7 +116,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         else:
             batches = recipe(None)
         executor = executor_for(self, recipe, self._runtime.base_seed, None, persistent=False)
-        self._runtime.executors.add(executor)
         return compose(batches, executor, Ledger(self.max_errors), should_pin(self, warn=False))
 
     @property

@@ -41,7 +41,6 @@ class LoaderIterator(torch_internals.BaseIterator):
         _check_worker_settings(loader)
         persistent = loader.persistent_workers
         self._executor = executor_for(loader, self._recipe, self._seed, pipe_seed, persistent)
-        loader._runtime.executors.add(self._executor)
         if loader.num_workers:
             keys = None
             self._seeder.reseed(loader.generator)  # torch draws this, and its workers never see it

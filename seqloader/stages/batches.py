@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -148,16 +148,17 @@ class StreamedBatches(Batches):
         samples, first, wanted = [], self._read, self._size or 1
         workspace.cursor[0] = first
         try:
-            for sample in islice(self._samples, wanted):
-                samples.append(sample)
+            # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
+            for _ in range(wanted):
+                samples.append(next(self._samples))
                 self._read = workspace.cursor[0] = first + len(samples)
+        except StopIteration:
+            self._samples = iter(())  # an iterator that has ended may start over if asked again
         except Exception as error:
             error.add_note(f"Raised while reading {self.locate(None, self._read)}.")
             raise
         finally:
             workspace.cursor[0] = NO_SAMPLE
-        if len(samples) < wanted and self._size is not None:
-            self._samples = iter(())  # an iterator that has ended may start over if asked again
         if not samples or (self._drop_last and len(samples) < wanted):
             raise Exhausted
         return collate(

@@ -1,15 +1,21 @@
 """A running set of workers, as the scheduler sees it, whether they are processes or threads."""
 
+import os
+import signal
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from seqloader.workers.producers import Producer
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 PATIENCE = 0.5
+
+Result = TypeVar("Result")
 
 
 def pending() -> NoReturn:
@@ -37,56 +43,70 @@ class Whereabouts(NamedTuple):
 
 
 class Crew(ABC):
-    """Each worker answers its jobs in the order in which it got them."""
+    """Each worker answers its jobs in the order in which it got them.
 
-    def __init__(self, size: int) -> None:
+    `stop(patience)` ends the workers. It is also called if the crew is dropped, so it must not
+    refer to the crew.
+    """
+
+    def __init__(self, size: int, stop: Callable[[float], None]) -> None:
         self.size = size
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
         self._obituary: Callable[[], Exception] | None = None
+        self._owner = os.getpid()  # a forked copy of the crew must leave the workers alone
+        self._lock = threading.RLock()  # another thread may call `close` at any time
+        self._stop = stop
+        self._finaliser = weakref.finalize(self, _stop_abandoned, stop, self._owner)
 
     def begin(self, epoch_state: Any) -> None:
         """Start the next epoch. Jobs submitted earlier still see their own."""
         self.epoch += 1
-        self._announce(epoch_state)
+        self._while_open(self._announce, epoch_state)
 
-    @abstractmethod
     def submit(self, job: Job) -> None:
         """Hand a job to its worker, without blocking."""
+        self._while_open(self._assign, job)
 
-    @abstractmethod
     def collect(self, timeout: float) -> list[Job]:
         """The newly answered jobs. It may wait up to `timeout` for one, or raise a fatal error."""
+        return self._while_open(self._gather, timeout)
 
     @property
     def closed(self) -> bool:
-        return self._obituary is not None
+        return self._obituary is not None or os.getpid() != self._owner
 
     def is_healthy(self) -> bool:
         """Whether these workers can be trusted with another epoch."""
         return not (self.closed or self.timed_out)
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise (self._obituary or _stopped)()
 
     def close(
         self, patience: float = PATIENCE, obituary: Callable[[], Exception] | None = None
     ) -> None:
         """Stop the workers. Any later use raises `obituary()`."""
         self._obituary = self._obituary or obituary or _stopped
-        self._stop(patience)
+        if os.getpid() == self._owner:
+            with self._lock:
+                self._stop(patience)
+                self._finaliser.detach()
 
     def report(self, worker: int, verb: str = "is") -> str:
         """What a worker is doing: the samples that it is reading, and its Python stack."""
-        position, stack = self._whereabouts(worker)
+        position, stack = self._while_open(self._whereabouts, worker)
         if jobs := self.unanswered[worker]:
             job = jobs[0]
             activity = f"reading {job.producer.locate(job.request, position)} (batch {job.number})"
         else:
             activity = "between batches"
         return f"It {verb} {activity}." + (f" Its stack:\n{stack.rstrip()}" if stack else "")
+
+    def _while_open(self, action: Callable[[Any], Result], argument: Any) -> Result:
+        if not self.closed:  # checked before the lock too, or a waiting loop could starve `close`
+            with self._lock:
+                if self._obituary is None:
+                    return action(argument)
+        raise (self._obituary or _stopped)()
 
     def _fail(self, obituary: Callable[[], Exception]) -> NoReturn:
         self.close(0, obituary)
@@ -96,10 +116,22 @@ class Crew(ABC):
     def _announce(self, epoch_state: Any) -> None: ...
 
     @abstractmethod
-    def _whereabouts(self, worker: int) -> Whereabouts: ...
+    def _assign(self, job: Job) -> None: ...
 
     @abstractmethod
-    def _stop(self, patience: float) -> None: ...
+    def _gather(self, timeout: float) -> list[Job]: ...
+
+    @abstractmethod
+    def _whereabouts(self, worker: int) -> Whereabouts: ...
+
+
+def _stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
+    try:
+        if os.getpid() == owner:
+            stop(PATIENCE)
+    except KeyboardInterrupt:
+        # Raised from a finaliser, it would be printed and forgotten.
+        threading.Timer(0.01, os.kill, (owner, signal.SIGINT)).start()
 
 
 def _stopped() -> Exception:

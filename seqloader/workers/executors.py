@@ -1,6 +1,5 @@
 """Where a prefetch stage computes its items: in the caller, or in a pool of workers."""
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
@@ -18,7 +17,8 @@ class Executor(Protocol):
     def is_reusable(self) -> bool:
         """Whether another `run` would carry on with the same workers."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the persistent workers. Others stop with their iterator."""
 
 
 class InCaller:
@@ -47,11 +47,9 @@ class Pool:
         self._hire = hire
         self._policy = policy
         self._persistent: Crew | None = None
-        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 
     def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
         crew = self._persistent or self._hire()
-        self._crews.add(crew)
         if self._policy.persistent:
             self._persistent = crew
         return Scheduler(crew, self._policy, producer, requests)
@@ -60,8 +58,8 @@ class Pool:
         return self._persistent is not None and self._persistent.is_healthy()
 
     def close(self) -> None:
-        for crew in list(self._crews):
-            crew.close()
+        if self._persistent is not None:
+            self._persistent.close()
 
 
 class _PulledAhead:

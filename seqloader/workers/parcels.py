@@ -107,9 +107,9 @@ def _copy(address: int, size: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
 def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
     cls = type(tensor)
     if cls is not torch.Tensor:
-        if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(tensor):
+        if not _is_plain_subclass(cls):
             return NotImplemented
-        return _as_subclass, (tensor.as_subclass(torch.Tensor), cls), vars(tensor) or None
+        return _as_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor))
     if not is_dense(tensor) or not tensor.numel():
         return NotImplemented  # torch's own pickling takes these apart
     if tensor.is_contiguous() and not tensor.requires_grad:
@@ -120,17 +120,20 @@ def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
     return _restore_tensor, (leaf, np.argsort(axes).tolist(), tensor.requires_grad)
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether a subclass keeps its data in other tensors, as a jagged nested tensor does."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def _is_plain_subclass(cls: type) -> bool:
+    """Whether it neither pickles its own way nor wraps other tensors, as a jagged tensor does."""
+    hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
+    return all(getattr(cls, name) is getattr(torch.Tensor, name) for name in hooks)
 
 
 def _restore_tensor(leaf: torch.Tensor, axes: list[int], requires_grad: bool) -> torch.Tensor:
     return leaf.permute(axes).detach().requires_grad_(requires_grad)
 
 
-def _as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    return tensor.as_subclass(cls)
+def _as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor], state: dict[str, Any]) -> Any:
+    result = tensor.as_subclass(cls)
+    vars(result).update(state)
+    return result
 
 
 def _reduce_array(array: NDArray[Any], leaves: list[Leaf]) -> Any:

@@ -89,9 +89,9 @@ def reduce_by_identity(value: Any) -> Any:
     if not is_definition(value) or type(value) in copyreg.dispatch_table:
         return NotImplemented
     if _ids_in_parent and value in _ids_in_parent:
-        return _find_definition, (_ids_in_parent[value], value.__qualname__)
+        return _find_definition, (_ids_in_parent[value], value.__name__)
     if isinstance(value, type) and value.__module__ != "builtins" and not is_importable(value):
-        return _find_definition, (id(value), value.__qualname__)
+        return _find_definition, (id(value), value.__name__)
     return NotImplemented
 
 
@@ -107,7 +107,7 @@ def adopt(ids_in_parent: Mapping[Any, int]) -> None:
 
 def _find_definition(identity: int, name: str) -> Any:
     found = _definitions.get(identity) or _find_class(identity)
-    if found is None or found.__qualname__ != name:
+    if found is None or found.__name__ != name:
         raise pickle.UnpicklingError(
             f"The class {name} exists only in the process that sent it. Define it at the top level "
             "of a module, or before the workers start."

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import time
-import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +12,7 @@ from typing import Any, NoReturn
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import shipping, signals
-from seqloader.workers.crew import PATIENCE, Crew, Job, Whereabouts, exhausted
+from seqloader.workers.crew import Crew, Job, Whereabouts, exhausted
 from seqloader.workers.failures import Failure
 from seqloader.workers.messages import (
     CURSOR_STRIDE,
@@ -41,28 +40,22 @@ class ProcessCrew(Crew):
                 'Worker processes need Linux or macOS. Pass worker_method="thread" or '
                 "num_workers=0."
             )
-        super().__init__(size)
-        self._slots = slots
-        self._owner = os.getpid()
         self._workers: list[WorkerProcess] = []
+        super().__init__(size, partial(stop_all, self._workers))
+        self._slots = slots
         self._poller = select.poll()
         self._next_roll_call = 0.0
         self._cursors = _create_cursors(size)
-        weakref.finalize(self, _stop_abandoned, self._workers, self._owner)
         try:
             self._start(startup, context or multiprocessing.get_context())
         except BaseException:
             self.close(patience=0)
             raise
 
-    @property
-    def closed(self) -> bool:
-        return super().closed or os.getpid() != self._owner
-
     def is_healthy(self) -> bool:
         return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
 
-    def submit(self, job: Job) -> None:
+    def _assign(self, job: Job) -> None:
         request = job.request
         if request is not None and type(request) is not int:
             try:
@@ -83,10 +76,9 @@ class ProcessCrew(Crew):
             worker.mapped.add(ticket.segment.token)
         self._send(worker, Assignment(request, slot, forget))
 
-    def collect(self, timeout: float) -> list[Job]:
+    def _gather(self, timeout: float) -> list[Job]:
         answered: list[Job] = []
         for descriptor, events in self._poller.poll(timeout * 1000):
-            self.check_open()  # another thread may have closed us during the wait
             number = self._numbers[descriptor]
             if events & select.POLLOUT:
                 self._workers[number].channel.flush()
@@ -166,11 +158,6 @@ class ProcessCrew(Crew):
         position = NO_SAMPLE if self._cursors is None else cursor_of(self._cursors, worker)[0]
         return Whereabouts(position, stack)
 
-    def _stop(self, patience: float) -> None:
-        if os.getpid() == self._owner and self._workers:
-            stop_all(self._workers, patience)
-        self._cursors = None
-
 
 def _open(parcel: Parcel, ticket: Ticket, number: int) -> Any:
     if parcel.shortage is not None:
@@ -201,14 +188,6 @@ def _start_helper_processes(method: str) -> None:
         forkserver.ensure_running()
     elif method == "spawn" or not hasattr(os, "memfd_create"):
         resource_tracker.ensure_running()
-
-
-def _stop_abandoned(workers: list[WorkerProcess], owner: int) -> None:
-    try:
-        if os.getpid() == owner and workers:
-            stop_all(workers, PATIENCE)
-    except KeyboardInterrupt:
-        signals.interrupt_again_soon()
 
 
 def _cause_of_death(exit_code: int | None) -> str:

@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-import weakref
 from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -29,22 +28,25 @@ class WorkerProcess:
         self.channel = Channel(connection, blocking=False)
         child_lifeline, self._lifeline = Pipe(duplex=False)
         self._stacks, child_stacks = Pipe(duplex=False)
-        self._child_ends = child_connection, child_lifeline, child_stacks
+        self._child_ends: list[Any] = [child_connection, child_lifeline, child_stacks]
         _everyones.add(self)
 
     def start(
         self, context: Any, number: int, total: int, startup: Startup | None, inherited: list[Any]
     ) -> None:
         files = [] if startup is None else open_files.files_being_read()
-        birthright = Birthright(number, total, *self._child_ends, startup, files, inherited)
+        connection, lifeline, stacks = self._child_ends
+        birthright = Birthright(
+            number, total, connection, lifeline, stacks, startup, files, inherited
+        )
         name = signals.DeafeningName(f"seqloader-worker-{number}")
         process = context.Process(target=serve, args=(birthright,), name=name, daemon=True)
         try:
             process.start()
             self.process = process
         finally:
-            for end in self._child_ends:
-                end.close()
+            while self._child_ends:
+                self._child_ends.pop().close()
 
     def is_alive(self) -> bool:
         return self.process is not None and self.process.exitcode is None
@@ -70,6 +72,15 @@ class WorkerProcess:
         self.channel.close()
         self._lifeline.close()
         self._stacks.close()
+        _everyones.discard(self)
+
+    def release(self) -> None:
+        """Free everything that the process had, now that it has ended."""
+        self.disconnect()
+        if self.process is not None and not self.is_alive():
+            self.process.close()
+        self.process = None
+        self.tickets.clear()
 
     def _read_stacks(self, pause: float) -> str:
         text = b""
@@ -80,24 +91,24 @@ class WorkerProcess:
 
 def stop_all(workers: list[WorkerProcess], patience: float) -> None:
     """Let each finish its batch for `patience` seconds, then unwind it, then kill it."""
-    with signals.interrupts_deferred():
-        for worker in workers:
-            worker.channel.hang_up()
-        _join_all(workers, patience)
-        for worker in workers:
-            worker.knock()
-        _join_all(workers, _UNWINDING_SECONDS)
-        for worker in workers:
-            if worker.is_alive():
-                worker.process.kill()
-        _join_all(workers, _DYING_SECONDS)
-        for worker in workers:
-            worker.disconnect()
-            if worker.process is not None and not worker.is_alive():
-                worker.process.close()
-            worker.process = None
-            worker.tickets.clear()
-        workers.clear()
+    if workers:
+        with signals.interrupts_deferred():
+            _end_processes(workers, patience)
+            while workers:
+                workers.pop().release()
+
+
+def _end_processes(workers: list[WorkerProcess], patience: float) -> None:
+    for worker in workers:
+        worker.channel.hang_up()
+    _join_all(workers, patience)
+    for worker in workers:
+        worker.knock()
+    _join_all(workers, _UNWINDING_SECONDS)
+    for worker in workers:
+        if worker.is_alive():
+            worker.process.kill()
+    _join_all(workers, _DYING_SECONDS)
 
 
 def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
@@ -106,7 +117,7 @@ def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
         worker.join(deadline)
 
 
-_everyones: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
+_everyones: set[WorkerProcess] = set()
 
 
 def _disconnect_all() -> None:

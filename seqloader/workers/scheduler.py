@@ -75,6 +75,7 @@ class Scheduler:
         if self._crew.epoch != self._epoch:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
         line = self._next_in_line
+        self._collect(0)  # even if a batch is ready, so that a death is noticed at once
         self._wait_until(lambda: bool(line) and line[0].outcome is not pending)
         job = line[0]
         # The job stays in line until the sampler has answered, in case that raises.
@@ -98,8 +99,6 @@ class Scheduler:
         self._in_transit = False
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:
-        self._crew.check_open()
-        self._collect(0)  # even if ready, so that a death is noticed and no worker waits to send
         timeout = self._policy.timeout
         waited, since = 0.0, time.monotonic()
         while not ready():

@@ -41,13 +41,16 @@ def serve(birthright: Birthright) -> None:
     # A collection would copy every inherited page, and finalise the parent's garbage.
     gc.freeze()
     channel = Channel(birthright.connection, blocking=True)
+    working = True
     signals.die_with_parent(birthright.lifeline)
-    signals.take_over_signals(birthright.stacks, channel.has_hung_up)
+    signals.take_over_signals(birthright.stacks, lambda: working and channel.has_hung_up())
     open_files.reopen(birthright.files)
     try:
         _Worker(birthright, channel).work()
     finally:
+        working = False
         torch_internals.clear_worker_info()
+        channel.close()
         _keep_until_exit.append(birthright._replace(startup=None, inherited=[]))
 
 

@@ -4,6 +4,7 @@ import faulthandler
 import operator
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,11 +37,6 @@ def interrupts_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def interrupt_again_soon() -> None:
-    """Repeat a Ctrl-C that landed in a finaliser, where Python would print it and carry on."""
-    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
-
-
 class DeafeningName(str):
     """A process name whose unpickling turns Ctrl-C off.
 
@@ -66,6 +62,7 @@ def take_over_signals(stacks: Connection, is_dismissed: Callable[[], bool]) -> N
 
     def leave_if_dismissed(*_: object) -> None:
         if is_dismissed():
+            sys.unraisablehook = lambda _: None  # this may be inside someone's finaliser
             raise SystemExit
 
     signal.set_wakeup_fd(-1)

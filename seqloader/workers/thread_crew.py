@@ -4,13 +4,12 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from seqloader.workers.crew import PATIENCE, Crew, Job, Whereabouts, exhausted
+from seqloader.workers.crew import Crew, Job, Whereabouts, exhausted
 from seqloader.workers.failures import Failure
 from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
 
@@ -56,23 +55,21 @@ class _Worker(threading.Thread):
 
 class ThreadCrew(Crew):
     def __init__(self, size: int, startup: Startup) -> None:
-        super().__init__(size)
         self._recipe = startup.recipe
         self._answers: SimpleQueue[_Answer] = SimpleQueue()
         self._workers = [_Worker(number, startup, self._answers) for number in range(size)]
-        weakref.finalize(self, _stop_all, self._workers, PATIENCE)
+        super().__init__(size, partial(_stop_all, self._workers))
         for worker in self._workers:
             worker.start()
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
 
-    def submit(self, job: Job) -> None:
+    def _assign(self, job: Job) -> None:
         self.unanswered[job.worker].append(job)
         self._workers[job.worker].inbox.put(job)
 
-    def collect(self, timeout: float) -> list[Job]:
-        self.check_open()
+    def _gather(self, timeout: float) -> list[Job]:
         try:
             answers = [self._answers.get(timeout=timeout)]
         except Empty:
@@ -96,9 +93,6 @@ class ThreadCrew(Crew):
         frame = sys._current_frames().get(thread.ident or 0)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
         return Whereabouts(thread.workspace.cursor[0], stack)
-
-    def _stop(self, patience: float) -> None:
-        _stop_all(self._workers, patience)
 
 
 def _stop_all(workers: list[_Worker], patience: float) -> None:

@@ -67,7 +67,9 @@ def test_predict_rebuilds_the_loader_with_our_options():
 def test_a_loader_made_in_a_hook_keeps_our_options():
     class WithHook(Model):
         def predict_dataloader(self):
-            return seqloader.DataLoader(Witness(4, bad=[0]), 2, num_workers=2, max_errors=1)
+            return seqloader.DataLoader(
+                Witness(4, bad=[0]), batch_size=2, num_workers=2, max_errors=1
+            )
 
     assert indices_from_our_workers(make_trainer().predict(WithHook())) == [1, 1, 2, 3]
 

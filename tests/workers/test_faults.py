@@ -226,9 +226,10 @@ def test_a_busy_worker_lets_go_of_its_locks_when_stopped():
     assert lock.acquire(block=False)
 
 
-@pytest.mark.parametrize("limit", [0, 1 << 16], ids=["none at all", "too little"])
+@pytest.mark.parametrize("limit", [16, 1 << 16], ids=["none at all", "too little"])
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_running_out_of_shared_memory_warns_once_and_goes_on(limit, context):
+def test_running_out_of_shared_memory_warns_once_and_goes_on(limit, context, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # the limit would truncate those files
     loader = seqloader.DataLoader(
         Computed(image, 24),
         4,
@@ -292,7 +293,7 @@ def test_each_worker_has_its_own_offset_in_a_file_opened_earlier(tmp_path, buffe
             return np.frombuffer(file.read(8192), np.int64)[[0, -1]], index
 
         loader = seqloader.DataLoader(Computed(read, 400), 8, shuffle=True, num_workers=3)
-        assert all((records.T == indices).all() for records, indices in loader)
+        assert all((indices == records.T).all() for records, indices in loader)
         assert np.frombuffer(file.read(8192), np.int64).tolist() == [0] * 1023 + [1]
 
 
