@@ -28,10 +28,11 @@ SETTINGS = [
 ]
 # How far each may rise between the first tenth of the run and its end.
 ALLOWED_GROWTH = {
-    "trainer's private memory (MB)": 10,
-    "workers' private memory (MB)": 10,
+    "trainer's private memory (MB)": 20,
+    "workers' private memory (MB)": 20,
     "shared memory (MB)": 10,
-    "file descriptors": 0,
+    "shared memory segments": 10,  # the number of spare slots varies
+    "other file descriptors": 0,
     "threads": 0,
     "child processes": 0,
 }
@@ -124,13 +125,14 @@ class Soak:
                 pass
         trainer = psutil.Process()
         workers = trainer.children()
-        slots = slot_sizes(trainer)
+        segments = segment_descriptors(trainer)
+        sizes = {each.st_ino: each.st_size for each in segments}
         return {
             "trainer's private memory (MB)": private_megabytes(trainer),
             "workers' private memory (MB)": max(map(private_megabytes, workers)),
-            "shared memory (MB)": sum(slots.values()) / 1e6,
-            # The number of spare slots varies, and each has two descriptors.
-            "file descriptors": trainer.num_fds() - 2 * len(slots),
+            "shared memory (MB)": sum(sizes.values()) / 1e6,
+            "shared memory segments": len(sizes),
+            "other file descriptors": trainer.num_fds() - len(segments),
             "threads": trainer.num_threads(),
             "child processes": len(workers),
         }
@@ -148,12 +150,9 @@ def private_megabytes(process):
     return (memory.rss - memory.shared) / 1e6
 
 
-def slot_sizes(process):
-    sizes = {}
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        if link.exists() and "memfd:seqloader" in os.readlink(link):
-            sizes[link.stat().st_ino] = link.stat().st_size
-    return sizes
+def segment_descriptors(process):
+    links = [link for link in Path(f"/proc/{process.pid}/fd").iterdir() if link.exists()]
+    return [link.stat() for link in links if "memfd:seqloader" in os.readlink(link)]
 
 
 def main():

@@ -1,7 +1,9 @@
 """The life of a worker process."""
 
 import gc
+import os
 import socket
+import sys
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
@@ -38,7 +40,7 @@ class Birthright(NamedTuple):
 
 
 def serve(birthright: Birthright) -> None:
-    # A collection would copy every inherited page, and finalise the parent's garbage.
+    # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
     channel = Channel(birthright.connection, blocking=True)
     working = True
@@ -51,11 +53,21 @@ def serve(birthright: Birthright) -> None:
         working = False
         torch_internals.clear_worker_info()
         channel.close()
-        _keep_until_exit.append(birthright._replace(startup=None, inherited=[]))
+    vars(sys)["_seqloader_exit"] = _PromptExit(birthright.lifeline, birthright.stacks)
 
 
-# Closing the lifeline or the stack pipe early would leave their descriptors to be reused.
-_keep_until_exit: list[Birthright] = []
+class _PromptExit:
+    """Ends a spawned worker before torch's C++ destructors, which take 0.2 s.
+
+    `sys` is the last module that Python clears, so exit handlers have run and files are closed.
+    """
+
+    def __init__(self, *kept_open: Connection) -> None:
+        self._kept_open = kept_open
+        self._exit = os._exit
+
+    def __del__(self) -> None:
+        self._exit(0)
 
 
 class _Worker:

@@ -141,7 +141,7 @@ def test_classes_defined_in_a_notebook():
 
 def test_a_scripts_own_definitions_share_its_globals(tmp_path):
     script = """
-        import atexit, threading, seqloader
+        import atexit, sys, threading, torch, seqloader
 
         LOCK = threading.Lock()  # would not pickle
         shard = None
@@ -149,6 +149,8 @@ def test_a_scripts_own_definitions_share_its_globals(tmp_path):
         def start(worker):
             global shard
             shard = worker + 7
+            log = torch.utils.data.get_worker_info().dataset.log = open(sys.argv[1], "w")
+            log.write("never flushed")
             atexit.register(print, "worker exited cleanly")
 
         def read():
@@ -163,7 +165,8 @@ def test_a_scripts_own_definitions_share_its_globals(tmp_path):
             options = dict(num_workers=1, multiprocessing_context="spawn", worker_init_fn=start)
             print(list(seqloader.DataLoader(Dataset(), None, sampler=[0], **options)))
     """
-    assert run_script(tmp_path, script) == "worker exited cleanly\n[7]\n"
+    assert run_script(tmp_path, script, tmp_path / "log") == "worker exited cleanly\n[7]\n"
+    assert (tmp_path / "log").read_text() == "never flushed"
 
 
 class CountsPickling:
