@@ -1,15 +1,16 @@
 """Blocks of shared memory that have no name, and so cannot outlive their processes."""
 
+import ctypes
+import functools
 import io
 import mmap
 import os
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Self
 
-import numpy as np
-
 # Mapping every page at once is several times cheaper than faulting them in one by one.
 _POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_FIXED = 0x10  # MAP_FIXED, which Python does not name
 
 
 class _Owner(io.FileIO):
@@ -42,13 +43,13 @@ class Segment:
     def buffer(self) -> mmap.mmap:
         """The memory. It stays mapped for as long as any view of it lives."""
         if self._buffer is None:
-            self._buffer = mmap.mmap(self.descriptor, self.size, mmap.MAP_SHARED | _POPULATE)
+            self._buffer = _map_shared(self.descriptor, self.size)
         return self._buffer
 
     @property
     def address(self) -> int:
         if not self._address:
-            self._address = np.frombuffer(self.buffer, np.uint8).ctypes.data
+            self._address = _address_of(self.buffer)
         return self._address
 
     def map_privately(self) -> mmap.mmap:
@@ -58,6 +59,28 @@ class Segment:
     def __reduce__(self) -> tuple[Any, ...]:
         # Only a channel can pass the descriptor. Any other pickle gets the contents.
         return bytes, (self.buffer[:],)
+
+
+def _map_shared(descriptor: int, size: int) -> mmap.mmap:
+    """Map a file over an anonymous `mmap`, since one of the file would keep a descriptor open."""
+    buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address, flags = _address_of(buffer), mmap.MAP_SHARED | _FIXED | _POPULATE
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc_mmap()(address, size, access, flags, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return buffer
+
+
+@functools.cache
+def _libc_mmap() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    return function
+
+
+def _address_of(buffer: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 def _open_unnamed(size: int) -> int:

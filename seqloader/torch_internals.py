@@ -51,6 +51,11 @@ def share_seed(generator: torch.Generator | None, group: Any) -> int:
     return seed
 
 
+def has_function_mode() -> bool:
+    """Whether something like `torch.set_default_device` is changing how tensors are made."""
+    return torch._C._len_torch_function_stack() > 0
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -61,5 +66,6 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return result
 
 
-def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+def typed(storage: Any, dtype: torch.dtype) -> torch.TypedStorage:
+    storage = untyped(storage) if isinstance(storage, torch.TypedStorage) else storage
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

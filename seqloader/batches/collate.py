@@ -17,7 +17,7 @@ from seqloader.batches.dispatch import (
     user_handler,
 )
 from seqloader.batches.memory import TORCH_DTYPES, Memory, empty_array, is_dense
-from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map
+from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
 _PLAIN_ARRAYS = {np.ndarray, np.memmap}
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
@@ -88,9 +88,13 @@ def collate_into(samples: Sequence[Any], memory: Memory | None) -> Any:
     return _collate_group(samples, memory)
 
 
+def has_own_rule(cls: type) -> bool:
+    """Whether a user has changed how `cls` is collated, here or in torch's map."""
+    return bool(user_handler(_stack, cls) or _changed_torch_handler(cls))
+
+
 def follows_stock_rules(types: Iterable[type]) -> bool:
-    """Whether nobody has changed how these types are collated, here or in torch's map."""
-    return not any(user_handler(_stack, cls) or _changed_torch_handler(cls) for cls in types)
+    return not has_function_mode() and not any(map(has_own_rule, types))
 
 
 def _collate_group(samples: Sequence[Any], memory: Memory | None) -> Any:
@@ -145,7 +149,8 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
             "strings or numeric arrays, or pass a collate_fn."
         )
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
-    if shape and dtype in TORCH_DTYPES and set(map(type, samples)) <= _PLAIN_ARRAYS:
+    is_plain = shape and dtype in TORCH_DTYPES and set(map(type, samples)) <= _PLAIN_ARRAYS
+    if is_plain and not has_function_mode():
         stacked = empty_array((len(samples), *shape), dtype, memory)
         try:
             if set(map(len, samples)) == {shape[0]}:
@@ -164,7 +169,7 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
 def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torch.Tensor:
     cls = type(samples[0])
     dtype = _NUMBER_DTYPES.get(cls)
-    if dtype is not None and len(set(map(type, samples))) == 1:
+    if dtype is not None and len(set(map(type, samples))) == 1 and not has_function_mode():
         stacked = empty_array((len(samples),), dtype, memory)
         try:
             stacked[:] = samples  # four times as fast as `torch.tensor`

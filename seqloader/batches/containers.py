@@ -55,6 +55,15 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
     return value if all(new[key] is old[key] for key in old) else rebuild(value, new)
 
 
+def path_step(container: Any, key: Any) -> str:
+    """How a person would write the way to a child: `["name"]`, `[0]` or `.name`."""
+    if is_namedtuple(container):
+        return f".{container._fields[key]}"
+    if not isinstance(container, Mapping | Sequence):
+        return f".{key}"
+    return f'["{key}"]' if isinstance(key, str) else f"[{key!r}]"
+
+
 def is_namedtuple(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 

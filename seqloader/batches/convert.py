@@ -46,12 +46,12 @@ def _scalar_into_tensor(scalar: np.generic) -> Any:
     return _array_into_tensor(np.array(scalar)) if convertible else scalar
 
 
-_BUILTIN_CONVERTERS = len(into_tensors.registry)
+_BUILTIN_CONVERTERS = dict(into_tensors.registry)
 
 
 def registered_into_tensors(batch: Any) -> Any:
     """`into_tensors` for only those types that users added, so that other numpy stays numpy."""
-    if len(into_tensors.registry) == _BUILTIN_CONVERTERS:
+    if into_tensors.registry == _BUILTIN_CONVERTERS:
         return batch
     if convert := user_handler(into_tensors, type(batch)):
         return convert(batch)
@@ -71,3 +71,11 @@ def pin_memory(batch: Any) -> Any:
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
     return map_children(pin_memory, batch)
+
+
+def why_not_pin() -> str | None:
+    """What keeps this machine from pinning memory, in the words of torch's own warning."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "no accelerator is found"
+    return "not supported on MPS" if accelerator.type == "mps" else None

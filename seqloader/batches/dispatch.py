@@ -1,6 +1,7 @@
 """The singledispatch functions that users extend, and what they have registered on them."""
 
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from seqloader import torch_internals
@@ -29,7 +30,7 @@ def extension_point(function: Point) -> Point:
 
 
 def is_builtin(handler: Handler) -> bool:
-    return str(getattr(handler, "__module__", None)).startswith("seqloader.")
+    return type(handler) is FunctionType and str(handler.__module__).startswith("seqloader.")
 
 
 def user_handler(point: Any, cls: type) -> Handler | None:

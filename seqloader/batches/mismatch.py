@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from seqloader.batches.collate import default_collate
-from seqloader.batches.containers import children, is_namedtuple, transpose
+from seqloader.batches.containers import children, path_step, transpose
 
 _MAX_KINDS = 4
 _MAX_INDICES = 8
@@ -48,16 +48,8 @@ def _failing_field(values: Sequence[Any], path: str = "") -> tuple[str, Sequence
         try:
             default_collate(group)
         except Exception:
-            return _failing_field(group, path + _step(values[0], key))
+            return _failing_field(group, path + path_step(values[0], key))
     return path, values
-
-
-def _step(container: Any, key: Any) -> str:
-    if is_namedtuple(container):
-        return f".{container._fields[key]}"
-    if not isinstance(container, Mapping | Sequence):
-        return f".{key}"
-    return f'["{key}"]' if isinstance(key, str) else f"[{key!r}]"
 
 
 def _describe_all(values: Sequence[Any]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from seqloader.batches.collate import collate_into, follows_stock_rules, regroup
+from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import transpose
 from seqloader.batches.memory import Memory
 
@@ -57,7 +57,7 @@ def pad_into(settings: PadCollate, samples: Sequence[Any], memory: Memory | None
         numbers = [number for sample in samples for number in sample]
         flat = collate_into(numbers, None) if numbers else torch.empty(0, dtype=torch.int64)
         return _pad(settings, flat.split([len(sample) for sample in samples]), memory)
-    groups = transpose(samples) if follows_stock_rules([type(first)]) else None
+    groups = None if has_own_rule(type(first)) else transpose(samples)
     if groups is None:
         return collate_into(samples, memory)
     return regroup(first, {key: pad_into(settings, group, memory) for key, group in groups.items()})

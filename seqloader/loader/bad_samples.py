@@ -26,10 +26,20 @@ class Ledger:
         """The batch, once its bad samples are recorded. The first beyond the limit is raised."""
         if not isinstance(item, Mended):
             return item
-        for index, failure in item.failures:
+        for index, stand_in, failure in item.replacements:
             if len(self.errors) >= self.max_errors:
                 excess = f"This is one bad sample more than max_errors={self.max_errors} allows."
                 failure._replace(message=f"{failure.message}\n{excess}").reraise()
             self.errors.append(BadSample(index, failure.rebuild()))
-            _logger.warning("Replaced the bad sample at index %s. %s", index, failure.message)
+            _logger.warning(
+                "Sample %s stands in for the bad one at index %s. %s",
+                stand_in,
+                index,
+                failure.message,
+            )
         return item.batch
+
+
+def without_account(item: Any) -> Any:
+    """The batch alone, for a look at an epoch that has been accounted for already."""
+    return item.batch if isinstance(item, Mended) else item

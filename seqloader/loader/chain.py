@@ -1,20 +1,19 @@
 """Turning a loader's settings into its chain of stages, and into what runs the chain."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import IterableDataset
 
-from seqloader.batches.convert import pin_memory, registered_into_tensors
+from seqloader.batches.convert import pin_memory, registered_into_tensors, why_not_pin
 from seqloader.loader import datapipes
-from seqloader.loader.bad_samples import Ledger
 from seqloader.loader.recipes import MapRecipe, StreamRecipe
-from seqloader.stages.base import Map, Stage
+from seqloader.stages.base import Stage
 from seqloader.stages.batches import Batches
-from seqloader.stages.prefetch import Prefetch
+from seqloader.stages.mapping import Map
+from seqloader.stages.prefetching import LoaderPrefetch
 from seqloader.workers.executors import Executor, InCaller, Pool
 from seqloader.workers.process_crew import ProcessCrew
 from seqloader.workers.producers import Startup
@@ -28,16 +27,16 @@ if TYPE_CHECKING:
 def compose(
     batches: Batches,
     executor: Executor,
-    ledger: Ledger,
+    settle: Callable[[Any], Any] | None,
     pin: bool,
     requests: Iterable[Any] | None = None,
 ) -> Stage:
     """gather → batch → prefetch → tensors → pin, of which `batches` is the first two."""
-    chain: Stage = Prefetch(batches, executor, requests)
-    if ledger.max_errors:
-        chain = Map(ledger.settle, chain)
-    chain = Map(registered_into_tensors, chain)
-    return Map(pin_memory, chain) if pin else chain
+    chain: Stage = LoaderPrefetch(batches, executor, requests)
+    if settle is not None:
+        chain = Map(settle, [chain], "max_errors")
+    chain = Map(registered_into_tensors, [chain], "tensors")
+    return Map(pin_memory, [chain], "pin") if pin else chain
 
 
 def executor_for(
@@ -47,12 +46,12 @@ def executor_for(
     pipe_seed: int | None,
     persistent: bool,
 ) -> Executor:
-    size, depth = loader.num_workers, loader.prefetch_factor or 0
+    size, depth = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 0)
     if not size:
         datapipes.shard_over_ranks(loader.dataset)
         return InCaller()
-    if loader.worker_init_fn is None and _is_arrays_in_memory(recipe):
-        return InCaller(lookahead=size * depth)
+    if skips_workers(loader, recipe):
+        return InCaller(lookahead=depth)
     hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
     startup = Startup(recipe, hook, base_seed)
     policy = Policy(depth, loader.in_order, loader.timeout, persistent)
@@ -62,7 +61,7 @@ def executor_for(
         if loader.worker_method == "thread"
         else partial(ProcessCrew, size, startup, context, runtime.slots)
     )
-    return Pool(partial(runtime.enlist, hire), policy)
+    return Pool(partial(runtime.roster.enlist, hire), policy)
 
 
 def check_options(loader: "DataLoader[Any]") -> None:
@@ -75,7 +74,11 @@ def check_options(loader: "DataLoader[Any]") -> None:
         raise ValueError(
             'worker_method="thread" starts no processes. Drop multiprocessing_context.'
         )
-    if method == "thread" and loader.num_workers and (iterable or _is_pipe(loader)):
+    if (
+        method == "thread"
+        and loader.num_workers
+        and (iterable or datapipes.is_datapipe(loader.dataset))
+    ):
         raise ValueError(
             'worker_method="thread" cannot read an iterable dataset or a DataPipe: torch keeps one '
             "get_worker_info() per process, so every thread would yield the same samples. Pass "
@@ -93,31 +96,18 @@ def check_options(loader: "DataLoader[Any]") -> None:
 def should_pin(loader: "DataLoader[Any]", warn: bool) -> bool:
     if not loader.pin_memory:
         return False
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    remarks = []
-    if loader.pin_memory_device:
-        remarks.append(
-            f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored and the "
-            "current accelerator is used."
-        )
-    if accelerator is None:
-        remarks.append(_NOT_PINNING.format("no accelerator is found"))
-    elif accelerator.type == "mps":
-        remarks.append(_NOT_PINNING.format("not supported on MPS"))
-    for remark in remarks if warn else []:
-        warnings.warn(remark, stacklevel=5)
-    return accelerator is not None and accelerator.type != "mps"
+    obstacle = why_not_pin()
+    # These start as torch's warnings do, so that users' filters for those still match.
+    if warn and loader.pin_memory_device:
+        message = f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored."
+        warnings.warn(message, stacklevel=5)
+    if warn and obstacle:
+        message = f"'pin_memory' argument is set as true but {obstacle}, so batches are not pinned."
+        warnings.warn(message, stacklevel=5)
+    return obstacle is None
 
 
-# It starts as torch's warning does, so that users' filters for that one still match.
-_NOT_PINNING = "'pin_memory' argument is set as true but {}, so batches are not pinned."
-
-
-def _is_pipe(loader: "DataLoader[Any]") -> bool:
-    return datapipes.is_datapipe(loader.dataset)
-
-
-def _is_arrays_in_memory(recipe: MapRecipe | StreamRecipe) -> bool:
-    """Such batches take less time to make than to send, and no user code can tell where."""
-    table = recipe.fetcher().table if isinstance(recipe, MapRecipe) else None
-    return table is not None and table.in_memory
+def skips_workers(loader: "DataLoader[Any]", recipe: MapRecipe | StreamRecipe) -> bool:
+    if loader.worker_init_fn is not None or isinstance(recipe, StreamRecipe):
+        return False
+    return recipe.fetcher(0).is_trivial()

@@ -1,9 +1,16 @@
 """Reading a loader's constructor arguments back from its attributes."""
 
+import copy
 import warnings
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    default_collate,
+    default_convert,
+)
 
 _OWN_OPTIONS = ("worker_method", "max_errors")
 _FOR_WORKERS_ONLY = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "timeout")
@@ -22,19 +29,35 @@ def arguments_of(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     """Arguments that make the same loader, but for `overrides` and what those rule out."""
     _check_convertible(loader)
     arguments = {name: getattr(loader, name) for name in _ALWAYS} | own_options(loader)
-    if loader.batch_sampler is not None and loader.batch_size is None:
-        arguments["batch_sampler"] = loader.batch_sampler
-    elif "batch_sampler" not in overrides:
-        arguments |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        if not isinstance(loader.dataset, IterableDataset) and "shuffle" not in overrides:
-            # Libraries swap the sampler inside the batch sampler, and that is the one in use.
-            holder = loader if loader.batch_sampler is None else loader.batch_sampler
-            arguments["sampler"] = holder.sampler
+    if "dataset" in overrides:
+        raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
+    if "batch_sampler" not in overrides:
+        arguments |= _sampling(loader, overrides)
+    if loader.collate_fn in (default_collate, default_convert):
+        is_batched = {**arguments, **overrides}.get("batch_size", 1) is not None
+        if is_batched != (loader.batch_sampler is not None):
+            arguments["collate_fn"] = None
     if overrides.get("num_workers", loader.num_workers):
         arguments |= {name: getattr(loader, name) for name in _FOR_WORKERS_ONLY}
     if overrides.get("worker_method") == "thread":
         arguments["multiprocessing_context"] = None
     return arguments | overrides
+
+
+def _sampling(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    batcher = loader.batch_sampler
+    if batcher is not None and loader.batch_size is None:
+        return {"batch_sampler": batcher}
+    # Libraries change the batch sampler's attributes, and those are the ones in use.
+    in_use = loader if batcher is None else batcher
+    arguments = {"batch_size": in_use.batch_size, "drop_last": in_use.drop_last}
+    if isinstance(loader.dataset, IterableDataset) or "shuffle" in overrides:
+        return arguments
+    sampler = in_use.sampler
+    if "generator" in overrides and type(sampler) is RandomSampler:
+        sampler = copy.copy(sampler)
+        sampler.generator = overrides["generator"]
+    return arguments | {"sampler": sampler}
 
 
 def _check_convertible(loader: Any) -> None:

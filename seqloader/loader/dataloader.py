@@ -1,21 +1,35 @@
 """The drop-in `DataLoader`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset, Sampler
 
 from seqloader import torch_internals
-from seqloader.loader.bad_samples import BadSample, Ledger
+from seqloader.loader.bad_samples import BadSample, without_account
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.conversion import arguments_of
+from seqloader.loader.insight import explain_loader, profile_loader
 from seqloader.loader.iterator import LoaderIterator
 from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.runtime import Runtime
+from seqloader.loader.stats import Stats
+from seqloader.pipeline.profiling import Profile
 from seqloader.samplers.stock import unshuffled_plan
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Overridable(Generic[T_co]):
+    """A property that gives way, as a subclass written for torch may use its name for its own."""
+
+    def __init__(self, compute: Callable[[Any], T_co]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, loader: object, owner: type | None = None) -> T_co:
+        return self._compute(loader) if loader is not None else cast(T_co, self)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -58,6 +72,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.worker_method = worker_method
         self.max_errors = max_errors
         self._runtime = Runtime()
+        self._epochs_begun = 0
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -99,7 +114,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._iterator = self._get_iterator()
         return self._iterator
 
-    @property
+    @_Overridable
     def pipeline(self) -> Sequence[Any]:
         """The latest epoch (unshuffled before the first) as a lazy sequence of batches.
 
@@ -112,16 +127,33 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if isinstance(recipe, MapRecipe):
             sampler = torch_internals.index_sampler(self)
             plan = self._runtime.plan or unshuffled_plan(sampler, recipe.batched)
-            batches = recipe(plan, sampler)
+            batches = recipe((plan, max(0, self._epochs_begun - 1)), sampler)
         else:
             batches = recipe(None)
         executor = executor_for(self, recipe, self._runtime.base_seed, None, persistent=False)
-        return compose(batches, executor, Ledger(self.max_errors), should_pin(self, warn=False))
+        return compose(
+            batches,
+            executor,
+            without_account if self.max_errors else None,
+            should_pin(self, warn=False),
+        )
 
-    @property
+    @_Overridable
     def errors(self) -> list[BadSample]:
         """The latest epoch's bad samples, as `(index, error)` with attributes of those names."""
         return list(self._runtime.errors)
+
+    def stats(self) -> Stats:
+        """The latest epoch so far: its rate, and the share of its time spent waiting."""
+        return self._runtime.meter.stats()
+
+    def explain(self) -> str:
+        """Which fast paths apply to this loader, and what switched the others off."""
+        return explain_loader(self)
+
+    def profile(self, n: int = 20) -> Profile:
+        """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
+        return profile_loader(self, n)
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""

@@ -23,7 +23,7 @@ def adopt(target: Target, **options: Any) -> Target:
         _override(target, "prepare_data_loader", _then_convert, options)
         _override(target, "skip_first_batches", _then_convert, options)
     elif hasattr(target, "create_accelerator_and_postprocess"):
-        _adopt_accelerator_of(target, options)
+        adopt(vars(target)["accelerator"], **options)
         # A hyperparameter search makes a new accelerator for each trial.
         _override(target, "create_accelerator_and_postprocess", _then_adopt_again, options)
         _override(target, "get_resumed_dataloader", _then_convert, options)
@@ -54,10 +54,6 @@ def _then_convert(
 
 def _then_adopt_again(method: Any, trainer: Any, options: dict[str, Any]) -> None:
     method(trainer)
-    _adopt_accelerator_of(trainer, options)
-
-
-def _adopt_accelerator_of(trainer: Any, options: dict[str, Any]) -> None:
     adopt(trainer.accelerator, **options)
 
 
@@ -68,5 +64,8 @@ def _convert(loader: Any, options: dict[str, Any]) -> Any:
         raise ValueError(
             "use_stateful_dataloader=True needs torchdata's loader. Turn it off to use seqloader."
         )
-    loader.base_dataloader = DataLoader.from_torch(loader.base_dataloader, **options)
+    inner = loader.base_dataloader
+    is_done = all(getattr(inner, name, None) == value for name, value in options.items())
+    if not (isinstance(inner, DataLoader) and is_done):
+        loader.base_dataloader = DataLoader.from_torch(inner, **options)
     return loader

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import repeat
-from typing import TYPE_CHECKING, Any, NoReturn
+from operator import length_hint
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
@@ -12,11 +13,15 @@ from seqloader.loader.bad_samples import Ledger
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.recipes import MapRecipe, recipe_for
+from seqloader.loader.stats import Meter
 from seqloader.samplers.orders import Plan
 from seqloader.samplers.stock import draw_seed, next_plan
+from seqloader.stages.sampled import SampledBatches
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
+
+_PROFILER_NAME = "enumerate(DataLoader)#LoaderIterator.__next__"
 
 
 class LoaderIterator(torch_internals.BaseIterator):
@@ -55,16 +60,21 @@ class LoaderIterator(torch_internals.BaseIterator):
         return True
 
     def __next__(self) -> Any:
-        if torch_internals.is_profiling():
-            with torch.profiler.record_function("enumerate(DataLoader)#LoaderIterator.__next__"):
+        meter, start = self._meter, perf_counter()
+        try:
+            if torch_internals.is_profiling():
+                with torch.profiler.record_function(_PROFILER_NAME):
+                    batch = next(self._batches)
+            else:
                 batch = next(self._batches)
-        else:
-            batch = next(self._batches)
-        self._delivered += 1
-        if self._reported_length is not None and self._delivered > self._reported_length:
+        finally:
+            meter.latest = perf_counter()
+            meter.waiting += meter.latest - start
+        meter.batches += 1
+        if self._reported_length is not None and meter.batches > self._reported_length:
             warnings.warn(
                 f"Length of IterableDataset {self._recipe.dataset} was reported to be "
-                f"{self._reported_length}, but {self._delivered} batches have been fetched. With "
+                f"{self._reported_length}, but {meter.batches} batches have been fetched. With "
                 "workers, check that the dataset uses get_worker_info() to split its samples.",
                 stacklevel=2,
             )
@@ -88,30 +98,52 @@ class LoaderIterator(torch_internals.BaseIterator):
         keys: Iterator[Any] | None,
         pipe_seed: int | None,
     ) -> None:
+        runtime, ledger = loader._runtime, Ledger(self._max_errors)
         requests: Iterable[Any]
+        self._meter = Meter(plan, loader.batch_size or 1)
         if not isinstance(self._recipe, MapRecipe):
-            batches, requests = self._recipe(pipe_seed), repeat(None)
-        elif plan is not None:
-            batches, requests = self._recipe(plan), plan.batch_numbers()
+            batches = self._recipe(pipe_seed)
+            requests = batches.requests()
         else:
-            batches = self._recipe(None, self._sampler)
-            requests = self._sampler if keys is None else _Resumed(keys)
-        ledger = Ledger(self._max_errors)
-        runtime = loader._runtime
-        runtime.plan, runtime.base_seed, runtime.errors = plan, self._seed, ledger.errors
-        self._delivered = 0
+            batches = self._recipe((plan, loader._epochs_begun), self._sampler)
+            if plan is None:
+                assert isinstance(batches, SampledBatches)
+                requests = _SamplerRequests(batches, keys, self._meter)
+            else:
+                requests = plan.batch_numbers()
+        loader._epochs_begun += 1
+        runtime.plan, runtime.base_seed = plan, self._seed
+        runtime.errors, runtime.meter = ledger.errors, self._meter
         self._reported_length = torch_internals.reported_length(loader)
-        self._batches = iter(compose(batches, self._executor, ledger, self._pin, requests))
+        settle = ledger.settle if self._max_errors else None
+        self._batches = iter(compose(batches, self._executor, settle, self._pin, requests))
+        self._meter.started_up()
+
+    def _shutdown_workers(self) -> None:
+        """Private in torch too, but a common way to stop its persistent workers."""
+        self._executor.close()
+        self._batches = iter(())
 
 
-class _Resumed:
-    """An iterator that is under way. A sampler may be its own iterator, and rewind on `iter()`."""
+class _SamplerRequests:
+    """The requests of a sampler that has to be pulled, counted for the meter as they go by."""
 
-    def __init__(self, keys: Iterator[Any]) -> None:
-        self._keys = keys
+    def __init__(self, batches: SampledBatches, begun: Iterator[Any] | None, meter: Meter) -> None:
+        self._batches = batches
+        self._keys = begun
+        self._meter = meter
+        self._recent = batches.keys_before(0)
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._keys
+    def __iter__(self) -> Self:
+        # Never `iter()` twice: a sampler may be its own iterator, and rewind.
+        self._keys = iter(self._batches.sampler) if self._keys is None else self._keys
+        return self
+
+    def __next__(self) -> Any:
+        assert self._keys is not None
+        keys = next(self._keys)
+        self._meter.count_request(length_hint(keys, 1) if self._batches.fetcher.batched else 1)
+        return self._batches.request_with_spares(keys, self._recent)
 
 
 def _check_worker_settings(loader: "DataLoader[Any]") -> None:

@@ -6,8 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from seqloader.samplers.orders import Plan
-from seqloader.stages.batches import Batches, PlannedBatches, SampledBatches, StreamedBatches
+from seqloader.stages.batches import Batches, PlannedBatches
 from seqloader.stages.fetching import Fetcher
+from seqloader.stages.sampled import SampledBatches
+from seqloader.stages.streamed import StreamedBatches
+from seqloader.stages.tree import at_epoch
 
 
 @dataclass(frozen=True)
@@ -17,13 +20,15 @@ class MapRecipe:
     batched: bool
     max_errors: int
 
-    def __call__(self, plan: Plan | None, index_sampler: Any = None) -> Batches:
+    def __call__(self, state: tuple[Plan | None, int], index_sampler: Any = None) -> Batches:
+        plan, epoch = state
         if plan is None:
-            return SampledBatches(self.fetcher(), index_sampler)
-        return PlannedBatches(self.fetcher(), plan)
+            return SampledBatches(self.fetcher(epoch), index_sampler)
+        return PlannedBatches(self.fetcher(epoch), plan)
 
-    def fetcher(self) -> Fetcher:
-        return Fetcher(self.dataset, self.collate_fn, self.batched, self.max_errors)
+    def fetcher(self, epoch: int) -> Fetcher:
+        dataset = at_epoch(self.dataset, epoch)
+        return Fetcher(dataset, self.collate_fn, self.batched, self.max_errors, epoch)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ class Order:
 
     def __init__(self, draw: Callable[[], Indices], run_out: Callable[[], object] = object) -> None:
         self._draw = draw
+        self._drawn: Indices | None = None
         self.run_out = run_out  # what the sampler does when pulled beyond its last index
         self._segment: Segment | None = None
 
@@ -29,9 +29,12 @@ class Order:
         indices = np.frombuffer(stored, np.int64) if isinstance(stored, bytes) else stored
         return cls(lambda: indices)
 
-    @cached_property
+    @property
     def _indices(self) -> Indices:
-        return self._draw()
+        # Not `cached_property`: on Python 3.11 a fork can inherit its one lock while it is held.
+        if self._drawn is None:
+            self._drawn = self._draw()
+        return self._drawn
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -39,19 +42,37 @@ class Order:
     def __getitem__(self, position: int) -> int:
         return int(self._indices[position])
 
-    def block(self, start: int, stop: int) -> NDArray[np.int64]:
-        block = self._indices[start:stop]
-        return np.arange(block.start, block.stop) if isinstance(block, range) else block
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.int64]:
+        return _as_array(self._indices)
 
-    def publish(self) -> None:
-        """Move the indices to shared memory. If there is none, each worker will get a copy."""
+    def block(self, start: int, stop: int) -> NDArray[np.int64]:
+        return _as_array(self._indices[start:stop])
+
+    def select(self, positions: Indices | None) -> Indices:
+        """The indices at `positions`, or all of them."""
         indices = self._indices
-        if self._segment is None and isinstance(indices, np.ndarray) and len(indices):
+        if positions is None:
+            return indices
+        if isinstance(indices, range):
+            return indices.start + indices.step * _as_array(positions)
+        return indices[_as_array(positions)]
+
+    def published(self) -> "Order":
+        """Move the indices to shared memory, and return a twin that passes that on when sent.
+
+        If there is no shared memory to be had, each worker gets a copy.
+        """
+        indices = self._indices
+        if isinstance(indices, np.ndarray) and len(indices):
             with suppress(OSError):
                 segment = Segment.create(indices.nbytes)
                 shared = np.frombuffer(segment.buffer, np.int64)
                 shared[:] = indices
-                self._indices, self._segment = shared, segment
+                self._drawn = shared
+                twin = Order.of(shared)
+                twin._segment = segment
+                return twin
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Order.of, (self._segment or self._indices,)
@@ -71,3 +92,9 @@ class Plan(NamedTuple):
         self.order.run_out()
         if remainder and not self.drop_last:
             yield full
+
+
+def _as_array(indices: Indices) -> NDArray[np.int64]:
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+    return indices

@@ -81,7 +81,11 @@ def _permutation(sampler: RandomSampler) -> Order:
 
     def draw() -> Indices:
         generator = sampler.generator or torch.Generator().manual_seed(draw_seed(None))
-        return torch.randperm(len(sampler.data_source), generator=generator).numpy()[: len(sampler)]
+        return (
+            torch.randperm(len(sampler.data_source), generator=generator)[: len(sampler)]
+            .cpu()
+            .numpy()
+        )
 
     def run_out() -> None:
         # torch draws a second permutation and discards it, which shows in a user's generator.

@@ -37,6 +37,17 @@ class Joined(NamedTuple):
 Composite = Gathered | Mapped | Zipped | Joined
 
 
+class Composed:
+    """One of our own stages, which can say what it is made of."""
+
+    def parts(self) -> Composite | None:
+        return None
+
+    def unwrapped(self) -> Any:
+        """The sequence that this one merely wraps, or else itself."""
+        return self
+
+
 def reads_like(source: Any, cls: type) -> bool:
     """Whether `source` is a `cls` that has not changed how it is read."""
     if not isinstance(source, cls):
@@ -59,5 +70,9 @@ def dissect_dataset(source: Any) -> Composite | None:
             return Zipped(list(source.datasets.values()), list(source.datasets))
         return Zipped(source.datasets)
     if reads_like(source, ConcatDataset):
-        return Joined(source.datasets, source.cumulative_sizes)
+        # Repeating `a += b` nests these deeper than a recursive walk could follow.
+        sources, ends = source.datasets, source.cumulative_sizes
+        while reads_like(first := sources[0], ConcatDataset) and len(first) == ends[0]:
+            sources, ends = [*first.datasets, *sources[1:]], [*first.cumulative_sizes, *ends[1:]]
+        return Joined(sources, ends)
     return None

@@ -1,5 +1,6 @@
 """Recognising the datasets that can be read as tables, because no user code would run."""
 
+from array import array as packed_array
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,15 @@ from numpy.typing import NDArray
 
 from seqloader.batches.collate import follows_stock_rules
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense
-from seqloader.sources.composites import Gathered, Joined, Zipped, dissect_dataset
+from seqloader.samplers.orders import Order
+from seqloader.sources.composites import (
+    Composed,
+    Composite,
+    Gathered,
+    Joined,
+    Zipped,
+    dissect_dataset,
+)
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.seqtools_views import dissect_view
 from seqloader.sources.tables import (
@@ -25,7 +34,19 @@ from seqloader.sources.tables import (
     walk_layout,
 )
 
+_POSITIONAL = (list, tuple, range, packed_array, np.ndarray, torch.Tensor, Order)
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dissect(source: Any) -> Composite | None:
+    """What `source` is made of, if it is one of our stages, or seqtools' or torch's equivalent."""
+    if isinstance(source, Composed):
+        return source.parts()
+    return dissect_dataset(source) or dissect_view(source)
+
+
+def unwrapped(source: Any) -> Any:
+    return source.unwrapped() if isinstance(source, Composed) else source
 
 
 def recognise_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | None:
@@ -59,15 +80,17 @@ def _as_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | N
         tables = [table for each in sources if (table := _as_table(each, has_own_reader))]
         return tables if len(tables) == len(sources) else []
 
+    source = unwrapped(source)
     if has_own_reader(source):
         return None
     if type(source) in (np.ndarray, np.memmap):
         return _array_table(source)
     if type(source) is torch.Tensor:
         return _tensor_table(source)
-    match dissect_dataset(source) or dissect_view(source):
+    match dissect(source):
         case Gathered(inner, indexes) if tables := all_tables([inner]):
-            index = as_rows(indexes)
+            # Others, such as a pandas Series, may be indexed by something else than position.
+            index = as_rows(indexes) if isinstance(indexes, _POSITIONAL) else None
             return None if index is None else GatheredTable(tables[0], index)
         case Zipped(sources, names) if tables := all_tables(sources):
             if all(table.length == len(source) for table in tables):

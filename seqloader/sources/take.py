@@ -6,12 +6,13 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from functools import singledispatch
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import Handler, extension_point, user_handler
 from seqloader.batches.memory import Memory
 from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, dissect_dataset
-from seqloader.sources.recognition import as_rows, recognise_table
-from seqloader.sources.seqtools_views import dissect_view
+from seqloader.sources.recognition import as_rows, dissect, recognise_table, unwrapped
 from seqloader.sources.tables import Rows, Table
 
 # One cell, holding the position in its batch of the sample that is being read.
@@ -46,6 +47,7 @@ def as_table(source: Any) -> Table | None:
 
 def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
     """What torch's loader would hand to `collate_fn` for these keys."""
+    source = unwrapped(source)
     if read := _registered_reader(source):
         return read(source, list(keys))
     if getattr(source, "__getitems__", None):
@@ -68,6 +70,7 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
 
 def reads_in_bulk(source: Any) -> bool:
     """Whether `read_samples` may return something other than a list of separate samples."""
+    source = unwrapped(source)
     return bool(_registered_reader(source) or getattr(source, "__getitems__", None))
 
 
@@ -76,11 +79,14 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
 
     Generators, unlike `map`, turn a stray StopIteration into an error rather than a short batch.
     """
+    source = unwrapped(source)
     if read := _registered_reader(source):
         samples: Sequence[Any] = _whole(read(source, list(keys)), keys, source)
         return iter(samples)
-    parts = dissect_dataset(source) or dissect_view(source)
-    positions = None if parts is None else _positions(keys, len(source))
+    parts = dissect(source)
+    # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
+    convert = not isinstance(source, Dataset)
+    positions = None if parts is None else _positions(keys, len(source), convert)
     if parts is None or positions is None:
         return (source[key] for key in keys)
     match parts:
@@ -102,10 +108,10 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
             return (next(by_owner[owner]) for owner in owners)
 
 
-def _positions(keys: Any, length: int) -> list[int] | None:
+def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
     """The keys as plain integers, or None if the source itself has to judge one of them."""
     if set(map(type, keys)) != {int}:
-        rows = as_rows(keys)
+        rows = as_rows(keys) if convert else None
         if rows is None:
             return None
         keys = rows.tolist()

@@ -2,38 +2,66 @@
 
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
-from seqloader.samplers.orders import Order
-from seqloader.sources.seqtools_views import GatherView, MapView
+import numpy as np
+
+from seqloader.samplers.orders import Indices, Order
+from seqloader.sources.composites import Composed, Composite, Gathered
+from seqloader.sources.seqtools_views import GatherView, is_view
+from seqloader.stages.arguments import as_indices
+from seqloader.stages.iterators import Applying
+from seqloader.stages.tree import Node, outline, walk
 
 
-class Stage(Sequence[Any]):
+class Stage(Node, Composed, Sequence[Any]):
     """A lazy sequence. It comes before a seqtools class among the bases, to correct its slicing."""
+
+    reads_ahead = False
 
     @abstractmethod
     def item(self, position: int) -> Any:
         """The item at a position that is known to be in range."""
 
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        """The items at `positions`, or all of them, which lets a prefetch below read ahead."""
+        return Applying(self.item, each(positions, self))
+
+    def origin(self, position: int) -> int:
+        """A number for the sample at `position` that shuffling and selecting do not change."""
+        return position
+
     def __getitem__(self, key: Any) -> Any:
-        positions = range(len(self))
+        length = len(self)
         if isinstance(key, slice):
-            return Gather(self, positions[key])
+            return Gather(self, range(length)[key], _slice_label(key), distinct=True)
+        if isinstance(key, list | range) or getattr(key, "ndim", 0) > 0:
+            return Gather(self, as_indices(key, length))
         try:
-            position = positions[operator.index(key)]
+            position = range(length)[operator.index(key)]
         except IndexError:
-            raise IndexError(f"index {key} is out of range for {len(self)} items") from None
+            raise IndexError(f"index {key} is out of range for {length} items") from None
+        except TypeError:
+            raise TypeError(
+                f"An index must be an integer, a slice, a list, an array or a mask, not {key!r}"
+            ) from None
         return self.item(position)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("A stage is read-only. Change the data under it instead.")
 
     def __iter__(self) -> Iterator[Any]:
-        return _Applying(self.item, iter(range(len(self))))
+        return self.iterate(None)
+
+    def __repr__(self) -> str:
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        return outline(self)._repr_html_()
 
 
-class Gather(Stage, GatherView):
+class Reordering(Stage):
     """Item i is `sequence[indexes[i]]`.
 
     sequence:  a b c d
@@ -41,48 +69,62 @@ class Gather(Stage, GatherView):
     items:     c a d
     """
 
-    indexes: Order | range
+    indexes: Order
+    distinct = True  # whether no item of `sequence` comes twice
 
-    def __len__(self) -> int:
-        return len(self.indexes)
+    def parts(self) -> Composite:
+        return Gathered(self.sequence, self.indexes)
 
     def item(self, position: int) -> Any:
         return self.sequence[self.indexes[position]]
 
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        return iterate(self.sequence, self.indexes.select(positions))
 
-class Map(Stage, MapView):
-    """Item i is `function(sequence[i])`. Iterating it iterates `sequence`, which may read ahead."""
+    def origin(self, position: int) -> int:
+        return origin(self.sequence, self.indexes[position]) if self.distinct else position
+
+
+class Gather(Reordering, GatherView):
+    """A reordering that is the same in every epoch, so that seqtools may copy its indexes."""
+
+    def __init__(
+        self, sequence: Any, indexes: Order | Indices, label: str = "gather", distinct: bool = False
+    ) -> None:
+        order = indexes if isinstance(indexes, Order) else Order.of(indexes)
+        GatherView.__init__(self, sequence, order)
+        self.label = label
+        self.distinct = distinct
 
     def __len__(self) -> int:
-        return len(self.sequence)
-
-    def item(self, position: int) -> Any:
-        return next(_Applying(self.function, iter([self.sequence[position]])))
-
-    def __iter__(self) -> Iterator[Any]:
-        return _Applying(self.function, iter(self.sequence))
+        return len(self.indexes)
 
 
-def stray_stop(source: str) -> RuntimeError:
-    return RuntimeError(
-        f"{source} raised StopIteration, which would have ended the epoch early without a word. "
-        "Look for a next() on an iterator that has run out."
-    )
+def iterate(sequence: Any, positions: Indices | None) -> Iterator[Any]:
+    """`Stage.iterate` for any sequence. It stops at the length, even if the sequence would not."""
+    if isinstance(sequence, Stage):
+        return sequence.iterate(positions)
+    if positions is None and is_view(sequence) and len(sequence) and reads_ahead(sequence):
+        whole: Iterator[Any] = iter(sequence)
+        return whole
+    return Applying(sequence.__getitem__, each(positions, sequence))
 
 
-class _Applying:
-    """Like `map`, but a StopIteration from the function does not pass for the end."""
+def each(positions: Indices | None, sequence: Any) -> Iterator[int]:
+    if positions is None:
+        return iter(range(len(sequence)))
+    return map(int, positions) if isinstance(positions, np.ndarray) else iter(positions)
 
-    def __init__(self, function: Callable[[Any], Any], items: Iterator[Any]) -> None:
-        self._function = function
-        self._items = items
 
-    def __iter__(self) -> Self:
-        return self
+def origin(sequence: Any, position: int) -> int:
+    return sequence.origin(position) if isinstance(sequence, Stage) else position
 
-    def __next__(self) -> Any:
-        item = next(self._items)
-        try:
-            return self._function(item)
-        except StopIteration as error:
-            raise stray_stop("A stage's function") from error
+
+def reads_ahead(sequence: Any) -> bool:
+    """Whether iterating `sequence` can be quicker than indexing it."""
+    return any(isinstance(part, Stage) and part.reads_ahead for part in walk(sequence))
+
+
+def _slice_label(key: slice) -> str:
+    bounds = [key.start, key.stop] if key.step is None else [key.start, key.stop, key.step]
+    return f"[{':'.join('' if bound is None else str(int(bound)) for bound in bounds)}]"

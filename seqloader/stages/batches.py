@@ -1,22 +1,22 @@
-"""The stages that group samples into batches: by position, by a sampler's keys, or as they come."""
+"""The stages that group samples into batches by their position in an order."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import repeat
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Self
 
 import numpy as np
-import torch
-from torch.utils.data import BatchSampler
-from torch.utils.data.graph_settings import apply_random_seed
 
-from seqloader.samplers.orders import Plan
+from seqloader.samplers.orders import Indices, Order, Plan
 from seqloader.sources.seqtools_views import BatchesView
-from seqloader.sources.take import NO_SAMPLE
-from seqloader.stages.base import Gather, Stage
+from seqloader.stages.arguments import name_stage
+from seqloader.stages.base import Gather, Stage, each, iterate, reads_ahead
 from seqloader.stages.collating import collate
 from seqloader.stages.fetching import Fetcher, locate
-from seqloader.workers.producers import Exhausted, Workspace
+from seqloader.stages.iterators import Applying, pull_each
+from seqloader.workers.failures import add_note
+from seqloader.workers.producers import Workspace
 
 
 class Batches(Stage):
@@ -30,6 +30,9 @@ class Batches(Stage):
 
     @abstractmethod
     def epoch_state(self) -> Any: ...
+
+    def with_sources(self, sources: Sequence[Any]) -> Self:
+        return self  # a loader's pipeline is one epoch, which only the loader can move on
 
     def request_for(self, number: int) -> Any:
         return number
@@ -52,9 +55,10 @@ class PlannedBatches(Batches, BatchesView):
     """
 
     def __init__(self, fetcher: Fetcher, plan: Plan) -> None:
-        gathered = Gather(fetcher.dataset, plan.order)
+        gathered = Gather(fetcher.dataset, plan.order, "gather(order)")
         BatchesView.__init__(self, gathered, plan.batch_size, plan.drop_last, fetcher.collate_fn)
-        self._fetcher = fetcher
+        self.fetcher = fetcher
+        self.label = fetcher.label(plan.batch_size)
         self._plan = plan
 
     def __len__(self) -> int:
@@ -63,114 +67,58 @@ class PlannedBatches(Batches, BatchesView):
     def compute(self, request: int, workspace: Workspace) -> Any:
         start = request * self.batch_size
         rows = self._plan.order.block(start, start + self.batch_size)
-        return self._fetcher.fetch_rows(rows, workspace, self._plan.order, start)
+        return self.fetcher.fetch_rows(rows, workspace, self._plan.order, start)
 
     def locate(self, request: int, position: int) -> str:
         start = request * self.batch_size
         return locate(self._plan.order.block(start, start + self.batch_size), position)
 
-    def epoch_state(self) -> Plan:
-        self._plan.order.publish()
-        return self._plan
+    def epoch_state(self) -> tuple[Plan, int]:
+        return self._plan._replace(order=self._plan.order.published()), self.fetcher.epoch
 
 
-class SampledBatches(Batches):
-    """Each request carries the keys that a sampler gave, so the sampler can be anything at all."""
-
-    def __init__(self, fetcher: Fetcher, index_sampler: Any) -> None:
-        self._fetcher = fetcher
-        self._sampler = index_sampler
-
-    def __len__(self) -> int:
-        if not isinstance(self._key_source, Sized):
-            self._refuse_indexing()
-        return len(self._sampler)
-
-    def compute(self, request: Any, workspace: Workspace) -> Any:
-        return self._fetcher.fetch(request if self._fetcher.batched else [request], workspace)
-
-    def locate(self, request: Any, position: int) -> str:
-        return locate(request if self._fetcher.batched else [request], position)
-
-    def epoch_state(self) -> None:
-        return None
-
-    def request_for(self, number: int) -> Any:
-        keys = self._key_source
-        if not isinstance(keys, Sequence | np.ndarray | torch.Tensor):
-            self._refuse_indexing()
-        if keys is self._sampler:
-            return keys[number]
-        size = self._sampler.batch_size
-        return [keys[i] for i in range(len(keys))[number * size : (number + 1) * size]]
-
-    @property
-    def _key_source(self) -> Any:
-        return self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
-
-    def _refuse_indexing(self) -> NoReturn:
-        raise TypeError(
-            f"This pipeline cannot be indexed, because its {type(self._key_source).__name__} gives "
-            "indices only by being iterated. Iterate the loader instead, or use shuffle= or a list "
-            "as the sampler."
-        )
-
-
-class StreamedBatches(Batches):
-    """Each request takes the next samples of an iterable dataset."""
+class Batch(PlannedBatches):
+    """The batches of any sequence in its own order, as a person asks for them by hand."""
 
     def __init__(
-        self, dataset: Any, size: int | None, drop_last: bool, collate_fn: Any, seed: int | None
+        self, sequence: Any, size: int, drop_last: bool, collate_fn: Any, made_at: str
     ) -> None:
-        self._dataset = dataset
-        self._size = size
-        self._drop_last = drop_last
-        self._collate_fn = collate_fn
-        self._seed = seed  # for a DataPipe that has to be seeded again
-        self._samples: Iterator[Any] = iter(())
-        self._read = 0
+        plan = Plan(Order.of(range(len(sequence))), size, drop_last)
+        super().__init__(Fetcher(sequence, collate_fn, batched=True, max_errors=0), plan)
+        self.sequence = sequence
+        self._made_at = made_at
 
-    def __len__(self) -> NoReturn:
-        raise TypeError(
-            "This pipeline cannot be indexed, because its dataset is an IterableDataset. "
-            "Iterate it instead."
-        )
+    def with_sources(self, sources: Sequence[Any]) -> Self:
+        [source] = sources
+        return type(self)(source, self.batch_size, self.drop_last, self.collate_fn, self._made_at)
 
-    def requests(self) -> Iterable[None]:
-        return repeat(None)
-
-    def begin(self) -> None:
-        if self._seed is not None:
-            apply_random_seed(self._dataset, torch.Generator().manual_seed(self._seed))
-        self._samples, self._read = iter(self._dataset), 0
-
-    def compute(self, request: None, workspace: Workspace) -> Any:
-        samples, first, wanted = [], self._read, self._size or 1
-        workspace.cursor[0] = first
+    def compute(self, request: int, workspace: Workspace) -> Any:
         try:
-            # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
-            for _ in range(wanted):
-                samples.append(next(self._samples))
-                self._read = workspace.cursor[0] = first + len(samples)
-        except StopIteration:
-            self._samples = iter(())  # an iterator that has ended may start over if asked again
+            return super().compute(request, workspace)
         except Exception as error:
-            error.add_note(f"Raised while reading {self.locate(None, self._read)}.")
+            self._blame(error, request)
             raise
-        finally:
-            workspace.cursor[0] = NO_SAMPLE
-        if not samples or (self._drop_last and len(samples) < wanted):
-            raise Exhausted
-        return collate(
-            samples if self._size is not None else samples[0],
-            self._collate_fn,
-            workspace.memory,
-            range(first, self._read),
-            "stream position",
-        )
 
-    def locate(self, request: None, position: int) -> str:
-        return "the stream" if position == NO_SAMPLE else f"stream position {position}"
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        if not reads_ahead(self.sequence):
+            return Applying(partial(self.compute, workspace=Workspace()), each(positions, self))
+        numbers = list(each(positions, self))
+        wanted = np.fromiter(chain.from_iterable(map(self._places, numbers)), np.int64)
+        samples = iterate(self.sequence, None if positions is None else wanted)
+        return Applying(partial(self._collate_next, samples), iter(numbers))
 
-    def epoch_state(self) -> int | None:
-        return self._seed
+    def _places(self, number: int) -> range:
+        return range(len(self.sequence))[number * self.batch_size : (number + 1) * self.batch_size]
+
+    def _collate_next(self, samples: Iterator[Any], number: int) -> Any:
+        places = self._places(number)
+        try:
+            group = pull_each(repeat(samples, len(places)))
+            return collate(group, self.collate_fn, None, places, "dataset index")
+        except Exception as error:
+            self._blame(error, number)
+            raise
+
+    def _blame(self, error: Exception, number: int) -> None:
+        stage = name_stage(self.label, self._made_at)
+        add_note(error, f"Raised while computing item {number} of {stage}")

@@ -7,8 +7,8 @@ from seqloader.batches.collate import collate_into, is_default_collate
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.batches.padding import PadCollate, pad_into
-from seqloader.stages.base import stray_stop
-from seqloader.workers.failures import Verbatim
+from seqloader.stages.iterators import stray_stop
+from seqloader.workers.failures import Verbatim, add_note
 
 _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
@@ -31,5 +31,5 @@ def collate(
         if default and one_per_key and type(error) in _PLAIN_ERRORS:
             explanation = explain_mismatch(samples, keys, key_name)
             raise type(error)(Verbatim(f"{explanation}\nThe cause: {error}")) from error
-        error.add_note(f"Raised while collating {name_keys(key_name, keys)}.")
+        add_note(error, f"Raised while collating {name_keys(key_name, keys)}.")
         raise

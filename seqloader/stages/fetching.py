@@ -1,40 +1,58 @@
 """Turning a map-style dataset's keys into one batch."""
 
-from collections.abc import Iterator, Sized
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence, Sized
+from functools import partial
 from typing import Any
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.mismatch import name_keys
+from seqloader.reports import name_of
 from seqloader.samplers.orders import Order
 from seqloader.sources.recognition import as_rows
 from seqloader.sources.seqtools_views import original_error
 from seqloader.sources.tables import Rows, Table
 from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
-from seqloader.stages.base import stray_stop
 from seqloader.stages.collating import collate
-from seqloader.stages.mending import Mended, Mender, following, neighbours
-from seqloader.workers.failures import Failure
+from seqloader.stages.iterators import stray_stop
+from seqloader.stages.mending import Mended, Mender, Replacement, following, neighbours
+from seqloader.workers.failures import add_note
 from seqloader.workers.producers import Workspace
 
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
+_UNKNOWN: Any = ...
 
 
 class Fetcher:
     """Reads and collates. Unless `batched`, the one sample goes to `collate_fn` alone."""
 
-    def __init__(self, dataset: Any, collate_fn: Any, batched: bool, max_errors: int) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Any, batched: bool, max_errors: int, epoch: int = 0
+    ) -> None:
         self.dataset = dataset
+        self.epoch = epoch  # the one that `dataset` is set to
         self.collate_fn = collate_fn
         self.batched = batched
         self.max_errors = max_errors
+        self._table: Table | None = _UNKNOWN
 
-    @cached_property
+    @property
     def table(self) -> Table | None:
         """Looked for at the first read, since a worker_init_fn may change the dataset."""
-        eligible = self.batched and is_default_collate(self.collate_fn)
-        return as_table(self.dataset) if eligible else None
+        if self._table is _UNKNOWN:
+            eligible = self.batched and is_default_collate(self.collate_fn)
+            self._table = as_table(self.dataset) if eligible else None
+        return self._table
+
+    def is_trivial(self) -> bool:
+        """Whether a batch takes less time to make than to send, and no user code can tell where."""
+        return self.table is not None and self.table.in_memory
+
+    def label(self, size: object) -> str:
+        if not self.batched:
+            return f"map({name_of(self.collate_fn)})"
+        custom = "" if is_default_collate(self.collate_fn) else f", {name_of(self.collate_fn)}"
+        return f"batch({size}{custom})"
 
     def fetch_rows(self, rows: Rows, workspace: Workspace, order: Order, start: int) -> Any:
         """The batch of `rows`, which lie at `start` in `order`."""
@@ -42,34 +60,37 @@ class Fetcher:
             return batch
         return self._from_samples(rows.tolist(), workspace, following(order, start, len(rows)))
 
-    def fetch(self, keys: Any, workspace: Workspace) -> Any:
-        """The batch of a sampler's keys."""
+    def fetch(self, keys: Any, workspace: Workspace, spares: Sequence[Any] = ()) -> Any:
+        """The batch of a sampler's keys. `spares` are others of its keys, for `max_errors`."""
         keys = keys if isinstance(keys, Sized) else list(keys)
         rows = None if self.table is None else as_rows(keys)
         if rows is not None and (batch := self._from_table(rows, workspace)) is not None:
             return batch
-        return self._from_samples(keys, workspace, neighbours(self.dataset, keys))
+        stand_ins = iter(spares) if spares else neighbours(self.dataset, keys)
+        return self._from_samples(keys, workspace, stand_ins)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "table"}
+        # A copy of the table would be a copy of the data, cut off from the dataset's.
+        return {**vars(self), "_table": _UNKNOWN}
 
     def _from_table(self, rows: Rows, workspace: Workspace) -> Any:
         try:
-            return None if self.table is None else self.table.batch(rows, workspace.memory)
+            table = self.table
+            return None if table is None else table.batch(rows, workspace.memory)
         except IndexError:
             return None  # reading one by one will raise the dataset's own error for that index
 
     def _from_samples(self, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
         cursor = workspace.cursor
-        failures: list[tuple[Any, Failure]] = []
+        failures: list[Replacement] = []
         try:
             samples = self._read(keys, cursor)
         except Exception as error:
             if not self.max_errors:
                 raise
-            mender = Mender(partial(self._read, cursor=cursor), self.max_errors)
+            mender = Mender(partial(self._read, cursor=[NO_SAMPLE]), cursor, self.max_errors)
             bulk = self.batched and reads_in_bulk(self.dataset)
-            keys, samples, failures = mender.mend(list(keys), error, cursor[0], spares, bulk)
+            keys, samples, failures = mender.mend(list(keys), error, spares, bulk)
         batch = collate(
             samples if self.batched else samples[0],
             self.collate_fn,
@@ -93,7 +114,7 @@ class Fetcher:
             where = locate(keys, cursor[0])
             if stop := _stop_iteration_in(error):
                 raise stray_stop(f"Reading {where}") from stop
-            error.add_note(f"Raised while reading {where}.")
+            add_note(error, f"Raised while reading {where}.")
             raise error
         finally:
             del error  # its traceback holds this frame

@@ -7,55 +7,63 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from seqloader.samplers.orders import Order
-from seqloader.workers.failures import Failure
+from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.workers.failures import Failure, add_note
 
-Failures = list[tuple[Any, Failure]]
+
+class Replacement(NamedTuple):
+    key: Any
+    stand_in: Any
+    failure: Failure
 
 
 class Mended(NamedTuple):
-    """A batch in which other samples stand in for the ones at these keys."""
+    """A batch in which some samples stand in for others."""
 
     batch: Any
-    failures: Failures
+    replacements: list[Replacement]
 
 
 class Mender(NamedTuple):
     read: Callable[[list[Any]], Any]
+    cursor: Cursor
     max_errors: int
 
     def mend(
-        self, keys: list[Any], error: Exception, position: int, spares: Iterator[Any], bulk: bool
-    ) -> tuple[list[Any], Any, Failures]:
-        """New keys, their samples and what failed, for a read that raised `error` at `position`.
+        self, keys: list[Any], error: Exception, spares: Iterator[Any], bulk: bool
+    ) -> tuple[list[Any], Any, list[Replacement]]:
+        """New keys, their samples and what changed, for a read that raised `error` at the cursor.
 
         Stand-ins come from the same batch if any of it is good: the sampler chose those, so they
         are never another rank's or another split's. Otherwise they come from `spares`.
         """
         reads: dict[int, Any] = {}
-        errors = {position: error} if 0 <= position < len(keys) else {}
+        errors = {self.cursor[0]: error} if 0 <= self.cursor[0] < len(keys) else {}
         for place, key in enumerate(keys):
+            self.cursor[0] = place
             try:
                 if place not in errors:
                     reads[place] = self.read([key])
             except Exception as its_error:
                 errors[place] = its_error
-        if not errors:
-            raise error  # no one sample is to blame
-        failures = [(keys[p], Failure.capture(errors[p], "in the dataset")) for p in sorted(errors)]
+        self.cursor[0] = NO_SAMPLE
         good = [keys[place] for place in reads]
-        candidates = cycle(good) if good else spares
+        candidates = cycle(good or spares)
+        replacements = []
         for place in sorted(errors):
-            keys[place], reads[place] = self._first_readable(candidates, error)
-        if bulk:
-            return keys, self.read(keys), failures
-        return keys, [reads[place][0] for place in range(len(keys))], failures
+            stand_in, reads[place] = self._first_readable(candidates, error)
+            failure = Failure.capture(errors[place], "in the dataset")
+            replacements.append(Replacement(keys[place], stand_in, failure))
+            keys[place] = stand_in
+        samples = self.read(keys) if bulk else [reads[place][0] for place in range(len(keys))]
+        return keys, samples, replacements
 
     def _first_readable(self, candidates: Iterator[Any], error: Exception) -> tuple[Any, Any]:
         # If this many fail as well, the epoch is over its limit anyway.
-        for key in islice(candidates, self.max_errors):
+        for key in islice(candidates, self.max_errors + 1):
             with suppress(Exception):
                 return key, self.read([key])
-        error.add_note(f"No sample could stand in for it within max_errors={self.max_errors}.")
+        add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
         raise error
 
 

@@ -62,6 +62,8 @@ class Arena:
     def _offset_of(self, leaf: Leaf) -> int | None:
         if self.segment is None or not isinstance(leaf, torch.Tensor):
             return None
+        if not leaf.is_contiguous() or leaf.is_conj() or leaf.is_neg():
+            return None  # a container's own code may have made such a view of a stacked leaf
         offset = leaf.data_ptr() - self.segment.address
         return offset if 0 <= offset < self.used else None
 

@@ -14,6 +14,8 @@ from seqloader.workers.producers import Producer
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 PATIENCE = 0.5
+# What a worker's cursor reads until it is ready for its first job.
+STARTING = -2
 
 Result = TypeVar("Result")
 
@@ -94,7 +96,9 @@ class Crew(ABC):
     def report(self, worker: int, verb: str = "is") -> str:
         """What a worker is doing: the samples that it is reading, and its Python stack."""
         position, stack = self._while_open(self._whereabouts, worker)
-        if jobs := self.unanswered[worker]:
+        if position == STARTING:
+            activity = "starting up, or in worker_init_fn"
+        elif jobs := self.unanswered[worker]:
             job = jobs[0]
             activity = f"reading {job.producer.locate(job.request, position)} (batch {job.number})"
         else:
@@ -104,8 +108,12 @@ class Crew(ABC):
     def _while_open(self, action: Callable[[Any], Result], argument: Any) -> Result:
         if not self.closed:  # checked before the lock too, or a waiting loop could starve `close`
             with self._lock:
-                if self._obituary is None:
-                    return action(argument)
+                try:
+                    if self._obituary is None:
+                        return action(argument)
+                except Exception:
+                    if self._obituary is None:  # or else a signal handler has closed us meanwhile
+                        raise
         raise (self._obituary or _stopped)()
 
     def _fail(self, obituary: Callable[[], Exception]) -> NoReturn:

@@ -21,14 +21,15 @@ def name_culprit(value: Any, path: str, dump: Callable[[Any], object]) -> str:
 
     visited = {id(value)}
     while True:
-        steps = (s for s in _steps(value) if id(s[1]) not in visited and fails(s[1]))
+        steps = (s for s in steps_into(value) if id(s[1]) not in visited and fails(s[1]))
         if (step := next(steps, None)) is None:
             return f" ({path.lstrip('.')} is a {type(value).__qualname__})" if path else ""
         path, value = path + step[0], step[1]
         visited.add(id(value))
 
 
-def _steps(value: Any) -> list[tuple[str, Any]]:
+def steps_into(value: Any) -> list[tuple[str, Any]]:
+    """What an object holds, each with the piece of a path that leads to it."""
     if isinstance(value, dict | list | tuple):
         return [(f"[{key!r}]", child) for key, child in (children(value) or {}).items()]
     if isinstance(value, FunctionType):

@@ -1,7 +1,9 @@
 """Where a prefetch stage computes its items: in the caller, or in a pool of workers."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import repeat
 from typing import Any, Protocol, Self
 
@@ -47,12 +49,20 @@ class Pool:
         self._hire = hire
         self._policy = policy
         self._persistent: Crew | None = None
+        self._latest: Callable[[], Scheduler | None] = lambda: None
 
     def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
         crew = self._persistent or self._hire()
         if self._policy.persistent:
             self._persistent = crew
-        return Scheduler(crew, self._policy, producer, requests)
+        scheduler = Scheduler(crew, self._policy, producer, requests)
+        self._latest = weakref.ref(scheduler)
+        return scheduler
+
+    def is_busy(self) -> bool:
+        """Whether someone still holds the latest run, and it has items left."""
+        scheduler = self._latest()
+        return scheduler is not None and scheduler.has_items_left() and self.is_reusable()
 
     def is_reusable(self) -> bool:
         return self._persistent is not None and self._persistent.is_healthy()
@@ -60,6 +70,27 @@ class Pool:
     def close(self) -> None:
         if self._persistent is not None:
             self._persistent.close()
+
+
+class Roster:
+    """The crews that are at work for one owner, so that it can stop them all."""
+
+    def __init__(self) -> None:
+        # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
+        self._crews: list[weakref.ref[Crew]] = []
+
+    def enlist(self, hire: Callable[[], Crew]) -> Crew:
+        crew = hire()
+        self._crews.append(weakref.ref(crew))
+        for gone in [reference for reference in self._crews if reference() is None]:
+            with suppress(ValueError):  # another thread got there first
+                self._crews.remove(gone)
+        return crew
+
+    def close(self) -> None:
+        for reference in list(self._crews):
+            if (crew := reference()) is not None:
+                crew.close()
 
 
 class _PulledAhead:

@@ -7,6 +7,13 @@ from typing import Any, NamedTuple, NoReturn
 from seqloader.workers import pickling
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Like `error.add_note`, but it also works on a frozen dataclass, and adds a note only once."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)
+
+
 class Verbatim(str):
     """A message for `KeyError`, which would otherwise show it quoted and on one line."""
 
@@ -60,7 +67,8 @@ class Failure(NamedTuple):
 def _set_message(error: Exception, message: str) -> None:
     arguments = error.args
     with suppress(Exception):
-        error.args = (Verbatim(message) if isinstance(error, KeyError) else message,)
+        text = Verbatim(message) if isinstance(error, KeyError) else message
+        object.__setattr__(error, "args", (text,))
         if isinstance(error, OSError) and error.strerror is not None:
             error.strerror = message
         elif isinstance(error, ImportError):
@@ -69,7 +77,7 @@ def _set_message(error: Exception, message: str) -> None:
             return
     # This class makes its own text, perhaps from its arguments.
     BaseException.args.__set__(error, arguments)  # type: ignore[attr-defined]
-    BaseException.add_note(error, message)
+    add_note(error, message)
 
 
 def _builtin_base(cls: type[Exception]) -> type[Exception]:

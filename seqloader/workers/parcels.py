@@ -36,6 +36,8 @@ def pack(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Par
             return _reduce_tensor(part, leaves)
         if type(part) in (np.ndarray, np.memmap):
             return _reduce_array(part, leaves)
+        if reducer := pickling.forking_reducer(type(part)):
+            return reducer(part)
         return reduce_other(part)
 
     pickled = pickling.dumps(value, reduce)
@@ -61,7 +63,7 @@ def unpack(parcel: Parcel, ticket: Ticket | None = None) -> Any:
         region, may_borrow = np.frombuffer(parcel.inline or b"", np.uint8), False
     else:
         may_borrow = ticket.slots.can_lend()
-        region = ticket.redeem()
+        region = ticket.redeem(sum([size for _, size, _, _ in parcel.leaves]))
     placements, structure = parcel.leaves, parcel.structure
     if structure is None:
         *placements, (offset, size, _, _) = placements
@@ -89,7 +91,10 @@ def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
 
 def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
     if isinstance(dtype, torch.dtype):
-        return view_tensor(region, offset, shape, dtype)
+        tensor = view_tensor(region, offset, shape, dtype)
+        # `share_memory_()` lets go of the region, though a `.numpy()` view still points into it.
+        vars(tensor.untyped_storage())["_lease"] = region
+        return tensor
     return view_array(region, offset, shape, dtype)
 
 
@@ -110,12 +115,16 @@ def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
         if not _is_plain_subclass(cls):
             return NotImplemented
         return _as_subclass, (tensor.as_subclass(torch.Tensor), cls, vars(tensor))
-    if not is_dense(tensor) or not tensor.numel():
+    if not is_dense(tensor):
         return NotImplemented  # torch's own pickling takes these apart
+    if not tensor.numel():
+        return _empty_tensor, (tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
     if tensor.is_contiguous() and not tensor.requires_grad:
         return pickling.reduce_aside(tensor, leaves)
     # Sending the axes from outermost to innermost keeps a layout such as channels_last.
     axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+    if 0 in tensor.stride():
+        axes.sort()
     leaf = pickling.set_aside(tensor.detach().permute(axes), leaves)
     return _restore_tensor, (leaf, np.argsort(axes).tolist(), tensor.requires_grad)
 
@@ -124,6 +133,10 @@ def _is_plain_subclass(cls: type) -> bool:
     """Whether it neither pickles its own way nor wraps other tensors, as a jagged tensor does."""
     hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
     return all(getattr(cls, name) is getattr(torch.Tensor, name) for name in hooks)
+
+
+def _empty_tensor(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
 
 
 def _restore_tensor(leaf: torch.Tensor, axes: list[int], requires_grad: bool) -> torch.Tensor:

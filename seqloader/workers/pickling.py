@@ -6,6 +6,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
@@ -34,8 +35,7 @@ def set_aside(value: Any, aside: list[Any]) -> Aside:
 
 
 def reduce_aside(value: Any, aside: list[Any]) -> tuple[Any, ...]:
-    aside.append(value)
-    return Aside, (len(aside) - 1,)
+    return set_aside(value, aside).__reduce__()
 
 
 class _Pickler(pickle.Pickler):
@@ -69,6 +69,13 @@ def loads(data: Any, aside: Sequence[Any] = ()) -> Any:
     return unpickler(data, aside).load() if aside else pickle.loads(data)
 
 
+def forking_reducer(cls: type) -> Reducer | None:
+    """What a user has registered with multiprocessing for `cls`, as torch's loader would use it."""
+    reducer: Reducer | None = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    is_stock = reducer is None or reducer.__module__.startswith(("multiprocessing.", "torch."))
+    return None if is_stock else reducer
+
+
 def is_definition(value: Any) -> bool:
     return isinstance(value, type | FunctionType)
 
@@ -96,12 +103,12 @@ def reduce_by_identity(value: Any) -> Any:
 
 
 def remember_originals(definitions: Sequence[Any]) -> dict[Any, int]:
-    """Note the definitions that a spawned worker gets copies of. It must `adopt` the result."""
+    """Note the definitions that a spawned worker gets copies of. It must learn the result."""
     _definitions.update({id(definition): definition for definition in definitions})
     return {definition: id(definition) for definition in definitions}
 
 
-def adopt(ids_in_parent: Mapping[Any, int]) -> None:
+def learn_originals(ids_in_parent: Mapping[Any, int]) -> None:
     _ids_in_parent.update(ids_in_parent)
 
 

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import shipping, signals
-from seqloader.workers.crew import Crew, Job, Whereabouts, exhausted
-from seqloader.workers.failures import Failure
+from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
+from seqloader.workers.failures import Failure, add_note
 from seqloader.workers.messages import (
     CURSOR_STRIDE,
     Assignment,
@@ -97,6 +97,7 @@ class ProcessCrew(Crew):
     def _start(self, startup: Startup, context: Any) -> None:
         forks = context.get_start_method() == "fork"
         self._reduce_key = reduce_by_identity if forks else shipping.reduce_by_value
+        # Holding `_shipped` keeps alive the classes that replies may refer to.
         shipment, inherited, self._shipped = (None, [], []) if forks else shipping.send(startup)
         _start_helper_processes(context.get_start_method())
         for number in range(self.size):
@@ -109,6 +110,7 @@ class ProcessCrew(Crew):
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
 
     def _announce(self, epoch_state: Any) -> None:
+        self._slots.warm_up()
         for worker in self._workers:
             self._send(worker, Begin(epoch_state))
 
@@ -167,7 +169,7 @@ def _open(parcel: Parcel, ticket: Ticket, number: int) -> Any:
     except StopIteration as error:
         raise RuntimeError(f"Unpickling batch {number} raised StopIteration.") from error
     except Exception as error:
-        error.add_note(f"Batch {number} left its worker, but could not be unpickled here.")
+        add_note(error, f"Batch {number} left its worker, but could not be unpickled here.")
         raise
 
 
@@ -175,7 +177,7 @@ def _create_cursors(size: int) -> Segment | None:
     with suppress(OSError):  # without them, messages name a batch's indices rather than one
         cursors = Segment.create(size * CURSOR_STRIDE)
         for worker in range(size):
-            cursor_of(cursors, worker)[0] = NO_SAMPLE
+            cursor_of(cursors, worker)[0] = STARTING
         return cursors
     return None
 

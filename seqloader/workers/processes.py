@@ -1,7 +1,9 @@
 """The parent's handle on worker processes: starting them, and stopping them promptly."""
 
+import multiprocessing.process
 import os
 import socket
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -24,12 +26,13 @@ class WorkerProcess:
         self.tickets: deque[Ticket] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # tokens of the slots that it has
         self.process: Any = None
-        connection, child_connection = socket.socketpair()
-        self.channel = Channel(connection, blocking=False)
-        child_lifeline, self._lifeline = Pipe(duplex=False)
-        self._stacks, child_stacks = Pipe(duplex=False)
-        self._child_ends: list[Any] = [child_connection, child_lifeline, child_stacks]
-        _everyones.add(self)
+        with _no_fork:
+            connection, child_connection = socket.socketpair()
+            self.channel = Channel(connection, blocking=False)
+            child_lifeline, self._lifeline = Pipe(duplex=False)
+            self._stacks, child_stacks = Pipe(duplex=False)
+            self._child_ends: list[Any] = [child_connection, child_lifeline, child_stacks]
+            _connected.add(self)
 
     def start(
         self, context: Any, number: int, total: int, startup: Startup | None, inherited: list[Any]
@@ -42,8 +45,10 @@ class WorkerProcess:
         name = signals.DeafeningName(f"seqloader-worker-{number}")
         process = context.Process(target=serve, args=(birthright,), name=name, daemon=True)
         try:
-            process.start()
+            with signals.interrupts_blocked():
+                process.start()
             self.process = process
+            signals.arm_lifeline(lifeline, process.pid)
         finally:
             while self._child_ends:
                 self._child_ends.pop().close()
@@ -52,8 +57,11 @@ class WorkerProcess:
         return self.process is not None and self.process.exitcode is None
 
     def join(self, deadline: float) -> None:
-        if self.process is not None:
-            self.process.join(max(0.0, deadline - time.monotonic()))
+        # In slices, since a child of the worker's can keep its sentinel open after it has gone.
+        while self.is_alive() and (remaining := deadline - time.monotonic()) > 0:
+            if wait([self.process.sentinel], min(remaining, 0.01)):
+                self.process.join(remaining)
+                return
 
     def knock(self) -> None:
         if self.is_alive():
@@ -69,10 +77,11 @@ class WorkerProcess:
         return self._read_stacks(0.02)
 
     def disconnect(self) -> None:
-        self.channel.close()
-        self._lifeline.close()
-        self._stacks.close()
-        _everyones.discard(self)
+        with _no_fork:
+            _connected.discard(self)
+            self.channel.close()
+            self._lifeline.close()
+            self._stacks.close()
 
     def release(self) -> None:
         """Free everything that the process had, now that it has ended."""
@@ -117,14 +126,21 @@ def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
         worker.join(deadline)
 
 
-_everyones: set[WorkerProcess] = set()
+_connected: set[WorkerProcess] = set()
+# Held while descriptors are half opened or half closed, so that no fork sees them that way.
+_no_fork = threading.RLock()
 
 
-def _disconnect_all() -> None:
+def _disown_workers() -> None:
     # A copy of the parent's end of a lifeline would keep that worker alive after the parent.
-    for worker in list(_everyones):
+    _no_fork._at_fork_reinit()  # type: ignore[attr-defined]
+    for worker in list(_connected):
         worker.disconnect()
+        # Or multiprocessing would terminate the worker when this process exits.
+        getattr(multiprocessing.process, "_children", set()).discard(worker.process)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disconnect_all)
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_disown_workers
+    )

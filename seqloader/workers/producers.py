@@ -1,8 +1,12 @@
 """What the pool needs of the stage whose items it computes."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
 
 from seqloader.batches.memory import Memory
 from seqloader.sources.take import NO_SAMPLE, Cursor
@@ -24,9 +28,6 @@ class Producer(Protocol):
     """One epoch's items. A request is a batch number, some keys, or None for "your next"."""
 
     def compute(self, request: Any, workspace: Workspace) -> Any: ...
-
-    def requests(self) -> Iterable[Any]:
-        """The requests for all the items, without advancing any sampler."""
 
     def locate(self, request: Any, position: int) -> str:
         """Which samples `compute` is at when its cursor reads `position`, for messages."""
@@ -55,5 +56,9 @@ class Startup(NamedTuple):
 
 
 def snapshot(request: Any) -> Any:
-    """A request as it is now, for a batch sampler may go on to refill the list that it yielded."""
-    return request.copy() if type(request) is list else request
+    """A request as it is now, for a batch sampler may go on to refill what it yielded."""
+    if type(request) is int:
+        return request
+    if isinstance(request, torch.Tensor):
+        return request.clone()
+    return copy.copy(request) if isinstance(request, list | np.ndarray) else request

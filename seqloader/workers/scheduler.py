@@ -1,6 +1,7 @@
 """The scheduler: it keeps a crew supplied with jobs and delivers the results."""
 
 import itertools
+import threading
 import time
 import warnings
 from collections import deque
@@ -17,7 +18,7 @@ _END = object()
 
 
 class Policy(NamedTuple):
-    jobs_per_worker: int
+    depth: int  # how many jobs are outstanding
     in_order: bool
     timeout: float  # 0 for none
     persistent: bool
@@ -42,13 +43,14 @@ class Scheduler:
         self._arrivals: deque[Job] = deque()
         self._next_in_line = self._outstanding if policy.in_order else self._arrivals
         self._warned = False
+        self._turn = threading.RLock()  # several threads may share one iterator
         # True while an exception, such as one from a signal handler, could lose a message.
         self._in_transit = False
         try:
             self._wait_until(lambda: not any(crew.unanswered))  # jobs of an abandoned epoch
             self._requests = iter(requests)
             crew.begin(producer.epoch_state())
-            for worker in list(range(crew.size)) * policy.jobs_per_worker:
+            for worker in itertools.islice(itertools.cycle(range(crew.size)), policy.depth):
                 self._submit(worker, next(self._requests, _END))
         except BaseException:
             crew.close(patience=0)
@@ -59,10 +61,11 @@ class Scheduler:
 
     def __next__(self) -> Any:
         try:
-            while self._outstanding:
-                job = self._take_answered()
-                if job.outcome is not exhausted:
-                    return job.outcome()
+            with self._turn:
+                while self._outstanding:
+                    job = self._take_answered()
+                    if job.outcome is not exhausted:
+                        return job.outcome()
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
                 self._crew.close(patience=0)
@@ -70,6 +73,9 @@ class Scheduler:
         if not self._policy.persistent:
             self._crew.close()
         raise StopIteration
+
+    def has_items_left(self) -> bool:
+        return bool(self._outstanding)
 
     def _take_answered(self) -> Job:
         if self._crew.epoch != self._epoch:

@@ -1,6 +1,8 @@
 """Seeding a worker's global random generators exactly as torch's loader does."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,3 +16,16 @@ def seed_worker(base_seed: int, worker: int) -> int:
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
     return seed
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Put the three global generators back as they were when the block began."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

@@ -18,7 +18,7 @@ from seqloader.workers import open_files, shipping, signals
 from seqloader.workers.arena import Arena
 from seqloader.workers.channel import Channel
 from seqloader.workers.culprits import name_culprit
-from seqloader.workers.failures import Failure
+from seqloader.workers.failures import Failure, add_note
 from seqloader.workers.messages import Assignment, Begin, Fatal, Reply, Welcome, cursor_of
 from seqloader.workers.parcels import Parcel, pack, unpack
 from seqloader.workers.pickling import reduce_by_identity
@@ -44,7 +44,7 @@ def serve(birthright: Birthright) -> None:
     gc.freeze()
     channel = Channel(birthright.connection, blocking=True)
     working = True
-    signals.die_with_parent(birthright.lifeline)
+    signals.watch_lifeline(birthright.lifeline)
     signals.take_over_signals(birthright.stacks, lambda: working and channel.has_hung_up())
     open_files.reopen(birthright.files)
     try:
@@ -120,6 +120,7 @@ class _Worker:
         )
         if startup.start_hook is not None:
             startup.start_hook(worker)
+        self._workspace.cursor[0] = NO_SAMPLE
         return startup
 
     def _answer(self, assignment: Assignment) -> Reply:
@@ -149,9 +150,10 @@ class _Worker:
             return pack(arena, reduce_by_identity, item)
         except Exception as error:
             culprit = name_culprit(item, "batch", partial(pack, None, reduce_by_identity))
-            error.add_note(
+            add_note(
+                error,
                 f"The batch could not be pickled to leave its worker{culprit}. It was made from "
                 f"{self._producer.locate(request, NO_SAMPLE)}. Return picklable objects, or pass "
-                'worker_method="thread".'
+                'worker_method="thread".',
             )
             return Failure.capture(error, self._where)

@@ -61,7 +61,7 @@ def receive(shipment: Shipment, inherited: list[Any]) -> Startup:
     loaded: tuple[Startup, Registrations] = unpickler.load()
     startup, registrations = loaded
     registrations.restore()
-    pickling.adopt(unpickler.load())
+    pickling.learn_originals(unpickler.load())
     return startup
 
 
@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):
             return reduce_to_file(value)
         if isinstance(value, torch.TypedStorage):
             return torch_internals.typed, (torch_internals.untyped(value), value.dtype)
-        if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu" and len(value):
+        if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
             contents = (ctypes.c_ubyte * value.nbytes()).from_address(value.data_ptr())
             return _storage_over, (pickle.PickleBuffer(contents),)
         if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
@@ -111,15 +111,19 @@ def _must_be_inherited(value: Any) -> bool:
     """Whether only multiprocessing can pass this on, and only as it starts each process."""
     if isinstance(value, torch.Tensor):
         return value.is_cuda or (is_dense(value) and value.is_shared())
+    if isinstance(value, torch.UntypedStorage):
+        return bool(value.is_shared())
     if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
         return hasattr(value, "_wrapper")  # which marks a RawValue or a RawArray
-    if isinstance(value, socket.socket):
+    if isinstance(value, socket.socket) or pickling.forking_reducer(type(value)):
         return True
     return any(str(cls.__module__).startswith("multiprocessing.") for cls in type(value).__mro__)
 
 
-def _storage_over(buffer: Any) -> torch.UntypedStorage:
-    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+def _storage_over(buffer: Any) -> torch.TypedStorage:
+    """Typed, as `torch.load` gives it, because that is what rebuilding a tensor expects."""
+    contents = torch.from_numpy(np.frombuffer(buffer, np.uint8))
+    return torch_internals.typed(contents.untyped_storage(), torch.uint8)
 
 
 def _store(pieces: list[memoryview]) -> Shipment:

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,22 +19,29 @@ def knock_signal() -> int:
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends. A process started inside it begins deaf to it."""
-    caught: list[int] = []
+    """Hold Ctrl-C back until the block ends."""
     previous = signal.getsignal(signal.SIGINT)
-    # Blocking alone would not do: another thread can take the signal and run the handler here.
-    swap = callable(previous) and threading.current_thread() is threading.main_thread()
-    if swap:
-        signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def interrupts_blocked() -> Iterator[None]:
+    """A process that is started inside this block begins deaf to Ctrl-C."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if swap:
-            signal.signal(signal.SIGINT, previous)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
 
 
 class DeafeningName(str):
@@ -66,7 +73,9 @@ def take_over_signals(stacks: Connection, is_dismissed: Callable[[], bool]) -> N
             raise SystemExit
 
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Not SIG_IGN, which the programs that a dataset runs would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.siginterrupt(signal.SIGINT, False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(knock_signal(), leave_if_dismissed)
     os.set_blocking(stacks.fileno(), False)
@@ -75,21 +84,28 @@ def take_over_signals(stacks: Connection, is_dismissed: Callable[[], bool]) -> N
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, knock_signal()})
 
 
-def die_with_parent(lifeline: Connection) -> None:
-    """Be killed when the other end of `lifeline` closes, as it does however the parent ends."""
+def arm_lifeline(lifeline: Connection, worker_id: int) -> None:
+    """Have Linux kill a worker when the other end of its `lifeline` closes, however we end.
+
+    Neither slow imports nor a read that holds the GIL can put that off. PR_SET_PDEATHSIG would
+    fire as soon as the thread that started the worker ended.
+    """
     import fcntl  # Windows has none
+
+    if hasattr(fcntl, "F_SETSIG"):
+        with suppress(ProcessLookupError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, worker_id)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def watch_lifeline(lifeline: Connection) -> None:
+    """In a worker, do the same with a thread where the kernel cannot."""
+    import fcntl
 
     def watch() -> None:
         lifeline.poll(None)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if not hasattr(fcntl, "F_SETSIG"):
+    if not hasattr(fcntl, "F_SETSIG") or lifeline.poll():
         threading.Thread(target=watch, daemon=True).start()
-        return
-    # Here the kernel does the killing, so a read that holds the GIL cannot put it off.
-    # PR_SET_PDEATHSIG would fire as soon as the thread that started us ended.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
-    if lifeline.poll():
-        watch()

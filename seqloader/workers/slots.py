@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Container
@@ -14,6 +15,11 @@ from seqloader.segments import Segment
 
 # Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
 MAX_LENT = 8
+# A slot that one outsized batch has inflated is replaced after this many ordinary ones.
+_MAX_ROOMY_USES = 8
+_SPARE_BYTES = 1 << 20
+# Only this many loaders keep their free slots, for a program may have hundreds of idle ones.
+_MAX_WARM = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +27,8 @@ class _Slot:
     holder: Callable[[], object]  # a weak reference: the slot is free once its holder is gone
     segment: Segment | None = None
     lent: bool = False
-    forked: bool = False
+    retired: bool = False  # never to be used again once it is free
+    roomy_uses: int = 0  # batches in a row that needed only a fraction of it
 
 
 class Ticket:
@@ -39,9 +46,12 @@ class Ticket:
     def replace(self, segment: Segment) -> None:
         self._slot.segment = segment
 
-    def redeem(self) -> NDArray[np.uint8]:
+    def redeem(self, used: int) -> NDArray[np.uint8]:
         """The slot's bytes, as a fresh array that keeps the slot for as long as any view of it."""
         assert self._slot.segment is not None
+        is_roomy = self._slot.segment.size > 4 * used + _SPARE_BYTES
+        self._slot.roomy_uses = self._slot.roomy_uses + 1 if is_roomy else 0
+        self._slot.retired = self._slot.roomy_uses >= _MAX_ROOMY_USES
         lease = np.frombuffer(self._slot.segment.buffer, np.uint8)
         self._slot.holder, self._slot.lent = weakref.ref(lease), True
         return lease
@@ -54,14 +64,21 @@ class Slots:
         self._slots: list[_Slot] = []
         self._lock = threading.Lock()
         self._warned = False
-        _everyones.add(self)
+        self._last_used = 0.0
+        _all_slots[id(self)] = self
+
+    def warm_up(self) -> None:
+        """Note that an epoch is starting, and free the spare slots of those longest out of use."""
+        self._last_used = time.monotonic()
+        for slots in sorted(_everyone(), key=lambda slots: slots._last_used)[:-_MAX_WARM]:
+            with slots._lock:
+                slots._slots = [slot for slot in slots._slots if slot.holder() is not None]
 
     def acquire(self, preferred: Container[bytes]) -> Ticket:
         """A free slot, if possible one with a `preferred` token, or else a new and empty one."""
         with self._lock:
             free = [slot for slot in self._slots if slot.holder() is None]
-            # A forked process may still be reading the batch that these held.
-            for slot in [slot for slot in free if slot.forked]:
+            for slot in [slot for slot in free if slot.retired]:
                 free.remove(slot)
                 self._slots.remove(slot)
             for slot in free:
@@ -98,18 +115,25 @@ class Slots:
         return [slot for slot in self._slots if slot.lent and slot.holder() is not None]
 
 
-_everyones: weakref.WeakSet[Slots] = weakref.WeakSet()
+# Unlike a WeakSet, this can be listed while another thread adds to it.
+_all_slots: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
+
+
+def _everyone() -> list[Slots]:
+    return [slots for reference in _all_slots.valuerefs() if (slots := reference()) is not None]
 
 
 def _mark_lent_slots() -> None:
-    for slots in list(_everyones):
+    for slots in _everyone():
         for slot in slots._lent():
-            slot.forked = True
+            slot.retired = True  # the child may go on reading its batch
 
 
 def _disown_slots() -> None:
-    for slots in list(_everyones):
+    for slots in _everyone():
         slots._lock = threading.Lock()
+        for slot in slots._slots:
+            slot.segment = None
         slots.clear()
 
 

@@ -5,13 +5,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from seqloader.workers.crew import Crew, Job, Whereabouts, exhausted
+from seqloader.sources.take import NO_SAMPLE
+from seqloader.workers import signals
+from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
 from seqloader.workers.failures import Failure
 from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
+from seqloader.workers.seeding import random_state_kept
+
+# How long `iter()` waits for the start hooks. After that, the timeout and the stall warning apply.
+_HOOK_SECONDS = 1.0
 
 
 class _Answer(NamedTuple):
@@ -23,17 +30,21 @@ class _Worker(threading.Thread):
     def __init__(self, number: int, startup: Startup, answers: SimpleQueue[_Answer]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
-        self.workspace = Workspace()
+        self.workspace = Workspace(cursor=[STARTING if startup.start_hook else NO_SAMPLE])
         self.dismissed = False
         self._number = number
         self._start_hook = startup.start_hook
         self._answers = answers
         self._where = f"in DataLoader worker thread {number}"
 
+    def is_starting(self) -> bool:
+        return self.workspace.cursor[0] == STARTING and self.is_alive()
+
     def run(self) -> None:
         try:
             if self._start_hook is not None:
                 self._start_hook(self._number)
+                self.workspace.cursor[0] = NO_SAMPLE
             while (message := self.inbox.get()) is not None and not self.dismissed:
                 if isinstance(message, Job):
                     self._answers.put(_Answer(self._number, self._compute(message.request)))
@@ -59,8 +70,14 @@ class ThreadCrew(Crew):
         self._answers: SimpleQueue[_Answer] = SimpleQueue()
         self._workers = [_Worker(number, startup, self._answers) for number in range(size)]
         super().__init__(size, partial(_stop_all, self._workers))
-        for worker in self._workers:
-            worker.start()
+        # A hook that seeds "its" generators would reset everyone's, to the same state each epoch.
+        with random_state_kept() if startup.start_hook else nullcontext():
+            with signals.interrupts_deferred():
+                for worker in self._workers:
+                    worker.start()
+            deadline = time.monotonic() + _HOOK_SECONDS
+            while time.monotonic() < deadline and any(w.is_starting() for w in self._workers):
+                time.sleep(0.001)
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
@@ -97,11 +114,12 @@ class ThreadCrew(Crew):
 
 def _stop_all(workers: list[_Worker], patience: float) -> None:
     """A thread cannot be killed: one that outlasts our patience ends when its batch does."""
-    for worker in workers:
-        worker.dismissed = True
-        worker.inbox.put(None)
-    deadline = time.monotonic() + patience
-    for worker in workers:
-        if worker.is_alive() and worker is not threading.current_thread():
-            worker.join(max(0.0, deadline - time.monotonic()))
-    workers.clear()
+    with signals.interrupts_deferred():
+        for worker in workers:
+            worker.dismissed = True
+            worker.inbox.put(None)
+        deadline = time.monotonic() + patience
+        while workers:
+            if workers[-1].is_alive() and workers[-1] is not threading.current_thread():
+                workers[-1].join(max(0.0, deadline - time.monotonic()))
+            workers.pop()

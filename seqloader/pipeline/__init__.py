@@ -1,0 +1,1 @@
+"""`Pipeline`, and the ways of looking at a chain of stages."""

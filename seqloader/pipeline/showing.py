@@ -1,0 +1,118 @@
+"""Drawing image samples, or the images of a batch, as a labelled grid."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.batches.containers import children
+from seqloader.pipeline.describing import is_picture
+from seqloader.stages.batches import Batches
+from seqloader.stages.tree import walk
+
+_CHANNELS = (1, 3, 4)
+_MAX_TITLE = 30
+
+
+def show(sequence: Sequence[Any], count: int) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError(
+            "show() needs matplotlib. Install it, or install seqloader with its `plot` extra."
+        ) from None
+    pictures = list(islice(_pictures(sequence), count))
+    if not pictures:
+        raise ValueError("There is nothing to show: the pipeline is empty.")
+    columns = min(len(pictures), max(4, math.ceil(math.sqrt(len(pictures)))))
+    rows = math.ceil(len(pictures) / columns)
+    figure, grid = pyplot.subplots(
+        rows, columns, figsize=(1.8 * columns, 2 * rows), squeeze=False, layout="constrained"
+    )
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for axes, (pixels, title) in zip(grid.flat, pictures, strict=False):
+        axes.imshow(pixels, cmap="gray")
+        axes.set_title(title, fontsize=9, parse_math=False)
+    if "inline" in pyplot.get_backend():
+        pyplot.show()
+        # Or Jupyter would draw it a second time, as the cell's value.
+        vars(figure)["_ipython_display_"] = lambda: None
+    elif figure.canvas.required_interactive_framework:
+        pyplot.show()
+    return figure
+
+
+def _pictures(sequence: Sequence[Any]) -> Iterator[tuple[NDArray[Any], str]]:
+    batched = any(isinstance(stage, Batches) for stage in walk(sequence))
+    for position in range(len(sequence)):
+        item = sequence[position]
+        for leaves in _samples_in(item, batched):
+            images = [leaf for leaf in leaves if _is_image(leaf)]
+            if not images:
+                raise ValueError(
+                    f"show() found no image in item {position}: it looks for a PIL image, or an "
+                    "array or tensor of shape (H, W), (C, H, W) or (H, W, C). describe() lists "
+                    "what the item holds."
+                )
+            yield _as_pixels(images[0]), _title(leaves)
+
+
+def _samples_in(item: Any, batched: bool) -> list[list[Any]]:
+    """The leaves of each sample in an item."""
+    leaves = list(_leaves(item))
+    stacks = [leaf for leaf in leaves if getattr(leaf, "ndim", 0) >= (3 if batched else 4)]
+    if stacks:
+        size = len(stacks[0])
+        columns = [leaf for leaf in leaves if np.ndim(leaf) and len(leaf) == size]
+        return [[column[row] for column in columns] for row in range(size)]
+    if batched and isinstance(item, list):  # samples that were grouped but not stacked
+        return [list(_leaves(sample)) for sample in item]
+    return [leaves]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    parts = children(value)
+    is_column = isinstance(value, Sequence) and parts and all(isinstance(p, str) for p in value)
+    if parts is None or is_column:
+        yield value
+    else:
+        for part in parts.values():
+            yield from _leaves(part)
+
+
+def _is_image(leaf: Any) -> bool:
+    if not isinstance(leaf, np.ndarray | torch.Tensor):
+        return is_picture(leaf)
+    return leaf.ndim == 2 or (
+        leaf.ndim == 3 and bool({leaf.shape[0], leaf.shape[2]} & {*_CHANNELS})
+    )
+
+
+def _as_pixels(image: Any) -> NDArray[Any]:
+    if is_picture(image):
+        return np.asarray(image.convert("RGBA"))
+    if isinstance(image, torch.Tensor):
+        image = image.detach().cpu()
+        image = image.float() if image.is_floating_point() else image
+    pixels = np.asarray(image)
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype == np.uint8:
+        return pixels
+    # Normalised images lie outside the range that matplotlib draws.
+    pixels = np.nan_to_num(pixels.astype(np.float32))
+    low, high = min(pixels.min(), 0), max(pixels.max(), 1)
+    scaled: NDArray[Any] = (pixels - low) / (high - low)
+    return scaled
+
+
+def _title(leaves: list[Any]) -> str:
+    scalars = [leaf.item() if getattr(leaf, "ndim", None) == 0 else leaf for leaf in leaves]
+    words = [f"{s:.3g}" if isinstance(s, float) else str(s) for s in scalars if np.isscalar(s)]
+    title = ", ".join(words)
+    return title if len(title) <= _MAX_TITLE else f"{title[: _MAX_TITLE - 1]}…"

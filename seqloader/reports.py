@@ -1,0 +1,71 @@
+"""Text for a person to read: a table in the terminal, and the same table as HTML in Jupyter."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any, Self
+
+Row = Sequence[str]
+
+
+class Report(str):
+    """A string that shows as itself at the REPL. Columns whose name starts with > align right."""
+
+    _table: tuple[str, Row, Sequence[Row], Sequence[str]]
+
+    def __new__(
+        cls, title: str, columns: Row, rows: Sequence[Row], remarks: Sequence[str] = ()
+    ) -> Self:
+        table = [[name.lstrip(">") for name in columns], *rows] if rows else []
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                cell.rjust(width) if name.startswith(">") else cell.ljust(width)
+                for cell, width, name in zip(row, widths, columns, strict=True)
+            )
+            for row in table
+        ]
+        text = "\n".join([title, *(f"  {line}".rstrip() for line in lines), *remarks])
+        report = super().__new__(cls, text)
+        report._table = title, columns, rows, remarks
+        return report
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self._table
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        title, columns, rows, remarks = self._table
+
+        def html_row(tag: str, row: Row) -> str:
+            cells = (
+                f'<{tag} style="text-align:{"right" if name.startswith(">") else "left"};'
+                f'white-space:pre-wrap">{escape(cell)}</{tag}>'
+                for cell, name in zip(row, columns, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        head = html_row("th", [name.lstrip(">") for name in columns])
+        body = "".join(html_row("td", row) for row in rows)
+        after = "".join(f"<p>{escape(remark)}</p>" for remark in remarks)
+        # The classes keep MathJax from typesetting whatever lies between two dollar signs.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(title)}</b></p>'
+            f"<table><thead>{head}</thead><tbody>{body}</tbody></table>{after}</div>"
+        )
+
+
+def name_of(function: Any) -> str:
+    """A short name for a callable, which never calls its `repr`."""
+    while not hasattr(function, "__name__") and hasattr(function, "func"):  # a partial
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"

@@ -1,0 +1,71 @@
+"""Checks on a stage's arguments, so that a bad one fails when the stage is built."""
+
+import linecache
+import sys
+from collections.abc import Mapping
+from numbers import Integral
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset
+
+
+def check_sequence(sequence: Any) -> None:
+    advice = "Pass a list, an array or a map-style dataset."
+    name = type(sequence).__name__
+    if isinstance(sequence, Mapping | IterableDataset) or not hasattr(sequence, "__getitem__"):
+        raise TypeError(f"A stage needs a sequence, and a {name} is not one. {advice}")
+    try:
+        len(sequence)
+    except TypeError:
+        raise TypeError(f"A stage needs a length, and this {name} has none. {advice}") from None
+
+
+def check_callable(name: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not")
+
+
+def integer(name: str, value: Any, at_least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, not {value}")
+    return int(value)
+
+
+def as_indices(key: Any, length: int) -> NDArray[np.int64]:
+    """A copy of some indices, or the places of a mask, as positions from the start."""
+    given = np.asarray(key.cpu() if isinstance(key, torch.Tensor) else key)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
+        raise TypeError(
+            "Indices must be a flat sequence of integers, or a mask. These have shape "
+            f"{given.shape} and dtype {given.dtype}."
+        )
+    if given.dtype.kind == "b":
+        if len(given) != length:
+            raise IndexError(f"a mask of {len(given)} does not fit {length} items")
+        return given.nonzero()[0]
+    for extreme in (int(given.min()), int(given.max())) if given.size else ():
+        if not -length <= extreme < length:
+            raise IndexError(f"index {extreme} is out of range for {length} items")
+    indices = given.astype(np.int64)
+    indices[indices < 0] += length
+    return indices
+
+
+def calling_line() -> str:
+    """Where the user's code is now. `inspect.stack()` would take a hundred times as long."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("seqloader."):
+        frame = frame.f_back
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, number).strip()
+    return f"{file}, line {number}" + (f": `{text}`" if text else "")
+
+
+def name_stage(label: str, made_at: str) -> str:
+    return f"the stage {label}" + (f" (made at {made_at})" if made_at else "")

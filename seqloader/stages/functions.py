@@ -1,0 +1,287 @@
+"""The public stage functions. Each checks its arguments and builds one stage."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+
+from seqloader.batches.collate import default_collate
+from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
+from seqloader.reports import name_of
+from seqloader.samplers.orders import Order
+from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.sources.recognition import unwrapped
+from seqloader.stages.arguments import (
+    as_indices,
+    calling_line,
+    check_callable,
+    check_sequence,
+    integer,
+)
+from seqloader.stages.base import Gather, Stage
+from seqloader.stages.batches import Batch
+from seqloader.stages.joining import Concat, Zip
+from seqloader.stages.mapping import Map, RandomMap, StarMap
+from seqloader.stages.prefetching import Prefetch, WorkerSettings
+from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
+
+Function = Callable[..., Any]
+
+
+def smap(function: Function, *sequences: Any) -> Stage:
+    """Call `function` on each item, or on the items of several sequences together.
+
+    >>> list(smap(max, [1, 5], [3, 4]))
+    [3, 5]
+    """
+    check_callable("function", function)
+    return Map(function, _of_one_length(sequences), f"map({name_of(function)})", calling_line())
+
+
+def starmap(function: Function, sequence: Any) -> Stage:
+    """Call `function` with each item's parts as its arguments.
+
+    >>> list(starmap(pow, [(2, 3), (3, 2)]))
+    [8, 9]
+    """
+    check_callable("function", function)
+    return StarMap(function, [_source(sequence)], f"starmap({name_of(function)})", calling_line())
+
+
+def random_map(function: Function, sequence: Any, *, seed: int = 0) -> Stage:
+    """Call `function(item, random)`, with a numpy Generator set by the seed, epoch and sample.
+
+    >>> noisy = random_map(lambda x, random: x + random.normal(), [0, 10], seed=1)
+    >>> noisy[1] == noisy[1] != 10
+    True
+    """
+    check_callable("function", function)
+    label = f"random_map({name_of(function)}, seed={seed})"
+    return RandomMap(function, _source(sequence), integer("seed", seed, 0), label, calling_line())
+
+
+def gather(sequence: Any, indexes: Any) -> Stage:
+    """The items at `indexes`: integers or a mask, as a list, an array or a tensor.
+
+    >>> list(gather("abc", [2, 0, -1])), list(gather("abc", [True, False, True]))
+    (['c', 'a', 'c'], ['a', 'c'])
+    """
+    source = _source(sequence)
+    return Gather(source, as_indices(indexes, len(source)))
+
+
+def szip(*sequences: Any) -> Stage:
+    """Tuples of the items of sequences of one length.
+
+    >>> list(szip("ab", [1, 2]))
+    [('a', 1), ('b', 2)]
+    """
+    return Zip(_of_one_length(sequences))
+
+
+def concat(*sequences: Any) -> Stage:
+    """The sequences end to end.
+
+    >>> list(concat("ab", [1]))
+    ['a', 'b', 1]
+    """
+    return Concat([_source(sequence) for sequence in sequences])
+
+
+def shuffle(sequence: Any, *, seed: int = 0) -> Stage:
+    """The items in an order that depends only on the seed and the epoch.
+
+    >>> sorted(shuffle("abc", seed=1))
+    ['a', 'b', 'c']
+    """
+    return Shuffle(_source(sequence), integer("seed", seed, 0))
+
+
+def shard(sequence: Any, num_shards: int, index: int) -> Stage:
+    """Every `num_shards`-th item, from `index`. Shards differ in length by at most one.
+
+    >>> list(shard("abcde", 2, 1))
+    ['b', 'd']
+    """
+    source = _source(sequence)
+    if integer("index", index, 0) >= integer("num_shards", num_shards, 1):
+        raise ValueError(f"index must be less than num_shards={num_shards}, not {index}")
+    positions = range(index, len(source), num_shards)
+    return Gather(source, positions, f"shard({num_shards}, {index})", distinct=True)
+
+
+def split(sequence: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Stage]:
+    """Disjoint random parts, by fractions or by counts, which keep their items in every epoch.
+
+    >>> [len(part) for part in split(range(10), [0.8, 0.2])]
+    [8, 2]
+    """
+    source = _source(sequence)
+    counts = _counts(sizes, len(source))
+    check_selectable(source, "split")
+    order = Order(
+        functools.partial(permutation, len(source), Purpose.SPLIT, integer("seed", seed, 0))
+    )
+    parts: list[Stage] = []
+    for number, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
+        positions = Order(functools.partial(order.block, start, stop))
+        parts.append(Selection(source, positions, stop - start, f"split(seed={seed})[{number}]"))
+    return parts
+
+
+def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Stage:
+    """The items that pass. It reads every item now, once, to build its index.
+
+    >>> list(sfilter(str.isupper, "aBcD", progress=False))
+    ['B', 'D']
+    """
+    from tqdm import tqdm  # only this stage needs it
+
+    check_callable("predicate", predicate)
+    source, label = _source(sequence), f"filter({name_of(predicate)})"
+    check_selectable(source, "filter")
+    verdicts = Map(lambda item: bool(predicate(item)), [source], label, calling_line())
+    with tqdm(verdicts, label, disable=not progress) as counted:
+        positions = np.flatnonzero(list(counted))
+    return Selection(source, Order.of(positions), len(positions), label)
+
+
+def mix(
+    sequences: Iterable[Any], weights: Iterable[float], *, seed: int = 0, length: int | None = None
+) -> Stage:
+    """A shuffled blend in which each source's share of the items follows its weight.
+
+    A source is repeated or thinned as need be, afresh in each epoch. `length` is by default that
+    of all the sources together.
+
+    >>> sorted(mix(["a", "bbb"], [3, 1]))
+    ['a', 'a', 'a', 'b']
+    """
+    sources, shares = concat(*sequences), _amounts("weights", weights)
+    assert isinstance(sources, Concat)
+    if len(shares) != len(sources.sources) or not any(shares):
+        raise ValueError(
+            f"mix needs one weight for each of its {len(sources.sources)} sequences, and not all "
+            f"of them zero. It got {shares}."
+        )
+    for number, (source, share) in enumerate(zip(sources.sources, shares, strict=True)):
+        if share and not len(source):
+            raise ValueError(f"Sequence {number} is empty. Leave it out, or give it weight 0.")
+    total = len(sources) if length is None else integer("length", length, 0)
+    return Mix(sources, _apportion(shares, total), integer("seed", seed, 0))
+
+
+def batch(
+    sequence: Any, size: int, *, drop_last: bool = False, collate_fn: Function | None = None
+) -> Stage:
+    """Groups of `size` items, stacked by `default_collate` unless you give a `collate_fn`.
+
+    >>> list(batch(range(5), 2, collate_fn=list))
+    [[0, 1], [2, 3], [4]]
+    """
+    collate = default_collate if collate_fn is None else collate_fn
+    check_callable("collate_fn", collate)
+    if not isinstance(drop_last, bool):
+        raise TypeError(f"drop_last must be True or False, not {drop_last!r}")
+    return Batch(_source(sequence), integer("size", size, 1), drop_last, collate, calling_line())
+
+
+def prefetch(
+    sequence: Any,
+    nworkers: int,
+    method: Literal["sharedmem", "thread"] = "sharedmem",
+    *,
+    max_buffered: int | None = None,
+    start_hook: Callable[[], object] | None = None,
+) -> Prefetch:
+    """The same items, computed ahead by workers when iterated. `close()` stops the workers.
+
+    >>> list(prefetch(smap(abs, [-1, -2]), 2))
+    [1, 2]
+
+    Args:
+        nworkers: how many processes or threads. With 0, items are computed in the caller.
+        max_buffered: how many items may be ready or under way, by default two for each worker.
+        start_hook: called with no arguments in each worker as it starts.
+    """
+    nworkers = integer("nworkers", nworkers, 0)
+    if method not in ("sharedmem", "thread"):
+        raise ValueError(f'method must be "sharedmem" or "thread", not {method!r}')
+    if start_hook is not None:
+        check_callable("start_hook", start_hook)
+    depth = integer(
+        "max_buffered", 2 * nworkers if max_buffered is None else max_buffered, nworkers
+    )
+    return Prefetch(_source(sequence), WorkerSettings(nworkers, method, depth, start_hook))
+
+
+def tensors(sequence: Any) -> Stage:
+    """Each item with its numpy leaves as tensors.
+
+    >>> tensors([{"x": np.arange(2)}])[0]
+    {'x': tensor([0, 1])}
+    """
+    return Map(into_tensors, [_source(sequence)], "tensors", calling_line())
+
+
+def pin(sequence: Any) -> Stage:
+    """Each item with its tensors pinned. Without an accelerator it warns and changes nothing."""
+    return Map(_pin_if_possible, [_source(sequence)], "pin", calling_line())
+
+
+def _pin_if_possible(item: Any) -> Any:
+    return pin_memory(item) if _can_pin() else item
+
+
+@functools.cache
+def _can_pin() -> bool:
+    if obstacle := why_not_pin():
+        warnings.warn(f"The pin stage does nothing here: {obstacle}.", stacklevel=1)
+    return obstacle is None
+
+
+def _source(sequence: Any) -> Any:
+    check_sequence(sequence)
+    return unwrapped(sequence)
+
+
+def _of_one_length(sequences: Sequence[Any]) -> list[Any]:
+    sources = [_source(sequence) for sequence in sequences]
+    lengths = [len(source) for source in sources]
+    if len(set(lengths)) != 1:
+        raise ValueError(
+            f"This stage needs sequences of one length, but their lengths are {lengths}"
+        )
+    return sources
+
+
+def _amounts(name: str, given: Any) -> list[Any]:
+    amounts = list(given) if isinstance(given, Iterable) else [None]
+    if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in amounts):
+        raise ValueError(f"{name} must be a list of numbers, none of them negative, not {given!r}")
+    return amounts
+
+
+def _counts(sizes: Iterable[float], total: int) -> list[int]:
+    amounts = _amounts("sizes", sizes)
+    if all(isinstance(each, Integral) for each in amounts) and sum(amounts) == total:
+        return [int(each) for each in amounts]
+    if math.isclose(sum(amounts), 1, rel_tol=1e-6):
+        return _apportion(amounts, total)
+    raise ValueError(
+        f"sizes must be fractions that add up to 1, or counts that add up to {total}. "
+        f"{amounts} add up to {sum(amounts):g}."
+    )
+
+
+def _apportion(weights: Sequence[float], total: int) -> list[int]:
+    """Whole shares that add up to `total`, with the largest remainders rounded up."""
+    exact = np.asarray(weights, float) / math.fsum(weights) * total
+    counts = np.floor(exact).astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return [int(count) for count in counts]

@@ -1,0 +1,45 @@
+"""Iterators that, unlike generators, go on with the next item after an error."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+
+class Applying:
+    """Like `map`, but a StopIteration from the function does not pass for the end."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Iterator[Any]) -> None:
+        self._function = function
+        self._items = items
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        item = next(self._items)
+        try:
+            return self._function(item)
+        except StopIteration as error:
+            raise stray_stop("Computing an item") from error
+
+
+def pull_each(iterators: Iterable[Iterator[Any]]) -> list[Any]:
+    """The next item of each. All advance even if one raises, so that they stay in step."""
+    items, remaining = [], iter(iterators)
+    try:
+        for iterator in remaining:
+            items.append(next(iterator))
+    except Exception:
+        for iterator in remaining:
+            try:  # noqa: SIM105  # the first error is the one to report
+                next(iterator)
+            except Exception:
+                pass
+        raise
+    return items
+
+
+def stray_stop(source: str) -> RuntimeError:
+    return RuntimeError(
+        f"{source} raised StopIteration, which would have ended the epoch early without a word. "
+        "Look for a next() on an iterator that has run out."
+    )

@@ -1,0 +1,173 @@
+"""The stages that read ahead: the loader's, and the one that works on any sequence."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from seqloader.samplers.orders import Indices
+from seqloader.samplers.stock import draw_seed
+from seqloader.stages.base import Stage, each, iterate, origin
+from seqloader.stages.batches import Batch
+from seqloader.stages.iterators import stray_stop
+from seqloader.stages.tree import at_epoch
+from seqloader.workers.crew import Crew
+from seqloader.workers.executors import Executor, Pool, Roster
+from seqloader.workers.failures import add_note
+from seqloader.workers.process_crew import ProcessCrew
+from seqloader.workers.producers import Startup, Workspace
+from seqloader.workers.scheduler import Policy
+from seqloader.workers.slots import Slots
+from seqloader.workers.thread_crew import ThreadCrew
+
+
+class Passing(Stage):
+    """A stage with the very items of its one source."""
+
+    passes_through = True
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def item(self, position: int) -> Any:
+        return self.sequence[position]
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        return iterate(self.sequence, positions)
+
+    def origin(self, position: int) -> int:
+        return origin(self.sequence, position)
+
+
+class LoaderPrefetch(Passing):
+    """Iterating computes a batch stage's items on the executor, as `requests` ask for them."""
+
+    label = "prefetch"
+    reads_ahead = True
+
+    def __init__(self, sequence: Any, executor: Executor, requests: Iterable[Any] | None) -> None:
+        self.sequence = sequence
+        self._executor = executor
+        self._requests = requests
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        requests: Iterable[Any]
+        if positions is not None:
+            requests = map(self.sequence.request_for, each(positions, self))
+        else:
+            requests = self.sequence.requests() if self._requests is None else self._requests
+        return self._executor.run(self.sequence, requests)
+
+
+class WorkerSettings(NamedTuple):
+    nworkers: int
+    method: str
+    max_buffered: int
+    start_hook: Callable[[], object] | None
+
+
+class Prefetch(Passing):
+    """Iterating computes the items on workers, which serve all its epochs. Indexing does not."""
+
+    reads_ahead = True
+
+    def __init__(self, sequence: Any, settings: WorkerSettings) -> None:
+        self.sequence = sequence
+        self.settings = settings
+        self.label = f"prefetch({settings.nworkers}, {settings.method})"
+        self._workers = _Workers(sequence, settings)
+        self._epoch: int | None = None
+
+    def for_epoch(self, epoch: int) -> Self:
+        clone = copy.copy(self)
+        clone._epoch = epoch
+        return clone
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        if not self.needs_workers():
+            return super().iterate(positions)
+        return self._workers.run(_Items(self.sequence, self._epoch), each(positions, self))
+
+    def needs_workers(self) -> bool:
+        if self.settings.start_hook is None and isinstance(self.sequence, Batch):
+            return self.settings.nworkers > 0 and not self.sequence.fetcher.is_trivial()
+        return self.settings.nworkers > 0
+
+    def close(self) -> None:
+        """Stop the workers and free their memory. Iterating again starts new ones."""
+        self._workers.close()
+
+
+class _Workers:
+    def __init__(self, sequence: Any, settings: WorkerSettings) -> None:
+        self._arguments = sequence, settings
+        self._roster, self._slots = Roster(), Slots()
+        self._hire = partial(self._roster.enlist, partial(_hire, sequence, settings, self._slots))
+        self._policy = Policy(settings.max_buffered, in_order=True, timeout=0, persistent=True)
+        self._pool = Pool(self._hire, self._policy)
+
+    def run(self, items: "_Items", positions: Iterator[int]) -> Iterator[Any]:
+        if self._pool.is_busy():
+            # Two iterators over a list are independent, so the second gets workers of its own.
+            return Pool(self._hire, self._policy._replace(persistent=False)).run(items, positions)
+        if not self._pool.is_reusable():
+            self._pool.close()
+            self._pool = Pool(self._hire, self._policy)
+        return self._pool.run(items, positions)
+
+    def close(self) -> None:
+        self._roster.close()
+        self._slots.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Workers, self._arguments
+
+
+def _hire(sequence: Any, settings: WorkerSettings, slots: Slots) -> Crew:
+    hook = settings.start_hook and partial(_without_worker_id, settings.start_hook)
+    if settings.method == "thread":
+        return ThreadCrew(settings.nworkers, Startup(_Recipe(sequence), hook, 0))
+    startup = Startup(_Recipe(sequence), hook, draw_seed(None))
+    return ProcessCrew(settings.nworkers, startup, None, slots)
+
+
+def _without_worker_id(hook: Callable[[], object], _: int) -> None:
+    hook()
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    dataset: Any
+
+    def __call__(self, epoch: int | None) -> "_Items":
+        return _Items(self.dataset if epoch is None else at_epoch(self.dataset, epoch), epoch)
+
+
+class _Items(NamedTuple):
+    """A `Producer` of any sequence's items."""
+
+    sequence: Any
+    epoch: int | None
+
+    def compute(self, request: int, workspace: Workspace) -> Any:
+        if isinstance(self.sequence, Batch):
+            return self.sequence.compute(request, workspace)  # which stacks into the slot
+        try:
+            return self.sequence[request]
+        except StopIteration as error:
+            raise stray_stop(f"Computing item {request}") from error
+        except Exception as error:
+            add_note(error, f"Raised while prefetching item {request}.")
+            raise
+
+    def locate(self, request: int, position: int) -> str:
+        if isinstance(self.sequence, Batch):
+            return self.sequence.locate(request, position)
+        return f"item {request}"
+
+    def begin(self) -> None:
+        pass
+
+    def epoch_state(self) -> int | None:
+        return self.epoch

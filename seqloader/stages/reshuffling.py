@@ -1,0 +1,121 @@
+"""The stages whose order can change with the epoch."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.samplers.orders import Order
+from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.stages.base import Reordering
+from seqloader.stages.joining import Concat
+from seqloader.stages.mapping import Map
+from seqloader.stages.tree import label_of, walk
+
+
+class _PerEpoch(Reordering):
+    """Its indexes are worked out at the first read, so building it or showing it costs nothing."""
+
+    def __init__(self, sequence: Any, length: int, label: str) -> None:
+        self.sequence = sequence
+        self.label = label
+        self._length = length
+        self.indexes = self._order(0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def for_epoch(self, epoch: int) -> Self:
+        clone = copy.copy(self)
+        clone.indexes = self._order(epoch)
+        return clone
+
+    @abstractmethod
+    def _order(self, epoch: int) -> Order: ...
+
+
+class Shuffle(_PerEpoch):
+    def __init__(self, sequence: Any, seed: int) -> None:
+        self._seed = seed
+        super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
+
+    def _order(self, epoch: int) -> Order:
+        return Order(partial(permutation, len(self), Purpose.SHUFFLE, self._seed, epoch))
+
+
+class Mix(_PerEpoch):
+    """`counts[n]` items of source n, all in a random order."""
+
+    distinct = False
+
+    def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
+        self._draw = partial(_blend, sources.starts, counts, seed)
+        label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
+        super().__init__(sources, sum(counts), label)
+
+    def _order(self, epoch: int) -> Order:
+        return Order(partial(self._draw, epoch))
+
+
+class Selection(_PerEpoch):
+    """The items at `positions` now. It keeps those very items when their order changes."""
+
+    def __init__(self, sequence: Any, positions: Order, count: int, label: str) -> None:
+        self._kept = Order(partial(_identities_at, positions, sequence))
+        super().__init__(sequence, count, label)
+
+    def _order(self, epoch: int) -> Order:
+        return Order(partial(_places_of, self._kept, self.sequence))
+
+
+def check_selectable(sequence: Any, verb: str) -> None:
+    """A selection can follow its items only through stages that have the same ones every epoch."""
+    while _is_reshuffled(sequence):
+        if not _keeps_its_items(sequence):
+            raise ValueError(
+                f"Cannot {verb} the stage {label_of(sequence)}: it follows a shuffle or a mix, so "
+                f"it holds other items in each epoch. Do that before the shuffle or the mix."
+            )
+        [sequence] = sequence.sources
+
+
+def _is_reshuffled(sequence: Any) -> bool:
+    return any(isinstance(part, Shuffle | Mix) for part in walk(sequence))
+
+
+def _keeps_its_items(stage: Any) -> bool:
+    if isinstance(stage, Shuffle | Selection):
+        return True
+    is_one_to_one = isinstance(stage, Map) or getattr(stage, "passes_through", False)
+    return is_one_to_one and len(stage.sources) == 1
+
+
+def _identities(sequence: Any) -> NDArray[np.int64]:
+    """For each item, its position before any shuffle."""
+    if not _is_reshuffled(sequence):
+        return np.arange(len(sequence))
+    inner = _identities(sequence.sources[0])
+    return inner[sequence.indexes.select(None)] if isinstance(sequence, Reordering) else inner
+
+
+def _identities_at(positions: Order, sequence: Any) -> NDArray[np.int64]:
+    return _identities(sequence)[np.asarray(positions)]
+
+
+def _places_of(kept: Order, sequence: Any) -> NDArray[np.int64]:
+    return np.isin(_identities(sequence), kept, kind="table").nonzero()[0]
+
+
+def _blend(starts: list[int], counts: Sequence[int], seed: int, epoch: int) -> NDArray[np.int64]:
+    # Cycling through a permutation repeats no item of a source before all the others have come.
+    shares = [
+        start + np.resize(permutation(stop - start, Purpose.MIX, seed, epoch, number + 1), count)
+        for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True))
+    ]
+    blend: NDArray[np.int64] = np.concatenate(shares)
+    return blend[permutation(len(blend), Purpose.MIX, seed, epoch, 0)]
