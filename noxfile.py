@@ -69,6 +69,12 @@ def bench_workers(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_pipelines(session: nox.Session) -> None:
+    """Race pipelines against hand-written loops, and time the building of stages."""
+    python(session, "-m", "benchmarks.pipelines")
+
+
+@nox.session
 def bench_faults(session: nox.Session) -> None:
     """Time how soon faults are reported and workers stop."""
     python(session, "-m", "benchmarks.faults")

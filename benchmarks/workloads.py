@@ -11,6 +11,10 @@ from torch.utils.data import Dataset, TensorDataset
 from torchvision import transforms
 
 
+def normalise(pixels):
+    return (pixels.astype(np.float32) / 255 - 0.1307) / 0.3081
+
+
 class Digits(Dataset):
     def __init__(self, count):
         self.pixels = np.random.default_rng(0).integers(0, 256, (count, 28, 28), np.uint8)
@@ -19,7 +23,7 @@ class Digits(Dataset):
         return len(self.pixels)
 
     def __getitem__(self, index):
-        return (self.pixels[index].astype(np.float32) / 255 - 0.1307) / 0.3081, index
+        return normalise(self.pixels[index]), index
 
 
 class Records(Dataset):

@@ -52,5 +52,5 @@ def test_seqtools_views_come_apart():
 
 def test_our_views_have_every_attribute_of_seqtools_own():
     assert vars(GatherView([1], [0])).keys() >= vars(seqtools.gather([1], [0])).keys()
-    assert vars(MapView(abs, [1])).keys() >= vars(seqtools.smap(abs, [1])).keys()
+    assert vars(MapView(abs, [[1]])).keys() >= vars(seqtools.smap(abs, [1])).keys()
     assert vars(BatchesView([1], 2, False, sum)) == vars(seqtools.batch([1], 2, collate_fn=sum))

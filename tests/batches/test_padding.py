@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from seqloader import PadCollate
+from seqloader import PadCollate, default_collate
 from tests.support import TorchLoader, assert_same
 
 
@@ -56,3 +56,14 @@ def test_a_pad_value_that_the_dtype_would_distort(value, dtype):
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         PadCollate(**options)
+
+
+def test_it_can_be_registered_for_one_type():
+    class Tokens(list):
+        pass
+
+    default_collate.register(Tokens, PadCollate())
+    assert default_collate([{"ids": Tokens([1])}, {"ids": Tokens([])}])["ids"].tolist() == [
+        [1],
+        [0],
+    ]

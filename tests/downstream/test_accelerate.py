@@ -22,7 +22,8 @@ def test_an_adopted_accelerator_prepares_ours(loader_class, dataset):
     accelerator = adopt(Accelerator(cpu=True))
     loader = loader_class(dataset, 3, num_workers=2)
     _, prepared = accelerator.prepare(torch.nn.Linear(2, 1), loader)
-    assert accelerator.prepare(prepared) is prepared
+    inner = prepared.base_dataloader
+    assert accelerator.prepare(prepared).base_dataloader is inner
     batches, ends = zip(*((batch, prepared.end_of_dataloader) for batch in prepared), strict=True)
     assert sorted(indices_from_our_workers(batches)) == list(range(12))
     assert ends == (False, False, False, True)

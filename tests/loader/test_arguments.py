@@ -1,5 +1,6 @@
 import copy
 import inspect
+import multiprocessing
 import pickle
 import warnings
 
@@ -164,3 +165,31 @@ def test_the_profiler_sees_each_batch():
     with torch.autograd.profiler.profile() as profile:
         list(seqloader.DataLoader(range(3)))
     assert sum("enumerate(DataLoader)" in event.name for event in profile.function_events) >= 3
+
+
+def test_a_subclass_may_use_our_attribute_names_for_its_own():
+    class Theirs(seqloader.DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.pipeline, self.errors = "steps", 0
+
+    loader = Theirs(range(2))
+    assert (loader.pipeline, loader.errors, flatten(loader)) == ("steps", 0, [0, 1])
+
+
+def test_torchs_private_way_to_stop_workers():
+    loader = seqloader.DataLoader(numbers(4), num_workers=1, persistent_workers=True)
+    iter(loader)._shutdown_workers()
+    assert not multiprocessing.active_children()
+    assert flatten(loader) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dataset", [np.ones((4, 2)), [(np.ones(2), 1, 0.5)] * 4])
+def test_the_default_device_is_honoured(dataset):
+    def devices(loader_class):
+        iterator = iter(loader_class(dataset, 2))
+        with torch.device("meta"):
+            batch = next(iterator)
+        return [leaf.device for leaf in batch]
+
+    assert devices(seqloader.DataLoader) == devices(TorchLoader)

@@ -58,3 +58,14 @@ def test_other_things_are_refused():
         DataLoader.from_torch([1])
     with pytest.raises(TypeError, match="from_torch"):
         seqloader.adopt(TorchLoader(range(3)))
+
+
+def test_options_reach_what_depends_on_them():
+    original = TorchLoader(range(20), 2, shuffle=True)
+    seeded = [DataLoader.from_torch(original, generator=torch.Generator()) for _ in range(2)]
+    assert flatten(seeded[0]) == flatten(seeded[1])
+    assert sorted(DataLoader.from_torch(original, batch_size=None)) == list(range(20))
+    original.batch_sampler.batch_size = 5
+    assert len(DataLoader.from_torch(original)) == 4
+    with pytest.raises(TypeError, match="keeps the dataset"):
+        DataLoader.from_torch(original, dataset=range(3))

@@ -116,3 +116,31 @@ def test_a_forked_copy_of_a_loader_leaves_the_original_alone():
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     assert flatten(batch[:, 0, 0] for batch in [first, *iterator]) == ALL[:20]
+
+
+def test_a_fork_is_safe_while_another_thread_is_drawing_an_order():
+    drawing, release = threading.Event(), threading.Event()
+
+    class SlowToMeasure(Computed):
+        def __len__(self):
+            if threading.current_thread() is thread:
+                drawing.set()
+                release.wait(30)
+            return 3
+
+    thread = threading.Thread(target=next, args=[iter(seqloader.DataLoader(SlowToMeasure(int, 3)))])
+    thread.start()
+    drawing.wait(30)
+    try:
+        loader = seqloader.DataLoader(numbers(200), 7, True, num_workers=1, timeout=10)
+        assert sorted(flatten(loader)) == ALL
+    finally:
+        release.set()
+        thread.join()
+
+
+def test_several_threads_share_one_iterator():
+    iterator = iter(seqloader.DataLoader(numbers(200), num_workers=2))
+    with ThreadPoolExecutor(3) as threads:
+        shares = threads.map(flatten, [iterator] * 3)
+    assert sorted(itertools.chain(*shares)) == ALL

@@ -128,9 +128,15 @@ class Detailed(Exception):
     code: int = 5
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
 @pytest.mark.parametrize(
     ("error", "kept"),
     [
+        (Frozen(3), {"code": 3}),
         (TwoArguments("file", 3), {"line": 3}),
         (OwnText(3), {"args": (3,)}),
         (HoldsALock(), {"owner": "me"}),

@@ -327,11 +327,12 @@ def test_a_batch_sampler_as_the_sampler_reads_whole_batches(workers):
 
 
 @pytest.mark.parametrize("dataset", [numbers(9), torch.arange(9)], ids=["computed", "array"])
-def test_a_batch_sampler_may_refill_the_list_that_it_yielded(dataset, make_loader):
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_a_batch_sampler_may_refill_what_it_yielded(dataset, container, make_loader):
     def refilling():
-        keys = []
+        keys = container([0, 0, 0])
         for start in range(0, 9, 3):
-            keys[:] = range(start, start + 3)
+            keys[:] = container(range(start, start + 3))
             yield keys
 
     assert flatten(make_loader(dataset, batch_sampler=refilling())) == list(range(9))

@@ -63,9 +63,9 @@ def test_stand_ins_stay_within_the_samplers_split(make_loader, batch_size):
     assert set(torch.hstack([torch.as_tensor(batch) for batch in loader]).tolist()) == {0, 6}
 
 
-def test_a_batch_with_no_good_sample_under_any_sampler(make_loader):
-    loader = make_loader(with_bad(10, 11), batch_sampler=[[3], [10, 11]], max_errors=2)
-    assert as_lists(loader) == [[3], [0, 1]]
+def test_a_wholly_bad_first_batch_of_an_unknown_sampler(make_loader):
+    loader = make_loader(with_bad(10, 11), batch_sampler=iter([[10, 11], [3]]), max_errors=2)
+    assert as_lists(loader) == [[0, 1], [3]]
 
 
 def test_a_bulk_reader_is_asked_again_with_the_stand_ins(make_loader):
@@ -91,3 +91,37 @@ def test_a_dataset_with_nothing_good_raises(make_loader):
 def test_an_error_in_collating_is_not_a_bad_sample(make_loader):
     with pytest.raises(RuntimeError, match="Cannot collate"):
         list(make_loader([torch.ones(1), torch.ones(2)], 2, max_errors=5))
+
+
+@pytest.mark.parametrize("as_sampler", [list, iter])
+def test_stand_ins_are_keys_that_any_sampler_gave(make_loader, as_sampler, caplog):
+    dataset = Computed({"a": 0, "c": 2}.__getitem__, 0)
+    loader = make_loader(dataset, sampler=as_sampler("acb"), max_errors=1)
+    assert flatten(loader) == [0, 2, 2]
+    assert "Sample c stands in" in caplog.text
+
+
+def test_the_first_batch_of_a_list_sampler_borrows_from_its_end(make_loader):
+    loader = make_loader(with_bad(4), sampler=[4, 0, 2], max_errors=1)
+    assert flatten(loader) == [2, 0, 2]
+    assert [loader.pipeline[0].item() for _ in range(3)] == [2] * 3
+
+
+def test_the_limit_is_reached_in_order_when_neighbours_are_bad(make_loader):
+    loader = make_loader(with_bad(0, 1), max_errors=1)
+    iterator = iter(loader)
+    assert next(iterator).item() == 2
+    with pytest.raises(OSError, match="corrupt file 1"):
+        next(iterator)
+
+
+def test_a_bulk_read_that_fails_only_once_is_tried_again():
+    faults = [OSError()]
+
+    class Flaky(Computed):
+        def __getitems__(self, indices):
+            if faults:
+                raise faults.pop()
+            return indices
+
+    assert flatten(seqloader.DataLoader(Flaky(int, 2), 2, max_errors=1)) == [0, 1]

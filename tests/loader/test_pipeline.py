@@ -48,7 +48,7 @@ def test_it_is_a_chain_of_seqtools_views():
     loader = seqloader.DataLoader(dataset, 4, shuffle=True, num_workers=1)
     epoch = flatten(loader)
     assert isinstance(loader.pipeline, seqtools.mapping.Mapping)
-    batches = loader.pipeline.sequence.sequence
+    batches = loader.pipeline.sequences[0].sequence
     assert isinstance(batches, seqtools.shape.BatchView)
     assert isinstance(batches.sequence, seqtools.indexing.Gathering)
     assert batches.sequence.sequence is dataset

@@ -191,3 +191,31 @@ def test_a_reader_that_loses_samples_inside_a_view_is_an_error():
 
 def test_no_indices():
     assert take(np.arange(3), []) == take(seqtools.smap(abs, [1]), []) == []
+
+
+@pytest.mark.parametrize("keys", [torch.arange(4), np.arange(4)])
+def test_torchs_composites_pass_keys_on_as_they_are(keys):
+    dataset = data.ConcatDataset([Computed(repr, 2), Computed(repr, 2)])
+    assert_epochs_match_torch(dataset, batch_size=2, sampler=keys)
+
+
+def test_subset_indices_that_are_not_looked_up_by_position():
+    class ByLabel:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, label):
+            return label
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([2, 1, 0])
+
+    assert flatten(seqloader.DataLoader(data.Subset(torch.arange(3), ByLabel()), 2)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("part", [data.TensorDataset(torch.arange(2)), data.Subset([5, 6], [1, 0])])
+def test_datasets_added_together_hundreds_of_times(part):
+    dataset = part
+    for _ in range(400):
+        dataset += part
+    assert_epochs_match_torch(dataset, 1, batch_size=100, shuffle=True)

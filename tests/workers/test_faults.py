@@ -301,3 +301,37 @@ def test_a_file_opened_for_writing_keeps_its_shared_offset(tmp_path):
     with open(tmp_path / "log", "w+b", 0) as log:
         list(seqloader.DataLoader(Computed(lambda i: log.write(bytes([i])), 9), num_workers=3))
     assert sorted((tmp_path / "log").read_bytes()) == list(range(9))
+
+
+def test_a_death_in_worker_init_fn_blames_no_sample():
+    loader = seqloader.DataLoader(numbers(4), num_workers=1, worker_init_fn=os._exit)
+    with pytest.raises(RuntimeError, match="was starting up, or in worker_init_fn"):
+        list(loader)
+
+
+def test_a_death_while_bad_samples_are_being_replaced_names_the_right_one():
+    dataset = Computed(lambda index: os._exit(1) if index == 2 else 1 / (index - 1), 4)
+    with pytest.raises(RuntimeError, match="reading dataset index 2 "):
+        list(seqloader.DataLoader(dataset, 4, num_workers=1, max_errors=1))
+
+
+def test_close_from_a_signal_handler():
+    loader = seqloader.DataLoader(Computed(lambda _: time.sleep(600), 2), num_workers=1)
+    iterator = iter(loader)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: loader.close())
+    sender = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    sender.start()
+    try:
+        with pytest.raises(RuntimeError, match="stopped"):
+            next(iterator)
+    finally:
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_program_that_a_dataset_runs_can_be_interrupted():
+    def run_a_program(_):
+        return subprocess.run(["sh", "-c", "kill -INT $$; sleep 5"]).returncode
+
+    loader = seqloader.DataLoader(Computed(run_a_program, 1), num_workers=1)
+    assert flatten(loader) == [-signal.SIGINT]

@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ BIG = torch.arange(60_000.0).reshape(2, 3, 100, 100)
         (BIG * 1j).conj(),
         (BIG * 1j).conj().imag,
         torch.empty(0, 3, dtype=torch.int8),
+        torch.empty(0, dtype=torch.uint16),
         torch.tensor(True),
         torch.ones(3, requires_grad=True) * 2,
         torch.nn.Parameter(torch.ones(3)),
@@ -122,3 +124,12 @@ def test_an_instance_of_a_class_that_has_since_been_redefined(monkeypatch):
 
 def test_a_view_of_a_huge_tensor_costs_only_its_own_bytes():
     assert cross(lambda: BIG[0, 0, 0].as_subclass(Tagged)).untyped_storage().nbytes() == 400
+
+
+def test_a_reducer_registered_with_multiprocessing(monkeypatch):
+    class Handle:
+        def __reduce__(self):
+            raise TypeError("only multiprocessing can send this")
+
+    monkeypatch.setitem(ForkingPickler._extra_reducers, Handle, lambda _: (str, ("reduced",)))
+    assert cross(Handle) == "reduced"

@@ -1,6 +1,7 @@
 import multiprocessing
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -82,3 +83,12 @@ def test_threads_run_the_init_fn_and_leave_the_process_as_it_was():
     assert sorted(started) == [0, 1, 2]
     assert (torch.initial_seed(), torch.get_num_threads()) == (0, threads)
     assert data.get_worker_info() is None
+
+
+def test_an_init_fn_that_seeds_does_not_make_threads_repeat_each_epoch():
+    def seed_worker(_):
+        np.random.seed(torch.initial_seed() % 2**32)
+
+    options = {"num_workers": 1, "worker_method": "thread", "worker_init_fn": seed_worker}
+    loader = seqloader.DataLoader(Computed(lambda _: np.random.rand(), 2), **options)
+    assert flatten(loader) != flatten(loader)

@@ -156,3 +156,30 @@ def test_a_program_that_ends_with_busy_workers_exits_quietly(tmp_path):
         print([next(iterator).item() for iterator in iterators])
     """
     assert finish(start_script(tmp_path, script)) == "[0, 0]\n"
+
+
+def test_a_worker_that_is_still_importing_dies_with_the_trainer(tmp_path):
+    script = """
+        import multiprocessing, time, seqloader
+        if __name__ == "__main__":
+            loader = seqloader.DataLoader([0], num_workers=1, multiprocessing_context="spawn")
+            iterator = iter(loader)
+            print(multiprocessing.active_children()[0].pid, flush=True)
+        time.sleep(60)
+    """
+    with start_script(tmp_path, script) as trainer:
+        worker = int(trainer.stdout.readline())
+        trainer.kill()
+        wait_until(lambda: not is_running(worker), 10)
+
+
+def test_a_forked_child_that_exits_normally_spares_the_workers(tmp_path):
+    script = """
+        import os, sys, seqloader
+        iterator = iter(seqloader.DataLoader(range(20), num_workers=2))
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        print(len(list(iterator)))
+    """
+    assert finish(start_script(tmp_path, script)) == "20\n"

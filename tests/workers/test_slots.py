@@ -118,3 +118,39 @@ def test_shared_memory_without_memfd(monkeypatch):
         assert "/dev/shm/psm_" in maps.read()
     assert set(os.listdir("/dev/shm")) <= names
     assert_intact(kept)
+
+
+def test_a_numpy_view_survives_its_tensor_moving_to_shared_memory():
+    iterator = iter(images(30))
+    batch = next(iterator)
+    view = batch.numpy()
+    batch.share_memory_()
+    assert sum(1 for _ in iterator) == 29
+    assert not view.any()
+
+
+def test_a_containers_own_strided_view_of_a_stacked_leaf():
+    class Shifting(dict):
+        def update(self, fields):
+            super().update(fields, targets=fields["ids"][:, 1:])
+
+    dataset = [Shifting(ids=torch.arange(3) + 10 * n) for n in range(2)]
+    [batch] = seqloader.DataLoader(dataset, 2, num_workers=1)
+    assert batch["targets"].tolist() == [[1, 2], [11, 12]]
+
+
+def test_one_outsized_batch_does_not_inflate_the_slots_for_good():
+    before = mapped_segment_bytes()
+    dataset = Computed(lambda i: np.zeros(5_000_000) if i == 3 else image(i), 200)
+    loader = seqloader.DataLoader(dataset, num_workers=2, persistent_workers=True)
+    assert sum(1 for _ in loader) == 200
+    assert mapped_segment_bytes() - before < 20 * IMAGE_BYTES
+
+
+def test_many_idle_loaders_hold_few_descriptors():
+    loaders = [images(8, shuffle=True) for _ in range(12)]
+    descriptors = []
+    for loader in loaders:
+        assert sum(1 for _ in loader) == 8
+        descriptors.append(len(os.listdir("/proc/self/fd")))
+    assert descriptors[-1] <= descriptors[4] + 4

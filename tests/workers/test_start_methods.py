@@ -238,3 +238,17 @@ def test_what_will_not_pickle_is_named():
         expect("dataset.function -> text is a TextIOWrapper", Computed(lambda _: text.read(), 2))
     expect("collate_fn -> lock is a lock", numbers(2), collate_fn=lambda _: lock)
     expect("worker_init_fn.args[0] is a lock", numbers(2), worker_init_fn=partial(print, lock))
+
+
+def test_every_kind_of_tensor_reaches_a_spawned_worker():
+    whole = torch.arange(6)
+    tensors = [
+        torch.empty(0),
+        whole.to(torch.uint16),
+        whole.to(torch.float8_e5m2),
+        whole,
+        whole[2:],
+    ]
+    tensors += [torch.nn.Parameter(torch.ones(2)), torch.empty(0, dtype=torch.uint32)]
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    assert_same(list(seqloader.DataLoader(tensors, None, **options)), tensors)

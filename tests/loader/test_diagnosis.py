@@ -1,0 +1,146 @@
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import seqloader
+from seqloader import diagnose
+from seqloader.loader import diagnosis
+from tests.support import (
+    Computed,
+    TorchLoader,
+    assert_same,
+    numbers,
+    random_states,
+)
+
+
+@pytest.fixture(autouse=True)
+def brief_trials(monkeypatch):
+    monkeypatch.setattr(diagnosis, "_TRIAL_SECONDS", 0.1)
+
+
+def test_a_dataset_that_waits_is_given_threads():
+    report = diagnose(TorchLoader(Computed(lambda _: time.sleep(0.05) or 0, 1000)))
+    assert (report.worker_method, report.traps) == ("thread", [])
+    assert report.num_workers >= 8
+    assert f'Use num_workers={report.num_workers}, worker_method="thread"' in report
+
+
+def test_a_dataset_that_only_works_in_workers():
+    report = diagnose(TorchLoader(Computed(lambda _: data.get_worker_info().id, 50)))
+    assert (report.num_workers > 0, report.worker_method) == (True, "multiprocessing")
+    assert "AttributeError" in report
+
+
+def test_a_dataset_that_never_works_raises_its_error():
+    with pytest.raises(ZeroDivisionError):
+        diagnose(TorchLoader(Computed(lambda _: 1 / 0, 5)))
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        return iter(self.make(*((info.id, info.num_workers) if info else (0, 1))))
+
+
+@pytest.mark.parametrize(
+    ("make", "trapped"),
+    [
+        (lambda worker, count: torch.arange(200), True),
+        (lambda worker, count: random.sample(range(200), 200), True),
+        (lambda worker, count: range(10**12), True),
+        (lambda worker, count: range(worker, 200, count), False),
+        (lambda worker, count: iter(random.random, None), False),
+    ],
+    ids=["whole", "whole but shuffled", "endless", "sharded", "endless and random"],
+)
+def test_a_stream_that_every_worker_repeats(make, trapped):
+    traps = diagnose(seqloader.DataLoader(Stream(make), 4, num_workers=2)).traps
+    assert ["get_worker_info()" in trap for trap in traps] == [True] * trapped
+
+
+class Noisy(Computed):
+    def __init__(self, generator, draw):
+        super().__init__(None, 20)
+        self.transforms = [{"random": generator}]
+        self.draw = draw
+
+    def __getitem__(self, index):
+        return self.draw(self.transforms[0]["random"])
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Noisy(np.random.default_rng(), np.random.Generator.random),
+        Noisy(np.random.RandomState(), np.random.RandomState.rand),
+        Noisy(random.Random(), random.Random.random),
+        Noisy(torch.Generator(), lambda generator: torch.rand(1, generator=generator)),
+    ],
+)
+def test_a_generator_that_workers_duplicate(dataset):
+    [trap] = diagnose(seqloader.DataLoader(dataset, num_workers=2)).traps
+    assert trap.startswith("dataset.transforms[0]['random'] is a random generator")
+    assert "worker_init_fn" in trap
+
+
+def test_generators_that_are_reseeded_or_unused_are_no_trap():
+    def reseed(_):
+        info = data.get_worker_info()
+        info.dataset.transforms[0]["random"] = np.random.default_rng(info.seed)
+
+    cured = Noisy(np.random.default_rng(), np.random.Generator.random)
+    assert not diagnose(seqloader.DataLoader(cured, num_workers=2, worker_init_fn=reseed)).traps
+    assert not diagnose(seqloader.DataLoader(Noisy(random.Random(), lambda _: 0))).traps
+    assert not diagnose(seqloader.DataLoader(Noisy(random.random, lambda draw: draw()))).traps
+
+
+@pytest.mark.parametrize(("container", "trapped"), [(list, True), (np.array, False)])
+def test_a_large_list_that_each_worker_copies(container, trapped):
+    dataset = numbers(9)
+    dataset.paths = container([f"images/{n:020}.jpg" for n in range(200_000)])
+    dataset.arrays = [np.zeros(1_000_000)] * 20
+    traps = diagnose(seqloader.DataLoader(dataset)).traps
+    assert [t.startswith("dataset.paths is a Python list of 200,000") for t in traps] == [
+        True
+    ] * trapped
+
+
+def test_it_leaves_the_loader_and_the_random_state_as_they_were():
+    def epochs(look):
+        torch.manual_seed(0)
+        own = np.random.default_rng(0)
+        dataset = Computed(lambda index: (torch.rand(()), own.random(), index), 9)
+        options = {"num_workers": 1, "persistent_workers": True, "generator": torch.Generator()}
+        loader = seqloader.DataLoader(dataset, 2, True, **options)
+        iterator = iter(loader)
+        before = random_states(loader.generator)
+        look(loader)
+        assert_same(random_states(loader.generator), before)
+        return list(iterator), list(loader), own.random()
+
+    assert_same(epochs(diagnose), epochs(id))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 4}, {"batch_sampler": [[0], [1, 2, 3], [4, 5, 6, 7, 8, 9]], "num_workers": 1}],
+)
+def test_stats_count_samples_and_waiting(options):
+    loader = seqloader.DataLoader(Computed(lambda n: time.sleep(0.02) or n, 10), **options)
+    assert loader.stats().samples == 0
+    list(loader)
+    starved = loader.stats()
+    assert (starved.batches, starved.samples) == (3, 10)
+    assert starved.samples_per_second == 10 / starved.seconds <= 50
+    for _ in loader:
+        time.sleep(0.3)
+    assert 0 < loader.stats().waiting_share < starved.waiting_share <= 1
+    assert "10 samples in" in str(loader.stats())

@@ -1,0 +1,116 @@
+"""A pipeline's order and randomness depend on its seeds and its epoch, and on nothing else."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import seqtools
+from torch.utils import data
+
+import seqloader
+from seqloader import Pipeline, mix, stages
+from tests.support import assert_same, flatten, random_states
+
+ALL = list(range(60))
+
+
+def noise(item, random):
+    return item, random.random()
+
+
+def test_seeded_orders_do_not_change_between_releases():
+    shuffled = Pipeline(range(8)).shuffle(seed=0)
+    assert [list(shuffled), list(shuffled.epoch(1))] == [
+        [7, 0, 1, 6, 5, 2, 3, 4],
+        [3, 2, 1, 0, 6, 4, 7, 5],
+    ]
+    assert list(stages.split(range(8), [3, 5], seed=0)[0]) == [3, 4, 6]
+    assert "".join(mix(["abc", "XY"], [1, 1], seed=0)) == "YbacX"
+
+
+def test_a_pipeline_is_pure():
+    before = random_states()
+    pipeline = Pipeline(ALL).shuffle(seed=1).random_map(noise, seed=2)
+    first, second = (list(epoch) for epoch in pipeline.epochs(2))
+    assert list(pipeline) == list(pipeline.epoch(1).epoch(0)) == first
+    assert list(pipeline.epoch(1)) == second
+    assert [item for item, _ in first] != [item for item, _ in second]
+    assert len({draw for _, draw in first + second}) == 120
+    assert_same(random_states(), before)
+
+
+def test_neighbouring_seeds_and_epochs_are_unrelated():
+    orders = {tuple(Pipeline(ALL).shuffle(seed=s).epoch(e)) for s in range(3) for e in range(3)}
+    assert len(orders) == 9
+
+
+def test_a_samples_randomness_follows_it_through_shuffles_and_shards():
+    expected = list(Pipeline(ALL).random_map(noise).epoch(2))
+    shards = [Pipeline(ALL).shuffle().shard(2, n).random_map(noise).epoch(2) for n in (0, 1)]
+    assert sorted([*shards[0], *shards[1]]) == expected
+    assert len(set(Pipeline(ALL).gather([0, 0, 0]).random_map(noise))) == 3
+
+
+@pytest.mark.parametrize("source", [Pipeline(ALL), Pipeline(ALL).shuffle().map(int)])
+def test_splits_and_filters_keep_their_items_in_every_epoch(source):
+    parts = [*source.split([0.5, 0.3, 0.2], seed=1), source.filter(lambda n: n % 4 == 0)]
+    contents = [sorted(part) for part in parts]
+    assert [len(part) for part in parts] == [30, 18, 12, 15]
+    assert sorted(contents[0] + contents[1] + contents[2]) == ALL
+    assert (contents[0] != ALL[:30], contents[3]) == (True, ALL[::4])
+    for part, items in zip(parts, contents, strict=True):
+        assert list(part.epoch(3)) == [n for n in source.epoch(3) if n in items]
+    assert sorted(source.split([0.5, 0.3, 0.2], seed=2)[0]) != contents[0]
+
+
+def test_filter_reads_once_and_shows_its_progress(capsys):
+    reads = []
+    kept = Pipeline(ALL).filter(lambda n: reads.append(n) or n < 5)
+    assert [list(epoch) for epoch in kept.epochs(2)] == [ALL[:5]] * 2
+    assert reads == ALL
+    assert "60/60" in capsys.readouterr().err
+
+
+def test_mix_follows_its_weights_and_repeats_evenly():
+    blend = Pipeline(mix(["abc", range(100), []], [1, 3, 0], seed=4, length=40))
+    first, second = (Counter(epoch) for epoch in blend.epochs(2))
+    assert sorted(first[letter] for letter in "abc") == [3, 3, 4]
+    assert [count for item, count in first.items() if isinstance(item, int)] == [1] * 30
+    assert first.keys() != second.keys()
+    assert {type(item) for item in blend[:20]} == {type(item) for item in blend[20:]} == {int, str}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda s: seqtools.smap(int, s),
+        lambda s: seqtools.gather(s, ALL),
+        lambda s: seqtools.add_cache(s, 99),
+        lambda s: seqtools.unbatch(seqtools.batch(s, 6), 6),
+        lambda s: seqtools.concatenate([s[:9], s[9:]]),
+        lambda s: data.Subset(s, ALL),
+    ],
+)
+def test_the_epoch_reaches_through_other_libraries_views(wrap):
+    shuffled = stages.shuffle(ALL)
+    pipeline = Pipeline(wrap(shuffled))
+    assert list(pipeline) == list(shuffled)
+    assert list(pipeline.epoch(1)) == list(Pipeline(shuffled).epoch(1)) != list(shuffled)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True, "sampler": ALL},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+    ],
+)
+def test_a_loader_tells_its_pipeline_each_epoch(options):
+    pipeline = Pipeline(np.arange(60)).shuffle().random_map(lambda n, random: n + random.random())
+    loader = seqloader.DataLoader(pipeline, 7, **options)
+    for epoch in pipeline.epochs(3):
+        assert flatten(loader) == list(epoch)
+        assert loader.pipeline[0].tolist() == list(epoch[:7])
+    assert loader.dataset is pipeline
