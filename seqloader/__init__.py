@@ -10,9 +10,8 @@ from seqloader.batches.padding import PadCollate
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.diagnosis import diagnose
 from seqloader.loader.frameworks import adopt
-from seqloader.pipeline.pipeline import Pipeline
+from seqloader.pipeline.pipeline import Pipeline, mix, prefetch
 from seqloader.sources.take import take
-from seqloader.stages import mix, prefetch
 
 __all__ = [
     "DataLoader",

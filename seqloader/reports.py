@@ -1,4 +1,4 @@
-"""Text for a person to read: a table in the terminal, and the same table as HTML in Jupyter."""
+"""Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
 from collections.abc import Sequence
 from html import escape
@@ -61,6 +61,17 @@ def name_of(function: Any) -> str:
     while not hasattr(function, "__name__") and hasattr(function, "func"):  # a partial
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def name_stage(label: str, made_at: str) -> str:
+    return f"the stage {label}" + (f" (made at {made_at})" if made_at else "")
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like `error.add_note`, but it also works on a frozen dataclass, and adds a note only once."""
+    notes = vars(error).setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)
 
 
 def format_bytes(size: float) -> str:

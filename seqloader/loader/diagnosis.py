@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
+from seqloader.loader.chain import skips_workers
 from seqloader.loader.dataloader import DataLoader
+from seqloader.loader.recipes import recipe_for
 from seqloader.loader.traps import find_traps
 from seqloader.loader.trials import in_a_fork
 from seqloader.reports import Report
@@ -64,6 +66,8 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
 def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
     alone = _try(loader, 0, _PROCESSES)
     yield alone
+    if skips_workers(loader, recipe_for(loader, 0)):
+        return  # none would start
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -97,6 +101,7 @@ def _measure(loader: DataLoader[Any], count: int, method: str) -> tuple[float, f
     warnings.simplefilter("ignore")
     context = "fork" if count and method == _PROCESSES else None
     options = {"worker_method": method, "multiprocessing_context": context, "pin_memory": False}
+    before_workers = time.perf_counter()
     iterator = iter(DataLoader.from_torch(loader, num_workers=count, **options))
     start, start_cpu, done, now = time.perf_counter(), time.process_time(), 0, 0.0
     for done, _ in enumerate(iterator, 1):
@@ -104,6 +109,8 @@ def _measure(loader: DataLoader[Any], count: int, method: str) -> tuple[float, f
         # Workers deliver in bursts, so only whole rounds give a true rate.
         if now - start > _TRIAL_SECONDS and done % max(1, count) == 0:
             break
+    else:
+        start = start if loader.persistent_workers else before_workers  # it shows in a short epoch
     if not done:
         raise ValueError("There is nothing to diagnose: the loader has no batch at all.")
     return done / (now - start), (time.process_time() - start_cpu) / (now - start)

@@ -15,7 +15,9 @@ from seqloader.pipeline.profiling import Clock, Profile, instrument, measure
 from seqloader.reports import Report, name_of
 from seqloader.samplers.stock import next_plan, unshuffled_plan
 from seqloader.stages.arguments import integer
-from seqloader.stages.tree import label_of
+from seqloader.stages.base import reads_ahead
+from seqloader.stages.batches import Batch
+from seqloader.stages.tree import label_of, walk
 from seqloader.workers.producers import Workspace
 
 if TYPE_CHECKING:
@@ -29,7 +31,11 @@ def explain_loader(loader: "DataLoader[Any]") -> Report:
 def _findings(loader: "DataLoader[Any]", recipe: MapRecipe | StreamRecipe) -> Iterator[Finding]:
     if isinstance(recipe, MapRecipe):
         yield _order(loader, recipe)
-        yield explaining.by_column(recipe.fetcher(0))
+        inner = [part for part in walk(recipe.dataset) if isinstance(part, Batch)]
+        for fetcher in [batch.fetcher for batch in inner] or [recipe.fetcher(0)]:
+            yield explaining.by_column(fetcher)
+        if reads_ahead(recipe.dataset):
+            yield "the dataset's prefetch", False, "a loader indexes its dataset; use num_workers"
     else:
         yield "read by column", False, "the dataset is iterable"
     if not loader.num_workers:

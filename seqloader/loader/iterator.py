@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 
 from seqloader import torch_internals
+from seqloader.batches.collate import is_default_collate
 from seqloader.loader.bad_samples import Ledger
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.datapipes import PipeSeeder
@@ -35,6 +36,8 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._sampler = torch_internals.index_sampler(loader)
         self._recipe = recipe_for(loader, loader.max_errors)
         self._max_errors = loader.max_errors
+        is_stacked = loader.batch_size is not None and is_default_collate(loader.collate_fn)
+        self._stacks_a_stream = is_stacked and not isinstance(self._recipe, MapRecipe)
         self._seeder = PipeSeeder(loader.dataset)
         pipe_seed = self._seeder.reseed(loader.generator)
         self._pin = should_pin(loader, warn=True)
@@ -71,6 +74,8 @@ class LoaderIterator(torch_internals.BaseIterator):
             meter.latest = perf_counter()
             meter.waiting += meter.latest - start
         meter.batches += 1
+        if self._stacks_a_stream:
+            meter.count_stacked(batch)
         if self._reported_length is not None and meter.batches > self._reported_length:
             warnings.warn(
                 f"Length of IterableDataset {self._recipe.dataset} was reported to be "

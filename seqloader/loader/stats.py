@@ -1,8 +1,11 @@
 """How fast an epoch is going, and whether the training loop is waiting for it."""
 
 from dataclasses import dataclass
+from operator import length_hint
 from time import perf_counter
+from typing import Any
 
+from seqloader.batches.containers import children
 from seqloader.samplers.orders import Plan
 
 
@@ -39,6 +42,14 @@ class Meter:
     def count_request(self, size: int) -> None:
         self._requests += 1
         self._requested_samples += size
+
+    def count_stacked(self, batch: Any) -> None:
+        """Count a batch that the default collate made of a stream, whose size nobody foresaw."""
+        while parts := children(batch):
+            if isinstance(first := next(iter(parts.values())), str | bytes):
+                break  # a column of strings
+            batch = first
+        self.count_request(length_hint(batch, self._nominal_size))
 
     def stats(self) -> Stats:
         seconds, samples = self.latest - self._start, self._samples()

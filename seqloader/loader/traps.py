@@ -7,74 +7,101 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from seqloader import torch_internals
+from seqloader.batches.containers import children
 from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
 from seqloader.reports import format_bytes
+from seqloader.sources.composites import Wrapper
+from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.workers.culprits import steps_into
 from seqloader.workers.parcels import pack
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.producers import Workspace
 from seqloader.workers.seeding import seed_worker
 
-_SAMPLES_COMPARED = 32
+_MIN_SAMPLES = 8
+_GLIMPSE_SECONDS = 0.5
+_BATCHES_READ = 4
 _LARGE_BYTES = 10_000_000
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def find_traps(loader: DataLoader[Any]) -> list[str]:
     """Each trap with its cure."""
+    if getattr(loader, "worker_method", None) == "thread":
+        return []  # threads copy nothing
     return [*_repeated_stream(loader), *_duplicated_generators(loader), *_large_lists(loader)]
 
 
+class _Glimpse(NamedTuple):
+    digests: list[bytes]  # of a stream's first samples
+    ended: bool
+
+
 def _repeated_stream(loader: DataLoader[Any]) -> Iterator[str]:
-    if not isinstance(loader.dataset, IterableDataset):
-        return
-
-    def both(same_seed: bool) -> list[tuple[bytes, bool]]:
-        return [in_a_fork(partial(_sample_stream, loader, w, same_seed)) for w in (0, 1)]
-
-    # Workers that each shuffle the whole dataset their own way agree only when seeded alike. So do
-    # those that make endless random data, which is no mistake.
-    (first, is_finite), (second, _) = both(same_seed=True)
-    if first and first == second and (is_finite or len(set(both(same_seed=False))) == 1):
+    if isinstance(loader.dataset, IterableDataset) and _workers_overlap(loader):
         yield (
             "Every worker yields the whole iterable dataset, so each sample comes once per worker. "
             "In __iter__, use torch.utils.data.get_worker_info() to give each worker its own part."
         )
 
 
-def _sample_stream(loader: DataLoader[Any], worker: int, same_seed: bool) -> tuple[bytes, bool]:
-    """A digest of one worker's first samples, and whether its stream is seen to end."""
+def _workers_overlap(loader: DataLoader[Any]) -> bool:
+    first, second = (in_a_fork(partial(_glimpse, loader, worker, False)) for worker in (0, 1))
+    distinct = set(first.digests)
+    if len(distinct) < 2:
+        return False
+    if first.ended and second.ended and sorted(first.digests) == sorted(second.digests):
+        return True
+    # Workers that each shuffle or augment the whole dataset agree when they are seeded alike. So
+    # do those that make endless random data, which is no mistake.
+    shared = len(distinct & set(second.digests)) / len(distinct)
+    if not (first.ended or isinstance(loader.dataset, Sized) or shared > 0.1):
+        return False
+    alike = [in_a_fork(partial(_glimpse, loader, worker, True)).digests for worker in (0, 1)]
+    return all(one == other for one, other in zip(*alike, strict=False)) and all(alike)
+
+
+def _glimpse(loader: DataLoader[Any], worker: int, same_seed: bool) -> _Glimpse:
     become_worker(loader, worker, 2, base_seed=0)
     if same_seed:
         torch_internals.set_worker_info(worker, 2, seed_worker(0, 0), loader.dataset)
-    samples = iter(loader.dataset)
-    first = [
-        pickle.dumps(pack(None, reduce_by_identity, s)) for s in islice(samples, _SAMPLES_COMPARED)
-    ]
-    digest = hashlib.sha256(b"".join(first)).digest() if first else b""
-    if isinstance(loader.dataset, Sized) or not same_seed:
-        return digest, True
-    deadline = time.monotonic() + 0.5
-    return digest, all(time.monotonic() < deadline for _ in samples)
+    digests, deadline = [], time.monotonic() + _GLIMPSE_SECONDS
+    for sample in loader.dataset:  # type: ignore[attr-defined]
+        digests.append(_digest(sample))
+        if len(digests) >= _MIN_SAMPLES and time.monotonic() > deadline:
+            return _Glimpse(digests, ended=False)
+    return _Glimpse(digests, ended=True)
+
+
+def _digest(sample: Any) -> bytes:
+    try:
+        data = pickle.dumps(pack(None, reduce_by_identity, sample))
+    except Exception:  # only batches have to pickle, so a sample may not
+        parts = children(sample)
+        data = b"" if parts is None else b"".join(map(_digest, parts.values()))
+    return hashlib.sha256(data).digest()
 
 
 def _duplicated_generators(loader: DataLoader[Any]) -> Iterator[str]:
     if not any(isinstance(value, _GENERATORS) for _, value in _reachable(loader)):
         return
     first, second = (in_a_fork(partial(_generators_used, loader, worker)) for worker in (0, 1))
-    for path in first:
-        if first[path] == second.get(path):
+    for path in first.keys() & second.keys():
+        (start, end), (other_start, other_end) = first[path], second[path]
+        # One that ends in the same state although it was nudged is reseeded as it is used.
+        if start == other_start and end != other_end:
             yield (
                 f"{path} is a random generator that each worker gets a copy of, so they all draw "
                 "the same numbers. In worker_init_fn, seed it from get_worker_info().seed, or draw "
@@ -82,23 +109,33 @@ def _duplicated_generators(loader: DataLoader[Any]) -> Iterator[str]:
             )
 
 
-def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, bytes]:
-    """The starting state of each generator that this worker draws from for its first batch."""
+def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[bytes, bytes]]:
+    """The first and last state of each generator that a few batches draw from.
+
+    In worker 1, each is nudged on by one draw before the reading.
+    """
+    requests = list(islice(torch_internals.index_sampler(loader), _BATCHES_READ))
     become_worker(loader, worker, 2, base_seed=0)
-    owned = {path: value for path, value in _reachable(loader) if isinstance(value, _GENERATORS)}
-    before = {path: _state(generator) for path, generator in owned.items()}
     recipe = recipe_for(loader, 0)
-    is_map = isinstance(recipe, MapRecipe)
     batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(None)
     batches.begin()
-    for request in islice(torch_internals.index_sampler(loader), 1):
-        before_reading = {path: _state(generator) for path, generator in owned.items()}
-        try:
-            batches.compute(request if is_map else None, Workspace())
-        except StopIteration:
-            break
-        return {p: before[p] for p in owned if _state(owned[p]) != before_reading[p]}
-    return {}
+    owned = {path: value for path, value in _reachable(loader) if isinstance(value, _GENERATORS)}
+    starts = {path: _state(generator) for path, generator in owned.items()}
+    for generator in owned.values() if worker else ():
+        _nudge(generator)
+    nudged = {path: _state(generator) for path, generator in owned.items()}
+    with suppress(StopIteration):
+        for request in requests:
+            batches.compute(request, Workspace())
+    ends = {path: _state(generator) for path, generator in owned.items()}
+    return {path: (starts[path], ends[path]) for path in owned if ends[path] != nudged[path]}
+
+
+def _nudge(generator: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        torch.rand(1, generator=generator)
+    else:
+        generator.random()
 
 
 def _state(generator: Any) -> bytes:
@@ -137,6 +174,10 @@ def _reachable(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen[id(value)] = value
         yield path, value
+        if isinstance(value, Node | Wrapper):  # its attributes are ours, and would mean nothing
+            queue += [(label_of(source), source) for source in sources_of(value)]
+            queue += [(label_of(value), part) for part in vars(value).values() if callable(part)]
+            continue
         if not (isinstance(value, list | tuple | dict) and len(value) > 100):
             queue += [(path + step, child) for step, child in steps_into(value)]
         for name in ("__getitem__", "__iter__", "__call__"):  # for the globals that they use

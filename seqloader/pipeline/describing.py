@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from seqloader.batches.containers import children, path_step
-from seqloader.batches.memory import is_dense
 from seqloader.reports import Report, format_bytes
 
 _MAX_CHILDREN = 20
@@ -58,7 +57,7 @@ def _fields(value: Any, path: str) -> Iterator[_Field]:
 def _measure(leaf: Any) -> tuple[str, str, int]:
     if isinstance(leaf, torch.Tensor):
         shape = "nested" if leaf.is_nested else str(tuple(leaf.shape))
-        count = leaf.numel() if is_dense(leaf) or not leaf.is_sparse else leaf._nnz()
+        count = leaf._nnz() if "sparse" in str(leaf.layout) else leaf.numel()
         return shape, str(leaf.dtype).removeprefix("torch."), count * leaf.element_size()
     if isinstance(leaf, np.ndarray | np.generic):
         return str(leaf.shape), str(leaf.dtype), leaf.nbytes

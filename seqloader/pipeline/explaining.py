@@ -10,9 +10,11 @@ from seqloader.batches.collate import follows_stock_rules, is_default_collate
 from seqloader.batches.convert import why_not_pin
 from seqloader.batches.padding import PadCollate
 from seqloader.reports import Report, name_of
-from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped
-from seqloader.sources.recognition import dissect, unwrapped
+from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, unwrapped
+from seqloader.sources.recognition import dissect
+from seqloader.sources.seqtools_views import iterates_its_sources
 from seqloader.sources.take import as_table, reads_in_bulk
+from seqloader.stages.base import Reordering, Stage
 from seqloader.stages.batches import Batch
 from seqloader.stages.fetching import Fetcher
 from seqloader.stages.prefetching import Prefetch
@@ -72,11 +74,11 @@ def pinning() -> Finding:
 
 def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
     nworkers, method = stage.settings[:2]
-    outer = next((each for each in walk(chain) if _indexes_into(each, stage)), None)
+    outer = _indexer_of(stage, chain, whole=True)
     if not stage.needs_workers():
         yield "workers", False, NO_WORKERS_NEEDED if nworkers else "nworkers is 0"
     elif outer is not None:
-        yield "workers", False, f"the later {outer.label} indexes {stage.label} item by item"
+        yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
     else:
         yield "workers", True, f"{nworkers} {'threads' if method == 'thread' else 'processes'}"
         if method == "sharedmem" and isinstance(stage.sequence, Batch):
@@ -86,9 +88,17 @@ def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
             yield "stack into shared memory", False, why
 
 
-def _indexes_into(outer: Any, stage: Prefetch) -> bool:
-    is_later = outer is not stage and any(each is stage for each in walk(outer))
-    return is_later and isinstance(outer, Prefetch) and outer.needs_workers()
+def _indexer_of(stage: Prefetch, outer: Any, whole: bool) -> Any:
+    """The later stage, if any, that keeps `stage` from reading ahead when `outer` is iterated."""
+    outer = unwrapped(outer)
+    if outer is stage:
+        return None
+    if isinstance(outer, Prefetch) and outer.needs_workers():
+        return outer
+    if not isinstance(outer, Stage) and not (whole and iterates_its_sources(outer)):
+        return outer
+    inner = next(each for each in sources_of(outer) if any(part is stage for part in walk(each)))
+    return _indexer_of(stage, inner, whole and not isinstance(outer, Reordering))
 
 
 def _obstacle(source: Any) -> str:

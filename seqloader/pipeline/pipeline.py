@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, Self
-
-import seqtools
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, ParamSpec, Self
 
 from seqloader import stages
 from seqloader.pipeline.describing import describe
 from seqloader.pipeline.explaining import explain
+from seqloader.pipeline.piping import call_with
 from seqloader.pipeline.profiling import Profile, profile
 from seqloader.pipeline.showing import show
-from seqloader.sources.recognition import unwrapped
+from seqloader.sources.composites import Wrapper, unwrapped
 from seqloader.stages.arguments import check_callable, check_sequence, integer
-from seqloader.stages.base import Stage
-from seqloader.stages.prefetching import Passing, Prefetch
-from seqloader.stages.tree import at_epoch, walk
+from seqloader.stages.base import Gather, Passing, Stage, iterate
+from seqloader.stages.prefetching import Prefetch
+from seqloader.stages.tree import at_epoch, outline, walk
 
 Function = Callable[..., Any]
 
-_FUNCTION_FIRST = (seqtools.smap, seqtools.starmap, stages.smap, stages.starmap)
-_TAKE_A_LIST = (seqtools.collate, seqtools.concatenate)
+Arguments = ParamSpec("Arguments")
 
 
-class Pipeline(Passing):
+class Pipeline(Wrapper, Sequence[Any]):
     """An immutable, lazy sequence. Each method calls its namesake in `seqloader.stages`.
 
     >>> p = Pipeline(range(10)).map(lambda n: n * n).batch(4)
@@ -32,65 +31,77 @@ class Pipeline(Passing):
     (3, tensor([64, 81]))
     """
 
-    label = ""
-
     def __init__(self, sequence: Any) -> None:
         check_sequence(sequence)
-        self.sequence = unwrapped(sequence)
+        self._wrapped = unwrapped(sequence)
+        self._epoch: int | None = sequence._epoch if isinstance(sequence, Pipeline) else None
 
-    def unwrapped(self) -> Any:
-        return self.sequence
+    def __len__(self) -> int:
+        return len(self._wrapped)
 
     def __getitem__(self, key: Any) -> Any:
-        found = super().__getitem__(key)
-        is_selection = isinstance(found, Stage) and any(source is self for source in found.sources)
-        return Pipeline(found) if is_selection else found
+        view = Passing(self._wrapped)
+        found = view[key]
+        return self._then(found) if isinstance(found, Gather) and found.sequence is view else found
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(self._wrapped, None)
+
+    def __repr__(self) -> str:
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        return outline(self)._repr_html_()
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """The position of the first item that equals `value`."""
+        return Passing(self._wrapped).index(value, start, stop)
 
     def map(self, function: Function) -> Pipeline:
         """Call `function` on each item."""
-        return Pipeline(stages.smap(function, self))
+        return self._then(stages.smap(function, self))
 
     def starmap(self, function: Function) -> Pipeline:
         """Call `function` with each item's parts as its arguments."""
-        return Pipeline(stages.starmap(function, self))
+        return self._then(stages.starmap(function, self))
 
     def random_map(self, function: Function, *, seed: int = 0) -> Pipeline:
         """Call `function(item, random)`, with a numpy Generator set by seed, epoch and sample."""
-        return Pipeline(stages.random_map(function, self, seed=seed))
+        return self._then(stages.random_map(function, self, seed=seed))
 
     def gather(self, indexes: Any) -> Pipeline:
         """The items at these indices, or under this mask."""
-        return Pipeline(stages.gather(self, indexes))
+        return self._then(stages.gather(self, indexes))
 
     def zip(self, *others: Any) -> Pipeline:
         """Tuples of each item with its counterparts in other sequences."""
-        return Pipeline(stages.szip(self, *others))
+        return self._then(stages.szip(self, *others))
 
     def concat(self, *others: Any) -> Pipeline:
         """These items, then those of other sequences."""
-        return Pipeline(stages.concat(self, *others))
+        return self._then(stages.concat(self, *others))
 
     def shuffle(self, *, seed: int = 0) -> Pipeline:
         """The items in an order that depends only on the seed and the epoch."""
-        return Pipeline(stages.shuffle(self, seed=seed))
+        return self._then(stages.shuffle(self, seed=seed))
 
     def shard(self, num_shards: int, index: int) -> Pipeline:
         """Every `num_shards`-th item, from `index`."""
-        return Pipeline(stages.shard(self, num_shards, index))
+        return self._then(stages.shard(self, num_shards, index))
 
     def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Pipeline]:
         """Disjoint random parts, by fractions or by counts."""
-        return [Pipeline(part) for part in stages.split(self, sizes, seed=seed)]
+        return [self._then(part) for part in stages.split(self, sizes, seed=seed)]
 
     def filter(self, predicate: Function, *, progress: bool = True) -> Pipeline:
         """The items that pass. It reads every item now, once, to build its index."""
-        return Pipeline(stages.sfilter(predicate, self, progress=progress))
+        return self._then(stages.sfilter(predicate, self, progress=progress))
 
     def batch(
         self, size: int, *, drop_last: bool = False, collate_fn: Function | None = None
     ) -> Pipeline:
         """Groups of `size` items, stacked by `default_collate` unless you give a `collate_fn`."""
-        return Pipeline(stages.batch(self, size, drop_last=drop_last, collate_fn=collate_fn))
+        return self._then(stages.batch(self, size, drop_last=drop_last, collate_fn=collate_fn))
 
     def prefetch(
         self,
@@ -101,7 +112,7 @@ class Pipeline(Passing):
         start_hook: Callable[[], object] | None = None,
     ) -> Pipeline:
         """The same items, computed ahead by workers when iterated."""
-        return Pipeline(
+        return self._then(
             stages.prefetch(
                 self, nworkers, method, max_buffered=max_buffered, start_hook=start_hook
             )
@@ -109,11 +120,11 @@ class Pipeline(Passing):
 
     def tensors(self) -> Pipeline:
         """Each item with its numpy leaves as tensors."""
-        return Pipeline(stages.tensors(self))
+        return self._then(stages.tensors(self))
 
     def pin(self) -> Pipeline:
         """Each item with its tensors pinned, if there is an accelerator."""
-        return Pipeline(stages.pin(self))
+        return self._then(stages.pin(self))
 
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
         """Apply a function from sequence to sequence, such as any of seqtools'.
@@ -121,23 +132,18 @@ class Pipeline(Passing):
         The pipeline goes wherever you write `...`. Otherwise it is the first sequence that the
         function takes.
 
+        >>> import seqtools
         >>> list(Pipeline("ab").pipe(seqtools.cycle, 3).pipe(seqtools.smap, str.upper))
         ['A', 'B', 'A']
         """
         check_callable("function", function)
-        if any(each is ... for each in args):
-            args = tuple(self if each is ... else each for each in args)
-        elif function in _FUNCTION_FIRST:
-            args = (*args[:1], self, *args[1:])
-        elif function in _TAKE_A_LIST:
-            args = ([self, *args],)
-        else:
-            args = (self, *args)
-        return Pipeline(function(*args, **kwargs))
+        return self._then(call_with(self, function, args, kwargs))
 
     def epoch(self, number: int) -> Pipeline:
         """The same pipeline with that epoch's order and randomness. A new one is at epoch 0."""
-        return Pipeline(at_epoch(self.sequence, integer("number", number, 0)))
+        result = Pipeline(at_epoch(self._wrapped, integer("number", number, 0)))
+        result._epoch = int(number)
+        return result
 
     def epochs(self, count: int) -> Iterator[Pipeline]:
         """Epochs 0 to `count - 1` in turn, which all run on the same workers."""
@@ -170,3 +176,22 @@ class Pipeline(Passing):
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` items, in this process, and name the bottleneck."""
         return profile(self, integer("n", n, 1))
+
+    def _then(self, stage: Any) -> Pipeline:
+        """A pipeline that ends in `stage`, which is given this one's epoch."""
+        is_new = self._epoch is not None and isinstance(stage, Stage)
+        result = Pipeline(stage.for_epoch(self._epoch) if is_new else stage)
+        result._epoch = self._epoch
+        return result
+
+
+def _as_pipeline(function: Callable[Arguments, Stage]) -> Callable[Arguments, Pipeline]:
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def build(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Pipeline:
+        return Pipeline(function(*args, **kwargs))
+
+    return build
+
+
+mix = _as_pipeline(stages.mix)
+prefetch = _as_pipeline(stages.prefetch)

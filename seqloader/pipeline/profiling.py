@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from seqloader.reports import Report
-from seqloader.sources.recognition import unwrapped
+from seqloader.sources.composites import unwrapped
 from seqloader.sources.take import NO_SAMPLE, read_samples, reads_in_bulk
 from seqloader.stages.batches import Batch
 from seqloader.stages.prefetching import Prefetch
@@ -83,7 +83,10 @@ def instrument(sequence: Any, workers: int = 1) -> Instrumented:
 
 def profile(chain: Sequence[Any], count: int) -> Profile:
     timed, clock = instrument(chain)
-    return measure([clock], (timed[position] for position in range(len(timed))), count, "item")
+    # They are spread out, as a chain may cost more in one part than another. The first warms up.
+    spread = sorted({step * len(timed) // count for step in range(count)})
+    positions = [0, *spread] if len(timed) else []
+    return measure([clock], (timed[position] for position in positions), count, "item")
 
 
 def measure(outermost: list[Clock], items: Iterable[Any], count: int, noun: str) -> Profile:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.pipeline.describing import is_picture
-from seqloader.stages.batches import Batches
+from seqloader.sources.seqtools_views import is_batch_view
 from seqloader.stages.tree import walk
 
 _CHANNELS = (1, 3, 4)
@@ -48,36 +50,35 @@ def show(sequence: Sequence[Any], count: int) -> Any:
 
 
 def _pictures(sequence: Sequence[Any]) -> Iterator[tuple[NDArray[Any], str]]:
-    batched = any(isinstance(stage, Batches) for stage in walk(sequence))
+    batching = next((part for part in walk(sequence) if is_batch_view(part)), None)
     for position in range(len(sequence)):
-        item = sequence[position]
-        for leaves in _samples_in(item, batched):
-            images = [leaf for leaf in leaves if _is_image(leaf)]
-            if not images:
-                raise ValueError(
-                    f"show() found no image in item {position}: it looks for a PIL image, or an "
-                    "array or tensor of shape (H, W), (C, H, W) or (H, W, C). describe() lists "
-                    "what the item holds."
-                )
-            yield _as_pixels(images[0]), _title(leaves)
-
-
-def _samples_in(item: Any, batched: bool) -> list[list[Any]]:
-    """The leaves of each sample in an item."""
-    leaves = list(_leaves(item))
-    stacks = [leaf for leaf in leaves if getattr(leaf, "ndim", 0) >= (3 if batched else 4)]
-    if stacks:
-        size = len(stacks[0])
-        columns = [leaf for leaf in leaves if np.ndim(leaf) and len(leaf) == size]
-        return [[column[row] for column in columns] for row in range(size)]
-    if batched and isinstance(item, list):  # samples that were grouped but not stacked
-        return [list(_leaves(sample)) for sample in item]
-    return [leaves]
+        leaves = list(_leaves(sequence[position]))
+        images = [leaf for leaf in leaves if _is_image(leaf) or getattr(leaf, "ndim", 0) > 2]
+        if not images:
+            raise ValueError(
+                f"show() found no image in item {position}: it looks for a PIL image, or an array "
+                "or tensor of shape (H, W), (C, H, W) or (H, W, C). describe() lists what the item "
+                "holds."
+            )
+        image = max(images, key=lambda each: math.prod(np.shape(each)))
+        is_stacked = batching is not None and len(sequence) == len(batching)
+        is_stacked = is_stacked and is_default_collate(getattr(batching, "collate_fn", None))
+        if is_stacked and np.ndim(image) == 2:
+            raise ValueError("show() found a batch of vectors. Reshape each into an image first.")
+        if is_stacked or not _is_image(image):
+            columns = [leaf for leaf in leaves if np.ndim(leaf) and len(leaf) == len(image)]
+            for row, pixels in enumerate(image):
+                yield _as_pixels(pixels), _title([column[row] for column in columns])
+        elif batching is not None and len(images) > 1:  # grouped, in a way that we cannot know
+            yield from _pictures(batching.sequence)
+            return
+        else:
+            yield _as_pixels(image), _title(leaves)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
     parts = children(value)
-    is_column = isinstance(value, Sequence) and parts and all(isinstance(p, str) for p in value)
+    is_column = isinstance(value, Sequence) and parts and all(map(np.isscalar, value))
     if parts is None or is_column:
         yield value
     else:
@@ -112,7 +113,12 @@ def _as_pixels(image: Any) -> NDArray[Any]:
 
 
 def _title(leaves: list[Any]) -> str:
-    scalars = [leaf.item() if getattr(leaf, "ndim", None) == 0 else leaf for leaf in leaves]
-    words = [f"{s:.3g}" if isinstance(s, float) else str(s) for s in scalars if np.isscalar(s)]
+    values = [leaf.item() if _is_one_number(leaf) else leaf for leaf in leaves]
+    values = [value.name if isinstance(value, PurePath) else value for value in values]
+    words = [f"{v:.3g}" if isinstance(v, float) else str(v) for v in values if np.isscalar(v)]
     title = ", ".join(words)
     return title if len(title) <= _MAX_TITLE else f"{title[: _MAX_TITLE - 1]}…"
+
+
+def _is_one_number(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic | torch.Tensor) and math.prod(leaf.shape) == 1

@@ -20,6 +20,7 @@ class Order:
         self._drawn: Indices | None = None
         self.run_out = run_out  # what the sampler does when pulled beyond its last index
         self._segment: Segment | None = None
+        self._occurrences: NDArray[np.intp] | None = None
 
     @classmethod
     def of(cls, stored: Indices | Segment | bytes) -> "Order":
@@ -56,6 +57,17 @@ class Order:
         if isinstance(indices, range):
             return indices.start + indices.step * _as_array(positions)
         return indices[_as_array(positions)]
+
+    def occurrence(self, position: int) -> int:
+        """How many times the index at `position` has come before."""
+        if self._occurrences is None:
+            indices = _as_array(self._indices)
+            by_value = indices.argsort(kind="stable")
+            in_order = indices[by_value]
+            occurrences = np.empty_like(by_value)
+            occurrences[by_value] = np.arange(len(indices)) - in_order.searchsorted(in_order)
+            self._occurrences = occurrences
+        return int(self._occurrences[position])
 
     def published(self) -> "Order":
         """Move the indices to shared memory, and return a twin that passes that on when sent.

@@ -18,6 +18,9 @@ class Mapped(NamedTuple):
 
     function: Callable[..., Any]
     sources: Sequence[Any]
+    name: Callable[[], str] | None = (
+        None  # for errors, if `function` does not name its stage itself
+    )
 
 
 class Zipped(NamedTuple):
@@ -43,9 +46,15 @@ class Composed:
     def parts(self) -> Composite | None:
         return None
 
-    def unwrapped(self) -> Any:
-        """The sequence that this one merely wraps, or else itself."""
-        return self
+
+class Wrapper:
+    """A sequence that only gives another one a face, and is made by calling its class on that."""
+
+    _wrapped: Any
+
+
+def unwrapped(source: Any) -> Any:
+    return source._wrapped if isinstance(source, Wrapper) else source
 
 
 def reads_like(source: Any, cls: type) -> bool:

@@ -19,6 +19,7 @@ from seqloader.sources.composites import (
     Joined,
     Zipped,
     dissect_dataset,
+    unwrapped,
 )
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.seqtools_views import dissect_view
@@ -43,10 +44,6 @@ def dissect(source: Any) -> Composite | None:
     if isinstance(source, Composed):
         return source.parts()
     return dissect_dataset(source) or dissect_view(source)
-
-
-def unwrapped(source: Any) -> Any:
-    return source.unwrapped() if isinstance(source, Composed) else source
 
 
 def recognise_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | None:

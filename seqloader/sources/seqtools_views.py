@@ -1,16 +1,21 @@
 """Everything we know of seqtools' view classes. Tests pin it, so an upgrade fails loudly."""
 
 import copy
+import os
+import re
 from collections.abc import Callable, Sequence, Sized
+from functools import partial
 from typing import Any
 
+import seqtools
 from seqtools import EvaluationError
 from seqtools.buffering import CachedSequence
-from seqtools.indexing import Gathering
+from seqtools.indexing import Case, Cycle, Gathering, Interleaving
 from seqtools.mapping import Mapping
-from seqtools.shape import BatchView, Collation, Concatenation
+from seqtools.shape import BatchView, Collation, Concatenation, Unbatching
 
-from seqloader.reports import name_of
+from seqloader import reports
+from seqloader.reports import name_of, name_stage
 from seqloader.sources.composites import Composite, Gathered, Joined, Mapped, Zipped, reads_like
 
 
@@ -19,7 +24,7 @@ def dissect_view(source: Any) -> Composite | None:
     if reads_like(source, Gathering):
         parts: Composite = Gathered(source.sequence, source.indexes)
     elif reads_like(source, Mapping):
-        parts = Mapped(source.f, source.sequences)
+        parts = Mapped(source.f, source.sequences, partial(_name_mapping, source))
     elif reads_like(source, Collation):
         parts = Zipped(source.sequences)
     elif reads_like(source, Concatenation):
@@ -37,17 +42,40 @@ def is_view(sequence: Any) -> bool:
     return type(sequence).__module__.startswith("seqtools.")
 
 
-def source_attribute(sequence: Any) -> str | None:
-    """Where a view keeps the sequence, or the sequences, that it reads."""
-    names = ("sequence", "sequences", "values") if is_view(sequence) else ()
-    return next((name for name in names if name in vars(sequence)), None)
+def sources_of_view(view: Any) -> list[Any]:
+    if isinstance(view, Case):
+        return [view.selector, *view.values]
+    return [view.sequence] if "sequence" in vars(view) else list(vars(view).get("sequences", ()))
 
 
-def copy_view(view: Any) -> Any:
-    """A copy that may be given other sources, and so remembers nothing of the old ones."""
-    if isinstance(view, CachedSequence):
-        return CachedSequence(view.sequence, view.cache_size)
-    return copy.copy(view)
+def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
+    if isinstance(view, Case):
+        return Case(*sources)
+    if isinstance(view, CachedSequence):  # it must not remember the old source's items
+        return CachedSequence(sources[0], view.cache_size)
+    clone = copy.copy(view)
+    if "sequence" in vars(view):
+        [clone.sequence] = sources
+    else:
+        clone.sequences = list(sources)
+    return clone
+
+
+def iterates_its_sources(view: Any) -> bool:
+    """Whether iterating a view iterates what lies under it, rather than indexing that."""
+    return type(view) in (Collation, Concatenation, Cycle, Interleaving, Mapping, Unbatching)
+
+
+def is_batch_view(view: Any) -> bool:
+    return isinstance(view, BatchView)
+
+
+def _name_mapping(view: Any) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n(?:    (.*))?', view.stack)
+    libraries = tuple(os.path.dirname(file) for file in (seqtools.__file__, reports.__file__))
+    users = [frame for frame in frames if not frame[0].startswith(libraries)]
+    made_at = "{}, line {}: `{}`".format(*users[-1]) if users else ""
+    return name_stage(label_of_view(view), made_at)
 
 
 def label_of_view(view: Any) -> str:
@@ -92,7 +120,7 @@ class MapView(Mapping):
     """seqtools' `smap`, without the 7 ms that it takes to record the stack."""
 
     def __init__(self, function: Callable[..., Any], sequences: Sequence[Any]) -> None:
-        self.f = self.function = function
+        self.f = function
         self.sequences = tuple(sequences)
         self.stack = ""
 

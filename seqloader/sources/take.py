@@ -11,8 +11,16 @@ from torch.utils.data import Dataset
 from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import Handler, extension_point, user_handler
 from seqloader.batches.memory import Memory
-from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, dissect_dataset
-from seqloader.sources.recognition import as_rows, dissect, recognise_table, unwrapped
+from seqloader.reports import add_note
+from seqloader.sources.composites import (
+    Gathered,
+    Joined,
+    Mapped,
+    Zipped,
+    dissect_dataset,
+    unwrapped,
+)
+from seqloader.sources.recognition import as_rows, dissect, recognise_table
 from seqloader.sources.tables import Rows, Table
 
 # One cell, holding the position in its batch of the sample that is being read.
@@ -92,11 +100,8 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
     match parts:
         case Gathered(inner, indexes):
             return _stream(inner, [indexes[position] for position in positions])
-        case Mapped(function, [inner]):
-            return (function(sample) for sample in _stream(inner, positions))
-        case Mapped(function, sources):
-            streams = [_stream(inner, positions) for inner in sources]
-            return (function(*samples) for samples in zip(*streams, strict=True))
+        case Mapped(_, sources):
+            return _apply(parts, positions, [_stream(inner, positions) for inner in sources])
         case Zipped(sources, names):
             return _zip_samples([_stream(inner, positions) for inner in sources], names)
         case Joined(sources, ends):
@@ -106,6 +111,17 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
                 shares[owner].append(position - ends[owner - 1] if owner else position)
             by_owner = {owner: _stream(sources[owner], share) for owner, share in shares.items()}
             return (next(by_owner[owner]) for owner in owners)
+
+
+def _apply(mapped: Mapped, positions: list[int], streams: list[Iterator[Any]]) -> Iterator[Any]:
+    function = mapped.function
+    for position, samples in zip(positions, zip(*streams, strict=True), strict=True):
+        try:
+            yield function(*samples)
+        except Exception as error:
+            if mapped.name is not None:
+                add_note(error, f"Raised while computing item {position} of {mapped.name()}")
+            raise
 
 
 def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:

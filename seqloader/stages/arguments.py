@@ -18,6 +18,8 @@ def check_sequence(sequence: Any) -> None:
     name = type(sequence).__name__
     if isinstance(sequence, Mapping | IterableDataset) or not hasattr(sequence, "__getitem__"):
         raise TypeError(f"A stage needs a sequence, and a {name} is not one. {advice}")
+    if hasattr(type(sequence), "iloc"):
+        raise TypeError(f"A pandas {name} is indexed by label. Pass its `.to_numpy()` instead.")
     try:
         len(sequence)
     except TypeError:
@@ -65,7 +67,3 @@ def calling_line() -> str:
     file, number = frame.f_code.co_filename, frame.f_lineno
     text = linecache.getline(file, number).strip()
     return f"{file}, line {number}" + (f": `{text}`" if text else "")
-
-
-def name_stage(label: str, made_at: str) -> str:
-    return f"the stage {label}" + (f" (made at {made_at})" if made_at else "")

@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from seqloader.samplers.orders import Indices, Order
-from seqloader.sources.composites import Composed, Composite, Gathered
-from seqloader.sources.seqtools_views import GatherView, is_view
+from seqloader.sources.composites import Composed, Composite, Gathered, unwrapped
+from seqloader.sources.seqtools_views import GatherView, iterates_its_sources
 from seqloader.stages.arguments import as_indices
 from seqloader.stages.iterators import Applying
 from seqloader.stages.tree import Node, outline, walk
+
+Origin = tuple[int, ...]
 
 
 class Stage(Node, Composed, Sequence[Any]):
@@ -28,9 +30,14 @@ class Stage(Node, Composed, Sequence[Any]):
         """The items at `positions`, or all of them, which lets a prefetch below read ahead."""
         return Applying(self.item, each(positions, self))
 
-    def origin(self, position: int) -> int:
-        """A number for the sample at `position` that shuffling and selecting do not change."""
-        return position
+    def origin(self, position: int) -> Origin:
+        """Numbers for the sample at `position` that shuffling and selecting do not change."""
+        return (position,)
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        # The inherited one would take a user's IndexError for the end.
+        positions = range(len(self))[start:stop]
+        return positions[operator.indexOf(self.iterate(positions), value)]
 
     def __getitem__(self, key: Any) -> Any:
         length = len(self)
@@ -81,8 +88,9 @@ class Reordering(Stage):
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         return iterate(self.sequence, self.indexes.select(positions))
 
-    def origin(self, position: int) -> int:
-        return origin(self.sequence, self.indexes[position]) if self.distinct else position
+    def origin(self, position: int) -> Origin:
+        inner = origin(self.sequence, self.indexes[position])
+        return inner if self.distinct else (*inner, self.indexes.occurrence(position))
 
 
 class Gather(Reordering, GatherView):
@@ -100,11 +108,41 @@ class Gather(Reordering, GatherView):
         return len(self.indexes)
 
 
+class Passing(Stage):
+    """A stage with the very items of its one source."""
+
+    label = ""
+
+    def __init__(self, sequence: Any) -> None:
+        self.sequence = sequence
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def parts(self) -> Composite:
+        return Gathered(self.sequence, range(len(self)))
+
+    def item(self, position: int) -> Any:
+        return self.sequence[position]
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        return iterate(self.sequence, positions)
+
+    def origin(self, position: int) -> Origin:
+        return origin(self.sequence, position)
+
+
 def iterate(sequence: Any, positions: Indices | None) -> Iterator[Any]:
     """`Stage.iterate` for any sequence. It stops at the length, even if the sequence would not."""
+    sequence = unwrapped(sequence)
     if isinstance(sequence, Stage):
         return sequence.iterate(positions)
-    if positions is None and is_view(sequence) and len(sequence) and reads_ahead(sequence):
+    if (
+        positions is None
+        and iterates_its_sources(sequence)
+        and len(sequence)
+        and reads_ahead(sequence)
+    ):
         whole: Iterator[Any] = iter(sequence)
         return whole
     return Applying(sequence.__getitem__, each(positions, sequence))
@@ -116,8 +154,9 @@ def each(positions: Indices | None, sequence: Any) -> Iterator[int]:
     return map(int, positions) if isinstance(positions, np.ndarray) else iter(positions)
 
 
-def origin(sequence: Any, position: int) -> int:
-    return sequence.origin(position) if isinstance(sequence, Stage) else position
+def origin(sequence: Any, position: int) -> Origin:
+    sequence = unwrapped(sequence)
+    return sequence.origin(position) if isinstance(sequence, Stage) else (position,)
 
 
 def reads_ahead(sequence: Any) -> bool:

@@ -8,14 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqloader.reports import add_note, name_stage
 from seqloader.samplers.orders import Indices, Order, Plan
 from seqloader.sources.seqtools_views import BatchesView
-from seqloader.stages.arguments import name_stage
-from seqloader.stages.base import Gather, Stage, each, iterate, reads_ahead
+from seqloader.stages.base import Gather, Origin, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import collate
 from seqloader.stages.fetching import Fetcher, locate
 from seqloader.stages.iterators import Applying, pull_each
-from seqloader.workers.failures import add_note
 from seqloader.workers.producers import Workspace
 
 
@@ -106,6 +105,9 @@ class Batch(PlannedBatches):
         wanted = np.fromiter(chain.from_iterable(map(self._places, numbers)), np.int64)
         samples = iterate(self.sequence, None if positions is None else wanted)
         return Applying(partial(self._collate_next, samples), iter(numbers))
+
+    def origin(self, position: int) -> Origin:
+        return origin(self.sequence, position * self.batch_size)
 
     def _places(self, number: int) -> range:
         return range(len(self.sequence))[number * self.batch_size : (number + 1) * self.batch_size]

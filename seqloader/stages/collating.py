@@ -7,8 +7,9 @@ from seqloader.batches.collate import collate_into, is_default_collate
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.batches.padding import PadCollate, pad_into
+from seqloader.reports import add_note
 from seqloader.stages.iterators import stray_stop
-from seqloader.workers.failures import Verbatim, add_note
+from seqloader.workers.failures import Verbatim
 
 _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 

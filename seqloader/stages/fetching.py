@@ -6,7 +6,7 @@ from typing import Any
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.mismatch import name_keys
-from seqloader.reports import name_of
+from seqloader.reports import add_note, name_of
 from seqloader.samplers.orders import Order
 from seqloader.sources.recognition import as_rows
 from seqloader.sources.seqtools_views import original_error
@@ -15,7 +15,6 @@ from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, re
 from seqloader.stages.collating import collate
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.mending import Mended, Mender, Replacement, following, neighbours
-from seqloader.workers.failures import add_note
 from seqloader.workers.producers import Workspace
 
 _KEY_NAME = "dataset index"

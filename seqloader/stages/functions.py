@@ -15,7 +15,7 @@ from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
 from seqloader.reports import name_of
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import Purpose, permutation
-from seqloader.sources.recognition import unwrapped
+from seqloader.sources.composites import unwrapped
 from seqloader.stages.arguments import (
     as_indices,
     calling_line,
@@ -201,8 +201,8 @@ def prefetch(
 ) -> Prefetch:
     """The same items, computed ahead by workers when iterated. `close()` stops the workers.
 
-    >>> list(prefetch(smap(abs, [-1, -2]), 2))
-    [1, 2]
+    >>> list(prefetch(range(3), 2))
+    [0, 1, 2]
 
     Args:
         nworkers: how many processes or threads. With 0, items are computed in the caller.
@@ -261,6 +261,7 @@ def _of_one_length(sequences: Sequence[Any]) -> list[Any]:
 
 
 def _amounts(name: str, given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
     amounts = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in amounts):
         raise ValueError(f"{name} must be a list of numbers, none of them negative, not {given!r}")

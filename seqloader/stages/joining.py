@@ -10,7 +10,7 @@ import numpy as np
 
 from seqloader.samplers.orders import Indices
 from seqloader.sources.composites import Composite, Joined, Zipped
-from seqloader.stages.base import Stage, iterate, origin
+from seqloader.stages.base import Origin, Stage, iterate, origin
 from seqloader.stages.iterators import Applying, pull_each
 
 
@@ -48,7 +48,7 @@ class Zip(_Join):
         iterators = [iterate(sequence, positions) for sequence in self._sequences]
         return map(tuple, map(pull_each, repeat(iterators)))
 
-    def origin(self, position: int) -> int:
+    def origin(self, position: int) -> Origin:
         return origin(self._sequences[0], position)
 
 
@@ -74,6 +74,10 @@ class Concat(_Join):
     def item(self, position: int) -> Any:
         owner = bisect_right(self.starts, position) - 1
         return self._sequences[owner][position - self.starts[owner]]
+
+    def origin(self, position: int) -> Origin:
+        owner = bisect_right(self.starts, position) - 1
+        return owner, *origin(self._sequences[owner], position - self.starts[owner])
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         wanted = np.arange(len(self)) if positions is None else np.asarray(positions, np.int64)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, Self
 
+from seqloader.reports import add_note, name_stage
 from seqloader.samplers.orders import Indices
 from seqloader.samplers.seeded import Purpose, generator_for
 from seqloader.sources.composites import Composite, Mapped
 from seqloader.sources.seqtools_views import MapView
-from seqloader.stages.arguments import name_stage
-from seqloader.stages.base import Stage, each, iterate, origin
+from seqloader.stages.base import Origin, Stage, each, iterate, origin
 from seqloader.stages.iterators import pull_each, stray_stop
-from seqloader.workers.failures import add_note
+from seqloader.stages.tree import walk
 
 
 class Map(Stage, MapView):
@@ -53,7 +53,7 @@ class Map(Stage, MapView):
         iterators = [iterate(sequence, positions) for sequence in self.sequences]
         return _Mapping(self, places, iterators)
 
-    def origin(self, position: int) -> int:
+    def origin(self, position: int) -> Origin:
         return origin(self.sequences[0], position)
 
     def apply(self, position: int, *items: Any) -> Any:
@@ -66,7 +66,7 @@ class Map(Stage, MapView):
             raise
 
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
-        return self.function(*items)
+        return self.f(*items)
 
     def _blame(self, position: int) -> str:
         return f"item {position} of {name_stage(self.label, self._made_at)}"
@@ -74,7 +74,7 @@ class Map(Stage, MapView):
 
 class StarMap(Map):
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
-        return self.function(*items[0])
+        return self.f(*items[0])
 
 
 class RandomMap(Map):
@@ -84,6 +84,8 @@ class RandomMap(Map):
         super().__init__(function, [sequence], label, made_at)
         self._seed = seed
         self._epoch = 0
+        # Or a crop and a flip with the default seed would draw the same numbers.
+        self._rank = sum(isinstance(part, RandomMap) for part in walk(sequence))
 
     def for_epoch(self, epoch: int) -> Self:
         clone = copy.copy(self)
@@ -91,8 +93,11 @@ class RandomMap(Map):
         return clone
 
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
-        random = generator_for(Purpose.SAMPLE, self._seed, self._epoch, self.origin(position))
-        return self.function(items[0], random)
+        sample = list(self.origin(position))
+        while sample and not sample[-1]:  # a sample's first occurrence in a gather is the sample
+            sample.pop()
+        random = generator_for(Purpose.SAMPLE, self._seed, self._epoch, self._rank, *sample)
+        return self.f(items[0], random)
 
 
 class _Mapping:

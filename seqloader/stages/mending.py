@@ -6,9 +6,10 @@ from itertools import chain, cycle, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from seqloader.reports import add_note
 from seqloader.samplers.orders import Order
 from seqloader.sources.take import NO_SAMPLE, Cursor
-from seqloader.workers.failures import Failure, add_note
+from seqloader.workers.failures import Failure
 
 
 class Replacement(NamedTuple):

@@ -6,38 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from seqloader.reports import add_note
 from seqloader.samplers.orders import Indices
 from seqloader.samplers.stock import draw_seed
-from seqloader.stages.base import Stage, each, iterate, origin
+from seqloader.stages.base import Passing, each
 from seqloader.stages.batches import Batch
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.tree import at_epoch
 from seqloader.workers.crew import Crew
 from seqloader.workers.executors import Executor, Pool, Roster
-from seqloader.workers.failures import add_note
 from seqloader.workers.process_crew import ProcessCrew
 from seqloader.workers.producers import Startup, Workspace
 from seqloader.workers.scheduler import Policy
 from seqloader.workers.slots import Slots
 from seqloader.workers.thread_crew import ThreadCrew
-
-
-class Passing(Stage):
-    """A stage with the very items of its one source."""
-
-    passes_through = True
-
-    def __len__(self) -> int:
-        return len(self.sequence)
-
-    def item(self, position: int) -> Any:
-        return self.sequence[position]
-
-    def iterate(self, positions: Indices | None) -> Iterator[Any]:
-        return iterate(self.sequence, positions)
-
-    def origin(self, position: int) -> int:
-        return origin(self.sequence, position)
 
 
 class LoaderPrefetch(Passing):

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import Purpose, permutation
-from seqloader.stages.base import Reordering
+from seqloader.sources.composites import Wrapper
+from seqloader.stages.base import Passing, Reordering
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import Map
-from seqloader.stages.tree import label_of, walk
+from seqloader.stages.tree import Node, label_of, sources_of, walk
 
 
 class _PerEpoch(Reordering):
@@ -40,6 +41,8 @@ class _PerEpoch(Reordering):
 
 
 class Shuffle(_PerEpoch):
+    reshuffles = True
+
     def __init__(self, sequence: Any, seed: int) -> None:
         self._seed = seed
         super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
@@ -52,6 +55,7 @@ class Mix(_PerEpoch):
     """`counts[n]` items of source n, all in a random order."""
 
     distinct = False
+    reshuffles = True
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
         self._draw = partial(_blend, sources.starts, counts, seed)
@@ -69,6 +73,10 @@ class Selection(_PerEpoch):
         self._kept = Order(partial(_identities_at, positions, sequence))
         super().__init__(sequence, count, label)
 
+    def for_epoch(self, epoch: int) -> Self:
+        # Staying the same object lets a cache that comes after it keep its contents.
+        return super().for_epoch(epoch) if _is_reshuffled(self.sequence) else self
+
     def _order(self, epoch: int) -> Order:
         return Order(partial(_places_of, self._kept, self.sequence))
 
@@ -78,28 +86,27 @@ def check_selectable(sequence: Any, verb: str) -> None:
     while _is_reshuffled(sequence):
         if not _keeps_its_items(sequence):
             raise ValueError(
-                f"Cannot {verb} the stage {label_of(sequence)}: it follows a shuffle or a mix, so "
-                f"it holds other items in each epoch. Do that before the shuffle or the mix."
+                f"Cannot {verb} after {label_of(sequence)}, which holds other items in each epoch. "
+                f"{verb.capitalize()} before the shuffle or the mix."
             )
-        [sequence] = sequence.sources
+        [sequence] = sources_of(sequence)
 
 
 def _is_reshuffled(sequence: Any) -> bool:
-    return any(isinstance(part, Shuffle | Mix) for part in walk(sequence))
+    return any(isinstance(part, Node) and part.reshuffles for part in walk(sequence))
 
 
 def _keeps_its_items(stage: Any) -> bool:
-    if isinstance(stage, Shuffle | Selection):
+    if isinstance(stage, Shuffle | Selection | Passing | Wrapper):
         return True
-    is_one_to_one = isinstance(stage, Map) or getattr(stage, "passes_through", False)
-    return is_one_to_one and len(stage.sources) == 1
+    return isinstance(stage, Map) and len(stage.sources) == 1
 
 
 def _identities(sequence: Any) -> NDArray[np.int64]:
     """For each item, its position before any shuffle."""
     if not _is_reshuffled(sequence):
         return np.arange(len(sequence))
-    inner = _identities(sequence.sources[0])
+    inner = _identities(sources_of(sequence)[0])
     return inner[sequence.indexes.select(None)] if isinstance(sequence, Reordering) else inner
 
 

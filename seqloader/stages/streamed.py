@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
+from seqloader.reports import add_note
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batches import Batches
 from seqloader.stages.collating import collate
-from seqloader.workers.failures import add_note
 from seqloader.workers.producers import Exhausted, Workspace
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.reports import Report
 from seqloader.sources import seqtools_views
+from seqloader.sources.composites import Wrapper, unwrapped
 
 
 class Node:
@@ -17,6 +18,7 @@ class Node:
 
     label: str
     sequence: Any
+    reshuffles = False  # whether its order changes with the epoch
 
     @property
     def sources(self) -> Sequence[Any]:
@@ -36,11 +38,17 @@ class Node:
 def sources_of(sequence: Any) -> Sequence[Any]:
     if isinstance(sequence, Node):
         return sequence.sources
-    name = _source_attribute(sequence)
-    held = getattr(sequence, name) if name else []
-    if name in ("dataset", "sequence"):
-        return [held]
-    return list(held.values() if isinstance(held, dict) else held)
+    if isinstance(sequence, Wrapper):
+        return [unwrapped(sequence)]
+    if seqtools_views.is_view(sequence):
+        return seqtools_views.sources_of_view(sequence)
+    # A subclass may have skipped torch's `__init__`.
+    if isinstance(sequence, Subset) and "dataset" in vars(sequence):
+        return [sequence.dataset]
+    if isinstance(sequence, ConcatDataset | StackDataset):
+        held = vars(sequence).get("datasets", ())
+        return list(held.values() if isinstance(held, dict) else held)
+    return []
 
 
 def with_sources(sequence: Any, sources: Sequence[Any]) -> Any:
@@ -49,29 +57,32 @@ def with_sources(sequence: Any, sources: Sequence[Any]) -> Any:
         return sequence
     if isinstance(sequence, Node):
         return sequence.with_sources(sources)
-    name = _source_attribute(sequence)
-    assert name is not None
-    held = getattr(sequence, name)
-    clone = (
-        seqtools_views.copy_view(sequence)
-        if seqtools_views.is_view(sequence)
-        else copy.copy(sequence)
-    )
-    if name in ("dataset", "sequence"):
-        setattr(clone, name, sources[0])
-    elif isinstance(held, dict):
-        setattr(clone, name, dict(zip(held, sources, strict=True)))
+    if isinstance(sequence, Wrapper):
+        return type(sequence)(*sources)
+    if seqtools_views.is_view(sequence):
+        return seqtools_views.view_with_sources(sequence, sources)
+    clone = copy.copy(sequence)
+    if isinstance(sequence, Subset):
+        [clone.dataset] = sources
+    elif isinstance(sequence.datasets, dict):
+        clone.datasets = dict(zip(sequence.datasets, sources, strict=True))
     else:
-        setattr(clone, name, list(sources))
+        clone.datasets = list(sources)
     return clone
 
 
-def at_epoch(sequence: Any, epoch: int) -> Any:
+def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True) -> Any:
     """The chain with every seeded stage set to `epoch`. Whatever has none is shared, not copied."""
     if not any(isinstance(part, Node) for part in walk(sequence)):
         return sequence
-    rebuilt = with_sources(sequence, [at_epoch(source, epoch) for source in sources_of(sequence)])
-    return rebuilt.for_epoch(epoch) if isinstance(rebuilt, Node) else rebuilt
+    # Reshuffling under the parts of a `random_split` would move samples from one to another.
+    below = reshuffle and not isinstance(sequence, Subset)
+    rebuilt = with_sources(
+        sequence, [at_epoch(each, epoch, below) for each in sources_of(sequence)]
+    )
+    if isinstance(rebuilt, Node) and (reshuffle or not rebuilt.reshuffles):
+        return rebuilt.for_epoch(epoch)
+    return rebuilt
 
 
 def walk(sequence: Any) -> Iterator[Any]:
@@ -95,6 +106,8 @@ def label_of(sequence: Any) -> str:
     """What to call a sequence, without reading from it. Empty for a mere wrapper."""
     if isinstance(sequence, Node):
         return sequence.label
+    if isinstance(sequence, Wrapper):
+        return ""
     if seqtools_views.is_view(sequence):
         return seqtools_views.label_of_view(sequence)
     name = type(sequence).__name__
@@ -115,10 +128,3 @@ def _length(sequence: Any) -> str:
         return f"{len(sequence):,}"
     except TypeError:
         return "?"
-
-
-def _source_attribute(sequence: Any) -> str | None:
-    if isinstance(sequence, Subset | ConcatDataset | StackDataset):
-        name = "dataset" if isinstance(sequence, Subset) else "datasets"
-        return name if name in vars(sequence) else None
-    return seqtools_views.source_attribute(sequence)

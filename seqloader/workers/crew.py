@@ -145,5 +145,5 @@ def _stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
 def _stopped() -> Exception:
     return RuntimeError(
         "The workers of this iterator were stopped, by close() or an interrupt, before its epoch "
-        "ended. Call iter() on the loader to start a new epoch."
+        "ended. Call iter() again to start a new epoch."
     )

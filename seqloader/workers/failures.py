@@ -4,14 +4,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+from seqloader.reports import add_note
 from seqloader.workers import pickling
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """Like `error.add_note`, but it also works on a frozen dataclass, and adds a note only once."""
-    notes = vars(error).setdefault("__notes__", [])
-    if isinstance(notes, list) and note not in notes:
-        notes.append(note)
 
 
 class Verbatim(str):

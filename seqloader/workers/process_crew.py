@@ -9,11 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from seqloader.reports import add_note
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import shipping, signals
 from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
-from seqloader.workers.failures import Failure, add_note
+from seqloader.workers.failures import Failure
 from seqloader.workers.messages import (
     CURSOR_STRIDE,
     Assignment,

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from seqloader import torch_internals
+from seqloader.reports import add_note
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import open_files, shipping, signals
 from seqloader.workers.arena import Arena
 from seqloader.workers.channel import Channel
 from seqloader.workers.culprits import name_culprit
-from seqloader.workers.failures import Failure, add_note
+from seqloader.workers.failures import Failure
 from seqloader.workers.messages import Assignment, Begin, Fatal, Reply, Welcome, cursor_of
 from seqloader.workers.parcels import Parcel, pack, unpack
 from seqloader.workers.pickling import reduce_by_identity

@@ -1,4 +1,5 @@
 import random
+import threading
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import diagnose
-from seqloader.loader import diagnosis
+from seqloader.loader import diagnosis, traps
 from tests.support import (
     Computed,
     TorchLoader,
@@ -21,6 +22,7 @@ from tests.support import (
 @pytest.fixture(autouse=True)
 def brief_trials(monkeypatch):
     monkeypatch.setattr(diagnosis, "_TRIAL_SECONDS", 0.1)
+    monkeypatch.setattr(traps, "_GLIMPSE_SECONDS", 0.2)
 
 
 def test_a_dataset_that_waits_is_given_threads():
@@ -55,15 +57,27 @@ class Stream(data.IterableDataset):
     [
         (lambda worker, count: torch.arange(200), True),
         (lambda worker, count: random.sample(range(200), 200), True),
+        (lambda worker, count: np.random.default_rng().permutation(200), True),
+        (lambda worker, count: ((n, threading.Lock()) for n in range(9)), True),
+        (lambda worker, count: (n + random.randrange(9) for n in range(10**12)), True),
         (lambda worker, count: range(10**12), True),
         (lambda worker, count: range(worker, 200, count), False),
         (lambda worker, count: iter(random.random, None), False),
     ],
-    ids=["whole", "whole but shuffled", "endless", "sharded", "endless and random"],
+    ids=[
+        "whole",
+        "shuffled",
+        "shuffled by the clock",
+        "unpicklable",
+        "buffered",
+        "endless",
+        "sharded",
+        "endless and random",
+    ],
 )
 def test_a_stream_that_every_worker_repeats(make, trapped):
-    traps = diagnose(seqloader.DataLoader(Stream(make), 4, num_workers=2)).traps
-    assert ["get_worker_info()" in trap for trap in traps] == [True] * trapped
+    found = diagnose(seqloader.DataLoader(Stream(make), 4, num_workers=2, collate_fn=len)).traps
+    assert ["get_worker_info()" in trap for trap in found] == [True] * trapped
 
 
 class Noisy(Computed):
@@ -99,6 +113,8 @@ def test_generators_that_are_reseeded_or_unused_are_no_trap():
     cured = Noisy(np.random.default_rng(), np.random.Generator.random)
     assert not diagnose(seqloader.DataLoader(cured, num_workers=2, worker_init_fn=reseed)).traps
     assert not diagnose(seqloader.DataLoader(Noisy(random.Random(), lambda _: 0))).traps
+    per_sample = Noisy(random.Random(), lambda own: own.seed(1) or own.random())
+    assert not diagnose(seqloader.DataLoader(per_sample)).traps
     assert not diagnose(seqloader.DataLoader(Noisy(random.random, lambda draw: draw()))).traps
 
 
@@ -107,8 +123,8 @@ def test_a_large_list_that_each_worker_copies(container, trapped):
     dataset = numbers(9)
     dataset.paths = container([f"images/{n:020}.jpg" for n in range(200_000)])
     dataset.arrays = [np.zeros(1_000_000)] * 20
-    traps = diagnose(seqloader.DataLoader(dataset)).traps
-    assert [t.startswith("dataset.paths is a Python list of 200,000") for t in traps] == [
+    found = diagnose(seqloader.DataLoader(dataset)).traps
+    assert [t.startswith("dataset.paths is a Python list of 200,000") for t in found] == [
         True
     ] * trapped
 
@@ -144,3 +160,23 @@ def test_stats_count_samples_and_waiting(options):
         time.sleep(0.3)
     assert 0 < loader.stats().waiting_share < starved.waiting_share <= 1
     assert "10 samples in" in str(loader.stats())
+
+
+def test_arrays_in_memory_are_given_no_workers():
+    assert diagnose(seqloader.DataLoader(torch.zeros(2000, 8), 64, num_workers=2)).num_workers == 0
+
+
+def test_a_trap_in_a_pipeline_is_named_by_its_stage():
+    own = np.random.default_rng()
+
+    def jitter(item):
+        return item + own.random()
+
+    [trap] = diagnose(seqloader.DataLoader(seqloader.Pipeline(range(9)).map(jitter)[1:])).traps
+    assert trap.startswith("map(jitter) -> own is a random generator")
+
+
+@pytest.mark.parametrize("sample", [1, "text", {"a": ("text", 1)}])
+def test_stats_count_a_streams_short_batch(sample):
+    loader = seqloader.DataLoader(Stream(lambda *_: [sample] * 10), 8)
+    assert (len(list(loader)), loader.stats().samples) == (2, 10)

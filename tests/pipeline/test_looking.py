@@ -131,6 +131,11 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
         (ARRAYS.map(tuple).batch(2).prefetch(2), "stack into shared memory on"),
         (ARRAYS.batch(2).map(tuple).prefetch(2), "stack into shared memory off the stage before"),
         (ARRAYS.prefetch(2, "thread").prefetch(1), "workers off the later prefetch(1, sharedmem)"),
+        (ARRAYS.prefetch(1).pipe(seqtools.smap, len), "workers on"),
+        (ARRAYS.prefetch(1).pipe(seqtools.smap, len)[1:], "off the later seqtools.smap(len)"),
+        (ARRAYS.prefetch(1).pipe(seqtools.batch, 2), "workers off the later seqtools.batch"),
+        (seqloader.DataLoader(ARRAYS.prefetch(1)), "the dataset's prefetch off"),
+        (seqloader.DataLoader(ARRAYS.batch(2), None), "read by column on"),
         (seqloader.DataLoader(ARRAYS, 2, True), "order as one array on"),
         (seqloader.DataLoader(ARRAYS, sampler=[1]), "order as one array off list has to be pulled"),
         (seqloader.DataLoader(ARRAYS, None), "read by column off batch_size is None"),
@@ -218,3 +223,26 @@ def test_profile_raises_the_datasets_error_or_says_that_it_is_empty():
     for empty in (Pipeline([]), seqloader.DataLoader([])):
         with pytest.raises(ValueError, match="nothing to profile"):
             empty.profile()
+
+
+def test_profile_looks_along_the_whole_length():
+    assert (
+        Pipeline(range(50)).concat(Pipeline(range(50)).map(slow)).profile(4).bottleneck
+        == "map(slow)"
+    )
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda p: p,
+        lambda p: p.batch(4, collate_fn=list),
+        lambda p: p.batch(4, collate_fn=lambda samples: tuple(zip(*samples, strict=True))),
+        lambda p: p.pipe(seqtools.batch, 4),
+    ],
+)
+def test_show_finds_the_images_of_a_detection_dataset(pyplot, group):
+    samples = [(torch.ones(2, 4), torch.rand(3, 8, 6), torch.tensor([n])) for n in range(8)]
+    drawn = [axes for axes in group(Pipeline(samples)).show(5).axes if axes.images]
+    assert [axes.get_title() for axes in drawn] == list("01234")
+    assert {axes.images[0].get_array().shape for axes in drawn} == {(8, 6, 3)}

@@ -88,7 +88,8 @@ def test_mix_follows_its_weights_and_repeats_evenly():
         lambda s: seqtools.add_cache(s, 99),
         lambda s: seqtools.unbatch(seqtools.batch(s, 6), 6),
         lambda s: seqtools.concatenate([s[:9], s[9:]]),
-        lambda s: data.Subset(s, ALL),
+        lambda s: data.ConcatDataset([Pipeline(s)]),
+        lambda s: seqtools.case(seqtools.smap(lambda n: n % 2, s), s, s),
     ],
 )
 def test_the_epoch_reaches_through_other_libraries_views(wrap):
@@ -114,3 +115,55 @@ def test_a_loader_tells_its_pipeline_each_epoch(options):
         assert flatten(loader) == list(epoch)
         assert loader.pipeline[0].tolist() == list(epoch[:7])
     assert loader.dataset is pipeline
+
+
+def test_torchs_random_split_of_a_shuffle_leaks_nothing():
+    train, held_out = data.random_split(Pipeline(ALL).random_map(noise).shuffle(), [40, 20])
+    loader = seqloader.DataLoader(train, None)
+    first, second = list(loader), list(loader)
+    assert first != second
+    assert not {item for item, _ in first + second} & {item for item, _ in held_out}
+
+
+def test_a_selector_is_reshuffled_with_its_values():
+    shuffled = Pipeline(ALL).shuffle()
+    odd_or_minus = shuffled.map(lambda n: n % 2).pipe(seqtools.switch, shuffled, [-1] * 60)
+    assert list(odd_or_minus.epoch(1)) == [n if n % 2 else -1 for n in shuffled.epoch(1)]
+
+
+def test_a_stage_added_to_an_epoch_joins_that_epoch():
+    late = Pipeline(ALL).epoch(2)[5:].shuffle().random_map(noise)
+    assert list(late) == list(Pipeline(ALL)[5:].shuffle().random_map(noise).epoch(2))
+    shuffled = Pipeline(ALL).shuffle()
+    assert list(shuffled.epoch(1).concat(shuffled.epoch(2))[60:]) == list(shuffled.epoch(2))
+
+
+def test_successive_random_maps_draw_different_numbers():
+    (_, first), second = Pipeline([0]).random_map(noise).random_map(noise)[0]
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda p: p.concat(p),
+        lambda p: mix([p, p], [3, 1]),
+        lambda p: p.batch(2),
+        lambda p: p[[0, 0]],
+    ],
+)
+def test_no_two_items_share_a_stream_on_any_rank(join):
+    ranks = [join(Pipeline(ALL).shard(2, rank)).random_map(noise) for rank in (0, 1)]
+    draws = [draw for rank in ranks for _, draw in rank]
+    assert len(set(draws)) == len(draws)
+
+
+def test_a_gathered_sample_keeps_its_stream():
+    assert Pipeline(ALL)[[3]].random_map(noise)[0] == Pipeline(ALL).random_map(noise)[3]
+
+
+def test_a_cache_after_a_split_lasts_from_epoch_to_epoch():
+    reads = []
+    cached = Pipeline(ALL).split([8, 52])[0].map(reads.append).pipe(seqtools.add_cache, 99)
+    assert [len(list(epoch)) for epoch in cached.shuffle().epochs(3)] == [8] * 3
+    assert len(reads) == 8

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqloader import Pipeline, mix, stages, take
-from tests.support import Computed
+from tests.support import ROOT, Computed
 
 BOUNDS = st.none() | st.integers(-9, 9)
 SLICES = st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([None, 1, 2, -1, -3]))
@@ -61,7 +61,7 @@ def draw_step(draw, pipeline, items):
             return pipeline.prefetch(2, "thread"), items
         case "mix" if items:
             chosen = mix([range(length), [-1]], [2, 1])
-            return Pipeline(mix([pipeline, ["z"]], [2, 1])), [[*items, "z"][i] for i in chosen]
+            return mix([pipeline, ["z"]], torch.tensor([2, 1])), [[*items, "z"][i] for i in chosen]
     return pipeline.pipe(seqtools.smap, lambda x: [x]), [[item] for item in items]
 
 
@@ -121,7 +121,7 @@ def test_a_stage_is_immutable():
     gathered = Pipeline("abc").gather(indices)
     indices[0] = 2
     assert list(gathered) == ["a", "b"]
-    with pytest.raises(TypeError, match="read-only"):
+    with pytest.raises(TypeError, match="item assignment"):
         gathered[0] = "z"
 
 
@@ -131,6 +131,7 @@ def test_a_stage_is_immutable():
         (lambda p: Pipeline(iter(p)), TypeError, "needs a sequence"),
         (lambda p: Pipeline({"a": 1}), TypeError, "needs a sequence"),
         (lambda p: p.pipe(seqtools.cycle), TypeError, "needs a length"),
+        (lambda p: p.concat(pytest.importorskip("pandas").Series([1])), TypeError, "to_numpy"),
         (lambda p: p.map(3), TypeError, "must be callable"),
         (lambda p: p.filter(None), TypeError, "predicate"),
         (lambda p: p.gather([4]), IndexError, "index 4 is out of range for 4"),
@@ -210,3 +211,42 @@ def test_stop_iteration_never_shortens_a_pipeline(finish):
     pipeline = finish(Pipeline([[1], []]).map(iter).map(next))
     with pipeline, pytest.raises(RuntimeError, match="raised StopIteration"):
         list(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((seqtools.starmap, max), "ab"),
+        ((stages.sfilter, "a".__eq__), "a"),
+        ((seqtools.concatenate, "c"), "abc"),
+        ((seqtools.concatenate, ["c", ...]), "cab"),
+        ((seqtools.interleave, "xy"), "axby"),
+        ((seqtools.case, [1, 0], "xy", ...), "ay"),
+        ((seqtools.prefetch, 1), "ab"),
+        ((sorted,), "ab"),
+    ],
+)
+def test_pipe_puts_the_pipeline_in_its_place(arguments, expected):
+    source = ["aa", "ab"] if arguments[0] is seqtools.starmap else "ab"
+    with Pipeline(source).pipe(*arguments) as piped:
+        assert "".join(piped) == expected
+
+
+def test_an_error_in_seqtools_smap_names_its_stage_too():
+    faulty = Pipeline([1, 0]).pipe(seqtools.smap, invert)
+    with pytest.raises(
+        ZeroDivisionError, match=r"item 1 of the stage seqtools.smap\(invert\).*`faulty ="
+    ):
+        faulty.batch(2)[0]
+
+
+def test_index_does_not_hide_an_index_error():
+    assert Pipeline("abab").index("a", 1) == 2
+    with pytest.raises(IndexError):
+        Pipeline([[]]).map(lambda item: item[0]).index(1)
+
+
+def test_a_pipeline_shows_only_its_documented_methods():
+    documented = (ROOT / "docs" / "pipelines.md").read_text()
+    public = {name for name in dir(Pipeline([])) if not name.startswith("_")} - set(dir([]))
+    assert [name for name in public if f"{name}(" not in documented] == []
