@@ -76,7 +76,7 @@ def report(name, workload, rates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--epochs", type=int, default=5, help="timed epochs per contestant")
+    parser.add_argument("--epochs", type=int, default=9, help="timed epochs per contestant")
     arguments = parser.parse_args()
     print(f"Samples per second, median of {arguments.epochs} epochs. {describe_machine()}")
     verdicts = []
