@@ -62,7 +62,7 @@ class Slots:
 
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may call `clear` at any time
         self._warned = False
         self._last_used = 0.0
         _all_slots[id(self)] = self
@@ -131,7 +131,7 @@ def _mark_lent_slots() -> None:
 
 def _disown_slots() -> None:
     for slots in _everyone():
-        slots._lock = threading.Lock()
+        slots._lock = threading.RLock()
         for slot in slots._slots:
             slot.segment = None
         slots.clear()

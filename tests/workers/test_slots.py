@@ -3,13 +3,15 @@
 import io
 import os
 import resource
+import signal
 
 import numpy as np
 import pytest
 import torch
 
 import seqloader
-from seqloader.workers.slots import MAX_LENT
+from seqloader.segments import Segment
+from seqloader.workers.slots import MAX_LENT, Slots
 from tests.support import Computed, image, mapped_segment_bytes
 
 IMAGE_BYTES = image(0).nbytes
@@ -154,3 +156,19 @@ def test_many_idle_loaders_hold_few_descriptors():
         assert sum(1 for _ in loader) == 8
         descriptors.append(len(os.listdir("/proc/self/fd")))
     assert descriptors[-1] <= descriptors[4] + 4
+
+
+def test_a_signal_handler_may_clear_the_slots_in_the_middle_of_a_job():
+    class Interrupting:
+        def __contains__(self, _):
+            signal.raise_signal(signal.SIGUSR1)
+            return False
+
+    slots = Slots()
+    slots.acquire(()).replace(Segment.create(64))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: slots.clear())
+    try:
+        slots.acquire(Interrupting())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert slots.tokens() == set()
