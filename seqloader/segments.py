@@ -8,7 +8,7 @@ import os
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Self
 
-# Mapping every page at once is several times cheaper than faulting them in one by one.
+# Mapping every page at once spares a fault for each.
 _POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _FIXED = 0x10  # MAP_FIXED, which Python does not name
 

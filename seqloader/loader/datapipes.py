@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
-from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
+from torch.utils.data.graph_settings import apply_sharding
 
 from seqloader import torch_internals
+from seqloader.workers.seeding import seed_datapipe
 
 StartHook = Callable[[int], object]
 
@@ -26,7 +27,7 @@ class PipeSeeder:
         if self._pipe is None:
             return None
         seed = torch_internals.share_seed(generator, self._group)
-        apply_random_seed(self._pipe, torch.Generator().manual_seed(seed))
+        seed_datapipe(self._pipe, seed)
         return seed
 
 
@@ -55,7 +56,7 @@ class _ShardingHook:
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
         if self.seed is not None:
-            apply_random_seed(info.dataset, torch.Generator().manual_seed(self.seed))
+            seed_datapipe(info.dataset, self.seed)
         shard = worker * self.world_size + self.rank
         apply_sharding(info.dataset, info.num_workers * self.world_size, shard)
         if self.then is not None:

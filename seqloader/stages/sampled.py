@@ -52,11 +52,11 @@ class SampledBatches(Batches):
 
     def keys_before(self, number: int) -> deque[Any]:
         """The keys that lead up to a batch, counting round from the end, as far as is known."""
-        limit = min(self.fetcher.max_errors + 1, _MAX_SPARES) if self.fetcher.max_errors else 0
+        limit = min(self.fetcher.max_errors + 1, _MAX_SPARES)
         recent: deque[Any] = deque(maxlen=limit)
-        for earlier in range(number - limit, number) if limit and self._is_indexable else ():
-            if len(self):
-                recent.extend(self._listed(self._keys_of(earlier % len(self))))
+        if self.fetcher.max_errors and self._is_indexable and (count := len(self)):
+            for earlier in range(number - limit, number):
+                recent.extend(self._listed(self._keys_of(earlier % count)))
         return recent
 
     def request_with_spares(self, keys: Any, recent: deque[Any]) -> Any:

@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NoReturn
 
-import torch
-from torch.utils.data.graph_settings import apply_random_seed
-
 from seqloader.reports import add_note
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batches import Batches
 from seqloader.stages.collating import collate
 from seqloader.workers.producers import Exhausted, Workspace
+from seqloader.workers.seeding import seed_datapipe
 
 
 class StreamedBatches(Batches):
@@ -40,7 +38,7 @@ class StreamedBatches(Batches):
 
     def begin(self) -> None:
         if self._seed is not None:
-            apply_random_seed(self.sequence, torch.Generator().manual_seed(self._seed))
+            seed_datapipe(self.sequence, self._seed)
         self._samples, self._read = iter(self.sequence), 0
 
     def compute(self, request: None, workspace: Workspace) -> Any:

@@ -112,7 +112,7 @@ class _PulledAhead:
         return self._queue.popleft()
 
     def _pull(self) -> None:
-        try:  # noqa: SIM105  # `suppress` would cost a twentieth of a small batch
+        try:  # noqa: SIM105  # `suppress` would add three calls to every batch
             self._queue.append(snapshot(next(self._requests)))
         except StopIteration:
             pass

@@ -128,7 +128,7 @@ class ProcessCrew(Crew):
         try:
             messages = self._workers[number].channel.receive()
         except EOFError:
-            messages = None
+            messages = None  # mourned below, so that the user's error is not chained to this one
         if messages is None:
             self._mourn(number)
         return [self._settle(number, message) for message in messages]

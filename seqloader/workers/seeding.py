@@ -3,9 +3,11 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data.graph_settings import apply_random_seed
 
 
 def seed_worker(base_seed: int, worker: int) -> int:
@@ -16,6 +18,11 @@ def seed_worker(base_seed: int, worker: int) -> int:
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
     return seed
+
+
+def seed_datapipe(pipe: Any, seed: int) -> None:
+    """Seed the shuffles of a DataPipe, which all its workers and ranks must agree on."""
+    apply_random_seed(pipe, torch.Generator().manual_seed(seed))
 
 
 @contextmanager
