@@ -75,6 +75,12 @@ def bench_pipelines(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_storage(session: nox.Session) -> None:
+    """Measure mapped files, packed lists and the cache. It writes 5 GB of temporary files."""
+    python(session, "-m", "benchmarks.storage")
+
+
+@nox.session
 def bench_faults(session: nox.Session) -> None:
     """Time how soon faults are reported and workers stop."""
     python(session, "-m", "benchmarks.faults")

@@ -7,21 +7,33 @@ from seqloader import stages
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
 from seqloader.batches.padding import PadCollate
+from seqloader.caching.cache import cache
+from seqloader.caching.cached import open_cache
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.diagnosis import diagnose
 from seqloader.loader.frameworks import adopt
 from seqloader.pipeline.pipeline import Pipeline, mix, prefetch
+from seqloader.samplers.chunked import ChunkSampler
+from seqloader.sources.array_files import open_array
+from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
+from seqloader.storage.packing import pack
 
 __all__ = [
+    "ArrayDataset",
+    "ChunkSampler",
     "DataLoader",
     "PadCollate",
     "Pipeline",
     "adopt",
+    "cache",
     "default_collate",
     "diagnose",
     "into_tensors",
     "mix",
+    "open_array",
+    "open_cache",
+    "pack",
     "pin_memory",
     "prefetch",
     "stages",

@@ -16,10 +16,16 @@ from seqloader.batches.dispatch import (
     is_builtin,
     user_handler,
 )
-from seqloader.batches.memory import TORCH_DTYPES, Memory, empty_array, is_dense
+from seqloader.batches.memory import (
+    TORCH_DTYPES,
+    Memory,
+    empty_array,
+    is_dense,
+    is_plain_array,
+    native,
+)
 from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
-_PLAIN_ARRAYS = {np.ndarray, np.memmap}
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
     int: np.dtype(np.int64),
@@ -142,24 +148,33 @@ def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None
 
 @_stack.register(np.ndarray)
 def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
-    shape, dtype = samples[0].shape, samples[0].dtype
+    shape, dtype = samples[0].shape, native(samples[0].dtype)
+    if dtype.names:
+        return _stack_records(samples, memory)
     if dtype.kind in "SUO":
         raise TypeError(
             f"default_collate: cannot stack arrays of dtype {dtype} into a tensor. Return Python "
             "strings or numeric arrays, or pass a collate_fn."
         )
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
-    is_plain = shape and dtype in TORCH_DTYPES and set(map(type, samples)) <= _PLAIN_ARRAYS
+    is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))
     if is_plain and not has_function_mode():
         stacked = empty_array((len(samples), *shape), dtype, memory)
         try:
             if set(map(len, samples)) == {shape[0]}:
                 rows = stacked.reshape(len(samples) * shape[0], *shape[1:])
-                np.concatenate(samples, out=rows, casting="no")
+                np.concatenate(samples, out=rows, casting="equiv")
                 return torch.from_numpy(stacked)
         except (TypeError, ValueError):
             pass  # a dtype or a shape differs
     return _collate_group([torch.as_tensor(each) for each in samples], memory)
+
+
+@_stack.register(np.void)
+def _stack_records(samples: Sequence[Any], memory: Memory | None = None) -> Any:
+    if not (names := samples[0].dtype.names):
+        return _stack.dispatch(object)(samples, memory)
+    return {name: _collate_group([each[name] for each in samples], memory) for name in names}
 
 
 @_stack.register(np.bool_)

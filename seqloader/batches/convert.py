@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import map_children
 from seqloader.batches.dispatch import extension_point, user_handler
-from seqloader.batches.memory import TORCH_DTYPES
+from seqloader.batches.memory import TORCH_DTYPES, native
 
 
 @extension_point
@@ -29,15 +29,15 @@ def into_tensors(batch: Any) -> Any:
 def _array_into_tensor(array: NDArray[Any]) -> Any:
     if array.dtype.names:
         return {name: into_tensors(array[name]) for name in array.dtype.names}
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if native not in TORCH_DTYPES:
+    dtype = native(array.dtype)
+    if dtype not in TORCH_DTYPES:
         return array
     torch_can_share = (
         array.flags.writeable
         and array.dtype.isnative
         and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     )
-    return torch.from_numpy(array if torch_can_share else array.astype(native, order="C"))
+    return torch.from_numpy(array if torch_can_share else array.astype(dtype, order="C"))
 
 
 @into_tensors.register(np.generic)

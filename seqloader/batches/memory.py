@@ -30,6 +30,21 @@ def empty_array(
     return np.empty(shape, dtype) if memory is None else memory.array(shape, dtype)
 
 
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype` in this machine's byte order, which is the only one that torch accepts."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def integers_like(dtype: torch.dtype) -> torch.dtype:
+    """Integers of the same size, as which numpy can carry a dtype that it lacks."""
+    return {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
+def is_plain_array(cls: type) -> bool:
+    """Whether `cls` is numpy's array, in memory or mapped, with no other meaning of its own."""
+    return cls is np.ndarray or issubclass(cls, np.memmap)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a tensor is ordinary elements in ordinary CPU memory."""
     return (

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqloader import torch_internals
+from seqloader.arguments import integer
 from seqloader.loader.chain import skips_workers
 from seqloader.loader.recipes import MapRecipe, StreamRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
@@ -14,7 +15,6 @@ from seqloader.pipeline.explaining import Finding
 from seqloader.pipeline.profiling import Clock, Profile, instrument, measure
 from seqloader.reports import Report, name_of
 from seqloader.samplers.stock import next_plan, unshuffled_plan
-from seqloader.stages.arguments import integer
 from seqloader.stages.base import reads_ahead
 from seqloader.stages.batches import Batch
 from seqloader.stages.tree import label_of, walk

@@ -150,7 +150,7 @@ def _large_lists(loader: DataLoader[Any]) -> Iterator[str]:
             yield (
                 f"{path} is a Python {type(value).__name__} of {len(value):,} items. Reading an "
                 f"item writes to its reference count, so each worker will copy about "
-                f"{format_bytes(size)}. Keep the values in a numpy array instead."
+                f"{format_bytes(size)}. Wrap it in seqloader.pack(), or use a numpy array."
             )
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, Self
 
 from seqloader import stages
+from seqloader.arguments import check_callable, check_sequence, integer
+from seqloader.caching.cache import cache
 from seqloader.pipeline.describing import describe
 from seqloader.pipeline.explaining import explain
 from seqloader.pipeline.piping import call_with
 from seqloader.pipeline.profiling import Profile, profile
 from seqloader.pipeline.showing import show
 from seqloader.sources.composites import Wrapper, unwrapped
-from seqloader.stages.arguments import check_callable, check_sequence, integer
 from seqloader.stages.base import Gather, Passing, Stage, iterate
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.tree import at_epoch, outline, walk
@@ -125,6 +127,20 @@ class Pipeline(Wrapper, Sequence[Any]):
     def pin(self) -> Pipeline:
         """Each item with its tensors pinned, if there is an accelerator."""
         return self._then(stages.pin(self))
+
+    def cache(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        key: str | int | None = None,
+        num_workers: int = 0,
+        chunk_size: int | None = None,
+        client: Any = None,
+        progress: bool = True,
+    ) -> Pipeline:
+        """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
+        work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
+        return self._then(cache(self, directory, key=key, progress=progress, **work))
 
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
         """Apply a function from sequence to sequence, such as any of seqtools'.

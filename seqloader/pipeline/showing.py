@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
+from seqloader.extras import import_extra
 from seqloader.pipeline.describing import is_picture
 from seqloader.sources.seqtools_views import is_batch_view
 from seqloader.stages.tree import walk
@@ -21,12 +22,7 @@ _MAX_TITLE = 30
 
 
 def show(sequence: Sequence[Any], count: int) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError(
-            "show() needs matplotlib. Install it, or install seqloader with its `plot` extra."
-        ) from None
+    pyplot = import_extra("matplotlib.pyplot", "plot", "show()")
     pictures = list(islice(_pictures(sequence), count))
     if not pictures:
         raise ValueError("There is nothing to show: the pipeline is empty.")

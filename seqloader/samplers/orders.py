@@ -106,6 +106,12 @@ class Plan(NamedTuple):
             yield full
 
 
+def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`range(start, start + length)` for each pair, end to end."""
+    shifts: NDArray[np.int64] = np.repeat(starts + lengths - lengths.cumsum(), lengths)
+    return shifts + np.arange(len(shifts))
+
+
 def _as_array(indices: Indices) -> NDArray[np.int64]:
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)

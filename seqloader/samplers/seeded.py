@@ -13,6 +13,7 @@ class Purpose(IntEnum):
     SPLIT = 1
     MIX = 2
     SAMPLE = 3
+    CHUNKS = 4
 
 
 def generator_for(purpose: Purpose, seed: int, *counters: int) -> np.random.Generator:

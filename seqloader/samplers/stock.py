@@ -1,4 +1,4 @@
-"""Plans for those of torch's samplers that decide a whole epoch at their first pull."""
+"""Plans for the samplers, torch's and ours, that decide a whole epoch at their first pull."""
 
 import copy
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from seqloader.samplers.epochs import EpochSampler, is_ordinary
 from seqloader.samplers.orders import Indices, Order, Plan
 
 
@@ -53,10 +54,16 @@ def _decides_all_at_once(sampler: Any) -> bool:
     if type(sampler) is SubsetRandomSampler:
         indices = sampler.indices
         return isinstance(indices, list | tuple | range) and set(map(type, indices)) <= {int}
-    return type(sampler) in (SequentialSampler, WeightedRandomSampler, DistributedSampler)
+    return is_ordinary(sampler) or type(sampler) in (
+        SequentialSampler,
+        WeightedRandomSampler,
+        DistributedSampler,
+    )
 
 
 def _next_order(sampler: Any) -> Order:
+    if isinstance(sampler, EpochSampler):
+        return Order(sampler._begin_epoch)
     if type(sampler) is RandomSampler:
         return _permutation(sampler)
     if type(sampler) is SequentialSampler:

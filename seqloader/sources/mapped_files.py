@@ -2,10 +2,34 @@
 
 import mmap
 import os
+import zlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class MappedArray(np.memmap[Any, Any]):
+    """A read-only `np.memmap` that pickles as a reference to its file, and so do its slices."""
+
+    def __getitem__(self, key: Any) -> Any:
+        # Rows and copies are plain arrays, which are quicker to make and pickle by value.
+        if isinstance(key, int | np.integer | list | np.ndarray):
+            return np.asarray(self)[key]
+        return np.ndarray.__getitem__(self, key)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced = reduce_to_file(self)
+        return np.asarray(self).__reduce_ex__(protocol) if reduced is NotImplemented else reduced
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self if is_mapped(self) else np.array(self)
+
+
+_FILE_BACKED = (np.memmap, MappedArray)
 
 
 def is_mapped(array: NDArray[Any]) -> bool:
@@ -13,21 +37,41 @@ def is_mapped(array: NDArray[Any]) -> bool:
     return isinstance(base.obj if isinstance(base, memoryview) else base, mmap.mmap)
 
 
+def whole_map(array: NDArray[Any]) -> np.memmap[Any, Any] | None:
+    """The `np.memmap` that `array` is a view of, if there is one."""
+    root: Any = _root(array)
+    return root if type(root) in _FILE_BACKED and isinstance(root.base, mmap.mmap) else None
+
+
+def mirrored_map(array: NDArray[Any]) -> np.memmap[Any, Any] | None:
+    """`whole_map`, if opening the file at its path again would give the same data."""
+    root = whole_map(array)
+    # A copy-on-write map may hold changes that its file lacks.
+    if root is None or root.mode == "c" or not array.size or not _is_still_at_its_path(root):
+        return None
+    return root
+
+
+def start_in_map(array: NDArray[Any], root: np.memmap[Any, Any]) -> int:
+    """Where `array` begins in the `mmap` under `root`, in bytes."""
+    return array.ctypes.data - root.ctypes.data + root.offset % mmap.ALLOCATIONGRANULARITY
+
+
 def reduce_to_file(array: NDArray[Any]) -> Any:
     """Reduce an `np.memmap`, or a view of one, to a reference to its file, if that is safe."""
-    root = _root(array)
-    if type(root) is not np.memmap or type(array) not in (np.ndarray, np.memmap):
-        return NotImplemented
-    # A copy-on-write map may hold changes that its file lacks.
-    if root.mode == "c" or not array.size or not _is_still_at_its_path(root):
+    root = mirrored_map(array) if type(array) in (np.ndarray, *_FILE_BACKED) else None
+    if root is None:
         return NotImplemented
     if array is not root:
-        start = array.ctypes.data - root.ctypes.data
+        start = start_in_map(array, root)
         return _view_of, (root, type(array), array.shape, array.dtype, start, array.strides)
     # As with a pickled copy, what a worker writes stays its own.
     mode = "r" if root.mode == "r" else "c"
     order = "C" if root.flags.c_contiguous else "F"
-    return np.memmap, (root.filename, root.dtype, mode, root.offset, root.shape, order)
+    arguments = root.filename, root.dtype, mode, root.offset, root.shape, order
+    if type(root) is np.memmap:
+        return np.memmap, arguments
+    return _map_again, (_outline(root.filename, root.offset), *arguments)
 
 
 def _root(array: NDArray[Any]) -> NDArray[Any]:
@@ -38,7 +82,7 @@ def _root(array: NDArray[Any]) -> NDArray[Any]:
 
 def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     """A file may be deleted or replaced while mapped, and its path would then give other data."""
-    if not is_mapped(root) or root.filename is None or not os.path.isfile(root.filename):
+    if root.filename is None or not os.path.isfile(root.filename):
         return False
     if not os.path.exists("/proc/self/maps"):
         return True
@@ -52,9 +96,27 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     return False
 
 
+def _outline(path: Any, header_size: int) -> tuple[int, int]:
+    with open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
+
+
+def _map_again(
+    outline: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
+) -> Any:
+    if _outline(path, offset) != outline:
+        raise ValueError(
+            f"{path} has changed its size, shape or dtype since this array was pickled. Open it "
+            "again with open_array()."
+        )
+    return MappedArray(path, dtype, mode, offset, *layout)
+
+
 def _view_of(root: Any, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    start += root.offset % mmap.ALLOCATIONGRANULARITY
-    view = np.ndarray.__new__(cls, shape, dtype, root.base, start, strides)
-    if cls is np.memmap:
+    # Made over `root`, not over its `mmap`, the view can be traced to the file in its turn.
+    contents = np.asarray(root).ravel(order="K")
+    start -= root.offset % mmap.ALLOCATIONGRANULARITY
+    view = np.ndarray.__new__(cls, shape, dtype, contents, start, strides)
+    if cls is not np.ndarray:
         view.__array_finalize__(root)  # which gives it the file's name and mode
     return view

@@ -3,15 +3,14 @@
 from array import array as packed_array
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from seqloader.batches.collate import follows_stock_rules
-from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense
 from seqloader.samplers.orders import Order
+from seqloader.sources.columns import Source
 from seqloader.sources.composites import (
     Composed,
     Composite,
@@ -19,24 +18,26 @@ from seqloader.sources.composites import (
     Joined,
     Zipped,
     dissect_dataset,
+    reads_like,
     unwrapped,
 )
-from seqloader.sources.mapped_files import is_mapped
+from seqloader.sources.mapped_files import MappedArray
 from seqloader.sources.seqtools_views import dissect_view
 from seqloader.sources.tables import (
-    ArrayTable,
     Column,
     GatheredTable,
     JoinedTable,
     Rows,
     Table,
-    TensorTable,
     ZippedTable,
+    arrangement,
+    array_table,
+    is_same_layout,
+    tensor_table,
     walk_layout,
 )
 
 _POSITIONAL = (list, tuple, range, packed_array, np.ndarray, torch.Tensor, Order)
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def dissect(source: Any) -> Composite | None:
@@ -52,7 +53,7 @@ def recognise_table(source: Any, has_own_reader: Callable[[Any], object]) -> Tab
     if table is None:
         return None
     types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(table.layout)}
-    if types & {np.ndarray, np.memmap}:
+    if types & {np.ndarray, np.memmap, MappedArray}:
         types.add(torch.Tensor)
     return table if follows_stock_rules(types) else None
 
@@ -80,10 +81,12 @@ def _as_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | N
     source = unwrapped(source)
     if has_own_reader(source):
         return None
-    if type(source) in (np.ndarray, np.memmap):
-        return _array_table(source)
+    if type(source) in (np.ndarray, np.memmap, MappedArray):
+        return array_table(source)
     if type(source) is torch.Tensor:
-        return _tensor_table(source)
+        return tensor_table(source)
+    if reads_like(source, Source):
+        return cast(Source, source)._table()
     match dissect(source):
         case Gathered(inner, indexes) if tables := all_tables([inner]):
             # Others, such as a pandas Series, may be indexed by something else than position.
@@ -91,27 +94,9 @@ def _as_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | N
             return None if index is None else GatheredTable(tables[0], index)
         case Zipped(sources, names) if tables := all_tables(sources):
             if all(table.length == len(source) for table in tables):
-                return ZippedTable(tables, names)
+                return ZippedTable(tables, arrangement(names))
         case Joined(sources, ends) if tables := all_tables(sources):
-            # Comparing text also compares the order of dict keys.
-            alike = len({repr(table.layout) for table in tables}) == 1
+            alike = all(is_same_layout(table.layout, tables[0].layout) for table in tables)
             if alike and list(ends) == list(accumulate(table.length for table in tables)):
                 return JoinedTable(tables)
     return None
-
-
-def _array_table(array: NDArray[Any]) -> Table | None:
-    if array.ndim == 0 or array.dtype not in TORCH_DTYPES:
-        return None
-    row_type = type(array) if array.ndim > 1 else array.dtype.type
-    column = Column(row_type, array.shape[1:], array.dtype)
-    return ArrayTable(np.asarray(array), column, in_memory=not is_mapped(array))
-
-
-def _tensor_table(tensor: torch.Tensor) -> Table | None:
-    if not is_dense(tensor) or tensor.ndim == 0 or not tensor.numel():
-        return None
-    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
-        return None
-    known = tensor.dtype in NUMPY_DTYPES
-    return TensorTable(tensor, None if known else _INTEGERS_BY_SIZE[tensor.element_size()])

@@ -12,16 +12,18 @@ from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import Handler, extension_point, user_handler
 from seqloader.batches.memory import Memory
 from seqloader.reports import add_note
+from seqloader.sources.columns import Source
 from seqloader.sources.composites import (
     Gathered,
     Joined,
     Mapped,
     Zipped,
     dissect_dataset,
+    reads_like,
     unwrapped,
 )
 from seqloader.sources.recognition import as_rows, dissect, recognise_table
-from seqloader.sources.tables import Rows, Table
+from seqloader.sources.tables import Rows, Table, arrangement
 
 # One cell, holding the position in its batch of the sample that is being read.
 Cursor = MutableSequence[int]
@@ -58,7 +60,7 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
     source = unwrapped(source)
     if read := _registered_reader(source):
         return read(source, list(keys))
-    if getattr(source, "__getitems__", None):
+    if _has_batched_read(source):
         match dissect_dataset(source):
             case Gathered(inner, indexes):
                 return read_samples(inner, [indexes[key] for key in keys], cursor)
@@ -66,7 +68,7 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
                 columns = [_whole(read_samples(s, keys, cursor), keys, s) for s in sources]
                 return list(_zip_samples(columns, names))
         return source.__getitems__(keys)
-    stream = _stream(source, keys)
+    stream = stream_samples(source, keys)
     samples = []
     cursor[0] = 0
     for sample in stream:
@@ -79,10 +81,10 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
 def reads_in_bulk(source: Any) -> bool:
     """Whether `read_samples` may return something other than a list of separate samples."""
     source = unwrapped(source)
-    return bool(_registered_reader(source) or getattr(source, "__getitems__", None))
+    return bool(_registered_reader(source) or _has_batched_read(source))
 
 
-def _stream(source: Any, keys: Any) -> Iterator[Any]:
+def stream_samples(source: Any, keys: Any) -> Iterator[Any]:
     """The samples one by one, each read only when asked for, so that random draws keep their order.
 
     Generators, unlike `map`, turn a stray StopIteration into an error rather than a short batch.
@@ -91,6 +93,8 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
     if read := _registered_reader(source):
         samples: Sequence[Any] = _whole(read(source, list(keys)), keys, source)
         return iter(samples)
+    if reads_like(source, Source):
+        return iter(Source.__getitems__(source, keys))
     parts = dissect(source)
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
     convert = not isinstance(source, Dataset)
@@ -99,17 +103,19 @@ def _stream(source: Any, keys: Any) -> Iterator[Any]:
         return (source[key] for key in keys)
     match parts:
         case Gathered(inner, indexes):
-            return _stream(inner, [indexes[position] for position in positions])
+            return stream_samples(inner, [indexes[position] for position in positions])
         case Mapped(_, sources):
-            return _apply(parts, positions, [_stream(inner, positions) for inner in sources])
+            return _apply(parts, positions, [stream_samples(inner, positions) for inner in sources])
         case Zipped(sources, names):
-            return _zip_samples([_stream(inner, positions) for inner in sources], names)
+            return _zip_samples([stream_samples(inner, positions) for inner in sources], names)
         case Joined(sources, ends):
             owners = [bisect_right(ends, position) for position in positions]
             shares = defaultdict(list)
             for owner, position in zip(owners, positions, strict=True):
                 shares[owner].append(position - ends[owner - 1] if owner else position)
-            by_owner = {owner: _stream(sources[owner], share) for owner, share in shares.items()}
+            by_owner = {
+                owner: stream_samples(sources[owner], share) for owner, share in shares.items()
+            }
             return (next(by_owner[owner]) for owner in owners)
 
 
@@ -136,7 +142,7 @@ def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
 
 def _zip_samples(columns: Sequence[Any], names: Sequence[str] | None) -> Iterator[Any]:
     rows = zip(*columns, strict=True)
-    return rows if names is None else (dict(zip(names, row, strict=True)) for row in rows)
+    return rows if names is None else map(arrangement(names), rows)
 
 
 def _whole(samples: Any, keys: Any, source: Any) -> Any:
@@ -146,6 +152,14 @@ def _whole(samples: Any, keys: Any, source: Any) -> Any:
             "Inside another dataset, a batched read must return one sample per index."
         )
     return samples
+
+
+def _has_batched_read(source: Any) -> bool:
+    # A subclass of ours that changes `__getitem__` inherits a batched read that only loops.
+    read = getattr(source, "__getitems__", None)
+    if getattr(read, "__func__", None) is Source.__getitems__:
+        return reads_like(source, Source)
+    return bool(read)
 
 
 def _registered_reader(source: Any) -> Handler | None:
@@ -164,7 +178,7 @@ class _TableRows(ColumnBacked):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             return take(self._source, self._rows[key].tolist())
-        return next(_stream(self._source, [int(self._rows[key])]))
+        return next(stream_samples(self._source, [int(self._rows[key])]))
 
     def collated(self, memory: Memory | None) -> Any:
         return self._table.batch(self._rows, memory)

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from seqloader.arguments import as_indices
 from seqloader.samplers.orders import Indices, Order
 from seqloader.sources.composites import Composed, Composite, Gathered, unwrapped
 from seqloader.sources.seqtools_views import GatherView, iterates_its_sources
-from seqloader.stages.arguments import as_indices
 from seqloader.stages.iterators import Applying
 from seqloader.stages.tree import Node, outline, walk
 

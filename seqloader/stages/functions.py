@@ -10,19 +10,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from seqloader.batches.collate import default_collate
-from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
-from seqloader.reports import name_of
-from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import Purpose, permutation
-from seqloader.sources.composites import unwrapped
-from seqloader.stages.arguments import (
+from seqloader.arguments import (
     as_indices,
     calling_line,
     check_callable,
     check_sequence,
     integer,
 )
+from seqloader.batches.collate import default_collate
+from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
+from seqloader.reports import name_of
+from seqloader.samplers.orders import Order
+from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.sources.composites import unwrapped
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batches import Batch
 from seqloader.stages.joining import Concat, Zip

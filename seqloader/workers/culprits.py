@@ -1,10 +1,11 @@
 """Finding the part of an object that will not pickle, so that an error can name it."""
 
+import dis
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from seqloader.batches.containers import children
@@ -33,7 +34,7 @@ def steps_into(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict | list | tuple):
         return [(f"[{key!r}]", child) for key, child in (children(value) or {}).items()]
     if isinstance(value, FunctionType):
-        return [(f" -> {name}", child) for name, child in _variables_used(value).items()]
+        return [(f" -> {name}", child) for name, child in variables_used(value).items()]
     if isinstance(value, partial | MethodType):
         names = ("func", "args", "keywords", "__self__")
         return [(f".{name}", getattr(value, name)) for name in names if hasattr(value, name)]
@@ -42,10 +43,19 @@ def steps_into(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", child) for name, child in getattr(value, "__dict__", {}).items()]
 
 
-def _variables_used(function: FunctionType) -> dict[str, Any]:
+def variables_used(function: FunctionType, with_globals: bool = True) -> dict[str, Any]:
     code, namespace = function.__code__, function.__globals__
-    used = {name: namespace[name] for name in code.co_names if name in namespace}
+    names = _globals_read(code) if with_globals else ()
+    used = {name: namespace[name] for name in names if name in namespace}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the cell is empty
             used[name] = cell.cell_contents
     return used
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_read(instruction.argval)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.memory import is_dense
+from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.workers import pickling
 from seqloader.workers.arena import Arena, Leaf, copy_to, footprint, view_array, view_tensor
 from seqloader.workers.slots import Ticket
@@ -34,7 +34,7 @@ def pack(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Par
     def reduce(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             return _reduce_tensor(part, leaves)
-        if type(part) in (np.ndarray, np.memmap):
+        if is_plain_array(type(part)):
             return _reduce_array(part, leaves)
         if reducer := pickling.forking_reducer(type(part)):
             return reducer(part)
@@ -151,7 +151,7 @@ def _as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor], state: dict[str,
 
 def _reduce_array(array: NDArray[Any], leaves: list[Leaf]) -> Any:
     if array.dtype.hasobject or not array.nbytes:
-        return array.__reduce__()  # the newest protocol would keep it read-only
+        return np.asarray(array).__reduce__()  # the newest protocol would keep it read-only
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return np.transpose, (pickling.set_aside(array.T, leaves),)
     return pickling.reduce_aside(array, leaves)

@@ -20,6 +20,13 @@ def seed_worker(base_seed: int, worker: int) -> int:
     return seed
 
 
+def seed_generators(seed: int) -> None:
+    """Seed `random`, numpy and torch's generator for the CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
 def seed_datapipe(pipe: Any, seed: int) -> None:
     """Seed the shuffles of a DataPipe, which all its workers and ranks must agree on."""
     apply_random_seed(pipe, torch.Generator().manual_seed(seed))

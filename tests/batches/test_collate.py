@@ -56,7 +56,6 @@ def test_edge_cases_collate_as_in_torch(samples):
         [1, None],
         [2**70, 1],
         [np.array(["a"])],
-        [np.ones(2, ">f4")],
         [np.ones(2), np.ones(3)],
         [np.ones(1), np.ones(3), np.ones(2)[:0]],
         [np.ones((2, 2)), np.ones((2, 3))],

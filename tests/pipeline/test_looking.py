@@ -111,8 +111,8 @@ def test_show_draws_a_labelled_grid(pyplot, picture, batch_size):
 def test_show_says_what_it_needs(pyplot, monkeypatch):
     with pytest.raises(ValueError, match="no image in item 0"):
         Pipeline(["text"]).show()
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match="`plot` extra"):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"seqloader\[plot\]"):
         Pipeline([np.ones((2, 2))]).show()
 
 

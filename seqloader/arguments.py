@@ -1,4 +1,4 @@
-"""Checks on a stage's arguments, so that a bad one fails when the stage is built."""
+"""Checks on arguments, so that a bad one fails when a stage or a sampler is built."""
 
 import linecache
 import sys
@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
 
-def check_sequence(sequence: Any) -> None:
+def check_sequence(sequence: Any, user: str = "A stage") -> None:
     advice = "Pass a list, an array or a map-style dataset."
     name = type(sequence).__name__
     if isinstance(sequence, Mapping | IterableDataset) or not hasattr(sequence, "__getitem__"):
-        raise TypeError(f"A stage needs a sequence, and a {name} is not one. {advice}")
+        raise TypeError(f"{user} needs a sequence, and a {name} is not one. {advice}")
     if hasattr(type(sequence), "iloc"):
         raise TypeError(f"A pandas {name} is indexed by label. Pass its `.to_numpy()` instead.")
     try:
         len(sequence)
     except TypeError:
-        raise TypeError(f"A stage needs a length, and this {name} has none. {advice}") from None
+        raise TypeError(f"{user} needs a length, and this {name} has none. {advice}") from None
 
 
 def check_callable(name: str, function: Any) -> None:

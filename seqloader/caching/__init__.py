@@ -1,0 +1,1 @@
+"""Computing a dataset once, and keeping it on disk as mapped arrays."""

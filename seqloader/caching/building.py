@@ -1,0 +1,81 @@
+"""One build of a cache, with the journal from which another process can carry it on."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from seqloader.caching import directory
+from seqloader.caching.files import Files
+from seqloader.storage.encoding import Field
+from seqloader.storage.joining import Joiner, Json
+
+
+class Build:
+    """The journal's first line is the dataset's identity, and each later one follows a chunk.
+
+    Nothing is synced until the end. Instead the lines hold checksums, and a resumed build goes on
+    from the last one that the files bear out, which also covers a loss of power.
+    """
+
+    def __init__(self, path: Path, identity: Json) -> None:
+        self.path = path
+        self.identity = identity
+        self._files = Files(path)
+        self._joiner = Joiner(self._files)
+        self._journal_size = 0
+
+    @classmethod
+    def begin(cls, cache: Path, identity: Json) -> Self:
+        build = cls(directory.new_build(cache), identity)
+        build._record({"version": directory.VERSION, "identity": identity})
+        return build
+
+    @classmethod
+    def unfinished(cls, path: Path) -> Self | None:
+        """The build that was begun at `path`, before its first chunk."""
+        for line, end in _journal(path):
+            directory.check_version(path.parent, line["version"])
+            build = cls(path, line["identity"])
+            build._journal_size = end
+            return build
+        return None
+
+    def __len__(self) -> int:
+        return self._joiner.length
+
+    def recover(self) -> None:
+        """Take up the chunks that were finished."""
+        lines = _journal(self.path)
+        next(lines)
+        for line, end in lines:
+            if not self._files.have_reached(line["files"]):
+                break
+            self._files = Files(self.path, line["files"])
+            self._joiner, self._journal_size = Joiner(self._files, line["fields"]), end
+        directory.clear(self.path, {directory.JOURNAL, *(f"{n}.npy" for n in self._files.state)})
+
+    def add(self, chunk: Field) -> None:
+        self._joiner.add(chunk)
+        self._record({"files": self._files.state, "fields": self._joiner.state})
+
+    def finish(self) -> None:
+        schema, files = self._joiner.finish(), self._files.finished
+        manifest = {"length": len(self), "folder": self.path.name, "schema": schema, "files": files}
+        directory.write_manifest(self.path, {**manifest, "identity": self.identity})
+        directory.clear(self.path, keep=set(files))
+
+    def _record(self, entry: Json) -> None:
+        line = json.dumps(entry).encode() + b"\n"
+        with open(self.path / directory.JOURNAL, "ab") as journal:
+            journal.truncate(self._journal_size)  # a line may have been cut short
+            journal.write(line)
+        self._journal_size += len(line)
+
+
+def _journal(build: Path) -> Iterator[tuple[Json, int]]:
+    """The lines up to the first broken one, each with the position of its end."""
+    with suppress(FileNotFoundError, ValueError), open(build / directory.JOURNAL, "rb") as journal:
+        while (line := journal.readline()).endswith(b"\n"):
+            yield json.loads(line), journal.tell()

@@ -1,0 +1,164 @@
+"""`cache`: deciding whether what is on disk will do, and building it if not."""
+
+import errno
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from seqloader.arguments import check_sequence, integer
+from seqloader.caching.building import Build
+from seqloader.caching.cached import CachedDataset, opened
+from seqloader.caching.chunks import Chunks, computed_locally
+from seqloader.caching.cluster import computed_on_cluster
+from seqloader.caching.directory import LOCK, MANIFEST, Damaged, builds_in, clear, read_manifest
+from seqloader.caching.identity import Identity
+from seqloader.reports import add_note
+from seqloader.sources.composites import unwrapped
+from seqloader.workers.seeding import random_state_kept
+
+_logger = logging.getLogger("seqloader")
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cache(
+    dataset: Any,
+    directory: str | os.PathLike[str],
+    *,
+    key: str | int | None = None,
+    num_workers: int = 0,
+    chunk_size: int | None = None,
+    client: Any = None,
+    progress: bool = True,
+) -> CachedDataset:
+    """Compute a map-style dataset once, and return the same samples from mapped files.
+
+    A later call, from any process, finds them again. It builds anew if the data or the code has
+    changed, and carries on if a build was cut short.
+
+    Args:
+        directory: where the cache is kept. Each dataset needs its own.
+        key: what tells this dataset from others, in place of a fingerprint of its data and code.
+        num_workers: how many processes compute the samples. With 0, the caller does.
+        chunk_size: how many samples are computed and written at a time. By default about 8 MB.
+        client: a `dask.distributed.Client`, whose workers compute the samples. They must all see
+            `directory` under the same path.
+        progress: whether to show a progress bar while building.
+    """
+    _check_arguments(dataset, key, num_workers, chunk_size, client)
+    dataset, path = unwrapped(dataset), Path(directory).absolute()
+    # A run must draw the same numbers whether or not it had to build.
+    with random_state_kept():
+        identity = Identity(dataset, key, has_workers=bool(num_workers or client))
+        found = _existing(path, identity)
+        if not isinstance(found, CachedDataset):
+            with _locked(path):
+                found = _existing(path, identity)  # another process may have built it meanwhile
+                if not isinstance(found, CachedDataset):
+                    workers = num_workers if client is None else sum(client.nthreads().values())
+                    size = chunk_size or identity.probe.chunk_size(workers)
+                    build = _resume_or_begin(path, identity, found)
+                    _complete(
+                        build, Chunks(dataset, len(build), size), num_workers, client, progress
+                    )
+                    found = opened(path, read_manifest(path) or {}, identity.probe.classes)
+    if found._manifest["identity"].get("random"):
+        warnings.warn(
+            f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
+            "gets the same ones. Apply random transforms after the cache.",
+            stacklevel=2,
+        )
+    return found
+
+
+def _check_arguments(
+    dataset: Any, key: Any, num_workers: Any, chunk_size: Any, client: Any
+) -> None:
+    check_sequence(dataset, "cache()")
+    integer("num_workers", num_workers, 0)
+    if chunk_size is not None:
+        integer("chunk_size", chunk_size, 1)
+    if key is not None and not isinstance(key, str | int):
+        raise TypeError(f"key must be a string or an integer, not {key!r}")
+    if client is not None and not (hasattr(client, "submit") and hasattr(client, "nthreads")):
+        raise TypeError(f"client must be a dask.distributed.Client, not a {type(client).__name__}")
+    if client is not None and num_workers:
+        raise ValueError("Pass either client or num_workers: with a client, its workers compute.")
+
+
+def _existing(path: Path, identity: Identity) -> CachedDataset | str | None:
+    """The cache if it will do, or why it will not, or None if there is none."""
+    try:
+        if (manifest := read_manifest(path)) is None:
+            return None
+        objection = identity.objection_to(manifest.get("identity"))
+        return objection or opened(path, manifest, identity.probe.classes)
+    except Damaged as error:
+        return error.fault
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # slow to import
+
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        _logger.warning("Waiting for another process to build the cache in %s.", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _resume_or_begin(path: Path, identity: Identity, objection: str | None) -> Build:
+    """Clear away all that is of no use, the manifest first."""
+    builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
+    (path / MANIFEST).unlink(missing_ok=True)
+    resumed = None
+    for folder, build in builds.items():
+        fault = identity.objection_to(build.identity) if build is not None else None
+        if build is not None and fault is None and resumed is None:
+            resumed = build
+        else:
+            objection = objection or fault
+            clear(folder, keep=set())
+    if resumed is not None:
+        resumed.recover()
+        _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
+        return resumed
+    if objection is not None or builds:
+        cause = objection or f"it has no {MANIFEST}"
+        _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
+    return Build.begin(path, identity.as_json())
+
+
+def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progress: bool) -> None:
+    from tqdm import tqdm  # slow to import
+
+    computed = (
+        computed_locally(chunks, num_workers)
+        if client is None
+        else computed_on_cluster(chunks, client, build.path)
+    )
+    bar = tqdm(desc="cache", total=len(chunks.dataset), initial=chunks.start, disable=not progress)
+    try:
+        with closing(computed), bar:
+            for chunk in computed:
+                build.add(chunk)
+                bar.update(len(chunk.tags))
+        build.finish()
+    except OSError as error:
+        if error.errno in _OUT_OF_SPACE:
+            add_note(
+                error,
+                f"There is no room for the cache in {build.path.parent}. Free some space and call "
+                "cache() again: it keeps the chunks that it has finished.",
+            )
+        raise

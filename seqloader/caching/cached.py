@@ -1,0 +1,108 @@
+"""A finished cache, as a dataset."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from seqloader.caching import directory
+from seqloader.caching.dask_arrays import as_dask
+from seqloader.caching.directory import MANIFEST, Damaged
+from seqloader.caching.files import checksum
+from seqloader.reports import format_bytes
+from seqloader.sources.array_files import open_array
+from seqloader.storage.decoding import Decoder
+from seqloader.storage.joining import Json
+from seqloader.storage.stored import Decoded
+
+# The contents of a file up to this size are checked whenever it is opened.
+_ALWAYS_CHECKED_BYTES = 16_000_000
+
+
+class CachedDataset(Decoded):
+    """A map-style dataset over a cache's mapped files. It is pickled by its path."""
+
+    def __init__(
+        self, path: Path, manifest: Json, classes: Mapping[str, type], checked_bytes: float
+    ) -> None:
+        self._path = path
+        self._manifest = manifest
+        self._classes = classes
+        self._checked_bytes = checked_bytes
+        try:
+            super().__init__(Decoder(self._open_file, classes).decode(manifest["schema"]))
+            if manifest["length"] != len(self):
+                raise ValueError(f"its files hold {len(self)} samples")
+        except Damaged:
+            raise
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise Damaged(path, f"{MANIFEST} does not describe it ({error!r})") from error
+
+    def to_dask(self) -> Any:
+        """The fields of fixed shape as Dask arrays, in the structure of a sample.
+
+        A dict leaves the other fields out, and any other container has None in their place.
+        """
+        return as_dask(self._root, self._manifest["folder"])
+
+    def __repr__(self) -> str:
+        size = format_bytes(sum(file["data_bytes"] for file in self._manifest["files"].values()))
+        return f"<cache of {len(self):,} samples, {size}, in {self._path}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_again, (self._path, self._manifest["folder"], self._classes)
+
+    def _open_file(self, name: str) -> NDArray[Any]:
+        folder, entry = self._manifest["folder"], self._manifest["files"][name]
+        if not directory.is_build(folder) or name != os.path.basename(name):
+            raise ValueError(f"{folder}/{name} is not one of its files")
+        file, start, size = self._path / folder / name, entry["header_bytes"], entry["data_bytes"]
+        if not file.is_file():
+            fault = "is missing"
+        elif (found := file.stat().st_size) != start + size:
+            fault = f"has {found:,} bytes rather than {start + size:,}"
+        elif checksum(file, 0, start) != entry["header_crc32"]:
+            fault = "has a changed header"
+        elif size <= self._checked_bytes and checksum(file, start, size) != entry["data_crc32"]:
+            fault = "does not match its checksum"
+        else:
+            return open_array(file)
+        raise Damaged(self._path, f"the file {folder}/{name} {fault}")
+
+
+def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> CachedDataset:
+    """Open what `cache` has built in a directory, without the dataset that it was built from.
+
+    Args:
+        verify: read every file through to test its checksum. Small files always are.
+    """
+    path = Path(path).absolute()
+    return opened(path, _manifest_in(path), {}, verify)
+
+
+def opened(
+    path: Path, manifest: Json, classes: Mapping[str, type], verify: bool = False
+) -> CachedDataset:
+    return CachedDataset(path, manifest, classes, float("inf") if verify else _ALWAYS_CHECKED_BYTES)
+
+
+def _manifest_in(path: Path) -> Json:
+    if (manifest := directory.read_manifest(path)) is not None:
+        return manifest
+    cause = "its build is unfinished, or it has lost" if directory.builds_in(path) else "it has no"
+    raise FileNotFoundError(
+        f"There is no complete cache in {path}: {cause} {MANIFEST}. Call seqloader.cache() to "
+        "build it."
+    )
+
+
+def _open_again(path: Path, folder: str, classes: Mapping[str, type]) -> CachedDataset:
+    manifest = _manifest_in(path)
+    if manifest.get("folder") != folder:
+        raise ValueError(
+            f"The cache in {path} has been rebuilt since this dataset was opened. Give each "
+            "dataset a directory of its own, or open the cache again."
+        )
+    return CachedDataset(path, manifest, classes, checked_bytes=0)

@@ -1,0 +1,105 @@
+"""Computing chunks on a Dask cluster. The bulk of the data passes through a shared directory."""
+
+import hashlib
+import io
+import pickle
+import threading
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from seqloader.caching.chunks import Chunks
+from seqloader.caching.directory import scratch_file
+from seqloader.sources.mapped_files import reduce_to_file
+from seqloader.storage.encoding import Field
+from seqloader.workers.culprits import name_culprit
+
+# In a Dask worker: each thread's own copy of the dataset, which need not be thread-safe.
+_loaded: dict[tuple[Path, int], Chunks] = {}
+
+
+class _Spooled(NamedTuple):
+    """A chunk whose arrays wait in a file."""
+
+    path: Path
+    structure: bytes
+    sizes: list[int]
+
+
+def computed_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Field, None, None]:
+    # A task that is run again after its worker died can read a file, but not scattered data.
+    shipped, contents = scratch_file(build), _pickled(chunks)
+    shipped.write_bytes(contents)
+    digest = hashlib.sha256(contents).digest()
+    del contents
+    under_way: deque[Any] = deque()
+    try:
+        for indices in chunks.spans():
+            under_way.append(client.submit(_compute, shipped, digest, indices, pure=False))
+            while len(under_way) > 2 * max(1, sum(client.nthreads().values())):
+                yield _collect(under_way.popleft().result())
+        while under_way:
+            yield _collect(under_way.popleft().result())
+    finally:
+        with suppress(Exception):  # the cluster may be what failed
+            client.cancel(list(under_way))
+            client.run(_forget, shipped)
+        shipped.unlink(missing_ok=True)
+
+
+def _compute(shipped: Path, digest: bytes, indices: range) -> _Spooled:
+    if (key := (shipped, threading.get_ident())) not in _loaded:
+        contents = shipped.read_bytes() if shipped.exists() else b""
+        if hashlib.sha256(contents).digest() != digest:
+            raise FileNotFoundError(
+                f"A Dask worker cannot read what was written to {shipped.parent}. Put the cache in "
+                "a directory that all the machines share, under the same path."
+            )
+        _loaded[key] = pickle.loads(contents)
+    buffers: list[pickle.PickleBuffer] = []
+    structure = pickle.dumps(_loaded[key].compute(indices), 5, buffer_callback=buffers.append)
+    with open(path := scratch_file(shipped.parent), "xb") as file:
+        return _Spooled(path, structure, [file.write(buffer.raw()) for buffer in buffers])
+
+
+def _collect(spooled: _Spooled) -> Field:
+    with open(spooled.path, "rb") as file:
+        buffers = [file.read(size) for size in spooled.sizes]
+    spooled.path.unlink()
+    if list(map(len, buffers)) != spooled.sizes:
+        raise OSError(f"{spooled.path} is shorter than its Dask worker reported.")
+    chunk: Field = pickle.loads(spooled.structure, buffers=buffers)
+    return chunk
+
+
+def _forget(shipped: Path) -> None:
+    for key in [key for key in _loaded if key[0] == shipped]:
+        del _loaded[key]
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return reduce_to_file(value)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
+def _pickled(chunks: Chunks) -> bytes:
+    try:
+        return _dumps(chunks)
+    except Exception as error:
+        culprit = name_culprit(chunks.dataset, "dataset", _dumps)
+        raise pickle.PicklingError(
+            f"Could not pickle the dataset for the cluster{culprit}: {error}. Create that object "
+            "on first use, or pass num_workers= instead of client=."
+        ) from error

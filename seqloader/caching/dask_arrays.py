@@ -1,0 +1,47 @@
+"""A cache's fields of fixed shape, as Dask arrays."""
+
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.extras import import_extra
+from seqloader.sources.columns import Records, Source
+from seqloader.storage.stored import Fixed, Sequences
+
+
+def as_dask(root: Source, token: str) -> Any:
+    dask_array, numbers = import_extra("dask.array", "dask", "to_dask()"), count()
+
+    def convert(column: Source) -> Any:
+        if isinstance(column, Records):
+            record = column._arrange([convert(field) for field in column._columns])
+            if isinstance(record, dict):
+                return {key: field for key, field in record.items() if field is not None}
+            return record
+        if (values := _fixed_values(column)) is None:
+            return None
+        chunks = ("auto" if values.size else -1, *[-1] * (values.ndim - 1))
+        return dask_array.from_array(_Lazy(values), chunks, name=f"{token}-{next(numbers)}")
+
+    return convert(root)
+
+
+def _fixed_values(column: Source) -> NDArray[Any] | None:
+    if isinstance(column, Sequences) and isinstance(column.extents, int):
+        items = _fixed_values(column.items)
+        shape = () if items is None else (len(column), column.extents, *items.shape[1:])
+        return None if items is None else items.reshape(shape)
+    return column.values if isinstance(column, Fixed) and column.disguised is None else None
+
+
+class _Lazy:
+    """Dask would copy a numpy array into its graph."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values
+        self.shape, self.dtype, self.ndim = values.shape, values.dtype, values.ndim
+
+    def __getitem__(self, key: Any) -> NDArray[Any]:
+        return np.array(self._values[key])

@@ -1,0 +1,100 @@
+"""What lies where in a cache's directory, and which of it is ours to delete."""
+
+import json
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FORMAT, VERSION = "seqloader-cache", 1
+MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"
+
+_BUILD = re.compile("seqloader-[0-9a-f]{12}")
+_OUR_FILE = re.compile(
+    r"\d+[\w-]*\.(values|shapes|offsets|tags|places)\.npy|journal\.jsonl|[0-9a-f]{16}\.part"
+)
+
+
+class Damaged(ValueError):
+    """A cache of ours that cannot be read, and so may be built again."""
+
+    def __init__(self, directory: Path, fault: str) -> None:
+        super().__init__(directory, fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return (
+            f"The cache in {self.args[0]} is damaged: {self.fault}. Copy it again, or call "
+            "seqloader.cache() to rebuild it."
+        )
+
+
+def read_manifest(directory: Path) -> dict[str, Any] | None:
+    """None if there is none. One of another program or a later release is an error."""
+    path = directory / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        if builds_in(directory):
+            raise Damaged(directory, f"{MANIFEST} is not valid JSON") from None
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(
+            f"{path} is not the manifest of a seqloader cache. Give the cache a directory of its "
+            "own."
+        )
+    check_version(directory, manifest.get("version"))
+    return manifest
+
+
+def check_version(directory: Path, version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise Damaged(directory, f"its format version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"The cache in {directory} has format version {version}, which is newer than the "
+            f"version {VERSION} that this seqloader reads. Upgrade seqloader."
+        )
+
+
+def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
+    """The one step that makes a cache complete. It happens wholly or not at all."""
+    with open(draft := scratch_file(build), "x", encoding="utf-8") as file:
+        json.dump({"format": FORMAT, "version": VERSION, **manifest}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(build.parent / MANIFEST)
+
+
+def builds_in(directory: Path) -> list[Path]:
+    """Each build has a folder of its own, so it overwrites neither users' files nor mapped ones."""
+    found = directory.iterdir() if directory.is_dir() else ()
+    return sorted(path for path in found if is_build(path.name) and not path.is_symlink())
+
+
+def is_build(name: str) -> bool:
+    return bool(_BUILD.fullmatch(name))
+
+
+def new_build(directory: Path) -> Path:
+    build = directory / f"seqloader-{secrets.token_hex(6)}"
+    build.mkdir()
+    return build
+
+
+def scratch_file(build: Path) -> Path:
+    return build / f"{secrets.token_hex(8)}.part"
+
+
+def clear(build: Path, keep: set[str]) -> None:
+    """Delete our files but those in `keep`, and the folder if that leaves it empty."""
+    for path in build.iterdir():
+        if _OUR_FILE.fullmatch(path.name) and path.name not in keep:
+            path.unlink(missing_ok=True)
+    if not keep:
+        with suppress(OSError):
+            build.rmdir()

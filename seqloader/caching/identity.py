@@ -1,0 +1,42 @@
+"""What a cache records of its dataset, in order to recognise it later."""
+
+from typing import Any
+
+from seqloader.caching.fingerprints import changed_parts, fingerprint
+from seqloader.caching.probing import Probe, detached
+from seqloader.storage.joining import Json
+
+_MAX_NAMED = 3
+
+
+class Identity:
+    def __init__(self, dataset: Any, key: str | int | None, has_workers: bool) -> None:
+        self._length = len(dataset)
+        self._key = key
+        # Taken first, since reading a dataset may change it.
+        self._fingerprint = fingerprint(dataset) if key is None else {}
+        self.probe = Probe(detached(dataset) if has_workers else dataset)
+
+    def as_json(self) -> Json:
+        return {
+            "length": self._length,
+            "key": self._key,
+            "fingerprint": self._fingerprint,
+            "samples": self.probe.digests,
+            "random": self.probe.is_random(),
+        }
+
+    def objection_to(self, recorded: Any) -> str | None:
+        """Why a cache that recorded this is not one of our dataset, or None if it is."""
+        if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
+            return "it does not say what it was built from"
+        if recorded["key"] != self._key:
+            return f"the key has changed from {recorded['key']!r} to {self._key!r}"
+        if recorded["length"] != self._length:
+            return f"the dataset's length has changed from {recorded['length']} to {self._length}"
+        if changed := changed_parts(recorded.get("fingerprint", {}), self._fingerprint):
+            more = f" and {len(changed) - _MAX_NAMED} more" if len(changed) > _MAX_NAMED else ""
+            return f"the fingerprint has changed in {', '.join(changed[:_MAX_NAMED])}{more}"
+        if where := self.probe.difference_from(recorded.get("samples", {})):
+            return f"{where} now comes out differently"
+        return None

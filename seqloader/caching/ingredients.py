@@ -1,0 +1,199 @@
+"""What an object consists of, as far as the samples that it gives could depend on it."""
+
+import copyreg
+import pickle
+import random
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.batches.containers import path_step
+from seqloader.batches.memory import integers_like, is_dense, is_plain_array
+from seqloader.samplers.orders import Order
+from seqloader.sources.composites import Wrapper
+from seqloader.sources.mapped_files import mirrored_map, start_in_map
+from seqloader.sources.seqtools_views import is_view
+from seqloader.stages.prefetching import Prefetch
+from seqloader.stages.tree import Node, label_of, sources_of
+from seqloader.storage.stored import Texts
+from seqloader.workers.culprits import variables_used
+from seqloader.workers.pickling import is_importable
+
+# A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
+Step = tuple[str, Any]
+
+PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
+# The attributes of our stages and of seqtools' views that have no bearing on their items.
+_INCIDENTAL = {"_made_at", "stack", "cache", "fetcher", "sequence", "sequences", "_sequences"}
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    f"{Path(__file__).parents[1]}/",
+    "<frozen",
+)
+_MAX_NAMED_ITEMS = 32
+_BLOCK_BYTES = 1 << 22
+
+
+def ingredients(value: Any) -> Iterator[Step]:
+    cls = type(value)
+    if cls in (list, tuple, dict, MappingProxyType):
+        return _container(value)
+    if cls in (set, frozenset):
+        return _unnamed([sorted(value, key=repr)])
+    if is_plain_array(cls):
+        return _array(value)
+    if isinstance(value, torch.Tensor) and is_dense(tensor := value.detach().cpu()):
+        plain = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+        bits = plain if plain.is_complex() else plain.view(integers_like(plain.dtype))
+        return _unnamed([cls, value.dtype, np.from_dlpack(bits)])
+    if isinstance(value, type | FunctionType | CodeType | MethodType | ModuleType):
+        return _definition(value)
+    if isinstance(value, Wrapper | Prefetch):
+        return _unnamed(sources_of(value))
+    if isinstance(value, Node) or is_view(value):
+        return _stage(value)
+    return _object(value)
+
+
+def _unnamed(parts: Iterable[Any]) -> Iterator[Step]:
+    return (("", part) for part in parts)
+
+
+def _container(value: Any) -> Iterator[Step]:
+    yield "", f"{type(value).__name__} of {len(value)}".encode()
+    is_sequence = isinstance(value, list | tuple)
+    if not is_sequence:
+        yield "", list(value)
+    items = value if is_sequence else list(value.values())
+    if set(map(type, items)) <= PLAIN and is_sequence:
+        yield "", repr(items).encode()
+    elif len(items) > _MAX_NAMED_ITEMS or not (is_sequence or set(map(type, value)) <= {str}):
+        yield from _unnamed(items)
+    else:
+        keys = range(len(items)) if is_sequence else list(value)
+        yield from zip((path_step(value, key) for key in keys), items, strict=True)
+
+
+def _array(array: NDArray[Any]) -> Iterator[Step]:
+    yield "", f"{array.dtype} {array.shape}".encode()
+    if (root := mirrored_map(array)) is not None:
+        yield from _unnamed([str(root.filename), root.offset, start_in_map(array, root)])
+        yield "", array.strides
+        return
+    rows = np.atleast_1d(np.asarray(array))
+    step = max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        if block.dtype.hasobject or block.dtype.kind in "SU":
+            # These may be paths.
+            yield from _unnamed((block if block.dtype.kind != "S" else _decoded(block)).tolist())
+        elif block.dtype.names:
+            yield from _unnamed(block[name] for name in block.dtype.names)  # not their padding
+        else:
+            yield "", block.tobytes()
+
+
+def _decoded(block: NDArray[np.bytes_]) -> NDArray[np.str_]:
+    return np.strings.decode(block, "utf-8", "surrogateescape")
+
+
+def _definition(value: Any) -> Iterator[Step]:
+    """A library's code counts by its name alone. Line numbers and comments never count."""
+    if isinstance(value, ModuleType):
+        yield "", value.__name__.encode()
+    elif isinstance(value, MethodType):
+        yield from _unnamed([value.__func__, value.__self__])
+    elif isinstance(value, CodeType):
+        yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *value.co_consts])
+    elif isinstance(value, type):
+        yield "", value.__qualname__.encode()
+        yield from _class(value)
+    elif value.__code__.co_filename.startswith(_LIBRARIES) and is_importable(value):
+        yield "", f"{value.__module__}.{value.__qualname__}".encode()
+        yield "", getattr(value, "__wrapped__", None)
+    else:
+        name = value.__qualname__.rpartition("<locals>.")[2]
+        yield "", name.encode()
+        yield f"the code of {name}", value.__code__
+        yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
+        is_library = value.__code__.co_filename.startswith(_LIBRARIES)
+        for variable, part in variables_used(value, with_globals=not is_library).items():
+            yield f"{name}'s variable {variable}", part
+
+
+def _class(cls: type) -> Iterator[Step]:
+    module = sys.modules.get(cls.__module__)
+    is_builtin = cls.__module__ in sys.builtin_module_names
+    if is_builtin or str(getattr(module, "__file__", "")).startswith(_LIBRARIES):
+        yield "", cls.__module__.encode()
+        return
+    yield from _unnamed(cls.__bases__)
+    for name, part in list(vars(cls).items()):
+        if isinstance(part, _METHODS) or not name.startswith(("__", "_abc_")):
+            yield f"{cls.__name__}.{name}", part
+
+
+def _stage(stage: Any) -> Iterator[Step]:
+    name = f"the stage {label_of(stage)}"
+    yield "", name.encode()
+    yield from ((name, part) for key, part in vars(stage).items() if key not in _INCIDENTAL)
+    for source in sources_of(stage):
+        is_stage = isinstance(source, Node | Wrapper) or is_view(source)
+        yield name if is_stage else "dataset", source
+
+
+def _object(value: Any) -> Iterator[Step]:
+    cls = type(value)
+    yield "", cls
+    if isinstance(value, _GENERATORS):
+        return  # its state is different in every run, and a cache freezes its draws anyway
+    if isinstance(value, PurePath):
+        yield "", str(value)
+    elif isinstance(value, Order):
+        yield "", value.select(None)
+    elif isinstance(value, Texts) and issubclass(value.row_type, str):
+        yield from _unnamed(map(str, map(value.__getitem__, range(len(value)))))
+    elif isinstance(value, pickle.PickleBuffer):
+        yield "", value.raw()
+    elif isinstance(value, _METHODS):
+        yield from _unnamed(getattr(value, name, None) for name in ("__func__", "fget", "func"))
+    elif cls.__module__.startswith("h5py.") and hasattr(value, "file"):
+        yield from _unnamed([value.file.filename, value.name.encode()] if value else [])
+    elif hasattr(cls, "__dask_graph__") and hasattr(value, "dask"):
+        # Its name is a digest of its graph, but not of the files that the graph reads.
+        yield from _unnamed([value.dtype, value.chunks, *dict(value.dask).values()])
+    else:
+        yield from _as_pickled(value)
+
+
+def _as_pickled(value: Any) -> Iterator[Step]:
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = value.__reduce_ex__(4) if reducer is None else reducer(value)
+    except Exception:  # an open file, a connection, a lock
+        path = getattr(value, "name", None)
+        reduced = None, (path if isinstance(path, str) else None,), getattr(value, "__dict__", None)
+    if isinstance(reduced, str):
+        yield from _unnamed([reduced.encode(), getattr(value, "__wrapped__", None)])
+        return
+    function, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    yield from _unnamed([function, *(arguments or ()), *(items or ()), *(pairs or ())])
+    if type(state) is dict and set(map(type, state)) <= {str}:
+        yield "", " ".join(sorted(state)).encode()
+        is_ours = type(value).__module__.startswith("seqloader.")  # and so its names mean nothing
+        yield from (("" if is_ours else f".{name}", state[name]) for name in sorted(state))
+    else:
+        yield "", state

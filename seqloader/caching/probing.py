@@ -1,0 +1,111 @@
+"""Reading a few samples, to learn whether they are random and whether a cache still holds."""
+
+import copy
+import hashlib
+import math
+import random
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.caching.chunks import read_chunk
+from seqloader.stages.mapping import RandomMap
+from seqloader.stages.tree import sources_of, walk, with_sources
+from seqloader.storage.encoding import Encoder, variants_in
+from seqloader.workers.seeding import random_state_kept, seed_generators
+
+Digests = dict[str, str]  # of one sample, by field
+
+_SAMPLES = 6
+_REREADS = 8
+_CHUNK_BYTES = 8_000_000
+_CHUNK_SECONDS = 2.0
+_MAX_CHUNK_SIZE = 4096
+
+
+class Probe:
+    """It seeds the global generators for each read, so that most random samples repeat too."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._encoder = Encoder()
+        self._bytes, self._seconds, self._reads, self._has_drawn = 0, 0.0, 0, False
+        self.classes = self._encoder.classes
+        count = min(_SAMPLES, len(dataset))
+        indices = [n * (len(dataset) - 1) // max(1, count - 1) for n in range(count)]
+        self.digests = {str(index): self._read(index) for index in indices}
+
+    def is_random(self) -> bool:
+        if any(isinstance(part, RandomMap) for part in walk(self._dataset)):
+            return True
+        # A draw may only seldom change the sample, or never if the dataset seeds each one itself.
+        return any(
+            self._read(int(index), attempt) != digests
+            for attempt in range(1, 1 + (_REREADS if self._has_drawn else 1))
+            for index, digests in self.digests.items()
+        )
+
+    def difference_from(self, recorded: dict[str, Digests]) -> str | None:
+        """Where the samples differ from those recorded, other than by chance."""
+        for index, digests in self.digests.items():
+            changed = _differing(digests, recorded.get(index, {}))
+            for _ in range(_REREADS):
+                if changed:
+                    changed -= _differing(digests, self._read(int(index)))
+            if changed:
+                return (
+                    f"field {path} of sample {index}"
+                    if (path := max(changed))
+                    else f"sample {index}"
+                )
+        return None
+
+    def chunk_size(self, workers: int) -> int:
+        """Little to hold in memory or to lose to a kill, and several chunks for each worker."""
+        limits = (
+            _CHUNK_BYTES * self._reads / max(1, self._bytes),
+            _CHUNK_SECONDS * self._reads / max(1e-9, self._seconds),
+            len(self._dataset) / (8 * max(1, workers)),
+        )
+        return max(1, math.ceil(min(_MAX_CHUNK_SIZE, *limits)))
+
+    def _read(self, index: int, attempt: int = 0) -> Digests:
+        with random_state_kept():
+            seed_generators(index * (_REREADS + 1) + attempt)
+            undrawn, start = _next_draws(), time.perf_counter()
+            seed_generators(index * (_REREADS + 1) + attempt)
+            sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
+            self._seconds += time.perf_counter() - start
+            self._has_drawn |= _next_draws() != undrawn
+        self._reads += 1
+        hashes: dict[str, Any] = {}
+        for path, variant in variants_in(sample):
+            digest = hashes.setdefault(path, hashlib.sha256())
+            digest.update(repr(variant.kind).encode())
+            for array in (variant.values, variant.shapes, *(f.tags for f in variant.fields)):
+                if array is not None:
+                    digest.update(array.tobytes())
+                    self._bytes += array.nbytes
+        return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}
+
+
+def detached(dataset: Any) -> Any:
+    """A shallow copy, so that what a dataset opens on first use is not passed on to workers."""
+    if sources := sources_of(dataset):
+        return with_sources(dataset, [detached(source) for source in sources])
+    is_users = hasattr(dataset, "__dict__") and not hasattr(dataset, "shape")
+    with suppress(Exception):
+        if is_users and not hasattr(dataset, "__del__"):
+            return copy.copy(dataset)
+    return dataset
+
+
+def _next_draws() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), device="cpu").item()
+
+
+def _differing(one: Digests, other: Digests) -> set[str]:
+    return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}

@@ -1,0 +1,174 @@
+"""Our own datasets, which run no user code and so can always be read a batch at a time."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, get_worker_info
+
+from seqloader.arguments import as_indices
+from seqloader.batches.memory import TORCH_DTYPES, native
+from seqloader.sources.composites import reads_like
+from seqloader.sources.paging import Adviser
+from seqloader.sources.tables import (
+    Arrange,
+    Column,
+    FetchedTable,
+    Rows,
+    Table,
+    ZippedTable,
+    array_table,
+    tensor_table,
+)
+
+
+class Source(Dataset[Any]):
+    """The rows that its private methods get are in range, and counted from the start."""
+
+    _length: int
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return self._select(np.arange(*key.indices(self._length)))
+        if isinstance(key, list | range) or getattr(key, "ndim", 0) > 0:
+            return self._select(as_indices(key, self._length))
+        position = operator.index(key)
+        if not -self._length <= position < self._length:
+            raise IndexError(f"index {key} is out of range for {self._length} items")
+        return self._item(position % self._length)
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        if reads_like(self, Source) and set(map(type, keys)) == {int}:
+            return self._read(as_indices(keys, self._length))
+        return [self[key] for key in keys]
+
+    def _item(self, position: int) -> Any:
+        return self._read(np.array([position]))[0]
+
+    def _read(self, rows: Rows) -> list[Any]:
+        """The samples. A subclass defines this, `_item`, or both."""
+        return [self._item(row) for row in rows.tolist()]
+
+    def _select(self, rows: Rows) -> Any:
+        """What indexing with several rows gives."""
+        return self._read(rows)
+
+    def _table(self) -> Table | None:
+        return None
+
+
+class Records(Source):
+    """Each sample is a container with one value from each column."""
+
+    def __init__(self, columns: Sequence[Source], arrange: Arrange, length: int) -> None:
+        self._columns = columns
+        self._arrange = arrange
+        self._length = length
+
+    def _item(self, position: int) -> Any:
+        return self._arrange([column._item(position) for column in self._columns])
+
+    def _read(self, rows: Rows) -> list[Any]:
+        if not self._columns:
+            return super()._read(rows)
+        values = [column._read(rows) for column in self._columns]
+        return list(map(self._arrange, zip(*values, strict=True)))
+
+    def _table(self) -> Table | None:
+        tables = [table for column in self._columns if (table := column._table())]
+        is_whole = 0 < len(tables) == len(self._columns)
+        return ZippedTable(tables, self._arrange) if is_whole else None
+
+
+class HeldRows(Source):
+    """The items of a tensor or of a Python sequence, as they are."""
+
+    def __init__(self, sequence: Any) -> None:
+        self._sequence = sequence
+        self._length = len(sequence)
+
+    def _item(self, position: int) -> Any:
+        return self._sequence[position]
+
+    def _select(self, rows: Rows) -> Any:
+        is_tensor = isinstance(self._sequence, torch.Tensor)
+        return self._sequence[rows] if is_tensor else self._read(rows)
+
+    def _table(self) -> Table | None:
+        return tensor_table(self._sequence) if type(self._sequence) is torch.Tensor else None
+
+
+class ArrayRows(Source):
+    """Copies of an array's rows, as torch likes them: writable, native and unstructured."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._length = len(array)
+        self._adviser = Adviser.of(array) if isinstance(array, np.ndarray) else None
+
+    def _read(self, rows: Rows) -> list[Any]:
+        return _split(self._select(rows))
+
+    def _select(self, rows: Rows) -> Any:
+        return _by_field(self._copy(rows))
+
+    def _copy(self, rows: Rows) -> NDArray[Any]:
+        if self._adviser is not None:
+            self._adviser.expect(rows)
+        return np.asarray(self._array)[rows]
+
+    def _table(self) -> Table | None:
+        return array_table(np.asarray(self._array))
+
+
+class ForeignRows(ArrayRows):
+    """The rows of another library's array, such as Dask's or h5py's, in one read per batch."""
+
+    def _copy(self, rows: Rows) -> NDArray[Any]:
+        if not len(rows):
+            return np.empty((0, *self._array.shape[1:]), self._array.dtype)
+        # h5py takes only rising indices, and everyone reads a slice more quickly.
+        wanted, places = np.unique(rows, return_inverse=True)
+        first, last = int(wanted[0]), int(wanted[-1])
+        block = self._array[slice(first, last + 1) if last - first < len(wanted) else wanted]
+        if hasattr(block, "__dask_graph__") and get_worker_info() is not None:
+            block = block.compute(scheduler="synchronous")  # its threads do not survive a fork
+        return np.asarray(block)[places]
+
+    def _table(self) -> Table | None:
+        dtype, shape = self._array.dtype, self._array.shape
+        if not isinstance(dtype, np.dtype) or native(dtype) not in TORCH_DTYPES:
+            return None
+        row_type = np.ndarray if len(shape) > 1 else dtype.type
+        column = Column(row_type, tuple(shape[1:]), native(dtype))
+        return FetchedTable(self._copy, column, self._length, in_memory=False)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self._array).__module__.startswith("h5py."):  # which refuses to be pickled
+            return _open_hdf5, (self._array.file.filename, self._array.name)
+        return super().__reduce_ex__(protocol)
+
+
+def _open_hdf5(path: str, name: str) -> ForeignRows:
+    import h5py
+
+    return ForeignRows(h5py.File(path, "r")[name])
+
+
+def _by_field(block: NDArray[Any]) -> Any:
+    if block.dtype.names:
+        return {name: _by_field(block[name]) for name in block.dtype.names}
+    return np.ascontiguousarray(block, native(block.dtype))
+
+
+def _split(block: Any) -> list[Any]:
+    if isinstance(block, dict):
+        rows = zip(*map(_split, block.values()), strict=True)
+        return [dict(zip(block, row, strict=True)) for row in rows]
+    return list(block)

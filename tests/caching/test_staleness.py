@@ -1,0 +1,197 @@
+import importlib
+import os
+import random
+import sys
+
+import dask.array
+import h5py
+import numpy as np
+import pytest
+import seqtools
+import torch
+from torchvision import transforms
+
+from seqloader import ArrayDataset, Pipeline, open_array, pack
+from tests.support import Computed, assert_same, random_states, run_script
+
+SCRIPT = """
+    import dataclasses, functools, logging, pathlib, re, sys
+    import numpy as np, seqtools, torch, seqloader
+
+    logging.basicConfig(stream=sys.stdout)
+    ROOT, SCALE = pathlib.Path(sys.argv[1]), 2
+
+    @dataclasses.dataclass
+    class Sample:
+        value: object
+
+    @functools.lru_cache
+    def scaled(n):
+        return n * SCALE
+
+    class Data(torch.utils.data.Dataset):
+        words = {"a", "b", "c", "d", re.compile("e").pattern}
+
+        def __init__(self):
+            self.rows, self.random = seqloader.open_array(ROOT / "x.npy"), np.random.default_rng()
+            self.model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+            self.model.weight.fill_(3)
+
+        def __len__(self):
+            return 50
+
+        @torch.no_grad()
+        def __getitem__(self, n):
+            return self.model(torch.ones(1)) + scaled(n) + (n in {"x", "y", "z"})
+
+    chain = seqloader.Pipeline(seqtools.smap(abs, Data())).shuffle().split([40, 10])[0]
+    cached = chain.map(lambda x: Sample(x)).cache(ROOT / "cache", progress=False)
+    assert type(cached[0]) is Sample
+    print(*ROOT.glob("cache/seqloader-*"))
+"""
+
+
+def test_a_new_process_finds_it_even_if_lines_have_moved(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(3))
+    first = run_script(tmp_path, SCRIPT, tmp_path)
+    assert run_script(tmp_path, "\n    # A comment\n" + SCRIPT, tmp_path) == first
+
+
+@pytest.fixture
+def why_rebuilt(cache, caplog):
+    def attempt(dataset, **options):
+        caplog.clear()
+        cached = cache(dataset, **options)
+        assert_same(list(cached), [dataset[n] for n in range(len(dataset))])
+        return caplog.text
+
+    return attempt
+
+
+def one_differs(value):
+    """No spot check reads the sample that differs."""
+    return np.where(np.arange(50) == 3, value, 0)
+
+
+def code(value):
+    return eval(f"lambda n: {value} * (n == 3)")
+
+
+def with_global(value):
+    return eval("lambda n: sum(K * (m == 3) for m in [n])", {"K": value})
+
+
+def with_class_attribute(value):
+    class Data(Computed):
+        size = value
+
+        def __getitem__(self, n):
+            return self.size * (n == 3)
+
+    return Data(None, 50)
+
+
+@pytest.mark.parametrize(
+    ("make", "part"),
+    [
+        (one_differs, "dataset"),
+        (lambda v: one_differs(v).tolist(), "dataset"),
+        (lambda v: ArrayDataset(torch.tensor(one_differs(v)).bfloat16()), "dataset"),
+        (lambda v: ArrayDataset(dask.array.from_array(one_differs(v))), "dataset"),
+        (lambda v: pack(map(str, one_differs(v))), "dataset"),
+        (lambda v: Pipeline(range(50)).map(code(v)), "the code of <lambda>"),
+        (lambda v: seqtools.starmap(code(v), [(n,) for n in range(50)]), "the code of <lambda>"),
+        (lambda v: Computed(with_global(v), 50), "variable K"),
+        (lambda v: Computed(lambda n: v * (n == 3), 50), "variable v"),
+        (lambda v: Computed(lambda n, k=v: k * (n == 3), 50), "a default of"),
+        (lambda v: Computed(transforms.Compose([code(v)]), 50), "the code of"),
+        (with_class_attribute, "Data.size"),
+        (lambda v: Pipeline(range(50)).gather(one_differs(v)), "the stage gather"),
+    ],
+)
+def test_a_change_to_data_or_code_is_named(why_rebuilt, make, part):
+    assert why_rebuilt(make(1)) == why_rebuilt(make(1)) == ""
+    assert part in why_rebuilt(make(2)).partition("because the fingerprint has changed in")[2]
+
+
+def from_hdf5(path):
+    return h5py.File(path.with_suffix(".h5"))["x"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: ArrayDataset(open_array(path)),
+        lambda path: ArrayDataset(dask.array.from_array(from_hdf5(path), name="x")),
+        lambda path: ArrayDataset(from_hdf5(path)),
+        lambda path: Pipeline([path]).map(np.load),
+        lambda path: Pipeline(np.array([str(path)])).map(np.load),
+        lambda path: Pipeline(pack([str(path)])).map(np.load),
+        lambda path: Computed(lambda n, root=path.parents[1]: np.load(root / "data/x.npy"), 2),
+    ],
+)
+def test_files_count_by_size_and_modification_time(why_rebuilt, tmp_path, make):
+    (path := tmp_path / "data/x.npy").parent.mkdir()
+    np.save(path, np.arange(4))
+    with h5py.File(path.with_suffix(".h5"), "w") as file:
+        file["x"] = np.arange(4)
+    assert why_rebuilt(make(path)) == why_rebuilt(make(path)) == ""
+    for file in path.parent.iterdir():
+        os.utime(file, (1, 1))
+    assert "a file that" in why_rebuilt(make(path))
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def define(expression):
+        (tmp_path / "library.py").write_text(f"import random\ndef f(n): return {expression}")
+        importlib.invalidate_caches()
+        monkeypatch.delitem(sys.modules, "library", raising=False)
+        module = importlib.import_module("library")
+        return Computed(lambda n: module.f(n), 50)
+
+    return define
+
+
+def test_an_edit_to_imported_code_is_caught(why_rebuilt, library):
+    assert why_rebuilt(library("{'y': n}")) == ""
+    assert 'field ["y"] of sample 9 now comes out differently' in why_rebuilt(library("{'y': -n}"))
+
+
+def test_a_key_replaces_the_fingerprint(why_rebuilt, cache):
+    assert why_rebuilt(one_differs(1), key="v1") == ""
+    assert cache(one_differs(2), key="v1")[3] == 1
+    assert "key has changed from 'v1' to 2" in why_rebuilt(one_differs(2), key=2)
+    assert "length has changed from 50 to 3" in why_rebuilt([1, 2, 3], key=2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Computed(lambda n: torch.rand(2), 20),
+        lambda: Computed(lambda n: (n, np.random.rand() < 0.1), 20),
+        lambda: Computed(lambda n, own=random.Random(): (n, own.random()), 20),  # noqa: B008
+        lambda: Pipeline(range(20)).random_map(lambda n, random: random.random()),
+    ],
+)
+def test_random_samples_are_frozen_with_a_warning(cache, caplog, make):
+    before, runs = random_states(), []
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="freezes"):
+            runs.append(list(cache(make(), num_workers=1)))
+    assert_same(*runs)
+    assert_same(random_states(), before)
+    assert not caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*freezes")
+def test_an_edit_is_caught_in_random_samples_too(cache, library):
+    cache(library("random.random()"))
+    assert min(cache(library("random.random() + 10"))) >= 10
+
+
+def test_samples_that_seed_themselves_are_not_random(why_rebuilt):
+    assert why_rebuilt(Computed(lambda n: np.random.seed(n) or np.random.rand(), 9)) == ""
