@@ -81,6 +81,12 @@ def bench_storage(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_lengths(session: nox.Session) -> None:
+    """Measure the padding and the speed of length-aware batching."""
+    python(session, "-m", "benchmarks.lengths")
+
+
+@nox.session
 def bench_faults(session: nox.Session) -> None:
     """Time how soon faults are reported and workers stop."""
     python(session, "-m", "benchmarks.faults")

@@ -46,6 +46,15 @@ def race(loaders, epochs):
     return {name: len(loaders[name].dataset) / statistics.median(seconds[name]) for name in loaders}
 
 
+def best_against_best(ours, theirs, epochs):
+    """Each side is a function from a setting's options to a loader."""
+    sides = {"ours": ours, "theirs": theirs}
+    loaders = {(s, name): make(**SETTINGS[name]) for s, make in sides.items() for name in SETTINGS}
+    rates = race(loaders, epochs)
+    best = {side: max(rates[side, name] for name in SETTINGS) for side in sides}
+    return best["ours"] / best["theirs"]
+
+
 def measure(workload, epochs):
     with tempfile.TemporaryDirectory() as directory:
         dataset = workload.make(Path(directory))

@@ -13,20 +13,11 @@ import torch
 from PIL import Image
 
 import seqloader
-from benchmarks.race import SETTINGS, race
+from benchmarks.race import best_against_best
 from benchmarks.report import describe_machine, judge
 from benchmarks.workloads import Jpegs
 
 TorchLoader = torch.utils.data.DataLoader
-
-
-def best_against_best(ours, theirs, epochs):
-    """Each side is a function from a setting's options to a loader."""
-    sides = {"ours": ours, "theirs": theirs}
-    loaders = {(s, name): make(**SETTINGS[name]) for s, make in sides.items() for name in SETTINGS}
-    rates = race(loaders, epochs)
-    best = {side: max(rates[side, name] for name in SETTINGS) for side in sides}
-    return best["ours"] / best["theirs"]
 
 
 class MemmapRows(torch.utils.data.Dataset):

@@ -5,26 +5,34 @@ The names in `__all__` and in `stages.__all__` are the whole public interface.
 
 from seqloader import stages
 from seqloader.batches.collate import default_collate
-from seqloader.batches.convert import into_tensors, pin_memory
-from seqloader.batches.padding import PadCollate
+from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
+from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import open_cache
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.diagnosis import diagnose
 from seqloader.loader.frameworks import adopt
 from seqloader.pipeline.pipeline import Pipeline, mix, prefetch
+from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.sources.array_files import open_array
 from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
 from seqloader.storage.packing import pack
+from seqloader.wrappers.device_prefetch import DevicePrefetch
+from seqloader.wrappers.limit import BatchLimit
 
 __all__ = [
     "ArrayDataset",
+    "BatchLimit",
     "ChunkSampler",
     "DataLoader",
+    "DevicePrefetch",
     "PadCollate",
     "Pipeline",
+    "SortSampler",
+    "SortishSampler",
+    "TokenBatchSampler",
     "adopt",
     "cache",
     "default_collate",
@@ -38,4 +46,6 @@ __all__ = [
     "prefetch",
     "stages",
     "take",
+    "to_device",
+    "to_numpy",
 ]

@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 
@@ -10,7 +11,7 @@ from tests.support import ROOT
 def run_example(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
-        runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -20,3 +21,10 @@ def test_out_of_core(run_example):
     output = run_example("out_of_core.py", "--rows", "70000")
     assert "63,000 rows for training and 7,000 for validation" in output
     assert output.endswith("row 0.000000\nEvery row met its own target.\n")
+
+
+def test_text(run_example):
+    output = run_example("text.py", "--epochs", "1")
+    shuffled, sortish = re.findall(r"(\d+)% padding.* (\d+)% accuracy", output)
+    assert int(sortish[0]) < int(shuffled[0]) / 3
+    assert int(sortish[1]) > 30

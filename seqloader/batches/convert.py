@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import PackedSequence
 
 from seqloader.batches.containers import map_children
 from seqloader.batches.dispatch import extension_point, user_handler
-from seqloader.batches.memory import TORCH_DTYPES, native
+from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, native
 
 
 @extension_point
@@ -68,9 +69,68 @@ def pin_memory(batch: Any) -> Any:
     >>> pin_memory({"name": "first"})
     {'name': 'first'}
     """
+    if isinstance(batch, torch.Tensor) and not batch.is_cpu:
+        return batch
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
     return map_children(pin_memory, batch)
+
+
+@extension_point
+@singledispatch
+def to_device(batch: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> Any:
+    """Move a batch's tensors and numpy arrays to a device, casting floating-point ones to `dtype`.
+
+    A structured array becomes a dict of its fields. Other leaves pass through.
+
+    >>> to_device([np.zeros(1), np.arange(2), "text"], "cpu", torch.half)
+    [tensor([0.], dtype=torch.float16), tensor([0, 1]), 'text']
+    """
+    # Without a dtype, a registered function need not take one.
+    arguments = (device,) if dtype is None else (device, dtype)
+    if isinstance(batch, np.ndarray | np.generic):
+        converted = into_tensors(batch)
+        return batch if converted is batch else to_device(converted, *arguments)
+    return map_children(lambda child: to_device(child, *arguments), batch)
+
+
+@to_device.register(torch.Tensor)
+def _tensor_to_device(tensor: torch.Tensor, device: Any, dtype: torch.dtype | None = None) -> Any:
+    # Only a copy out of pinned memory is both safe and worth leaving unfinished.
+    can_overlap = tensor.is_cpu and torch.device(device).type == "cuda" and tensor.is_pinned()
+    moved = tensor.to(device, non_blocking=can_overlap)
+    return moved.to(dtype) if dtype is not None and moved.is_floating_point() else moved
+
+
+@to_device.register(PackedSequence)
+def _packed_to_device(packed: PackedSequence, device: Any, dtype: torch.dtype | None = None) -> Any:
+    # Its batch sizes have to stay on the CPU.
+    data, *orders = to_device([packed.data, *packed[2:]], device, dtype)
+    return PackedSequence(data, packed.batch_sizes, *orders)
+
+
+@extension_point
+@singledispatch
+def to_numpy(batch: Any) -> Any:
+    """Turn the tensors of a batch into numpy arrays, sharing their memory if it is on the CPU.
+
+    A floating-point dtype that numpy lacks becomes float32. Other leaves pass through.
+
+    >>> to_numpy({"ids": torch.arange(3), "name": "first"})
+    {'ids': array([0, 1, 2]), 'name': 'first'}
+    """
+    return map_children(to_numpy, batch)
+
+
+@to_numpy.register(torch.Tensor)
+def _tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    needs_widening = tensor.is_floating_point() and tensor.dtype not in NUMPY_DTYPES
+    return (tensor.float() if needs_widening else tensor).numpy(force=True)
+
+
+@to_numpy.register(PackedSequence)
+def _keep_packed(packed: PackedSequence) -> PackedSequence:
+    return packed  # it can hold only tensors
 
 
 def why_not_pin() -> str | None:

@@ -1,112 +1,155 @@
-"""A collate for samples that differ in length."""
+"""Stacking the values of one field, which differ in length along their first axis."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Integral, Number
-from typing import Any, Literal
+from contextlib import suppress
+from itertools import chain
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from seqloader.batches.collate import collate_into, has_own_rule, regroup
-from seqloader.batches.containers import transpose
-from seqloader.batches.memory import Memory
+from seqloader.batches.collate import collate_into
+from seqloader.batches.convert import into_tensors
+from seqloader.batches.memory import (
+    NUMPY_DTYPES,
+    TORCH_DTYPES,
+    Memory,
+    empty_array,
+    is_dense,
+    is_plain_array,
+    native,
+)
 
+Lengths = NDArray[np.int64]
 
-@dataclass(frozen=True)
-class PadCollate:
-    """Like `default_collate`, but pads arrays, tensors and lists of numbers along their first axis.
-
-    >>> PadCollate(pad_value=-1)([([5, 6, 7], 0), ([8], 1)])
-    [tensor([[ 5,  6,  7],
-            [ 8, -1, -1]]), tensor([0, 1])]
-
-    Args:
-        pad_value: what fills the gaps. Every padded field's dtype must be able to hold it.
-        side: which end of a short sequence is padded.
-        batch_first: whether a padded field is (batch, time, ...) rather than (time, batch, ...).
-        multiple_of: the padded length is rounded up to a multiple of this.
-    """
-
-    pad_value: float = 0
-    side: Literal["left", "right"] = "right"
-    batch_first: bool = True
-    multiple_of: int = 1
-
-    def __post_init__(self) -> None:
-        if not _is_number(self.pad_value):
-            raise ValueError(f"pad_value must be a number, not {self.pad_value!r}")
-        if self.side not in ("left", "right"):
-            raise ValueError(f'side must be "left" or "right", not {self.side!r}')
-        if not isinstance(self.batch_first, bool):
-            raise ValueError(f"batch_first must be True or False, not {self.batch_first!r}")
-        if not isinstance(self.multiple_of, Integral) or self.multiple_of < 1:
-            raise ValueError(f"multiple_of must be a positive integer, not {self.multiple_of!r}")
-
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        return pad_into(self, samples, None)
+# Up to this size, copying a sequence twice takes less time than one more call into torch.
+_SHORT_BYTES = 1 << 14
 
 
-def pad_into(settings: PadCollate, samples: Sequence[Any], memory: Memory | None) -> Any:
-    """What `settings(samples)` returns, with the padded leaves placed in `memory`."""
-    first = samples[0]
-    if isinstance(first, torch.Tensor | np.ndarray) and first.ndim:
-        return _pad(settings, [_as_tensor(sample) for sample in samples], memory)
-    if all(isinstance(sample, list) and all(map(_is_number, sample)) for sample in samples):
-        # Collating all the numbers together gives them one dtype, even if some lists are empty.
-        numbers = [number for sample in samples for number in sample]
-        flat = collate_into(numbers, None) if numbers else torch.empty(0, dtype=torch.int64)
-        return _pad(settings, flat.split([len(sample) for sample in samples]), memory)
-    groups = None if has_own_rule(type(first)) else transpose(samples)
-    if groups is None:
-        return collate_into(samples, memory)
-    return regroup(first, {key: pad_into(settings, group, memory) for key, group in groups.items()})
+class Padding(NamedTuple):
+    value: float
+    side: str
+    batch_first: bool
+    multiple_of: int
+
+    def pad(self, values: Sequence[Any], memory: Memory | None) -> tuple[Any, Lengths] | None:
+        """The padded tensor and each value's length, or None if these are not sequences."""
+        first = values[0]
+        if isinstance(first, list) and not first:  # it may stand for an empty array
+            first = next((value for value in values if not isinstance(value, list)), first)
+        if isinstance(first, torch.Tensor | np.ndarray) and first.ndim:
+            joined = _join_arrays(values)
+        elif (joined := _join_numbers(values)) is None:
+            return None
+        if joined is None:
+            return self._one_by_one([_as_tensor(value) for value in values], memory)
+        flat, lengths = joined
+        _check_fits(self.value, TORCH_DTYPES[flat.dtype])
+        padded = empty_array(self._shape(lengths, flat.shape[1:]), flat.dtype, memory)
+        padded.fill(self.value)
+        (padded if self.batch_first else padded.swapaxes(0, 1))[self._is_real(lengths)] = flat
+        return torch.from_numpy(padded), lengths
+
+    def mask(self, lengths: Lengths) -> torch.Tensor:
+        is_real = self._is_real(lengths)
+        return torch.from_numpy(is_real if self.batch_first else is_real.T.copy())
+
+    def _width(self, lengths: Lengths) -> int:
+        return -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
+
+    def _shape(self, lengths: Lengths, inner: Sequence[int]) -> tuple[int, ...]:
+        outer = len(lengths), self._width(lengths)
+        return *(outer if self.batch_first else outer[::-1]), *inner
+
+    def _is_real(self, lengths: Lengths) -> NDArray[np.bool_]:
+        steps = np.arange(self._width(lengths))
+        return (steps if self.side == "right" else steps[::-1]) < lengths[:, None]
+
+    def _one_by_one(
+        self, parts: Sequence[torch.Tensor], memory: Memory | None
+    ) -> tuple[Any, Lengths]:
+        # An empty array made without care is float64 and flat, so it gets no say.
+        telling = [part for part in parts if not part.ndim or len(part)]
+        telling = telling or [max(parts, key=lambda part: part.ndim)]
+        if len({(part.shape[1:], part.dtype, part.ndim > 0) for part in telling}) > 1:
+            found = {(part.shape[1:], part.dtype): tuple(part.shape) for part in telling}
+            listing = ", ".join(f"{shape} {dtype}" for (_, dtype), shape in found.items())
+            raise RuntimeError(
+                "PadCollate pads only the first axis, so the other axes and the dtype of a field "
+                f"must agree. Found {listing}."
+            )
+        dtype, lengths = telling[0].dtype, np.array([len(part) for part in parts])
+        _check_fits(self.value, dtype)
+        shape = self._shape(lengths, telling[0].shape[1:])
+        if memory is None or any(part.requires_grad or not part.is_cpu for part in parts):
+            padded = torch.empty(shape, dtype=dtype, device=telling[0].device)
+        else:
+            padded = memory.tensor(shape, dtype)
+        padded.fill_(self.value)
+        rows = padded if self.batch_first else padded.transpose(0, 1)
+        for row, (part, length) in enumerate(zip(parts, lengths.tolist(), strict=True)):
+            if length:
+                start = 0 if self.side == "right" else rows.shape[1] - length
+                rows[row, start : start + length] = part
+        return padded, lengths
 
 
-def _pad(settings: PadCollate, parts: Sequence[torch.Tensor], memory: Memory | None) -> Any:
-    # An empty array made without care is float64 and flat, so it gets no say.
-    telling = [part for part in parts if not part.ndim or len(part)] or parts[:1]
-    kinds = {(tuple(part.shape[1:]), part.dtype, part.ndim > 0) for part in telling}
-    if len(kinds) > 1:
-        found = {(tuple(part.shape[1:]), part.dtype): tuple(part.shape) for part in telling}
-        listing = ", ".join(f"{shape} {dtype}" for (_, dtype), shape in found.items())
-        raise RuntimeError(
-            "PadCollate pads only the first axis, so the other axes and the dtype of a field must "
-            f"agree. Found {listing}."
-        )
-    [(inner, dtype, _)] = kinds
-    _check_fits(settings.pad_value, dtype)
-    length = -(-max(map(len, parts)) // settings.multiple_of) * settings.multiple_of
-    shape = (*((len(parts), length) if settings.batch_first else (length, len(parts))), *inner)
-    if memory is None or any(part.requires_grad for part in parts):
-        padded = torch.empty(shape, dtype=dtype, device=telling[0].device)
-    else:
-        padded = memory.tensor(shape, dtype)
-    rows = padded.fill_(settings.pad_value)
-    if not settings.batch_first:
-        rows = rows.transpose(0, 1)
-    for row, part in enumerate(parts):
-        if len(part):
-            start = 0 if settings.side == "right" else length - len(part)
-            rows[row, start : start + len(part)] = part
-    return padded
+def _is_number(cls: type) -> bool:
+    return issubclass(cls, Number | np.bool_)
+
+
+def _join_arrays(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
+    """Short and ordinary arrays or tensors end to end, with their lengths. None for any others."""
+    types, first = set(map(type, values)), values[0]
+    # Whatever is wrong with them, the slower way either copes with it or explains it.
+    with suppress(IndexError, RuntimeError, TypeError, ValueError):
+        if types == {torch.Tensor} and is_dense(first) and first.dtype in NUMPY_DTYPES:
+            lengths = np.array([value.shape[0] for value in values])
+            if _are_short(lengths, first) and len({value.dtype for value in values}) == 1:
+                return torch.cat(tuple(values)).numpy(), lengths
+        elif all(map(is_plain_array, types)) and (dtype := native(first.dtype)) in TORCH_DTYPES:
+            lengths = np.array(list(map(len, values)))
+            if _are_short(lengths, first):
+                return np.concatenate(values, dtype=dtype, casting="equiv"), lengths
+    return None
+
+
+def _are_short(lengths: Lengths, first: Any) -> bool:
+    step_bytes = math.prod(first.shape[1:]) * first.itemsize
+    return bool(lengths.sum() * step_bytes <= _SHORT_BYTES * len(lengths))
+
+
+def _join_numbers(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
+    if not all(isinstance(value, list) for value in values):
+        return None
+    numbers = list(chain.from_iterable(values))
+    if not all(map(_is_number, set(map(type, numbers)))):
+        return None
+    # Collating all the numbers together gives them one dtype, even if some lists are empty.
+    flat = collate_into(numbers, None).numpy(force=True) if numbers else np.empty(0, np.int64)
+    return flat, np.array(list(map(len, values)))
 
 
 def _check_fits(value: float, dtype: torch.dtype) -> None:
     if dtype.is_floating_point or dtype.is_complex:
-        return
-    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    if not (low <= value <= high and value == int(value)):
+        fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    else:
+        low, high = (
+            (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        )
+        fits = low <= value <= high and value == int(value)
+    if not fits:
         raise ValueError(
             f"pad_value={value!r} does not fit a field of dtype {dtype}. Choose a value that does, "
-            "or give the field a wider dtype."
+            "set pad_value for each field, or give the field a wider dtype."
         )
 
 
 def _as_tensor(sequence: Any) -> torch.Tensor:
-    # A copy, since the array may be read-only or flipped.
-    return sequence if isinstance(sequence, torch.Tensor) else torch.from_numpy(np.array(sequence))
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Number | np.bool_)
+    tensor = sequence if isinstance(sequence, torch.Tensor) else into_tensors(np.asarray(sequence))
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"PadCollate pads numbers, and cannot make a tensor of {sequence!r:.60}")
+    return tensor

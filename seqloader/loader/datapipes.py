@@ -10,6 +10,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
 from torch.utils.data.graph_settings import apply_sharding
 
 from seqloader import torch_internals
+from seqloader.samplers.ranks import is_distributed, world_size_and_rank
 from seqloader.workers.seeding import seed_datapipe
 
 StartHook = Callable[[int], object]
@@ -20,7 +21,7 @@ class PipeSeeder:
 
     def __init__(self, dataset: Any) -> None:
         self._pipe = dataset if isinstance(dataset, IterDataPipe) else None
-        distributed = self._pipe is not None and _is_distributed()
+        distributed = self._pipe is not None and is_distributed()
         self._group = dist.new_group(backend="gloo") if distributed else None
 
     def reseed(self, generator: torch.Generator | None) -> int | None:
@@ -34,12 +35,12 @@ class PipeSeeder:
 def shard_over_ranks(dataset: Any) -> None:
     """Prepare a DataPipe to be read without workers."""
     if is_datapipe(dataset):
-        apply_sharding(dataset, *_world_size_and_rank())
+        apply_sharding(dataset, *world_size_and_rank())
 
 
 def with_sharding(dataset: Any, seed: int | None, hook: StartHook | None) -> StartHook | None:
     """`hook`, for a DataPipe preceded by seeding it and sharding it over ranks and workers."""
-    return _ShardingHook(seed, *_world_size_and_rank(), hook) if is_datapipe(dataset) else hook
+    return _ShardingHook(seed, *world_size_and_rank(), hook) if is_datapipe(dataset) else hook
 
 
 def is_datapipe(dataset: Any) -> bool:
@@ -61,11 +62,3 @@ class _ShardingHook:
         apply_sharding(info.dataset, info.num_workers * self.world_size, shard)
         if self.then is not None:
             self.then(worker)
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def _world_size_and_rank() -> tuple[int, int]:
-    return (dist.get_world_size(), dist.get_rank()) if _is_distributed() else (1, 0)

@@ -8,7 +8,7 @@ import torch
 
 from seqloader.batches.collate import follows_stock_rules, is_default_collate
 from seqloader.batches.convert import why_not_pin
-from seqloader.batches.padding import PadCollate
+from seqloader.batches.pad_collate import PadCollate
 from seqloader.reports import Report, name_of
 from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, unwrapped
 from seqloader.sources.recognition import dissect

@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     MIX = 2
     SAMPLE = 3
     CHUNKS = 4
+    LENGTHS = 5
 
 
 def generator_for(purpose: Purpose, seed: int, *counters: int) -> np.random.Generator:

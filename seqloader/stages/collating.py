@@ -6,7 +6,7 @@ from typing import Any
 from seqloader.batches.collate import collate_into, is_default_collate
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
-from seqloader.batches.padding import PadCollate, pad_into
+from seqloader.batches.pad_collate import PadCollate, pad_into
 from seqloader.reports import add_note
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.failures import Verbatim

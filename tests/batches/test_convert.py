@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from seqloader import into_tensors, pin_memory
+from seqloader import DevicePrefetch, into_tensors, pin_memory, to_device, to_numpy
+from tests.storage.samples import Box
 from tests.structures import Pair
 from tests.support import assert_same
 
@@ -69,3 +70,34 @@ def test_pin_memory_asks_objects_to_pin_themselves():
 @pytest.mark.gpu
 def test_pin_memory_pins_tensors():
     assert pin_memory(nest(torch.ones(2)))["c"].content.is_pinned()
+
+
+def test_to_device_casts_only_floating_leaves_and_keeps_containers():
+    records = np.array([(1, 2.5)], [("id", ">i4"), ("score", "f8")])
+    batch = Pair(Box(np.ones(1, "f4"), torch.ones(1, dtype=torch.complex64)), (records, "a", 0.5))
+    fields = {"id": torch.tensor([1], dtype=torch.int32), "score": torch.tensor([2.5]).half()}
+    expected = Pair(Box(torch.ones(1).half(), batch.left.label), (fields, "a", 0.5))
+    assert_same(to_device(batch, "cpu", torch.half), expected)
+    assert to_device(batch, "meta").right[0]["id"].is_meta
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)], enforce_sorted=False)
+    moved = to_device(packed, "meta", torch.half)
+    assert [part.is_meta for part in moved] == [True, False, True, True]
+    assert moved.data.dtype is torch.half
+
+
+def test_to_numpy():
+    batch = Pair(torch.ones(1, requires_grad=True), [torch.ones(1).bfloat16(), None])
+    assert_same(to_numpy(batch), Pair(np.ones(1, "f4"), [np.ones(1, "f4"), None]))
+
+
+def test_users_add_their_own_types():
+    class Graph:
+        pass
+
+    to_device.register(Graph, lambda graph, device: device)
+    to_numpy.register(Graph, lambda graph: "converted")
+    assert list(DevicePrefetch([[Graph()]], "meta")) == [[torch.device("meta")]]
+    assert to_numpy([Graph()]) == ["converted"]

@@ -6,6 +6,10 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from seqloader import PadCollate, default_collate
+from seqloader.batches.pad_collate import pad_into
+from seqloader.segments import Segment
+from seqloader.workers.arena import Arena
+from tests.storage.samples import Pair
 from tests.support import TorchLoader, assert_same
 
 
@@ -67,3 +71,69 @@ def test_it_can_be_registered_for_one_type():
         [1],
         [0],
     ]
+
+
+@pytest.mark.parametrize("make", [torch.ones, lambda *shape: np.ones(shape, ">f4")])
+def test_long_sequences_are_padded_alike(make):
+    padded = PadCollate(7, "left", False)([make(5000, 2), make(4999, 2)])
+    assert_same(padded[:2], torch.tensor([[[1.0, 1], [7, 7]], [[1, 1], [1, 1]]]))
+
+
+def test_gradients_and_odd_dtypes_are_kept():
+    weights = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+    PadCollate()([weights, weights[:1]]).sum().backward()
+    assert weights.grad.tolist() == [2, 1]
+
+
+def test_an_empty_list_may_stand_for_an_array():
+    assert PadCollate()([[], np.ones((1, 2), "i1")]).tolist() == [[[0, 0]], [[1, 1]]]
+    assert PadCollate(mask=True)([[], []])[1].shape == (2, 0)
+
+
+def test_options_for_each_field(make_loader):
+    samples = [{"in": Pair([1, 2], [3, 4]), "out": [5, 6]}, {"in": Pair([1], [3]), "out": [5]}]
+    collate = PadCollate(
+        pad_value={"out": -100},
+        side={"in": {"right": "left"}},
+        batch_first={"in": (False, True)},
+    )
+    expected = {
+        "in": Pair(torch.tensor([[1, 1], [2, 0]]), torch.tensor([[3, 4], [0, 3]])),
+        "out": torch.tensor([[5, 6], [5, -100]]),
+    }
+    assert_same(list(make_loader(samples, 2, collate_fn=collate)), [expected])
+
+
+def test_lengths_and_masks():
+    padded, lengths = torch.tensor([[5, 6], [0, 7]]), torch.tensor([2, 1])
+    both = PadCollate(side="left", lengths=True, mask=True)
+    assert_same(both([([5, 6], 2), ([7], 1)]), [(padded, lengths, padded > 0), lengths])
+    samples = [{"ids": [5, 6], "n": 2}, {"ids": [7], "n": 1}]
+    expected = {"ids": padded, "ids_lengths": lengths, "ids_mask": padded > 0, "n": lengths}
+    assert_same(both(samples), expected)
+    named = PadCollate(batch_first=False, multiple_of=3, mask={"ids": "attention_mask"})(samples)
+    assert named["attention_mask"].tolist() == [[True, True], [True, False], [False, False]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad_value": {"lables": -100}}, r"'lables'.* fields are \['ids', 'labels'\]"),
+        ({"side": ("left",)}, "does not match"),
+        ({"pad_value": {"ids": {"inner": 1}}}, r'(?s)pad_value.*field \["ids"\]'),
+        ({"mask": {"ids": "labels"}}, "is taken"),
+        ({"pad_value": -1e9}, r'(?s)does not fit.*float16.*field \["ids"\]'),
+    ],
+)
+def test_options_that_do_not_suit_the_sample(options, message):
+    with pytest.raises(ValueError, match=message):
+        PadCollate(**options)([{"ids": np.ones(1, "f2"), "labels": [1]}])
+
+
+@pytest.mark.parametrize("length", [3, 30_000])
+@pytest.mark.parametrize("make", [torch.ones, np.ones, lambda n: [1] * n])
+def test_it_writes_straight_into_the_slot(make, length):
+    arena = Arena(Segment.create(1 << 20))
+    [padded] = pad_into(PadCollate(), [(make(length),), (make(1),)], arena)
+    assert padded.data_ptr() == arena.segment.address
+    assert padded.sum() == length + 1

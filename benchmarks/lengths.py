@@ -1,0 +1,93 @@
+"""Length-aware batching: how much is padding, and how fast it is ordered and padded."""
+
+import sys
+import time
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import BatchSampler, RandomSampler
+
+import seqloader
+from benchmarks.race import best_against_best
+from benchmarks.report import describe_machine, judge
+from seqloader import PadCollate, SortishSampler, SortSampler, TokenBatchSampler
+
+BATCH_SIZE = 64
+
+
+def log_normal_lengths(count):
+    lengths = np.random.default_rng(0).lognormal(np.log(60), 0.8, count)
+    return lengths.round().clip(1, 512).astype(np.int64)
+
+
+def token_budget(lengths):
+    return round(BATCH_SIZE * lengths.mean())
+
+
+def padding_percent(lengths, batches):
+    return 100 - 100 * lengths.sum() / sum(len(b) * lengths[b].max() for b in batches)
+
+
+def pad_with_torch(samples):
+    tokens, labels = zip(*samples, strict=True)
+    return [pad_sequence(tokens, batch_first=True), torch.tensor(labels)]
+
+
+def padding_speed_up(lengths):
+    tokens = [torch.randint(30_000, (length,)) for length in lengths]
+    dataset = list(zip(tokens, range(len(tokens)), strict=True))
+
+    def side(loader_class, collate_fn):
+        return lambda **options: loader_class(
+            dataset,
+            BATCH_SIZE,
+            sampler=SortishSampler(lengths, BATCH_SIZE),
+            collate_fn=collate_fn,
+            **options,
+        )
+
+    ours = side(seqloader.DataLoader, PadCollate())
+    theirs = side(torch.utils.data.DataLoader, pad_with_torch)
+    for our_batch, their_batch in zip(ours(), theirs(), strict=True):
+        torch.testing.assert_close(our_batch, their_batch)
+    return best_against_best(ours, theirs, epochs=5)
+
+
+def seconds_to_order(make_sampler):
+    start = time.perf_counter()
+    for _ in make_sampler():
+        pass
+    return time.perf_counter() - start
+
+
+def main():
+    print(describe_machine())
+    lengths, many = log_normal_lengths(100_000), log_normal_lengths(10_000_000)
+    shuffled = padding_percent(lengths, BatchSampler(RandomSampler(lengths), BATCH_SIZE, False))
+    print(f"  padding under plain shuffling: {shuffled:.1f}%")
+    batchings = {
+        "SortishSampler": BatchSampler(SortishSampler(lengths, BATCH_SIZE), BATCH_SIZE, False),
+        "TokenBatchSampler": TokenBatchSampler(lengths, token_budget(lengths)),
+    }
+    samplers = {
+        "SortSampler": lambda: SortSampler(many),
+        "SortishSampler": lambda: SortishSampler(many, BATCH_SIZE),
+        "TokenBatchSampler": lambda: TokenBatchSampler(many, token_budget(many)),
+    }
+    verdicts = [
+        *(
+            judge(f"padding under {name}", padding_percent(lengths, batches), at_most=10, unit="%")
+            for name, batches in batchings.items()
+        ),
+        judge("PadCollate against pad_sequence", padding_speed_up(lengths), at_least=2),
+        *(
+            judge(f"ten million lengths, {name}", seconds_to_order(make), at_most=5, unit=" s")
+            for name, make in samplers.items()
+        ),
+    ]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()

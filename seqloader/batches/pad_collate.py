@@ -1,0 +1,182 @@
+"""A collate for samples that differ in length."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from seqloader.batches.collate import collate_into, has_own_rule, regroup
+from seqloader.batches.containers import is_namedtuple, path_step, transpose
+from seqloader.batches.memory import Memory
+from seqloader.batches.padding import Padding
+from seqloader.reports import add_note
+
+
+@dataclass(frozen=True)
+class PadCollate:
+    """Like `default_collate`, but pads arrays, tensors and lists of numbers along their first axis.
+
+    Each argument is one value for all fields, or a dict or tuple in the shape of a sample that sets
+    it field by field. Fields that a dict leaves out get the default.
+
+    >>> PadCollate(pad_value=(0, -100))([([5, 6], [1, 1]), ([7], [2])])
+    [tensor([[5, 6],
+            [7, 0]]), tensor([[   1,    1],
+            [   2, -100]])]
+
+    Args:
+        pad_value: what fills the gaps. The field's dtype must be able to hold it.
+        side: which end of a short sequence is padded, `"right"` or `"left"`.
+        batch_first: whether a padded field is (batch, time, ...) rather than (time, batch, ...).
+        multiple_of: the padded length is rounded up to a multiple of this.
+        lengths: whether to add the lengths before padding. In a dict they go under the field's key
+            plus `"_lengths"`, or under the string given here. Any other padded field becomes the
+            tuple `(padded, lengths)`.
+        mask: the same for a mask that is true where the data is real. It comes after the lengths.
+    """
+
+    pad_value: Any = 0
+    side: Any = "right"
+    batch_first: Any = True
+    multiple_of: Any = 1
+    _: KW_ONLY
+    lengths: Any = False
+    mask: Any = False
+
+    def __post_init__(self) -> None:
+        for name, (is_valid, expected) in _RULES.items():
+            _check(name, getattr(self, name), is_valid, expected)
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return pad_into(self, samples, None)
+
+
+class _Options(NamedTuple):
+    """A `PadCollate`'s arguments, as they apply to one part of a sample."""
+
+    pad_value: Any = 0
+    side: Any = "right"
+    batch_first: Any = True
+    multiple_of: Any = 1
+    lengths: Any = False
+    mask: Any = False
+
+
+class _Padded(NamedTuple):
+    values: torch.Tensor
+    extras: list[tuple[str, str | bool, torch.Tensor]]  # each option's name, value and result
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "pad_value": (lambda value: isinstance(value, Real | np.bool_), "a number"),
+    "side": (
+        lambda value: isinstance(value, str) and value in ("left", "right"),
+        '"left" or "right"',
+    ),
+    "batch_first": (lambda value: isinstance(value, bool), "True or False"),
+    "multiple_of": (
+        lambda value: isinstance(value, Integral) and int(value) > 0,
+        "a positive integer",
+    ),
+    "lengths": (lambda value: isinstance(value, bool | str), "True, False or a key"),
+    "mask": (lambda value: isinstance(value, bool | str), "True, False or a key"),
+}
+_PER_FIELD = (dict, list, tuple)
+
+
+def pad_into(settings: PadCollate, samples: Sequence[Any], memory: Memory | None) -> Any:
+    """What `settings(samples)` returns, with the padded leaves placed in `memory`."""
+    return _alone(_collate(_Options(**vars(settings)), samples, memory, ""))
+
+
+def _collate(options: _Options, values: Sequence[Any], memory: Memory | None, path: str) -> Any:
+    first = values[0]
+    per_field = [
+        name for name, each in zip(_RULES, options, strict=True) if isinstance(each, _PER_FIELD)
+    ]
+    try:
+        if not per_field and (padded := _pad(options, values, memory)) is not None:
+            return padded
+        groups = None if has_own_rule(type(first)) else transpose(values)
+        if groups is None and per_field:
+            raise ValueError(
+                f"{per_field[0]} is set per field, but a {type(first).__name__} has none."
+            )
+        if groups is None:
+            return collate_into(values, memory)
+        inner = _split(options, per_field, first, list(groups))
+    except Exception as error:
+        if path:
+            add_note(error, f"Raised for field {path}.")
+        raise
+    fields = {
+        key: _collate(inner[key], group, memory, path + path_step(first, key))
+        for key, group in groups.items()
+    }
+    if isinstance(first, Mapping):
+        return regroup(first, _side_by_side(fields))
+    return regroup(first, {key: _alone(field) for key, field in fields.items()})
+
+
+def _pad(options: _Options, values: Sequence[Any], memory: Memory | None) -> _Padded | None:
+    padding = Padding(*options[:4])
+    if (result := padding.pad(values, memory)) is None:
+        return None
+    padded, lengths = _Padded(result[0], []), result[1]
+    if options.lengths:
+        padded.extras.append(("lengths", options.lengths, torch.from_numpy(lengths)))
+    if options.mask:
+        padded.extras.append(("mask", options.mask, padding.mask(lengths)))
+    return padded
+
+
+def _split(options: _Options, per_field: list[str], sample: Any, keys: list[Any]) -> Any:
+    """The options for each of a container's fields."""
+    inner = dict.fromkeys(keys, options)
+    names = dict(zip(sample._fields, keys, strict=True)) if is_namedtuple(sample) else {}
+    for option in per_field:
+        given = getattr(options, option)
+        pairs = given.items() if isinstance(given, dict) else enumerate(given)
+        chosen = {names.get(key, key): value for key, value in pairs}
+        if not chosen.keys() <= set(keys) or not (
+            isinstance(given, dict) or len(given) == len(keys)
+        ):
+            raise ValueError(
+                f"{option}={given!r} does not match the sample, whose fields are "
+                f"{list(names) or keys}."
+            )
+        default = _Options._field_defaults[option]
+        inner = {key: inner[key]._replace(**{option: chosen.get(key, default)}) for key in keys}
+    return inner
+
+
+def _alone(field: Any) -> Any:
+    if not isinstance(field, _Padded):
+        return field
+    return (field.values, *(extra[2] for extra in field.extras)) if field.extras else field.values
+
+
+def _side_by_side(fields: dict[Any, Any]) -> dict[Any, Any]:
+    batch = {}
+    for key, field in fields.items():
+        batch[key] = field.values if isinstance(field, _Padded) else field
+        for option, wish, result in field.extras if isinstance(field, _Padded) else ():
+            name = wish if isinstance(wish, str) else f"{key}_{option}"
+            if name in fields or name in batch:
+                raise ValueError(
+                    f"The {option} of {key!r} cannot go under {name!r}, which is taken. Choose a "
+                    f'key for each field, as in {option}={{{key!r}: "another_key"}}.'
+                )
+            batch[name] = result
+    return batch
+
+
+def _check(name: str, given: Any, is_valid: Callable[[Any], bool], expected: str) -> None:
+    if isinstance(given, _PER_FIELD):
+        for inner in given.values() if isinstance(given, dict) else given:
+            _check(name, inner, is_valid, expected)
+    elif not is_valid(given):
+        raise ValueError(f"{name} must be {expected}, not {given!r}")

@@ -1,0 +1,47 @@
+"""Which part of the data this process should take."""
+
+import torch.distributed as dist
+
+from seqloader.arguments import integer
+from seqloader.samplers.epochs import EpochSampler
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size_and_rank() -> tuple[int, int]:
+    return (dist.get_world_size(), dist.get_rank()) if is_distributed() else (1, 0)
+
+
+class RankedSampler(EpochSampler):
+    """It asks `torch.distributed` when it is used, so it may be made before the process group."""
+
+    def __init__(self, seed: int, num_replicas: int | None, rank: int | None) -> None:
+        super().__init__(seed)
+        if num_replicas is not None:
+            integer("num_replicas", num_replicas, 1)
+        if rank is not None:
+            integer("rank", rank, 0)
+        self._given = num_replicas, 0 if num_replicas == 1 and rank is None else rank
+        if None not in self._given:
+            self._place()
+
+    @property
+    def num_replicas(self) -> int:
+        return self._place()[0]
+
+    @property
+    def rank(self) -> int:
+        return self._place()[1]
+
+    def _place(self) -> tuple[int, int]:
+        (size, rank), (world_size, world_rank) = self._given, world_size_and_rank()
+        if rank is None and size is not None and size != world_size:
+            raise ValueError(
+                f"num_replicas={size} needs a rank too, since this process is one of {world_size}."
+            )
+        size, rank = size or world_size, world_rank if rank is None else rank
+        if rank >= size:
+            raise ValueError(f"rank must be less than num_replicas={size}, not {rank}")
+        return int(size), int(rank)

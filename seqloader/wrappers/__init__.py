@@ -1,0 +1,1 @@
+"""Wrappers that change how any iterable of batches is consumed."""

@@ -1,0 +1,85 @@
+"""Getting a batch to its device: sent on the reading thread, and received on the training one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from seqloader.batches.containers import children
+from seqloader.batches.convert import into_tensors, pin_memory, to_device
+
+
+class Transfer:
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.device = device
+        self._arguments = (device,) if dtype is None else (device, dtype)
+
+    def send(self, batch: Any) -> Any:
+        return to_device(batch, *self._arguments)
+
+    def receive(self, sent: Any) -> Any:
+        return sent
+
+
+class LateTransfer(Transfer):
+    """For a device that is not known to be safe to use from two threads, such as MPS."""
+
+    def send(self, batch: Any) -> Any:
+        return batch
+
+    def receive(self, sent: Any) -> Any:
+        return super().send(sent)
+
+
+class CudaTransfer(Transfer):
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        super().__init__(device, dtype)
+        # One for good: torch keeps freed memory apart for each stream.
+        self._stream = torch.cuda.Stream(device)
+
+    def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
+        with torch.cuda.device(self.device):
+            pinned = pin_memory(into_tensors(batch))
+            if already_there := list(self._tensors_in(pinned, set())):
+                self._stream.wait_stream(torch.cuda.current_stream())
+                for tensor in already_there:
+                    tensor.record_stream(self._stream)
+            with torch.cuda.stream(self._stream):
+                return super().send(pinned), self._stream.record_event()
+
+    def receive(self, sent: tuple[Any, torch.cuda.Event]) -> Any:
+        batch, copied = sent
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(copied)
+        for tensor in self._tensors_in(batch, set()):
+            # Or a later copy could be given its memory while kernels are still reading it.
+            tensor.record_stream(stream)
+        return batch
+
+    def _tensors_in(self, value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+        """Those on our device, also inside the objects that a registered `to_device` moves."""
+        if isinstance(value, torch.Tensor):
+            if value.device == self.device:
+                yield from dense_parts(value)
+        elif id(value) not in seen and not (callable(value) and hasattr(value, "__name__")):
+            seen.add(id(value))
+            for part in (children(value) or getattr(value, "__dict__", {})).values():
+                yield from self._tensors_in(part, seen)
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold its memory, as `record_stream` takes no sparse or nested one."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout is torch.jagged:
+        return [tensor.values(), tensor.offsets()]  # type: ignore[attr-defined]
+    return [tensor.values() if tensor.is_nested else tensor]
+
+
+def transfer_to(device: torch.device, dtype: torch.dtype | None) -> Transfer:
+    kinds = {"cuda": CudaTransfer, "cpu": Transfer, "meta": Transfer}
+    return kinds.get(device.type, LateTransfer)(device, dtype)
