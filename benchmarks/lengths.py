@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,14 +30,23 @@ def padding_percent(lengths, batches):
     return 100 - 100 * lengths.sum() / sum(len(b) * lengths[b].max() for b in batches)
 
 
-def pad_with_torch(samples):
+def pad_with_torch(samples, convert=None):
     tokens, labels = zip(*samples, strict=True)
+    tokens = tokens if convert is None else list(map(convert, tokens))
     return [pad_sequence(tokens, batch_first=True), torch.tensor(labels)]
 
 
-def padding_speed_up(lengths):
-    tokens = [torch.randint(30_000, (length,)) for length in lengths]
-    dataset = list(zip(tokens, range(len(tokens)), strict=True))
+# How a dataset may hold its sequences, and the quickest way from that to what pad_sequence takes.
+FORMS = {
+    "tensors": (torch.from_numpy, None),
+    "arrays": (np.asarray, torch.from_numpy),
+    "lists": (np.ndarray.tolist, torch.tensor),
+}
+
+
+def padding_speed_up(lengths, store, convert):
+    random = np.random.default_rng(0)
+    dataset = [(store(random.integers(30_000, size=n)), label) for label, n in enumerate(lengths)]
 
     def side(loader_class, collate_fn):
         return lambda **options: loader_class(
@@ -48,7 +58,7 @@ def padding_speed_up(lengths):
         )
 
     ours = side(seqloader.DataLoader, PadCollate())
-    theirs = side(torch.utils.data.DataLoader, pad_with_torch)
+    theirs = side(torch.utils.data.DataLoader, partial(pad_with_torch, convert=convert))
     for our_batch, their_batch in zip(ours(), theirs(), strict=True):
         torch.testing.assert_close(our_batch, their_batch)
     return best_against_best(ours, theirs, epochs=5)
@@ -80,7 +90,14 @@ def main():
             judge(f"padding under {name}", padding_percent(lengths, batches), at_most=10, unit="%")
             for name, batches in batchings.items()
         ),
-        judge("PadCollate against pad_sequence", padding_speed_up(lengths), at_least=2),
+        *(
+            judge(
+                f"PadCollate against pad_sequence, {name}",
+                padding_speed_up(lengths, *form),
+                at_least=2,
+            )
+            for name, form in FORMS.items()
+        ),
         *(
             judge(f"ten million lengths, {name}", seconds_to_order(make), at_most=5, unit=" s")
             for name, make in samplers.items()

@@ -64,6 +64,11 @@ class _Options(NamedTuple):
     lengths: Any = False
     mask: Any = False
 
+    def per_field(self) -> list[str]:
+        if _LEAVES.issuperset(map(type, self)):
+            return []
+        return [name for name, each in self._asdict().items() if isinstance(each, _PER_FIELD)]
+
 
 class _Padded(NamedTuple):
     values: torch.Tensor
@@ -85,43 +90,39 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "mask": (lambda value: isinstance(value, bool | str), "True, False or a key"),
 }
 _PER_FIELD = (dict, list, tuple)
+_LEAVES = {bool, int, float, str}
 
 
 def pad_into(settings: PadCollate, samples: Sequence[Any], memory: Memory | None) -> Any:
     """What `settings(samples)` returns, with the padded leaves placed in `memory`."""
-    return _alone(_collate(_Options(**vars(settings)), samples, memory, ""))
+    return _alone(_collate(_Options(**vars(settings)), samples, memory))
 
 
-def _collate(options: _Options, values: Sequence[Any], memory: Memory | None, path: str) -> Any:
+def _collate(options: _Options, values: Sequence[Any], memory: Memory | None) -> Any:
     first = values[0]
-    per_field = [
-        name for name, each in zip(_RULES, options, strict=True) if isinstance(each, _PER_FIELD)
-    ]
-    try:
-        if not per_field and (padded := _pad(options, values, memory)) is not None:
-            return padded
-        groups = None if has_own_rule(type(first)) else transpose(values)
-        if groups is None and per_field:
-            raise ValueError(
-                f"{per_field[0]} is set per field, but a {type(first).__name__} has none."
-            )
-        if groups is None:
-            return collate_into(values, memory)
-        inner = _split(options, per_field, first, list(groups))
-    except Exception as error:
-        if path:
-            add_note(error, f"Raised for field {path}.")
-        raise
-    fields = {
-        key: _collate(inner[key], group, memory, path + path_step(first, key))
-        for key, group in groups.items()
-    }
+    per_field = options.per_field()
+    if not per_field and (padded := _pad(options, values, memory)) is not None:
+        return padded
+    groups = None if type(first) in _LEAVES or has_own_rule(type(first)) else transpose(values)
+    if groups is None and per_field:
+        raise ValueError(f"{per_field[0]} is set per field, but a {type(first).__name__} has none.")
+    if groups is None:
+        return collate_into(values, memory)
+    fields = {}
+    for key, inner in _split(options, per_field, first, list(groups)).items():
+        try:
+            fields[key] = _collate(inner, groups[key], memory)
+        except Exception as error:
+            add_note(error, f"Raised in field {path_step(first, key)}.")
+            raise
     if isinstance(first, Mapping):
         return regroup(first, _side_by_side(fields))
     return regroup(first, {key: _alone(field) for key, field in fields.items()})
 
 
 def _pad(options: _Options, values: Sequence[Any], memory: Memory | None) -> _Padded | None:
+    if not isinstance(values[0], torch.Tensor | np.ndarray | list):
+        return None
     padding = Padding(*options[:4])
     if (result := padding.pad(values, memory)) is None:
         return None

@@ -1,10 +1,12 @@
 """Stacking the values of one field, which differ in length along their first axis."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from numbers import Number
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,6 @@ from numpy.typing import NDArray
 from seqloader.batches.collate import collate_into
 from seqloader.batches.convert import into_tensors
 from seqloader.batches.memory import (
-    NUMPY_DTYPES,
     TORCH_DTYPES,
     Memory,
     empty_array,
@@ -27,6 +28,7 @@ Lengths = NDArray[np.int64]
 
 # Up to this size, copying a sequence twice takes less time than one more call into torch.
 _SHORT_BYTES = 1 << 14
+_size_in_bytes, _dtype = attrgetter("nbytes"), attrgetter("dtype")
 
 
 class Padding(NamedTuple):
@@ -42,15 +44,16 @@ class Padding(NamedTuple):
             first = next((value for value in values if not isinstance(value, list)), first)
         if isinstance(first, torch.Tensor | np.ndarray) and first.ndim:
             joined = _join_arrays(values)
-        elif (joined := _join_numbers(values)) is None:
+        elif not isinstance(first, list) or (joined := _join_numbers(values)) is None:
             return None
         if joined is None:
             return self._one_by_one([_as_tensor(value) for value in values], memory)
         flat, lengths = joined
         _check_fits(self.value, TORCH_DTYPES[flat.dtype])
-        padded = empty_array(self._shape(lengths, flat.shape[1:]), flat.dtype, memory)
+        is_real = self._is_real(lengths)
+        padded = empty_array(self._shape(is_real.shape, flat.shape[1:]), flat.dtype, memory)
         padded.fill(self.value)
-        (padded if self.batch_first else padded.swapaxes(0, 1))[self._is_real(lengths)] = flat
+        (padded if self.batch_first else padded.swapaxes(0, 1))[is_real] = flat
         return torch.from_numpy(padded), lengths
 
     def mask(self, lengths: Lengths) -> torch.Tensor:
@@ -60,8 +63,7 @@ class Padding(NamedTuple):
     def _width(self, lengths: Lengths) -> int:
         return -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
 
-    def _shape(self, lengths: Lengths, inner: Sequence[int]) -> tuple[int, ...]:
-        outer = len(lengths), self._width(lengths)
+    def _shape(self, outer: Sequence[int], inner: Sequence[int]) -> tuple[int, ...]:
         return *(outer if self.batch_first else outer[::-1]), *inner
 
     def _is_real(self, lengths: Lengths) -> NDArray[np.bool_]:
@@ -81,9 +83,9 @@ class Padding(NamedTuple):
                 "PadCollate pads only the first axis, so the other axes and the dtype of a field "
                 f"must agree. Found {listing}."
             )
-        dtype, lengths = telling[0].dtype, np.array([len(part) for part in parts])
+        dtype, lengths = telling[0].dtype, _integers(map(len, parts))
         _check_fits(self.value, dtype)
-        shape = self._shape(lengths, telling[0].shape[1:])
+        shape = self._shape((len(parts), self._width(lengths)), telling[0].shape[1:])
         if memory is None or any(part.requires_grad or not part.is_cpu for part in parts):
             padded = torch.empty(shape, dtype=dtype, device=telling[0].device)
         else:
@@ -105,21 +107,31 @@ def _join_arrays(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
     """Short and ordinary arrays or tensors end to end, with their lengths. None for any others."""
     types, first = set(map(type, values)), values[0]
     # Whatever is wrong with them, the slower way either copes with it or explains it.
-    with suppress(IndexError, RuntimeError, TypeError, ValueError):
-        if types == {torch.Tensor} and is_dense(first) and first.dtype in NUMPY_DTYPES:
-            lengths = np.array([value.shape[0] for value in values])
-            if _are_short(lengths, first) and len({value.dtype for value in values}) == 1:
-                return torch.cat(tuple(values)).numpy(), lengths
-        elif all(map(is_plain_array, types)) and (dtype := native(first.dtype)) in TORCH_DTYPES:
-            lengths = np.array(list(map(len, values)))
-            if _are_short(lengths, first):
-                return np.concatenate(values, dtype=dtype, casting="equiv"), lengths
+    with suppress(RuntimeError, TypeError, ValueError):
+        if types == {torch.Tensor} and is_dense(first) and first.nbytes <= _SHORT_BYTES:
+            return _join_tensors(values)
+        is_numpy = all(map(is_plain_array, types)) and native(first.dtype) in TORCH_DTYPES
+        if is_numpy and first.nbytes <= _SHORT_BYTES:
+            flat = np.concatenate(values, dtype=native(first.dtype), casting="equiv")
+            return flat, _integers(map(len, values))
     return None
 
 
-def _are_short(lengths: Lengths, first: Any) -> bool:
-    step_bytes = math.prod(first.shape[1:]) * first.itemsize
-    return bool(lengths.sum() * step_bytes <= _SHORT_BYTES * len(lengths))
+def _join_tensors(values: Sequence[torch.Tensor]) -> tuple[NDArray[Any], Lengths] | None:
+    joined, dtype = torch.cat(tuple(values)), values[0].dtype
+    flat = joined.numpy()
+    if joined.dtype is not dtype or not flat.size:
+        return None
+    # Asking a tensor anything is slow, so sizes stand for both lengths and dtypes: an integer that
+    # `cat` has widened shows in their sum. One that it has made a float may not.
+    sizes = _integers(map(_size_in_bytes, values))
+    if flat.dtype.kind in "fc" and len(set(map(_dtype, values))) > 1:
+        return None
+    return (flat, sizes // flat[0].nbytes) if sizes.sum() == flat.nbytes else None
+
+
+def _integers(numbers: Iterable[int]) -> Lengths:
+    return np.fromiter(numbers, np.int64)
 
 
 def _join_numbers(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
@@ -130,9 +142,10 @@ def _join_numbers(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
         return None
     # Collating all the numbers together gives them one dtype, even if some lists are empty.
     flat = collate_into(numbers, None).numpy(force=True) if numbers else np.empty(0, np.int64)
-    return flat, np.array(list(map(len, values)))
+    return flat, _integers(map(len, values))
 
 
+@functools.lru_cache
 def _check_fits(value: float, dtype: torch.dtype) -> None:
     if dtype.is_floating_point or dtype.is_complex:
         fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max

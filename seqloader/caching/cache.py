@@ -49,29 +49,27 @@ def cache(
         progress: whether to show a progress bar while building.
     """
     _check_arguments(dataset, key, num_workers, chunk_size, client)
-    dataset, path = unwrapped(dataset), Path(directory).absolute()
-    # A run must draw the same numbers whether or not it had to build.
-    with random_state_kept():
-        identity = Identity(dataset, key, has_workers=bool(num_workers or client))
-        found = _existing(path, identity)
-        if not isinstance(found, CachedDataset):
-            with _locked(path):
-                found = _existing(path, identity)  # another process may have built it meanwhile
-                if not isinstance(found, CachedDataset):
-                    workers = num_workers if client is None else sum(client.nthreads().values())
-                    size = chunk_size or identity.probe.chunk_size(workers)
-                    build = _resume_or_begin(path, identity, found)
-                    _complete(
-                        build, Chunks(dataset, len(build), size), num_workers, client, progress
-                    )
-                    found = opened(path, read_manifest(path) or {}, identity.probe.classes)
-    if found._manifest["identity"].get("random"):
+    dataset, path = unwrapped(dataset), Path(directory).expanduser().absolute()
+    identity = Identity(dataset, key, has_workers=bool(num_workers or client))
+    cached, _ = _existing(path, identity)
+    if cached is None:
+        # A run must draw the same numbers whether or not it had to build.
+        with _locked(path), random_state_kept(identity.generators):
+            cached, objection = _existing(path, identity)  # another process may have built it
+            if cached is None:
+                workers = num_workers if client is None else sum(client.nthreads().values())
+                size = chunk_size or identity.probe.chunk_size(workers)
+                build = _resume_or_begin(path, identity, objection)
+                _complete(build, Chunks(dataset, len(build), size), num_workers, client, progress)
+                cached = opened(path, read_manifest(path) or {}, identity.probe.classes)
+    if cached._manifest["identity"].get("random"):
         warnings.warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
-            "gets the same ones. Apply random transforms after the cache.",
+            "gets the same ones. Shuffle and augment after the cache. If nothing in it should be "
+            "random, check that reading a sample does not change the data in place.",
             stacklevel=2,
         )
-    return found
+    return cached
 
 
 def _check_arguments(
@@ -89,15 +87,16 @@ def _check_arguments(
         raise ValueError("Pass either client or num_workers: with a client, its workers compute.")
 
 
-def _existing(path: Path, identity: Identity) -> CachedDataset | str | None:
-    """The cache if it will do, or why it will not, or None if there is none."""
+def _existing(path: Path, identity: Identity) -> tuple[CachedDataset | None, str | None]:
+    """The cache if there is one that will do, and otherwise what is wrong with the one there is."""
     try:
         if (manifest := read_manifest(path)) is None:
-            return None
-        objection = identity.objection_to(manifest.get("identity"))
-        return objection or opened(path, manifest, identity.probe.classes)
+            return None, None
+        if objection := identity.objection_to(manifest.get("identity")):
+            return None, objection
+        return opened(path, manifest, identity.probe.classes), None
     except Damaged as error:
-        return error.fault
+        return None, error.fault
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A finished cache, as a dataset."""
 
+import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from seqloader.caching import directory
 from seqloader.caching.dask_arrays import as_dask
 from seqloader.caching.directory import MANIFEST, Damaged
 from seqloader.caching.files import checksum
-from seqloader.reports import format_bytes
+from seqloader.reports import add_note, format_bytes
 from seqloader.sources.array_files import open_array
 from seqloader.storage.decoding import Decoder
 from seqloader.storage.joining import Json
@@ -35,6 +36,14 @@ class CachedDataset(Decoded):
             super().__init__(Decoder(self._open_file, classes).decode(manifest["schema"]))
             if manifest["length"] != len(self):
                 raise ValueError(f"its files hold {len(self)} samples")
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                add_note(
+                    error,
+                    f"This cache keeps {len(manifest['files'])} files open. Raise the limit with "
+                    "`ulimit -n`, or join the samples' fields into fewer arrays.",
+                )
+            raise
         except Damaged:
             raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -78,7 +87,7 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> CachedD
     Args:
         verify: read every file through to test its checksum. Small files always are.
     """
-    path = Path(path).absolute()
+    path = Path(path).expanduser().absolute()
     return opened(path, _manifest_in(path), {}, verify)
 
 

@@ -3,19 +3,26 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from seqloader.batches.containers import children, rebuild
+from seqloader.batches.memory import is_plain_array
 from seqloader.reports import add_note
 from seqloader.sources.seqtools_views import original_error
 from seqloader.sources.take import stream_samples
 from seqloader.stages.functions import prefetch
-from seqloader.storage.encoding import Encoder, Field
-from seqloader.storage.kinds import Unstorable
+from seqloader.storage.encoding import MAX_DEPTH, Encoder, Field
+from seqloader.storage.kinds import Unstorable, kind_of
+
+_IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
 def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
     samples: list[Any] = []
     try:
         for sample in stream_samples(dataset, indices):
-            samples.append(sample)
+            samples.append(_frozen(sample))
     except Exception as caught:
         error = original_error(caught)
         add_note(error, f"Raised while caching dataset index {indices[len(samples)]}.")
@@ -29,6 +36,27 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
             except Unstorable as error:
                 raise Unstorable(f"{error} Found at dataset index {index}.") from None
         raise
+
+
+def _frozen(value: Any, depth: int = 0) -> Any:
+    """A copy of what can change, since a dataset may refill one buffer for every sample."""
+    cls = type(value)
+    if is_plain_array(cls):
+        return np.array(value)
+    if cls is torch.Tensor:
+        return value.clone()
+    if cls is list and set(map(type, value)) <= _IMMUTABLE:
+        return value.copy()
+    if cls in _IMMUTABLE or depth > MAX_DEPTH:
+        return value
+    try:
+        is_container = kind_of(value).form in ("record", "sequence")
+    except Unstorable:
+        return value
+    parts = children(value) if is_container else None
+    if parts is None:
+        return value
+    return rebuild(value, {key: _frozen(part, depth + 1) for key, part in parts.items()})
 
 
 class Chunks(NamedTuple):

@@ -3,12 +3,13 @@
 import os
 import re
 import stat
+from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
 
 from seqloader.caching.directory import LOCK, MANIFEST, is_build
 
 _MAX_PATH = 4096
+_PLACEHOLDER = re.compile(r"[{*?[%]")
 _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
 
 
@@ -16,28 +17,36 @@ class Stamper:
     """Any string may be a path. A dataset that holds a directory may read any file under it."""
 
     def __init__(self) -> None:
-        self._walked: set[tuple[int, int]] = set()
+        self._walked: set[tuple[int, int, str]] = set()
+        self._listings: dict[tuple[int, int], list[str]] = {}
 
-    def stamps(self, text: str) -> Iterator[bytes]:
+    def stamps(self, text: str) -> Iterator[tuple[str, bytes]]:
+        """Each after the directory that `text` led to, or after "" if it named the file itself."""
+        if len(text) > _MAX_PATH:
+            return
+        folder, prefix, status = text, "", _status(text)
+        if status is None and "/" in text:  # such as "images/{}.png", "images/*" or "images/a_"
+            folder, prefix = os.path.split(_PLACEHOLDER.split(text, 1)[0])
+            status = _status(folder)
         # Dots and slashes alone are separators, far more often than they are a dataset's root.
-        if len(text) > _MAX_PATH or not text.strip("./") or (status := _status(text)) is None:
+        if status is None or not folder.strip("./"):
             return
         if stat.S_ISREG(status.st_mode):
-            yield _stamp("", status)
-        elif stat.S_ISDIR(status.st_mode) and not _NOT_DATA.fullmatch(os.path.realpath(text)):
-            yield from self._under(os.path.expanduser(text), "", status)
+            yield "", _stamp("", status)
+        elif stat.S_ISDIR(status.st_mode) and not _NOT_DATA.fullmatch(os.path.realpath(folder)):
+            found = self._under(os.path.expanduser(folder), "", status, prefix)
+            yield from ((folder, stamp) for stamp in found)
 
-    def _under(self, root: str, folder: str, status: os.stat_result) -> Iterator[bytes]:
-        if (status.st_dev, status.st_ino) in self._walked:
+    def _under(
+        self, root: str, folder: str, status: os.stat_result, prefix: str = ""
+    ) -> Iterator[bytes]:
+        if (status.st_dev, status.st_ino, prefix) in self._walked:
             return
-        self._walked.add((status.st_dev, status.st_ino))
-        names: list[str] = []
-        with suppress(OSError):
-            names = sorted(os.listdir(os.path.join(root, folder)))
-        ignored = {LOCK, "__pycache__", *([MANIFEST] if any(map(is_build, names)) else [])}
-        for name in names:
-            if name in ignored or name.startswith(".") or name.endswith(".py") or is_build(name):
-                continue
+        self._walked.add((status.st_dev, status.st_ino, prefix))
+        if (status.st_dev, status.st_ino) not in self._listings:
+            self._listings[status.st_dev, status.st_ino] = _listing(os.path.join(root, folder))
+        names = self._listings[status.st_dev, status.st_ino]
+        for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(0x10FFFF))]:
             path = os.path.join(folder, name)
             if (inner := _status(os.path.join(root, path))) is None:
                 continue
@@ -45,6 +54,20 @@ class Stamper:
                 yield from self._under(root, path, inner)
             elif stat.S_ISREG(inner.st_mode):
                 yield _stamp(path, inner)
+
+
+def _listing(folder: str) -> list[str]:
+    """Its names in order, without code, hidden files or what a cache consists of."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return []
+    ignored = {LOCK, "__pycache__", *([MANIFEST] if any(map(is_build, names)) else [])}
+    return [
+        name
+        for name in names
+        if not (name in ignored or name.startswith(".") or name.endswith(".py") or is_build(name))
+    ]
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -1,30 +1,38 @@
 """A dataset's fingerprint: digests of its data and its code, the same in every process."""
 
 import hashlib
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from seqloader.caching.file_stamps import Stamper
-from seqloader.caching.ingredients import PLAIN, ingredients
+from seqloader.caching.ingredients import PLAIN, Aliases, ingredients
+from seqloader.reports import add_note
+from seqloader.workers.seeding import GENERATOR_TYPES
 
 _MAX_PATH_LENGTH = 120
 
 
-def fingerprint(dataset: Any) -> dict[str, str]:
-    """A digest for each part of the dataset, under a name that its author would recognise."""
+def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
+    """A digest of each part, by a name that its author would know, and its random generators."""
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()
-    stamper = Stamper()
+    stamper, aliases = Stamper(), Aliases()
     unvisited: list[Iterator[tuple[str, Any]]] = [iter([("dataset", dataset)])]
     while unvisited:  # without recursion, as datasets can nest deep
         for path, value in unvisited[-1]:
             cls = type(value)
-            if cls is str or cls in PLAIN:
+            if cls is str:
+                hashes[path].update(f"{aliases.get(value, value)!r},".encode())
+                for folder, stamp in stamper.stamps(value):
+                    name = f"the files under {folder!r}" if folder else f"a file that {path} names"
+                    hashes[name].update(stamp)
+            elif cls in PLAIN:
                 hashes[path].update(f"{value!r},".encode())
-                for stamp in stamper.stamps(value) if cls is str else ():
-                    hashes[f"a file that {path} names"].update(stamp)
+            elif cls is Aliases:
+                aliases.update(value)
             elif cls in (bytes, memoryview):
                 hashes[path].update(b"%d:" % len(value))
                 hashes[path].update(value)
@@ -38,7 +46,9 @@ def fingerprint(dataset: Any) -> dict[str, str]:
                 break
         else:
             unvisited.pop()
-    return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}
+    held = [value for _, value in seen.values() if issubclass(type(value), GENERATOR_TYPES)]
+    generators = [each for each in held if not isinstance(each, random.SystemRandom)]
+    return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}, generators
 
 
 def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
@@ -48,8 +58,12 @@ def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 
 def _with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    for step, part in ingredients(value):
-        if step[:1] not in ".[":
-            yield step, part
-        else:
-            yield path + step if len(path) < _MAX_PATH_LENGTH else path, part
+    try:
+        for step, part in ingredients(value):
+            if step and not step.startswith((".", "[")):
+                yield step, part
+            else:
+                yield path + step if len(path) < _MAX_PATH_LENGTH else path, part
+    except Exception as error:
+        add_note(error, f"Raised while taking the fingerprint of {path}. Pass key= to do without.")
+        raise

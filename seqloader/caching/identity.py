@@ -14,8 +14,8 @@ class Identity:
         self._length = len(dataset)
         self._key = key
         # Taken first, since reading a dataset may change it.
-        self._fingerprint = fingerprint(dataset) if key is None else {}
-        self.probe = Probe(detached(dataset) if has_workers else dataset)
+        self._fingerprint, self.generators = fingerprint(dataset) if key is None else ({}, [])
+        self.probe = Probe(detached(dataset) if has_workers else dataset, self.generators)
 
     def as_json(self) -> Json:
         return {
@@ -36,7 +36,8 @@ class Identity:
             return f"the dataset's length has changed from {recorded['length']} to {self._length}"
         if changed := changed_parts(recorded.get("fingerprint", {}), self._fingerprint):
             more = f" and {len(changed) - _MAX_NAMED} more" if len(changed) > _MAX_NAMED else ""
-            return f"the fingerprint has changed in {', '.join(changed[:_MAX_NAMED])}{more}"
+            parts = ", ".join(changed[:_MAX_NAMED]) + more
+            return f"the fingerprint has changed in {parts}. If that is no matter, pass key="
         if where := self.probe.difference_from(recorded.get("samples", {})):
             return f"{where} now comes out differently"
         return None

@@ -1,8 +1,8 @@
 """What an object consists of, as far as the samples that it gives could depend on it."""
 
 import copyreg
+import os
 import pickle
-import random
 import site
 import sys
 import sysconfig
@@ -27,12 +27,13 @@ from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.storage.stored import Texts
 from seqloader.workers.culprits import variables_used
 from seqloader.workers.pickling import is_importable
+from seqloader.workers.seeding import GENERATOR_TYPES
 
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
+# A part that is a `str` may be a path, so text that is not one is given as bytes.
 Step = tuple[str, Any]
 
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
 # The attributes of our stages and of seqtools' views that have no bearing on their items.
 _INCIDENTAL = {"_made_at", "stack", "cache", "fetcher", "sequence", "sequences", "_sequences"}
@@ -47,23 +48,27 @@ _MAX_NAMED_ITEMS = 32
 _BLOCK_BYTES = 1 << 22
 
 
+class Aliases(dict[str, str]):
+    """Strings that are different in every run, and what stands for them from here on."""
+
+
 def ingredients(value: Any) -> Iterator[Step]:
-    cls = type(value)
+    cls = type(value)  # `isinstance` would ask the object, and a proxy may lie or raise
     if cls in (list, tuple, dict, MappingProxyType):
         return _container(value)
     if cls in (set, frozenset):
         return _unnamed([sorted(value, key=repr)])
     if is_plain_array(cls):
         return _array(value)
-    if isinstance(value, torch.Tensor) and is_dense(tensor := value.detach().cpu()):
+    if issubclass(cls, torch.Tensor) and is_dense(tensor := value.detach().cpu()):
         plain = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
         bits = plain if plain.is_complex() else plain.view(integers_like(plain.dtype))
         return _unnamed([cls, value.dtype, np.from_dlpack(bits)])
-    if isinstance(value, type | FunctionType | CodeType | MethodType | ModuleType):
+    if issubclass(cls, type | FunctionType | CodeType | MethodType | ModuleType):
         return _definition(value)
-    if isinstance(value, Wrapper | Prefetch):
+    if issubclass(cls, Wrapper | Prefetch):
         return _unnamed(sources_of(value))
-    if isinstance(value, Node) or is_view(value):
+    if issubclass(cls, Node) or is_view(value):
         return _stage(value)
     return _object(value)
 
@@ -142,7 +147,7 @@ def _class(cls: type) -> Iterator[Step]:
         return
     yield from _unnamed(cls.__bases__)
     for name, part in list(vars(cls).items()):
-        if isinstance(part, _METHODS) or not name.startswith(("__", "_abc_")):
+        if callable(part) or isinstance(part, _METHODS) or not name.startswith(("__", "_abc_")):
             yield f"{cls.__name__}.{name}", part
 
 
@@ -158,23 +163,29 @@ def _stage(stage: Any) -> Iterator[Step]:
 def _object(value: Any) -> Iterator[Step]:
     cls = type(value)
     yield "", cls
-    if isinstance(value, _GENERATORS):
+    if issubclass(cls, GENERATOR_TYPES):
         return  # its state is different in every run, and a cache freezes its draws anyway
-    if isinstance(value, PurePath):
-        yield "", str(value)
-    elif isinstance(value, Order):
+    if issubclass(cls, PurePath):
+        yield (
+            "",
+            str(value) if value.name.strip(".") or value.is_absolute() else os.path.abspath(value),
+        )
+    elif issubclass(cls, Order):
         yield "", value.select(None)
-    elif isinstance(value, Texts) and issubclass(value.row_type, str):
+    elif issubclass(cls, Texts) and issubclass(value.row_type, str):
         yield from _unnamed(map(str, map(value.__getitem__, range(len(value)))))
-    elif isinstance(value, pickle.PickleBuffer):
+    elif issubclass(cls, pickle.PickleBuffer):
         yield "", value.raw()
-    elif isinstance(value, _METHODS):
+    elif issubclass(cls, _METHODS):
         yield from _unnamed(getattr(value, name, None) for name in ("__func__", "fget", "func"))
     elif cls.__module__.startswith("h5py.") and hasattr(value, "file"):
         yield from _unnamed([value.file.filename, value.name.encode()] if value else [])
     elif hasattr(cls, "__dask_graph__") and hasattr(value, "dask"):
-        # Its name is a digest of its graph, but not of the files that the graph reads.
-        yield from _unnamed([value.dtype, value.chunks, *dict(value.dask).values()])
+        # Dask's own names leave out the files that a graph reads, and some are random.
+        graph = dict(value.dask)
+        names = dict.fromkeys(key[0] if isinstance(key, tuple) else key for key in graph)
+        yield "", Aliases({name: f"task {number}" for number, name in enumerate(names)})
+        yield from (("a Dask array", part) for part in (value.chunks, *graph.values()))
     else:
         yield from _as_pickled(value)
 
@@ -194,6 +205,9 @@ def _as_pickled(value: Any) -> Iterator[Step]:
     if type(state) is dict and set(map(type, state)) <= {str}:
         yield "", " ".join(sorted(state)).encode()
         is_ours = type(value).__module__.startswith("seqloader.")  # and so its names mean nothing
-        yield from (("" if is_ours else f".{name}", state[name]) for name in sorted(state))
+        for name, part in sorted(state.items()):
+            # As an attribute, unlike as a token or a separator, a dot is a directory.
+            is_here = type(part) is str and part in (".", "./", "..", "../")
+            yield "" if is_ours else f".{name}", Path(part) if is_here else part
     else:
         yield "", state

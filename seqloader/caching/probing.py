@@ -3,23 +3,21 @@
 import copy
 import hashlib
 import math
-import random
+import pickle
 import time
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-import torch
-
 from seqloader.caching.chunks import read_chunk
 from seqloader.stages.mapping import RandomMap
-from seqloader.stages.tree import sources_of, walk, with_sources
+from seqloader.stages.tree import Node, sources_of, walk, with_sources
 from seqloader.storage.encoding import Encoder, variants_in
-from seqloader.workers.seeding import random_state_kept, seed_generators
+from seqloader.workers.seeding import random_state_kept, random_states, seed_generators
 
 Digests = dict[str, str]  # of one sample, by field
 
 _SAMPLES = 6
+_MAX_NESTING = 6
 _REREADS = 8
 _CHUNK_BYTES = 8_000_000
 _CHUNK_SECONDS = 2.0
@@ -27,9 +25,10 @@ _MAX_CHUNK_SIZE = 4096
 
 
 class Probe:
-    """It seeds the global generators for each read, so that most random samples repeat too."""
+    """It seeds the generators for each read, so that most random samples repeat too."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, generators: list[Any]) -> None:
+        self._generators = generators  # the dataset's own
         self._dataset = dataset
         self._encoder = Encoder()
         self._bytes, self._seconds, self._reads, self._has_drawn = 0, 0.0, 0, False
@@ -39,7 +38,8 @@ class Probe:
         self.digests = {str(index): self._read(index) for index in indices}
 
     def is_random(self) -> bool:
-        if any(isinstance(part, RandomMap) for part in walk(self._dataset)):
+        stages = [part for part in walk(self._dataset) if isinstance(part, Node)]
+        if any(stage.reshuffles or isinstance(stage, RandomMap) for stage in stages):
             return True
         # A draw may only seldom change the sample, or never if the dataset seeds each one itself.
         return any(
@@ -73,13 +73,12 @@ class Probe:
         return max(1, math.ceil(min(_MAX_CHUNK_SIZE, *limits)))
 
     def _read(self, index: int, attempt: int = 0) -> Digests:
-        with random_state_kept():
-            seed_generators(index * (_REREADS + 1) + attempt)
-            undrawn, start = _next_draws(), time.perf_counter()
-            seed_generators(index * (_REREADS + 1) + attempt)
+        with random_state_kept(self._generators):
+            seed_generators(index * (_REREADS + 1) + attempt, self._generators)
+            undrawn, start = pickle.dumps(random_states(self._generators)), time.perf_counter()
             sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
             self._seconds += time.perf_counter() - start
-            self._has_drawn |= _next_draws() != undrawn
+            self._has_drawn |= pickle.dumps(random_states(self._generators)) != undrawn
         self._reads += 1
         hashes: dict[str, Any] = {}
         for path, variant in variants_in(sample):
@@ -92,19 +91,22 @@ class Probe:
         return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}
 
 
-def detached(dataset: Any) -> Any:
-    """A shallow copy, so that what a dataset opens on first use is not passed on to workers."""
+def detached(dataset: Any, depth: int = 0) -> Any:
+    """Shallow copies of a dataset and those in it, so that no worker inherits what they open."""
+    if depth > _MAX_NESTING:
+        return dataset
     if sources := sources_of(dataset):
-        return with_sources(dataset, [detached(source) for source in sources])
-    is_users = hasattr(dataset, "__dict__") and not hasattr(dataset, "shape")
+        return with_sources(dataset, [detached(source, depth + 1) for source in sources])
+    cls = type(dataset)
     with suppress(Exception):
-        if is_users and not hasattr(dataset, "__del__"):
-            return copy.copy(dataset)
+        if hasattr(cls, "__getitem__") and not (hasattr(cls, "shape") or hasattr(cls, "__del__")):
+            inner = {name: detached(part, depth + 1) for name, part in vars(dataset).items()}
+            clone = copy.copy(dataset)
+            vars(clone).update(
+                {name: inner[name] for name in inner if inner[name] is not vars(dataset)[name]}
+            )
+            return clone
     return dataset
-
-
-def _next_draws() -> tuple[float, ...]:
-    return random.random(), np.random.random(), torch.rand((), device="cpu").item()
 
 
 def _differing(one: Digests, other: Digests) -> set[str]:

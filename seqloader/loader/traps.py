@@ -13,7 +13,6 @@ from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -28,13 +27,12 @@ from seqloader.workers.culprits import steps_into
 from seqloader.workers.parcels import pack
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import seed_worker
+from seqloader.workers.seeding import GENERATOR_TYPES, seed_worker
 
 _MIN_SAMPLES = 8
 _GLIMPSE_SECONDS = 0.5
 _BATCHES_READ = 4
 _LARGE_BYTES = 10_000_000
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def find_traps(loader: DataLoader[Any]) -> list[str]:
@@ -95,7 +93,7 @@ def _digest(sample: Any) -> bytes:
 
 
 def _duplicated_generators(loader: DataLoader[Any]) -> Iterator[str]:
-    if not any(isinstance(value, _GENERATORS) for _, value in _reachable(loader)):
+    if not any(isinstance(value, GENERATOR_TYPES) for _, value in _reachable(loader)):
         return
     first, second = (in_a_fork(partial(_generators_used, loader, worker)) for worker in (0, 1))
     for path in first.keys() & second.keys():
@@ -119,7 +117,9 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[by
     recipe = recipe_for(loader, 0)
     batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(None)
     batches.begin()
-    owned = {path: value for path, value in _reachable(loader) if isinstance(value, _GENERATORS)}
+    owned = {
+        path: value for path, value in _reachable(loader) if isinstance(value, GENERATOR_TYPES)
+    }
     starts = {path: _state(generator) for path, generator in owned.items()}
     for generator in owned.values() if worker else ():
         _nudge(generator)

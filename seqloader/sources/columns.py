@@ -150,7 +150,8 @@ class ForeignRows(ArrayRows):
         return FetchedTable(self._copy, column, self._length, in_memory=False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if type(self._array).__module__.startswith("h5py."):  # which refuses to be pickled
+        # h5py refuses to be pickled.
+        if type(self._array).__module__.startswith("h5py.") and hasattr(self._array, "file"):
             return _open_hdf5, (self._array.file.filename, self._array.name)
         return super().__reduce_ex__(protocol)
 

@@ -68,6 +68,9 @@ def reads_like(source: Any, cls: type) -> bool:
     return True
 
 
+COMPOSITE_DATASETS = TensorDataset, Subset, StackDataset, ConcatDataset
+
+
 def dissect_dataset(source: Any) -> Composite | None:
     """The parts of one of torch's composite datasets, or None for anything else."""
     if reads_like(source, TensorDataset):

@@ -12,6 +12,7 @@ from seqloader.batches.collate import follows_stock_rules
 from seqloader.samplers.orders import Order
 from seqloader.sources.columns import Source
 from seqloader.sources.composites import (
+    COMPOSITE_DATASETS,
     Composed,
     Composite,
     Gathered,
@@ -22,7 +23,7 @@ from seqloader.sources.composites import (
     unwrapped,
 )
 from seqloader.sources.mapped_files import MappedArray
-from seqloader.sources.seqtools_views import dissect_view
+from seqloader.sources.seqtools_views import COMPOSITE_VIEWS, dissect_view
 from seqloader.sources.tables import (
     Column,
     GatheredTable,
@@ -37,6 +38,7 @@ from seqloader.sources.tables import (
     walk_layout,
 )
 
+_COMPOSITES = COMPOSITE_DATASETS + COMPOSITE_VIEWS
 _POSITIONAL = (list, tuple, range, packed_array, np.ndarray, torch.Tensor, Order)
 
 
@@ -44,6 +46,8 @@ def dissect(source: Any) -> Composite | None:
     """What `source` is made of, if it is one of our stages, or seqtools' or torch's equivalent."""
     if isinstance(source, Composed):
         return source.parts()
+    if not isinstance(source, _COMPOSITES):  # asked for every batch, so it has to be quick
+        return None
     return dissect_dataset(source) or dissect_view(source)
 
 

@@ -18,6 +18,8 @@ from seqloader import reports
 from seqloader.reports import name_of, name_stage
 from seqloader.sources.composites import Composite, Gathered, Joined, Mapped, Zipped, reads_like
 
+COMPOSITE_VIEWS = Gathering, Mapping, Collation, Concatenation
+
 
 def dissect_view(source: Any) -> Composite | None:
     """The parts of a seqtools view, or None for anything else."""

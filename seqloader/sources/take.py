@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, MutableSequence, Sequence
 from functools import singledispatch
+from operator import itemgetter
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -68,12 +69,21 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
                 columns = [_whole(read_samples(s, keys, cursor), keys, s) for s in sources]
                 return list(_zip_samples(columns, names))
         return source.__getitems__(keys)
-    stream = stream_samples(source, keys)
-    samples = []
+    if type(source) is list and len(keys) > 1:
+        try:  # `suppress` would take a tenth of the time
+            return list(itemgetter(*keys)(source))  # in C, the cache misses overlap
+        except (IndexError, TypeError):
+            pass  # the loop below finds the key to blame
+    samples: list[Any] = []
     cursor[0] = 0
-    for sample in stream:
-        samples.append(sample)
-        cursor[0] = len(samples)
+    if (stream := _pushed_down(source, keys)) is None:
+        for key in keys:
+            samples.append(source[key])
+            cursor[0] = len(samples)
+    else:
+        for sample in stream:
+            samples.append(sample)
+            cursor[0] = len(samples)
     cursor[0] = NO_SAMPLE
     return samples
 
@@ -93,6 +103,11 @@ def stream_samples(source: Any, keys: Any) -> Iterator[Any]:
     if read := _registered_reader(source):
         samples: Sequence[Any] = _whole(read(source, list(keys)), keys, source)
         return iter(samples)
+    return _pushed_down(source, keys) or (source[key] for key in keys)
+
+
+def _pushed_down(source: Any, keys: Any) -> Iterator[Any] | None:
+    """`stream_samples`, if it can do better than to index `source`."""
     if reads_like(source, Source):
         return iter(Source.__getitems__(source, keys))
     parts = dissect(source)
@@ -100,7 +115,7 @@ def stream_samples(source: Any, keys: Any) -> Iterator[Any]:
     convert = not isinstance(source, Dataset)
     positions = None if parts is None else _positions(keys, len(source), convert)
     if parts is None or positions is None:
-        return (source[key] for key in keys)
+        return None
     match parts:
         case Gathered(inner, indexes):
             return stream_samples(inner, [indexes[position] for position in positions])

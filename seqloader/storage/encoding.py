@@ -15,7 +15,7 @@ from seqloader.batches.memory import NUMPY_DTYPES, integers_like
 from seqloader.storage.kinds import BY_TYPE, PICKLE, SCALARS, Kind, Unstorable, kind_of
 
 MAX_KINDS = 64
-_MAX_DEPTH = 24
+MAX_DEPTH = 24
 _MAX_RECORD_LENGTH = 32
 
 
@@ -56,7 +56,7 @@ class Encoder:
     def _group(self, values: Sequence[Any], depth: int) -> dict[Kind, Any]:
         types = set(map(type, values))
         try:
-            if depth > _MAX_DEPTH:
+            if depth > MAX_DEPTH:
                 raise Unstorable("nested too deeply, or holds itself. Flatten it")
             if len(types) == 1 and (kind := BY_TYPE.get(types.pop())):
                 return {kind: ...}

@@ -88,7 +88,7 @@ def kind_of(value: Any) -> Kind:
         if extra := set(getattr(value, "__dict__", ())) - set(names):
             raise Unstorable(f"a dataclass whose {min(extra)} is not a field. Make it one")
         return Kind("record", "dataclass", keys=names, cls=cls)
-    raise Unstorable(f"a {cls.__qualname__}. Return {_replacement(value)}")
+    raise Unstorable(f"of type {name_class(cls).replace(':', '.')}. Return {_replacement(value)}")
 
 
 def _kind_of_tensor(tensor: torch.Tensor) -> Kind:
@@ -101,7 +101,7 @@ def _kind_of_tensor(tensor: torch.Tensor) -> Kind:
 
 def _replacement(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return "its .as_subclass(torch.Tensor)"
+        return "its .as_subclass(torch.Tensor), as torchvision's v2.ToPureTensor() does"
     if isinstance(value, Mapping):
         return "dict() of it"
     if isinstance(value, PurePath):

@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 import torch
@@ -137,3 +139,9 @@ def test_it_writes_straight_into_the_slot(make, length):
     [padded] = pad_into(PadCollate(), [(make(length),), (make(1),)], arena)
     assert padded.data_ptr() == arena.segment.address
     assert padded.sum() == length + 1
+
+
+@pytest.mark.parametrize("dtypes", list(permutations([torch.int32, torch.int64, torch.float32], 2)))
+def test_dtypes_are_never_mixed(dtypes):
+    with pytest.raises(RuntimeError, match="dtype of a field must agree"):
+        PadCollate()([torch.ones(2, dtype=dtype) for dtype in dtypes])

@@ -45,7 +45,31 @@ def test_workers_do_not_inherit_what_the_first_reads_open(cache):
             self.opener = self.opener or os.getpid()
             return self.opener == os.getpid()
 
-    assert all(cache(Pipeline(Lazy(None, 4)).map(bool), num_workers=1))
+    class Outer(Computed):
+        def __getitem__(self, index):
+            return self.function[index]
+
+    assert all(cache(Pipeline(Outer(Lazy(None, 4), 4)).map(bool), num_workers=1))
+
+
+def test_a_dataset_may_refill_one_buffer(cache):
+    sample = {"array": np.zeros(1), "tensor": torch.zeros(1), "list": [0]}
+
+    def refill(index):
+        for field in sample.values():
+            field[0] = index
+        return sample
+
+    cached = cache(Computed(refill, 20), chunk_size=8)
+    assert [[field[0] for field in each.values()] for each in cached] == [
+        [n] * 3 for n in range(20)
+    ]
+
+
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    seqloader.cache([1], "~/cache", progress=False)
+    assert list(open_cache(tmp_path / "cache")) == list(open_cache("~/cache")) == [1]
 
 
 def test_it_takes_the_fast_path_and_travels_by_path(cache, make_loader):
@@ -69,9 +93,9 @@ def test_a_pipeline_goes_on_from_its_cache(directory):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (Image.new("L", (1, 1)), "a Image. Return np.asarray"),
+        (Image.new("L", (1, 1)), "PIL.Image.Image. Return np.asarray"),
         (Path("a"), "str"),
-        ({1}, "a set"),
+        ({1}, "builtins.set"),
         (2**64, "beyond 64 bits"),
         (np.array([{}]), "dtype object"),
         (torch.ones(1, requires_grad=True), "detach"),

@@ -1,7 +1,10 @@
+import functools
 import importlib
 import os
 import random
+import re
 import sys
+from pathlib import Path
 
 import dask.array
 import h5py
@@ -44,7 +47,7 @@ SCRIPT = """
         def __getitem__(self, n):
             return self.model(torch.ones(1)) + scaled(n) + (n in {"x", "y", "z"})
 
-    chain = seqloader.Pipeline(seqtools.smap(abs, Data())).shuffle().split([40, 10])[0]
+    chain = seqloader.Pipeline(seqtools.smap(abs, Data())).split([40, 10])[0]
     cached = chain.map(lambda x: Sample(x)).cache(ROOT / "cache", progress=False)
     assert type(cached[0]) is Sample
     print(*ROOT.glob("cache/seqloader-*"))
@@ -91,13 +94,19 @@ def with_class_attribute(value):
     return Data(None, 50)
 
 
+def with_cached_method(value):
+    return type(
+        "Data", (Computed,), {"__getitem__": functools.cache(lambda _, n: value * (n == 3))}
+    )(None, 50)
+
+
 @pytest.mark.parametrize(
     ("make", "part"),
     [
         (one_differs, "dataset"),
         (lambda v: one_differs(v).tolist(), "dataset"),
         (lambda v: ArrayDataset(torch.tensor(one_differs(v)).bfloat16()), "dataset"),
-        (lambda v: ArrayDataset(dask.array.from_array(one_differs(v))), "dataset"),
+        (lambda v: ArrayDataset(dask.array.from_array(one_differs(v))), "a Dask array"),
         (lambda v: pack(map(str, one_differs(v))), "dataset"),
         (lambda v: Pipeline(range(50)).map(code(v)), "the code of <lambda>"),
         (lambda v: seqtools.starmap(code(v), [(n,) for n in range(50)]), "the code of <lambda>"),
@@ -106,12 +115,32 @@ def with_class_attribute(value):
         (lambda v: Computed(lambda n, k=v: k * (n == 3), 50), "a default of"),
         (lambda v: Computed(transforms.Compose([code(v)]), 50), "the code of"),
         (with_class_attribute, "Data.size"),
+        (with_cached_method, "variable value"),
         (lambda v: Pipeline(range(50)).gather(one_differs(v)), "the stage gather"),
     ],
 )
 def test_a_change_to_data_or_code_is_named(why_rebuilt, make, part):
     assert why_rebuilt(make(1)) == why_rebuilt(make(1)) == ""
     assert part in why_rebuilt(make(2)).partition("because the fingerprint has changed in")[2]
+
+
+class Rooted:
+    def __init__(self, root):
+        self.root = root
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, _):
+        return np.load(next(Path(self.root).glob("*/x.npy")))
+
+
+def test_an_open_archive_has_a_fingerprint(why_rebuilt, tmp_path):
+    for value in (1, 2):
+        np.savez(tmp_path / "x.npz", x=one_differs(value))
+        with np.load(tmp_path / "x.npz") as archive:
+            reason = why_rebuilt(Computed(lambda n: archive["x"][n], 50))
+    assert "a file that" in reason
 
 
 def from_hdf5(path):
@@ -122,15 +151,20 @@ def from_hdf5(path):
     "make",
     [
         lambda path: ArrayDataset(open_array(path)),
-        lambda path: ArrayDataset(dask.array.from_array(from_hdf5(path), name="x")),
+        lambda path: ArrayDataset(dask.array.from_array(from_hdf5(path))),
         lambda path: ArrayDataset(from_hdf5(path)),
         lambda path: Pipeline([path]).map(np.load),
+        lambda path: Pipeline([f"{path.parent}/{{}}.npy"]).map(lambda s: np.load(s.format("x"))),
+        lambda path: Pipeline([f"{path.parent}/x"]).map(lambda stem: np.load(stem + ".npy")),
+        lambda path: Rooted("."),
+        lambda path: Rooted(Path()),
         lambda path: Pipeline(np.array([str(path)])).map(np.load),
         lambda path: Pipeline(pack([str(path)])).map(np.load),
         lambda path: Computed(lambda n, root=path.parents[1]: np.load(root / "data/x.npy"), 2),
     ],
 )
-def test_files_count_by_size_and_modification_time(why_rebuilt, tmp_path, make):
+def test_files_count_by_size_and_modification_time(why_rebuilt, tmp_path, monkeypatch, make):
+    monkeypatch.chdir(tmp_path)
     (path := tmp_path / "data/x.npy").parent.mkdir()
     np.save(path, np.arange(4))
     with h5py.File(path.with_suffix(".h5"), "w") as file:
@@ -138,7 +172,7 @@ def test_files_count_by_size_and_modification_time(why_rebuilt, tmp_path, make):
     assert why_rebuilt(make(path)) == why_rebuilt(make(path)) == ""
     for file in path.parent.iterdir():
         os.utime(file, (1, 1))
-    assert "a file that" in why_rebuilt(make(path))
+    assert re.search("in (a file that|the files under)", why_rebuilt(make(path)))
 
 
 @pytest.fixture
@@ -173,7 +207,9 @@ def test_a_key_replaces_the_fingerprint(why_rebuilt, cache):
     [
         lambda: Computed(lambda n: torch.rand(2), 20),
         lambda: Computed(lambda n: (n, np.random.rand() < 0.1), 20),
-        lambda: Computed(lambda n, own=random.Random(): (n, own.random()), 20),  # noqa: B008
+        lambda: Computed(lambda n, own=random.Random(): own.random() < 0.1, 20),  # noqa: B008
+        lambda: Computed(lambda n: (n, os.urandom(8)), 20),
+        lambda: Pipeline(range(20)).shuffle(),
         lambda: Pipeline(range(20)).random_map(lambda n, random: random.random()),
     ],
 )
@@ -195,3 +231,11 @@ def test_an_edit_is_caught_in_random_samples_too(cache, library):
 
 def test_samples_that_seed_themselves_are_not_random(why_rebuilt):
     assert why_rebuilt(Computed(lambda n: np.random.seed(n) or np.random.rand(), 9)) == ""
+
+
+@pytest.mark.filterwarnings("ignore:.*freezes")
+def test_the_datasets_own_generators_are_left_as_they_were(cache):
+    ours, theirs = np.random.default_rng(0), torch.Generator().manual_seed(0)
+    cache(Computed(lambda n: ours.random() + torch.rand((), generator=theirs), 9))
+    assert ours.random() == np.random.default_rng(0).random()
+    assert_same(theirs.get_state(), torch.Generator().manual_seed(0).get_state())
