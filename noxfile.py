@@ -87,6 +87,12 @@ def bench_lengths(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_seeding(session: nox.Session) -> None:
+    """Measure what a seed costs, and the first batch of ten billion samples."""
+    python(session, "-m", "benchmarks.seeding")
+
+
+@nox.session
 def bench_faults(session: nox.Session) -> None:
     """Time how soon faults are reported and workers stop."""
     python(session, "-m", "benchmarks.faults")

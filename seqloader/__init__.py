@@ -15,6 +15,7 @@ from seqloader.loader.frameworks import adopt
 from seqloader.pipeline.pipeline import Pipeline, mix, prefetch
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler
+from seqloader.samplers.shuffling import ShardSampler
 from seqloader.sources.array_files import open_array
 from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
@@ -30,6 +31,7 @@ __all__ = [
     "DevicePrefetch",
     "PadCollate",
     "Pipeline",
+    "ShardSampler",
     "SortSampler",
     "SortishSampler",
     "TokenBatchSampler",

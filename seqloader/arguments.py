@@ -1,16 +1,16 @@
 """Checks on arguments, so that a bad one fails when a stage or a sampler is built."""
 
 import linecache
-import sys
 from collections.abc import Mapping
 from numbers import Integral
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
+
+from seqloader.reports import callers_frame
 
 
 def check_sequence(sequence: Any, user: str = "A stage") -> None:
@@ -61,9 +61,7 @@ def as_indices(key: Any, length: int) -> NDArray[np.int64]:
 
 def calling_line() -> str:
     """Where the user's code is now. `inspect.stack()` would take a hundred times as long."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("seqloader."):
-        frame = frame.f_back
+    frame, _ = callers_frame()
     file, number = frame.f_code.co_filename, frame.f_lineno
     text = linecache.getline(file, number).strip()
     return f"{file}, line {number}" + (f": `{text}`" if text else "")

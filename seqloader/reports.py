@@ -1,7 +1,10 @@
 """Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
+import sys
+import warnings
 from collections.abc import Sequence
 from html import escape
+from types import FrameType
 from typing import Any, Self
 
 Row = Sequence[str]
@@ -72,6 +75,19 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if isinstance(notes, list) and note not in notes:
         notes.append(note)
+
+
+def callers_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside this package, and how many calls away it is."""
+    frame, distance = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("seqloader."):
+        frame, distance = frame.f_back, distance + 1
+    return frame, distance
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, and blame the user's line however deep in the package the cause is found."""
+    warnings.warn(message, category, stacklevel=callers_frame()[1])
 
 
 def format_bytes(size: float) -> str:

@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from seqloader.caching.chunks import Chunks, computed_locally
 from seqloader.caching.cluster import computed_on_cluster
 from seqloader.caching.directory import LOCK, MANIFEST, Damaged, builds_in, clear, read_manifest
 from seqloader.caching.identity import Identity
-from seqloader.reports import add_note
+from seqloader.reports import add_note, warn
 from seqloader.sources.composites import unwrapped
 from seqloader.workers.seeding import random_state_kept
 
@@ -63,11 +62,10 @@ def cache(
                 _complete(build, Chunks(dataset, len(build), size), num_workers, client, progress)
                 cached = opened(path, read_manifest(path) or {}, identity.probe.classes)
     if cached._manifest["identity"].get("random"):
-        warnings.warn(
+        warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
             "gets the same ones. Shuffle and augment after the cache. If nothing in it should be "
-            "random, check that reading a sample does not change the data in place.",
-            stacklevel=2,
+            "random, check that reading a sample does not change the data in place."
         )
     return cached
 

@@ -1,7 +1,6 @@
 """Turning a loader's settings into its chain of stages, and into what runs the chain."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from torch.utils.data import IterableDataset
 from seqloader.batches.convert import pin_memory, registered_into_tensors, why_not_pin
 from seqloader.loader import datapipes
 from seqloader.loader.recipes import MapRecipe, StreamRecipe
+from seqloader.reports import warn
 from seqloader.stages.base import Stage
 from seqloader.stages.batches import Batches
 from seqloader.stages.mapping import Map
@@ -29,10 +29,10 @@ def compose(
     executor: Executor,
     settle: Callable[[Any], Any] | None,
     pin: bool,
-    requests: Iterable[Any] | None = None,
+    under_way: Iterator[Any] | None = None,
 ) -> Stage:
     """gather → batch → prefetch → tensors → pin, of which `batches` is the first two."""
-    chain: Stage = LoaderPrefetch(batches, executor, requests)
+    chain: Stage = LoaderPrefetch(batches, executor, under_way)
     if settle is not None:
         chain = Map(settle, [chain], "max_errors")
     chain = Map(registered_into_tensors, [chain], "tensors")
@@ -54,7 +54,7 @@ def executor_for(
         return InCaller(lookahead=depth)
     hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
     startup = Startup(recipe, hook, base_seed)
-    policy = Policy(depth, loader.in_order, loader.timeout, persistent)
+    policy = Policy(depth, loader.in_order or recipe.seed is not None, loader.timeout, persistent)
     runtime, context = loader._runtime, loader.multiprocessing_context
     hire = (
         partial(ThreadCrew, size, startup)
@@ -93,17 +93,17 @@ def check_options(loader: "DataLoader[Any]") -> None:
         )
 
 
-def should_pin(loader: "DataLoader[Any]", warn: bool) -> bool:
+def should_pin(loader: "DataLoader[Any]", complain: bool) -> bool:
     if not loader.pin_memory:
         return False
     obstacle = why_not_pin()
     # These start as torch's warnings do, so that users' filters for those still match.
-    if warn and loader.pin_memory_device:
+    if complain and loader.pin_memory_device:
         message = f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored."
-        warnings.warn(message, stacklevel=5)
-    if warn and obstacle:
+        warn(message)
+    if complain and obstacle:
         message = f"'pin_memory' argument is set as true but {obstacle}, so batches are not pinned."
-        warnings.warn(message, stacklevel=5)
+        warn(message)
     return obstacle is None
 
 

@@ -1,7 +1,6 @@
 """Reading a loader's constructor arguments back from its attributes."""
 
 import copy
-import warnings
 from typing import Any
 
 from torch.utils.data import (
@@ -12,7 +11,15 @@ from torch.utils.data import (
     default_convert,
 )
 
+from seqloader.reports import warn
+from seqloader.samplers.shuffling import unseeded_sampler
+
 _OWN_OPTIONS = ("worker_method", "max_errors")
+_UNDERSTOOD_MODULES = (
+    DataLoader.__module__,
+    "seqloader.loader.dataloader",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+)
 _FOR_WORKERS_ONLY = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "timeout")
 _ALWAYS = (
     *("dataset", "num_workers", "collate_fn", "pin_memory", "pin_memory_device"),
@@ -22,7 +29,9 @@ _ALWAYS = (
 
 def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, if this loader has them."""
-    return {name: getattr(loader, name) for name in _OWN_OPTIONS if hasattr(loader, name)}
+    options = {name: getattr(loader, name) for name in _OWN_OPTIONS if hasattr(loader, name)}
+    # Another library's `seed` attribute may mean anything.
+    return options | ({"seed": loader._timeline.seed} if hasattr(loader, "_timeline") else {})
 
 
 def arguments_of(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +62,7 @@ def _sampling(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     arguments = {"batch_size": in_use.batch_size, "drop_last": in_use.drop_last}
     if isinstance(loader.dataset, IterableDataset) or "shuffle" in overrides:
         return arguments
-    sampler = in_use.sampler
+    sampler = unseeded_sampler(in_use.sampler)
     if "generator" in overrides and type(sampler) is RandomSampler:
         sampler = copy.copy(sampler)
         sampler.generator = overrides["generator"]
@@ -66,8 +75,5 @@ def _check_convertible(loader: Any) -> None:
     if not issubclass(cls, DataLoader):
         advice = " Pass it to seqloader.adopt()." if hasattr(loader, "base_dataloader") else ""
         raise TypeError(f"from_torch() takes a torch DataLoader, not a {cls.__name__}.{advice}")
-    if cls.__iter__.__module__ not in (DataLoader.__module__, "seqloader.loader.dataloader"):
-        warnings.warn(
-            f"{cls.__name__} has an __iter__ of its own, which the new loader will not run.",
-            stacklevel=4,
-        )
+    if cls.__iter__.__module__ not in _UNDERSTOOD_MODULES:
+        warn(f"{cls.__name__} has an __iter__ of its own, which the new loader will not run.")

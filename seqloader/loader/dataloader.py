@@ -1,22 +1,29 @@
 """The drop-in `DataLoader`."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from seqloader import torch_internals
+from seqloader.arguments import integer
+from seqloader.loader import states
 from seqloader.loader.bad_samples import BadSample, without_account
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.conversion import arguments_of
 from seqloader.loader.insight import explain_loader, profile_loader
 from seqloader.loader.iterator import LoaderIterator
-from seqloader.loader.recipes import MapRecipe, recipe_for
+from seqloader.loader.recipes import MapRecipe, recipe_for, set_datasets_epoch
 from seqloader.loader.runtime import Runtime
 from seqloader.loader.stats import Stats
+from seqloader.loader.timeline import Timeline
 from seqloader.pipeline.profiling import Profile
+from seqloader.resuming.lightning import finish_spent_epoch
+from seqloader.samplers.shuffling import seeded_sampler
 from seqloader.samplers.stock import unshuffled_plan
+from seqloader.stages.streamed import StreamStart
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -43,6 +50,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
             `errors` and replaced by another. One more raises.
+        seed: makes the order, and the dataset's draws from the global generators, depend only on
+            this, the epoch, the rank and the batch's number. Your own random state is left alone.
     """
 
     def __init__(
@@ -67,12 +76,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
         max_errors: int = 0,
+        seed: int | None = None,
     ) -> None:
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
+        if seed is not None:
+            seed = integer("seed", seed, 0)
+            if batch_sampler is None and not isinstance(dataset, IterableDataset):
+                ours = seeded_sampler(dataset, shuffle, sampler, seed)
+                shuffle, sampler = (shuffle, sampler) if ours is None else (None, ours)
+        if seed is not None or not hasattr(self, "seed"):  # a subclass may have one of its own
+            self.seed = seed
         self._runtime = Runtime()
-        self._epochs_begun = 0
+        self._timeline = Timeline(seed)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -115,6 +132,39 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._iterator
 
     @_Overridable
+    def epoch(self) -> int:
+        """The number of the epoch that is under way, or else of the next one."""
+        return states.current_epoch(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch, also for the samplers and datasets that have a `set_epoch`."""
+        self._timeline.set_epoch(self, integer("epoch", epoch, 0))
+        if self._timeline.seed is None:  # otherwise they are told as each epoch begins
+            set_datasets_epoch(self.dataset, epoch)
+        if self._runtime.course is not None:
+            self._runtime.course.set_aside()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands after the batches that it has delivered.
+
+        >>> loader = DataLoader(range(6), 2, shuffle=True, seed=0)
+        >>> batches = iter(loader)
+        >>> first, state = next(batches), loader.state_dict()
+        >>> resumed = DataLoader(range(6), 2, shuffle=True, seed=0)
+        >>> resumed.load_state_dict(state)
+        >>> torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+        True
+        """
+        return states.save(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on from a state. An empty one changes nothing."""
+        if state_dict != {}:
+            states.load(self, state_dict)
+            self._runtime.course = None
+            finish_spent_epoch(self, state_dict["position"].get("batches", 0))
+
+    @_Overridable
     def pipeline(self) -> Sequence[Any]:
         """The latest epoch (unshuffled before the first) as a lazy sequence of batches.
 
@@ -124,18 +174,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         tensor([2, 3])
         """
         recipe = recipe_for(self, self.max_errors)
+        course = self._runtime.course
+        epoch, base_seed = (
+            (course.start.epoch, course.seeds[0]) if course else (self._timeline.next_epoch, 0)
+        )
         if isinstance(recipe, MapRecipe):
             sampler = torch_internals.index_sampler(self)
-            plan = self._runtime.plan or unshuffled_plan(sampler, recipe.batched)
-            batches = recipe((plan, max(0, self._epochs_begun - 1)), sampler)
+            plan = (course and course.plan) or unshuffled_plan(sampler, recipe.batched)
+            batches = recipe((plan, epoch), sampler)
         else:
-            batches = recipe(None)
-        executor = executor_for(self, recipe, self._runtime.base_seed, None, persistent=False)
+            batches = recipe(StreamStart(epoch))
+        executor = executor_for(self, recipe, base_seed, None, persistent=False)
         return compose(
             batches,
             executor,
             without_account if self.max_errors else None,
-            should_pin(self, warn=False),
+            should_pin(self, complain=False),
         )
 
     @_Overridable
@@ -167,7 +221,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_runtime": None}
+        return {
+            **vars(self),
+            "_iterator": None,
+            "_runtime": None,
+            "_timeline": copy.copy(self._timeline),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _runtime=Runtime())

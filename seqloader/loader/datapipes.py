@@ -11,6 +11,8 @@ from torch.utils.data.graph_settings import apply_sharding
 
 from seqloader import torch_internals
 from seqloader.samplers.ranks import is_distributed, world_size_and_rank
+from seqloader.samplers.seeded import Purpose
+from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.seeding import seed_datapipe
 
 StartHook = Callable[[int], object]
@@ -24,10 +26,19 @@ class PipeSeeder:
         distributed = self._pipe is not None and is_distributed()
         self._group = dist.new_group(backend="gloo") if distributed else None
 
-    def reseed(self, generator: torch.Generator | None) -> int | None:
+    def reseed(
+        self,
+        generator: torch.Generator | None,
+        seeds: Seeds | None = None,
+        saved: int | None = None,
+    ) -> int | None:
         if self._pipe is None:
             return None
-        seed = torch_internals.share_seed(generator, self._group)
+        if seeds is not None:
+            seed = seeds.for_all_ranks().number(Purpose.SHUFFLE)
+        else:
+            drawn = torch_internals.share_seed(generator, self._group)
+            seed = drawn if saved is None else saved
         seed_datapipe(self._pipe, seed)
         return seed
 

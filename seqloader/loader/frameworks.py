@@ -60,12 +60,16 @@ def _then_adopt_again(method: Any, trainer: Any, options: dict[str, Any]) -> Non
 def _convert(loader: Any, options: dict[str, Any]) -> Any:
     if not hasattr(loader, "base_dataloader"):
         return DataLoader.from_torch(loader, **options)
-    if loader.use_stateful_dataloader:
-        raise ValueError(
-            "use_stateful_dataloader=True needs torchdata's loader. Turn it off to use seqloader."
-        )
     inner = loader.base_dataloader
     is_done = all(getattr(inner, name, None) == value for name, value in options.items())
     if not (isinstance(inner, DataLoader) and is_done):
         loader.base_dataloader = DataLoader.from_torch(inner, **options)
+        loader.dl_state_dict = loader.base_dataloader.state_dict()
+        loader.load_state_dict = partial(_load_state, vars(loader))
     return loader
+
+
+def _load_state(attributes: dict[str, Any], state: dict[str, Any]) -> None:
+    # Accelerate counts epochs for itself and tells the sampler, so it has to learn ours.
+    (inner := attributes["base_dataloader"]).load_state_dict(state)
+    attributes.update(iteration=inner.epoch, dl_state_dict=inner.state_dict())

@@ -17,6 +17,7 @@ from seqloader.reports import Report, name_of
 from seqloader.samplers.stock import next_plan, unshuffled_plan
 from seqloader.stages.base import reads_ahead
 from seqloader.stages.batches import Batch
+from seqloader.stages.streamed import StreamStart
 from seqloader.stages.tree import label_of, walk
 from seqloader.workers.producers import Workspace
 
@@ -79,7 +80,7 @@ def _profile(loader: "DataLoader[Any]", count: int) -> Profile:
     sampling = Clock("sampler")
     if isinstance(recipe, StreamRecipe):
         inner = [Clock(label_of(recipe.dataset), workers=workers)]
-        batches = replace(recipe, dataset=_TimedStream(recipe.dataset, inner[0]))(None)
+        batches = replace(recipe, dataset=_TimedStream(recipe.dataset, inner[0]))(StreamStart())
         requests = iter(batches.requests())
     else:
         if recipe.fetcher(0).table is None:
@@ -92,7 +93,7 @@ def _profile(loader: "DataLoader[Any]", count: int) -> Profile:
         batches = recipe((plan, 0))
         requests = iter(sampler) if plan is None else plan.batch_numbers()
     making = Clock(label, inner, workers)
-    batches.begin()
+    batches.begin(Workspace())
 
     def make_batches() -> Iterator[Any]:
         try:

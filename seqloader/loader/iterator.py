@@ -1,10 +1,10 @@
 """The loader's iterator. It makes torch's random draws in torch's order, and runs the chain."""
 
-import warnings
-from collections.abc import Iterable, Iterator
-from operator import length_hint
+import weakref
+from collections.abc import Iterator
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -13,11 +13,17 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.loader.bad_samples import Ledger
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.datapipes import PipeSeeder
-from seqloader.loader.recipes import MapRecipe, recipe_for
+from seqloader.loader.recipes import MapRecipe, keeps_its_datasets, recipe_for
 from seqloader.loader.stats import Meter
-from seqloader.samplers.orders import Plan
+from seqloader.reports import warn
+from seqloader.resuming.courses import Course, PlannedCourse
+from seqloader.resuming.pulled import PulledCourse
+from seqloader.resuming.streams import StreamCourse
+from seqloader.samplers.seeded import Purpose
 from seqloader.samplers.stock import draw_seed, next_plan
-from seqloader.stages.sampled import SampledBatches
+from seqloader.workers.batch_seeds import may_borrow_generators, warn_of_unseeded_draws
+from seqloader.workers.executors import Run
+from seqloader.workers.producers import Workspace
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -31,38 +37,52 @@ class LoaderIterator(torch_internals.BaseIterator):
     It holds no reference to the loader, so dropping a loader stops its persistent workers at once.
     """
 
+    _seed: int  # the workers' base seed
+    _run: Run
+    _batches: Iterator[Any]
+    _unstarted: "weakref.ref[DataLoader[Any]] | None"  # a seeded loader, until the first `next()`
+    _seeded_in: Workspace | None  # until it has warned that it is read from another thread
+
     def __init__(self, loader: "DataLoader[Any]") -> None:
         check_options(loader)
-        self._sampler = torch_internals.index_sampler(loader)
+        self._sampler: Any = torch_internals.index_sampler(loader)
         self._recipe = recipe_for(loader, loader.max_errors)
-        self._max_errors = loader.max_errors
         is_stacked = loader.batch_size is not None and is_default_collate(loader.collate_fn)
         self._stacks_a_stream = is_stacked and not isinstance(self._recipe, MapRecipe)
         self._seeder = PipeSeeder(loader.dataset)
-        pipe_seed = self._seeder.reseed(loader.generator)
-        self._pin = should_pin(loader, warn=True)
-        plan = self._next_plan()
-        # A sampler's `iter()` may have effects, so we call it when torch does: here, and again
-        # once the workers have started.
-        keys = iter(self._sampler) if plan is None else None
-        self._seed = draw_seed(loader.generator)
+        self._pin = should_pin(loader, complain=True)
         _check_worker_settings(loader)
+        course = self._course_for(loader)
+        saved, seeds = course.start.saved, self._recipe.seeds(course.start.epoch)
+        base_seed, pipe_seed = saved.get("seeds") or (None, None)
+        pipe_seed = self._seeder.reseed(loader.generator, seeds, pipe_seed)
+        course.open()
+        drawn = draw_seed(loader.generator) if seeds is None else seeds.number(Purpose.WORKERS)
+        self._seed = drawn if base_seed is None else base_seed
         persistent = loader.persistent_workers
         self._executor = executor_for(loader, self._recipe, self._seed, pipe_seed, persistent)
-        if loader.num_workers:
-            keys = None
-            self._seeder.reseed(loader.generator)  # torch draws this, and its workers never see it
-        self._begin(loader, plan, keys, None)
+        if loader.num_workers and seeds is None:
+            # torch draws this seed, which its workers never see, and opens its sampler again.
+            self._seeder.reseed(loader.generator)
+            course.reopen_later()
+        self._launch(loader, course, pipe_seed, is_first=True)
 
     def rewind(self, loader: "DataLoader[Any]") -> bool:
-        """Start the next epoch on the same workers, or stop them if they are no longer sound."""
-        if not self._executor.is_reusable():
+        """Start the next epoch on the same workers, or stop them if they will not do."""
+        if loader._timeline.loaded is not None or not self._executor.is_reusable():
             self._executor.close()
             return False
-        self._begin(loader, self._next_plan(), None, self._seeder.reseed(loader.generator))
+        course = self._course_for(loader)
+        pipe_seed = self._seeder.reseed(loader.generator, self._recipe.seeds(course.start.epoch))
+        self._launch(loader, course, pipe_seed, is_first=False)
         return True
 
     def __next__(self) -> Any:
+        if self._unstarted is not None:
+            self._follow_the_sampler(self._unstarted())
+        if self._seeded_in is not None and not may_borrow_generators(self._seeded_in):
+            self._seeded_in = None
+            warn_of_unseeded_draws("This loader has no workers and is read by another thread")
         meter, start = self._meter, perf_counter()
         try:
             if torch_internals.is_profiling():
@@ -70,85 +90,80 @@ class LoaderIterator(torch_internals.BaseIterator):
                     batch = next(self._batches)
             else:
                 batch = next(self._batches)
+        except StopIteration:
+            self._course.has_ended = True
+            raise
         finally:
             meter.latest = perf_counter()
             meter.waiting += meter.latest - start
         meter.batches += 1
+        self._course.taken = self._run.taken
         if self._stacks_a_stream:
             meter.count_stacked(batch)
         if self._reported_length is not None and meter.batches > self._reported_length:
-            warnings.warn(
+            warn(
                 f"Length of IterableDataset {self._recipe.dataset} was reported to be "
                 f"{self._reported_length}, but {meter.batches} batches have been fetched. With "
-                "workers, check that the dataset uses get_worker_info() to split its samples.",
-                stacklevel=2,
+                "workers, check that the dataset uses get_worker_info() to split its samples."
             )
         return batch
 
     def __len__(self) -> int:
-        return len(self._sampler)  # type: ignore[arg-type]
+        return len(self._sampler)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled. Pickle the loader.")
 
-    def _next_plan(self) -> Plan | None:
-        if isinstance(self._recipe, MapRecipe):
-            return next_plan(self._sampler, self._recipe.batched)
-        return None
+    def _follow_the_sampler(self, loader: "DataLoader[Any] | None") -> None:
+        """Lightning sets the epoch of a resumed run only after it has called `iter()`."""
+        if loader is not None and loader._runtime.course is self._course:
+            told = loader._timeline.told_epoch(loader)
+            if told not in (None, self._course.start.epoch) and not self.rewind(loader):
+                LoaderIterator.__init__(self, loader)
+            loader._timeline.note_samplers(loader)
+        self._unstarted = None
 
-    def _begin(
-        self,
-        loader: "DataLoader[Any]",
-        plan: Plan | None,
-        keys: Iterator[Any] | None,
-        pipe_seed: int | None,
+    def _course_for(self, loader: "DataLoader[Any]") -> Course:
+        start, recipe = loader._timeline.begin(loader, loader._runtime.course), self._recipe
+        seeds = recipe.seeds(start.epoch)
+        recipe.tell_epoch(start.epoch)
+        if not isinstance(recipe, MapRecipe):
+            previous = loader._runtime.course if keeps_its_datasets(loader) else None
+            return StreamCourse(start, seeds, recipe.dataset, loader.num_workers, previous)
+        if (plan := next_plan(self._sampler, recipe.batched)) is None:
+            return PulledCourse(start, seeds, self._sampler)
+        return PlannedCourse(start, seeds, self._sampler, plan)
+
+    def _launch(
+        self, loader: "DataLoader[Any]", course: Course, pipe_seed: int | None, is_first: bool
     ) -> None:
-        runtime, ledger = loader._runtime, Ledger(self._max_errors)
-        requests: Iterable[Any]
-        self._meter = Meter(plan, loader.batch_size or 1)
-        if not isinstance(self._recipe, MapRecipe):
-            batches = self._recipe(pipe_seed)
-            requests = batches.requests()
-        else:
-            batches = self._recipe((plan, loader._epochs_begun), self._sampler)
-            if plan is None:
-                assert isinstance(batches, SampledBatches)
-                requests = _SamplerRequests(batches, keys, self._meter)
-            else:
-                requests = plan.batch_numbers()
-        loader._epochs_begun += 1
-        runtime.plan, runtime.base_seed = plan, self._seed
-        runtime.errors, runtime.meter = ledger.errors, self._meter
+        runtime, ledger = loader._runtime, Ledger(loader.max_errors)
+        self._course, self._meter = course, Meter(course, loader.batch_size or 1)
+        course.seeds = self._seed, pipe_seed
+        batches, requests = course.launch(self._recipe, None if is_first else pipe_seed)
+        runtime.course, runtime.errors, runtime.meter = course, ledger.errors, self._meter
         self._reported_length = torch_internals.reported_length(loader)
-        settle = ledger.settle if self._max_errors else None
-        self._batches = iter(compose(batches, self._executor, settle, self._pin, requests))
+        is_seeded = self._recipe.seed is not None
+        self._unstarted = weakref.ref(loader) if is_seeded else None
+        self._seeded_in = Workspace() if is_seeded and not loader.num_workers else None
+        if is_seeded and loader.num_workers and loader.worker_method == "thread":
+            warn_of_unseeded_draws("This loader's workers are threads")
+        self._run = course.opening(partial(self._executor.run, batches, requests))
+        loader._timeline.note_samplers(loader)
+        settle = ledger.settle if loader.max_errors else None
+        items = course.follow(self._run)
+        self._batches = iter(compose(batches, self._executor, settle, self._pin, items))
         self._meter.started_up()
+
+    def _end_epoch(self) -> None:
+        """For a wrapper that will read no further, so that the state moves on to the next."""
+        self._course.set_aside()
 
     def _shutdown_workers(self) -> None:
         """Private in torch too, but a common way to stop its persistent workers."""
         self._executor.close()
         self._batches = iter(())
-
-
-class _SamplerRequests:
-    """The requests of a sampler that has to be pulled, counted for the meter as they go by."""
-
-    def __init__(self, batches: SampledBatches, begun: Iterator[Any] | None, meter: Meter) -> None:
-        self._batches = batches
-        self._keys = begun
-        self._meter = meter
-        self._recent = batches.keys_before(0)
-
-    def __iter__(self) -> Self:
-        # Never `iter()` twice: a sampler may be its own iterator, and rewind.
-        self._keys = iter(self._batches.sampler) if self._keys is None else self._keys
-        return self
-
-    def __next__(self) -> Any:
-        assert self._keys is not None
-        keys = next(self._keys)
-        self._meter.count_request(length_hint(keys, 1) if self._batches.fetcher.batched else 1)
-        return self._batches.request_with_spares(keys, self._recent)
+        vars(self).pop("_run", None)
 
 
 def _check_worker_settings(loader: "DataLoader[Any]") -> None:

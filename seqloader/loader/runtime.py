@@ -2,7 +2,7 @@
 
 from seqloader.loader.bad_samples import BadSample
 from seqloader.loader.stats import Meter
-from seqloader.samplers.orders import Plan
+from seqloader.resuming.courses import Course
 from seqloader.workers.executors import Roster
 from seqloader.workers.slots import Slots
 
@@ -12,10 +12,13 @@ class Runtime:
         self.slots = Slots()
         self.roster = Roster()
         # Of the latest epoch:
-        self.plan: Plan | None = None
-        self.base_seed = 0
+        self.course: Course | None = None
         self.errors: list[BadSample] = []
         self.meter = Meter(None, 0)
+
+    @property
+    def course_under_way(self) -> Course | None:
+        return self.course if self.course is not None and self.course.is_under_way() else None
 
     def close(self) -> None:
         self.roster.close()

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from seqloader.batches.containers import children
-from seqloader.samplers.orders import Plan
+from seqloader.resuming.courses import Course
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,17 @@ class Stats:
 class Meter:
     """The iterator updates its attributes directly, since a call would show on small batches."""
 
-    def __init__(self, plan: Plan | None, nominal_size: int) -> None:
+    def __init__(self, course: Course | None, nominal_size: int) -> None:
         self.batches = 0
         self.waiting = 0.0
         self.latest = self._start = perf_counter()
-        self._plan = plan
+        self._course = course
         self._nominal_size = nominal_size
-        self._requests = self._requested_samples = 0
+        self._stacked_samples = 0
 
     def started_up(self) -> None:
         self.latest = perf_counter()
         self.waiting = self.latest - self._start
-
-    def count_request(self, size: int) -> None:
-        self._requests += 1
-        self._requested_samples += size
 
     def count_stacked(self, batch: Any) -> None:
         """Count a batch that the default collate made of a stream, whose size nobody foresaw."""
@@ -49,7 +45,7 @@ class Meter:
             if isinstance(first := next(iter(parts.values())), str | bytes):
                 break  # a column of strings
             batch = first
-        self.count_request(length_hint(batch, self._nominal_size))
+        self._stacked_samples += length_hint(batch, self._nominal_size)
 
     def stats(self) -> Stats:
         seconds, samples = self.latest - self._start, self._samples()
@@ -58,8 +54,5 @@ class Meter:
         return Stats(self.batches, samples, seconds, samples / seconds, self.waiting / seconds)
 
     def _samples(self) -> int:
-        if self._requests:  # exact once the epoch has ended
-            return round(self.batches * self._requested_samples / self._requests)
-        if self._plan is not None and self.batches:
-            return min(self.batches * self._plan.batch_size, len(self._plan.order))
-        return self.batches * self._nominal_size
+        known = self._course and self._course.samples_in(self.batches)
+        return known or self._stacked_samples or self.batches * self._nominal_size

@@ -22,6 +22,7 @@ from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
 from seqloader.reports import format_bytes
 from seqloader.sources.composites import Wrapper
+from seqloader.stages.streamed import StreamStart
 from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.workers.culprits import steps_into
 from seqloader.workers.parcels import pack
@@ -115,8 +116,8 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[by
     requests = list(islice(torch_internals.index_sampler(loader), _BATCHES_READ))
     become_worker(loader, worker, 2, base_seed=0)
     recipe = recipe_for(loader, 0)
-    batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(None)
-    batches.begin()
+    batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(StreamStart())
+    batches.begin(Workspace())
     owned = {
         path: value for path, value in _reachable(loader) if isinstance(value, GENERATOR_TYPES)
     }

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from seqloader.arguments import integer
+from seqloader.samplers.computed import Integers
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import Purpose, permutation
 
-Integers = NDArray[np.int64]
 Key = Callable[[Any], int]
 
 # How many batches' worth are sorted together. More would pad less, and mix less.

@@ -5,8 +5,9 @@ from collections.abc import Sized
 import numpy as np
 
 from seqloader.arguments import integer
+from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler
-from seqloader.samplers.orders import Indices, spans
+from seqloader.samplers.orders import spans
 from seqloader.samplers.seeded import Purpose, permutation
 
 

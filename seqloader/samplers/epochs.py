@@ -7,9 +7,8 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from seqloader.arguments import integer
-from seqloader.samplers.orders import Indices, Order
-
-_BLOCK = 1 << 14
+from seqloader.samplers.computed import BLOCK, Indices
+from seqloader.samplers.orders import Order
 
 
 class EpochSampler(Sampler[Any], ABC):
@@ -18,16 +17,18 @@ class EpochSampler(Sampler[Any], ABC):
     def __init__(self, seed: int) -> None:
         self.seed = integer("seed", seed, 0)
         self.epoch = 0  # that of the next pass
+        self._times_set = 0  # which tells a loader that someone else is setting the epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass this epoch's order."""
         self.epoch = integer("epoch", epoch, 0)
+        self._times_set += 1
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator, it is not advanced by the `iter()` that torch's loader calls and discards.
         order = Order.of(self._begin_epoch())
-        for start in range(0, len(order), _BLOCK):
-            yield from order.block(start, start + _BLOCK).tolist()
+        for start in range(0, len(order), BLOCK):
+            yield from order.block(start, start + BLOCK).tolist()
 
     def _begin_epoch(self) -> Indices:
         self.epoch += 1

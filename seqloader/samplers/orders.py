@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.samplers.computed import Computed, Indices, as_array, pick
 from seqloader.segments import Segment
-
-Indices = range | NDArray[np.int64]
 
 
 class Order:
@@ -44,24 +43,25 @@ class Order:
         return int(self._indices[position])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.int64]:
-        return _as_array(self._indices)
+        return as_array(self._indices)
 
     def block(self, start: int, stop: int) -> NDArray[np.int64]:
-        return _as_array(self._indices[start:stop])
+        indices = self._indices
+        if isinstance(indices, Computed):
+            return as_array(pick(indices, range(len(indices))[start:stop]))
+        return as_array(indices[start:stop])
+
+    def rest(self, start: int) -> Indices:
+        return self._indices[start:]
 
     def select(self, positions: Indices | None) -> Indices:
         """The indices at `positions`, or all of them."""
-        indices = self._indices
-        if positions is None:
-            return indices
-        if isinstance(indices, range):
-            return indices.start + indices.step * _as_array(positions)
-        return indices[_as_array(positions)]
+        return self._indices if positions is None else pick(self._indices, positions)
 
     def occurrence(self, position: int) -> int:
         """How many times the index at `position` has come before."""
         if self._occurrences is None:
-            indices = _as_array(self._indices)
+            indices = as_array(self._indices)
             by_value = indices.argsort(kind="stable")
             in_order = indices[by_value]
             occurrences = np.empty_like(by_value)
@@ -96,6 +96,7 @@ class Plan(NamedTuple):
     order: Order
     batch_size: int
     drop_last: bool
+    first: int = 0  # the number of its first batch, if it is the rest of an epoch
 
     def batch_numbers(self) -> Iterator[int]:
         """Count the batches, making the sampler's draws at the same pulls as torch would."""
@@ -110,9 +111,3 @@ def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.i
     """`range(start, start + length)` for each pair, end to end."""
     shifts: NDArray[np.int64] = np.repeat(starts + lengths - lengths.cumsum(), lengths)
     return shifts + np.arange(len(shifts))
-
-
-def _as_array(indices: Indices) -> NDArray[np.int64]:
-    if isinstance(indices, range):
-        return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
-    return indices

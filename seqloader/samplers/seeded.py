@@ -1,13 +1,19 @@
-"""Randomness that depends on a seed and on nothing else."""
+"""Randomness that depends on a seed and on nothing else. Users rely on it never changing."""
 
 from enum import IntEnum
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.samplers.computed import MOST_STORED, Computed, Indices, Integers
+
+_ROUNDS = 8
+
 
 class Purpose(IntEnum):
-    """Keeps apart the streams of stages with one seed. Changing a value changes users' orders."""
+    """Keeps apart the streams of stages with one seed."""
 
     SHUFFLE = 0
     SPLIT = 1
@@ -15,16 +21,56 @@ class Purpose(IntEnum):
     SAMPLE = 3
     CHUNKS = 4
     LENGTHS = 5
+    BATCH = 6
+    SAMPLER = 7
+    WORKERS = 8
+    SET_EPOCH = 9
+    STREAM = 10
 
 
 def generator_for(purpose: Purpose, seed: int, *counters: int) -> np.random.Generator:
     return np.random.Generator(_bits(purpose, seed, counters))
 
 
-def permutation(length: int, purpose: Purpose, seed: int, *counters: int) -> NDArray[np.int64]:
+def permutation(length: int, purpose: Purpose, seed: int, *counters: int) -> Integers:
     # numpy promises never to change what `RandomState` draws. It makes no such promise of others.
     order = np.random.RandomState(_bits(purpose, seed, counters)).permutation(length)
     return order.astype(np.int64, copy=False)
+
+
+def shuffled(length: int, seed: int, epoch: int) -> Indices:
+    """The order of a seeded loader, of a `ShardSampler` and of a pipeline's shuffle."""
+    if length <= MOST_STORED:
+        return permutation(length, Purpose.SHUFFLE, seed, epoch)
+    return keyed_permutation(length, seed, epoch)
+
+
+def keyed_permutation(length: int, seed: int, epoch: int) -> Computed:
+    keys = _bits(Purpose.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
+    return Computed(partial(_permute, length, keys), range(length))
+
+
+def _permute(length: int, keys: NDArray[np.uint64], positions: Integers) -> Integers:
+    """Encrypt each position, again and again if need be, until it is in range."""
+    bits = max(2, (length - 1).bit_length())
+    values = _encrypt(positions.astype(np.uint64), bits, keys)
+    outside = np.flatnonzero(values >= length)
+    while len(outside):
+        values[outside] = _encrypt(values[outside], bits, keys)
+        outside = outside[values[outside] >= length]
+    return values.astype(np.int64)
+
+
+def _encrypt(values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]) -> NDArray[Any]:
+    """A Feistel network, which is a bijection on numbers of that many bits whatever it mixes in."""
+    left_bits, right_bits = bits // 2, bits - bits // 2
+    left, right = values >> right_bits, values & ((1 << right_bits) - 1)
+    for key in keys:
+        mixed = (right + key) * 0xBF58476D1CE4E5B9  # the multipliers are SplitMix64's
+        mixed = (mixed ^ (mixed >> 31)) * 0x94D049BB133111EB
+        left, right = right, left ^ (mixed >> (64 - left_bits))
+        left_bits, right_bits = right_bits, left_bits
+    return (left << right_bits) | right
 
 
 def _bits(purpose: Purpose, seed: int, counters: tuple[int, ...]) -> np.random.PCG64:

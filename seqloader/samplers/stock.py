@@ -15,8 +15,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, is_ordinary
-from seqloader.samplers.orders import Indices, Order, Plan
+from seqloader.samplers.orders import Order, Plan
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -26,11 +27,16 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 def next_plan(index_sampler: Any, batched: bool) -> Plan | None:
     """The sampler's next epoch, not yet drawn, or None if it has to be pulled key by key."""
-    plan = _plan(index_sampler, batched, _next_order)
-    # These two work in `iter()`, which only a batch sampler puts off until the first pull.
-    if plan and type(index_sampler) in (SequentialSampler, DistributedSampler):
-        len(plan.order)
-    return plan
+    return _plan(index_sampler, batched, _next_order)
+
+
+def works_in_iter(index_sampler: Any) -> bool:
+    """Whether it fixes its order in `iter()`. A batch sampler waits for the first pull."""
+    return type(index_sampler) in (SequentialSampler, DistributedSampler)
+
+
+def is_planned(index_sampler: Any, batched: bool) -> bool:
+    return _plan(index_sampler, batched, _next_order) is not None
 
 
 def unshuffled_plan(index_sampler: Any, batched: bool) -> Plan | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from seqloader.batches.collate import follows_stock_rules
+from seqloader.samplers.computed import MOST_STORED
 from seqloader.samplers.orders import Order
 from seqloader.sources.columns import Source
 from seqloader.sources.composites import (
@@ -93,6 +94,10 @@ def _as_table(source: Any, has_own_reader: Callable[[Any], object]) -> Table | N
         return cast(Source, source)._table()
     match dissect(source):
         case Gathered(inner, indexes) if tables := all_tables([inner]):
+            if isinstance(indexes, Order | range) and len(indexes) > MOST_STORED:
+                return GatheredTable(
+                    tables[0], indexes.select(None) if isinstance(indexes, Order) else indexes
+                )
             # Others, such as a pandas Series, may be indexed by something else than position.
             index = as_rows(indexes) if isinstance(indexes, _POSITIONAL) else None
             return None if index is None else GatheredTable(tables[0], index)

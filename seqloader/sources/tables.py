@@ -21,6 +21,7 @@ from seqloader.batches.memory import (
     is_dense,
     native,
 )
+from seqloader.samplers.computed import Indices, as_array, pick
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
 
@@ -118,7 +119,7 @@ class FetchedTable(Table):
 
 
 class GatheredTable(Table):
-    def __init__(self, table: Table, index: Rows) -> None:
+    def __init__(self, table: Table, index: Indices) -> None:
         self._table = table
         self._index = index
         self.layout = table.layout
@@ -126,7 +127,9 @@ class GatheredTable(Table):
         self.in_memory = table.in_memory
 
     def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
-        return self._table.read(self._index.take(rows), memory)
+        if isinstance(self._index, np.ndarray):
+            return self._table.read(self._index.take(rows), memory)
+        return self._table.read(as_array(pick(self._index, _from_start(rows, self.length))), memory)
 
 
 class ZippedTable(Table):

@@ -7,12 +7,14 @@ from functools import singledispatch
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import Handler, extension_point, user_handler
 from seqloader.batches.memory import Memory
 from seqloader.reports import add_note
+from seqloader.samplers.orders import Order
 from seqloader.sources.columns import Source
 from seqloader.sources.composites import (
     Gathered,
@@ -118,6 +120,10 @@ def _pushed_down(source: Any, keys: Any) -> Iterator[Any] | None:
         return None
     match parts:
         case Gathered(inner, indexes):
+            if isinstance(indexes, Order):
+                return stream_samples(
+                    inner, np.asarray(indexes.select(np.array(positions))).tolist()
+                )
             return stream_samples(inner, [indexes[position] for position in positions])
         case Mapped(_, sources):
             return _apply(parts, positions, [stream_samples(inner, positions) for inner in sources])

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from seqloader.arguments import as_indices
-from seqloader.samplers.orders import Indices, Order
+from seqloader.samplers.computed import Indices
+from seqloader.samplers.orders import Order
 from seqloader.sources.composites import Composed, Composite, Gathered, unwrapped
 from seqloader.sources.seqtools_views import GatherView, iterates_its_sources
 from seqloader.stages.iterators import Applying

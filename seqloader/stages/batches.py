@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from seqloader.reports import add_note, name_stage
-from seqloader.samplers.orders import Indices, Order, Plan
+from seqloader.samplers.computed import Indices
+from seqloader.samplers.orders import Order, Plan
 from seqloader.sources.seqtools_views import BatchesView
 from seqloader.stages.base import Gather, Origin, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import collate
@@ -20,6 +21,8 @@ from seqloader.workers.producers import Workspace
 
 class Batches(Stage):
     """A stage that is also a `Producer`, so that workers can compute its items."""
+
+    first_worker = 0
 
     @abstractmethod
     def compute(self, request: Any, workspace: Workspace) -> Any: ...
@@ -39,7 +42,7 @@ class Batches(Stage):
     def requests(self) -> Iterable[Any]:
         return map(self.request_for, range(len(self)))
 
-    def begin(self) -> None:
+    def begin(self, workspace: Workspace) -> None:
         pass
 
     def item(self, position: int) -> Any:
@@ -66,7 +69,8 @@ class PlannedBatches(Batches, BatchesView):
     def compute(self, request: int, workspace: Workspace) -> Any:
         start = request * self.batch_size
         rows = self._plan.order.block(start, start + self.batch_size)
-        return self.fetcher.fetch_rows(rows, workspace, self._plan.order, start)
+        number = self._plan.first + request
+        return self.fetcher.fetch_rows(number, rows, workspace, self._plan.order, start)
 
     def locate(self, request: int, position: int) -> str:
         start = request * self.batch_size

@@ -8,6 +8,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.mismatch import name_keys
 from seqloader.reports import add_note, name_of
 from seqloader.samplers.orders import Order
+from seqloader.samplers.seeded import Purpose
 from seqloader.sources.recognition import as_rows
 from seqloader.sources.seqtools_views import original_error
 from seqloader.sources.tables import Rows, Table
@@ -15,6 +16,7 @@ from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, re
 from seqloader.stages.collating import collate
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.mending import Mended, Mender, Replacement, following, neighbours
+from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.producers import Workspace
 
 _KEY_NAME = "dataset index"
@@ -26,13 +28,20 @@ class Fetcher:
     """Reads and collates. Unless `batched`, the one sample goes to `collate_fn` alone."""
 
     def __init__(
-        self, dataset: Any, collate_fn: Any, batched: bool, max_errors: int, epoch: int = 0
+        self,
+        dataset: Any,
+        collate_fn: Any,
+        batched: bool,
+        max_errors: int,
+        epoch: int = 0,
+        seeds: Seeds | None = None,
     ) -> None:
         self.dataset = dataset
         self.epoch = epoch  # the one that `dataset` is set to
         self.collate_fn = collate_fn
         self.batched = batched
         self.max_errors = max_errors
+        self.seeds = seeds
         self._table: Table | None = _UNKNOWN
 
     @property
@@ -53,20 +62,24 @@ class Fetcher:
         custom = "" if is_default_collate(self.collate_fn) else f", {name_of(self.collate_fn)}"
         return f"batch({size}{custom})"
 
-    def fetch_rows(self, rows: Rows, workspace: Workspace, order: Order, start: int) -> Any:
-        """The batch of `rows`, which lie at `start` in `order`."""
+    def fetch_rows(
+        self, number: int, rows: Rows, workspace: Workspace, order: Order, start: int
+    ) -> Any:
+        """That number's batch, of `rows`, which lie at `start` in `order`."""
         if (batch := self._from_table(rows, workspace)) is not None:
             return batch
-        return self._from_samples(rows.tolist(), workspace, following(order, start, len(rows)))
+        return self._seeded(number, rows.tolist(), workspace, following(order, start, len(rows)))
 
-    def fetch(self, keys: Any, workspace: Workspace, spares: Sequence[Any] = ()) -> Any:
+    def fetch(
+        self, number: int, keys: Any, workspace: Workspace, spares: Sequence[Any] = ()
+    ) -> Any:
         """The batch of a sampler's keys. `spares` are others of its keys, for `max_errors`."""
         keys = keys if isinstance(keys, Sized) else list(keys)
         rows = None if self.table is None else as_rows(keys)
         if rows is not None and (batch := self._from_table(rows, workspace)) is not None:
             return batch
         stand_ins = iter(spares) if spares else neighbours(self.dataset, keys)
-        return self._from_samples(keys, workspace, stand_ins)
+        return self._seeded(number, keys, workspace, stand_ins)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the table would be a copy of the data, cut off from the dataset's.
@@ -78,6 +91,12 @@ class Fetcher:
             return None if table is None else table.batch(rows, workspace.memory)
         except IndexError:
             return None  # reading one by one will raise the dataset's own error for that index
+
+    def _seeded(self, number: int, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
+        if self.seeds is None:
+            return self._from_samples(keys, workspace, spares)
+        step = Purpose.BATCH, number
+        return self.seeds.run(workspace, step, self._from_samples, keys, workspace, spares)
 
     def _from_samples(self, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
         cursor = workspace.cursor

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
@@ -19,7 +18,7 @@ from seqloader.arguments import (
 )
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
-from seqloader.reports import name_of
+from seqloader.reports import name_of, warn
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import Purpose, permutation
 from seqloader.sources.composites import unwrapped
@@ -241,7 +240,7 @@ def _pin_if_possible(item: Any) -> Any:
 @functools.cache
 def _can_pin() -> bool:
     if obstacle := why_not_pin():
-        warnings.warn(f"The pin stage does nothing here: {obstacle}.", stacklevel=1)
+        warn(f"The pin stage does nothing here: {obstacle}.")
     return obstacle is None
 
 

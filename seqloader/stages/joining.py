@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloader.samplers.orders import Indices
+from seqloader.samplers.computed import Indices
 from seqloader.sources.composites import Composite, Joined, Zipped
-from seqloader.stages.base import Origin, Stage, iterate, origin
+from seqloader.stages.base import Origin, Stage, iterate, origin, reads_ahead
 from seqloader.stages.iterators import Applying, pull_each
 
 
@@ -80,6 +80,8 @@ class Concat(_Join):
         return owner, *origin(self._sequences[owner], position - self.starts[owner])
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        if not reads_ahead(self):
+            return super().iterate(positions)
         wanted = np.arange(len(self)) if positions is None else np.asarray(positions, np.int64)
         owners = np.searchsorted(self.starts, wanted, side="right") - 1
 

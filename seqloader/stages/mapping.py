@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, Self
 
 from seqloader.reports import add_note, name_stage
-from seqloader.samplers.orders import Indices
+from seqloader.samplers.computed import Indices
 from seqloader.samplers.seeded import Purpose, generator_for
 from seqloader.sources.composites import Composite, Mapped
 from seqloader.sources.seqtools_views import MapView

@@ -1,13 +1,13 @@
 """The stages that read ahead: the loader's, and the one that works on any sequence."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from seqloader.reports import add_note
-from seqloader.samplers.orders import Indices
+from seqloader.samplers.computed import Indices
 from seqloader.samplers.stock import draw_seed
 from seqloader.stages.base import Passing, each
 from seqloader.stages.batches import Batch
@@ -23,23 +23,21 @@ from seqloader.workers.thread_crew import ThreadCrew
 
 
 class LoaderPrefetch(Passing):
-    """Iterating computes a batch stage's items on the executor, as `requests` ask for them."""
+    """Iterating computes a batch stage's items on the executor, or takes those `under_way`."""
 
     label = "prefetch"
     reads_ahead = True
 
-    def __init__(self, sequence: Any, executor: Executor, requests: Iterable[Any] | None) -> None:
+    def __init__(self, sequence: Any, executor: Executor, under_way: Iterator[Any] | None) -> None:
         self.sequence = sequence
         self._executor = executor
-        self._requests = requests
+        self._under_way = under_way
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
-        requests: Iterable[Any]
         if positions is not None:
             requests = map(self.sequence.request_for, each(positions, self))
-        else:
-            requests = self.sequence.requests() if self._requests is None else self._requests
-        return self._executor.run(self.sequence, requests)
+            return self._executor.run(self.sequence, requests)
+        return self._under_way or self._executor.run(self.sequence, self.sequence.requests())
 
 
 class WorkerSettings(NamedTuple):
@@ -131,6 +129,7 @@ class _Items(NamedTuple):
 
     sequence: Any
     epoch: int | None
+    first_worker: int = 0
 
     def compute(self, request: int, workspace: Workspace) -> Any:
         if isinstance(self.sequence, Batch):
@@ -148,7 +147,7 @@ class _Items(NamedTuple):
             return self.sequence.locate(request, position)
         return f"item {request}"
 
-    def begin(self) -> None:
+    def begin(self, workspace: Workspace) -> None:
         pass
 
     def epoch_state(self) -> int | None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.samplers.seeded import Purpose, permutation, shuffled
 from seqloader.sources.composites import Wrapper
 from seqloader.stages.base import Passing, Reordering
 from seqloader.stages.joining import Concat
@@ -48,7 +48,7 @@ class Shuffle(_PerEpoch):
         super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
 
     def _order(self, epoch: int) -> Order:
-        return Order(partial(permutation, len(self), Purpose.SHUFFLE, self._seed, epoch))
+        return Order(partial(shuffled, len(self), self._seed, epoch))
 
 
 class Mix(_PerEpoch):
@@ -107,7 +107,7 @@ def _identities(sequence: Any) -> NDArray[np.int64]:
     if not _is_reshuffled(sequence):
         return np.arange(len(sequence))
     inner = _identities(sources_of(sequence)[0])
-    return inner[sequence.indexes.select(None)] if isinstance(sequence, Reordering) else inner
+    return inner[np.asarray(sequence.indexes)] if isinstance(sequence, Reordering) else inner
 
 
 def _identities_at(positions: Order, sequence: Any) -> NDArray[np.int64]:

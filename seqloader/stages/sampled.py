@@ -15,9 +15,12 @@ from seqloader.workers.producers import Workspace, snapshot
 _MAX_SPARES = 32
 
 
-class _WithSpares(NamedTuple):
+class _Detailed(NamedTuple):
+    """A request for a loader with a seed or with `max_errors`. Any other's is just the keys."""
+
     keys: Any
     spares: list[Any]
+    number: int
 
 
 class SampledBatches(Batches):
@@ -35,11 +38,11 @@ class SampledBatches(Batches):
         return len(self.sampler)
 
     def compute(self, request: Any, workspace: Workspace) -> Any:
-        keys, spares = request if type(request) is _WithSpares else (request, ())
-        return self.fetcher.fetch(self._listed(keys), workspace, spares)
+        keys, spares, number = request if type(request) is _Detailed else (request, (), 0)
+        return self.fetcher.fetch(number, self._listed(keys), workspace, spares)
 
     def locate(self, request: Any, position: int) -> str:
-        keys = request.keys if type(request) is _WithSpares else request
+        keys = request.keys if type(request) is _Detailed else request
         return locate(self._listed(keys), position)
 
     def epoch_state(self) -> tuple[None, int]:
@@ -48,7 +51,7 @@ class SampledBatches(Batches):
     def request_for(self, number: int) -> Any:
         if not self._is_indexable:
             self._refuse_indexing()
-        return self.request_with_spares(self._keys_of(number), self.keys_before(number))
+        return self.request_with(self._keys_of(number), self.keys_before(number), number)
 
     def keys_before(self, number: int) -> deque[Any]:
         """The keys that lead up to a batch, counting round from the end, as far as is known."""
@@ -59,12 +62,12 @@ class SampledBatches(Batches):
                 recent.extend(self._listed(self._keys_of(earlier % count)))
         return recent
 
-    def request_with_spares(self, keys: Any, recent: deque[Any]) -> Any:
+    def request_with(self, keys: Any, recent: deque[Any], number: int) -> Any:
         """With `max_errors`, send along the sampler's latest keys, in case all of these are bad."""
         if not self.fetcher.max_errors:
-            return keys
+            return keys if self.fetcher.seeds is None else _Detailed(keys, [], number)
         keys = snapshot(keys) if isinstance(keys, Sized) or not self.fetcher.batched else list(keys)
-        request = _WithSpares(keys, list(reversed(recent)))
+        request = _Detailed(keys, list(reversed(recent)), number)
         recent.extend(self._listed(keys))
         return request
 

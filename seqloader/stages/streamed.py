@@ -1,31 +1,69 @@
 """The batch stage for an iterable dataset."""
 
+import inspect
+import pickle
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from seqloader.reports import add_note
+from seqloader.reports import add_note, warn
+from seqloader.samplers.seeded import Purpose
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batches import Batches
 from seqloader.stages.collating import collate
+from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.producers import Exhausted, Workspace
 from seqloader.workers.seeding import seed_datapipe
+
+
+class Bookmark(NamedTuple):
+    """Where one copy of the dataset stood after a batch."""
+
+    batches: int
+    samples: int
+    has_ended: bool
+    state: bytes | None  # pickled, or None if the dataset would not give it
+    is_spent: bool = False  # whether it is from the end of an earlier epoch
+
+
+class Marked(NamedTuple):
+    batch: Any
+    worker: int
+    bookmark: Bookmark
+
+
+class StreamStart(NamedTuple):
+    epoch: int = 0
+    pipe_seed: int | None = None  # for a DataPipe that has to be seeded again
+    bookmarks: tuple[Bookmark | None, ...] = ()  # one for each worker, if batches are to be marked
+    first_worker: int = 0
+    may_be_spent: bool = False  # whether the dataset may hold the state of an epoch that is over
 
 
 class StreamedBatches(Batches):
     """Each request takes the next samples of an iterable dataset."""
 
     def __init__(
-        self, dataset: Any, size: int | None, drop_last: bool, collate_fn: Any, seed: int | None
+        self,
+        dataset: Any,
+        size: int | None,
+        drop_last: bool,
+        collate_fn: Any,
+        start: StreamStart,
+        seeds: Seeds | None,
     ) -> None:
         self.label = f"batch({size})"
         self.sequence = dataset
+        self.first_worker = start.first_worker
         self._size = size
         self._drop_last = drop_last
         self._collate_fn = collate_fn
-        self._seed = seed  # for a DataPipe that has to be seeded again
-        self._samples: Iterator[Any] = iter(())
-        self._read = 0
+        self._start = start
+        self._seeds = seeds
+        self._may_be_spent = start.may_be_spent
+        self._is_marking = bool(start.bookmarks) and is_stateful(dataset)
+        self._samples: Iterator[Any] | None = None  # once it has ended, since it might start over
+        self._read = self._made = 0
 
     def __len__(self) -> NoReturn:
         raise TypeError(
@@ -36,21 +74,62 @@ class StreamedBatches(Batches):
     def requests(self) -> Iterable[None]:
         return repeat(None)
 
-    def begin(self) -> None:
-        if self._seed is not None:
-            seed_datapipe(self.sequence, self._seed)
-        self._samples, self._read = iter(self.sequence), 0
+    def begin(self, workspace: Workspace) -> None:
+        start = self._start
+        if start.pipe_seed is not None:
+            seed_datapipe(self.sequence, start.pipe_seed)
+        self._read = self._made = 0
+        bookmark = start.bookmarks[workspace.worker] if start.bookmarks else None
+        if bookmark is not None and bookmark.state is not None:
+            self.sequence.load_state_dict(pickle.loads(bookmark.state))
+            self._may_be_spent = bookmark.is_spent
+            if not bookmark.is_spent:
+                self._made, self._read = bookmark.batches, bookmark.samples
+                if bookmark.has_ended:
+                    return
+        self._open(workspace)
 
     def compute(self, request: None, workspace: Workspace) -> Any:
+        try:
+            batch = self._seeded(self._made, workspace, self._next_batch, workspace)
+        except Exhausted:
+            if self._made > 0 or not self._may_be_spent:
+                raise
+            self._may_be_spent, self._read = False, 0
+            self._open(workspace)
+            return self.compute(request, workspace)
+        except BaseException:
+            self._made += 1
+            raise
+        self._made += 1
+        return Marked(batch, workspace.worker, self._bookmark()) if self._is_marking else batch
+
+    def locate(self, request: None, position: int) -> str:
+        return "the stream" if position == NO_SAMPLE else f"stream position {position}"
+
+    def epoch_state(self) -> StreamStart:
+        return self._start
+
+    def _open(self, workspace: Workspace) -> None:
+        self._samples = self._seeded(-1, workspace, iter, self.sequence)
+
+    def _seeded(self, number: int, workspace: Workspace, work: Any, argument: Any) -> Any:
+        if self._seeds is None:
+            return work(argument)
+        return self._seeds.run(
+            workspace, (Purpose.STREAM, workspace.worker, number), work, argument
+        )
+
+    def _next_batch(self, workspace: Workspace) -> Any:
         samples, first, wanted = [], self._read, self._size or 1
         workspace.cursor[0] = first
         try:
             # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
-            for _ in range(wanted):
-                samples.append(next(self._samples))
+            for _ in range(0 if self._samples is None else wanted):
+                samples.append(next(self._samples))  # type: ignore[arg-type]
                 self._read = workspace.cursor[0] = first + len(samples)
         except StopIteration:
-            self._samples = iter(())  # an iterator that has ended may start over if asked again
+            self._samples = None
         except Exception as error:
             add_note(error, f"Raised while reading {self.locate(None, self._read)}.")
             raise
@@ -66,8 +145,23 @@ class StreamedBatches(Batches):
             "stream position",
         )
 
-    def locate(self, request: None, position: int) -> str:
-        return "the stream" if position == NO_SAMPLE else f"stream position {position}"
+    def _bookmark(self) -> Bookmark:
+        state = None
+        try:
+            state = pickle.dumps(self.sequence.state_dict())
+        except Exception as error:  # which must not stop a run that will never be resumed
+            warn(
+                f"Could not take the dataset's state_dict() ({error!r}), so resuming would read "
+                "the epoch again from its start."
+            )
+        return Bookmark(self._made, self._read, self._samples is None, state)
 
-    def epoch_state(self) -> int | None:
-        return self._seed
+
+def is_stateful(value: Any) -> bool:
+    """Whether it has both state methods, in the form that needs no other arguments."""
+    try:
+        inspect.signature(value.state_dict).bind()
+        inspect.signature(value.load_state_dict).bind({})
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True

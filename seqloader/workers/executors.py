@@ -4,7 +4,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import repeat
 from typing import Any, Protocol, Self
 
 from seqloader.workers.crew import Crew
@@ -12,8 +11,17 @@ from seqloader.workers.producers import Producer, Workspace, snapshot
 from seqloader.workers.scheduler import Policy, Scheduler
 
 
+class Run(Protocol):
+    """An iterator that goes on after an error."""
+
+    taken: int  # how many items it has delivered, or raised the error of
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Any: ...
+
+
 class Executor(Protocol):
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
         """Start computing the requested items."""
 
     def is_reusable(self) -> bool:
@@ -29,11 +37,11 @@ class InCaller:
     def __init__(self, lookahead: int = 0) -> None:
         self._lookahead = lookahead
 
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
-        producer.begin()
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
+        producer.begin(workspace := Workspace())
         if self._lookahead:
             requests = _PulledAhead(iter(requests), self._lookahead)
-        return map(producer.compute, requests, repeat(Workspace()))
+        return _Computing(producer, iter(requests), workspace)
 
     def is_reusable(self) -> bool:
         return True
@@ -51,7 +59,7 @@ class Pool:
         self._persistent: Crew | None = None
         self._latest: Callable[[], Scheduler | None] = lambda: None
 
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Iterator[Any]:
+    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
         crew = self._persistent or self._hire()
         if self._policy.persistent:
             self._persistent = crew
@@ -91,6 +99,22 @@ class Roster:
         for reference in list(self._crews):
             if (crew := reference()) is not None:
                 crew.close()
+
+
+class _Computing:
+    def __init__(self, producer: Producer, requests: Iterator[Any], workspace: Workspace) -> None:
+        self.taken = 0
+        self._compute = producer.compute
+        self._requests = requests
+        self._workspace = workspace
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        request = next(self._requests)
+        self.taken += 1
+        return self._compute(request, self._workspace)
 
 
 class _PulledAhead:

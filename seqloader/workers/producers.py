@@ -1,6 +1,7 @@
 """What the pool needs of the stage whose items it computes."""
 
 import copy
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -22,17 +23,24 @@ class Workspace:
 
     memory: Memory | None = None
     cursor: Cursor = field(default_factory=lambda: [NO_SAMPLE])
+    worker: int = 0
+    owns_generators: bool = False  # whether nobody else draws from this process's global ones
+    thread: threading.Thread = field(default_factory=threading.current_thread)  # that made it
 
 
 class Producer(Protocol):
     """One epoch's items. A request is a batch number, some keys, or None for "your next"."""
+
+    @property
+    def first_worker(self) -> int:
+        """Who gets the first request."""
 
     def compute(self, request: Any, workspace: Workspace) -> Any: ...
 
     def locate(self, request: Any, position: int) -> str:
         """Which samples `compute` is at when its cursor reads `position`, for messages."""
 
-    def begin(self) -> None:
+    def begin(self, workspace: Workspace) -> None:
         """Get ready for the first request. Only the copies that will compute are told."""
 
     def epoch_state(self) -> Any:

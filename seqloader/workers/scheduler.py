@@ -3,11 +3,11 @@
 import itertools
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
+from seqloader.reports import warn
 from seqloader.workers.crew import Crew, Job, exhausted, pending
 from seqloader.workers.producers import Producer, snapshot
 
@@ -34,6 +34,7 @@ class Scheduler:
     def __init__(
         self, crew: Crew, policy: Policy, producer: Producer, requests: Iterable[Any]
     ) -> None:
+        self.taken = 0
         self._crew = crew
         self._policy = policy
         self._producer = producer
@@ -50,8 +51,8 @@ class Scheduler:
             self._wait_until(lambda: not any(crew.unanswered))  # jobs of an abandoned epoch
             self._requests = iter(requests)
             crew.begin(producer.epoch_state())
-            for worker in itertools.islice(itertools.cycle(range(crew.size)), policy.depth):
-                self._submit(worker, next(self._requests, _END))
+            for turn in range(producer.first_worker, producer.first_worker + policy.depth):
+                self._submit(turn % crew.size, next(self._requests, _END))
         except BaseException:
             crew.close(patience=0)
             raise
@@ -65,6 +66,7 @@ class Scheduler:
                 while self._outstanding:
                     job = self._take_answered()
                     if job.outcome is not exhausted:
+                        self.taken += 1
                         return job.outcome()
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
@@ -113,11 +115,10 @@ class Scheduler:
                 raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._blame()}")
             if not timeout and waited >= STALL_SECONDS and not self._warned:
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"DataLoader has spent {waited:.0f} seconds {self._blame()}\n"
                     "It goes on waiting. Pass timeout= to get an error instead.",
                     RuntimeWarning,
-                    stacklevel=2,
                 )
             if self._collect(min(_TICK, timeout - waited) if timeout else _TICK):
                 since = time.monotonic()  # as in torch, the timeout bounds the wait for any reply

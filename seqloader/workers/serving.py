@@ -76,7 +76,7 @@ class _Worker:
         self._birthright = birthright
         self._channel = channel
         self._where = f"in DataLoader worker process {birthright.worker}"
-        self._workspace = Workspace()
+        self._workspace = Workspace(worker=birthright.worker, owns_generators=True)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = 0
 
@@ -105,7 +105,7 @@ class _Worker:
             self._recipe = self._start(message).recipe
         else:
             self._producer: Producer = self._recipe(message.epoch_state)
-            self._producer.begin()
+            self._producer.begin(self._workspace)
 
     def _start(self, welcome: Welcome) -> Startup:
         worker, startup = self._birthright.worker, self._birthright.startup

@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.reports import warn
 from seqloader.segments import Segment
 
 # Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
@@ -98,12 +98,11 @@ class Slots:
     def warn_of_shortage(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"DataLoader could not get shared memory ({cause}), so batches are going through "
                 "a socket, which is slower. Free some memory, or lower batch_size, num_workers or "
                 "prefetch_factor.",
                 RuntimeWarning,
-                stacklevel=2,
             )
 
     def clear(self) -> None:

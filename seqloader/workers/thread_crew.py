@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import signals
+from seqloader.workers.batch_seeds import BackgroundThread
 from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
 from seqloader.workers.failures import Failure
 from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
@@ -26,7 +27,7 @@ class _Answer(NamedTuple):
     outcome: Callable[[], Any] | Failure  # a failure here is fatal
 
 
-class _Worker(threading.Thread):
+class _Worker(BackgroundThread):
     def __init__(self, number: int, startup: Startup, answers: SimpleQueue[_Answer]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
@@ -50,7 +51,7 @@ class _Worker(threading.Thread):
                     self._answers.put(_Answer(self._number, self._compute(message.request)))
                 else:
                     self._producer = message()
-                    self._producer.begin()
+                    self._producer.begin(self.workspace)
         except BaseException as error:
             self._answers.put(_Answer(self._number, Failure.capture(error, self._where)))
 

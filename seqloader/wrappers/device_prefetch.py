@@ -1,12 +1,13 @@
 """`DevicePrefetch`: batches that are already on the device when the loop asks for them."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from seqloader.wrappers.base import LoaderWrapper, is_count
+from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
@@ -42,6 +43,7 @@ class DevicePrefetch(LoaderWrapper):
         self.dtype = dtype
         self._transfer: Transfer | None = None
         self._thread: Any = None
+        self._delivered: list[Any] = []  # holds the loader's state, while an epoch is under way
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -49,9 +51,25 @@ class DevicePrefetch(LoaderWrapper):
     def __iter__(self) -> Iterator[Any]:
         self._stop(patience=None)  # two threads must never share the loader's iterator
         self._transfer = self._transfer or transfer_to(_with_index(self.device), self.dtype)
-        reader = ReadAhead(partial(_fetch, iter(self.loader), self._transfer), self.depth)
+        batches = iter(self._source)
+        self._delivered = [_state_of(self._source)]
+        reader = ReadAhead(partial(_fetch, self._source, batches, self._transfer), self.depth)
         self._thread = reader.thread
-        return _Epoch(reader, self._transfer)
+        return _Epoch(reader, batches, self._transfer, self._delivered)
+
+    def state_dict(self) -> Any:
+        """The loader's state as it was after the last batch that we delivered."""
+        if not self._delivered:
+            return self._source.state_dict()
+        if isinstance(state := self._delivered[0], Exception):
+            raise state
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Load a state into the loader."""
+        self._stop(patience=None)
+        self._delivered = []
+        self._source.load_state_dict(state_dict)
 
     def close(self) -> None:
         self._stop(patience=0.5)
@@ -66,23 +84,36 @@ class DevicePrefetch(LoaderWrapper):
 
 
 class _Fetched(NamedTuple):
-    sent: Any
+    sent: Any = None
+    state: Any = None
     error: BaseException | None = None
 
 
-def _fetch(batches: Iterator[Any], transfer: Transfer) -> tuple[_Fetched, bool]:
+def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fetched, bool]:
     try:
-        return _Fetched(transfer.send(next(batches))), False
+        return _Fetched(transfer.send(next(batches)), _state_of(source)), False
     except StopIteration:
-        return _Fetched(None, StopIteration()), True
+        return _Fetched(error=StopIteration()), True
     except BaseException as error:
-        return _Fetched(None, error), False
+        return _Fetched(error=error), False
+
+
+def _state_of(source: Any) -> Any:
+    """Its state or the error in taking it, which must not stop a run that never asks."""
+    try:
+        return source.state_dict()
+    except Exception as error:
+        return error.with_traceback(None)
 
 
 class _Epoch:
-    def __init__(self, reader: ReadAhead, transfer: Transfer) -> None:
+    def __init__(
+        self, reader: ReadAhead, batches: Iterator[Any], transfer: Transfer, delivered: list[Any]
+    ) -> None:
         self._reader: ReadAhead | None = reader
+        self._batches = batches
         self._transfer = transfer
+        self._delivered = delivered
 
     def __iter__(self) -> Self:
         return self
@@ -96,13 +127,24 @@ class _Epoch:
                 "Call iter() again to start a new one."
             )
         if fetched.error is None:
-            return self._transfer.receive(fetched.sent)
+            batch = self._transfer.receive(fetched.sent)
+            self._delivered[0] = fetched.state
+            return batch
         if isinstance(fetched.error, StopIteration):
-            self._reader = None
+            self._end_epoch()
         try:
             raise fetched.error
         finally:
             del fetched  # its traceback holds this frame, and so the thread
+
+    def _end_epoch(self) -> bool:
+        if self._reader is None:
+            return True
+        self._reader.thread.stop(None)
+        was_heard = end_epoch(self._batches)
+        self._reader, self._batches = None, iter(())
+        self._delivered.clear()
+        return was_heard
 
 
 def _usable(given: Any) -> torch.device:

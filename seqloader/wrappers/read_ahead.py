@@ -7,6 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from seqloader.workers.batch_seeds import BackgroundThread
+
 # How long a reader that has stopped waits for the item under way, in seconds.
 _PATIENCE = 5.0
 
@@ -33,7 +35,7 @@ class ReadAhead:
         return result
 
 
-class _Thread(threading.Thread):
+class _Thread(BackgroundThread):
     def __init__(
         self, produce: Callable[[], tuple[Any, bool]], depth: int, results: SimpleQueue[Any]
     ) -> None:

@@ -2,13 +2,14 @@ import pickle
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
 
 import seqloader
 from seqloader import adopt
 from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
-from tests.support import TorchLoader
+from tests.resuming.runs import END, resumed, run
+from tests.support import Computed, TorchLoader, assert_same, random_draws
 
 
 def test_without_adopt_accelerate_swaps_in_torchs_loader():
@@ -55,3 +56,29 @@ def test_a_prepared_loader_keeps_its_shard(rank):
     assert indices_from_our_workers(adopt(prepared())) == expected
     with pytest.raises(TypeError, match="adopt"):
         seqloader.DataLoader.from_torch(prepared())
+
+
+def test_a_prepared_loader_resumes_exactly():
+    def prepared():
+        loader = seqloader.DataLoader(Computed(random_draws, 7), 2, shuffle=True, seed=1)
+        return adopt(Accelerator(cpu=True)).prepare(loader)
+
+    events, states = run(prepared(), 3)
+    for point in (0, 2, 5, 7):
+        epochs = sum(event is END for event in events[point:])
+        assert_same(resumed(prepared, states[point], epochs)[0], events[point:])
+
+
+def test_save_state_covers_our_loader(tmp_path):
+    def prepared():
+        config = DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = adopt(Accelerator(cpu=True, dataloader_config=config))
+        loader = seqloader.DataLoader(Witness(8), 2, shuffle=True, num_workers=1, seed=1)
+        return accelerator, accelerator.prepare(loader)
+
+    accelerator, loader = prepared()
+    next(batches := iter(loader))
+    accelerator.save_state(tmp_path)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path)
+    assert indices_from_our_workers(loader) == indices_from_our_workers(batches)

@@ -5,6 +5,7 @@ import transformers
 
 import seqloader
 from tests.downstream.witness import in_our_worker, indices_from_our_workers
+from tests.resuming.runs import assert_resumes_everywhere
 from tests.support import assert_epochs_match_torch
 
 
@@ -96,3 +97,12 @@ def test_a_streaming_dataset_under_spawn():
     stream = table().to_iterable_dataset(num_shards=2).map(lambda _: {"ours": in_our_worker()})
     loader = seqloader.DataLoader(stream, 5, num_workers=2, multiprocessing_context="spawn")
     assert sorted(indices_from_our_workers(loader)) == list(range(24))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_streamed_dataset_resumes_through_its_own_state(options):
+    def make():
+        stream = datasets.Dataset.from_dict({"n": range(9)}).to_iterable_dataset(num_shards=3)
+        return seqloader.DataLoader(stream, 2, seed=0, **options)
+
+    assert_resumes_everywhere(make, epochs=1)

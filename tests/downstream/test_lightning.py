@@ -4,9 +4,11 @@ import pickle
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 
 import seqloader
+from seqloader import BatchLimit
 from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
 from tests.support import Computed, TorchLoader, assert_same, random_draws
 
@@ -30,7 +32,7 @@ class Model(lightning.LightningModule):
 
 def make_trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    return lightning.Trainer(accelerator="cpu", **quiet, **options)
+    return lightning.Trainer(accelerator="cpu", **quiet | options)
 
 
 @pytest.mark.parametrize("dataset", [Witness(12), WitnessStream()], ids=["map", "iterable"])
@@ -100,3 +102,33 @@ def test_fabric_on_two_real_ranks(monkeypatch):
         read_one_ranks_shard
     )
     assert [torch.load(f"rank{rank}.pt") for rank in (0, 1)] == [[0, 0, 4, 6], [1, 3, 5, 7]]
+
+
+def fit_from(checkpoint, folder, sampling, **saving):
+    """The batches of three epochs. With `saving`, it also writes checkpoints."""
+    saver = [ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)] if saving else []
+    trainer = make_trainer(max_epochs=3, enable_checkpointing=bool(saving), callbacks=saver)
+    loader = seqloader.DataLoader(Computed(random_draws, 7), 2, seed=3, **sampling)
+    trainer.fit(model := Model(), loader, ckpt_path=checkpoint)
+    return model.seen
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("saving", [{"every_n_train_steps": 1}, {"every_n_epochs": 1}])
+def test_every_checkpoint_resumes_exactly(tmp_path, saving, shuffle):
+    whole = fit_from(None, tmp_path, {"shuffle": shuffle}, **saving)
+    checkpoints = {int(path.stem.partition("=")[2]): path for path in tmp_path.glob("step=*.ckpt")}
+    assert checkpoints.keys() >= {4, 8}
+    for step in sorted(checkpoints)[:-1]:
+        rest = fit_from(checkpoints[step], None, {"shuffle": shuffle, "num_workers": step % 2})
+        assert_same(rest, whole[step:])
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: BatchLimit(loader, 3)])
+def test_without_a_seed_a_checkpoint_after_the_last_batch_loses_no_epoch(tmp_path, wrap):
+    loader = wrap(seqloader.DataLoader(range(8), 2, shuffle=True))
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    make_trainer(max_epochs=1, enable_checkpointing=True, callbacks=saver).fit(Model(), loader)
+    checkpoint = tmp_path / f"step={len(loader)}.ckpt"
+    make_trainer(max_epochs=2).fit(model := Model(), loader, ckpt_path=checkpoint)
+    assert len(model.seen) == len(loader)

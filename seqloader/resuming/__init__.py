@@ -1,0 +1,1 @@
+"""Where an epoch has got to, and how to get there again in another process."""

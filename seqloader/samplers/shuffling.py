@@ -1,0 +1,123 @@
+"""The samplers of a seeded loader: all of the order, or one rank's shard of it."""
+
+from collections.abc import Sized
+from functools import partial
+from typing import Any, Literal
+
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from seqloader.samplers.computed import Computed, Indices, Integers, pick
+from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.ranks import RankedSampler
+from seqloader.samplers.seeded import shuffled
+
+
+class Shuffler(EpochSampler, RandomSampler):
+    """What `shuffle=True` means with a seed. Frameworks know it for a shuffle by its base class."""
+
+    def __init__(self, data_source: Sized, seed: int) -> None:
+        RandomSampler.__init__(self, data_source)
+        EpochSampler.__init__(self, seed)
+
+    def _order(self, epoch: int) -> Indices:
+        return shuffled(len(self), self.seed, epoch)
+
+
+class InOrder(EpochSampler, SequentialSampler):
+    """What `shuffle=False` means with a seed, so that frameworks have a `set_epoch` to call."""
+
+    def __init__(self, data_source: Sized, seed: int) -> None:
+        SequentialSampler.__init__(self, data_source)
+        EpochSampler.__init__(self, seed)
+
+    def _order(self, epoch: int) -> Indices:
+        return range(len(self))
+
+
+def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) -> Any:
+    """Ours for a plain shuffle or plain counting, or None if the arguments ask for more."""
+    if sampler is None:
+        return (Shuffler if shuffle else InOrder)(dataset, seed)
+    if type(sampler) is SequentialSampler and not shuffle:
+        return InOrder(sampler.data_source, seed)
+    if type(sampler) is not RandomSampler or shuffle or sampler.replacement or sampler.generator:
+        return None
+    return Shuffler(sampler.data_source, seed) if len(sampler) == len(sampler.data_source) else None
+
+
+def unseeded_sampler(sampler: Any) -> Any:
+    """torch's, in place of one from `seeded_sampler`, which counts its own loader's epochs."""
+    stock = {Shuffler: RandomSampler, InOrder: SequentialSampler}.get(type(sampler))
+    return sampler if stock is None else stock(sampler.data_source)
+
+
+class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[override]
+    """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
+
+    Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order.
+
+    >>> [list(ShardSampler("abcde", 2, rank, shuffle=False, tail="exact")) for rank in (0, 1)]
+    [[0, 2, 4], [1, 3]]
+
+    Args:
+        num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
+        rank: which of them this is.
+        seed: it must be the same on every rank.
+        tail: what to do if the ranks' shares would differ by one. `"pad"` repeats the first
+            samples of the order, and `"drop"` leaves out the last. `"exact"` does neither, which
+            suits evaluation, but gives some ranks fewer steps.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        tail: Literal["pad", "drop", "exact"] = "pad",
+    ) -> None:
+        RankedSampler.__init__(self, seed, num_replicas, rank)
+        if not isinstance(dataset, Sized):
+            raise TypeError(f"dataset must have a length, and a {type(dataset).__name__} has none")
+        if tail not in ("pad", "drop", "exact"):
+            raise ValueError(f'tail must be "pad", "drop" or "exact", not {tail!r}')
+        self.dataset = dataset  # type: ignore[assignment]
+        self.shuffle = shuffle
+        self.tail = tail
+
+    def __len__(self) -> int:
+        return len(self._positions(0))
+
+    @property
+    def drop_last(self) -> bool:  # type: ignore[override]
+        return self.tail == "drop"
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self._positions(0).stop
+
+    def _rest_of_epoch(self, start: int) -> Indices:
+        """This rank's share of what is left once all ranks together have had `start` samples."""
+        self.epoch += 1
+        return self._order(self.epoch - 1, start)
+
+    def _order(self, epoch: int, start: int = 0) -> Indices:
+        length = len(self.dataset)  # type: ignore[arg-type]
+        order = shuffled(length, self.seed, epoch) if self.shuffle else range(length)
+        return pick(order, Computed(partial(_wrapped, length), self._positions(start)))
+
+    def _positions(self, start: int) -> range:
+        ranks, rank = self._place()
+        left = max(0, len(self.dataset) - start)  # type: ignore[arg-type]
+        tail = {"pad": -left % ranks, "drop": -(left % ranks), "exact": 0}[self.tail]
+        return range(start + rank, start + left + tail, ranks)
+
+
+def _wrapped(length: int, positions: Integers) -> Integers:
+    return positions % max(1, length)
