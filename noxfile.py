@@ -1,6 +1,7 @@
 """Project tasks. torch takes several GB, so every session runs in the one environment `.venv`."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -11,6 +12,18 @@ nox.options.sessions = ["lint", "tests"]
 PYPROJECT = Path("pyproject.toml")
 ENVIRONMENT = Path(".venv").resolve()
 PYTHON = str(ENVIRONMENT / "bin" / "python")
+BENCHMARKS = {
+    "race",
+    "parity",
+    "pipelines",
+    "workers",
+    "storage",
+    "lengths",
+    "seeding",
+    "faults",
+    "soak",
+    "chart",
+}
 
 
 def install(session: nox.Session, group: str) -> None:
@@ -44,10 +57,33 @@ def downstream(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style and formatting everywhere, and types in the source."""
+    """Check style and formatting everywhere, and the source's types and layers of imports."""
     python(session, "-m", "ruff", "check", ".")
     python(session, "-m", "ruff", "format", "--check", ".")
     python(session, "-m", "mypy")
+    session.run(str(ENVIRONMENT / "bin" / "lint-imports"), "--no-cache")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/docs. Any warning is an error."""
+    python(session, "-m", "mkdocs", "build", group="docs")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build the wheel and the sdist, and try the wheel and a git URL in a new environment."""
+    checkout = Path.cwd()
+    python(session, "-m", "build", group="package")
+    wheel = max(checkout.glob("dist/*.whl"), key=lambda path: path.stat().st_mtime)
+    with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
+        session.run(sys.executable, "-m", "venv", "new")
+        pip, new_python = "new/bin/pip", "new/bin/python"
+        for source in (str(wheel), f"git+{checkout.as_uri()}"):
+            session.run(pip, "install", "--quiet", source)
+            session.run(new_python, "-I", "-m", "doctest", str(checkout / "docs" / "index.md"))
+            session.run(new_python, "-I", str(checkout / "tests" / "bare_install.py"))
+            session.run(pip, "uninstall", "--quiet", "--yes", "seqloader")
 
 
 @nox.session
@@ -58,47 +94,7 @@ def mnist(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Race seqloader against torch's loader."""
-    python(session, "-m", "benchmarks.race", *session.posargs)
-
-
-@nox.session
-def bench_workers(session: nox.Session) -> None:
-    """Measure thread workers, and the memory that a mapped file costs a spawned worker."""
-    python(session, "-m", "benchmarks.workers")
-
-
-@nox.session
-def bench_pipelines(session: nox.Session) -> None:
-    """Race pipelines against hand-written loops, and time the building of stages."""
-    python(session, "-m", "benchmarks.pipelines")
-
-
-@nox.session
-def bench_storage(session: nox.Session) -> None:
-    """Measure mapped files, packed lists and the cache. It writes 5 GB of temporary files."""
-    python(session, "-m", "benchmarks.storage")
-
-
-@nox.session
-def bench_lengths(session: nox.Session) -> None:
-    """Measure the padding and the speed of length-aware batching."""
-    python(session, "-m", "benchmarks.lengths")
-
-
-@nox.session
-def bench_seeding(session: nox.Session) -> None:
-    """Measure what a seed costs, and the first batch of ten billion samples."""
-    python(session, "-m", "benchmarks.seeding")
-
-
-@nox.session
-def bench_faults(session: nox.Session) -> None:
-    """Time how soon faults are reported and workers stop."""
-    python(session, "-m", "benchmarks.faults")
-
-
-@nox.session
-def soak(session: nox.Session) -> None:
-    """Run 2,000 epochs with breaks, kills and interrupts, and check that nothing leaks."""
-    python(session, "-m", "benchmarks.soak", *session.posargs)
+    """Race torch's loader and our peers, or run another benchmark: `nox -s bench -- storage`."""
+    is_named = bool(session.posargs) and session.posargs[0] in BENCHMARKS
+    name, *arguments = session.posargs if is_named else ["race", *session.posargs]
+    python(session, "-m", f"benchmarks.{name}", *arguments, group="bench")

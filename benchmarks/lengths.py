@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, RandomSampler
 
 import seqloader
-from benchmarks.race import best_against_best
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import best_against_best
 from seqloader import PadCollate, SortishSampler, SortSampler, TokenBatchSampler
 
 BATCH_SIZE = 64

@@ -9,8 +9,8 @@ import seqtools
 import torch
 
 import seqloader
-from benchmarks.race import race
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import race
 from benchmarks.workloads import Digits, normalise
 from seqloader import Pipeline
 

@@ -1,97 +1,131 @@
-"""Race seqloader against torch's loader, and exit with an error if a target is missed."""
+"""Race seqloader against torch's loader, its peers, and the limit of each workload."""
 
 import argparse
-import random
+import json
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
-import torch
+import numpy as np
 
-import seqloader
+from benchmarks.contestants import LOADERS, ON_ARRAYS, PEERS, bare_reads, take_loop
+from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import in_turns
 from benchmarks.workloads import WORKLOADS
 
-SIDES = {"torch": torch.utils.data.DataLoader, "seqloader": seqloader.DataLoader}
-SETTINGS = {
-    "0 workers": {},
-    "2 workers": {"num_workers": 2},
-    "2 persistent": {"num_workers": 2, "persistent_workers": True},
-}
+LIMIT = "limit", "by hand"
+LEAST_SECONDS_PER_TURN = 0.5
 
 
-def check_epoch(loader, workload):
-    """Run the untimed first epoch, and check that it has every sample once."""
-    seen = sorted(index for batch in loader for index in workload.indices_of(batch).tolist())
-    if seen != list(range(len(loader.dataset))):
-        sys.exit(f"{type(loader).__module__} did not deliver every sample exactly once")
+def entrants(workload, dataset, with_peers):
+    size = workload.batch_size
+    on_dataset = {**LOADERS, **(PEERS if with_peers else {})}
+    on_dataset[LIMIT] = take_loop if workload is WORKLOADS["tabular"] else bare_reads
+    entries = {name: partial(enter, dataset, size) for name, enter in on_dataset.items()}
+    if with_peers and workload.columns_of is not None:
+        columns = workload.columns_of(dataset)
+        entries |= {name: partial(enter, columns, size) for name, enter in ON_ARRAYS.items()}
+    return entries
 
 
-def time_epoch(loader):
-    start = time.perf_counter()
-    for _ in loader:
-        pass
-    return time.perf_counter() - start
+def check_epoch(name, batches, workload, dataset):
+    """Every sample comes once, and a sample of each batch is what the dataset has."""
+    seen = []
+    for batch in batches:
+        if name == LIMIT and isinstance(batch, list):
+            seen += batch
+            continue
+        fields = [batch[key] for key in batch.keys()] if hasattr(batch, "keys") else batch  # noqa: SIM118
+        indices = workload.indices_of(fields).tolist()
+        seen += indices
+        sample = dataset[indices[-1]]
+        expected = sample.values() if isinstance(sample, dict) else sample
+        for field, value in zip(fields, expected, strict=True):
+            is_right = (
+                np.array_equal(field[-1], value)
+                if workload.repeats
+                else np.shape(field[-1]) == np.shape(value)
+            )
+            if not is_right:
+                sys.exit(f"{name} delivered something else as sample {indices[-1]}")
+    if sorted(seen) != list(range(len(dataset))):
+        sys.exit(f"{name} did not deliver every sample exactly once")
 
 
-def race(loaders, epochs):
-    """Each loader's median rate in samples per second. They take turns, in a shuffled order."""
-    seconds = {name: [] for name in loaders}
-    turns = random.Random(0)
-    for _ in range(epochs):
-        for name in turns.sample(list(loaders), len(loaders)):
-            seconds[name].append(time_epoch(loaders[name]))
-    return {name: len(loaders[name].dataset) / statistics.median(seconds[name]) for name in loaders}
+def timed_epochs(epoch):
+    seconds = []
+    while sum(seconds) < LEAST_SECONDS_PER_TURN:
+        start = time.perf_counter()
+        for _ in epoch():
+            pass
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
 
 
-def best_against_best(ours, theirs, epochs):
-    """Each side is a function from a setting's options to a loader."""
-    sides = {"ours": ours, "theirs": theirs}
-    loaders = {(s, name): make(**SETTINGS[name]) for s, make in sides.items() for name in SETTINGS}
-    rates = race(loaders, epochs)
-    best = {side: max(rates[side, name] for name in SETTINGS) for side in sides}
-    return best["ours"] / best["theirs"]
+def measure(workload, rounds, with_peers):
+    """Samples per second. A turn is one untimed epoch and then the timed ones."""
 
+    def turn(name):
+        with entries[name]() as epoch:
+            check_epoch(name, epoch(), workload, dataset)
+            return timed_epochs(epoch)
 
-def measure(workload, epochs):
     with tempfile.TemporaryDirectory() as directory:
         dataset = workload.make(Path(directory))
-        loaders = {
-            (side, setting): loader_class(dataset, workload.batch_size, shuffle=True, **options)
-            for side, loader_class in SIDES.items()
-            for setting, options in SETTINGS.items()
-        }
-        for loader in loaders.values():
-            check_epoch(loader, workload)
-        return race(loaders, epochs)
+        entries, seconds = entrants(workload, dataset, with_peers), defaultdict(list)
+        for name in in_turns(entries, rounds):
+            seconds[name].append(in_isolation(partial(turn, name)))
+        return {name: len(dataset) / statistics.median(seconds[name]) for name in entries}
 
 
-def report(name, workload, rates):
-    print(f"\n{name:<12}" + "".join(f"{setting:>14}" for setting in SETTINGS))
-    for side in SIDES:
-        print(f"  {side:<10}" + "".join(f"{rates[side, s]:>14,.0f}" for s in SETTINGS))
-    best = {side: max(rates[side, setting] for setting in SETTINGS) for side in SIDES}
+def report(workload, rates):
+    best = defaultdict(float)
+    for (side, setting), rate in rates.items():
+        print(f"  {side:<18}{setting:<14}{rate:>12,.0f}")
+        best[side] = max(best[side], rate)
+    ours = best["seqloader"]
     at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]
-    return [
-        judge(
-            "best against best", best["seqloader"] / best["torch"], at_least=workload.best_target
-        ),
+    verdicts = [
+        judge("our best against torch's", ours / best["torch"], at_least=workload.best_target),
         judge("both at 2 workers", at_two, at_least=workload.two_worker_target),
     ]
+    if workload is WORKLOADS["tabular"]:
+        verdicts.append(judge("the limit against ours", best["limit"] / ours, at_most=1.3))
+    else:
+        print(f"  the limit against ours: {best['limit'] / ours:.2f}×")
+    for peer in dict.fromkeys(side for side, _ in PEERS if side in best):
+        verdicts.append(judge(f"our best against {peer}'s", ours / best[peer], at_least=1))
+    if "tensordict" in best:
+        ratio = best["ArrayDataset"] / best["tensordict"]
+        verdicts.append(judge("ArrayDataset against tensordict", ratio, at_least=1))
+    return verdicts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--epochs", type=int, default=9, help="timed epochs per contestant")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
+    parser.add_argument("--no-peers", action="store_true", help="race only torch and the limit")
+    parser.add_argument(
+        "--save", type=Path, help="a JSON file for the rates, to draw the chart from"
+    )
     arguments = parser.parse_args()
-    print(f"Samples per second, median of {arguments.epochs} epochs. {describe_machine()}")
-    verdicts = []
+    print(f"Samples per second, median of {arguments.rounds} turns. {describe_machine()}")
+    prepare_to_fork()
+    verdicts, results = [], {}
     for name in arguments.only:
-        verdicts += report(name, WORKLOADS[name], measure(WORKLOADS[name], arguments.epochs))
-    sys.exit(0 if all(verdicts) else 1)
+        print(f"\n{name}")
+        rates = measure(WORKLOADS[name], arguments.rounds, not arguments.no_peers)
+        verdicts += report(WORKLOADS[name], rates)
+        results[name] = {", ".join(key): round(rate) for key, rate in rates.items()}
+        if arguments.save:
+            arguments.save.write_text(json.dumps(results, indent=1))
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import timeit
 import tracemalloc
 
 import seqloader
-from benchmarks.race import race
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import race
 from benchmarks.workloads import Digits
 
 

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import seqloader
-from benchmarks.race import best_against_best
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import best_against_best
 from benchmarks.workloads import Jpegs
 
 TorchLoader = torch.utils.data.DataLoader

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 
 import seqloader
-from benchmarks.race import race
 from benchmarks.report import describe_machine, judge
+from benchmarks.timing import race
 
 
 class Waiting:

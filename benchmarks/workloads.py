@@ -79,7 +79,9 @@ class Workload(NamedTuple):
     batch_size: int
     best_target: float
     two_worker_target: float
-    indices_of: Callable = lambda batch: batch[1]
+    columns_of: Callable | None = None  # the arrays, if a sample is nothing but their rows
+    indices_of: Callable = lambda fields: fields[1]
+    repeats: bool = True  # whether a sample is the same each time that it is read
 
 
 def tabular(count):
@@ -87,9 +89,28 @@ def tabular(count):
 
 
 WORKLOADS = {
-    "tabular": Workload(lambda _: tabular(200_000), 256, 40, 60),
-    "digits": Workload(lambda _: Digits(60_000), 64, 1.5, 3),
-    "records": Workload(lambda _: Records(20_000), 32, 2.5, 6, lambda b: b["field0"][:, 0]),
-    "images": Workload(lambda _: Images(4_096), 64, 1.2, 3),
-    "jpeg": Workload(lambda directory: Jpegs(1_024, directory), 32, 1.0, 1.0),
+    "tabular": Workload(
+        lambda _: tabular(200_000),
+        256,
+        70,
+        100,
+        lambda data: dict(zip("xy", data.tensors, strict=True)),
+    ),
+    "digits": Workload(lambda _: Digits(60_000), 64, 2.2, 5),
+    "records": Workload(
+        lambda _: Records(20_000),
+        32,
+        4,
+        10,
+        lambda data: data.fields,
+        lambda fields: fields[0][:, 0],
+    ),
+    "images": Workload(
+        lambda _: Images(4_096),
+        64,
+        1.6,
+        4,
+        lambda data: {"x": data.images, "y": torch.arange(len(data))},
+    ),
+    "jpeg": Workload(lambda directory: Jpegs(1_024, directory), 32, 1.15, 1.15, repeats=False),
 }

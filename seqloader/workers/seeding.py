@@ -59,7 +59,12 @@ def _state_of(generator: Any) -> Any:
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # which is far quicker to restore
+    return state
 
 
 def _restore(generator: Any, state: Any) -> None:
