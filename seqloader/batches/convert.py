@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from seqloader.batches.containers import map_children
 from seqloader.batches.dispatch import extension_point, user_handler
-from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, native
+from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense, native
 
 
 @extension_point
@@ -71,6 +71,8 @@ def pin_memory(batch: Any) -> Any:
     """
     if isinstance(batch, torch.Tensor) and not batch.is_cpu:
         return batch
+    if isinstance(batch, torch.Tensor) and is_dense(batch) and 0 in batch.stride():
+        batch = batch.contiguous()  # pinning keeps the strides, and cannot write to such a copy
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
     return map_children(pin_memory, batch)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,11 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory | None) ->
     per_field = options.per_field()
     if not per_field and (padded := _pad(options, values, memory)) is not None:
         return padded
+    if type(first) is list and len(set(map(length_hint, values))) > 1:
+        raise RuntimeError(
+            "PadCollate cannot pad these lists of different lengths. It pads "
+            "arrays, tensors, and lists of numbers. Convert the field to one of those, or drop it."
+        )
     groups = None if type(first) in _LEAVES or has_own_rule(type(first)) else transpose(values)
     if groups is None and per_field:
         raise ValueError(f"{per_field[0]} is set per field, but a {type(first).__name__} has none.")

@@ -40,7 +40,7 @@ class Padding(NamedTuple):
     def pad(self, values: Sequence[Any], memory: Memory | None) -> tuple[Any, Lengths] | None:
         """The padded tensor and each value's length, or None if these are not sequences."""
         first = values[0]
-        if isinstance(first, list) and not first:  # it may stand for an empty array
+        if isinstance(first, list):  # it may stand for an array, above all for an empty one
             first = next((value for value in values if not isinstance(value, list)), first)
         if isinstance(first, torch.Tensor | np.ndarray) and first.ndim:
             joined = _join_arrays(values)

@@ -15,7 +15,7 @@ from seqloader.loader.chain import check_options, compose, executor_for, should_
 from seqloader.loader.conversion import arguments_of
 from seqloader.loader.insight import explain_loader, profile_loader
 from seqloader.loader.iterator import LoaderIterator
-from seqloader.loader.recipes import MapRecipe, recipe_for, set_datasets_epoch
+from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.runtime import Runtime
 from seqloader.loader.stats import Stats
 from seqloader.loader.timeline import Timeline
@@ -139,8 +139,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the samplers and datasets that have a `set_epoch`."""
         self._timeline.set_epoch(self, integer("epoch", epoch, 0))
-        if self._timeline.seed is None:  # otherwise they are told as each epoch begins
-            set_datasets_epoch(self.dataset, epoch)
+        self._timeline.tell_datasets(self, epoch)
         if self._runtime.course is not None:
             self._runtime.course.set_aside()
 

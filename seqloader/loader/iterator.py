@@ -155,9 +155,14 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._batches = iter(compose(batches, self._executor, settle, self._pin, items))
         self._meter.started_up()
 
-    def _end_epoch(self) -> None:
+    def _start_epoch(self) -> None:
+        """For a wrapper, whose later epochs the sampler may be told before we are read."""
+        self._unstarted = None
+
+    def _end_epoch(self) -> bool:
         """For a wrapper that will read no further, so that the state moves on to the next."""
         self._course.set_aside()
+        return True
 
     def _shutdown_workers(self) -> None:
         """Private in torch too, but a common way to stop its persistent workers."""

@@ -1,9 +1,10 @@
 """How to make a loader's batch stage, in the parent and again in each worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import ChainDataset, DataLoader, DistributedSampler, IterableDataset
 
 from seqloader import torch_internals
 from seqloader.resuming.samplers import layers_of
@@ -87,7 +88,7 @@ def rank_of(loader: DataLoader[Any]) -> int:
     """The sampler's if it has one, since ranks that share a model in parts must draw alike."""
     for layer in layers_of(torch_internals.index_sampler(loader)):
         if isinstance(layer, DistributedSampler | RankedSampler):
-            return int(getattr(layer, "rank", 0))
+            return int(getattr(layer, "rank", None) or 0)
     return world_size_and_rank()[1]
 
 
@@ -100,3 +101,6 @@ def set_datasets_epoch(dataset: Any, epoch: int) -> None:
     for part in {id(part): part for part in walk(dataset)}.values():
         if hasattr(type(part), "set_epoch"):
             part.set_epoch(epoch)
+        elif isinstance(part, ChainDataset) and isinstance(part.datasets, Sequence):
+            for inner in part.datasets:
+                set_datasets_epoch(inner, epoch)

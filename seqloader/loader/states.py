@@ -40,6 +40,7 @@ def save(loader: "DataLoader[Any]") -> State:
         position["settings"] = _settings(loader)
         if not loader.in_order and loader.num_workers and timeline.seed is None:
             position["is_approximate"] = True
+    position["datasets_epoch"] = timeline.datasets_epoch
     identity = {"version": VERSION, **_identity(loader), "rank": rank_of(loader)}
     return {**identity, "epoch": current_epoch(loader), "position": position}
 
@@ -60,6 +61,7 @@ def load(loader: "DataLoader[Any]", given: Mapping[str, Any]) -> None:
         state.update(rank=rank_of(loader), position=_for_another_rank(state))
     timeline = loader._timeline
     timeline.loaded, timeline.next_epoch = state, state["epoch"]
+    timeline.tell_datasets(loader, position["datasets_epoch"])
     is_seeded = timeline.seed is not None
     epochs = position["sampler_epochs"]
     timeline.tell_samplers(loader, [state["epoch"]] * len(epochs) if is_seeded else epochs)
@@ -99,6 +101,8 @@ def _settings(loader: "DataLoader[Any]") -> State:
         settings["batch_size"] = size if isinstance(size, int) else None
     elif shard_in(sampler) is not None:
         del settings["sampler.num_replicas"]
+    else:
+        settings["sampler's length"] = len(sampler.sampler if is_batched else sampler)
     return settings
 
 

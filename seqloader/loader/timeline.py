@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DistributedSampler
 
 from seqloader import torch_internals
+from seqloader.loader.recipes import set_datasets_epoch
 from seqloader.reports import warn
 from seqloader.resuming import draws
 from seqloader.resuming.courses import Course, Start, State
@@ -24,6 +25,7 @@ class Timeline:
         self.next_epoch = 0
         self.loaded: State | None = None  # until the next `iter()`
         self.was_resumed = False
+        self.datasets_epoch: int | None = None  # the last that was passed on without a seed
         self._last_seen: list[tuple[int | None, int]] = []  # so that we notice a change
         self._has_warned = False
         self.epochs_at_start: list[int | None] = []  # theirs, as the latest epoch began
@@ -33,6 +35,12 @@ class Timeline:
             self.loaded = None
         self.next_epoch = epoch
         self.tell_samplers(loader, [epoch] * len(_epochs(loader)))
+
+    def tell_datasets(self, loader: "DataLoader[Any]", epoch: int | None) -> None:
+        """With a seed, they are told as each epoch begins instead."""
+        if self.seed is None and epoch is not None:
+            self.datasets_epoch = epoch
+            set_datasets_epoch(loader.dataset, epoch)
 
     def tell_samplers(self, loader: "DataLoader[Any]", epochs: list[int | None]) -> None:
         for layer, epoch in zip(layers_of(_sampler(loader)), epochs, strict=False):

@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from seqloader.samplers.epochs import EpochSampler
 
-# What decides the order of one of our samplers or of a DistributedSampler, besides the epoch.
+_STOCK = (DistributedSampler, RandomSampler, WeightedRandomSampler)
+# What decides the order of one of those or of ours, besides the epoch.
 _SETTINGS = (
     "seed",
     "shuffle",
     "num_replicas",
     "batch_size",
     "max_tokens",
+    "multiple_of",
+    "replacement",
     "chunk_size",
     "run_length",
 )
@@ -51,7 +54,7 @@ def settings_of(sampler: Any) -> dict[str, Any]:
     layers = list(layers_of(sampler))
     settings: dict[str, Any] = {"sampler": type(layers[-1]).__name__}
     for layer in layers:
-        if isinstance(layer, EpochSampler) or type(layer) is DistributedSampler:
+        if isinstance(layer, EpochSampler) or type(layer) in _STOCK:
             names = [name for name in _SETTINGS if hasattr(layer, name)]
             settings |= {f"sampler.{name}": int(getattr(layer, name)) for name in names}
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's

@@ -78,7 +78,10 @@ class StreamCourse(Course):
         return [each and each._replace(is_spent=True) for each in self._bookmarks]
 
     def _note(self, item: Marked) -> Any:
-        self._bookmarks[item.worker] = item.bookmark
+        if isinstance(item.bookmark, Bookmark):
+            self._bookmarks[item.worker] = item.bookmark
+        elif (last := self._bookmarks[item.worker]) is not None:
+            self._bookmarks[item.worker] = last._replace(behind=item.bookmark)
         self._next_worker = (item.worker + 1) % len(self._bookmarks)
         return item.batch
 

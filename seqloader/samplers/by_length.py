@@ -143,7 +143,8 @@ class TokenBatchSampler(RankedSampler):
         super().__init__(seed, num_replicas, rank)
         self.max_tokens = integer("max_tokens", max_tokens, 1)
         given = _as_lengths(lengths, key)
-        padded = -(-given // integer("multiple_of", multiple_of, 1)) * multiple_of
+        self.multiple_of = integer("multiple_of", multiple_of, 1)
+        padded = -(-given // multiple_of) * multiple_of
         if len(too_long := np.flatnonzero(padded > max_tokens)):
             first = too_long[0]
             raise ValueError(

@@ -2,7 +2,9 @@
 
 import inspect
 import pickle
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +17,8 @@ from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.producers import Exhausted, Workspace
 from seqloader.workers.seeding import seed_datapipe
 
+_QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
+
 
 class Bookmark(NamedTuple):
     """Where one copy of the dataset stood after a batch."""
@@ -23,13 +27,14 @@ class Bookmark(NamedTuple):
     samples: int
     has_ended: bool
     state: bytes | None  # pickled, or None if the dataset would not give it
+    behind: int = 0  # how many batches have been made since
     is_spent: bool = False  # whether it is from the end of an earlier epoch
 
 
 class Marked(NamedTuple):
     batch: Any
     worker: int
-    bookmark: Bookmark
+    bookmark: Bookmark | int  # or how far behind the last one now is
 
 
 class StreamStart(NamedTuple):
@@ -63,7 +68,8 @@ class StreamedBatches(Batches):
         self._may_be_spent = start.may_be_spent
         self._is_marking = bool(start.bookmarks) and is_stateful(dataset)
         self._samples: Iterator[Any] | None = None  # once it has ended, since it might start over
-        self._read = self._made = 0
+        self._read = self._made = self._marked_at = 0
+        self._next_mark = 0.0
 
     def __len__(self) -> NoReturn:
         raise TypeError(
@@ -81,13 +87,9 @@ class StreamedBatches(Batches):
         self._read = self._made = 0
         bookmark = start.bookmarks[workspace.worker] if start.bookmarks else None
         if bookmark is not None and bookmark.state is not None:
-            self.sequence.load_state_dict(pickle.loads(bookmark.state))
-            self._may_be_spent = bookmark.is_spent
-            if not bookmark.is_spent:
-                self._made, self._read = bookmark.batches, bookmark.samples
-                if bookmark.has_ended:
-                    return
-        self._open(workspace)
+            self._return_to(bookmark, bookmark.state, workspace)
+        else:
+            self._open(workspace)
 
     def compute(self, request: None, workspace: Workspace) -> Any:
         try:
@@ -109,6 +111,20 @@ class StreamedBatches(Batches):
 
     def epoch_state(self) -> StreamStart:
         return self._start
+
+    def _return_to(self, bookmark: Bookmark, state: bytes, workspace: Workspace) -> None:
+        self.sequence.load_state_dict(pickle.loads(state))
+        self._made, self._read, self._may_be_spent = bookmark.batches, bookmark.samples, False
+        if not bookmark.has_ended:
+            self._open(workspace)
+        for _ in range(bookmark.behind):
+            with suppress(Exception):  # if it failed then, the loop went on
+                self.compute(None, workspace)
+        if bookmark.is_spent:
+            self._made, self._read, self._may_be_spent = 0, 0, True
+            if bookmark.has_ended:
+                self._open(workspace)
+        self._next_mark = 0.0  # the parent has seen none of the bookmarks made here
 
     def _open(self, workspace: Workspace) -> None:
         self._samples = self._seeded(-1, workspace, iter, self.sequence)
@@ -145,8 +161,11 @@ class StreamedBatches(Batches):
             "stream position",
         )
 
-    def _bookmark(self) -> Bookmark:
-        state = None
+    def _bookmark(self) -> Bookmark | int:
+        """A state that is slow to take is taken less often, so that it costs a tenth at most."""
+        state, start = None, time.perf_counter()
+        if start < self._next_mark and self._samples is not None:
+            return self._made - self._marked_at
         try:
             state = pickle.dumps(self.sequence.state_dict())
         except Exception as error:  # which must not stop a run that will never be resumed
@@ -154,6 +173,9 @@ class StreamedBatches(Batches):
                 f"Could not take the dataset's state_dict() ({error!r}), so resuming would read "
                 "the epoch again from its start."
             )
+        seconds, self._marked_at = time.perf_counter() - start, self._made
+        is_slow = seconds > _QUICK_SECONDS and len(state or b"") > _SMALL_BYTES
+        self._next_mark = start + 10 * seconds if is_slow else 0.0
         return Bookmark(self._made, self._read, self._samples is None, state)
 
 

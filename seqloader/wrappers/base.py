@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from seqloader.stages.streamed import is_stateful
-from seqloader.wrappers.replayed import Replayed
+from seqloader.wrappers.replayed import Replayed, pass_epoch_on
 
 
 class LoaderWrapper:
+    """Its iterators do nothing until they are read, as Lightning makes one and throws it away."""
+
     def __init__(self, loader: Iterable[Any]) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise ValueError(f"loader must be iterable, and a {type(loader).__name__} is not")
@@ -20,6 +22,13 @@ class LoaderWrapper:
             return getattr(self.loader, name)
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
         raise AttributeError(message, name=name, obj=self)
+
+    def __bool__(self) -> bool:
+        return bool(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch, also for the loader or its sampler."""
+        pass_epoch_on(self._source, epoch)
 
     def close(self) -> None:
         """Stop reading, and close the loader if it can be closed."""
@@ -38,7 +47,11 @@ def is_count(value: Any) -> bool:
 
 
 def end_epoch(batches: Any) -> bool:
-    """Tell an iterator that it will be read no further. False if it is not one that listens."""
-    if hasattr(batches, "_end_epoch"):
-        return batches._end_epoch() is not False
-    return False
+    """Tell an iterator that it will be read no further, and return whether it took note."""
+    return hasattr(batches, "_end_epoch") and bool(batches._end_epoch())
+
+
+def start_epoch(batches: Any) -> None:
+    """Tell an iterator to settle on its epoch now, rather than when it is first read."""
+    if hasattr(batches, "_start_epoch"):
+        batches._start_epoch()

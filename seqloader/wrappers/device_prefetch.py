@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count
+from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count, start_epoch
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
@@ -43,92 +43,101 @@ class DevicePrefetch(LoaderWrapper):
         self.dtype = dtype
         self._transfer: Transfer | None = None
         self._thread: Any = None
-        self._delivered: list[Any] = []  # holds the loader's state, while an epoch is under way
+        self._delivered: _Snapshot | None = None  # while the loader is ahead of us
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._stop(patience=None)  # two threads must never share the loader's iterator
-        self._transfer = self._transfer or transfer_to(_with_index(self.device), self.dtype)
-        batches = iter(self._source)
-        self._delivered = [_state_of(self._source)]
-        reader = ReadAhead(partial(_fetch, self._source, batches, self._transfer), self.depth)
-        self._thread = reader.thread
-        return _Epoch(reader, batches, self._transfer, self._delivered)
+        return _Epoch(self)
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that is under way, or else of the next one."""
+        epoch: int = self._source.epoch if self._delivered is None else self._delivered.epoch
+        return epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """End the epoch that is under way, and choose the next."""
+        self._let_go()
+        super().set_epoch(epoch)
 
     def state_dict(self) -> Any:
         """The loader's state as it was after the last batch that we delivered."""
-        if not self._delivered:
+        if self._delivered is None:
             return self._source.state_dict()
-        if isinstance(state := self._delivered[0], Exception):
-            raise state
-        return copy.deepcopy(state)
+        if isinstance(self._delivered.state, Exception):
+            raise self._delivered.state
+        return copy.deepcopy(self._delivered.state)
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Load a state into the loader."""
-        self._stop(patience=None)
-        self._delivered = []
+        self._let_go()
         self._source.load_state_dict(state_dict)
 
     def close(self) -> None:
-        self._stop(patience=0.5)
+        if self._thread is not None:
+            self._thread.stop(patience=0.5)
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_transfer": None, "_thread": None}
 
-    def _stop(self, patience: float | None) -> None:
+    def _let_go(self) -> None:
+        """Wait for the thread, as two threads must never use the loader at once."""
         if self._thread is not None:
-            self._thread.stop(patience)
+            self._thread.stop(patience=None)
+        self._delivered = None
+
+
+class _Snapshot(NamedTuple):
+    epoch: Any
+    state: Any  # or the error in taking it, which must not stop a run that never asks
+
+    @classmethod
+    def of(cls, source: Any) -> Self:
+        try:
+            state = source.state_dict()
+        except Exception as error:
+            state = error.with_traceback(None)
+        return cls(getattr(source, "epoch", None), state)
 
 
 class _Fetched(NamedTuple):
     sent: Any = None
-    state: Any = None
+    snapshot: _Snapshot | None = None
     error: BaseException | None = None
 
 
 def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fetched, bool]:
     try:
-        return _Fetched(transfer.send(next(batches)), _state_of(source)), False
+        return _Fetched(transfer.send(next(batches)), _Snapshot.of(source)), False
     except StopIteration:
         return _Fetched(error=StopIteration()), True
     except BaseException as error:
         return _Fetched(error=error), False
 
 
-def _state_of(source: Any) -> Any:
-    """Its state or the error in taking it, which must not stop a run that never asks."""
-    try:
-        return source.state_dict()
-    except Exception as error:
-        return error.with_traceback(None)
-
-
 class _Epoch:
-    def __init__(
-        self, reader: ReadAhead, batches: Iterator[Any], transfer: Transfer, delivered: list[Any]
-    ) -> None:
-        self._reader: ReadAhead | None = reader
-        self._batches = batches
-        self._transfer = transfer
-        self._delivered = delivered
+    def __init__(self, owner: DevicePrefetch) -> None:
+        self._owner = owner
+        self._reader: ReadAhead | None = None
+        self._has_ended = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if self._reader is None:
+        if self._has_ended:
             raise StopIteration
-        if (fetched := self._reader.take()) is None:
+        if (fetched := self._start_epoch().take()) is None:
             raise RuntimeError(
                 "This DevicePrefetch epoch was stopped, by close(), an interrupt or a newer epoch. "
                 "Call iter() again to start a new one."
             )
         if fetched.error is None:
             batch = self._transfer.receive(fetched.sent)
-            self._delivered[0] = fetched.state
+            self._owner._delivered = fetched.snapshot
             return batch
         if isinstance(fetched.error, StopIteration):
             self._end_epoch()
@@ -137,14 +146,27 @@ class _Epoch:
         finally:
             del fetched  # its traceback holds this frame, and so the thread
 
-    def _end_epoch(self) -> bool:
+    def _start_epoch(self) -> ReadAhead:
         if self._reader is None:
+            owner, source = self._owner, self._owner._source
+            owner._let_go()
+            owner._transfer = owner._transfer or transfer_to(_with_index(owner.device), owner.dtype)
+            # On this thread, since only it may seed the global generators for a sampler.
+            self._batches, self._transfer = iter(source), owner._transfer
+            start_epoch(self._batches)
+            owner._delivered = _Snapshot.of(source)
+            self._reader = ReadAhead(
+                partial(_fetch, source, self._batches, self._transfer), owner.depth
+            )
+            owner._thread = self._reader.thread
+        return self._reader
+
+    def _end_epoch(self) -> bool:
+        if self._has_ended or self._start_epoch().thread is not self._owner._thread:
             return True
-        self._reader.thread.stop(None)
-        was_heard = end_epoch(self._batches)
-        self._reader, self._batches = None, iter(())
-        self._delivered.clear()
-        return was_heard
+        self._owner._let_go()
+        batches, self._batches, self._has_ended = self._batches, iter(()), True
+        return end_epoch(batches)
 
 
 def _usable(given: Any) -> torch.device:

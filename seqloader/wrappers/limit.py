@@ -2,14 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 from seqloader.resuming.lightning import finish_spent_epoch
 from seqloader.resuming.versions import VERSION, check_version
-from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count
+from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count, start_epoch
+from seqloader.wrappers.replayed import Place
 
 _MODES = ("first", "repeat", "continue")
 
@@ -47,11 +47,12 @@ class BatchLimit(LoaderWrapper):
                 f"{f'n={n}' if is_fraction else f'mode={mode!r}'} needs a loader with a length, "
                 f"and this {type(loader).__name__} has none."
             )
+        self._place = Place()
         self._ongoing: Iterator[Any] | None = None  # the loader's epoch, when it outlasts ours
         self._kept: list[Any] = []
         self._origin: Any = None  # the loader's state before the kept batches
-        self._place = _Place()
-        self._resume_at = 0
+        self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
+        self._is_told = False  # whether the loader is yet to hear of a `set_epoch`
 
     def __len__(self) -> int:
         if self.mode == "continue":
@@ -59,21 +60,36 @@ class BatchLimit(LoaderWrapper):
         return len(self.loader) if self.mode == "repeat" else min(self._count(), len(self.loader))
 
     def __iter__(self) -> Iterator[Any]:
-        place, self._resume_at = _Place(self._resume_at), 0
-        self._place = place
+        return _Epoch(self)
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that is under way, or else of the next one."""
+        is_the_loaders = self.mode == "first" and not self._is_cut_off
+        return (
+            getattr(self._source, "epoch", self._place.epoch)
+            if is_the_loaders
+            else self._place.epoch
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch. The loader is told when it next begins one of its own."""
+        if epoch != self.epoch or self._place.has_begun:
+            self._place = Place(epoch)
         if self.mode == "first":
-            return _FirstEpoch(iter(self._source), self._count(), place)
-        if self._ongoing is None and not self._kept:
-            self._open()
-        return _Epoch(self._repeat if self.mode == "repeat" else self._continue, len(self), place)
+            super().set_epoch(epoch)
+        else:
+            self._is_told = True
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and the position in our own epoch."""
         return {
             "version": VERSION,
             "mode": self.mode,
+            "epoch": self.epoch,
             "position": self._place.position,
-            "is_open": self._place.is_cut_off or self._ongoing is not None or bool(self._kept),
+            "is_open": self._is_cut_off or self._ongoing is not None or bool(self._kept),
+            "is_told": self._is_told,
             "loader": self._source.state_dict()
             if self._origin is None
             else copy.deepcopy(self._origin),
@@ -91,14 +107,14 @@ class BatchLimit(LoaderWrapper):
             )
         self._ongoing, self._kept, self._origin = None, [], None
         self._source.load_state_dict(state_dict["loader"])
-        self._resume_at = state_dict["position"]
-        self._place = _Place(self._resume_at)
-        if state_dict["is_open"] and self.mode == "first":
-            iter(self._source)  # the epoch that was cut off
-            self._place.is_cut_off = True
+        self._place, self._is_told = Place(state_dict["epoch"], state_dict["position"]), False
+        self._is_cut_off = state_dict["is_open"] and self.mode == "first"
+        if self._is_cut_off:
+            iter(self._source)  # which uses up the loaded rest of that epoch
         elif state_dict["is_open"]:
-            self._open()  # now, before a `set_epoch` that is meant for the loader's next epoch
-        finish_spent_epoch(self, self._resume_at)
+            self._open()  # now, before anything that is meant for the loader's next epoch
+        self._is_told = state_dict["is_told"]
+        finish_spent_epoch(self, self._place.position)
 
     def close(self) -> None:
         self._ongoing = None
@@ -127,7 +143,11 @@ class BatchLimit(LoaderWrapper):
         return next(self._open())
 
     def _open(self) -> Iterator[Any]:
+        if self._is_told:
+            self._is_told = False
+            super().set_epoch(self._place.epoch)
         batches: Iterator[Any] = iter(self._source)
+        start_epoch(batches)
         self._ongoing = batches
         if self.mode == "repeat" and not self._kept:
             self._origin = self._source.state_dict()
@@ -143,47 +163,48 @@ class BatchLimit(LoaderWrapper):
         return copy.deepcopy(self._kept[position % count])
 
 
-@dataclass
-class _Place:
-    position: int = 0  # after the last delivery, and 0 again once the epoch has ended
-    is_cut_off: bool = False  # whether the loader thinks that the ended epoch is still under way
-
-
 class _Epoch:
     """Unlike a generator, it goes on after an error, which counts as its batch."""
 
-    def __init__(self, fetch: Callable[[int], Any], length: int, place: _Place) -> None:
-        self._fetch: Callable[[int], Any] | None = fetch
-        self._positions = iter(range(place.position, length))
-        self._place = place
+    def __init__(self, limit: BatchLimit) -> None:
+        self._limit = limit
+        self._place: Place | None = None
+        self._batches: Iterator[Any] | None = None  # the loader's, under "first"
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        place, limit = self._place or self._start_epoch(), self._limit
         try:
-            if self._fetch is None:
-                raise StopIteration
-            batch = self._fetch(position := next(self._positions))
+            position = next(self._positions)
+            if self._batches is not None:
+                batch = next(self._batches)
+            else:
+                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(position)
         except StopIteration:
             self._end_epoch()
             raise
-        self._place.position = position + 1
+        place.position = position + 1
         return batch
 
-    def _end_epoch(self) -> None:
-        self._fetch, self._place.position = None, 0
+    def _start_epoch(self) -> Place:
+        limit = self._limit
+        if self._place is None:
+            self._place = limit._place = limit._place.for_next_pass()
+            if limit.mode == "first":
+                self._batches, limit._is_cut_off = iter(limit._source), False
+                start_epoch(self._batches)
+            elif limit._ongoing is None and not limit._kept:
+                limit._open()
+            length = limit._count() if limit.mode == "first" else len(limit)
+            self._positions = iter(range(self._place.position, length))
+        return self._place
 
-
-class _FirstEpoch(_Epoch):
-    def __init__(self, batches: Iterator[Any], length: int, place: _Place) -> None:
-        super().__init__(lambda _: next(batches), length, place)
-        self._batches: Iterator[Any] | None = batches
-        self._length = length
-
-    def _end_epoch(self) -> None:
+    def _end_epoch(self) -> bool:
+        place, limit = self._start_epoch(), self._limit
         if self._batches is not None:
-            was_heard = end_epoch(self._batches)
-            self._place.is_cut_off = not was_heard and self._place.position >= self._length
-        self._batches = None  # which lets go of the loader's workers
-        super()._end_epoch()
+            limit._is_cut_off = not end_epoch(self._batches) and place.position >= limit._count()
+        self._batches, self._positions = None, iter(())  # which lets go of the loader's workers
+        place.end()
+        return True

@@ -1,13 +1,34 @@
 """State methods for an iterable that has none."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
 from seqloader.reports import warn
+from seqloader.resuming.samplers import layers_of
 from seqloader.resuming.versions import VERSION, check_version
+
+
+@dataclass
+class Place:
+    epoch: int = 0  # the one under way, or else the next
+    position: int = 0  # in it, after the last delivery
+    has_begun: bool = False
+
+    def for_next_pass(self) -> "Place":
+        """The same if it has only been loaded or set, and otherwise the start of the next epoch."""
+        epoch, position = (self.epoch + 1, 0) if self.has_begun else (self.epoch, self.position)
+        return Place(epoch, position, has_begun=True)
+
+    def set_to(self, epoch: int) -> "Place":
+        return self if epoch == self.epoch and not self.has_begun else Place(epoch)
+
+    def end(self) -> None:
+        if self.has_begun:
+            self.epoch, self.position, self.has_begun = self.epoch + 1, 0, False
 
 
 class Replayed:
@@ -15,35 +36,47 @@ class Replayed:
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable
-        self._count = [0]
-        self._to_skip = 0
+        self._place = Place()
 
     def __iter__(self) -> Iterator[Any]:
-        items, self._count, self._to_skip = iter(self._iterable), [self._to_skip], 0
-        if self._count[0]:
-            next(islice(items, self._count[0] - 1, None), None)
-        return _Counting(items, self._count)
+        items, self._place = iter(self._iterable), self._place.for_next_pass()
+        if self._place.position:
+            next(islice(items, self._place.position - 1, None), None)
+        return _Counting(items, self._place)
+
+    @property
+    def epoch(self) -> int:
+        return self._place.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._place = self._place.set_to(epoch)
+        pass_epoch_on(self._iterable, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, "replayed": self._count[0]}
+        return {"version": VERSION, "epoch": self.epoch, "replayed": self._place.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state == {}:
             return
         check_version(state, f"wrapper around a {type(self._iterable).__name__}", ["replayed"])
-        self._to_skip = state["replayed"]
-        self._count = [self._to_skip]
-        if self._to_skip and isinstance(self._iterable, DataLoader):
+        self._place = Place(state["epoch"], state["replayed"])
+        if state["replayed"] and isinstance(self._iterable, DataLoader):
             warn(
                 "torch's DataLoader has no state, so it is read again up to the saved count. If it "
                 "shuffles, samples will be repeated and missed. Use seqloader's DataLoader."
             )
 
 
+def pass_epoch_on(loader: Any, epoch: int) -> None:
+    """To the outermost that takes it: the loader, its batch sampler or its sampler."""
+    if layer := [each for each in layers_of(loader) if hasattr(each, "set_epoch")]:
+        layer[0].set_epoch(epoch)
+
+
 class _Counting:
-    def __init__(self, items: Iterator[Any], count: list[int]) -> None:
+    def __init__(self, items: Iterator[Any], place: Place) -> None:
         self._items = items
-        self._count = count
+        self._place = place
 
     def __iter__(self) -> Self:
         return self
@@ -54,8 +87,9 @@ class _Counting:
         except StopIteration:
             self._end_epoch()
             raise
-        self._count[0] += 1
+        self._place.position += 1
         return item
 
-    def _end_epoch(self) -> None:
-        self._count[0] = 0
+    def _end_epoch(self) -> bool:
+        self._place.end()
+        return True

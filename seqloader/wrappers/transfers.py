@@ -7,6 +7,9 @@ import torch
 
 from seqloader.batches.containers import children
 from seqloader.batches.convert import into_tensors, pin_memory, to_device
+from seqloader.batches.dispatch import user_handler
+
+_OBJECT_DEPTH = 6
 
 
 class Transfer:
@@ -40,7 +43,7 @@ class CudaTransfer(Transfer):
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
         with torch.cuda.device(self.device):
             pinned = pin_memory(into_tensors(batch))
-            if already_there := list(self._tensors_in(pinned, set())):
+            if already_there := list(self._tensors_in(pinned)):
                 self._stream.wait_stream(torch.cuda.current_stream())
                 for tensor in already_there:
                     tensor.record_stream(self._stream)
@@ -51,20 +54,20 @@ class CudaTransfer(Transfer):
         batch, copied = sent
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
-        for tensor in self._tensors_in(batch, set()):
+        for tensor in self._tensors_in(batch):
             # Or a later copy could be given its memory while kernels are still reading it.
             tensor.record_stream(stream)
         return batch
 
-    def _tensors_in(self, value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-        """Those on our device, also inside the objects that a registered `to_device` moves."""
+    def _tensors_in(self, value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+        """Those on our device, also a little way into objects that a registered function moves."""
         if isinstance(value, torch.Tensor):
-            if value.device == self.device:
-                yield from dense_parts(value)
-        elif id(value) not in seen and not (callable(value) and hasattr(value, "__name__")):
-            seen.add(id(value))
-            for part in (children(value) or getattr(value, "__dict__", {})).values():
-                yield from self._tensors_in(part, seen)
+            yield from dense_parts(value) if value.device == self.device else ()
+            return
+        depth = _OBJECT_DEPTH if not depth and user_handler(to_device, type(value)) else depth
+        attributes = getattr(value, "__dict__", {}) if depth > 1 else {}
+        for part in (children(value) or attributes).values():
+            yield from self._tensors_in(part, max(1, depth - 1) if depth else 0)
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -76,7 +79,8 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     if tensor.layout is torch.jagged:
-        return [tensor.values(), tensor.offsets()]  # type: ignore[attr-defined]
+        parts = tensor.values(), tensor.offsets(), tensor.lengths()  # type: ignore[attr-defined]
+        return [part for part in parts if part is not None]
     return [tensor.values() if tensor.is_nested else tensor]
 
 

@@ -145,3 +145,9 @@ def test_it_writes_straight_into_the_slot(make, length):
 def test_dtypes_are_never_mixed(dtypes):
     with pytest.raises(RuntimeError, match="dtype of a field must agree"):
         PadCollate()([torch.ones(2, dtype=dtype) for dtype in dtypes])
+
+
+def test_lists_that_it_cannot_pad_are_named():
+    with pytest.raises(RuntimeError, match=r'(?s)lists of numbers.*field \["words"\]'):
+        PadCollate()([{"words": ["a"]}, {"words": ["a", "b"]}])
+    assert PadCollate()([[1], np.array([1, 2])]).tolist() == [[1, 0], [1, 2]]

@@ -1,5 +1,6 @@
 import multiprocessing
 import pickle
+from functools import partial
 
 import lightning
 import pytest
@@ -8,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 
 import seqloader
-from seqloader import BatchLimit
+from seqloader import BatchLimit, DevicePrefetch
 from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
 from tests.support import Computed, TorchLoader, assert_same, random_draws
 
@@ -104,12 +105,12 @@ def test_fabric_on_two_real_ranks(monkeypatch):
     assert [torch.load(f"rank{rank}.pt") for rank in (0, 1)] == [[0, 0, 4, 6], [1, 3, 5, 7]]
 
 
-def fit_from(checkpoint, folder, sampling, **saving):
+def fit_from(checkpoint, folder, sampling, wrap=lambda loader: loader, **saving):
     """The batches of three epochs. With `saving`, it also writes checkpoints."""
     saver = [ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)] if saving else []
     trainer = make_trainer(max_epochs=3, enable_checkpointing=bool(saving), callbacks=saver)
     loader = seqloader.DataLoader(Computed(random_draws, 7), 2, seed=3, **sampling)
-    trainer.fit(model := Model(), loader, ckpt_path=checkpoint)
+    trainer.fit(model := Model(), wrap(loader), ckpt_path=checkpoint)
     return model.seen
 
 
@@ -132,3 +133,20 @@ def test_without_a_seed_a_checkpoint_after_the_last_batch_loses_no_epoch(tmp_pat
     checkpoint = tmp_path / f"step={len(loader)}.ckpt"
     make_trainer(max_epochs=2).fit(model := Model(), loader, ckpt_path=checkpoint)
     assert len(model.seen) == len(loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*only the order")
+@pytest.mark.parametrize(
+    "wrap",
+    [DevicePrefetch, *[partial(BatchLimit, n=3, mode=m) for m in ("first", "repeat", "continue")]],
+)
+def test_wrappers_resume_exactly_too(tmp_path, wrap):
+    def indices(checkpoint, folder=None, **saving):
+        return [
+            b[0].tolist() for b in fit_from(checkpoint, folder, {"shuffle": True}, wrap, **saving)
+        ]
+
+    whole = indices(None, tmp_path, every_n_train_steps=1)
+    assert whole[0] == next(iter(seqloader.DataLoader(range(7), 2, True, seed=3))).tolist()
+    for step in range(1, len(whole)):
+        assert indices(tmp_path / f"step={step}.ckpt") == whole[step:]

@@ -198,6 +198,7 @@ def test_the_state_is_small_and_fresh():
         ({"seed": None}, "seed was 1, but here it is None"),
         ({"sampler": None}, "sampler was 'SortishSampler'"),
         ({"sampler": seqloader.SortishSampler(LENGTHS, 3, seed=4)}, "sampler.seed was 0"),
+        ({"sampler": seqloader.SortishSampler(LENGTHS[:5], 3)}, "sampler's length was 7"),
         ({"sampler": seqloader.SortishSampler(LENGTHS, 2)}, "sampler.batch_size was 3"),
     ],
 )
@@ -263,6 +264,26 @@ def test_it_resumes_through_the_wrappers(wrap):
     shuffled = maker("shuffle", np.arange(7), seed=1, num_workers=1)
     assert_resumes_everywhere(lambda: wrap(shuffled()), epochs=3)
     assert_resumes_everywhere(lambda: wrap(list("abc")), epochs=3)
+
+
+@pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
+@pytest.mark.parametrize(
+    "inner", [maker("shuffle", np.arange(7), seed=1, num_workers=1), lambda: list("abc")]
+)
+def test_wrappers_count_their_epochs_and_take_set_epoch(wrap, inner):
+    loader, fresh = wrap(inner()), wrap(inner())
+    iter(loader)  # Lightning throws one away
+    for epoch in range(3):
+        assert {loader.epoch for _ in loader} == {epoch}
+    assert_same(run(fresh, 3)[1][-1], loader.state_dict())
+    for _ in loader:
+        break
+    loader.set_epoch(7)
+    fresh.load_state_dict(loader.state_dict())
+    assert (fresh.epoch, loader.epoch) == (7, 7)
+    expected = [list(loader) for _ in range(3)]
+    assert_same([list(fresh) for _ in range(3)], expected)
+    assert len(expected[0]) == len(loader)
 
 
 def test_augmentations_resume_through_device_prefetch():

@@ -1,6 +1,7 @@
 import json
 import random
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,37 @@ def test_a_dataset_with_state_is_not_read_again():
     dataset = Resetting()
     resumed(lambda: DataLoader(dataset, 2), states[2], 1)
     assert dataset.reads == 1
+
+
+def test_a_heavy_state_is_taken_seldom_and_still_resumes():
+    class Heavy(Resetting):
+        taken = 0
+
+        def state_dict(self):
+            self.taken += 1
+            time.sleep(0.002)
+            return {**self.state, "buffer": "x" * 20_000}
+
+    list(DataLoader(dataset := Heavy()))
+    assert dataset.taken < 5
+    assert_resumes_everywhere(lambda: DataLoader(Heavy(), seed=0))
+
+
+def test_the_datasets_epoch_is_restored_without_a_seed_too():
+    class Rotating(data.IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter(range(self.epoch, self.epoch + 3))
+
+    def make():
+        return DataLoader(Rotating() + Rotating())
+
+    (loader := make()).set_epoch(5)
+    assert flatten(resumed(make, run(loader, 1)[1][2], 1)[0][:-1]) == [7, 5, 6, 7]
 
 
 def test_a_state_that_cannot_be_taken_falls_back_to_replaying():

@@ -37,11 +37,11 @@ def test_it_yields_the_loaders_batches(make_loader):
 def test_it_keeps_exactly_depth_batches_ahead(depth):
     read = []
     batches = iter(DevicePrefetch(map(read.append, range(99)), depth=depth))
-    for taken in range(3):
+    for taken in range(1, 4):
+        next(batches)
         wait_until(lambda wanted=taken + depth: len(read) >= wanted)
         time.sleep(0.02)
         assert len(read) == taken + depth
-        next(batches)
 
 
 def test_an_error_arrives_at_its_position(make_loader):
