@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import subprocess
 import sys
 import time
 
@@ -127,12 +128,21 @@ def judge_scaling():
         yield judge(f"time per sample at ten times the {name}", small / large, at_most=1.25)
 
 
+def seconds_added_by_the_import():
+    script = "import time, torch; t = time.time(); import seqloader; print(time.time() - t)"
+    return statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)
+    )
+
+
 def main():
     print(describe_machine())
     print("Our rate against torch's:")
     verdicts = list(judge_cases())
     print("Our cost against torch's:")
     verdicts += [*judge_costs(), *judge_scaling()]
+    added = seconds_added_by_the_import()
+    verdicts.append(judge("importing seqloader after torch", added, at_most=0.3, unit=" s"))
     sys.exit(not all(verdicts))
 
 

@@ -20,6 +20,7 @@ from benchmarks.workloads import WORKLOADS
 
 LIMIT = "limit", "by hand"
 LEAST_SECONDS_PER_TURN = 0.5
+PEER_ROUNDS = 3  # at most, as they take most of the time
 
 
 def entrants(workload, dataset, with_peers):
@@ -79,7 +80,8 @@ def measure(workload, rounds, with_peers):
         dataset = workload.make(Path(directory))
         entries, seconds = entrants(workload, dataset, with_peers), defaultdict(list)
         for name in in_turns(entries, rounds):
-            seconds[name].append(in_isolation(partial(turn, name)))
+            if name not in PEERS or len(seconds[name]) < PEER_ROUNDS:
+                seconds[name].append(in_isolation(partial(turn, name)))
         return {name: len(dataset) / statistics.median(seconds[name]) for name in entries}
 
 

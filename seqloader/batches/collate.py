@@ -26,6 +26,7 @@ from seqloader.batches.memory import (
 )
 from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
+_NDARRAY = {np.ndarray}
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
     int: np.dtype(np.int64),
@@ -105,6 +106,8 @@ def follows_stock_rules(types: Iterable[type]) -> bool:
 
 def _collate_group(samples: Sequence[Any], memory: Memory | None) -> Any:
     cls = type(samples[0])
+    if cls in _COMMON and _stack.registry == _OWN_RULES and collate_map == STOCK_COLLATE_MAP:
+        return _COMMON[cls](samples, memory)
     handler = _stack.dispatch(cls)
     if not is_builtin(handler):
         return handler(samples)
@@ -157,7 +160,10 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
             "strings or numeric arrays, or pass a collate_fn."
         )
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
-    is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))
+    types = set(map(type, samples))
+    is_plain = (
+        shape and dtype in TORCH_DTYPES and (types == _NDARRAY or all(map(is_plain_array, types)))
+    )
     if is_plain and not has_function_mode():
         stacked = empty_array((len(samples), *shape), dtype, memory)
         try:
@@ -199,3 +205,10 @@ def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torc
 @_stack.register(bytes)
 def _keep_strings(samples: Sequence[Any], memory: Memory | None = None) -> Sequence[Any]:
     return samples
+
+
+# While nobody has changed a rule, the commonest types are spared the dispatch.
+_OWN_RULES = dict(_stack.registry)
+_COMMON: dict[type, Handler] = {
+    cls: _stack.dispatch(cls) for cls in (np.ndarray, torch.Tensor, int, float, str, tuple, dict)
+}

@@ -50,9 +50,13 @@ def _scalar_into_tensor(scalar: np.generic) -> Any:
 _BUILTIN_CONVERTERS = dict(into_tensors.registry)
 
 
+def has_registered_converters() -> bool:
+    return into_tensors.registry != _BUILTIN_CONVERTERS
+
+
 def registered_into_tensors(batch: Any) -> Any:
     """`into_tensors` for only those types that users added, so that other numpy stays numpy."""
-    if into_tensors.registry == _BUILTIN_CONVERTERS:
+    if not has_registered_converters():
         return batch
     if convert := user_handler(into_tensors, type(batch)):
         return convert(batch)

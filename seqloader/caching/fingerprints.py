@@ -1,7 +1,6 @@
 """A dataset's fingerprint: digests of its data and its code, the same in every process."""
 
 import hashlib
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from seqloader.caching.file_stamps import Stamper
 from seqloader.caching.ingredients import PLAIN, Aliases, ingredients
 from seqloader.reports import add_note
-from seqloader.workers.seeding import GENERATOR_TYPES
+from seqloader.workers.seeding import is_generator
 
 _MAX_PATH_LENGTH = 120
 
@@ -46,8 +45,7 @@ def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
                 break
         else:
             unvisited.pop()
-    held = [value for _, value in seen.values() if issubclass(type(value), GENERATOR_TYPES)]
-    generators = [each for each in held if not isinstance(each, random.SystemRandom)]
+    generators = [value for _, value in seen.values() if is_generator(value)]
     return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}, generators
 
 

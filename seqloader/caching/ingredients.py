@@ -27,7 +27,7 @@ from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.storage.stored import Texts
 from seqloader.workers.culprits import variables_used
 from seqloader.workers.pickling import is_importable
-from seqloader.workers.seeding import GENERATOR_TYPES
+from seqloader.workers.seeding import is_generator
 
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
 # A part that is a `str` may be a path, so text that is not one is given as bytes.
@@ -163,7 +163,7 @@ def _stage(stage: Any) -> Iterator[Step]:
 def _object(value: Any) -> Iterator[Step]:
     cls = type(value)
     yield "", cls
-    if issubclass(cls, GENERATOR_TYPES):
+    if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
     if issubclass(cls, PurePath):
         yield (

@@ -3,16 +3,17 @@
 import copy
 import hashlib
 import math
-import pickle
 import time
 from contextlib import suppress
 from typing import Any
 
 from seqloader.caching.chunks import read_chunk
+from seqloader.samplers.seeded import Purpose
 from seqloader.stages.mapping import RandomMap
 from seqloader.stages.tree import Node, sources_of, walk, with_sources
 from seqloader.storage.encoding import Encoder, variants_in
-from seqloader.workers.seeding import random_state_kept, random_states, seed_generators
+from seqloader.workers.batch_seeds import Seeds
+from seqloader.workers.seeding import GLOBAL_GENERATORS, random_state_kept, seed_generator, state_of
 
 Digests = dict[str, str]  # of one sample, by field
 
@@ -72,13 +73,19 @@ class Probe:
         )
         return max(1, math.ceil(min(_MAX_CHUNK_SIZE, *limits)))
 
+    def _random_states(self) -> list[Any]:
+        return list(map(state_of, (*GLOBAL_GENERATORS.values(), *self._generators)))
+
     def _read(self, index: int, attempt: int = 0) -> Digests:
         with random_state_kept(self._generators):
-            seed_generators(index * (_REREADS + 1) + attempt, self._generators)
-            undrawn, start = pickle.dumps(random_states(self._generators)), time.perf_counter()
+            seeds = Seeds(attempt, epoch=0, rank=0)
+            seeds.apply(Purpose.SAMPLE, index)
+            for number, generator in enumerate(self._generators):
+                seed_generator(generator, seeds.number(Purpose.SAMPLE, index, number))
+            undrawn, start = self._random_states(), time.perf_counter()
             sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
             self._seconds += time.perf_counter() - start
-            self._has_drawn |= pickle.dumps(random_states(self._generators)) != undrawn
+            self._has_drawn |= self._random_states() != undrawn
         self._reads += 1
         hashes: dict[str, Any] = {}
         for path, variant in variants_in(sample):

@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from seqloader.batches.convert import pin_memory, registered_into_tensors, why_not_pin
+from seqloader.batches.convert import (
+    has_registered_converters,
+    pin_memory,
+    registered_into_tensors,
+    why_not_pin,
+)
 from seqloader.loader import datapipes
 from seqloader.loader.recipes import MapRecipe, StreamRecipe
 from seqloader.reports import warn
@@ -35,7 +40,8 @@ def compose(
     chain: Stage = LoaderPrefetch(batches, executor, under_way)
     if settle is not None:
         chain = Map(settle, [chain], "max_errors")
-    chain = Map(registered_into_tensors, [chain], "tensors")
+    if under_way is None or has_registered_converters():
+        chain = Map(registered_into_tensors, [chain], "tensors")
     return Map(pin_memory, [chain], "pin") if pin else chain
 
 

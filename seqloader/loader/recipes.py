@@ -73,11 +73,12 @@ class StreamRecipe(_Recipe):
 
 
 def recipe_for(loader: DataLoader[Any], max_errors: int) -> MapRecipe | StreamRecipe:
+    seed = getattr(getattr(loader, "_timeline", None), "seed", None)  # torch's loader has none
     shared: dict[str, Any] = {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,
-        "seed": getattr(getattr(loader, "_timeline", None), "seed", None),  # torch's has none
-        "rank": rank_of(loader),
+        "seed": seed,
+        "rank": 0 if seed is None else rank_of(loader),
     }
     if isinstance(loader.dataset, IterableDataset):
         return StreamRecipe(**shared, batch_size=loader.batch_size, drop_last=loader.drop_last)

@@ -1,4 +1,4 @@
-"""Which epoch a loader is at, and its saved state."""
+"""Which epoch a loader is at, and who has been told so."""
 
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
@@ -49,7 +49,8 @@ class Timeline:
         self.note_samplers(loader)
 
     def note_samplers(self, loader: "DataLoader[Any]") -> None:
-        self._last_seen = _epoch_marks(loader)
+        if self.seed is not None:
+            self._last_seen = _epoch_marks(loader)
 
     def told_epoch(self, loader: "DataLoader[Any]") -> int | None:
         """With a seed, whoever sets the sampler's epoch, as frameworks do, sets the loader's."""
@@ -65,7 +66,11 @@ class Timeline:
     def begin(self, loader: "DataLoader[Any]", previous: Course | None) -> Start:
         if self.seed is not None:
             self.set_epoch(loader, self.upcoming_epoch(loader))
-        elif self.loaded is None and previous is not None:
+        elif (
+            self.loaded is None
+            and previous is not None
+            and any(e is not None for e in self.epochs_at_start)
+        ):
             self._warn_if_unchanged(loader, previous)
         loaded, self.loaded = self.loaded, None
         start = Start(self.next_epoch, {}, loaded is not None or self.was_resumed)

@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import random
 import sys
 import time
 from collections import deque
@@ -25,10 +24,10 @@ from seqloader.sources.composites import Wrapper
 from seqloader.stages.streamed import StreamStart
 from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.workers.culprits import steps_into
-from seqloader.workers.parcels import pack
+from seqloader.workers.parcels import wrap
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import GENERATOR_TYPES, seed_worker
+from seqloader.workers.seeding import is_generator, seed_worker, state_of
 
 _MIN_SAMPLES = 8
 _GLIMPSE_SECONDS = 0.5
@@ -86,7 +85,7 @@ def _glimpse(loader: DataLoader[Any], worker: int, same_seed: bool) -> _Glimpse:
 
 def _digest(sample: Any) -> bytes:
     try:
-        data = pickle.dumps(pack(None, reduce_by_identity, sample))
+        data = pickle.dumps(wrap(None, reduce_by_identity, sample))
     except Exception:  # only batches have to pickle, so a sample may not
         parts = children(sample)
         data = b"" if parts is None else b"".join(map(_digest, parts.values()))
@@ -94,7 +93,7 @@ def _digest(sample: Any) -> bytes:
 
 
 def _duplicated_generators(loader: DataLoader[Any]) -> Iterator[str]:
-    if not any(isinstance(value, GENERATOR_TYPES) for _, value in _reachable(loader)):
+    if not any(is_generator(value) for _, value in _reachable(loader)):
         return
     first, second = (in_a_fork(partial(_generators_used, loader, worker)) for worker in (0, 1))
     for path in first.keys() & second.keys():
@@ -108,7 +107,7 @@ def _duplicated_generators(loader: DataLoader[Any]) -> Iterator[str]:
             )
 
 
-def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[bytes, bytes]]:
+def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[Any, Any]]:
     """The first and last state of each generator that a few batches draw from.
 
     In worker 1, each is nudged on by one draw before the reading.
@@ -118,17 +117,15 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[by
     recipe = recipe_for(loader, 0)
     batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(StreamStart())
     batches.begin(Workspace())
-    owned = {
-        path: value for path, value in _reachable(loader) if isinstance(value, GENERATOR_TYPES)
-    }
-    starts = {path: _state(generator) for path, generator in owned.items()}
+    owned = {path: value for path, value in _reachable(loader) if is_generator(value)}
+    starts = {path: state_of(generator) for path, generator in owned.items()}
     for generator in owned.values() if worker else ():
         _nudge(generator)
-    nudged = {path: _state(generator) for path, generator in owned.items()}
+    nudged = {path: state_of(generator) for path, generator in owned.items()}
     with suppress(StopIteration):
         for request in requests:
             batches.compute(request, Workspace())
-    ends = {path: _state(generator) for path, generator in owned.items()}
+    ends = {path: state_of(generator) for path, generator in owned.items()}
     return {path: (starts[path], ends[path]) for path in owned if ends[path] != nudged[path]}
 
 
@@ -137,12 +134,6 @@ def _nudge(generator: Any) -> None:
         torch.rand(1, generator=generator)
     else:
         generator.random()
-
-
-def _state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
 def _large_lists(loader: DataLoader[Any]) -> Iterator[str]:

@@ -66,7 +66,7 @@ class Course(ABC):
 
     def position(self) -> State:
         details = self._details()  # which may make the first draws
-        return {"batches": self.first + self.taken, "draws": dict(self.draws.record), **details}
+        return {"batches": self.first + self.taken, "draws": self.draws.record, **details}
 
     def samples_in(self, batches: int) -> int | None:
         """How many samples that many batches have, if the requests tell."""

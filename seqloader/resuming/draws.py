@@ -1,7 +1,7 @@
 """The random draws with which an epoch starts, recorded so that they can be made again."""
 
 import base64
-import random
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -14,7 +14,7 @@ from seqloader.resuming.samplers import generators_of, layers_of
 from seqloader.samplers.seeded import Purpose
 from seqloader.workers.batch_seeds import Seeds, may_borrow_generators
 from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import random_state_kept
+from seqloader.workers.seeding import GLOBAL_GENERATORS, random_state_kept, restore_state, state_of
 
 Result = TypeVar("Result")
 Record = dict[str, dict[str, Any]]  # by step, the state before it of each generator that it used
@@ -22,7 +22,7 @@ Record = dict[str, dict[str, Any]]  # by step, the state before it of each gener
 Watched = tuple[str, ...]  # the global generators that may be drawn from
 
 ITER, FIRST_PULL = -1, 0
-ALL_GLOBALS = ("torch", "python", "numpy")
+ALL_GLOBALS = tuple(GLOBAL_GENERATORS)
 _TORCH_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _NEVER_DRAW = (
     data.BatchSampler,
@@ -49,7 +49,7 @@ class Draws:
         saved: dict[str, Any],
     ) -> None:
         self._replayed: Record = saved.get("draws", {})
-        self.record = dict(self._replayed)
+        self._recorded: dict[int, dict[str, Any]] = {}
         self._own = own
         self._watched = watched if seeds is None else ()
         # Ranks draw alike, since a sampler may shuffle and then shard.
@@ -83,6 +83,11 @@ class Draws:
                 return self._run(step, work)
         return self._run(step, work)
 
+    @property
+    def record(self) -> Record:
+        recorded = {str(step): _encode_all(states) for step, states in self._recorded.items()}
+        return copy.deepcopy(self._replayed) | recorded if self._replayed else recorded
+
     def watching(self, items: Iterator[Any], first: int = 0) -> Iterator[Any]:
         """The items, each pulled as a step."""
         return _Watched(self, items, first)
@@ -90,14 +95,15 @@ class Draws:
     def _run(self, step: int, work: Callable[[], Result]) -> Result:
         if step > FIRST_PULL or not (self._own or self._watched):
             return work()
-        restore(self._replayed.get(str(step), {}), self._own)
+        if str(step) in self._replayed:
+            restore(self._replayed[str(step)], self._own)
         before = _states(self._own, self._watched)
         try:
             return work()
         finally:
             after = _states(self._own, self._watched)
-            if used := {name: _encode(s) for name, s in before.items() if s != after[name]}:
-                self.record[str(step)] = used
+            if used := {name: state for name, state in before.items() if state != after[name]}:
+                self._recorded[step] = used
 
 
 class _Watched:
@@ -117,44 +123,51 @@ class _Watched:
 
 
 def capture(own: list[torch.Generator]) -> dict[str, Any]:
-    return {name: _encode(state) for name, state in _states(own, ()).items()}
+    return _encode_all(_states(own, ()))
 
 
-def restore(states: dict[str, Any], own: list[torch.Generator]) -> None:
-    generators = _torch_generators(own, with_globals=True)
-    for name, state in states.items():
-        words, *rest = state
-        raw = np.frombuffer(bytearray(base64.b64decode(words)), np.uint8)
-        if name == "python":
-            random.setstate((rest[0], tuple(raw.view("<u4").tolist()), rest[1]))
-        elif name == "numpy":
-            np.random.set_state(("MT19937", raw.view("<u4"), rest[0], rest[1], rest[2]))
-        elif name in generators:
-            generators[name].set_state(torch.from_numpy(raw))
+def restore(encoded: dict[str, Any], own: list[torch.Generator]) -> None:
+    for name, generator in _generators(own, ALL_GLOBALS).items():
+        if name in encoded:
+            restore_state(generator, _decode(name, *encoded[name]))
 
 
-def _torch_generators(own: list[torch.Generator], with_globals: bool) -> dict[str, torch.Generator]:
+def _generators(own: list[torch.Generator], watched: Watched) -> dict[str, Any]:
     named = {f"generator {number}": generator for number, generator in enumerate(own)}
-    return named | ({"torch": torch.default_generator} if with_globals else {})
+    return named | {name: GLOBAL_GENERATORS[name] for name in watched}
 
 
-def _states(own: list[torch.Generator], watched: Watched) -> dict[str, tuple[Any, ...]]:
-    """Each as its words, and whatever else it has."""
-    generators = _torch_generators(own, "torch" in watched)
-    states: dict[str, tuple[Any, ...]] = {
-        name: (generator.get_state().numpy().tobytes(),) for name, generator in generators.items()
-    }
-    if watched == ALL_GLOBALS:
-        version, words, gaussian = random.getstate()
-        states["python"] = words, version, gaussian
-        numpy: Any = np.random.get_state(legacy=False)
-        if numpy["bit_generator"] == "MT19937":
-            key, position = numpy["state"]["key"].astype("<u4"), numpy["state"]["pos"]
-            states["numpy"] = key.tobytes(), position, numpy["has_gauss"], numpy["gauss"]
-    return states
+def _states(own: list[torch.Generator], watched: Watched) -> dict[str, Any]:
+    return {name: state_of(generator) for name, generator in _generators(own, watched).items()}
 
 
-def _encode(state: tuple[Any, ...]) -> list[Any]:
-    words, *rest = state
-    raw = words if isinstance(words, bytes) else np.array(words, "<u4").tobytes()
-    return [base64.b64encode(raw).decode(), *rest]
+def _encode_all(states: dict[str, Any]) -> dict[str, Any]:
+    return {name: _encode(name, state) for name, state in states.items()}
+
+
+def _encode(name: str, state: Any) -> list[Any]:
+    """The bulk of a state as text, and then the rest of it."""
+    if name == "python":
+        version, words, gaussian = state
+        return [_as_text(words), version, gaussian]
+    if name == "numpy":
+        inner = dict(state["state"])
+        return [
+            _as_text(inner.pop("key")) if state["bit_generator"] == "MT19937" else "",
+            {**state, "state": inner},
+        ]
+    return [base64.b64encode(state).decode()]
+
+
+def _decode(name: str, text: str, *rest: Any) -> Any:
+    raw = base64.b64decode(text)
+    words = np.frombuffer(raw, "<u4").tolist()
+    if name == "python":
+        return rest[0], tuple(words), rest[1]
+    if name == "numpy":
+        return {**rest[0], "state": rest[0]["state"] | ({"key": words} if words else {})}
+    return raw
+
+
+def _as_text(words: Any) -> str:
+    return base64.b64encode(np.array(words, "<u4").tobytes()).decode()

@@ -111,7 +111,7 @@ class PulledCourse(Course):
         expected = self.start.saved.get("last_keys")
         if expected not in (None, _digest(self._recent[0]) if self._recent else ""):
             warn(
-                f"Replaying this {type(list(layers_of(self._sampler))[-1]).__name__} did not give "
+                f"Replaying this {type(layers_of(self._sampler)[-1]).__name__} did not give "
                 "the order that it had, so the rest of this epoch may repeat or miss samples. Give "
                 "it state_dict() and load_state_dict(), or let it draw from the global generators "
                 "and pass seed= to the loader."

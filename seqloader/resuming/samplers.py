@@ -1,6 +1,5 @@
 """Looking into a loader's sampler, which may wrap others."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSa
 
 from seqloader.samplers.epochs import EpochSampler
 
+_MAX_LAYERS = 8  # in case one refers to itself
 _STOCK = (DistributedSampler, RandomSampler, WeightedRandomSampler)
 # What decides the order of one of those or of ours, besides the epoch.
 _SETTINGS = (
@@ -23,23 +23,21 @@ _SETTINGS = (
 )
 
 
-def layers_of(sampler: Any) -> Iterator[Any]:
+def layers_of(sampler: Any) -> list[Any]:
     """A sampler and those inside it, from the outside in."""
-    seen = set()
-    while sampler is not None and id(sampler) not in seen:
-        seen.add(id(sampler))
-        yield sampler
+    layers: list[Any] = []
+    while sampler is not None and len(layers) < _MAX_LAYERS:
+        layers.append(sampler)
         inner = getattr(sampler, "batch_sampler", None)
         sampler = getattr(sampler, "sampler", None) if inner is None else inner
+    return layers
 
 
 def epochs_of(sampler: Any) -> list[int | None]:
     """The epoch that each layer has been set to, if it shows one."""
-    epochs = (
-        getattr(each, "epoch", None) if hasattr(each, "set_epoch") else None
-        for each in layers_of(sampler)
-    )
-    return [int(epoch) if hasattr(epoch, "__index__") else None for epoch in epochs]  # type: ignore[arg-type]
+    return [
+        _epoch_of(layer) if hasattr(layer, "set_epoch") else None for layer in layers_of(sampler)
+    ]
 
 
 def generators_of(sampler: Any) -> list[torch.Generator]:
@@ -51,7 +49,7 @@ def generators_of(sampler: Any) -> list[torch.Generator]:
 
 def settings_of(sampler: Any) -> dict[str, Any]:
     """What must be the same for a position in the sampler's order to mean the same."""
-    layers = list(layers_of(sampler))
+    layers = layers_of(sampler)
     settings: dict[str, Any] = {"sampler": type(layers[-1]).__name__}
     for layer in layers:
         if isinstance(layer, EpochSampler) or type(layer) in _STOCK:
@@ -60,3 +58,8 @@ def settings_of(sampler: Any) -> dict[str, Any]:
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
     return settings
+
+
+def _epoch_of(layer: Any) -> int | None:
+    epoch: Any = getattr(layer, "epoch", None)
+    return int(epoch) if hasattr(epoch, "__index__") else None

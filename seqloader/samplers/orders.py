@@ -46,6 +46,8 @@ class Order:
         return as_array(self._indices)
 
     def block(self, start: int, stop: int) -> NDArray[np.int64]:
+        if type(self._drawn) is np.ndarray:
+            return self._drawn[start:stop]
         indices = self._indices
         if isinstance(indices, Computed):
             return as_array(pick(indices, range(len(indices))[start:stop]))

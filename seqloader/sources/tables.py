@@ -98,7 +98,9 @@ class TensorTable(ArrayTable):
             # `share_memory_()` moves a tensor and frees the memory that our array points to.
             self._pointer = self._tensor.data_ptr()
             self.array = np.from_dlpack(self._tensor)
-        return ArrayTable.read(self, rows, memory)
+        if memory is None and self._can_take:
+            return [self.array.take(rows, 0)]
+        return super().read(rows, memory)
 
 
 class FetchedTable(Table):
@@ -140,6 +142,18 @@ class ZippedTable(Table):
         self.layout = arrange([table.layout for table in tables])
         self.length = tables[0].length
         self.in_memory = all(table.in_memory for table in tables)
+        self._is_flat = type(self.layout) in (tuple, dict) and all(
+            isinstance(part, Column) and part.dtype is not TEXT and part.disguised is None
+            for part in (table.layout for table in tables)
+        )
+
+    def batch(self, rows: Rows, memory: Memory | None) -> Any:
+        if not self._is_flat:
+            return super().batch(rows, memory)
+        tensors = [torch.from_numpy(table.read(rows, memory)[0]) for table in self._tables]
+        return (
+            tensors if type(self.layout) is tuple else dict(zip(self.layout, tensors, strict=True))
+        )
 
     def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
         columns = []

@@ -87,7 +87,7 @@ class Fetcher:
 
     def _from_table(self, rows: Rows, workspace: Workspace) -> Any:
         try:
-            table = self.table
+            table = self.table if self._table is _UNKNOWN else self._table
             return None if table is None else table.batch(rows, workspace.memory)
         except IndexError:
             return None  # reading one by one will raise the dataset's own error for that index

@@ -39,7 +39,7 @@ class Arena:
 
     def place(self, leaves: Sequence[Leaf]) -> list[int] | None:
         """The leaves' offsets, after copying in those that lie elsewhere. None if out of memory."""
-        offsets = [self._offset_of(leaf) for leaf in leaves]
+        offsets = [self.offset_of(leaf) for leaf in leaves]
         if None not in offsets:
             return cast(list[int], offsets)
         outside = [leaf for leaf, offset in zip(leaves, offsets, strict=True) if offset is None]
@@ -59,7 +59,7 @@ class Arena:
         copy_to(self.segment.buffer, offset, leaf)
         return offset
 
-    def _offset_of(self, leaf: Leaf) -> int | None:
+    def offset_of(self, leaf: Leaf) -> int | None:
         if self.segment is None or not isinstance(leaf, torch.Tensor):
             return None
         if not leaf.is_contiguous() or leaf.is_conj() or leaf.is_neg():
@@ -73,8 +73,9 @@ class Arena:
         # Growing once is enough here: `place` knows the total, and collects what went elsewhere.
         if not self._fits(size) and (self.grown or not self._grow(self.used + size)):
             return None
+        offset = self.used
         self.used += aligned(size)
-        return self.used - aligned(size)
+        return offset
 
     def _fits(self, size: int) -> bool:
         return self.segment is not None and self.used + size <= self.segment.size
@@ -85,7 +86,7 @@ class Arena:
         size = max(size, self._expected)
         try:
             # The headroom is for the labels that follow, and for batches that vary in size.
-            segment = Segment.create(size + size // 8 + (1 << 16))
+            segment = Segment.create(size + (size // 8 if self.segment else 0) + (1 << 16))
             segment.address  # noqa: B018  # mapping can fail too
         except OSError as error:
             self.shortage = str(error)

@@ -1,19 +1,15 @@
 """Seeding the global generators for one step of a seeded loader, where that is safe."""
 
 import hashlib
-import random
 import struct
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import torch
-
 from seqloader.reports import warn
 from seqloader.samplers.seeded import Purpose
 from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import random_state_kept
+from seqloader.workers.seeding import GLOBAL_GENERATORS, random_state_kept, seed_generator
 
 Result = TypeVar("Result")
 
@@ -35,24 +31,21 @@ class Seeds(NamedTuple):
     ) -> Result:
         """Do `work` under generators that are seeded for `step`, a purpose and its counters."""
         if workspace.owns_generators:
-            self._apply(*step)
+            self.apply(*step)
         elif may_borrow_generators(workspace):
             with random_state_kept():
-                self._apply(*step)
+                self.apply(*step)
                 return work(*args)
         return work(*args)
 
     def for_all_ranks(self) -> "Seeds":
         return self._replace(rank=0)
 
-    def _apply(self, purpose: Purpose, *counters: int) -> None:
-        # With one seed, numpy and torch would draw the very same bits.
-        for_python, for_numpy, for_torch = self._words(purpose, counters)
-        random.seed(for_python)
-        np.random.seed(for_numpy >> 32)
-        torch.default_generator.manual_seed(
-            for_torch
-        )  # `torch.manual_seed` is slow, and seeds CUDA
+    def apply(self, purpose: Purpose, *counters: int) -> None:
+        # A word each: with one seed, numpy and torch would draw the very same bits.
+        words = self._words(purpose, counters)
+        for generator, word in zip(GLOBAL_GENERATORS.values(), words, strict=True):
+            seed_generator(generator, word)
 
     def _words(self, purpose: Purpose, counters: tuple[int, ...]) -> tuple[int, ...]:
         text = " ".join(map(str, (*self, int(purpose), *counters)))

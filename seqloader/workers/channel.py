@@ -39,17 +39,9 @@ class Channel:
     def has_backlog(self) -> bool:
         return bool(self._outbox)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, may_hold_segments: bool = True) -> None:
         segments: list[Segment] = []
-
-        def reduce_segment(segment: Segment) -> Any:
-            return Segment, (pickling.set_aside(segment, segments), segment.size, segment.token)
-
-        stream = io.BytesIO()
-        pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
-        pickler.dispatch_table = {Segment: reduce_segment}
-        pickler.dump(message)
-        body = stream.getvalue()
+        body = _dumps(message, segments) if may_hold_segments else pickle.dumps(message)
         self._outbox.append((memoryview(_HEADER.pack(len(body), len(segments)) + body), segments))
         self.flush()
 
@@ -114,11 +106,22 @@ class Channel:
             for descriptor in array("i", data):
                 os.set_inheritable(descriptor, False)
                 self._descriptors.append(descriptor)
-        if flags & socket.MSG_CTRUNC:
+        if flags and flags & socket.MSG_CTRUNC:
             raise OSError(errno.EMFILE, "Too many open files. Raise the limit with `ulimit -n`")
         if not size:
             raise EOFError
         self._inbox += self._scratch[:size]
+
+
+def _dumps(message: Any, segments: list[Segment]) -> bytes:
+    def reduce_segment(segment: Segment) -> Any:
+        return Segment, (pickling.set_aside(segment, segments), segment.size, segment.token)
+
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {Segment: reduce_segment}
+    pickler.dump(message)
+    return stream.getvalue()
 
 
 def _rights(segments: list[Segment]) -> list[tuple[int, int, Any]]:

@@ -22,15 +22,12 @@ class Begin(NamedTuple):
     epoch_state: Any
 
 
-class Assignment(NamedTuple):
-    request: int | Parcel | None
-    slot: Segment | bytes | None  # a token if the worker has it mapped; None if it is empty
-    forget: set[bytes]  # tokens of slots that are no more
-
-
-class Reply(NamedTuple):
-    result: Parcel | Failure | None  # None once a stream is exhausted
-    grown: Segment | None  # the slot's new memory, if the old was too small
+# These two go with every batch, and plain tuples are several times quicker to pickle.
+# The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
+# tokens of slots that are no more.
+Assignment = tuple[int | Parcel | None, Segment | bytes | None, list[bytes]]
+# A parcel's fields, or None once a stream is exhausted; and the slot's new memory, if it has grown.
+Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
 
 class Fatal(NamedTuple):

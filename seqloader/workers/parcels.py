@@ -15,20 +15,26 @@ from seqloader.workers.slots import Ticket
 # A pickle longer than this goes in the slot too, so that the worker need not wait on the socket.
 _LONG_PICKLE = 1 << 14
 # A leaf under this size, or far smaller than its batch's largest, is copied out of the slot.
-_SMALL_LEAF = 1 << 16
+_SMALL_LEAF = 1 << 14
 _MINOR_SHARE = 1 / 4
 
-Placement = tuple[int, int, tuple[int, ...], Any]  # offset, bytes, shape, torch or numpy dtype
+# Its offset, bytes, shape, and a numpy dtype or, as it pickles faster, the name of a torch one.
+Placement = tuple[int, int, tuple[int, ...], Any]
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+_DTYPE_NAMES: dict[Any, str] = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Parcel(NamedTuple):
-    structure: bytes | None  # None if it is the last leaf
+    # A pickle, or None if that is the last leaf. For a flat batch, its keys or else its length.
+    structure: bytes | list[str] | int | None
     leaves: list[Placement]
     inline: bytearray | None  # the leaves' bytes, if they are not in a slot
     shortage: str | None = None  # why they are not
 
 
-def pack(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Parcel:
+def wrap(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Parcel:
+    if arena is not None and (parcel := _wrap_flat(arena, value)):
+        return parcel
     leaves: list[Leaf] = []
 
     def reduce(part: Any) -> Any:
@@ -48,16 +54,13 @@ def pack(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Par
     inline = None
     if offsets is None:
         inline, offsets = _lay_out_inline(leaves)
-    placements = [
-        (offset, leaf.nbytes, tuple(leaf.shape), leaf.dtype)
-        for offset, leaf in zip(offsets, leaves, strict=True)
-    ]
+    placements = list(map(_placement, offsets, leaves))
     return Parcel(
         None if in_slot else pickled, placements, inline, arena.shortage if arena else None
     )
 
 
-def unpack(parcel: Parcel, ticket: Ticket | None = None) -> Any:
+def unwrap(parcel: Parcel, ticket: Ticket | None = None) -> Any:
     """The value again. Its large leaves are views that keep the ticket's slot while they live."""
     if ticket is None or parcel.inline is not None:
         region, may_borrow = np.frombuffer(parcel.inline or b"", np.uint8), False
@@ -70,14 +73,37 @@ def unpack(parcel: Parcel, ticket: Ticket | None = None) -> Any:
         structure = region[offset : offset + size].tobytes()
     largest = max([size for _, size, _, _ in placements], default=0)
     worth_a_slot = max(_SMALL_LEAF, largest * _MINOR_SHARE)
-    address = region.ctypes.data
     leaves = [
         _view(region, offset, shape, dtype)
         if may_borrow and size >= worth_a_slot
-        else _copy(address + offset, size, shape, dtype)
+        else _copy(region, offset, size, shape, dtype)
         for offset, size, shape, dtype in placements
     ]
-    return pickling.loads(structure, leaves)
+    if isinstance(structure, bytes):
+        return pickling.loads(structure, leaves)
+    return leaves if isinstance(structure, int) else dict(zip(structure, leaves, strict=True))
+
+
+def _wrap_flat(arena: Arena, value: Any) -> Parcel | None:
+    """Most batches are a list or dict of tensors that lie in the slot, and need no pickle."""
+    if type(value) is dict and set(map(type, value)) == {str}:
+        structure, leaves = list(value), list(value.values())
+    elif type(value) is list:
+        structure, leaves = len(value), value  # type: ignore[assignment]
+    else:
+        return None
+    placements = {}
+    for leaf in leaves:
+        is_plain = type(leaf) is torch.Tensor and is_dense(leaf) and not leaf.requires_grad
+        if not is_plain or (offset := arena.offset_of(leaf)) is None or offset in placements:
+            return None
+        placements[offset] = _placement(offset, leaf)
+    return Parcel(structure, list(placements.values()), None) if placements else None
+
+
+def _placement(offset: int, leaf: Leaf) -> Placement:
+    dtype = _DTYPE_NAMES[leaf.dtype] if isinstance(leaf, torch.Tensor) else leaf.dtype
+    return offset, leaf.nbytes, tuple(leaf.shape), dtype
 
 
 def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
@@ -90,23 +116,23 @@ def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
 
 
 def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
-    if isinstance(dtype, torch.dtype):
-        tensor = view_tensor(region, offset, shape, dtype)
+    if type(dtype) is str:
+        tensor = view_tensor(region, offset, shape, _DTYPES[dtype])
         # `share_memory_()` lets go of the region, though a `.numpy()` view still points into it.
         vars(tensor.untyped_storage())["_lease"] = region
         return tensor
     return view_array(region, offset, shape, dtype)
 
 
-def _copy(address: int, size: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
+def _copy(
+    region: NDArray[np.uint8], offset: int, size: int, shape: tuple[int, ...], dtype: Any
+) -> Leaf:
+    if type(dtype) is not str:
+        return view_array(region, offset, shape, dtype).copy()
     # torch's own copy would wake its thread pool, which then spins on the workers' cores.
-    if isinstance(dtype, torch.dtype):
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        ctypes.memmove(tensor.data_ptr(), address, size)
-        return tensor
-    array = np.empty(shape, dtype)
-    ctypes.memmove(array.ctypes.data, address, size)
-    return array
+    tensor = torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+    ctypes.memmove(tensor.data_ptr(), region.ctypes.data + offset, size)
+    return tensor
 
 
 def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:

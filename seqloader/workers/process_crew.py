@@ -24,7 +24,7 @@ from seqloader.workers.messages import (
     Welcome,
     cursor_of,
 )
-from seqloader.workers.parcels import Parcel, pack, unpack
+from seqloader.workers.parcels import Parcel, unwrap, wrap
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.processes import WorkerProcess, stop_all
 from seqloader.workers.producers import Startup
@@ -60,7 +60,7 @@ class ProcessCrew(Crew):
         request = job.request
         if request is not None and type(request) is not int:
             try:
-                request = pack(None, self._reduce_key, request)
+                request = wrap(None, self._reduce_key, request)
             except Exception as error:
                 job.outcome = Failure.capture(error, "while pickling the sampler's keys").reraise
                 return
@@ -75,7 +75,8 @@ class ProcessCrew(Crew):
             if ticket.segment.token in worker.mapped:
                 slot = ticket.segment.token
             worker.mapped.add(ticket.segment.token)
-        self._send(worker, Assignment(request, slot, forget))
+        assignment: Assignment = request, slot, list(forget)
+        self._send(worker, assignment, may_hold_segments=type(slot) is Segment)
 
     def _gather(self, timeout: float) -> list[Job]:
         answered: list[Job] = []
@@ -115,8 +116,8 @@ class ProcessCrew(Crew):
         for worker in self._workers:
             self._send(worker, Begin(epoch_state))
 
-    def _send(self, worker: WorkerProcess, message: Any) -> None:
-        worker.channel.send(message)
+    def _send(self, worker: WorkerProcess, message: Any, may_hold_segments: bool = True) -> None:
+        worker.channel.send(message, may_hold_segments)
         if worker.channel.has_backlog:
             self._watch(worker)
 
@@ -138,13 +139,16 @@ class ProcessCrew(Crew):
             self._fail(message.failure.rebuild)
         worker = self._workers[number]
         job, ticket = self.unanswered[number].popleft(), worker.tickets.popleft()
-        if message.grown is not None:
-            ticket.replace(message.grown)
-            worker.mapped.add(message.grown.token)
-        if isinstance(message.result, Parcel):
-            job.outcome = partial(_open, message.result, ticket, job.number)
+        result, grown = message
+        if grown is not None:
+            ticket.replace(grown)
+            worker.mapped.add(grown.token)
+        if isinstance(result, Failure):
+            job.outcome = result.reraise
+        elif result is None:
+            job.outcome = exhausted
         else:
-            job.outcome = exhausted if message.result is None else message.result.reraise
+            job.outcome = partial(_open, Parcel(*result), ticket, job.number)
         return job
 
     def _mourn(self, number: int) -> NoReturn:
@@ -166,7 +170,7 @@ def _open(parcel: Parcel, ticket: Ticket, number: int) -> Any:
     if parcel.shortage is not None:
         ticket.slots.warn_of_shortage(parcel.shortage)
     try:
-        return unpack(parcel, ticket)
+        return unwrap(parcel, ticket)
     except StopIteration as error:
         raise RuntimeError(f"Unpickling batch {number} raised StopIteration.") from error
     except Exception as error:

@@ -83,8 +83,14 @@ class Scheduler:
         if self._crew.epoch != self._epoch:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
         line = self._next_in_line
-        self._collect(0)  # even if a batch is ready, so that a death is noticed at once
-        self._wait_until(lambda: bool(line) and line[0].outcome is not pending)
+
+        def is_ready() -> bool:
+            return bool(line) and line[0].outcome is not pending
+
+        if is_ready():
+            self._collect(0)  # so that a death is noticed at once
+        else:
+            self._wait_until(is_ready)
         job = line[0]
         # The job stays in line until the sampler has answered, in case that raises.
         if job.outcome is not exhausted:

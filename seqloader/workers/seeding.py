@@ -9,8 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
-GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
+_GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GLOBAL_GENERATORS: dict[str, Any] = {
+    "python": random,
+    "numpy": np.random,
+    "torch": torch.default_generator,
+}
 
 
 def seed_worker(base_seed: int, worker: int) -> int:
@@ -23,15 +27,18 @@ def seed_worker(base_seed: int, worker: int) -> int:
     return seed
 
 
-def seed_generators(seed: int, others: Sequence[Any] = ()) -> None:
-    """Seed `random`, numpy, torch's generator for the CPU, and any others."""
-    for generator in (*_GLOBAL_GENERATORS, *others):
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
-        elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed).state
-        else:
-            generator.seed(seed % 2**32)
+def is_generator(value: Any) -> bool:
+    """Whether it is a random generator with a state."""
+    return issubclass(type(value), _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)  # `torch.manual_seed` is slow, and seeds CUDA too
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed if hasattr(generator, "getstate") else seed >> 32)
 
 
 def seed_datapipe(pipe: Any, seed: int) -> None:
@@ -39,38 +46,40 @@ def seed_datapipe(pipe: Any, seed: int) -> None:
     apply_random_seed(pipe, torch.Generator().manual_seed(seed))
 
 
-def random_states(others: Sequence[Any] = ()) -> list[Any]:
-    return [_state_of(generator) for generator in (*_GLOBAL_GENERATORS, *others)]
-
-
 @contextmanager
 def random_state_kept(others: Sequence[Any] = ()) -> Iterator[None]:
     """Put the three global generators, and any others, back as they were when the block began."""
-    states = random_states(others)
+    states = [(each, state_of(each)) for each in (*GLOBAL_GENERATORS.values(), *others)]
     try:
         yield
     finally:
-        for generator, state in zip((*_GLOBAL_GENERATORS, *others), states, strict=True):
-            _restore(generator, state)
+        for generator, state in states:
+            restore_state(generator, state)
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
+    """As plain data that `==` can compare."""
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+        return generator.get_state().numpy().tobytes()
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    state = generator.get_state(legacy=False)
-    if state["bit_generator"] == "MT19937":
-        state["state"]["key"] = state["state"]["key"].tolist()  # which is far quicker to restore
-    return state
+    is_modern = isinstance(generator, np.random.Generator)
+    return _listed(
+        generator.bit_generator.state if is_modern else generator.get_state(legacy=False)
+    )
 
 
-def _restore(generator: Any, state: Any) -> None:
+def restore_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(torch.from_numpy(state))
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def _listed(state: Any) -> Any:
+    """numpy also restores a list far more quickly than an array."""
+    if isinstance(state, dict):
+        return {name: _listed(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -21,7 +21,7 @@ from seqloader.workers.channel import Channel
 from seqloader.workers.culprits import name_culprit
 from seqloader.workers.failures import Failure
 from seqloader.workers.messages import Assignment, Begin, Fatal, Reply, Welcome, cursor_of
-from seqloader.workers.parcels import Parcel, pack, unpack
+from seqloader.workers.parcels import Parcel, unwrap, wrap
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
 from seqloader.workers.seeding import seed_worker
@@ -82,8 +82,9 @@ class _Worker:
 
     def work(self) -> None:
         for message in self._messages():
-            if isinstance(message, Assignment):
-                self._channel.send(self._answer(message))
+            if type(message) is tuple:
+                _, grown = reply = self._answer(message)
+                self._channel.send(reply, may_hold_segments=grown is not None)
                 if self._channel.has_hung_up():
                     return
                 continue
@@ -125,32 +126,34 @@ class _Worker:
         return startup
 
     def _answer(self, assignment: Assignment) -> Reply:
-        for token in assignment.forget:
+        request, slot, forgotten = assignment
+        for token in forgotten:
             self._slots.pop(token, None)
-        slot = assignment.slot
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._workspace.memory = Arena(segment, self._last_size)
-        result = self._compute(assignment.request, arena)
+        result = self._compute(request, arena)
         self._workspace.cursor[0] = NO_SAMPLE
         self._last_size = arena.used
         if arena.grown and segment is not None:
             self._slots.pop(segment.token, None)
         if arena.segment is not None:
             self._slots[arena.segment.token] = arena.segment
-        return Reply(result, arena.segment if arena.grown else None)
+        return tuple(result) if type(
+            result
+        ) is Parcel else result, arena.segment if arena.grown else None
 
     def _compute(self, request: Any, arena: Arena) -> Parcel | Failure | None:
         try:
-            request = unpack(request) if isinstance(request, Parcel) else request
+            request = unwrap(request) if isinstance(request, Parcel) else request
             item = self._producer.compute(request, self._workspace)
         except Exhausted:
             return None
         except BaseException as error:
             return Failure.capture(error, self._where)
         try:
-            return pack(arena, reduce_by_identity, item)
+            return wrap(arena, reduce_by_identity, item)
         except Exception as error:
-            culprit = name_culprit(item, "batch", partial(pack, None, reduce_by_identity))
+            culprit = name_culprit(item, "batch", partial(wrap, None, reduce_by_identity))
             add_note(
                 error,
                 f"The batch could not be pickled to leave its worker{culprit}. It was made from "

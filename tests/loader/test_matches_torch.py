@@ -25,6 +25,8 @@ from tests.support import (
     random_states,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:This DistributedSampler is starting another epoch")
+
 
 class Adaptive(data.Sampler):
     """Draws as it goes, so that pulling it early or late shows in the results."""
