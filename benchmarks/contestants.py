@@ -113,6 +113,8 @@ def torchdata_nodes(method, dataset, size):
         one_thread()
         return fetch(dataset, indices)
 
+    # It forks while its sampler runs on a thread, and torch's first calls hold locks.
+    fetch(dataset, next(iter(index_batches(dataset, size))))
     function = fetch_in_a_process if method == "process" else partial(fetch, dataset)
     source = nodes.SamplerWrapper(index_batches(dataset, size))
     options = {"method": method, "multiprocessing_context": "fork"}

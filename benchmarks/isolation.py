@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.contestants import FORK
 
+_PATIENCE = 120
 _THREADS = torch.get_num_threads()
 
 
@@ -20,7 +21,10 @@ def prepare_to_fork():
 
 
 def in_isolation(work):
-    """What `work` returns, once every process and thread that it started has ended."""
+    """What `work` returns, once every process and thread that it started has ended.
+
+    It is None if `work` hangs, as a peer that forks beside its own threads now and then does.
+    """
 
     def run():
         os.setpgid(0, 0)
@@ -30,10 +34,13 @@ def in_isolation(work):
     receiver, sender = FORK.Pipe(duplex=False)
     process = FORK.Process(target=run)
     process.start()
+    deadline = time.monotonic() + _PATIENCE
     try:
         while not receiver.poll(0.2):
             if not process.is_alive() and not receiver.poll():
                 sys.exit("A turn failed.")
+            if time.monotonic() > deadline:
+                return None
         process.join(2)  # time enough to give back shared memory that has a name
         return receiver.recv()
     finally:

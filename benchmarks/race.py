@@ -81,7 +81,12 @@ def measure(workload, rounds, with_peers):
         entries, seconds = entrants(workload, dataset, with_peers), defaultdict(list)
         for name in in_turns(entries, rounds):
             if name not in PEERS or len(seconds[name]) < PEER_ROUNDS:
-                seconds[name].append(in_isolation(partial(turn, name)))
+                if (median := in_isolation(partial(turn, name))) is not None:
+                    seconds[name].append(median)
+                elif name in PEERS:
+                    print(f"  {name} hung, and loses a turn")
+                else:
+                    sys.exit(f"{name} hung")
         return {name: len(dataset) / statistics.median(seconds[name]) for name in entries}
 
 
