@@ -37,7 +37,7 @@ def save(loader: "DataLoader[Any]") -> State:
         position = _between_epochs(loader)
     else:
         position = {**course.position(), "sampler_epochs": list(timeline.epochs_at_start)}
-        position["settings"] = _settings(loader)
+        position["settings"] = _settings(loader, has_plan=course.plan is not None)
         if not loader.in_order and loader.num_workers and timeline.seed is None:
             position["is_approximate"] = True
     position["datasets_epoch"] = timeline.datasets_epoch
@@ -51,7 +51,10 @@ def load(loader: "DataLoader[Any]", given: Mapping[str, Any]) -> None:
     position = state["position"]
     _check_same(state, _identity(loader))
     if "batches" in position:
-        _check_same(position["settings"], _settings(loader))
+        has_plan = is_planned(
+            torch_internals.index_sampler(loader), loader.batch_sampler is not None
+        )
+        _check_same(position["settings"], _settings(loader, has_plan))
     if position.get("is_approximate"):
         warn(
             "This state is from a loader with in_order=False, so the rest of its epoch may repeat "
@@ -89,14 +92,14 @@ def _identity(loader: "DataLoader[Any]") -> State:
     return {"dataset_length": length, "seed": loader._timeline.seed}
 
 
-def _settings(loader: "DataLoader[Any]") -> State:
+def _settings(loader: "DataLoader[Any]", has_plan: bool) -> State:
     """What a state from the middle of an epoch must agree with too."""
     sampler: Any = torch_internals.index_sampler(loader)
     is_batched = loader.batch_sampler is not None
     if isinstance(loader.dataset, IterableDataset):
         return {"num_workers": max(1, loader.num_workers), "batch_size": loader.batch_size}
     settings = settings_of(sampler)
-    if not is_planned(sampler, is_batched):
+    if not has_plan:
         size = getattr(sampler, "batch_size", None)
         settings["batch_size"] = size if isinstance(size, int) else None
     elif shard_in(sampler) is not None:

@@ -182,6 +182,21 @@ def test_set_epoch_keeps_a_loaded_state_only_for_its_own_epoch():
     assert loader.state_dict() == states[0]
 
 
+def test_taking_a_state_does_not_go_through_the_samplers_indices():
+    class Watched(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    loader = DataLoader(range(9), 2, sampler=data.SubsetRandomSampler(indices := Watched(range(9))))
+    next(iter(loader))
+    before = indices.passes
+    loader.state_dict()
+    assert indices.passes == before
+
+
 def test_the_state_is_small_and_fresh():
     loader = DataLoader(range(10**6), 1000, shuffle=True, seed=0)
     next(iter(loader))
