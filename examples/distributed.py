@@ -50,6 +50,7 @@ def train(folder, samples, epochs, after_step=lambda step, indices: None):
             parts[name].load_state_dict(state)
 
     for epoch in range(loader.epoch, epochs):
+        loader.set_epoch(epoch)
         for step, (indices, x, y) in enumerate(loader):
             optimiser.zero_grad()
             torch.nn.functional.mse_loss(model(x), y).backward()

@@ -8,7 +8,7 @@ from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.cache import cache
-from seqloader.caching.cached import open_cache
+from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.diagnosis import diagnose
 from seqloader.loader.frameworks import adopt
@@ -23,9 +23,11 @@ from seqloader.storage.packing import pack
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit
 
+__version__ = "0.1.0"
 __all__ = [
     "ArrayDataset",
     "BatchLimit",
+    "CachedDataset",
     "ChunkSampler",
     "DataLoader",
     "DevicePrefetch",

@@ -31,8 +31,16 @@ def check_callable(name: str, function: Any) -> None:
         raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not")
 
 
+def is_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_count(value: Any) -> bool:
+    return is_integer(value) and value >= 1
+
+
 def integer(name: str, value: Any, at_least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    if not is_integer(value):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < at_least:
         raise ValueError(f"{name} must be at least {at_least}, not {value}")

@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on. Tests pin each one, so an upgrade fails loudly."""
+"""The private names of torch that we use. Tests pin each one, so an upgrade fails loudly."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -58,6 +58,15 @@ def has_function_mode() -> bool:
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def stored_count(sparse: torch.Tensor) -> int:
+    return sparse._nnz()
+
+
+def coo_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
+    """Its indices and values, which the public methods give only once it is coalesced."""
+    return [sparse._indices(), sparse._values()]
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:

@@ -41,6 +41,12 @@ def test_storages_pickle_by_way_of_a_typed_wrapper():
     assert torch_internals.typed(tensor.untyped_storage(), torch.int32).dtype is torch.int32
 
 
+def test_a_sparse_tensor_comes_apart_without_being_coalesced():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True)
+    assert [part.tolist() for part in torch_internals.coo_parts(sparse)] == [[[1, 1]], [2, 3]]
+    assert torch_internals.stored_count(sparse) == 2
+
+
 def test_seqtools_views_come_apart():
     a, b = [1, 2], [3, 4]
     assert dissect_view(seqtools.gather(a, [1])) == Gathered(a, [1])

@@ -63,7 +63,7 @@ def regroup(sample: Any, fields: dict[Any, Any]) -> Any:
     return rebuild(sample, fields)
 
 
-def _default_collate(samples: Sequence[Any]) -> Any:
+def _default_collate(batch: Sequence[Any]) -> Any:
     """Stack samples into a batch, as torch's function of this name does, dataclasses included.
 
     It dispatches on the type of the first sample, at every level of nesting. Add a type with
@@ -72,7 +72,7 @@ def _default_collate(samples: Sequence[Any]) -> Any:
     >>> default_collate([(0.5, "cat"), (1.5, "dog")])
     [tensor([0.5000, 1.5000], dtype=torch.float64), ('cat', 'dog')]
     """
-    return collate_into(samples, None)
+    return collate_into(batch, None)
 
 
 # singledispatch would look at the list, so the public function borrows the registry instead.

@@ -76,7 +76,7 @@ def _rebuild_mapping(like: Any, items: dict[Any, Any]) -> Any:
     try:
         if not isinstance(like, MutableMapping):
             return type(like)(items)
-        clone = copy.copy(like)
+        clone = _refillable_copy(like)
         clone.update(items)
     except TypeError:
         return items
@@ -89,9 +89,19 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
     try:
         if not isinstance(like, MutableSequence):
             return type(like)(items)
-        clone = copy.copy(like)
+        clone = _refillable_copy(like)
         for position, item in enumerate(items):
             clone[position] = item
     except TypeError:
         return items
+    return clone
+
+
+def _refillable_copy(container: Any) -> Any:
+    """A plain copy of a class that wraps a dict or a list would share that with the original."""
+    clone = copy.copy(container)
+    if not isinstance(container, dict | list):
+        attributes = getattr(clone, "__dict__", {})
+        inner = {name: each for name, each in attributes.items() if isinstance(each, dict | list)}
+        attributes.update({name: copy.copy(each) for name, each in inner.items()})
     return clone

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
+from numbers import Real
 from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from seqloader.arguments import is_count
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import Memory
@@ -83,10 +84,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         '"left" or "right"',
     ),
     "batch_first": (lambda value: isinstance(value, bool), "True or False"),
-    "multiple_of": (
-        lambda value: isinstance(value, Integral) and int(value) > 0,
-        "a positive integer",
-    ),
+    "multiple_of": (is_count, "a positive integer"),
     "lengths": (lambda value: isinstance(value, bool | str), "True, False or a key"),
     "mask": (lambda value: isinstance(value, bool | str), "True, False or a key"),
 }

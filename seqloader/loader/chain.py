@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
+from seqloader.arguments import is_integer
 from seqloader.batches.convert import (
     has_registered_converters,
     pin_memory,
@@ -15,6 +16,8 @@ from seqloader.batches.convert import (
 from seqloader.loader import datapipes
 from seqloader.loader.recipes import MapRecipe, StreamRecipe
 from seqloader.reports import warn
+from seqloader.samplers.by_length import TokenBatchSampler
+from seqloader.samplers.epochs import is_ordinary
 from seqloader.stages.base import Stage
 from seqloader.stages.batches import Batches
 from seqloader.stages.mapping import Map
@@ -90,13 +93,18 @@ def check_options(loader: "DataLoader[Any]") -> None:
             "get_worker_info() per process, so every thread would yield the same samples. Pass "
             'worker_method="multiprocessing" or num_workers=0.'
         )
-    if type(max_errors) is not int or max_errors < 0:
+    if not is_integer(max_errors) or max_errors < 0:
         raise ValueError(f"max_errors must be a non-negative integer, not {max_errors!r}")
     if max_errors and iterable:
         raise ValueError(
             "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
             "Catch the error inside the dataset's __iter__ instead."
         )
+    if is_ordinary(loader.batch_sampler):
+        name = type(loader.batch_sampler).__name__
+        raise ValueError(f"A {name} yields single indices. Pass it as sampler=, with a batch_size.")
+    if isinstance(loader.sampler, TokenBatchSampler) and loader.batch_size is not None:
+        raise ValueError("A TokenBatchSampler yields whole batches. Pass it as batch_sampler=.")
 
 
 def should_pin(loader: "DataLoader[Any]", complain: bool) -> bool:

@@ -27,6 +27,8 @@ from seqloader.stages.streamed import StreamStart
 
 T_co = TypeVar("T_co", covariant=True)
 
+_CURES = {"epoch": "Call set_epoch().", "seed": "Make a new loader."}
+
 
 class _Overridable(Generic[T_co]):
     """A property that gives way, as a subclass written for torch may use its name for its own."""
@@ -52,6 +54,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             `errors` and replaced by another. One more raises.
         seed: makes the order, and the dataset's draws from the global generators, depend only on
             this, the epoch, the rank and the batch's number. Your own random state is left alone.
+            A sampler or a stage that has a seed of its own keeps to that one.
     """
 
     def __init__(
@@ -157,7 +160,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return states.save(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on from a state. An empty one changes nothing."""
+        """Make the next `iter()` go on from a state. An empty one changes nothing.
+
+        Under Lightning, a state from after an epoch's last batch goes on with the next epoch.
+        """
         if state_dict != {}:
             states.load(self, state_dict)
             self._runtime.course = None
@@ -172,7 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> DataLoader(range(5), batch_size=2).pipeline[-2]
         tensor([2, 3])
         """
-        recipe = recipe_for(self, self.max_errors)
+        recipe = recipe_for(self)
         course = self._runtime.course
         epoch, base_seed = (
             (course.start.epoch, course.seeds[0]) if course else (self._timeline.next_epoch, 0)
@@ -218,6 +224,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Without a seed this may be a program for torch, which is free to use these names.
+        is_seeded = name in _CURES and "_timeline" in vars(self) and self._timeline.seed is not None
+        if is_seeded and type(self) is DataLoader:
+            raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

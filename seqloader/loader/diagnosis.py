@@ -45,6 +45,11 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     It takes our loader or torch's. The trials run on forked copies, so the loader, its dataset and
     the random generators are left as they were.
     """
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise TypeError(
+            f"diagnose() takes a DataLoader, not a {type(loader).__name__}. Pass a wrapper's "
+            "`.loader`, or call a pipeline's `profile()`."
+        )
     converted: DataLoader[Any] = DataLoader.from_torch(loader)
     trials = list(_trials(converted))
     best = trials[0]
@@ -52,7 +57,8 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
         best = trial if trial.rate > best.rate * _WORTHWHILE else best
     if best.error is not None:
         raise best.error
-    traps = find_traps(converted)
+    is_advised = best.num_workers and best.method == _PROCESSES
+    traps = find_traps(converted) if is_advised or converted.worker_method == _PROCESSES else []
     advice = f'Use num_workers={best.num_workers}, worker_method="{best.method}".'
     if best.method == _THREADS:
         advice += " That needs a dataset that is safe to read from several threads."
@@ -66,7 +72,7 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
 def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
     alone = _try(loader, 0, _PROCESSES)
     yield alone
-    if skips_workers(loader, recipe_for(loader, 0)):
+    if skips_workers(loader, recipe_for(loader)):
         return  # none would start
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

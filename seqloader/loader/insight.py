@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def explain_loader(loader: "DataLoader[Any]") -> Report:
-    return explaining.as_report(list(_findings(loader, recipe_for(loader, loader.max_errors))))
+    return explaining.as_report(list(_findings(loader, recipe_for(loader))))
 
 
 def _findings(loader: "DataLoader[Any]", recipe: MapRecipe | StreamRecipe) -> Iterator[Finding]:
@@ -69,7 +69,7 @@ def profile_loader(loader: "DataLoader[Any]", count: int) -> Profile:
 
 
 def _profile(loader: "DataLoader[Any]", count: int) -> Profile:
-    recipe = recipe_for(loader, loader.max_errors)
+    recipe = recipe_for(loader)
     workers = 0 if skips_workers(loader, recipe) else loader.num_workers
     if workers and loader.worker_method != "thread":
         become_worker(loader, 0, workers, base_seed=0)

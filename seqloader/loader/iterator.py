@@ -46,7 +46,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     def __init__(self, loader: "DataLoader[Any]") -> None:
         check_options(loader)
         self._sampler: Any = torch_internals.index_sampler(loader)
-        self._recipe = recipe_for(loader, loader.max_errors)
+        self._recipe = recipe_for(loader)
         is_stacked = loader.batch_size is not None and is_default_collate(loader.collate_fn)
         self._stacks_a_stream = is_stacked and not isinstance(self._recipe, MapRecipe)
         self._seeder = PipeSeeder(loader.dataset)

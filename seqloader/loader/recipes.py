@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import ChainDataset, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import ChainDataset, DistributedSampler, IterableDataset
 
 from seqloader import torch_internals
 from seqloader.resuming.samplers import layers_of
 from seqloader.samplers.orders import Plan
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.seeded import Purpose
+from seqloader.samplers.stock import goes_by_index
 from seqloader.stages.batches import Batches, PlannedBatches
 from seqloader.stages.fetching import Fetcher
 from seqloader.stages.sampled import SampledBatches
@@ -18,6 +19,9 @@ from seqloader.stages.streamed import StreamedBatches, StreamStart
 from seqloader.stages.tree import at_epoch, walk
 from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.producers import Workspace
+
+if TYPE_CHECKING:
+    from seqloader.loader.dataloader import DataLoader
 
 
 @dataclass(kw_only=True)
@@ -48,6 +52,7 @@ class _Recipe:
 class MapRecipe(_Recipe):
     batched: bool
     max_errors: int
+    may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
 
     def __call__(self, state: tuple[Plan | None, int], index_sampler: Any = None) -> Batches:
         plan, epoch = state
@@ -57,7 +62,7 @@ class MapRecipe(_Recipe):
         return PlannedBatches(self.fetcher(epoch), plan)
 
     def fetcher(self, epoch: int) -> Fetcher:
-        dataset, seeds = at_epoch(self.dataset, epoch), self.seeds(epoch)
+        dataset, seeds = at_epoch(self.dataset, epoch, self.may_reshuffle), self.seeds(epoch)
         return Fetcher(dataset, self.collate_fn, self.batched, self.max_errors, epoch, seeds)
 
 
@@ -72,8 +77,8 @@ class StreamRecipe(_Recipe):
         return StreamedBatches(self.dataset, *batching, start, self.seeds(start.epoch))
 
 
-def recipe_for(loader: DataLoader[Any], max_errors: int) -> MapRecipe | StreamRecipe:
-    seed = getattr(getattr(loader, "_timeline", None), "seed", None)  # torch's loader has none
+def recipe_for(loader: "DataLoader[Any]") -> MapRecipe | StreamRecipe:
+    seed = loader._timeline.seed
     shared: dict[str, Any] = {
         "dataset": loader.dataset,
         "collate_fn": loader.collate_fn,
@@ -82,10 +87,19 @@ def recipe_for(loader: DataLoader[Any], max_errors: int) -> MapRecipe | StreamRe
     }
     if isinstance(loader.dataset, IterableDataset):
         return StreamRecipe(**shared, batch_size=loader.batch_size, drop_last=loader.drop_last)
-    return MapRecipe(**shared, batched=loader.batch_sampler is not None, max_errors=max_errors)
+    return MapRecipe(
+        **shared,
+        batched=loader.batch_sampler is not None,
+        max_errors=loader.max_errors,
+        may_reshuffle=not goes_by_index(innermost_sampler(loader)),
+    )
 
 
-def rank_of(loader: DataLoader[Any]) -> int:
+def innermost_sampler(loader: "DataLoader[Any]") -> Any:
+    return layers_of(torch_internals.index_sampler(loader))[-1]
+
+
+def rank_of(loader: "DataLoader[Any]") -> int:
     """The sampler's if it has one, since ranks that share a model in parts must draw alike."""
     for layer in layers_of(torch_internals.index_sampler(loader)):
         if isinstance(layer, DistributedSampler | RankedSampler):
@@ -93,7 +107,7 @@ def rank_of(loader: DataLoader[Any]) -> int:
     return world_size_and_rank()[1]
 
 
-def keeps_its_datasets(loader: DataLoader[Any]) -> bool:
+def keeps_its_datasets(loader: "DataLoader[Any]") -> bool:
     """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
     return loader.persistent_workers or not loader.num_workers
 

@@ -16,6 +16,7 @@ from seqloader.resuming.samplers import epochs_of, generators_of, settings_of
 from seqloader.resuming.streams import StreamCourse
 from seqloader.resuming.versions import VERSION, check_version
 from seqloader.samplers.stock import is_planned
+from seqloader.stages.reshuffling import shuffling_seeds
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -37,7 +38,8 @@ def save(loader: "DataLoader[Any]") -> State:
         position = _between_epochs(loader)
     else:
         position = {**course.position(), "sampler_epochs": list(timeline.epochs_at_start)}
-        position["settings"] = _settings(loader, has_plan=course.plan is not None)
+        course.settings = course.settings or _settings(loader)
+        position["settings"] = dict(course.settings)
         if not loader.in_order and loader.num_workers and timeline.seed is None:
             position["is_approximate"] = True
     position["datasets_epoch"] = timeline.datasets_epoch
@@ -51,10 +53,8 @@ def load(loader: "DataLoader[Any]", given: Mapping[str, Any]) -> None:
     position = state["position"]
     _check_same(state, _identity(loader))
     if "batches" in position:
-        has_plan = is_planned(
-            torch_internals.index_sampler(loader), loader.batch_sampler is not None
-        )
-        _check_same(position["settings"], _settings(loader, has_plan))
+        saved = position["settings"]
+        _check_same(saved, dict.fromkeys(saved) | _settings(loader))
     if position.get("is_approximate"):
         warn(
             "This state is from a loader with in_order=False, so the rest of its epoch may repeat "
@@ -92,14 +92,16 @@ def _identity(loader: "DataLoader[Any]") -> State:
     return {"dataset_length": length, "seed": loader._timeline.seed}
 
 
-def _settings(loader: "DataLoader[Any]", has_plan: bool) -> State:
+def _settings(loader: "DataLoader[Any]") -> State:
     """What a state from the middle of an epoch must agree with too."""
     sampler: Any = torch_internals.index_sampler(loader)
     is_batched = loader.batch_sampler is not None
     if isinstance(loader.dataset, IterableDataset):
         return {"num_workers": max(1, loader.num_workers), "batch_size": loader.batch_size}
     settings = settings_of(sampler)
-    if not has_plan:
+    if seeds := shuffling_seeds(loader.dataset):
+        settings["list of the dataset's shuffle seeds"] = " ".join(map(str, seeds))
+    if not is_planned(sampler, is_batched):
         size = getattr(sampler, "batch_size", None)
         settings["batch_size"] = size if isinstance(size, int) else None
     elif shard_in(sampler) is not None:

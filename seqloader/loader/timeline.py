@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DistributedSampler
 
 from seqloader import torch_internals
-from seqloader.loader.recipes import set_datasets_epoch
+from seqloader.loader.recipes import innermost_sampler, set_datasets_epoch
 from seqloader.reports import warn
 from seqloader.resuming import draws
 from seqloader.resuming.courses import Course, Start, State
 from seqloader.resuming.samplers import epochs_of, generators_of, layers_of
 from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.stock import goes_by_index
+from seqloader.stages.reshuffling import moves_with_the_epoch
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -72,6 +74,8 @@ class Timeline:
             and any(e is not None for e in self.epochs_at_start)
         ):
             self._warn_if_unchanged(loader, previous)
+        if previous is None:
+            _warn_of_moving_samples(loader)
         loaded, self.loaded = self.loaded, None
         start = Start(self.next_epoch, {}, loaded is not None or self.was_resumed)
         if loaded is not None:
@@ -96,6 +100,17 @@ class Timeline:
                     "last. Call loader.set_epoch(n) before each epoch, or give the loader a seed."
                 )
                 return
+
+
+def _warn_of_moving_samples(loader: "DataLoader[Any]") -> None:
+    sampler = innermost_sampler(loader)
+    if goes_by_index(sampler) is None and moves_with_the_epoch(loader.dataset):
+        warn(
+            "This pipeline's shuffle or mix puts other samples at its indices in each epoch. If "
+            f"the {type(sampler).__name__} that picks them goes by their weights, lengths or "
+            "classes, take the shuffle out, or hold the order still with "
+            "torch.utils.data.Subset(pipeline, range(len(pipeline)))."
+        )
 
 
 def _sampler(loader: "DataLoader[Any]") -> Any:

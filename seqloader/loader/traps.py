@@ -13,10 +13,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from seqloader import torch_internals
 from seqloader.batches.containers import children
+from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
 from seqloader.reports import format_bytes
@@ -36,9 +37,7 @@ _LARGE_BYTES = 10_000_000
 
 
 def find_traps(loader: DataLoader[Any]) -> list[str]:
-    """Each trap with its cure."""
-    if getattr(loader, "worker_method", None) == "thread":
-        return []  # threads copy nothing
+    """Each trap that worker processes would fall into, with its cure."""
     return [*_repeated_stream(loader), *_duplicated_generators(loader), *_large_lists(loader)]
 
 
@@ -114,7 +113,7 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[An
     """
     requests = list(islice(torch_internals.index_sampler(loader), _BATCHES_READ))
     become_worker(loader, worker, 2, base_seed=0)
-    recipe = recipe_for(loader, 0)
+    recipe = recipe_for(loader)
     batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(StreamStart())
     batches.begin(Workspace())
     owned = {path: value for path, value in _reachable(loader) if is_generator(value)}

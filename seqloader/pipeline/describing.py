@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqloader import torch_internals
 from seqloader.batches.containers import children, path_step
 from seqloader.reports import Report, format_bytes
 
@@ -57,7 +58,7 @@ def _fields(value: Any, path: str) -> Iterator[_Field]:
 def _measure(leaf: Any) -> tuple[str, str, int]:
     if isinstance(leaf, torch.Tensor):
         shape = "nested" if leaf.is_nested else str(tuple(leaf.shape))
-        count = leaf._nnz() if "sparse" in str(leaf.layout) else leaf.numel()
+        count = torch_internals.stored_count(leaf) if "sparse" in str(leaf.layout) else leaf.numel()
         return shape, str(leaf.dtype).removeprefix("torch."), count * leaf.element_size()
     if isinstance(leaf, np.ndarray | np.generic):
         return str(leaf.shape), str(leaf.dtype), leaf.nbytes

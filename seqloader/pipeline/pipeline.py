@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, ParamSpec, Self
+from typing import Any, Literal, Self
 
 from seqloader import stages
 from seqloader.arguments import check_callable, check_sequence, integer
@@ -16,17 +15,15 @@ from seqloader.pipeline.piping import call_with
 from seqloader.pipeline.profiling import Profile, profile
 from seqloader.pipeline.showing import show
 from seqloader.sources.composites import Wrapper, unwrapped
-from seqloader.stages.base import Gather, Passing, Stage, iterate
+from seqloader.stages.base import Gather, Passing, iterate
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.tree import at_epoch, outline, walk
+from seqloader.stages.tree import added_at, at_epoch, outline, walk
 
 Function = Callable[..., Any]
 
-Arguments = ParamSpec("Arguments")
-
 
 class Pipeline(Wrapper, Sequence[Any]):
-    """An immutable, lazy sequence. Each method calls its namesake in `seqloader.stages`.
+    """An immutable, lazy sequence. Its stages are those of `seqloader.stages`.
 
     >>> p = Pipeline(range(10)).map(lambda n: n * n).batch(4)
     >>> len(p), p[-1]
@@ -71,17 +68,17 @@ class Pipeline(Wrapper, Sequence[Any]):
         """Call `function(item, random)`, with a numpy Generator set by seed, epoch and sample."""
         return self._then(stages.random_map(function, self, seed=seed))
 
-    def gather(self, indexes: Any) -> Pipeline:
+    def gather(self, indices: Any) -> Pipeline:
         """The items at these indices, or under this mask."""
-        return self._then(stages.gather(self, indexes))
+        return self._then(stages.gather(self, indices))
 
     def zip(self, *others: Any) -> Pipeline:
         """Tuples of each item with its counterparts in other sequences."""
-        return self._then(stages.szip(self, *others))
+        return self._then(stages.szip(self, *others), *others)
 
     def concat(self, *others: Any) -> Pipeline:
         """These items, then those of other sequences."""
-        return self._then(stages.concat(self, *others))
+        return self._then(stages.concat(self, *others), *others)
 
     def shuffle(self, *, seed: int = 0) -> Pipeline:
         """The items in an order that depends only on the seed and the epoch."""
@@ -100,10 +97,12 @@ class Pipeline(Wrapper, Sequence[Any]):
         return self._then(stages.sfilter(predicate, self, progress=progress))
 
     def batch(
-        self, size: int, *, drop_last: bool = False, collate_fn: Function | None = None
+        self, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
     ) -> Pipeline:
-        """Groups of `size` items, stacked by `default_collate` unless you give a `collate_fn`."""
-        return self._then(stages.batch(self, size, drop_last=drop_last, collate_fn=collate_fn))
+        """Groups of items, stacked by `default_collate` unless you give a `collate_fn`."""
+        return self._then(
+            stages.batch(self, batch_size, drop_last=drop_last, collate_fn=collate_fn)
+        )
 
     def prefetch(
         self,
@@ -153,17 +152,17 @@ class Pipeline(Wrapper, Sequence[Any]):
         ['A', 'B', 'A']
         """
         check_callable("function", function)
-        return self._then(call_with(self, function, args, kwargs))
+        return self._then(call_with(self, function, args, kwargs), *args, *kwargs.values())
 
-    def epoch(self, number: int) -> Pipeline:
+    def epoch(self, n: int) -> Pipeline:
         """The same pipeline with that epoch's order and randomness. A new one is at epoch 0."""
-        result = Pipeline(at_epoch(self._wrapped, integer("number", number, 0)))
-        result._epoch = int(number)
+        result = Pipeline(at_epoch(self._wrapped, integer("n", n, 0)))
+        result._epoch = int(n)
         return result
 
-    def epochs(self, count: int) -> Iterator[Pipeline]:
-        """Epochs 0 to `count - 1` in turn, which all run on the same workers."""
-        return (self.epoch(number) for number in range(integer("count", count, 0)))
+    def epochs(self, n: int) -> Iterator[Pipeline]:
+        """Epochs 0 to `n - 1` in turn, which all run on the same workers."""
+        return (self.epoch(number) for number in range(integer("n", n, 0)))
 
     def close(self) -> None:
         """Stop the workers of every prefetch in the chain. Iterating again starts new ones."""
@@ -193,21 +192,41 @@ class Pipeline(Wrapper, Sequence[Any]):
         """Time each stage over up to `n` items, in this process, and name the bottleneck."""
         return profile(self, integer("n", n, 1))
 
-    def _then(self, stage: Any) -> Pipeline:
-        """A pipeline that ends in `stage`, which is given this one's epoch."""
-        is_new = self._epoch is not None and isinstance(stage, Stage)
-        result = Pipeline(stage.for_epoch(self._epoch) if is_new else stage)
+    def _then(self, stage: Any, *others: Any) -> Pipeline:
+        """A pipeline that ends in `stage`, at this one's epoch. Other inputs stay at their own."""
+        if self._epoch is not None:
+            stage = added_at(stage, self._epoch, [self, *others])
+        result = Pipeline(stage)
         result._epoch = self._epoch
         return result
 
 
-def _as_pipeline(function: Callable[Arguments, Stage]) -> Callable[Arguments, Pipeline]:
-    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
-    def build(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Pipeline:
-        return Pipeline(function(*args, **kwargs))
+def mix(
+    sequences: Iterable[Any], weights: Iterable[float], *, seed: int = 0, length: int | None = None
+) -> Pipeline:
+    """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
 
-    return build
+    >>> sorted(mix(["a", "bbb"], [3, 1]))
+    ['a', 'a', 'a', 'b']
+    """
+    sequences = list(sequences)
+    blend = stages.mix(sequences, weights, seed=seed, length=length)
+    return Pipeline(sequences[0])._then(blend, *sequences)
 
 
-mix = _as_pipeline(stages.mix)
-prefetch = _as_pipeline(stages.prefetch)
+def prefetch(
+    sequence: Any,
+    nworkers: int,
+    method: Literal["sharedmem", "thread"] = "sharedmem",
+    *,
+    max_buffered: int | None = None,
+    start_hook: Callable[[], object] | None = None,
+) -> Pipeline:
+    """`stages.prefetch` as a pipeline.
+
+    >>> list(prefetch(range(3), 2))
+    [0, 1, 2]
+    """
+    return Pipeline(sequence).prefetch(
+        nworkers, method, max_buffered=max_buffered, start_hook=start_hook
+    )

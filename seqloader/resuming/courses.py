@@ -37,6 +37,7 @@ class Course(ABC):
         self.taken = 0  # how many it has got through here, up to the last that was delivered
         self.has_ended = False
         self.seeds: tuple[int, int | None] = 0, None  # the workers' base seed, and a DataPipe's
+        self.settings: State = {}  # the loader's, once a state has needed them
         self._set_aside_at = -1
 
     def open(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
+from seqloader.samplers.by_length import ByLength
 from seqloader.samplers.epochs import EpochSampler
 
 _MAX_LAYERS = 8  # in case one refers to itself
@@ -55,6 +56,8 @@ def settings_of(sampler: Any) -> dict[str, Any]:
         if isinstance(layer, EpochSampler) or type(layer) in _STOCK:
             names = [name for name in _SETTINGS if hasattr(layer, name)]
             settings |= {f"sampler.{name}": int(getattr(layer, name)) for name in names}
+            if isinstance(layer, ByLength):
+                settings["checksum of the sampler's lengths"] = layer._checksum
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
     return settings

@@ -1,5 +1,6 @@
 """Samplers that put sequences of similar length together, so that little of a batch is padding."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,15 @@ Key = Callable[[Any], int]
 _POOL_BATCHES = 100
 
 
-class SortSampler(EpochSampler):
+class ByLength(EpochSampler):
+    def _keep(self, lengths: Integers) -> None:
+        # How much shorter each is than the longest, in a small dtype, which numpy sorts by radix.
+        longest = lengths.max(initial=0)
+        self._shortfalls: NDArray[Any] = (longest - lengths).astype(np.min_scalar_type(longest))
+        self._checksum = zlib.crc32(lengths.astype("<i8", copy=False).data)  # for a loader's state
+
+
+class SortSampler(ByLength):
     """The longest sample first, in the same order every time. It suits evaluation.
 
     >>> list(SortSampler([2, 9, 4])), list(SortSampler(["ab", "c", "def"], key=len))
@@ -33,7 +42,7 @@ class SortSampler(EpochSampler):
 
     def __init__(self, lengths: Any, *, key: Key | None = None) -> None:
         super().__init__(seed=0)
-        self._shortfalls = _shortfalls(_as_lengths(lengths, key))
+        self._keep(_as_lengths(lengths, key))
 
     def __len__(self) -> int:
         return len(self._shortfalls)
@@ -43,7 +52,7 @@ class SortSampler(EpochSampler):
 
 
 # Being a DistributedSampler keeps Lightning from sharding it a second time.
-class SortishSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[override]
+class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A random order in which each run of `batch_size` samples has similar lengths.
 
     The longest batch comes first, so that memory runs out at once if it will. The short one comes
@@ -72,7 +81,7 @@ class SortishSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[ov
     ) -> None:
         RankedSampler.__init__(self, seed, num_replicas, rank)
         self.batch_size = integer("batch_size", batch_size, 1)
-        self._shortfalls = _shortfalls(_as_lengths(lengths, key))
+        self._keep(_as_lengths(lengths, key))
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._shortfalls), self.batch_size * self.num_replicas)
@@ -111,7 +120,7 @@ class SortishSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[ov
         return np.arange(rank, total, ranks) % max(1, rest)
 
 
-class TokenBatchSampler(RankedSampler):
+class TokenBatchSampler(ByLength, RankedSampler):
     """A batch sampler that fills each batch, padding included, up to `max_tokens`.
 
     The longest batch comes first, and the others in a random order. Ranks get different batches,
@@ -152,7 +161,7 @@ class TokenBatchSampler(RankedSampler):
                 f"which is over max_tokens={max_tokens}. Raise max_tokens to {padded.max()}, or "
                 f"shorten or leave out such samples ({len(too_long)} in all)."
             )
-        self._shortfalls = _shortfalls(padded)
+        self._keep(padded)
         # They depend on the lengths alone, so every epoch has the same number of batches.
         self._starts = _batch_starts(np.maximum(padded, 1), self.max_tokens)
 
@@ -198,13 +207,6 @@ def _as_lengths(given: Any, key: Key | None) -> Integers:
         bad = is_whole.argmin()
         raise ValueError(f"lengths has {lengths[bad]} for sample {bad}. {advice}")
     return lengths.astype(np.int64)
-
-
-def _shortfalls(lengths: Integers) -> NDArray[Any]:
-    """How much shorter each is than the longest, in a small dtype, which numpy sorts by radix."""
-    longest = lengths.max(initial=0)
-    shortfalls: NDArray[Any] = (longest - lengths).astype(np.min_scalar_type(longest))
-    return shortfalls
 
 
 def _batch_starts(lengths: Integers, max_tokens: int) -> Integers:

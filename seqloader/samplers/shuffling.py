@@ -63,6 +63,7 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
         rank: which of them this is.
         seed: it must be the same on every rank.
+        drop_last: `DistributedSampler`'s name for `tail="drop"`.
         tail: what to do if the ranks' shares would differ by one. `"pad"` repeats the first
             samples of the order, and `"drop"` leaves out the last. `"exact"` does neither, which
             suits evaluation, but gives some ranks fewer steps.
@@ -75,6 +76,7 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         rank: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        drop_last: bool = False,
         *,
         tail: Literal["pad", "drop", "exact"] = "pad",
     ) -> None:
@@ -83,9 +85,11 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
             raise TypeError(f"dataset must have a length, and a {type(dataset).__name__} has none")
         if tail not in ("pad", "drop", "exact"):
             raise ValueError(f'tail must be "pad", "drop" or "exact", not {tail!r}')
+        if drop_last and tail == "exact":
+            raise ValueError('drop_last=True means tail="drop". Leave it out for tail="exact".')
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
-        self.tail = tail
+        self.tail = "drop" if drop_last else tail
 
     def __len__(self) -> int:
         return len(self._positions(0))

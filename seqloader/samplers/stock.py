@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from seqloader.samplers.by_length import ByLength
+from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, is_ordinary
 from seqloader.samplers.orders import Order, Plan
+from seqloader.samplers.shuffling import ShardSampler
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -37,6 +41,14 @@ def works_in_iter(index_sampler: Any) -> bool:
 
 def is_planned(index_sampler: Any, batched: bool) -> bool:
     return _plan(index_sampler, batched, _next_order) is not None
+
+
+def goes_by_index(sampler: Any) -> bool | None:
+    """Whether it relies on each index meaning the same sample in every epoch. None if unknown."""
+    if isinstance(sampler, SubsetRandomSampler | WeightedRandomSampler | ByLength):
+        return True
+    is_blind = isinstance(sampler, SequentialSampler | RandomSampler | ShardSampler | ChunkSampler)
+    return False if is_blind or type(sampler) is DistributedSampler else None
 
 
 def unshuffled_plan(index_sampler: Any, batched: bool) -> Plan | None:
@@ -78,6 +90,8 @@ def _next_order(sampler: Any) -> Order:
 
 
 def _unshuffled_order(sampler: Any) -> Order:
+    if isinstance(sampler, EpochSampler) and not isinstance(sampler, RandomSampler):
+        return Order(partial(sampler._order, sampler.epoch))  # which draws nothing
     if type(sampler) is SubsetRandomSampler:
         return Order.of(np.array(sampler.indices, np.int64))
     if type(sampler) is WeightedRandomSampler:

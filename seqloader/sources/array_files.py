@@ -39,7 +39,7 @@ def open_array(
         dtype: that of a raw file's elements.
         shape: that of a raw file, in C order. The first dimension may be -1, as it is by default.
     """
-    path = os.fsdecode(path)
+    path = os.path.expanduser(os.fsdecode(path))
     wanted_dtype = None if dtype is None else np.dtype(dtype)
     wanted_shape = None if shape is None else _as_shape(shape)
     with open(path, "rb") as file:

@@ -48,9 +48,18 @@ class Composed:
 
 
 class Wrapper:
-    """A sequence that only gives another one a face, and is made by calling its class on that."""
+    """A sequence that only gives another one a face. Readers go straight to that other one."""
 
     _wrapped: Any
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in ("__getitem__", "__getitems__", "__iter__", "__len__"):
+            if name in vars(cls) and Wrapper not in cls.__bases__:
+                raise TypeError(
+                    f"{cls.__name__} cannot define {name}, as loaders and later stages would not "
+                    "call it. Add a stage such as map(), or write a Dataset that holds a pipeline."
+                )
 
 
 def unwrapped(source: Any) -> Any:

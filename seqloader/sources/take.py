@@ -39,8 +39,8 @@ def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     """Read the samples at `indices`, as one sequence.
 
     The read is pushed down through seqtools views and torch's composite datasets. If it finds
-    only arrays there, `default_collate` stacks the result with one copy per column. Register a
-    type with `@take.register(cls)` to read it in bulk wherever it occurs in a dataset.
+    only arrays there, the result is a lazy view, which `default_collate` stacks with one copy per
+    column. Register a type with `@take.register(cls)` to read it in bulk wherever it occurs.
 
     >>> take("abcd", [3, 0])
     ['d', 'a']
@@ -200,6 +200,9 @@ class _TableRows(ColumnBacked):
         if isinstance(key, slice):
             return take(self._source, self._rows[key].tolist())
         return next(stream_samples(self._source, [int(self._rows[key])]))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} rows of a {type(self._source).__name__}, not yet read>"
 
     def collated(self, memory: Memory | None) -> Any:
         return self._table.batch(self._rows, memory)

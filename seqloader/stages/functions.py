@@ -64,14 +64,14 @@ def random_map(function: Function, sequence: Any, *, seed: int = 0) -> Stage:
     return RandomMap(function, _source(sequence), integer("seed", seed, 0), label, calling_line())
 
 
-def gather(sequence: Any, indexes: Any) -> Stage:
-    """The items at `indexes`: integers or a mask, as a list, an array or a tensor.
+def gather(sequence: Any, indices: Any) -> Stage:
+    """The items at `indices`: integers or a mask, as a list, an array or a tensor.
 
     >>> list(gather("abc", [2, 0, -1])), list(gather("abc", [True, False, True]))
     (['c', 'a', 'c'], ['a', 'c'])
     """
     source = _source(sequence)
-    return Gather(source, as_indices(indexes, len(source)))
+    return Gather(source, as_indices(indices, len(source)))
 
 
 def szip(*sequences: Any) -> Stage:
@@ -176,9 +176,9 @@ def mix(
 
 
 def batch(
-    sequence: Any, size: int, *, drop_last: bool = False, collate_fn: Function | None = None
+    sequence: Any, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
 ) -> Stage:
-    """Groups of `size` items, stacked by `default_collate` unless you give a `collate_fn`.
+    """Groups of `batch_size` items, stacked by `default_collate` unless you give a `collate_fn`.
 
     >>> list(batch(range(5), 2, collate_fn=list))
     [[0, 1], [2, 3], [4]]
@@ -187,7 +187,8 @@ def batch(
     check_callable("collate_fn", collate)
     if not isinstance(drop_last, bool):
         raise TypeError(f"drop_last must be True or False, not {drop_last!r}")
-    return Batch(_source(sequence), integer("size", size, 1), drop_last, collate, calling_line())
+    size = integer("batch_size", batch_size, 1)
+    return Batch(_source(sequence), size, drop_last, collate, calling_line())
 
 
 def prefetch(

@@ -64,6 +64,9 @@ class Prefetch(Passing):
         clone._epoch = epoch
         return clone
 
+    def added_at(self, epoch: int) -> Self:
+        return type(self)(self.sequence, self.settings)  # its workers take the sequence as it is
+
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         if not self.needs_workers():
             return super().iterate(positions)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import Subset
 
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import Purpose, permutation, shuffled
@@ -44,11 +45,11 @@ class Shuffle(_PerEpoch):
     reshuffles = True
 
     def __init__(self, sequence: Any, seed: int) -> None:
-        self._seed = seed
+        self.seed = seed
         super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
 
     def _order(self, epoch: int) -> Order:
-        return Order(partial(shuffled, len(self), self._seed, epoch))
+        return Order(partial(shuffled, len(self), self.seed, epoch))
 
 
 class Mix(_PerEpoch):
@@ -58,6 +59,7 @@ class Mix(_PerEpoch):
     reshuffles = True
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
+        self.seed = seed
         self._draw = partial(_blend, sources.starts, counts, seed)
         label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
         super().__init__(sources, sum(counts), label)
@@ -90,6 +92,16 @@ def check_selectable(sequence: Any, verb: str) -> None:
                 f"{verb.capitalize()} before the shuffle or the mix."
             )
         [sequence] = sources_of(sequence)
+
+
+def shuffling_seeds(sequence: Any) -> list[int]:
+    return [part.seed for part in walk(sequence) if isinstance(part, Shuffle | Mix)]
+
+
+def moves_with_the_epoch(sequence: Any) -> bool:
+    """Whether `at_epoch` puts other samples at its indices."""
+    parts = walk(sequence, stop_at=Subset)
+    return any(isinstance(part, Node) and part.reshuffles for part in parts)
 
 
 def _is_reshuffled(sequence: Any) -> bool:

@@ -1,7 +1,7 @@
 """A chain as a tree of sequences, be they our stages, seqtools' views or torch's datasets."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +34,10 @@ class Node:
         """This node with that epoch's order or randomness. Its sources already have theirs."""
         return self
 
+    def added_at(self, epoch: int) -> Self:
+        """The same for a node that has just been made, whose sources may be at any epoch."""
+        return self.for_epoch(epoch)
+
 
 def sources_of(sequence: Any) -> Sequence[Any]:
     if isinstance(sequence, Node):
@@ -57,12 +61,12 @@ def with_sources(sequence: Any, sources: Sequence[Any]) -> Any:
         return sequence
     if isinstance(sequence, Node):
         return sequence.with_sources(sources)
-    if isinstance(sequence, Wrapper):
-        return type(sequence)(*sources)
     if seqtools_views.is_view(sequence):
         return seqtools_views.view_with_sources(sequence, sources)
     clone = copy.copy(sequence)
-    if isinstance(sequence, Subset):
+    if isinstance(sequence, Wrapper):
+        [clone._wrapped] = sources
+    elif isinstance(sequence, Subset):
         [clone.dataset] = sources
     elif isinstance(sequence.datasets, dict):
         clone.datasets = dict(zip(sequence.datasets, sources, strict=True))
@@ -85,12 +89,26 @@ def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True) -> Any:
     return rebuilt
 
 
-def walk(sequence: Any) -> Iterator[Any]:
+def added_at(sequence: Any, epoch: int, inputs: Iterable[Any]) -> Any:
+    """The chain with `epoch` given only to the stages that have been added to `inputs`."""
+    settled = {id(part) for each in inputs for part in walk(each)}
+
+    def visit(part: Any) -> Any:
+        if id(part) in settled or isinstance(part, Wrapper):
+            return part
+        rebuilt = with_sources(part, [visit(source) for source in sources_of(part)])
+        return rebuilt.added_at(epoch) if isinstance(rebuilt, Node) else rebuilt
+
+    return visit(sequence)
+
+
+def walk(sequence: Any, stop_at: type | tuple[()] = ()) -> Iterator[Any]:
     """Each sequence before its sources. It does not recurse, as torch's datasets can nest deep."""
     unvisited = [sequence]
     while unvisited:
         yield (part := unvisited.pop())
-        unvisited += reversed(sources_of(part))
+        if not isinstance(part, stop_at):
+            unvisited += reversed(sources_of(part))
 
 
 def in_reading_order(sequence: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:

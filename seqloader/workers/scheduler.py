@@ -123,7 +123,7 @@ class Scheduler:
                 self._warned = True
                 warn(
                     f"DataLoader has spent {waited:.0f} seconds {self._blame()}\n"
-                    "It goes on waiting. Pass timeout= to get an error instead.",
+                    "It goes on waiting. A loader with timeout= raises an error instead.",
                     RuntimeWarning,
                 )
             if self._collect(min(_TICK, timeout - waited) if timeout else _TICK):

@@ -138,9 +138,8 @@ class _Worker:
             self._slots.pop(segment.token, None)
         if arena.segment is not None:
             self._slots[arena.segment.token] = arena.segment
-        return tuple(result) if type(
-            result
-        ) is Parcel else result, arena.segment if arena.grown else None
+        grown = arena.segment if arena.grown else None
+        return (tuple(result) if type(result) is Parcel else result), grown
 
     def _compute(self, request: Any, arena: Arena) -> Parcel | Failure | None:
         try:

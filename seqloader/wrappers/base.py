@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from seqloader.arguments import is_integer
+from seqloader.pipeline.pipeline import Pipeline
 from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
 
@@ -17,10 +19,12 @@ class LoaderWrapper:
         self._source: Any = loader if is_stateful(loader) else Replayed(loader)
 
     def __getattr__(self, name: str) -> Any:
-        # While a wrapper is being unpickled, it has no loader yet.
-        if not name.startswith("_") and hasattr(vars(self).get("loader"), name):
-            return getattr(self.loader, name)
+        loader = vars(self).get("loader")  # while a wrapper is being unpickled, it has none yet
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
+        if not name.startswith("_") and hasattr(loader, name):
+            if not isinstance(loader, Pipeline):
+                return getattr(loader, name)
+            message += ". The pipeline's is left out, as its result would not be wrapped."
         raise AttributeError(message, name=name, obj=self)
 
     def __bool__(self) -> bool:
@@ -28,7 +32,7 @@ class LoaderWrapper:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the loader or its sampler."""
-        pass_epoch_on(self._source, epoch)
+        pass_epoch_on(self._source, check_epoch(epoch))
 
     def close(self) -> None:
         """Stop reading, and close the loader if it can be closed."""
@@ -42,8 +46,10 @@ class LoaderWrapper:
         self.close()
 
 
-def is_count(value: Any) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, bool) and value >= 1
+def check_epoch(epoch: Any) -> int:
+    if not is_integer(epoch) or epoch < 0:
+        raise ValueError(f"epoch must be a non-negative integer, not {epoch!r}")
+    return int(epoch)
 
 
 def end_epoch(batches: Any) -> bool:

@@ -1,13 +1,16 @@
 """`DevicePrefetch`: batches that are already on the device when the loop asks for them."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from seqloader.wrappers.base import LoaderWrapper, end_epoch, is_count, start_epoch
+from seqloader.arguments import is_count
+from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
@@ -44,6 +47,7 @@ class DevicePrefetch(LoaderWrapper):
         self._transfer: Transfer | None = None
         self._thread: Any = None
         self._delivered: _Snapshot | None = None  # while the loader is ahead of us
+        self._stopwatch = _Stopwatch()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -75,6 +79,10 @@ class DevicePrefetch(LoaderWrapper):
         self._let_go()
         self._source.load_state_dict(state_dict)
 
+    def stats(self) -> Any:
+        """The loader's, but with the time that your loop has waited rather than our thread."""
+        return dataclasses.replace(self.loader.stats(), waiting_share=self._stopwatch.share())
+
     def close(self) -> None:
         if self._thread is not None:
             self._thread.stop(patience=0.5)
@@ -88,6 +96,19 @@ class DevicePrefetch(LoaderWrapper):
         if self._thread is not None:
             self._thread.stop(patience=None)
         self._delivered = None
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._start = self._latest = perf_counter()
+        self._waiting = 0.0
+
+    def waited_since(self, moment: float) -> None:
+        self._latest = perf_counter()
+        self._waiting += self._latest - max(moment, self._start)
+
+    def share(self) -> float:
+        return self._waiting and self._waiting / (self._latest - self._start)
 
 
 class _Snapshot(NamedTuple):
@@ -130,7 +151,10 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        if (fetched := self._start_epoch().take()) is None:
+        asked_at = perf_counter()
+        fetched = self._start_epoch().take()
+        self._owner._stopwatch.waited_since(asked_at)
+        if fetched is None:
             raise RuntimeError(
                 "This DevicePrefetch epoch was stopped, by close(), an interrupt or a newer epoch. "
                 "Call iter() again to start a new one."
@@ -150,6 +174,7 @@ class _Epoch:
         if self._reader is None:
             owner, source = self._owner, self._owner._source
             owner._let_go()
+            owner._stopwatch = _Stopwatch()
             owner._transfer = owner._transfer or transfer_to(_with_index(owner.device), owner.dtype)
             # On this thread, since only it may seed the global generators for a sampler.
             self._batches, self._transfer = iter(source), owner._transfer

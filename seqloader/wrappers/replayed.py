@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
+from seqloader.pipeline.pipeline import Pipeline
 from seqloader.reports import warn
 from seqloader.resuming.samplers import layers_of
 from seqloader.resuming.versions import VERSION, check_version
@@ -32,14 +33,18 @@ class Place:
 
 
 class Replayed:
-    """It counts the items, and resumes by reading that many again."""
+    """It counts the items, and resumes by reading that many again. It moves a pipeline on."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable
-        self._place = Place()
+        self._first_epoch = (iterable._epoch or 0) if isinstance(iterable, Pipeline) else 0
+        self._place = Place(self._first_epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        items, self._place = iter(self._iterable), self._place.for_next_pass()
+        iterable, place = self._iterable, self._place.for_next_pass()
+        if isinstance(iterable, Pipeline) and place.epoch != self._first_epoch:
+            iterable = iterable.epoch(place.epoch)
+        items, self._place = iter(iterable), place
         if self._place.position:
             next(islice(items, self._place.position - 1, None), None)
         return _Counting(items, self._place)

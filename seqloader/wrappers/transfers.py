@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from seqloader import torch_internals
 from seqloader.batches.containers import children
 from seqloader.batches.convert import into_tensors, pin_memory, to_device
 from seqloader.batches.dispatch import user_handler
@@ -73,7 +74,7 @@ class CudaTransfer(Transfer):
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that hold its memory, as `record_stream` takes no sparse or nested one."""
     if tensor.layout is torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
+        return torch_internals.coo_parts(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):

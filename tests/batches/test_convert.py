@@ -1,4 +1,5 @@
 import dataclasses
+from collections.abc import MutableMapping
 
 import numpy as np
 import pytest
@@ -101,3 +102,28 @@ def test_users_add_their_own_types():
     to_numpy.register(Graph, lambda graph: "converted")
     assert list(DevicePrefetch([[Graph()]], "meta")) == [[torch.device("meta")]]
     assert to_numpy([Graph()]) == ["converted"]
+
+
+def test_a_mapping_that_wraps_a_dict_is_left_as_it_was():
+    class Record(MutableMapping):
+        def __init__(self, **fields):
+            self.fields = fields
+
+        def __getitem__(self, key):
+            return self.fields[key]
+
+        def __setitem__(self, key, value):
+            self.fields[key] = value
+
+        def __delitem__(self, key):
+            del self.fields[key]
+
+        def __iter__(self):
+            return iter(self.fields)
+
+        def __len__(self):
+            return len(self.fields)
+
+    converted = into_tensors(record := Record(x=np.ones(2)))
+    assert (type(converted), type(converted["x"])) == (Record, torch.Tensor)
+    assert type(record["x"]) is np.ndarray

@@ -193,3 +193,17 @@ def test_the_default_device_is_honoured(dataset):
         return [leaf.device for leaf in batch]
 
     assert devices(seqloader.DataLoader) == devices(TorchLoader)
+
+
+def test_our_samplers_in_the_wrong_place_are_refused():
+    with pytest.raises(ValueError, match="SortishSampler yields single indices"):
+        seqloader.DataLoader(range(2), batch_sampler=seqloader.SortishSampler([1, 2], 2))
+    by_tokens = seqloader.TokenBatchSampler([1, 2], 4)
+    with pytest.raises(ValueError, match="Pass it as batch_sampler="):
+        seqloader.DataLoader(np.arange(2), sampler=by_tokens)
+    assert flatten(seqloader.DataLoader(np.arange(2), None, sampler=by_tokens)) == [1, 0]
+
+
+def test_numpy_integers_count_as_integers():
+    one = np.int64(1)
+    assert flatten(seqloader.DataLoader(range(2), max_errors=one, seed=one)) == [0, 1]

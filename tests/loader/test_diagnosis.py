@@ -180,3 +180,17 @@ def test_a_trap_in_a_pipeline_is_named_by_its_stage():
 def test_stats_count_a_streams_short_batch(sample):
     loader = seqloader.DataLoader(Stream(lambda *_: [sample] * 10), 8)
     assert (len(list(loader)), loader.stats().samples) == (2, 10)
+
+
+def test_advice_to_leave_threads_for_processes_comes_with_their_traps(monkeypatch):
+    trials = [diagnosis._Trial(0, "multiprocessing", 1), diagnosis._Trial(2, "multiprocessing", 2)]
+    monkeypatch.setattr(diagnosis, "_trials", lambda _: trials)
+    loader = seqloader.DataLoader([str(n) for n in range(300_000)], worker_method="thread")
+    assert "pack" in diagnose(loader).traps[0]
+    del trials[1]
+    assert diagnose(loader).traps == []
+
+
+def test_a_wrapper_is_refused_with_the_cure():
+    with pytest.raises(TypeError, match=r"diagnose.*BatchLimit.*\.loader"):
+        diagnose(seqloader.BatchLimit(seqloader.DataLoader(range(2)), 1))

@@ -124,3 +124,12 @@ def test_a_sampler_that_cannot_be_indexed(options, use):
     pipeline = seqloader.DataLoader(numbers(6), **options).pipeline
     with pytest.raises(TypeError, match=r"cannot be indexed.*Iterate the loader"):
         use(pipeline)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [seqloader.ShardSampler(range(8), 2, 1), seqloader.SortSampler([1, 5, 2, 0, 7, 7, 3, 4])],
+)
+def test_before_the_first_epoch_it_has_the_samples_that_our_sampler_will_choose(sampler):
+    loader = seqloader.DataLoader(numbers(8), 2, sampler=sampler)
+    assert flatten(loader.pipeline) == flatten(loader)

@@ -198,3 +198,11 @@ def test_from_torch_adds_changes_or_drops_a_seed():
 def test_a_bad_seed_is_named(seed):
     with pytest.raises((TypeError, ValueError), match="seed must"):
         DataLoader(range(3), seed=seed)
+
+
+@pytest.mark.parametrize(("name", "cure"), [("seed", "new loader"), ("epoch", "set_epoch")])
+def test_an_assignment_that_would_be_ignored_is_refused(name, cure):
+    with pytest.raises(ValueError, match=cure):
+        setattr(DataLoader(range(4), seed=0), name, 5)
+    setattr(as_for_torch := DataLoader(range(4)), name, 5)
+    assert getattr(as_for_torch, name) == 5

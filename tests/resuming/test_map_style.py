@@ -182,7 +182,7 @@ def test_set_epoch_keeps_a_loaded_state_only_for_its_own_epoch():
     assert loader.state_dict() == states[0]
 
 
-def test_taking_a_state_does_not_go_through_the_samplers_indices():
+def test_later_states_do_not_go_through_the_samplers_indices():
     class Watched(list):
         passes = 0
 
@@ -192,9 +192,26 @@ def test_taking_a_state_does_not_go_through_the_samplers_indices():
 
     loader = DataLoader(range(9), 2, sampler=data.SubsetRandomSampler(indices := Watched(range(9))))
     next(iter(loader))
+    loader.state_dict()
     before = indices.passes
     loader.state_dict()
     assert indices.passes == before
+
+
+@pytest.mark.parametrize(
+    ("make", "field"),
+    [
+        (lambda n: DataLoader(range(3), sampler=seqloader.SortSampler([1, 2, 3 * n])), "lengths"),
+        (lambda n: DataLoader(range(3), sampler=data.RandomSampler(range(2 + n))), "length was 2"),
+        (lambda n: DataLoader(seqloader.Pipeline(range(3)).shuffle(seed=n)), "shuffle seeds"),
+        (lambda n: DataLoader(range(3) if n else seqloader.mix([range(3)], [1])), "shuffle seeds"),
+    ],
+)
+def test_a_state_from_another_order_is_refused(make, field):
+    next(iter(loader := make(0)))
+    make(0).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match=field):
+        make(1).load_state_dict(loader.state_dict())
 
 
 def test_the_state_is_small_and_fresh():
@@ -213,7 +230,7 @@ def test_the_state_is_small_and_fresh():
         ({"seed": None}, "seed was 1, but here it is None"),
         ({"sampler": None}, "sampler was 'SortishSampler'"),
         ({"sampler": seqloader.SortishSampler(LENGTHS, 3, seed=4)}, "sampler.seed was 0"),
-        ({"sampler": seqloader.SortishSampler(LENGTHS[:5], 3)}, "sampler's length was 7"),
+        ({"sampler": seqloader.SortishSampler(LENGTHS[:5], 3)}, "sampler's lengths was"),
         ({"sampler": seqloader.SortishSampler(LENGTHS, 2)}, "sampler.batch_size was 3"),
     ],
 )

@@ -101,3 +101,10 @@ def test_ten_billion_samples_are_never_listed(make_loader):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_drop_last_is_taken_as_torch_takes_it():
+    arguments = range(7), 2, 1, False, 0, True
+    assert list(ShardSampler(*arguments)) == list(DistributedSampler(*arguments))
+    with pytest.raises(ValueError, match="drop_last"):
+        ShardSampler(*arguments, tail="exact")

@@ -155,3 +155,9 @@ def test_the_kernel_is_told_how_a_huge_file_is_read(tmp_path):
             torch.manual_seed(0)
             next(iter(DataLoader(dataset, 8, collate_fn=collate_fn, **options)))
             assert advice_on(path) == flags
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.save(tmp_path / "a.npy", [1, 2])
+    assert open_array("~/a.npy").tolist() == [1, 2]

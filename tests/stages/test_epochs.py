@@ -108,6 +108,7 @@ def test_the_epoch_reaches_through_other_libraries_views(wrap):
         {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
     ],
 )
+@pytest.mark.filterwarnings("ignore:This pipeline's shuffle")
 def test_a_loader_tells_its_pipeline_each_epoch(options):
     pipeline = Pipeline(np.arange(60)).shuffle().random_map(lambda n, random: n + random.random())
     loader = seqloader.DataLoader(pipeline, 7, **options)
@@ -167,3 +168,65 @@ def test_a_cache_after_a_split_lasts_from_epoch_to_epoch():
     cached = Pipeline(ALL).split([8, 52])[0].map(reads.append).pipe(seqtools.add_cache, 99)
     assert [len(list(epoch)) for epoch in cached.shuffle().epochs(3)] == [8] * 3
     assert len(reads) == 8
+
+
+@pytest.mark.parametrize(
+    "extend",
+    [
+        lambda p: p.pipe(lambda q: stages.smap(int, stages.shuffle(q))),
+        lambda p: p.pipe(lambda q: seqtools.smap(int, stages.shuffle(q))),
+        lambda p: p.pipe(lambda q: stages.prefetch(stages.shuffle(q), 1, "thread")),
+        lambda p: mix([p, ALL], [1, 1]),
+        lambda p: seqloader.prefetch(p, 0).shuffle(),
+    ],
+)
+def test_every_way_of_adding_stages_keeps_the_epoch(extend):
+    with extend(Pipeline(ALL).epoch(2)) as late, extend(Pipeline(ALL)) as early:
+        assert list(late) == list(early.epoch(2)) != list(early)
+
+
+def test_a_prefetch_leaves_each_input_at_its_own_epoch():
+    pairs = Pipeline(ALL).shuffle().epoch(3).zip(other := Pipeline(ALL).shuffle())
+    with pairs.prefetch(1) as ahead:
+        assert list(ahead) == list(pairs)
+    assert [second for _, second in pairs] == list(other)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("source", [Pipeline(ALL).shuffle(), mix([ALL[:30], ALL[30:]], [1, 1])])
+def test_a_sampler_that_goes_by_index_finds_the_same_samples_in_every_epoch(source, options):
+    lengths = [n + 1 for n in source]
+    for sampling in (
+        {"sampler": data.SubsetRandomSampler(range(9))},
+        {"batch_sampler": seqloader.TokenBatchSampler(lengths, 60)},
+    ):
+        with seqloader.DataLoader(source, collate_fn=len_and_max, **sampling, **options) as loader:
+            assert sorted(loader) == sorted(loader)
+
+
+def test_an_unknown_sampler_over_a_shuffle_earns_one_warning_with_a_cure():
+    pipeline = Pipeline(ALL).shuffle()
+    loader = seqloader.DataLoader(pipeline, sampler=[4, 2])
+    with pytest.warns(UserWarning, match="If the list that picks them"):
+        first = flatten(loader)
+    assert flatten(loader) != first
+    held = seqloader.DataLoader(data.Subset(pipeline, range(len(pipeline))), sampler=[4, 2])
+    assert flatten(held) == flatten(held) == first
+
+
+def len_and_max(samples):
+    return len(samples), max(samples)
+
+
+def test_a_subclass_cannot_change_how_a_pipeline_is_read():
+    with pytest.raises(TypeError, match="Shifted cannot define __getitem__"):
+        type("Shifted", (Pipeline,), {"__getitem__": lambda self, index: index + 1})
+
+
+def test_a_subclass_with_its_own_constructor_is_told_each_epoch():
+    class Ready(Pipeline):
+        def __init__(self):
+            super().__init__(stages.shuffle(ALL))
+
+    loader = seqloader.DataLoader(Ready(), 7)
+    assert [flatten(loader) for _ in range(2)] == [list(epoch) for epoch in Ready().epochs(2)]

@@ -130,3 +130,18 @@ def test_batches_that_are_on_the_gpu_already():
     batches = [torch.full((1 << 20,), float(n)) for n in range(20)]
     nested = DevicePrefetch(DevicePrefetch(batches), dtype=torch.half)
     assert [batch.float().mean().item() for batch in nested] == list(range(20))
+
+
+def test_stats_count_the_waiting_of_the_loop_and_not_of_the_thread():
+    def slowly(n):
+        time.sleep(0.02)
+        return n
+
+    loader = DataLoader(Computed(slowly, 3))
+    batches = iter(prefetch := DevicePrefetch(loader, "cpu", depth=4))
+    next(batches)
+    wait_until(lambda: not readers())
+    time.sleep(0.5)
+    assert len(list(batches)) == 2
+    assert prefetch.stats().samples == 3
+    assert 0 < prefetch.stats().waiting_share < loader.stats().waiting_share / 2

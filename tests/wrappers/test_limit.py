@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 
-from seqloader import BatchLimit, DataLoader, DevicePrefetch
+from seqloader import BatchLimit, DataLoader, DevicePrefetch, Pipeline
 from tests.support import Computed, numbers
 
 
@@ -84,3 +84,35 @@ def test_wrappers_nest_and_forward_attributes():
 def test_bad_arguments_are_named(arguments, name):
     with pytest.raises(ValueError, match=name):
         BatchLimit(*arguments)
+
+
+WRAPPERS = [
+    lambda source: BatchLimit(source, 1.0),
+    lambda source: BatchLimit(source, 1.0, "continue"),
+    lambda source: DevicePrefetch(source, "cpu"),
+]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_wrapper_moves_a_pipeline_on_from_its_epoch(wrap):
+    pipeline = Pipeline(range(20)).shuffle()
+    wrapped = wrap(pipeline.epoch(2))
+    assert [list(wrapped), list(wrapped)] == [list(pipeline.epoch(n)) for n in (2, 3)]
+    wrapped.set_epoch(0)
+    batches = iter(wrapped)
+    first, resumed = next(batches), wrap(pipeline.epoch(2))
+    resumed.load_state_dict(wrapped.state_dict())
+    assert [first, *resumed] == [first, *batches] == list(pipeline)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_pipelines_methods_are_not_forwarded_since_they_would_shed_the_wrapper(wrap):
+    with pytest.raises(AttributeError, match="would not be wrapped"):
+        wrap(Pipeline(range(4))).epochs(2)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("epoch", [-1, "1", 1.5])
+def test_a_bad_epoch_is_refused(wrap, epoch):
+    with pytest.raises(ValueError, match="epoch must"):
+        wrap(range(4)).set_epoch(epoch)
