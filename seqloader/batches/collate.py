@@ -22,11 +22,11 @@ from seqloader.batches.memory import (
     empty_array,
     is_dense,
     is_plain_array,
+    join_small,
     native,
 )
 from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
-_NDARRAY = {np.ndarray}
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
     int: np.dtype(np.int64),
@@ -151,6 +151,11 @@ def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None
 
 @_stack.register(np.ndarray)
 def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
+    if not has_function_mode() and (joined := join_small(samples)) is not None:
+        if memory is not None:
+            joined, source = memory.array(joined.shape, joined.dtype), joined
+            joined[...] = source
+        return torch.from_numpy(joined)
     shape, dtype = samples[0].shape, native(samples[0].dtype)
     if dtype.names:
         return _stack_records(samples, memory)
@@ -160,10 +165,7 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
             "strings or numeric arrays, or pass a collate_fn."
         )
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
-    types = set(map(type, samples))
-    is_plain = (
-        shape and dtype in TORCH_DTYPES and (types == _NDARRAY or all(map(is_plain_array, types)))
-    )
+    is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))
     if is_plain and not has_function_mode():
         stacked = empty_array((len(samples), *shape), dtype, memory)
         try:

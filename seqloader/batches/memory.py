@@ -1,5 +1,6 @@
 """Where a collate writes its result."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,8 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     )
 }
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
+# Up to this size, numpy takes longer to set up an array's copy than a second copy takes.
+_SMALL_BYTES = 4096
 
 
 class Memory(Protocol):
@@ -28,6 +31,27 @@ def empty_array(
     shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | None
 ) -> NDArray[Any]:
     return np.empty(shape, dtype) if memory is None else memory.array(shape, dtype)
+
+
+def join_small(arrays: Sequence[Any], ragged: bool = False) -> NDArray[Any] | None:
+    """Small arrays of one dtype and shape, stacked, or if `ragged` such vectors end to end.
+
+    Joining their bytes takes half as long as `np.concatenate`. It gives None for anything else.
+    """
+    array_type, shape, dtype = np.ndarray, arrays[0].shape, arrays[0].dtype
+    if arrays[0].nbytes > _SMALL_BYTES or dtype not in TORCH_DTYPES:
+        return None
+    for each in arrays:
+        if type(each) is not array_type or each.dtype is not dtype:
+            return None
+        if each.ndim != 1 if ragged else each.shape != shape:
+            return None
+    try:
+        joined = bytearray().join(arrays)
+    except TypeError:  # one of them is not contiguous
+        return None
+    shape = (len(joined) // dtype.itemsize,) if ragged else (len(arrays), *shape)
+    return np.ndarray(shape, dtype, joined) if joined else None
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -21,6 +21,7 @@ from seqloader.batches.memory import (
     empty_array,
     is_dense,
     is_plain_array,
+    join_small,
     native,
 )
 
@@ -105,7 +106,10 @@ def _is_number(cls: type) -> bool:
 
 def _join_arrays(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
     """Short and ordinary arrays or tensors end to end, with their lengths. None for any others."""
-    types, first = set(map(type, values)), values[0]
+    first = values[0]
+    if type(first) is np.ndarray and (flat := join_small(values, ragged=True)) is not None:
+        return flat, _integers(map(len, values))
+    types = set(map(type, values))
     # Whatever is wrong with them, the slower way either copes with it or explains it.
     with suppress(RuntimeError, TypeError, ValueError):
         if types == {torch.Tensor} and is_dense(first) and first.nbytes <= _SHORT_BYTES:

@@ -44,6 +44,15 @@ def test_nested_fields_in_either_loader(make_loader):
         assert_same(list(loader(samples, 2, collate_fn=PadCollate(multiple_of=2))), [expected])
 
 
+def test_vectors_are_read_by_value_whatever_their_layout():
+    vectors = [np.arange(2), np.arange(6)[::2], np.arange(2, dtype=">i8")]
+    for pair in permutations(vectors, 2):
+        expected = pad_sequence([torch.tensor(each.tolist()) for each in pair], batch_first=True)
+        assert_same(PadCollate()(pair), expected)
+    with pytest.raises(RuntimeError, match="pads only the first axis"):
+        PadCollate()([np.ones(2), np.ones((2, 1))])
+
+
 @pytest.mark.parametrize("other", [np.ones((3, 4)), np.ones((3, 2), "f4"), np.array(1.0)])
 def test_only_the_first_axis_may_differ(other):
     with pytest.raises(RuntimeError, match="pads only the first axis"):
