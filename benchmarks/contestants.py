@@ -37,12 +37,12 @@ def index_batches(dataset, size):
     return BatchSampler(RandomSampler(dataset), size, drop_last=False)
 
 
-def fetch(dataset, indices):
-    return default_collate([dataset[index] for index in indices])
+def fetch(dataset, indices, collate=default_collate):
+    return collate([dataset[index] for index in indices])
 
 
 def collate_to_numpy(samples):
-    """For the peers whose shared memory carries numpy arrays but not tensors."""
+    """Some peers' shared memory carries no tensors, and small arrays pickle faster for all."""
     return tree_map_only(torch.Tensor, torch.Tensor.numpy, default_collate(samples))
 
 
@@ -56,8 +56,8 @@ def adopt_dataset(dataset):
     one_thread()
 
 
-def fetch_adopted(indices):
-    return fetch(_dataset, indices)
+def fetch_adopted(collate, indices):
+    return fetch(_dataset, indices, collate)
 
 
 def spdl_epoch(dataset, size, function, executor=None):
@@ -80,10 +80,10 @@ def spdl_threads(dataset, size):
 
 
 @contextmanager
-def spdl_processes(dataset, size):
+def spdl_processes(collate, dataset, size):
     with ProcessPoolExecutor(WORKERS, FORK, adopt_dataset, (dataset,)) as pool:
         pool.submit(int).result()  # it forks now, before SPDL has started any thread
-        yield partial(spdl_epoch, dataset, size, fetch_adopted, pool)
+        yield partial(spdl_epoch, dataset, size, partial(fetch_adopted, collate), pool)
 
 
 @contextmanager
@@ -106,19 +106,24 @@ def grain_with(threads, processes, dataset, size):
 
 
 @contextmanager
-def torchdata_nodes(method, dataset, size):
+def torchdata_nodes(method, collate, dataset, size):
     from torchdata import nodes
 
     def fetch_in_a_process(indices):
         one_thread()
-        return fetch(dataset, indices)
+        return fetch(dataset, indices, collate)
 
     # It forks while its sampler runs on a thread, and torch's first calls hold locks.
     fetch(dataset, next(iter(index_batches(dataset, size))))
     function = fetch_in_a_process if method == "process" else partial(fetch, dataset)
     source = nodes.SamplerWrapper(index_batches(dataset, size))
     options = {"method": method, "multiprocessing_context": "fork"}
-    loader = nodes.Loader(nodes.ParallelMapper(source, function, WORKERS, **options))
+    mapped = (
+        nodes.ParallelMapper(source, function, WORKERS, **options)
+        if method
+        else nodes.Mapper(source, function)
+    )
+    loader = nodes.Loader(mapped)
     yield lambda: loader
 
 
@@ -197,12 +202,17 @@ LOADERS = {
 }
 PEERS = {
     ("SPDL", "2 threads"): spdl_threads,
-    ("SPDL", "2 processes"): spdl_processes,
+    ("SPDL", "2 processes"): partial(spdl_processes, default_collate),
+    ("SPDL", "2 processes, numpy"): partial(spdl_processes, collate_to_numpy),
     ("Grain", "0 workers"): partial(grain_with, 0, 0),
     ("Grain", "2 threads"): partial(grain_with, WORKERS, 0),
     ("Grain", "2 processes"): partial(grain_with, 0, WORKERS),
-    ("torchdata.nodes", "2 threads"): partial(torchdata_nodes, "thread"),
-    ("torchdata.nodes", "2 processes"): partial(torchdata_nodes, "process"),
+    ("torchdata.nodes", "0 workers"): partial(torchdata_nodes, None, default_collate),
+    ("torchdata.nodes", "2 threads"): partial(torchdata_nodes, "thread", default_collate),
+    ("torchdata.nodes", "2 processes"): partial(torchdata_nodes, "process", default_collate),
+    ("torchdata.nodes", "2 processes, numpy"): partial(
+        torchdata_nodes, "process", collate_to_numpy
+    ),
     ("seqtools.prefetch", "2 threads"): partial(seqtools_prefetch, "thread"),
     ("seqtools.prefetch", "2 processes"): partial(seqtools_prefetch, "process"),
 }

@@ -93,7 +93,7 @@ def measure(workload, rounds, with_peers):
 def report(workload, rates):
     best = defaultdict(float)
     for (side, setting), rate in rates.items():
-        print(f"  {side:<18}{setting:<14}{rate:>12,.0f}")
+        print(f"  {side:<18}{setting:<20}{rate:>12,.0f}")
         best[side] = max(best[side], rate)
     ours = best["seqloader"]
     at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]

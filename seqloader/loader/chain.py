@@ -23,10 +23,8 @@ from seqloader.stages.batches import Batches
 from seqloader.stages.mapping import Map
 from seqloader.stages.prefetching import LoaderPrefetch
 from seqloader.workers.executors import Executor, InCaller, Pool
-from seqloader.workers.process_crew import ProcessCrew
 from seqloader.workers.producers import Startup
 from seqloader.workers.scheduler import Policy
-from seqloader.workers.thread_crew import ThreadCrew
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -64,13 +62,8 @@ def executor_for(
     hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
     startup = Startup(recipe, hook, base_seed)
     policy = Policy(depth, loader.in_order or recipe.seed is not None, loader.timeout, persistent)
-    runtime, context = loader._runtime, loader.multiprocessing_context
-    hire = (
-        partial(ThreadCrew, size, startup)
-        if loader.worker_method == "thread"
-        else partial(ProcessCrew, size, startup, context, runtime.slots)
-    )
-    return Pool(partial(runtime.roster.enlist, hire), policy)
+    threads, context = loader.worker_method == "thread", loader.multiprocessing_context
+    return Pool(partial(loader._runtime.roster.hire, size, startup, threads, context), policy)
 
 
 def check_options(loader: "DataLoader[Any]") -> None:

@@ -216,7 +216,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
-        self._runtime.close()
+        self._runtime.roster.close()
         self._iterator = None
 
     def __enter__(self) -> Self:

@@ -3,13 +3,11 @@
 from seqloader.loader.bad_samples import BadSample
 from seqloader.loader.stats import Meter
 from seqloader.resuming.courses import Course
-from seqloader.workers.executors import Roster
-from seqloader.workers.slots import Slots
+from seqloader.workers.roster import Roster
 
 
 class Runtime:
     def __init__(self) -> None:
-        self.slots = Slots()
         self.roster = Roster()
         # Of the latest epoch:
         self.course: Course | None = None
@@ -19,7 +17,3 @@ class Runtime:
     @property
     def course_under_way(self) -> Course | None:
         return self.course if self.course is not None and self.course.is_under_way() else None
-
-    def close(self) -> None:
-        self.roster.close()
-        self.slots.clear()

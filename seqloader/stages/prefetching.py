@@ -14,12 +14,10 @@ from seqloader.stages.batches import Batch
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.tree import at_epoch
 from seqloader.workers.crew import Crew
-from seqloader.workers.executors import Executor, Pool, Roster
-from seqloader.workers.process_crew import ProcessCrew
+from seqloader.workers.executors import Executor, Pool
 from seqloader.workers.producers import Startup, Workspace
+from seqloader.workers.roster import Roster
 from seqloader.workers.scheduler import Policy
-from seqloader.workers.slots import Slots
-from seqloader.workers.thread_crew import ThreadCrew
 
 
 class LoaderPrefetch(Passing):
@@ -85,8 +83,8 @@ class Prefetch(Passing):
 class _Workers:
     def __init__(self, sequence: Any, settings: WorkerSettings) -> None:
         self._arguments = sequence, settings
-        self._roster, self._slots = Roster(), Slots()
-        self._hire = partial(self._roster.enlist, partial(_hire, sequence, settings, self._slots))
+        self._roster = Roster()
+        self._hire = partial(_hire, self._roster, sequence, settings)
         self._policy = Policy(settings.max_buffered, in_order=True, timeout=0, persistent=True)
         self._pool = Pool(self._hire, self._policy)
 
@@ -101,18 +99,16 @@ class _Workers:
 
     def close(self) -> None:
         self._roster.close()
-        self._slots.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Workers, self._arguments
 
 
-def _hire(sequence: Any, settings: WorkerSettings, slots: Slots) -> Crew:
+def _hire(roster: Roster, sequence: Any, settings: WorkerSettings) -> Crew:
     hook = settings.start_hook and partial(_without_worker_id, settings.start_hook)
-    if settings.method == "thread":
-        return ThreadCrew(settings.nworkers, Startup(_Recipe(sequence), hook, 0))
-    startup = Startup(_Recipe(sequence), hook, draw_seed(None))
-    return ProcessCrew(settings.nworkers, startup, None, slots)
+    threads = settings.method == "thread"
+    startup = Startup(_Recipe(sequence), hook, base_seed=0 if threads else draw_seed(None))
+    return roster.hire(settings.nworkers, startup, threads)
 
 
 def _without_worker_id(hook: Callable[[], object], _: int) -> None:

@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import Any, Protocol, Self
 
 from seqloader.workers.crew import Crew
@@ -78,27 +77,6 @@ class Pool:
     def close(self) -> None:
         if self._persistent is not None:
             self._persistent.close()
-
-
-class Roster:
-    """The crews that are at work for one owner, so that it can stop them all."""
-
-    def __init__(self) -> None:
-        # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
-        self._crews: list[weakref.ref[Crew]] = []
-
-    def enlist(self, hire: Callable[[], Crew]) -> Crew:
-        crew = hire()
-        self._crews.append(weakref.ref(crew))
-        for gone in [reference for reference in self._crews if reference() is None]:
-            with suppress(ValueError):  # another thread got there first
-                self._crews.remove(gone)
-        return crew
-
-    def close(self) -> None:
-        for reference in list(self._crews):
-            if (crew := reference()) is not None:
-                crew.close()
 
 
 class _Computing:
