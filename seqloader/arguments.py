@@ -47,6 +47,13 @@ def integer(name: str, value: Any, at_least: int) -> int:
     return int(value)
 
 
+def non_negative(name: str, value: Any) -> int:
+    """Like `integer`, for the loader and its wrappers, where a wrong type is a ValueError too."""
+    if not is_integer(value) or value < 0:
+        raise ValueError(f"{name} must be a non-negative integer, not {value!r}")
+    return int(value)
+
+
 def as_indices(key: Any, length: int) -> NDArray[np.int64]:
     """A copy of some indices, or the places of a mask, as positions from the start."""
     given = np.asarray(key.cpu() if isinstance(key, torch.Tensor) else key)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from seqloader.arguments import is_integer
+from seqloader.arguments import non_negative
 from seqloader.batches.convert import (
     has_registered_converters,
     pin_memory,
@@ -86,8 +86,7 @@ def check_options(loader: "DataLoader[Any]") -> None:
             "get_worker_info() per process, so every thread would yield the same samples. Pass "
             'worker_method="multiprocessing" or num_workers=0.'
         )
-    if not is_integer(max_errors) or max_errors < 0:
-        raise ValueError(f"max_errors must be a non-negative integer, not {max_errors!r}")
+    non_negative("max_errors", max_errors)
     if max_errors and iterable:
         raise ValueError(
             "max_errors needs a map-style dataset, since a stream cannot go on past an error. "

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from operator import length_hint
-from time import perf_counter
 from typing import Any
 
 from seqloader.batches.containers import children
 from seqloader.resuming.courses import Course
+from seqloader.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,18 @@ class Stats:
         )
 
 
-class Meter:
+class Meter(Stopwatch):
     """The iterator updates its attributes directly, since a call would show on small batches."""
 
     def __init__(self, course: Course | None, nominal_size: int) -> None:
+        super().__init__()
         self.batches = 0
-        self.waiting = 0.0
-        self.latest = self._start = perf_counter()
         self._course = course
         self._nominal_size = nominal_size
         self._stacked_samples = 0
 
     def started_up(self) -> None:
-        self.latest = perf_counter()
-        self.waiting = self.latest - self._start
+        self.waited_since(self.start)
 
     def count_stacked(self, batch: Any) -> None:
         """Count a batch that the default collate made of a stream, whose size nobody foresaw."""
@@ -48,10 +46,10 @@ class Meter:
         self._stacked_samples += length_hint(batch, self._nominal_size)
 
     def stats(self) -> Stats:
-        seconds, samples = self.latest - self._start, self._samples()
+        seconds, samples = self.latest - self.start, self._samples()
         if not seconds:
             return Stats(0, 0, 0.0, 0.0, 0.0)
-        return Stats(self.batches, samples, seconds, samples / seconds, self.waiting / seconds)
+        return Stats(self.batches, samples, seconds, samples / seconds, self.waiting_share())
 
     def _samples(self) -> int:
         known = self._course and self._course.samples_in(self.batches)

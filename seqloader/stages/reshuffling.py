@@ -100,12 +100,11 @@ def shuffling_seeds(sequence: Any) -> list[int]:
 
 def moves_with_the_epoch(sequence: Any) -> bool:
     """Whether `at_epoch` puts other samples at its indices."""
-    parts = walk(sequence, stop_at=Subset)
-    return any(isinstance(part, Node) and part.reshuffles for part in parts)
+    return _is_reshuffled(sequence, stop_at=Subset)
 
 
-def _is_reshuffled(sequence: Any) -> bool:
-    return any(isinstance(part, Node) and part.reshuffles for part in walk(sequence))
+def _is_reshuffled(sequence: Any, stop_at: type | tuple[()] = ()) -> bool:
+    return any(isinstance(part, Node) and part.reshuffles for part in walk(sequence, stop_at))
 
 
 def _keeps_its_items(stage: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
-from seqloader.arguments import is_integer
+from seqloader.arguments import non_negative
 from seqloader.pipeline.pipeline import Pipeline
 from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
@@ -32,7 +32,7 @@ class LoaderWrapper:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the loader or its sampler."""
-        pass_epoch_on(self._source, check_epoch(epoch))
+        pass_epoch_on(self._source, non_negative("epoch", epoch))
 
     def close(self) -> None:
         """Stop reading, and close the loader if it can be closed."""
@@ -44,12 +44,6 @@ class LoaderWrapper:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def check_epoch(epoch: Any) -> int:
-    if not is_integer(epoch) or epoch < 0:
-        raise ValueError(f"epoch must be a non-negative integer, not {epoch!r}")
-    return int(epoch)
 
 
 def end_epoch(batches: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from seqloader.arguments import is_count
+from seqloader.stopwatch import Stopwatch
 from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
@@ -47,7 +48,7 @@ class DevicePrefetch(LoaderWrapper):
         self._transfer: Transfer | None = None
         self._thread: Any = None
         self._delivered: _Snapshot | None = None  # while the loader is ahead of us
-        self._stopwatch = _Stopwatch()
+        self._stopwatch = Stopwatch()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -81,7 +82,8 @@ class DevicePrefetch(LoaderWrapper):
 
     def stats(self) -> Any:
         """The loader's, but with the time that your loop has waited rather than our thread."""
-        return dataclasses.replace(self.loader.stats(), waiting_share=self._stopwatch.share())
+        share = self._stopwatch.waiting_share()
+        return dataclasses.replace(self.loader.stats(), waiting_share=share)
 
     def close(self) -> None:
         if self._thread is not None:
@@ -96,19 +98,6 @@ class DevicePrefetch(LoaderWrapper):
         if self._thread is not None:
             self._thread.stop(patience=None)
         self._delivered = None
-
-
-class _Stopwatch:
-    def __init__(self) -> None:
-        self._start = self._latest = perf_counter()
-        self._waiting = 0.0
-
-    def waited_since(self, moment: float) -> None:
-        self._latest = perf_counter()
-        self._waiting += self._latest - max(moment, self._start)
-
-    def share(self) -> float:
-        return self._waiting and self._waiting / (self._latest - self._start)
 
 
 class _Snapshot(NamedTuple):
@@ -174,7 +163,7 @@ class _Epoch:
         if self._reader is None:
             owner, source = self._owner, self._owner._source
             owner._let_go()
-            owner._stopwatch = _Stopwatch()
+            owner._stopwatch = Stopwatch()
             owner._transfer = owner._transfer or transfer_to(_with_index(owner.device), owner.dtype)
             # On this thread, since only it may seed the global generators for a sampler.
             self._batches, self._transfer = iter(source), owner._transfer

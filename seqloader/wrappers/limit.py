@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
-from seqloader.arguments import is_count
+from seqloader.arguments import is_count, non_negative
 from seqloader.resuming.lightning import finish_spent_epoch
 from seqloader.resuming.versions import VERSION, check_version
-from seqloader.wrappers.base import LoaderWrapper, check_epoch, end_epoch, start_epoch
+from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
 from seqloader.wrappers.replayed import Place
 
 _MODES = ("first", "repeat", "continue")
@@ -75,7 +75,7 @@ class BatchLimit(LoaderWrapper):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. The loader is told when it next begins one of its own."""
-        epoch = check_epoch(epoch)
+        epoch = non_negative("epoch", epoch)
         if epoch != self.epoch or self._place.has_begun:
             self._place = Place(epoch)
         if self.mode == "first":
