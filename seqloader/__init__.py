@@ -9,6 +9,7 @@ from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_nu
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
+from seqloader.compat import released
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.diagnosis import diagnose
 from seqloader.loader.frameworks import adopt
@@ -53,3 +54,5 @@ __all__ = [
     "to_device",
     "to_numpy",
 ]
+
+released.restore_names({name: globals()[name] for name in __all__})

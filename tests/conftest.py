@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import seqloader
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -6,7 +6,7 @@ import seqtools
 import torch
 from torch.utils import data
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped
 from seqloader.sources.seqtools_views import BatchesView, GatherView, MapView, dissect_view
 

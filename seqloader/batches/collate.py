@@ -25,7 +25,7 @@ from seqloader.batches.memory import (
     join_small,
     native,
 )
-from seqloader.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
+from seqloader.compat.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 
 Handler = Callable[..., Any]
 

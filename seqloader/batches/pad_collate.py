@@ -14,9 +14,11 @@ from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import Memory
 from seqloader.batches.padding import Padding
+from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note
 
 
+@stored_as("PadCollate")
 @dataclass(frozen=True)
 class PadCollate:
     """Like `default_collate`, but pads arrays, tensors and lists of numbers along their first axis.

@@ -16,8 +16,8 @@ from seqloader.caching.cluster import computed_on_cluster
 from seqloader.caching.directory import LOCK, MANIFEST, Damaged, builds_in, clear, read_manifest
 from seqloader.caching.identity import Identity
 from seqloader.reports import add_note, warn
+from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import unwrapped
-from seqloader.workers.seeding import random_state_kept
 
 _logger = logging.getLogger("seqloader")
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -12,6 +12,7 @@ from seqloader.caching import directory
 from seqloader.caching.dask_arrays import as_dask
 from seqloader.caching.directory import MANIFEST, Damaged
 from seqloader.caching.files import checksum
+from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, format_bytes
 from seqloader.sources.array_files import open_array
 from seqloader.storage.decoding import Decoder
@@ -22,6 +23,7 @@ from seqloader.storage.stored import Decoded
 _ALWAYS_CHECKED_BYTES = 16_000_000
 
 
+@stored_as("CachedDataset")
 class CachedDataset(Decoded):
     """A map-style dataset over a cache's mapped files. It is pickled by its path."""
 
@@ -107,6 +109,7 @@ def _manifest_in(path: Path) -> Json:
     )
 
 
+@stored_as("reopen_cache")
 def _open_again(path: Path, folder: str, classes: Mapping[str, type]) -> CachedDataset:
     manifest = _manifest_in(path)
     if manifest.get("folder") != folder:

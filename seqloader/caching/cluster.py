@@ -17,7 +17,7 @@ from seqloader.caching.chunks import Chunks
 from seqloader.caching.directory import scratch_file
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.storage.encoding import Field
-from seqloader.workers.culprits import name_culprit
+from seqloader.workers.pickle_errors import name_unpicklable
 
 # In a Dask worker: each thread's own copy of the dataset, which need not be thread-safe.
 _loaded: dict[tuple[Path, int], Chunks] = {}
@@ -98,8 +98,8 @@ def _pickled(chunks: Chunks) -> bytes:
     try:
         return _dumps(chunks)
     except Exception as error:
-        culprit = name_culprit(chunks.dataset, "dataset", _dumps)
+        cause = name_unpicklable(chunks.dataset, "dataset", _dumps)
         raise pickle.PicklingError(
-            f"Could not pickle the dataset for the cluster{culprit}: {error}. Create that object "
+            f"Could not pickle the dataset for the cluster{cause}: {error}. Create that object "
             "on first use, or pass num_workers= instead of client=."
         ) from error

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from seqloader.caching.file_stamps import Stamper
-from seqloader.caching.ingredients import PLAIN, Aliases, ingredients
+from seqloader.caching.hashing import PLAIN, Aliases, parts_of
+from seqloader.compat.tags import retired_parts
 from seqloader.reports import add_note
-from seqloader.workers.seeding import is_generator
+from seqloader.seeding import is_generator
 
 _MAX_PATH_LENGTH = 120
 
@@ -52,12 +53,12 @@ def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
 def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
     """The names of the parts that differ, with those that both have first."""
     edited = [path for path in new if old.get(path, new[path]) != new[path]]
-    return edited + sorted(old.keys() ^ new.keys())
+    return edited + sorted((old.keys() - new.keys() - retired_parts) | (new.keys() - old.keys()))
 
 
 def _with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     try:
-        for step, part in ingredients(value):
+        for step, part in parts_of(value):
             if step and not step.startswith((".", "[")):
                 yield step, part
             else:

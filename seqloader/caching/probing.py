@@ -8,12 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from seqloader.caching.chunks import read_chunk
-from seqloader.samplers.seeded import Purpose
+from seqloader.seeding import (
+    GLOBAL_GENERATORS,
+    Seeds,
+    SeedStream,
+    random_state_kept,
+    seed_generator,
+    state_of,
+)
 from seqloader.stages.mapping import RandomMap
 from seqloader.stages.tree import Node, sources_of, walk, with_sources
 from seqloader.storage.encoding import Encoder, variants_in
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.seeding import GLOBAL_GENERATORS, random_state_kept, seed_generator, state_of
 
 Digests = dict[str, str]  # of one sample, by field
 
@@ -79,9 +84,9 @@ class Probe:
     def _read(self, index: int, attempt: int = 0) -> Digests:
         with random_state_kept(self._generators):
             seeds = Seeds(attempt, epoch=0, rank=0)
-            seeds.apply(Purpose.SAMPLE, index)
+            seeds.apply(SeedStream.SAMPLE, index)
             for number, generator in enumerate(self._generators):
-                seed_generator(generator, seeds.number(Purpose.SAMPLE, index, number))
+                seed_generator(generator, seeds.number(SeedStream.SAMPLE, index, number))
             undrawn, start = self._random_states(), time.perf_counter()
             sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
             self._seconds += time.perf_counter() - start

@@ -23,7 +23,7 @@ from seqloader.stages.batches import Batches
 from seqloader.stages.mapping import Map
 from seqloader.stages.prefetching import LoaderPrefetch
 from seqloader.workers.executors import Executor, InCaller, Pool
-from seqloader.workers.producers import Startup
+from seqloader.workers.jobs import WorkerConfig
 from seqloader.workers.scheduler import Policy
 
 if TYPE_CHECKING:
@@ -60,10 +60,10 @@ def executor_for(
     if skips_workers(loader, recipe):
         return InCaller(lookahead=depth)
     hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
-    startup = Startup(recipe, hook, base_seed)
+    config = WorkerConfig(recipe, hook, base_seed)
     policy = Policy(depth, loader.in_order or recipe.seed is not None, loader.timeout, persistent)
     threads, context = loader.worker_method == "thread", loader.multiprocessing_context
-    return Pool(partial(loader._runtime.roster.hire, size, startup, threads, context), policy)
+    return Pool(partial(loader._runtime.roster.hire, size, config, threads, context), policy)
 
 
 def check_options(loader: "DataLoader[Any]") -> None:

@@ -7,8 +7,9 @@ from typing import Any, Generic, Literal, Self, TypeVar, cast
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from seqloader import torch_internals
 from seqloader.arguments import integer
+from seqloader.compat import torch_internals
+from seqloader.compat.tags import stored_as
 from seqloader.loader import states
 from seqloader.loader.bad_samples import BadSample, without_account
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
@@ -41,6 +42,7 @@ class _Overridable(Generic[T_co]):
         return self._compute(loader) if loader is not None else cast(T_co, self)
 
 
+@stored_as("DataLoader")
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's `DataLoader`, with the same arguments and the same batches, on a faster engine.
 

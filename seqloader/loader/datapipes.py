@@ -9,11 +9,9 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
 from torch.utils.data.graph_settings import apply_sharding
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.samplers.ranks import is_distributed, world_size_and_rank
-from seqloader.samplers.seeded import Purpose
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.seeding import seed_datapipe
+from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 
 StartHook = Callable[[int], object]
 
@@ -35,7 +33,7 @@ class PipeSeeder:
         if self._pipe is None:
             return None
         if seeds is not None:
-            seed = seeds.for_all_ranks().number(Purpose.SHUFFLE)
+            seed = seeds.for_all_ranks().number(SeedStream.SHUFFLE)
         else:
             drawn = torch_internals.share_seed(generator, self._group)
             seed = drawn if saved is None else saved

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from seqloader import torch_internals
 from seqloader.arguments import integer
+from seqloader.compat import torch_internals
 from seqloader.loader.chain import skips_workers
 from seqloader.loader.recipes import MapRecipe, StreamRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
@@ -19,7 +19,7 @@ from seqloader.stages.base import reads_ahead
 from seqloader.stages.batches import Batch
 from seqloader.stages.streamed import StreamStart
 from seqloader.stages.tree import label_of, walk
-from seqloader.workers.producers import Workspace
+from seqloader.workers.jobs import WorkerContext
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -93,12 +93,12 @@ def _profile(loader: "DataLoader[Any]", count: int) -> Profile:
         batches = recipe((plan, 0))
         requests = iter(sampler) if plan is None else plan.batch_numbers()
     making = Clock(label, inner, workers)
-    batches.begin(Workspace())
+    batches.begin(WorkerContext())
 
     def make_batches() -> Iterator[Any]:
         try:
             while True:
-                yield making.time(batches.compute, sampling.time(next, requests), Workspace())
+                yield making.time(batches.compute, sampling.time(next, requests), WorkerContext())
         except StopIteration:
             return
 

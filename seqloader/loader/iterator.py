@@ -1,5 +1,6 @@
 """The loader's iterator. It makes torch's random draws in torch's order, and runs the chain."""
 
+import threading
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from seqloader import torch_internals
 from seqloader.batches.collate import is_default_collate
+from seqloader.compat import torch_internals
 from seqloader.loader.bad_samples import Ledger
 from seqloader.loader.chain import check_options, compose, executor_for, should_pin
 from seqloader.loader.datapipes import PipeSeeder
@@ -19,11 +20,9 @@ from seqloader.reports import warn
 from seqloader.resuming.courses import Course, PlannedCourse
 from seqloader.resuming.pulled import PulledCourse
 from seqloader.resuming.streams import StreamCourse
-from seqloader.samplers.seeded import Purpose
-from seqloader.samplers.stock import draw_seed, next_plan
-from seqloader.workers.batch_seeds import may_borrow_generators, warn_of_unseeded_draws
+from seqloader.samplers.stock import next_plan
+from seqloader.seeding import SeedStream, draw_seed, may_seed_generators, warn_of_unseeded_draws
 from seqloader.workers.executors import Run
-from seqloader.workers.producers import Workspace
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -41,7 +40,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     _run: Run
     _batches: Iterator[Any]
     _unstarted: "weakref.ref[DataLoader[Any]] | None"  # a seeded loader, until the first `next()`
-    _seeded_in: Workspace | None  # until it has warned that it is read from another thread
+    _seeded_in: threading.Thread | None  # until it has warned that it is read from another thread
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
         check_options(loader)
@@ -57,7 +56,7 @@ class LoaderIterator(torch_internals.BaseIterator):
         base_seed, pipe_seed = saved.get("seeds") or (None, None)
         pipe_seed = self._seeder.reseed(loader.generator, seeds, pipe_seed)
         course.open()
-        drawn = draw_seed(loader.generator) if seeds is None else seeds.number(Purpose.WORKERS)
+        drawn = draw_seed(loader.generator) if seeds is None else seeds.number(SeedStream.WORKERS)
         self._seed = drawn if base_seed is None else base_seed
         persistent = loader.persistent_workers
         self._executor = executor_for(loader, self._recipe, self._seed, pipe_seed, persistent)
@@ -80,7 +79,7 @@ class LoaderIterator(torch_internals.BaseIterator):
     def __next__(self) -> Any:
         if self._unstarted is not None:
             self._follow_the_sampler(self._unstarted())
-        if self._seeded_in is not None and not may_borrow_generators(self._seeded_in):
+        if self._seeded_in is not None and not may_seed_generators(self._seeded_in):
             self._seeded_in = None
             warn_of_unseeded_draws("This loader has no workers and is read by another thread")
         meter, start = self._meter, perf_counter()
@@ -145,7 +144,9 @@ class LoaderIterator(torch_internals.BaseIterator):
         self._reported_length = torch_internals.reported_length(loader)
         is_seeded = self._recipe.seed is not None
         self._unstarted = weakref.ref(loader) if is_seeded else None
-        self._seeded_in = Workspace() if is_seeded and not loader.num_workers else None
+        self._seeded_in = (
+            threading.current_thread() if is_seeded and not loader.num_workers else None
+        )
         if is_seeded and loader.num_workers and loader.worker_method == "thread":
             warn_of_unseeded_draws("This loader's workers are threads")
         self._run = course.opening(partial(self._executor.run, batches, requests))

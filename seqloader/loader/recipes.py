@@ -6,19 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import ChainDataset, DistributedSampler, IterableDataset
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.resuming.samplers import layers_of
 from seqloader.samplers.orders import Plan
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
-from seqloader.samplers.seeded import Purpose
 from seqloader.samplers.stock import goes_by_index
+from seqloader.seeding import Seeds, SeedStream
 from seqloader.stages.batches import Batches, PlannedBatches
 from seqloader.stages.fetching import Fetcher
 from seqloader.stages.sampled import SampledBatches
 from seqloader.stages.streamed import StreamedBatches, StreamStart
 from seqloader.stages.tree import at_epoch, walk
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.producers import Workspace
 
 if TYPE_CHECKING:
     from seqloader.loader.dataloader import DataLoader
@@ -39,8 +37,10 @@ class _Recipe:
         """Call the datasets' `set_epoch`, so that whatever it draws is the same in every copy."""
         if seeds := self.seeds(epoch):
             self.told_epoch = epoch
-            step = (Purpose.SET_EPOCH,)
-            seeds.for_all_ranks().run(Workspace(), step, set_datasets_epoch, self.dataset, epoch)
+            step = (SeedStream.SET_EPOCH,)
+            seeds.for_all_ranks().run(
+                threading.current_thread(), step, set_datasets_epoch, self.dataset, epoch
+            )
 
     def _catch_up(self, epoch: int) -> None:
         # Only a persistent worker's copy can be behind.

@@ -3,12 +3,12 @@
 from seqloader.loader.bad_samples import BadSample
 from seqloader.loader.stats import Meter
 from seqloader.resuming.courses import Course
-from seqloader.workers.roster import Roster
+from seqloader.workers.roster import PoolRegistry
 
 
 class Runtime:
     def __init__(self) -> None:
-        self.roster = Roster()
+        self.roster = PoolRegistry()
         # Of the latest epoch:
         self.course: Course | None = None
         self.errors: list[BadSample] = []

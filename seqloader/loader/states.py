@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.loader.recipes import keeps_its_datasets, rank_of
 from seqloader.reports import warn
 from seqloader.resuming import draws

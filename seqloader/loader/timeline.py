@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DistributedSampler
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.loader.recipes import innermost_sampler, set_datasets_epoch
 from seqloader.reports import warn
 from seqloader.resuming import draws

@@ -15,20 +15,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from seqloader import torch_internals
 from seqloader.batches.containers import children
+from seqloader.compat import torch_internals
 from seqloader.loader.dataloader import DataLoader
 from seqloader.loader.recipes import MapRecipe, recipe_for
 from seqloader.loader.trials import become_worker, in_a_fork
 from seqloader.reports import format_bytes
+from seqloader.seeding import is_generator, seed_worker, state_of
 from seqloader.sources.composites import Wrapper
 from seqloader.stages.streamed import StreamStart
 from seqloader.stages.tree import Node, label_of, sources_of
-from seqloader.workers.culprits import steps_into
-from seqloader.workers.parcels import wrap
+from seqloader.workers.jobs import WorkerContext
+from seqloader.workers.pickle_errors import steps_into
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import is_generator, seed_worker, state_of
+from seqloader.workers.serialization import serialize
 
 _MIN_SAMPLES = 8
 _GLIMPSE_SECONDS = 0.5
@@ -84,7 +84,7 @@ def _glimpse(loader: DataLoader[Any], worker: int, same_seed: bool) -> _Glimpse:
 
 def _digest(sample: Any) -> bytes:
     try:
-        data = pickle.dumps(wrap(None, reduce_by_identity, sample))
+        data = pickle.dumps(serialize(None, reduce_by_identity, sample))
     except Exception:  # only batches have to pickle, so a sample may not
         parts = children(sample)
         data = b"" if parts is None else b"".join(map(_digest, parts.values()))
@@ -115,7 +115,7 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[An
     become_worker(loader, worker, 2, base_seed=0)
     recipe = recipe_for(loader)
     batches = recipe((None, 0)) if isinstance(recipe, MapRecipe) else recipe(StreamStart())
-    batches.begin(Workspace())
+    batches.begin(WorkerContext())
     owned = {path: value for path, value in _reachable(loader) if is_generator(value)}
     starts = {path: state_of(generator) for path, generator in owned.items()}
     for generator in owned.values() if worker else ():
@@ -123,7 +123,7 @@ def _generators_used(loader: DataLoader[Any], worker: int) -> dict[str, tuple[An
     nudged = {path: state_of(generator) for path, generator in owned.items()}
     with suppress(StopIteration):
         for request in requests:
-            batches.compute(request, Workspace())
+            batches.compute(request, WorkerContext())
     ends = {path: state_of(generator) for path, generator in owned.items()}
     return {path: (starts[path], ends[path]) for path in owned if ends[path] != nudged[path]}
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.loader import datapipes
+from seqloader.seeding import seed_worker
 from seqloader.workers import open_files, pickling, signals
 from seqloader.workers.failures import Failure
-from seqloader.workers.seeding import seed_worker
 
 Result = TypeVar("Result")
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqloader import torch_internals
 from seqloader.batches.containers import children, path_step
+from seqloader.compat import torch_internals
 from seqloader.reports import Report, format_bytes
 
 _MAX_CHILDREN = 20

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from seqloader import stages
 from seqloader.arguments import check_callable, check_sequence, integer
 from seqloader.caching.cache import cache
+from seqloader.compat.tags import stored_as
 from seqloader.pipeline.describing import describe
 from seqloader.pipeline.explaining import explain
 from seqloader.pipeline.piping import call_with
@@ -22,6 +23,7 @@ from seqloader.stages.tree import added_at, at_epoch, outline, walk
 Function = Callable[..., Any]
 
 
+@stored_as("Pipeline")
 class Pipeline(Wrapper, Sequence[Any]):
     """An immutable, lazy sequence. Its stages are those of `seqloader.stages`.
 

@@ -12,8 +12,8 @@ from seqloader.samplers.epochs import is_ordinary
 from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.shuffling import ShardSampler
 from seqloader.samplers.stock import works_in_iter
+from seqloader.seeding import Seeds
 from seqloader.stages.batches import Batches
-from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.executors import Run
 
 State = dict[str, Any]

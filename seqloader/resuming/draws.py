@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -11,10 +12,15 @@ from torch.utils import data
 
 from seqloader.reports import warn
 from seqloader.resuming.samplers import generators_of, layers_of
-from seqloader.samplers.seeded import Purpose
-from seqloader.workers.batch_seeds import Seeds, may_borrow_generators
-from seqloader.workers.producers import Workspace
-from seqloader.workers.seeding import GLOBAL_GENERATORS, random_state_kept, restore_state, state_of
+from seqloader.seeding import (
+    GLOBAL_GENERATORS,
+    Seeds,
+    SeedStream,
+    may_seed_generators,
+    random_state_kept,
+    restore_state,
+    state_of,
+)
 
 Result = TypeVar("Result")
 Record = dict[str, dict[str, Any]]  # by step, the state before it of each generator that it used
@@ -54,8 +60,8 @@ class Draws:
         self._watched = watched if seeds is None else ()
         # Ranks draw alike, since a sampler may shuffle and then shard.
         self._seeds = seeds.for_all_ranks() if seeds is not None and watched else None
-        self._workspace = Workspace()
-        if self._seeds is not None and not may_borrow_generators(self._workspace):
+        self._context = threading.current_thread()
+        if self._seeds is not None and not may_seed_generators(self._context):
             warn(
                 "This epoch was begun on a background thread, which must not seed the global "
                 "generators. If the sampler draws from those, seed= does not fix its order."
@@ -76,9 +82,9 @@ class Draws:
     def run(self, step: int, work: Callable[[], Result]) -> Result:
         if self._seeds is not None:
             return self._seeds.run(
-                self._workspace, (Purpose.SAMPLER, step), lambda: self._run(step, work)
+                self._context, (SeedStream.SAMPLER, step), lambda: self._run(step, work)
             )
-        if str(step) in self._replayed and may_borrow_generators(self._workspace):
+        if str(step) in self._replayed and may_seed_generators(self._context):
             with random_state_kept():
                 return self._run(step, work)
         return self._run(step, work)

@@ -16,11 +16,11 @@ from seqloader.reports import warn
 from seqloader.resuming.courses import Course, Start, State
 from seqloader.resuming.draws import ITER, Draws
 from seqloader.resuming.samplers import layers_of
+from seqloader.seeding import Seeds
 from seqloader.stages.batches import Batches
 from seqloader.stages.sampled import SampledBatches
 from seqloader.stages.streamed import is_stateful
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.producers import snapshot
+from seqloader.workers.jobs import snapshot
 
 
 class PulledCourse(Course):

@@ -6,10 +6,10 @@ from typing import Any
 
 from seqloader.resuming.courses import Course, Start, State
 from seqloader.resuming.draws import ALL_GLOBALS, ITER, Draws
+from seqloader.seeding import Seeds
 from seqloader.stages.batches import Batches
 from seqloader.stages.iterators import Applying
 from seqloader.stages.streamed import Bookmark, Marked, StreamStart, is_stateful
-from seqloader.workers.batch_seeds import Seeds
 from seqloader.workers.executors import Run
 
 

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from seqloader.arguments import integer
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.samplers.seeded import permutation
+from seqloader.seeding import SeedStream
 
 Key = Callable[[Any], int]
 
@@ -29,6 +31,7 @@ class ByLength(EpochSampler):
         self._checksum = zlib.crc32(lengths.astype("<i8", copy=False).data)  # for a loader's state
 
 
+@stored_as("SortSampler")
 class SortSampler(ByLength):
     """The longest sample first, in the same order every time. It suits evaluation.
 
@@ -52,6 +55,7 @@ class SortSampler(ByLength):
 
 
 # Being a DistributedSampler keeps Lightning from sharding it a second time.
+@stored_as("SortishSampler")
 class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A random order in which each run of `batch_size` samples has similar lengths.
 
@@ -90,14 +94,14 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
     def _order(self, epoch: int) -> Integers:
         ranks, rank = self._place()
         step = self.batch_size * ranks
-        order = permutation(len(self._shortfalls), Purpose.LENGTHS, self.seed, epoch, 0)
+        order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         last_pool = self._sort_pools(order, self.batch_size * max(_POOL_BATCHES, ranks))
         # The last step takes a random stretch of the last pool, other than its longest sample.
         rest = len(order) % step
-        places = permutation(len(last_pool) - rest, Purpose.LENGTHS, self.seed, epoch, 1)
+        places = permutation(len(last_pool) - rest, SeedStream.LENGTHS, self.seed, epoch, 1)
         stop = len(order) - (places[0] if len(places) else 0)
         batches = np.delete(order, np.s_[stop - rest : stop]).reshape(-1, self.batch_size)
-        turns = permutation(len(batches), Purpose.LENGTHS, self.seed, epoch, 2)
+        turns = permutation(len(batches), SeedStream.LENGTHS, self.seed, epoch, 2)
         if len(turns):
             longest = self._shortfalls[batches[turns, 0]].argmin()
             turns[[0, longest]] = turns[[longest, 0]]
@@ -120,6 +124,7 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         return np.arange(rank, total, ranks) % max(1, rest)
 
 
+@stored_as("TokenBatchSampler")
 class TokenBatchSampler(ByLength, RankedSampler):
     """A batch sampler that fills each batch, padding included, up to `max_tokens`.
 
@@ -171,7 +176,7 @@ class TokenBatchSampler(ByLength, RankedSampler):
     def __iter__(self) -> Iterator[list[int]]:
         order = np.asarray(self._begin_epoch())
         bounds = self._bounds()
-        turns = permutation(len(bounds) - 1, Purpose.LENGTHS, self.seed, self.epoch - 1, 2)
+        turns = permutation(len(bounds) - 1, SeedStream.LENGTHS, self.seed, self.epoch - 1, 2)
         turns = np.concatenate([turns[turns == 0], turns[turns != 0]])
         # Batches come round again only if there are too few samples to give each rank its own.
         ours = np.resize(turns, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
@@ -179,7 +184,7 @@ class TokenBatchSampler(ByLength, RankedSampler):
             yield order[start:stop].tolist()
 
     def _order(self, epoch: int) -> Integers:
-        order = permutation(len(self._shortfalls), Purpose.LENGTHS, self.seed, epoch, 0)
+        order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         return order[self._shortfalls[order].argsort(kind="stable")]
 
     def _bounds(self) -> Integers:

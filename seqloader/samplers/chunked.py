@@ -5,12 +5,15 @@ from collections.abc import Sized
 import numpy as np
 
 from seqloader.arguments import integer
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.orders import spans
-from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.samplers.seeded import permutation
+from seqloader.seeding import SeedStream
 
 
+@stored_as("ChunkSampler")
 class ChunkSampler(EpochSampler):
     """Shuffles chunks of consecutive samples, and within each chunk its runs.
 
@@ -41,7 +44,7 @@ class ChunkSampler(EpochSampler):
         starts = (chunk_starts[:, None] + np.arange(0, size, self.run_length)).ravel()
         starts = starts[starts < length]
         lengths = np.diff(starts, append=length)
-        chunk_turns = permutation(len(chunk_starts), Purpose.CHUNKS, self.seed, epoch, 0)
-        run_turns = permutation(len(starts), Purpose.CHUNKS, self.seed, epoch, 1)
+        chunk_turns = permutation(len(chunk_starts), SeedStream.CHUNKS, self.seed, epoch, 0)
+        run_turns = permutation(len(starts), SeedStream.CHUNKS, self.seed, epoch, 1)
         runs = np.argsort(chunk_turns[starts // size] * len(starts) + run_turns)
         return spans(starts[runs], lengths[runs])

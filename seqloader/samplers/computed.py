@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
+
 Integers = NDArray[np.int64]
 
 # Up to this many indices are stored. Changing it changes users' orders.
@@ -14,6 +16,7 @@ MOST_STORED = 1 << 24
 BLOCK = 1 << 14
 
 
+@stored_as("ComputedIndices")
 class Computed:
     """`lookup` of each of `positions`."""
 
@@ -68,5 +71,6 @@ def pick(indices: Indices, positions: Indices) -> Indices:
     return indices[as_array(positions)]
 
 
+@stored_as("pick_indices")
 def _pick_some(indices: Indices, positions: Indices, places: Integers) -> Integers:
     return as_array(pick(indices, pick(positions, places)))

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Computed, Indices, as_array, pick
 from seqloader.segments import Segment
 
 
+@stored_as("Order")
 class Order:
     """Dataset indices, drawn when they are first needed and never changed afterwards."""
 
@@ -92,6 +94,7 @@ class Order:
         return Order.of, (self._segment or self._indices,)
 
 
+@stored_as("Plan")
 class Plan(NamedTuple):
     """An order, cut into batches."""
 

@@ -1,55 +1,41 @@
 """Randomness that depends on a seed and on nothing else. Users rely on it never changing."""
 
-from enum import IntEnum
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import MOST_STORED, Computed, Indices, Integers
+from seqloader.seeding import SeedStream
 
 _ROUNDS = 8
 
 
-class Purpose(IntEnum):
-    """Keeps apart the streams of stages with one seed."""
-
-    SHUFFLE = 0
-    SPLIT = 1
-    MIX = 2
-    SAMPLE = 3
-    CHUNKS = 4
-    LENGTHS = 5
-    BATCH = 6
-    SAMPLER = 7
-    WORKERS = 8
-    SET_EPOCH = 9
-    STREAM = 10
+def generator_for(stream: SeedStream, seed: int, *counters: int) -> np.random.Generator:
+    return np.random.Generator(_bits(stream, seed, counters))
 
 
-def generator_for(purpose: Purpose, seed: int, *counters: int) -> np.random.Generator:
-    return np.random.Generator(_bits(purpose, seed, counters))
-
-
-def permutation(length: int, purpose: Purpose, seed: int, *counters: int) -> Integers:
+def permutation(length: int, stream: SeedStream, seed: int, *counters: int) -> Integers:
     # numpy promises never to change what `RandomState` draws. It makes no such promise of others.
-    order = np.random.RandomState(_bits(purpose, seed, counters)).permutation(length)
+    order = np.random.RandomState(_bits(stream, seed, counters)).permutation(length)
     return order.astype(np.int64, copy=False)
 
 
 def shuffled(length: int, seed: int, epoch: int) -> Indices:
     """The order of a seeded loader, of a `ShardSampler` and of a pipeline's shuffle."""
     if length <= MOST_STORED:
-        return permutation(length, Purpose.SHUFFLE, seed, epoch)
+        return permutation(length, SeedStream.SHUFFLE, seed, epoch)
     return keyed_permutation(length, seed, epoch)
 
 
 def keyed_permutation(length: int, seed: int, epoch: int) -> Computed:
-    keys = _bits(Purpose.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
+    keys = _bits(SeedStream.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
     return Computed(partial(_permute, length, keys), range(length))
 
 
+@stored_as("keyed_permutation")
 def _permute(length: int, keys: NDArray[np.uint64], positions: Integers) -> Integers:
     """Encrypt each position, again and again if need be, until it is in range."""
     bits = max(2, (length - 1).bit_length())
@@ -73,5 +59,5 @@ def _encrypt(values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]) ->
     return (left << right_bits) | right
 
 
-def _bits(purpose: Purpose, seed: int, counters: tuple[int, ...]) -> np.random.PCG64:
-    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(int(purpose), *counters)))
+def _bits(stream: SeedStream, seed: int, counters: tuple[int, ...]) -> np.random.PCG64:
+    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(int(stream), *counters)))

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Computed, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import shuffled
 
 
+@stored_as("shuffle")
 class Shuffler(EpochSampler, RandomSampler):
     """What `shuffle=True` means with a seed. Frameworks know it for a shuffle by its base class."""
 
@@ -23,6 +25,7 @@ class Shuffler(EpochSampler, RandomSampler):
         return shuffled(len(self), self.seed, epoch)
 
 
+@stored_as("sequential")
 class InOrder(EpochSampler, SequentialSampler):
     """What `shuffle=False` means with a seed, so that frameworks have a `set_epoch` to call."""
 
@@ -51,6 +54,7 @@ def unseeded_sampler(sampler: Any) -> Any:
     return sampler if stock is None else stock(sampler.data_source)
 
 
+@stored_as("ShardSampler")
 class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
 
@@ -123,5 +127,6 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         return range(start + rank, start + left + tail, ranks)
 
 
+@stored_as("wrap_around")
 def _wrapped(length: int, positions: Integers) -> Integers:
     return positions % max(1, length)

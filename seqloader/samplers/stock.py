@@ -22,11 +22,7 @@ from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, is_ordinary
 from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.shuffling import ShardSampler
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    """One draw of the kind that torch's loader makes, from the global generator by default."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+from seqloader.seeding import draw_seed
 
 
 def next_plan(index_sampler: Any, batched: bool) -> Plan | None:

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from seqloader.arguments import check_sequence
+from seqloader.compat.tags import stored_as
 from seqloader.sources.columns import ArrayRows, ForeignRows, HeldRows, Records, Source
 from seqloader.sources.tables import Rows, arrangement
 
 
+@stored_as("ArrayDataset")
 class ArrayDataset(Records):
     """Sample i is row i of each column: as a tuple, or as a dict if the columns have names.
 

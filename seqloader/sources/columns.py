@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from seqloader.arguments import as_indices
 from seqloader.batches.memory import TORCH_DTYPES, native
+from seqloader.compat.tags import stored_as
 from seqloader.sources.composites import reads_like
 from seqloader.sources.paging import Adviser
 from seqloader.sources.tables import (
@@ -63,6 +64,7 @@ class Source(Dataset[Any]):
         return None
 
 
+@stored_as("Records")
 class Records(Source):
     """Each sample is a container with one value from each column."""
 
@@ -86,6 +88,7 @@ class Records(Source):
         return ZippedTable(tables, self._arrange) if is_whole else None
 
 
+@stored_as("HeldRows")
 class HeldRows(Source):
     """The items of a tensor or of a Python sequence, as they are."""
 
@@ -104,6 +107,7 @@ class HeldRows(Source):
         return tensor_table(self._sequence) if type(self._sequence) is torch.Tensor else None
 
 
+@stored_as("ArrayRows")
 class ArrayRows(Source):
     """Copies of an array's rows, as torch likes them: writable, native and unstructured."""
 
@@ -127,6 +131,7 @@ class ArrayRows(Source):
         return array_table(np.asarray(self._array))
 
 
+@stored_as("ForeignRows")
 class ForeignRows(ArrayRows):
     """The rows of another library's array, such as Dask's or h5py's, in one read per batch."""
 
@@ -156,6 +161,7 @@ class ForeignRows(ArrayRows):
         return super().__reduce_ex__(protocol)
 
 
+@stored_as("open_hdf5")
 def _open_hdf5(path: str, name: str) -> ForeignRows:
     import h5py
 

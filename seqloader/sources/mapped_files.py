@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
 
+
+@stored_as("MappedArray")
 class MappedArray(np.memmap[Any, Any]):
     """A read-only `np.memmap` that pickles as a reference to its file, and so do its slices."""
 
@@ -101,6 +104,7 @@ def _outline(path: Any, header_size: int) -> tuple[int, int]:
         return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
 
 
+@stored_as("reopen_array")
 def _map_again(
     outline: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
 ) -> Any:
@@ -112,6 +116,7 @@ def _map_again(
     return MappedArray(path, dtype, mode, offset, *layout)
 
 
+@stored_as("view_of_file")
 def _view_of(root: Any, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
     # Made over `root`, not over its `mmap`, the view can be traced to the file in its turn.
     contents = np.asarray(root).ravel(order="K")

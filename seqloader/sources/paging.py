@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
 from seqloader.sources.mapped_files import start_in_map, whole_map
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+@stored_as("Adviser")
 class Adviser:
     """Infers the access pattern from each batch's rows, since any sampler may have chosen them.
 

@@ -63,6 +63,12 @@ def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
     return clone
 
 
+def parameters_of_view(view: Any) -> list[Any]:
+    """What decides a view's items, other than its sources."""
+    incidental = ("stack", "cache", "sequence", "sequences")
+    return [value for name, value in vars(view).items() if name not in incidental]
+
+
 def iterates_its_sources(view: Any) -> bool:
     """Whether iterating a view iterates what lies under it, rather than indexing that."""
     return type(view) in (Collation, Concatenation, Cycle, Interleaving, Mapping, Unbatching)

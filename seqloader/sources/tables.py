@@ -21,6 +21,7 @@ from seqloader.batches.memory import (
     is_dense,
     native,
 )
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Indices, as_array, pick
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
@@ -235,6 +236,7 @@ def is_same_layout(one: Layout, other: Layout) -> bool:
     return outline(one) == outline(other)
 
 
+@stored_as("make_mapping")
 def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
     return mapping(zip(names, values, strict=True))
 

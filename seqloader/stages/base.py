@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from seqloader.arguments import as_indices
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.orders import Order
 from seqloader.sources.composites import Composed, Composite, Gathered, unwrapped
@@ -94,6 +95,7 @@ class Reordering(Stage):
         return inner if self.distinct else (*inner, self.indexes.occurrence(position))
 
 
+@stored_as("Gather")
 class Gather(Reordering, GatherView):
     """A reordering that is the same in every epoch, so that seqtools may copy its indexes."""
 
@@ -108,7 +110,11 @@ class Gather(Reordering, GatherView):
     def __len__(self) -> int:
         return len(self.indexes)
 
+    def parameters(self) -> Sequence[Any]:
+        return self.indexes, self.label, self.distinct
 
+
+@stored_as("Identity")
 class Passing(Stage):
     """A stage with the very items of its one source."""
 

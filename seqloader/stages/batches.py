@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, name_stage
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.orders import Order, Plan
@@ -16,7 +17,7 @@ from seqloader.stages.base import Gather, Origin, Stage, each, iterate, origin, 
 from seqloader.stages.collating import collate
 from seqloader.stages.fetching import Fetcher, locate
 from seqloader.stages.iterators import Applying, pull_each
-from seqloader.workers.producers import Workspace
+from seqloader.workers.jobs import WorkerContext
 
 
 class Batches(Stage):
@@ -25,7 +26,7 @@ class Batches(Stage):
     first_worker = 0
 
     @abstractmethod
-    def compute(self, request: Any, workspace: Workspace) -> Any: ...
+    def compute(self, request: Any, context: WorkerContext) -> Any: ...
 
     @abstractmethod
     def locate(self, request: Any, position: int) -> str: ...
@@ -42,11 +43,11 @@ class Batches(Stage):
     def requests(self) -> Iterable[Any]:
         return map(self.request_for, range(len(self)))
 
-    def begin(self, workspace: Workspace) -> None:
+    def begin(self, context: WorkerContext) -> None:
         pass
 
     def item(self, position: int) -> Any:
-        return self.compute(self.request_for(position), Workspace())
+        return self.compute(self.request_for(position), WorkerContext())
 
 
 class PlannedBatches(Batches, BatchesView):
@@ -66,11 +67,11 @@ class PlannedBatches(Batches, BatchesView):
     def __len__(self) -> int:
         return int(BatchesView.__len__(self))
 
-    def compute(self, request: int, workspace: Workspace) -> Any:
+    def compute(self, request: int, context: WorkerContext) -> Any:
         start = request * self.batch_size
         rows = self._plan.order.block(start, start + self.batch_size)
         number = self._plan.first + request
-        return self.fetcher.fetch_rows(number, rows, workspace, self._plan.order, start)
+        return self.fetcher.fetch_rows(number, rows, context, self._plan.order, start)
 
     def locate(self, request: int, position: int) -> str:
         start = request * self.batch_size
@@ -80,6 +81,7 @@ class PlannedBatches(Batches, BatchesView):
         return self._plan._replace(order=self._plan.order.published()), self.fetcher.epoch
 
 
+@stored_as("Batch")
 class Batch(PlannedBatches):
     """The batches of any sequence in its own order, as a person asks for them by hand."""
 
@@ -95,16 +97,19 @@ class Batch(PlannedBatches):
         [source] = sources
         return type(self)(source, self.batch_size, self.drop_last, self.collate_fn, self._made_at)
 
-    def compute(self, request: int, workspace: Workspace) -> Any:
+    def parameters(self) -> Sequence[Any]:
+        return self.batch_size, self.drop_last, self.pad, self.collate_fn, self.label, self._plan
+
+    def compute(self, request: int, context: WorkerContext) -> Any:
         try:
-            return super().compute(request, workspace)
+            return super().compute(request, context)
         except Exception as error:
             self._blame(error, request)
             raise
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         if not reads_ahead(self.sequence):
-            return Applying(partial(self.compute, workspace=Workspace()), each(positions, self))
+            return Applying(partial(self.compute, context=WorkerContext()), each(positions, self))
         numbers = list(each(positions, self))
         wanted = np.fromiter(chain.from_iterable(map(self._places, numbers)), np.int64)
         samples = iterate(self.sequence, None if positions is None else wanted)

@@ -9,7 +9,7 @@ from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.batches.pad_collate import PadCollate, pad_into
 from seqloader.reports import add_note
 from seqloader.stages.iterators import stray_stop
-from seqloader.workers.failures import Verbatim
+from seqloader.workers.failures import UnquotedMessage
 
 _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
@@ -31,6 +31,6 @@ def collate(
         one_per_key = isinstance(samples, list) and len(samples) == len(keys) > 0
         if default and one_per_key and type(error) in _PLAIN_ERRORS:
             explanation = explain_mismatch(samples, keys, key_name)
-            raise type(error)(Verbatim(f"{explanation}\nThe cause: {error}")) from error
+            raise type(error)(UnquotedMessage(f"{explanation}\nThe cause: {error}")) from error
         add_note(error, f"Raised while collating {name_keys(key_name, keys)}.")
         raise

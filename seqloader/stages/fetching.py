@@ -8,7 +8,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.mismatch import name_keys
 from seqloader.reports import add_note, name_of
 from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import Purpose
+from seqloader.seeding import Seeds, SeedStream
 from seqloader.sources.recognition import as_rows
 from seqloader.sources.seqtools_views import original_error
 from seqloader.sources.tables import Rows, Table
@@ -16,8 +16,7 @@ from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, re
 from seqloader.stages.collating import collate
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.mending import Mended, Mender, Replacement, following, neighbours
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.producers import Workspace
+from seqloader.workers.jobs import WorkerContext
 
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
@@ -63,43 +62,43 @@ class Fetcher:
         return f"batch({size}{custom})"
 
     def fetch_rows(
-        self, number: int, rows: Rows, workspace: Workspace, order: Order, start: int
+        self, number: int, rows: Rows, context: WorkerContext, order: Order, start: int
     ) -> Any:
         """That number's batch, of `rows`, which lie at `start` in `order`."""
-        if (batch := self._from_table(rows, workspace)) is not None:
+        if (batch := self._from_table(rows, context)) is not None:
             return batch
-        return self._seeded(number, rows.tolist(), workspace, following(order, start, len(rows)))
+        return self._seeded(number, rows.tolist(), context, following(order, start, len(rows)))
 
     def fetch(
-        self, number: int, keys: Any, workspace: Workspace, spares: Sequence[Any] = ()
+        self, number: int, keys: Any, context: WorkerContext, spares: Sequence[Any] = ()
     ) -> Any:
         """The batch of a sampler's keys. `spares` are others of its keys, for `max_errors`."""
         keys = keys if isinstance(keys, Sized) else list(keys)
         rows = None if self.table is None else as_rows(keys)
-        if rows is not None and (batch := self._from_table(rows, workspace)) is not None:
+        if rows is not None and (batch := self._from_table(rows, context)) is not None:
             return batch
         stand_ins = iter(spares) if spares else neighbours(self.dataset, keys)
-        return self._seeded(number, keys, workspace, stand_ins)
+        return self._seeded(number, keys, context, stand_ins)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the table would be a copy of the data, cut off from the dataset's.
         return {**vars(self), "_table": _UNKNOWN}
 
-    def _from_table(self, rows: Rows, workspace: Workspace) -> Any:
+    def _from_table(self, rows: Rows, context: WorkerContext) -> Any:
         try:
             table = self.table if self._table is _UNKNOWN else self._table
-            return None if table is None else table.batch(rows, workspace.memory)
+            return None if table is None else table.batch(rows, context.memory)
         except IndexError:
             return None  # reading one by one will raise the dataset's own error for that index
 
-    def _seeded(self, number: int, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
+    def _seeded(self, number: int, keys: Any, context: WorkerContext, spares: Iterator[Any]) -> Any:
         if self.seeds is None:
-            return self._from_samples(keys, workspace, spares)
-        step = Purpose.BATCH, number
-        return self.seeds.run(workspace, step, self._from_samples, keys, workspace, spares)
+            return self._from_samples(keys, context, spares)
+        step = SeedStream.BATCH, number
+        return self.seeds.run(context.owner, step, self._from_samples, keys, context, spares)
 
-    def _from_samples(self, keys: Any, workspace: Workspace, spares: Iterator[Any]) -> Any:
-        cursor = workspace.cursor
+    def _from_samples(self, keys: Any, context: WorkerContext, spares: Iterator[Any]) -> Any:
+        cursor = context.cursor
         failures: list[Replacement] = []
         try:
             samples = self._read(keys, cursor)
@@ -112,7 +111,7 @@ class Fetcher:
         batch = collate(
             samples if self.batched else samples[0],
             self.collate_fn,
-            workspace.memory,
+            context.memory,
             keys,
             _KEY_NAME,
         )

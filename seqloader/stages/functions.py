@@ -18,9 +18,11 @@ from seqloader.arguments import (
 )
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
+from seqloader.compat.tags import stored_as
 from seqloader.reports import name_of, warn
 from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import Purpose, permutation
+from seqloader.samplers.seeded import permutation
+from seqloader.seeding import SeedStream
 from seqloader.sources.composites import unwrapped
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batches import Batch
@@ -124,7 +126,7 @@ def split(sequence: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Stage
     counts = _counts(sizes, len(source))
     check_selectable(source, "split")
     order = Order(
-        functools.partial(permutation, len(source), Purpose.SPLIT, integer("seed", seed, 0))
+        functools.partial(permutation, len(source), SeedStream.SPLIT, integer("seed", seed, 0))
     )
     parts: list[Stage] = []
     for number, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
@@ -234,6 +236,7 @@ def pin(sequence: Any) -> Stage:
     return Map(_pin_if_possible, [_source(sequence)], "pin", calling_line())
 
 
+@stored_as("pin")
 def _pin_if_possible(item: Any) -> Any:
     return pin_memory(item) if _can_pin() else item
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Indices
 from seqloader.sources.composites import Composite, Joined, Zipped
 from seqloader.stages.base import Origin, Stage, iterate, origin, reads_ahead
@@ -26,6 +27,7 @@ class _Join(Stage):
         return type(self)(sources)
 
 
+@stored_as("Zip")
 class Zip(_Join):
     """Item i is the tuple of item i of each sequence.
 
@@ -52,6 +54,7 @@ class Zip(_Join):
         return origin(self._sequences[0], position)
 
 
+@stored_as("Concat")
 class Concat(_Join):
     """The items of each sequence in turn.
 
@@ -67,6 +70,9 @@ class Concat(_Join):
 
     def __len__(self) -> int:
         return self.starts[-1]
+
+    def parameters(self) -> Sequence[Any]:
+        return [self.starts]
 
     def parts(self) -> Composite:
         return Joined(self._sequences, self.starts[1:])

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, Self
 
+from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, name_stage
 from seqloader.samplers.computed import Indices
-from seqloader.samplers.seeded import Purpose, generator_for
+from seqloader.samplers.seeded import generator_for
+from seqloader.seeding import SeedStream
 from seqloader.sources.composites import Composite, Mapped
 from seqloader.sources.seqtools_views import MapView
 from seqloader.stages.base import Origin, Stage, each, iterate, origin
@@ -15,6 +17,7 @@ from seqloader.stages.iterators import pull_each, stray_stop
 from seqloader.stages.tree import walk
 
 
+@stored_as("Map")
 class Map(Stage, MapView):
     """Item i is `function` of item i of each sequence.
 
@@ -40,6 +43,9 @@ class Map(Stage, MapView):
         clone = copy.copy(self)
         clone.sequences = tuple(sources)
         return clone
+
+    def parameters(self) -> Sequence[Any]:
+        return self.f, self.label
 
     def parts(self) -> Composite:
         return Mapped(self.apply, [range(len(self)), *self.sequences])
@@ -72,11 +78,13 @@ class Map(Stage, MapView):
         return f"item {position} of {name_stage(self.label, self._made_at)}"
 
 
+@stored_as("StarMap")
 class StarMap(Map):
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
         return self.f(*items[0])
 
 
+@stored_as("RandomMap")
 class RandomMap(Map):
     def __init__(
         self, function: Callable[..., Any], sequence: Any, seed: int, label: str, made_at: str
@@ -87,6 +95,9 @@ class RandomMap(Map):
         # Or a crop and a flip with the default seed would draw the same numbers.
         self._rank = sum(isinstance(part, RandomMap) for part in walk(sequence))
 
+    def parameters(self) -> Sequence[Any]:
+        return *super().parameters(), self._seed, self._epoch, self._rank
+
     def for_epoch(self, epoch: int) -> Self:
         clone = copy.copy(self)
         clone._epoch = epoch
@@ -96,7 +107,7 @@ class RandomMap(Map):
         sample = list(self.origin(position))
         while sample and not sample[-1]:  # a sample's first occurrence in a gather is the sample
             sample.pop()
-        random = generator_for(Purpose.SAMPLE, self._seed, self._epoch, self._rank, *sample)
+        random = generator_for(SeedStream.SAMPLE, self._seed, self._epoch, self._rank, *sample)
         return self.f(items[0], random)
 
 

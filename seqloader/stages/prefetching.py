@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note
 from seqloader.samplers.computed import Indices
-from seqloader.samplers.stock import draw_seed
+from seqloader.seeding import draw_seed
 from seqloader.stages.base import Passing, each
 from seqloader.stages.batches import Batch
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.tree import at_epoch
-from seqloader.workers.crew import Crew
 from seqloader.workers.executors import Executor, Pool
-from seqloader.workers.producers import Startup, Workspace
-from seqloader.workers.roster import Roster
+from seqloader.workers.jobs import WorkerConfig, WorkerContext
+from seqloader.workers.pool import WorkerPool
+from seqloader.workers.roster import PoolRegistry
 from seqloader.workers.scheduler import Policy
 
 
@@ -45,6 +46,7 @@ class WorkerSettings(NamedTuple):
     start_hook: Callable[[], object] | None
 
 
+@stored_as("Prefetch")
 class Prefetch(Passing):
     """Iterating computes the items on workers, which serve all its epochs. Indexing does not."""
 
@@ -83,7 +85,7 @@ class Prefetch(Passing):
 class _Workers:
     def __init__(self, sequence: Any, settings: WorkerSettings) -> None:
         self._arguments = sequence, settings
-        self._roster = Roster()
+        self._roster = PoolRegistry()
         self._hire = partial(_hire, self._roster, sequence, settings)
         self._policy = Policy(settings.max_buffered, in_order=True, timeout=0, persistent=True)
         self._pool = Pool(self._hire, self._policy)
@@ -104,11 +106,11 @@ class _Workers:
         return _Workers, self._arguments
 
 
-def _hire(roster: Roster, sequence: Any, settings: WorkerSettings) -> Crew:
+def _hire(roster: PoolRegistry, sequence: Any, settings: WorkerSettings) -> WorkerPool:
     hook = settings.start_hook and partial(_without_worker_id, settings.start_hook)
     threads = settings.method == "thread"
-    startup = Startup(_Recipe(sequence), hook, base_seed=0 if threads else draw_seed(None))
-    return roster.hire(settings.nworkers, startup, threads)
+    config = WorkerConfig(_Recipe(sequence), hook, base_seed=0 if threads else draw_seed(None))
+    return roster.hire(settings.nworkers, config, threads)
 
 
 def _without_worker_id(hook: Callable[[], object], _: int) -> None:
@@ -130,9 +132,9 @@ class _Items(NamedTuple):
     epoch: int | None
     first_worker: int = 0
 
-    def compute(self, request: int, workspace: Workspace) -> Any:
+    def compute(self, request: int, context: WorkerContext) -> Any:
         if isinstance(self.sequence, Batch):
-            return self.sequence.compute(request, workspace)  # which stacks into the slot
+            return self.sequence.compute(request, context)  # which stacks into the slot
         try:
             return self.sequence[request]
         except StopIteration as error:
@@ -146,7 +148,7 @@ class _Items(NamedTuple):
             return self.sequence.locate(request, position)
         return f"item {request}"
 
-    def begin(self, workspace: Workspace) -> None:
+    def begin(self, context: WorkerContext) -> None:
         pass
 
     def epoch_state(self) -> int | None:

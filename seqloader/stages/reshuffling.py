@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import Purpose, permutation, shuffled
+from seqloader.samplers.seeded import permutation, shuffled
+from seqloader.seeding import SeedStream
 from seqloader.sources.composites import Wrapper
 from seqloader.stages.base import Passing, Reordering
 from seqloader.stages.joining import Concat
@@ -32,6 +34,9 @@ class _PerEpoch(Reordering):
     def __len__(self) -> int:
         return self._length
 
+    def parameters(self) -> Sequence[Any]:
+        return self.label, self._length, self.indexes
+
     def for_epoch(self, epoch: int) -> Self:
         clone = copy.copy(self)
         clone.indexes = self._order(epoch)
@@ -41,6 +46,7 @@ class _PerEpoch(Reordering):
     def _order(self, epoch: int) -> Order: ...
 
 
+@stored_as("Shuffle")
 class Shuffle(_PerEpoch):
     reshuffles = True
 
@@ -48,10 +54,14 @@ class Shuffle(_PerEpoch):
         self.seed = seed
         super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
 
+    def parameters(self) -> Sequence[Any]:
+        return self.seed, *super().parameters()
+
     def _order(self, epoch: int) -> Order:
         return Order(partial(shuffled, len(self), self.seed, epoch))
 
 
+@stored_as("Mix")
 class Mix(_PerEpoch):
     """`counts[n]` items of source n, all in a random order."""
 
@@ -64,16 +74,23 @@ class Mix(_PerEpoch):
         label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
         super().__init__(sources, sum(counts), label)
 
+    def parameters(self) -> Sequence[Any]:
+        return self.seed, self._draw, *super().parameters()
+
     def _order(self, epoch: int) -> Order:
         return Order(partial(self._draw, epoch))
 
 
+@stored_as("Selection")
 class Selection(_PerEpoch):
     """The items at `positions` now. It keeps those very items when their order changes."""
 
     def __init__(self, sequence: Any, positions: Order, count: int, label: str) -> None:
         self._kept = Order(partial(_identities_at, positions, sequence))
         super().__init__(sequence, count, label)
+
+    def parameters(self) -> Sequence[Any]:
+        return self._kept, *super().parameters()
 
     def for_epoch(self, epoch: int) -> Self:
         # Staying the same object lets a cache that comes after it keep its contents.
@@ -129,11 +146,12 @@ def _places_of(kept: Order, sequence: Any) -> NDArray[np.int64]:
     return np.isin(_identities(sequence), kept, kind="table").nonzero()[0]
 
 
+@stored_as("mix_order")
 def _blend(starts: list[int], counts: Sequence[int], seed: int, epoch: int) -> NDArray[np.int64]:
     # Cycling through a permutation repeats no item of a source before all the others have come.
     shares = [
-        start + np.resize(permutation(stop - start, Purpose.MIX, seed, epoch, number + 1), count)
+        start + np.resize(permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1), count)
         for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True))
     ]
     blend: NDArray[np.int64] = np.concatenate(shares)
-    return blend[permutation(len(blend), Purpose.MIX, seed, epoch, 0)]
+    return blend[permutation(len(blend), SeedStream.MIX, seed, epoch, 0)]

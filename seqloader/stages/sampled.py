@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler
 
 from seqloader.stages.batches import Batches
 from seqloader.stages.fetching import Fetcher, locate
-from seqloader.workers.producers import Workspace, snapshot
+from seqloader.workers.jobs import WorkerContext, snapshot
 
 _MAX_SPARES = 32
 
@@ -37,9 +37,9 @@ class SampledBatches(Batches):
             self._refuse_indexing()
         return len(self.sampler)
 
-    def compute(self, request: Any, workspace: Workspace) -> Any:
+    def compute(self, request: Any, context: WorkerContext) -> Any:
         keys, spares, number = request if type(request) is _Detailed else (request, (), 0)
-        return self.fetcher.fetch(number, self._listed(keys), workspace, spares)
+        return self.fetcher.fetch(number, self._listed(keys), context, spares)
 
     def locate(self, request: Any, position: int) -> str:
         keys = request.keys if type(request) is _Detailed else request

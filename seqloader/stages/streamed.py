@@ -9,13 +9,11 @@ from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
 from seqloader.reports import add_note, warn
-from seqloader.samplers.seeded import Purpose
+from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batches import Batches
 from seqloader.stages.collating import collate
-from seqloader.workers.batch_seeds import Seeds
-from seqloader.workers.producers import Exhausted, Workspace
-from seqloader.workers.seeding import seed_datapipe
+from seqloader.workers.jobs import Exhausted, WorkerContext
 
 _QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
 
@@ -80,31 +78,31 @@ class StreamedBatches(Batches):
     def requests(self) -> Iterable[None]:
         return repeat(None)
 
-    def begin(self, workspace: Workspace) -> None:
+    def begin(self, context: WorkerContext) -> None:
         start = self._start
         if start.pipe_seed is not None:
             seed_datapipe(self.sequence, start.pipe_seed)
         self._read = self._made = 0
-        bookmark = start.bookmarks[workspace.worker] if start.bookmarks else None
+        bookmark = start.bookmarks[context.worker] if start.bookmarks else None
         if bookmark is not None and bookmark.state is not None:
-            self._return_to(bookmark, bookmark.state, workspace)
+            self._return_to(bookmark, bookmark.state, context)
         else:
-            self._open(workspace)
+            self._open(context)
 
-    def compute(self, request: None, workspace: Workspace) -> Any:
+    def compute(self, request: None, context: WorkerContext) -> Any:
         try:
-            batch = self._seeded(self._made, workspace, self._next_batch, workspace)
+            batch = self._seeded(self._made, context, self._next_batch, context)
         except Exhausted:
             if self._made > 0 or not self._may_be_spent:
                 raise
             self._may_be_spent, self._read = False, 0
-            self._open(workspace)
-            return self.compute(request, workspace)
+            self._open(context)
+            return self.compute(request, context)
         except BaseException:
             self._made += 1
             raise
         self._made += 1
-        return Marked(batch, workspace.worker, self._bookmark()) if self._is_marking else batch
+        return Marked(batch, context.worker, self._bookmark()) if self._is_marking else batch
 
     def locate(self, request: None, position: int) -> str:
         return "the stream" if position == NO_SAMPLE else f"stream position {position}"
@@ -112,51 +110,51 @@ class StreamedBatches(Batches):
     def epoch_state(self) -> StreamStart:
         return self._start
 
-    def _return_to(self, bookmark: Bookmark, state: bytes, workspace: Workspace) -> None:
+    def _return_to(self, bookmark: Bookmark, state: bytes, context: WorkerContext) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
         self._made, self._read, self._may_be_spent = bookmark.batches, bookmark.samples, False
         if not bookmark.has_ended:
-            self._open(workspace)
+            self._open(context)
         for _ in range(bookmark.behind):
             with suppress(Exception):  # if it failed then, the loop went on
-                self.compute(None, workspace)
+                self.compute(None, context)
         if bookmark.is_spent:
             self._made, self._read, self._may_be_spent = 0, 0, True
             if bookmark.has_ended:
-                self._open(workspace)
+                self._open(context)
         self._next_mark = 0.0  # the parent has seen none of the bookmarks made here
 
-    def _open(self, workspace: Workspace) -> None:
-        self._samples = self._seeded(-1, workspace, iter, self.sequence)
+    def _open(self, context: WorkerContext) -> None:
+        self._samples = self._seeded(-1, context, iter, self.sequence)
 
-    def _seeded(self, number: int, workspace: Workspace, work: Any, argument: Any) -> Any:
+    def _seeded(self, number: int, context: WorkerContext, work: Any, argument: Any) -> Any:
         if self._seeds is None:
             return work(argument)
         return self._seeds.run(
-            workspace, (Purpose.STREAM, workspace.worker, number), work, argument
+            context.owner, (SeedStream.STREAM, context.worker, number), work, argument
         )
 
-    def _next_batch(self, workspace: Workspace) -> Any:
+    def _next_batch(self, context: WorkerContext) -> Any:
         samples, first, wanted = [], self._read, self._size or 1
-        workspace.cursor[0] = first
+        context.cursor[0] = first
         try:
             # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
             for _ in range(0 if self._samples is None else wanted):
                 samples.append(next(self._samples))  # type: ignore[arg-type]
-                self._read = workspace.cursor[0] = first + len(samples)
+                self._read = context.cursor[0] = first + len(samples)
         except StopIteration:
             self._samples = None
         except Exception as error:
             add_note(error, f"Raised while reading {self.locate(None, self._read)}.")
             raise
         finally:
-            workspace.cursor[0] = NO_SAMPLE
+            context.cursor[0] = NO_SAMPLE
         if not samples or (self._drop_last and len(samples) < wanted):
             raise Exhausted
         return collate(
             samples if self._size is not None else samples[0],
             self._collate_fn,
-            workspace.memory,
+            context.memory,
             range(first, self._read),
             "stream position",
         )

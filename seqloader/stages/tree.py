@@ -30,6 +30,10 @@ class Node:
         [clone.sequence] = sources
         return clone
 
+    def parameters(self) -> Sequence[Any]:
+        """What decides its items, other than its sources. Caches hash it, so it must not change."""
+        return ()
+
     def for_epoch(self, epoch: int) -> Self:
         """This node with that epoch's order or randomness. Its sources already have theirs."""
         return self

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.compat.tags import stored_as
 from seqloader.sources.columns import Records, Source
 from seqloader.sources.tables import Arrange, arrangement
 from seqloader.storage.joining import Json
@@ -104,6 +105,7 @@ def _stand_in(kind: str, name: str, keys: tuple[str, ...]) -> Any:
     return dataclasses.make_dataclass(name, keys)
 
 
+@stored_as("make_dataclass")
 def _new_dataclass(cls: type, keys: tuple[str, ...], values: Sequence[Any]) -> Any:
     # Its __init__ has run once already, and may have changed what it was given.
     instance: Any = object.__new__(cls)

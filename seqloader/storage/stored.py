@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
+from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import spans
 from seqloader.sources.columns import Records, Source
 from seqloader.sources.mapped_files import is_mapped
@@ -18,6 +19,7 @@ from seqloader.sources.paging import Adviser
 from seqloader.sources.tables import TEXT, ArrayTable, Column, FetchedTable, Rows, Table
 
 
+@stored_as("Nones")
 class Nones(Source):
     def __init__(self, length: int) -> None:
         self._length = length
@@ -26,6 +28,7 @@ class Nones(Source):
         return None
 
 
+@stored_as("Fixed")
 class Fixed(Source):
     """Scalars, arrays or tensors of one shape: the rows of one array."""
 
@@ -66,6 +69,7 @@ class _Spans(Source):
         return self._values[self._offsets.item(position) : self._offsets.item(position + 1)]
 
 
+@stored_as("Ragged")
 class Ragged(_Spans):
     def __init__(
         self, values: Any, offsets: Any, shapes: NDArray[np.int64] | None, dtype: torch.dtype | None
@@ -81,6 +85,7 @@ class Ragged(_Spans):
         return array if self._dtype is None else _as_tensor(array, self._dtype)
 
 
+@stored_as("Texts")
 class Texts(_Spans):
     def __init__(self, values: Any, offsets: Any, row_type: type) -> None:
         super().__init__(values, offsets)
@@ -99,11 +104,13 @@ class Texts(_Spans):
         return np.fromiter(self._read(rows), TEXT, len(rows))
 
 
+@stored_as("Pickles")
 class Pickles(_Spans):
     def _item(self, position: int) -> Any:
         return pickle.loads(self._span(position).data)
 
 
+@stored_as("Sequences")
 class Sequences(Source):
     """Lists or tuples. `extents` are their offsets in `items`, or the length that all have."""
 
@@ -132,6 +139,7 @@ class Sequences(Source):
         return Records(columns, self._cls, self._length)._table()
 
 
+@stored_as("Union")
 class Union(Source):
     """Value i is value `places[i]` of variant `tags[i]`."""
 

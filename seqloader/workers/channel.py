@@ -115,7 +115,7 @@ class Channel:
 
 def _dumps(message: Any, segments: list[Segment]) -> bytes:
     def reduce_segment(segment: Segment) -> Any:
-        return Segment, (pickling.set_aside(segment, segments), segment.size, segment.token)
+        return Segment, (pickling.out_of_band(segment, segments), segment.size, segment.token)
 
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, Self
 
-from seqloader.workers.crew import Crew
-from seqloader.workers.producers import Producer, Workspace, snapshot
+from seqloader.workers.jobs import Producer, WorkerContext, snapshot
+from seqloader.workers.pool import WorkerPool
 from seqloader.workers.scheduler import Policy, Scheduler
 
 
@@ -37,10 +37,10 @@ class InCaller:
         self._lookahead = lookahead
 
     def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
-        producer.begin(workspace := Workspace())
+        producer.begin(context := WorkerContext())
         if self._lookahead:
             requests = _PulledAhead(iter(requests), self._lookahead)
-        return _Computing(producer, iter(requests), workspace)
+        return _Computing(producer, iter(requests), context)
 
     def is_reusable(self) -> bool:
         return True
@@ -50,19 +50,19 @@ class InCaller:
 
 
 class Pool:
-    """Computes items on workers: a fresh crew for each run, or one that persists."""
+    """Computes items on workers: a fresh pool for each run, or one that persists."""
 
-    def __init__(self, hire: Callable[[], Crew], policy: Policy) -> None:
+    def __init__(self, hire: Callable[[], WorkerPool], policy: Policy) -> None:
         self._hire = hire
         self._policy = policy
-        self._persistent: Crew | None = None
+        self._persistent: WorkerPool | None = None
         self._latest: Callable[[], Scheduler | None] = lambda: None
 
     def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
-        crew = self._persistent or self._hire()
+        pool = self._persistent or self._hire()
         if self._policy.persistent:
-            self._persistent = crew
-        scheduler = Scheduler(crew, self._policy, producer, requests)
+            self._persistent = pool
+        scheduler = Scheduler(pool, self._policy, producer, requests)
         self._latest = weakref.ref(scheduler)
         return scheduler
 
@@ -80,11 +80,11 @@ class Pool:
 
 
 class _Computing:
-    def __init__(self, producer: Producer, requests: Iterator[Any], workspace: Workspace) -> None:
+    def __init__(self, producer: Producer, requests: Iterator[Any], context: WorkerContext) -> None:
         self.taken = 0
         self._compute = producer.compute
         self._requests = requests
-        self._workspace = workspace
+        self._context = context
 
     def __iter__(self) -> Self:
         return self
@@ -92,7 +92,7 @@ class _Computing:
     def __next__(self) -> Any:
         request = next(self._requests)
         self.taken += 1
-        return self._compute(request, self._workspace)
+        return self._compute(request, self._context)
 
 
 class _PulledAhead:

@@ -8,7 +8,7 @@ from seqloader.reports import add_note
 from seqloader.workers import pickling
 
 
-class Verbatim(str):
+class UnquotedMessage(str):
     """A message for `KeyError`, which would otherwise show it quoted and on one line."""
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ class Failure(NamedTuple):
 def _set_message(error: Exception, message: str) -> None:
     arguments = error.args
     with suppress(Exception):
-        text = Verbatim(message) if isinstance(error, KeyError) else message
+        text = UnquotedMessage(message) if isinstance(error, KeyError) else message
         object.__setattr__(error, "args", (text,))
         if isinstance(error, OSError) and error.strerror is not None:
             error.strerror = message

@@ -4,29 +4,29 @@ from typing import Any, NamedTuple
 
 from seqloader.segments import Segment
 from seqloader.workers.failures import Failure
-from seqloader.workers.parcels import Parcel
-from seqloader.workers.shipping import Shipment
+from seqloader.workers.serialization import SerializedBatch
+from seqloader.workers.spawning import PickledConfig
 
 # Each worker's cursor is an int64 with a cache line to itself.
 CURSOR_STRIDE = 64
 
 
-class Welcome(NamedTuple):
-    """The first message. A forked worker already has its start-up object and needs no shipment."""
+class Setup(NamedTuple):
+    """The first message. A forked worker already has its start-up object and needs no pickled."""
 
     cursors: Segment | None
-    shipment: Shipment | None
+    pickled: PickledConfig | None
 
 
-class Begin(NamedTuple):
+class BeginEpoch(NamedTuple):
     epoch_state: Any
 
 
 # These two go with every batch, and plain tuples are several times quicker to pickle.
 # The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
 # tokens of slots that are no more.
-Assignment = tuple[int | Parcel | None, Segment | bytes | None, list[bytes]]
-# A parcel's fields, or None once a stream is exhausted; and the slot's new memory, if it has grown.
+JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None, list[bytes]]
+# A batch's fields, or None once a stream is exhausted; and the slot's new memory, if it has grown.
 Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
 

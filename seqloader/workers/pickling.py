@@ -19,23 +19,23 @@ _definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 _ids_in_parent: dict[Any, int] = {}
 
 
-class Aside:
+class OutOfBand:
     """In a pickle, this stands for the object of that number among those sent beside it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Aside, (self.number,)
+        return OutOfBand, (self.number,)
 
 
-def set_aside(value: Any, aside: list[Any]) -> Aside:
-    aside.append(value)
-    return Aside(len(aside) - 1)
+def out_of_band(value: Any, objects: list[Any]) -> OutOfBand:
+    objects.append(value)
+    return OutOfBand(len(objects) - 1)
 
 
-def reduce_aside(value: Any, aside: list[Any]) -> tuple[Any, ...]:
-    return set_aside(value, aside).__reduce__()
+def reduce_out_of_band(value: Any, objects: list[Any]) -> tuple[Any, ...]:
+    return out_of_band(value, objects).__reduce__()
 
 
 class _Pickler(pickle.Pickler):
@@ -43,11 +43,11 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    aside: Sequence[Any]
+    objects: Sequence[Any]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "Aside" and module == __name__:
-            return self.aside.__getitem__
+        if name == "OutOfBand" and module == __name__:
+            return self.objects.__getitem__
         return super().find_class(module, name)
 
 
@@ -59,14 +59,14 @@ def dumps(value: Any, reduce: Reducer) -> bytes:
     return stream.getvalue()
 
 
-def unpickler(data: Any, aside: Sequence[Any], buffers: Sequence[Any] = ()) -> pickle.Unpickler:
+def unpickler(data: Any, objects: Sequence[Any], buffers: Sequence[Any] = ()) -> pickle.Unpickler:
     result = _Unpickler(io.BytesIO(data), buffers=buffers)
-    result.aside = aside
+    result.objects = objects
     return result
 
 
-def loads(data: Any, aside: Sequence[Any] = ()) -> Any:
-    return unpickler(data, aside).load() if aside else pickle.loads(data)
+def loads(data: Any, objects: Sequence[Any] = ()) -> Any:
+    return unpickler(data, objects).load() if objects else pickle.loads(data)
 
 
 def forking_reducer(cls: type) -> Reducer | None:

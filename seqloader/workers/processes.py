@@ -13,42 +13,45 @@ from typing import Any
 
 from seqloader.workers import open_files, signals
 from seqloader.workers.channel import Channel
-from seqloader.workers.producers import Startup
-from seqloader.workers.serving import Birthright, serve
-from seqloader.workers.slots import Ticket
+from seqloader.workers.jobs import WorkerConfig
+from seqloader.workers.slots import SlotLease
+from seqloader.workers.worker import ProcessArgs, serve
 
 _UNWINDING_SECONDS = 0.25
-_DYING_SECONDS = 5.0
+_KILL_SECONDS = 5.0
 
 
 class WorkerProcess:
     def __init__(self) -> None:
-        self.tickets: deque[Ticket] = deque()  # one per unanswered job, held until the end
+        self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # tokens of the slots that it has
         self.process: Any = None
         with _no_fork:
             connection, child_connection = socket.socketpair()
             self.channel = Channel(connection, blocking=False)
-            child_lifeline, self._lifeline = Pipe(duplex=False)
+            child_pipe, self._parent_pipe = Pipe(duplex=False)
             self._stacks, child_stacks = Pipe(duplex=False)
-            self._child_ends: list[Any] = [child_connection, child_lifeline, child_stacks]
+            self._child_ends: list[Any] = [child_connection, child_pipe, child_stacks]
             _connected.add(self)
 
     def start(
-        self, context: Any, number: int, total: int, startup: Startup | None, inherited: list[Any]
+        self,
+        context: Any,
+        number: int,
+        total: int,
+        config: WorkerConfig | None,
+        inherited: list[Any],
     ) -> None:
-        files = [] if startup is None else open_files.files_being_read()
-        connection, lifeline, stacks = self._child_ends
-        birthright = Birthright(
-            number, total, connection, lifeline, stacks, startup, files, inherited
-        )
-        name = signals.DeafeningName(f"seqloader-worker-{number}")
-        process = context.Process(target=serve, args=(birthright,), name=name, daemon=True)
+        files = [] if config is None else open_files.files_being_read()
+        connection, parent_pipe, stacks = self._child_ends
+        args = ProcessArgs(number, total, connection, parent_pipe, stacks, config, files, inherited)
+        name = signals.SigintIgnoringName(f"seqloader-worker-{number}")
+        process = context.Process(target=serve, args=(args,), name=name, daemon=True)
         try:
             with signals.interrupts_blocked():
                 process.start()
             self.process = process
-            signals.arm_lifeline(lifeline, process.pid)
+            signals.kill_on_close(parent_pipe, process.pid)
         finally:
             while self._child_ends:
                 self._child_ends.pop().close()
@@ -63,16 +66,16 @@ class WorkerProcess:
                 self.process.join(remaining)
                 return
 
-    def knock(self) -> None:
+    def request_stack(self) -> None:
         if self.is_alive():
             with suppress(ProcessLookupError):
-                os.kill(self.process.pid, signals.knock_signal())
+                os.kill(self.process.pid, signals.stack_signal())
 
     def stack(self) -> str:
         """Its Python stack, now or when it crashed. Empty if it is in no state to say."""
         if self.is_alive():
             self._read_stacks(0)
-            self.knock()
+            self.request_stack()
             wait([self._stacks], 0.5)
         return self._read_stacks(0.02)
 
@@ -80,7 +83,7 @@ class WorkerProcess:
         with _no_fork:
             _connected.discard(self)
             self.channel.close()
-            self._lifeline.close()
+            self._parent_pipe.close()
             self._stacks.close()
 
     def release(self) -> None:
@@ -89,7 +92,7 @@ class WorkerProcess:
         if self.process is not None and not self.is_alive():
             self.process.close()
         self.process = None
-        self.tickets.clear()
+        self.leases.clear()
 
     def _read_stacks(self, pause: float) -> str:
         text = b""
@@ -98,26 +101,26 @@ class WorkerProcess:
         return text.decode(errors="replace")
 
 
-def stop_all(workers: list[WorkerProcess], patience: float) -> None:
-    """Let each finish its batch for `patience` seconds, then unwind it, then kill it."""
+def stop_all(workers: list[WorkerProcess], timeout: float) -> None:
+    """Let each finish its batch for `timeout` seconds, then unwind it, then kill it."""
     if workers:
         with signals.interrupts_deferred():
-            _end_processes(workers, patience)
+            _end_processes(workers, timeout)
             while workers:
                 workers.pop().release()
 
 
-def _end_processes(workers: list[WorkerProcess], patience: float) -> None:
+def _end_processes(workers: list[WorkerProcess], timeout: float) -> None:
     for worker in workers:
         worker.channel.hang_up()
-    _join_all(workers, patience)
+    _join_all(workers, timeout)
     for worker in workers:
-        worker.knock()
+        worker.request_stack()
     _join_all(workers, _UNWINDING_SECONDS)
     for worker in workers:
         if worker.is_alive():
             worker.process.kill()
-    _join_all(workers, _DYING_SECONDS)
+    _join_all(workers, _KILL_SECONDS)
 
 
 def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
@@ -132,7 +135,7 @@ _no_fork = threading.RLock()
 
 
 def _disown_workers() -> None:
-    # A copy of the parent's end of a lifeline would keep that worker alive after the parent.
+    # A copy of the parent's end of a parent_pipe would keep that worker alive after the parent.
     _no_fork._at_fork_reinit()  # type: ignore[attr-defined]
     for worker in list(_connected):
         worker.disconnect()

@@ -1,4 +1,4 @@
-"""The scheduler: it keeps a crew supplied with jobs and delivers the results."""
+"""The scheduler: it keeps a pool supplied with jobs and delivers the results."""
 
 import itertools
 import threading
@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from seqloader.reports import warn
-from seqloader.workers.crew import Crew, Job, exhausted, pending
-from seqloader.workers.producers import Producer, snapshot
+from seqloader.workers.jobs import Producer, snapshot
+from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
 # With no timeout, a wait this long earns a warning, in seconds.
 STALL_SECONDS = 60.0
@@ -32,13 +32,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, crew: Crew, policy: Policy, producer: Producer, requests: Iterable[Any]
+        self, pool: WorkerPool, policy: Policy, producer: Producer, requests: Iterable[Any]
     ) -> None:
         self.taken = 0
-        self._crew = crew
+        self._pool = pool
         self._policy = policy
         self._producer = producer
-        self._epoch = crew.epoch + 1
+        self._epoch = pool.epoch + 1
         self._numbers = itertools.count()
         self._outstanding: deque[Job] = deque()
         self._arrivals: deque[Job] = deque()
@@ -48,13 +48,13 @@ class Scheduler:
         # True while an exception, such as one from a signal handler, could lose a message.
         self._in_transit = False
         try:
-            self._wait_until(lambda: not any(crew.unanswered))  # jobs of an abandoned epoch
+            self._wait_until(lambda: not any(pool.unanswered))  # jobs of an abandoned epoch
             self._requests = iter(requests)
-            crew.begin(producer.epoch_state())
+            pool.begin(producer.epoch_state())
             for turn in range(producer.first_worker, producer.first_worker + policy.depth):
-                self._submit(turn % crew.size, next(self._requests, _END))
+                self._submit(turn % pool.size, next(self._requests, _END))
         except BaseException:
-            crew.close(patience=0)
+            pool.close(timeout=0)
             raise
 
     def __iter__(self) -> Self:
@@ -70,17 +70,17 @@ class Scheduler:
                         return job.outcome()
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
-                self._crew.close(patience=0)
+                self._pool.close(timeout=0)
             raise
         if not self._policy.persistent:
-            self._crew.close()
+            self._pool.close()
         raise StopIteration
 
     def has_items_left(self) -> bool:
         return bool(self._outstanding)
 
     def _take_answered(self) -> Job:
-        if self._crew.epoch != self._epoch:
+        if self._pool.epoch != self._epoch:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
         line = self._next_in_line
 
@@ -107,7 +107,7 @@ class Scheduler:
         job = Job(self._epoch, next(self._numbers), worker, self._producer, snapshot(request))
         self._in_transit = True
         self._outstanding.append(job)
-        self._crew.submit(job)
+        self._pool.submit(job)
         if job.outcome is not pending:  # it could not be sent
             self._arrivals.append(job)
         self._in_transit = False
@@ -117,7 +117,7 @@ class Scheduler:
         waited, since = 0.0, time.monotonic()
         while not ready():
             if timeout and waited >= timeout:
-                self._crew.timed_out = True
+                self._pool.timed_out = True
                 raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._blame()}")
             if not timeout and waited >= STALL_SECONDS and not self._warned:
                 self._warned = True
@@ -132,11 +132,11 @@ class Scheduler:
 
     def _collect(self, timeout: float) -> bool:
         self._in_transit = True
-        answered = self._crew.collect(timeout)
+        answered = self._pool.collect(timeout)
         self._arrivals += [job for job in answered if job.epoch == self._epoch]
         self._in_transit = False
         return bool(answered)
 
     def _blame(self) -> str:
-        oldest = min((jobs[0] for jobs in self._crew.unanswered if jobs), key=lambda j: j.number)
-        return f"waiting for worker {oldest.worker}. {self._crew.report(oldest.worker)}"
+        oldest = min((jobs[0] for jobs in self._pool.unanswered if jobs), key=lambda j: j.number)
+        return f"waiting for worker {oldest.worker}. {self._pool.report(oldest.worker)}"

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-def knock_signal() -> int:
+def stack_signal() -> int:
     """Asks a worker for its stack. Schedulers have no use for it, and by default it is ignored."""
     return signal.SIGURG
 
@@ -44,7 +44,7 @@ def interrupts_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class DeafeningName(str):
+class SigintIgnoringName(str):
     """A process name whose unpickling turns Ctrl-C off.
 
     A fork server's child does not inherit our signal mask, and spends seconds on imports before
@@ -60,15 +60,15 @@ class _IgnoreInterrupts:
         return signal.signal, (signal.SIGINT, signal.SIG_IGN)
 
 
-def take_over_signals(stacks: Connection, is_dismissed: Callable[[], bool]) -> None:
+def install_worker_handlers(stacks: Connection, is_stopping: Callable[[], bool]) -> None:
     """In a worker, replace the handlers inherited from the trainer.
 
-    A crash or a knock writes the Python stack to `stacks`. A knock on a dismissed worker also
-    unwinds it, so that it lets go of any locks before it is killed.
+    A crash or `stack_signal` writes the Python stack to `stacks`. That signal also unwinds a
+    worker that has been told to stop, so that it lets go of any locks before it is killed.
     """
 
-    def leave_if_dismissed(*_: object) -> None:
-        if is_dismissed():
+    def exit_if_stopping(*_: object) -> None:
+        if is_stopping():
             sys.unraisablehook = lambda _: None  # this may be inside someone's finaliser
             raise SystemExit
 
@@ -77,15 +77,15 @@ def take_over_signals(stacks: Connection, is_dismissed: Callable[[], bool]) -> N
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.siginterrupt(signal.SIGINT, False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(knock_signal(), leave_if_dismissed)
+    signal.signal(stack_signal(), exit_if_stopping)
     os.set_blocking(stacks.fileno(), False)
     faulthandler.enable(stacks.fileno(), all_threads=False)
-    faulthandler.register(knock_signal(), stacks.fileno(), all_threads=True, chain=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, knock_signal()})
+    faulthandler.register(stack_signal(), stacks.fileno(), all_threads=True, chain=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, stack_signal()})
 
 
-def arm_lifeline(lifeline: Connection, worker_id: int) -> None:
-    """Have Linux kill a worker when the other end of its `lifeline` closes, however we end.
+def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:
+    """Have Linux kill a worker when the other end of its `parent_pipe` closes, however we end.
 
     Neither slow imports nor a read that holds the GIL can put that off. PR_SET_PDEATHSIG would
     fire as soon as the thread that started the worker ended.
@@ -94,18 +94,20 @@ def arm_lifeline(lifeline: Connection, worker_id: int) -> None:
 
     if hasattr(fcntl, "F_SETSIG"):
         with suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, worker_id)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, worker_id)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(
+                parent_pipe, fcntl.F_SETFL, fcntl.fcntl(parent_pipe, fcntl.F_GETFL) | os.O_ASYNC
+            )
 
 
-def watch_lifeline(lifeline: Connection) -> None:
+def watch_parent(parent_pipe: Connection) -> None:
     """In a worker, do the same with a thread where the kernel cannot."""
     import fcntl
 
     def watch() -> None:
-        lifeline.poll(None)
+        parent_pipe.poll(None)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if not hasattr(fcntl, "F_SETSIG") or lifeline.poll():
+    if not hasattr(fcntl, "F_SETSIG") or parent_pipe.poll():
         threading.Thread(target=watch, daemon=True).start()

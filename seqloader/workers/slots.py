@@ -16,7 +16,7 @@ from seqloader.segments import Segment
 # Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
 MAX_LENT = 8
 # A slot that one outsized batch has inflated is replaced after this many ordinary ones.
-_MAX_ROOMY_USES = 8
+_MAX_OVERSIZED_USES = 8
 _SPARE_BYTES = 1 << 20
 # Only this many loaders keep their free slots, for a program may have hundreds of idle ones.
 _MAX_WARM = 4
@@ -28,10 +28,10 @@ class _Slot:
     segment: Segment | None = None
     lent: bool = False
     retired: bool = False  # never to be used again once it is free
-    roomy_uses: int = 0  # batches in a row that needed only a fraction of it
+    oversized_uses: int = 0  # batches in a row that needed only a fraction of it
 
 
-class Ticket:
+class SlotLease:
     """The right to one slot, from the moment that a job is sent until its batch is delivered."""
 
     def __init__(self, slots: "Slots", slot: _Slot) -> None:
@@ -46,12 +46,12 @@ class Ticket:
     def replace(self, segment: Segment) -> None:
         self._slot.segment = segment
 
-    def redeem(self, used: int) -> NDArray[np.uint8]:
+    def view(self, used: int) -> NDArray[np.uint8]:
         """The slot's bytes, as a fresh array that keeps the slot for as long as any view of it."""
         assert self._slot.segment is not None
-        is_roomy = self._slot.segment.size > 4 * used + _SPARE_BYTES
-        self._slot.roomy_uses = self._slot.roomy_uses + 1 if is_roomy else 0
-        self._slot.retired = self._slot.roomy_uses >= _MAX_ROOMY_USES
+        is_oversized = self._slot.segment.size > 4 * used + _SPARE_BYTES
+        self._slot.oversized_uses = self._slot.oversized_uses + 1 if is_oversized else 0
+        self._slot.retired = self._slot.oversized_uses >= _MAX_OVERSIZED_USES
         lease = np.frombuffer(self._slot.segment.buffer, np.uint8)
         self._slot.holder, self._slot.lent = weakref.ref(lease), True
         return lease
@@ -70,11 +70,11 @@ class Slots:
     def warm_up(self) -> None:
         """Note that an epoch is starting, and free the spare slots of those longest out of use."""
         self._last_used = time.monotonic()
-        for slots in sorted(_everyone(), key=lambda slots: slots._last_used)[:-_MAX_WARM]:
+        for slots in sorted(_all(), key=lambda slots: slots._last_used)[:-_MAX_WARM]:
             with slots._lock:
                 slots._slots = [slot for slot in slots._slots if slot.holder() is not None]
 
-    def acquire(self, preferred: Container[bytes]) -> Ticket:
+    def acquire(self, preferred: Container[bytes]) -> SlotLease:
         """A free slot, if possible one with a `preferred` token, or else a new and empty one."""
         with self._lock:
             free = [slot for slot in self._slots if slot.holder() is None]
@@ -83,11 +83,11 @@ class Slots:
                 self._slots.remove(slot)
             for slot in free:
                 if slot.segment is not None and slot.segment.token in preferred:
-                    return Ticket(self, slot)
+                    return SlotLease(self, slot)
             if not free:
                 free.append(_Slot(holder=lambda: None))
                 self._slots += free
-            return Ticket(self, free[0])
+            return SlotLease(self, free[0])
 
     def tokens(self) -> set[bytes]:
         return {slot.segment.token for slot in self._slots if slot.segment is not None}
@@ -118,18 +118,18 @@ class Slots:
 _all_slots: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
 
 
-def _everyone() -> list[Slots]:
+def _all() -> list[Slots]:
     return [slots for reference in _all_slots.valuerefs() if (slots := reference()) is not None]
 
 
 def _mark_lent_slots() -> None:
-    for slots in _everyone():
+    for slots in _all():
         for slot in slots._lent():
             slot.retired = True  # the child may go on reading its batch
 
 
 def _disown_slots() -> None:
-    for slots in _everyone():
+    for slots in _all():
         slots._lock = threading.RLock()
         for slot in slots._slots:
             slot.segment = None

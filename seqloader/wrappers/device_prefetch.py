@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from seqloader.arguments import is_count
+from seqloader.compat.tags import stored_as
 from seqloader.stopwatch import Stopwatch
 from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
 
+@stored_as("DevicePrefetch")
 class DevicePrefetch(LoaderWrapper):
     """Any iterable of batches, read ahead on a thread and passed through `to_device`.
 
@@ -87,7 +89,7 @@ class DevicePrefetch(LoaderWrapper):
 
     def close(self) -> None:
         if self._thread is not None:
-            self._thread.stop(patience=0.5)
+            self._thread.stop(timeout=0.5)
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,7 +98,7 @@ class DevicePrefetch(LoaderWrapper):
     def _let_go(self) -> None:
         """Wait for the thread, as two threads must never use the loader at once."""
         if self._thread is not None:
-            self._thread.stop(patience=None)
+            self._thread.stop(timeout=None)
         self._delivered = None
 
 

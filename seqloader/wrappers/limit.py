@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 from seqloader.arguments import is_count, non_negative
+from seqloader.compat.tags import stored_as
 from seqloader.resuming.lightning import finish_spent_epoch
 from seqloader.resuming.versions import VERSION, check_version
 from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
@@ -15,6 +16,7 @@ from seqloader.wrappers.replayed import Place
 _MODES = ("first", "repeat", "continue")
 
 
+@stored_as("BatchLimit")
 class BatchLimit(LoaderWrapper):
     """Any iterable of batches, limited to `n` of them. Other attributes are the loader's.
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from seqloader.workers.batch_seeds import BackgroundThread
+from seqloader.seeding import BackgroundThread
 
 # How long a reader that has stopped waits for the item under way, in seconds.
-_PATIENCE = 5.0
+_STOP_TIMEOUT = 5.0
 
 
 class ReadAhead:
@@ -20,7 +20,7 @@ class ReadAhead:
         self._results: SimpleQueue[Any] = SimpleQueue()
         self.thread = _Thread(produce, depth, self._results)
         self.thread.start()
-        weakref.finalize(self, self.thread.stop, _PATIENCE)
+        weakref.finalize(self, self.thread.stop, _STOP_TIMEOUT)
 
     def take(self) -> Any:
         """The next result, or None once it has been stopped."""
@@ -60,10 +60,10 @@ class _Thread(BackgroundThread):
             self._results.put(None)
             del self._produce, self._results  # and with them the iterator and its workers
 
-    def stop(self, patience: float | None) -> None:
+    def stop(self, timeout: float | None) -> None:
         """Only the first call waits, unless a later one is willing to wait for good."""
         was_stopped, self.is_stopped = self.is_stopped, True
         self.permits.put(False)
         can_wait = os.getpid() == self._owner and self is not threading.current_thread()
-        if can_wait and (patience is None or not was_stopped):
-            self.join(patience)
+        if can_wait and (timeout is None or not was_stopped):
+            self.join(timeout)

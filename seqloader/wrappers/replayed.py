@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
+from seqloader.compat.tags import stored_as
 from seqloader.pipeline.pipeline import Pipeline
 from seqloader.reports import warn
 from seqloader.resuming.samplers import layers_of
@@ -32,6 +33,7 @@ class Place:
             self.epoch, self.position, self.has_begun = self.epoch + 1, 0, False
 
 
+@stored_as("Replayed")
 class Replayed:
     """It counts the items, and resumes by reading that many again. It moves a pipeline on."""
 

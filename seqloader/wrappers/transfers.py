@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from seqloader import torch_internals
 from seqloader.batches.containers import children
 from seqloader.batches.convert import into_tensors, pin_memory, to_device
 from seqloader.batches.dispatch import user_handler
+from seqloader.compat import torch_internals
 
 _OBJECT_DEPTH = 6
 

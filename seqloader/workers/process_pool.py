@@ -1,4 +1,4 @@
-"""A crew of processes, which return their batches through shared-memory slots."""
+"""A pool of processes, which return their batches through shared-memory slots."""
 
 import multiprocessing
 import os
@@ -12,30 +12,30 @@ from typing import Any, NoReturn
 from seqloader.reports import add_note
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
-from seqloader.workers import shipping, signals
-from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
+from seqloader.workers import signals, spawning
 from seqloader.workers.failures import Failure
+from seqloader.workers.jobs import WorkerConfig
 from seqloader.workers.messages import (
     CURSOR_STRIDE,
-    Assignment,
-    Begin,
+    BeginEpoch,
     Fatal,
+    JobMessage,
     Reply,
-    Welcome,
+    Setup,
     cursor_of,
 )
-from seqloader.workers.parcels import Parcel, unwrap, wrap
 from seqloader.workers.pickling import reduce_by_identity
+from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
 from seqloader.workers.processes import WorkerProcess, stop_all
-from seqloader.workers.producers import Startup
-from seqloader.workers.slots import Slots, Ticket
+from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
+from seqloader.workers.slots import SlotLease, Slots
 
 # A worker's own child can hold its socket open, so a death does not always show there.
-_ROLL_CALL_SECONDS = 0.25
+_LIVENESS_CHECK_SECONDS = 0.25
 
 
-class ProcessCrew(Crew):
-    def __init__(self, size: int, startup: Startup, context: Any, slots: Slots) -> None:
+class ProcessPool(WorkerPool):
+    def __init__(self, size: int, config: WorkerConfig, context: Any, slots: Slots) -> None:
         if os.name != "posix":
             raise NotImplementedError(
                 'Worker processes need Linux or macOS. Pass worker_method="thread" or '
@@ -45,12 +45,12 @@ class ProcessCrew(Crew):
         super().__init__(size, partial(stop_all, self._workers))
         self._slots = slots
         self._poller = select.poll()
-        self._next_roll_call = 0.0
+        self._next_liveness_check = 0.0
         self._cursors = _create_cursors(size)
         try:
-            self._start(startup, context or multiprocessing.get_context())
+            self._start(config, context or multiprocessing.get_context())
         except BaseException:
-            self.close(patience=0)
+            self.close(timeout=0)
             raise
 
     def is_healthy(self) -> bool:
@@ -60,22 +60,22 @@ class ProcessCrew(Crew):
         request = job.request
         if request is not None and type(request) is not int:
             try:
-                request = wrap(None, self._reduce_key, request)
+                request = serialize(None, self._reduce_key, request)
             except Exception as error:
                 job.outcome = Failure.capture(error, "while pickling the sampler's keys").reraise
                 return
         worker = self._workers[job.worker]
-        ticket = self._slots.acquire(worker.mapped)
-        worker.tickets.append(ticket)
+        lease = self._slots.acquire(worker.mapped)
+        worker.leases.append(lease)
         self.unanswered[job.worker].append(job)
         forget = worker.mapped - self._slots.tokens()
         worker.mapped -= forget
-        slot: Segment | bytes | None = ticket.segment
-        if ticket.segment is not None:
-            if ticket.segment.token in worker.mapped:
-                slot = ticket.segment.token
-            worker.mapped.add(ticket.segment.token)
-        assignment: Assignment = request, slot, list(forget)
+        slot: Segment | bytes | None = lease.segment
+        if lease.segment is not None:
+            if lease.segment.token in worker.mapped:
+                slot = lease.segment.token
+            worker.mapped.add(lease.segment.token)
+        assignment: JobMessage = request, slot, list(forget)
         self._send(worker, assignment, may_hold_segments=type(slot) is Segment)
 
     def _gather(self, timeout: float) -> list[Job]:
@@ -87,34 +87,36 @@ class ProcessCrew(Crew):
                 self._watch(self._workers[number])
             if events & ~select.POLLOUT:
                 answered += self._receive(number)
-        if time.monotonic() >= self._next_roll_call:
-            self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+        if time.monotonic() >= self._next_liveness_check:
+            self._next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
             for number, worker in enumerate(self._workers):
                 if not worker.is_alive():
                     while self._receive(number):  # so that the job blamed is the one it died on
                         pass
-                    self._mourn(number)
+                    self._raise_worker_died(number)
         return answered
 
-    def _start(self, startup: Startup, context: Any) -> None:
+    def _start(self, config: WorkerConfig, context: Any) -> None:
         forks = context.get_start_method() == "fork"
-        self._reduce_key = reduce_by_identity if forks else shipping.reduce_by_value
-        # Holding `_shipped` keeps alive the classes that replies may refer to.
-        shipment, inherited, self._shipped = (None, [], []) if forks else shipping.send(startup)
+        self._reduce_key = reduce_by_identity if forks else spawning.reduce_by_value
+        # Holding `_copied_definitions` keeps alive the classes that replies may refer to.
+        pickled, inherited, self._copied_definitions = (
+            (None, [], []) if forks else spawning.send(config)
+        )
         _start_helper_processes(context.get_start_method())
         for number in range(self.size):
             with signals.interrupts_deferred():
                 worker = WorkerProcess()
                 self._workers.append(worker)
-                worker.start(context, number, self.size, startup if forks else None, inherited)
+                worker.start(context, number, self.size, config if forks else None, inherited)
             self._poller.register(worker.channel, select.POLLIN)
-            self._send(worker, Welcome(self._cursors, shipment))
+            self._send(worker, Setup(self._cursors, pickled))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
 
-    def _announce(self, epoch_state: Any) -> None:
+    def _begin_epoch(self, epoch_state: Any) -> None:
         self._slots.warm_up()
         for worker in self._workers:
-            self._send(worker, Begin(epoch_state))
+            self._send(worker, BeginEpoch(epoch_state))
 
     def _send(self, worker: WorkerProcess, message: Any, may_hold_segments: bool = True) -> None:
         worker.channel.send(message, may_hold_segments)
@@ -131,46 +133,46 @@ class ProcessCrew(Crew):
         except EOFError:
             messages = None  # mourned below, so that the user's error is not chained to this one
         if messages is None:
-            self._mourn(number)
+            self._raise_worker_died(number)
         return [self._settle(number, message) for message in messages]
 
     def _settle(self, number: int, message: Reply | Fatal) -> Job:
         if isinstance(message, Fatal):
             self._fail(message.failure.rebuild)
         worker = self._workers[number]
-        job, ticket = self.unanswered[number].popleft(), worker.tickets.popleft()
+        job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
         result, grown = message
         if grown is not None:
-            ticket.replace(grown)
+            lease.replace(grown)
             worker.mapped.add(grown.token)
         if isinstance(result, Failure):
             job.outcome = result.reraise
         elif result is None:
             job.outcome = exhausted
         else:
-            job.outcome = partial(_open, Parcel(*result), ticket, job.number)
+            job.outcome = partial(_open, SerializedBatch(*result), lease, job.number)
         return job
 
-    def _mourn(self, number: int) -> NoReturn:
+    def _raise_worker_died(self, number: int) -> NoReturn:
         worker = self._workers[number]
         worker.join(time.monotonic() + 0.3)
         message = (
             f"DataLoader worker {number} (pid {worker.process.pid}) exited unexpectedly: "
-            f"{_cause_of_death(worker.process.exitcode)}. {self.report(number, 'was')}"
+            f"{_exit_cause(worker.process.exitcode)}. {self.report(number, 'was')}"
         )
         self._fail(partial(RuntimeError, message))
 
-    def _whereabouts(self, worker: int) -> Whereabouts:
+    def _status(self, worker: int) -> WorkerStatus:
         stack = self._workers[worker].stack()
         position = NO_SAMPLE if self._cursors is None else cursor_of(self._cursors, worker)[0]
-        return Whereabouts(position, stack)
+        return WorkerStatus(position, stack)
 
 
-def _open(parcel: Parcel, ticket: Ticket, number: int) -> Any:
-    if parcel.shortage is not None:
-        ticket.slots.warn_of_shortage(parcel.shortage)
+def _open(batch: SerializedBatch, lease: SlotLease, number: int) -> Any:
+    if batch.shortage is not None:
+        lease.slots.warn_of_shortage(batch.shortage)
     try:
-        return unwrap(parcel, ticket)
+        return deserialize(batch, lease)
     except StopIteration as error:
         raise RuntimeError(f"Unpickling batch {number} raised StopIteration.") from error
     except Exception as error:
@@ -197,7 +199,7 @@ def _start_helper_processes(method: str) -> None:
         resource_tracker.ensure_running()
 
 
-def _cause_of_death(exit_code: int | None) -> str:
+def _exit_cause(exit_code: int | None) -> str:
     if exit_code is None:
         return "it closed its connection"
     if exit_code >= 0:

@@ -11,50 +11,50 @@ from typing import Any, NamedTuple
 
 import torch
 
-from seqloader import torch_internals
+from seqloader.compat import torch_internals
 from seqloader.reports import add_note
+from seqloader.seeding import seed_worker
 from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
-from seqloader.workers import open_files, shipping, signals
+from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.arena import Arena
 from seqloader.workers.channel import Channel
-from seqloader.workers.culprits import name_culprit
 from seqloader.workers.failures import Failure
-from seqloader.workers.messages import Assignment, Begin, Fatal, Reply, Welcome, cursor_of
-from seqloader.workers.parcels import Parcel, unwrap, wrap
+from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
+from seqloader.workers.messages import BeginEpoch, Fatal, JobMessage, Reply, Setup, cursor_of
+from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
-from seqloader.workers.seeding import seed_worker
+from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 
 
-class Birthright(NamedTuple):
+class ProcessArgs(NamedTuple):
     """What a worker gets from multiprocessing itself, rather than through its channel."""
 
     worker: int
     num_workers: int
     connection: socket.socket
-    lifeline: Connection
+    parent_pipe: Connection
     stacks: Connection
-    startup: Startup | None  # only under fork
+    config: WorkerConfig | None  # only under fork
     files: list[open_files.OpenFile]  # only under fork
-    inherited: list[Any]  # under other methods, the locks and such that its shipment refers to
+    inherited: list[Any]  # under other methods, the locks and such that its pickled refers to
 
 
-def serve(birthright: Birthright) -> None:
+def serve(args: ProcessArgs) -> None:
     # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
-    channel = Channel(birthright.connection, blocking=True)
+    channel = Channel(args.connection, blocking=True)
     working = True
-    signals.watch_lifeline(birthright.lifeline)
-    signals.take_over_signals(birthright.stacks, lambda: working and channel.has_hung_up())
-    open_files.reopen(birthright.files)
+    signals.watch_parent(args.parent_pipe)
+    signals.install_worker_handlers(args.stacks, lambda: working and channel.has_hung_up())
+    open_files.reopen(args.files)
     try:
-        _Worker(birthright, channel).work()
+        _Worker(args, channel).work()
     finally:
         working = False
         torch_internals.clear_worker_info()
         channel.close()
-    vars(sys)["_seqloader_exit"] = _PromptExit(birthright.lifeline, birthright.stacks)
+    vars(sys)["_seqloader_exit"] = _PromptExit(args.parent_pipe, args.stacks)
 
 
 class _PromptExit:
@@ -72,11 +72,11 @@ class _PromptExit:
 
 
 class _Worker:
-    def __init__(self, birthright: Birthright, channel: Channel) -> None:
-        self._birthright = birthright
+    def __init__(self, args: ProcessArgs, channel: Channel) -> None:
+        self._args = args
         self._channel = channel
-        self._where = f"in DataLoader worker process {birthright.worker}"
-        self._workspace = Workspace(worker=birthright.worker, owns_generators=True)
+        self._where = f"in DataLoader worker process {args.worker}"
+        self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = 0
 
@@ -101,61 +101,59 @@ class _Worker:
         except EOFError:
             return
 
-    def _prepare(self, message: Welcome | Begin) -> None:
-        if isinstance(message, Welcome):
+    def _prepare(self, message: Setup | BeginEpoch) -> None:
+        if isinstance(message, Setup):
             self._recipe = self._start(message).recipe
         else:
             self._producer: Producer = self._recipe(message.epoch_state)
-            self._producer.begin(self._workspace)
+            self._producer.begin(self._context)
 
-    def _start(self, welcome: Welcome) -> Startup:
-        worker, startup = self._birthright.worker, self._birthright.startup
+    def _start(self, setup: Setup) -> WorkerConfig:
+        worker, config = self._args.worker, self._args.config
         torch.set_num_threads(1)
-        if welcome.cursors is not None:
-            self._workspace.cursor = cursor_of(welcome.cursors, worker)  # type: ignore[assignment]
-        if startup is None:
-            assert welcome.shipment is not None
-            startup = shipping.receive(welcome.shipment, self._birthright.inherited)
-        seed = seed_worker(startup.base_seed, worker)
-        torch_internals.set_worker_info(
-            worker, self._birthright.num_workers, seed, startup.recipe.dataset
-        )
-        if startup.start_hook is not None:
-            startup.start_hook(worker)
-        self._workspace.cursor[0] = NO_SAMPLE
-        return startup
+        if setup.cursors is not None:
+            self._context.cursor = cursor_of(setup.cursors, worker)  # type: ignore[assignment]
+        if config is None:
+            assert setup.pickled is not None
+            config = spawning.receive(setup.pickled, self._args.inherited)
+        seed = seed_worker(config.base_seed, worker)
+        torch_internals.set_worker_info(worker, self._args.num_workers, seed, config.recipe.dataset)
+        if config.start_hook is not None:
+            config.start_hook(worker)
+        self._context.cursor[0] = NO_SAMPLE
+        return config
 
-    def _answer(self, assignment: Assignment) -> Reply:
+    def _answer(self, assignment: JobMessage) -> Reply:
         request, slot, forgotten = assignment
         for token in forgotten:
             self._slots.pop(token, None)
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
-        arena = self._workspace.memory = Arena(segment, self._last_size)
+        arena = self._context.memory = Arena(segment, self._last_size)
         result = self._compute(request, arena)
-        self._workspace.cursor[0] = NO_SAMPLE
+        self._context.cursor[0] = NO_SAMPLE
         self._last_size = arena.used
         if arena.grown and segment is not None:
             self._slots.pop(segment.token, None)
         if arena.segment is not None:
             self._slots[arena.segment.token] = arena.segment
         grown = arena.segment if arena.grown else None
-        return (tuple(result) if type(result) is Parcel else result), grown
+        return (tuple(result) if type(result) is SerializedBatch else result), grown
 
-    def _compute(self, request: Any, arena: Arena) -> Parcel | Failure | None:
+    def _compute(self, request: Any, arena: Arena) -> SerializedBatch | Failure | None:
         try:
-            request = unwrap(request) if isinstance(request, Parcel) else request
-            item = self._producer.compute(request, self._workspace)
+            request = deserialize(request) if isinstance(request, SerializedBatch) else request
+            item = self._producer.compute(request, self._context)
         except Exhausted:
             return None
         except BaseException as error:
             return Failure.capture(error, self._where)
         try:
-            return wrap(arena, reduce_by_identity, item)
+            return serialize(arena, reduce_by_identity, item)
         except Exception as error:
-            culprit = name_culprit(item, "batch", partial(wrap, None, reduce_by_identity))
+            cause = name_unpicklable(item, "batch", partial(serialize, None, reduce_by_identity))
             add_note(
                 error,
-                f"The batch could not be pickled to leave its worker{culprit}. It was made from "
+                f"The batch could not be pickled to leave its worker{cause}. It was made from "
                 f"{self._producer.locate(request, NO_SAMPLE)}. Return picklable objects, or pass "
                 'worker_method="thread".',
             )

@@ -18,14 +18,14 @@ class Exhausted(StopIteration):
 
 
 @dataclass
-class Workspace:
+class WorkerContext:
     """What a worker lends to a producer: memory for the result, and a cursor that others watch."""
 
     memory: Memory | None = None
     cursor: Cursor = field(default_factory=lambda: [NO_SAMPLE])
     worker: int = 0
-    owns_generators: bool = False  # whether nobody else draws from this process's global ones
-    thread: threading.Thread = field(default_factory=threading.current_thread)  # that made it
+    # The thread that owns the global generators, or None in a worker process.
+    owner: threading.Thread | None = field(default_factory=threading.current_thread)
 
 
 class Producer(Protocol):
@@ -35,12 +35,12 @@ class Producer(Protocol):
     def first_worker(self) -> int:
         """Who gets the first request."""
 
-    def compute(self, request: Any, workspace: Workspace) -> Any: ...
+    def compute(self, request: Any, context: WorkerContext) -> Any: ...
 
     def locate(self, request: Any, position: int) -> str:
         """Which samples `compute` is at when its cursor reads `position`, for messages."""
 
-    def begin(self, workspace: Workspace) -> None:
+    def begin(self, context: WorkerContext) -> None:
         """Get ready for the first request. Only the copies that will compute are told."""
 
     def epoch_state(self) -> Any:
@@ -55,7 +55,7 @@ class Recipe(Protocol):
     def __call__(self, epoch_state: Any, /) -> Producer: ...
 
 
-class Startup(NamedTuple):
+class WorkerConfig(NamedTuple):
     """Everything that a worker is given when it starts."""
 
     recipe: Recipe

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from seqloader.workers.producers import Producer
+from seqloader.workers.jobs import Producer
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
-PATIENCE = 0.5
+STOP_TIMEOUT = 0.5
 # What a worker's cursor reads until it is ready for its first job.
 STARTING = -2
 
@@ -39,16 +39,16 @@ class Job:
     outcome: Callable[[], Any] = pending
 
 
-class Whereabouts(NamedTuple):
+class WorkerStatus(NamedTuple):
     position: int  # of the worker's cursor
     stack: str
 
 
-class Crew(ABC):
+class WorkerPool(ABC):
     """Each worker answers its jobs in the order in which it got them.
 
-    `stop(patience)` ends the workers. It is also called if the crew is dropped, so it must not
-    refer to the crew.
+    `stop(timeout)` ends the workers. It is also called if the pool is dropped, so it must not
+    refer to the pool.
     """
 
     def __init__(self, size: int, stop: Callable[[float], None]) -> None:
@@ -56,8 +56,8 @@ class Crew(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
-        self._obituary: Callable[[], Exception] | None = None
-        self._owner = os.getpid()  # a forked copy of the crew must leave the workers alone
+        self._exit_error: Callable[[], Exception] | None = None
+        self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
         self._lock = threading.RLock()  # another thread may call `close` at any time
         self._stop = stop
         self._finaliser = weakref.finalize(self, _stop_abandoned, stop, self._owner)
@@ -65,7 +65,7 @@ class Crew(ABC):
     def begin(self, epoch_state: Any) -> None:
         """Start the next epoch. Jobs submitted earlier still see their own."""
         self.epoch += 1
-        self._while_open(self._announce, epoch_state)
+        self._while_open(self._begin_epoch, epoch_state)
 
     def submit(self, job: Job) -> None:
         """Hand a job to its worker, without blocking."""
@@ -77,25 +77,25 @@ class Crew(ABC):
 
     @property
     def closed(self) -> bool:
-        return self._obituary is not None or os.getpid() != self._owner
+        return self._exit_error is not None or os.getpid() != self._owner
 
     def is_healthy(self) -> bool:
         """Whether these workers can be trusted with another epoch."""
         return not (self.closed or self.timed_out)
 
     def close(
-        self, patience: float = PATIENCE, obituary: Callable[[], Exception] | None = None
+        self, timeout: float = STOP_TIMEOUT, exit_error: Callable[[], Exception] | None = None
     ) -> None:
-        """Stop the workers. Any later use raises `obituary()`."""
-        self._obituary = self._obituary or obituary or _stopped
+        """Stop the workers. Any later use raises `exit_error()`."""
+        self._exit_error = self._exit_error or exit_error or _stopped
         if os.getpid() == self._owner:
             with self._lock:
-                self._stop(patience)
+                self._stop(timeout)
                 self._finaliser.detach()
 
     def report(self, worker: int, verb: str = "is") -> str:
         """What a worker is doing: the samples that it is reading, and its Python stack."""
-        position, stack = self._while_open(self._whereabouts, worker)
+        position, stack = self._while_open(self._status, worker)
         if position == STARTING:
             activity = "starting up, or in worker_init_fn"
         elif jobs := self.unanswered[worker]:
@@ -109,19 +109,19 @@ class Crew(ABC):
         if not self.closed:  # checked before the lock too, or a waiting loop could starve `close`
             with self._lock:
                 try:
-                    if self._obituary is None:
+                    if self._exit_error is None:
                         return action(argument)
                 except Exception:
-                    if self._obituary is None:  # or else a signal handler has closed us meanwhile
+                    if self._exit_error is None:  # or else a signal handler has closed us meanwhile
                         raise
-        raise (self._obituary or _stopped)()
+        raise (self._exit_error or _stopped)()
 
-    def _fail(self, obituary: Callable[[], Exception]) -> NoReturn:
-        self.close(0, obituary)
-        raise obituary()
+    def _fail(self, exit_error: Callable[[], Exception]) -> NoReturn:
+        self.close(0, exit_error)
+        raise exit_error()
 
     @abstractmethod
-    def _announce(self, epoch_state: Any) -> None: ...
+    def _begin_epoch(self, epoch_state: Any) -> None: ...
 
     @abstractmethod
     def _assign(self, job: Job) -> None: ...
@@ -130,13 +130,13 @@ class Crew(ABC):
     def _gather(self, timeout: float) -> list[Job]: ...
 
     @abstractmethod
-    def _whereabouts(self, worker: int) -> Whereabouts: ...
+    def _status(self, worker: int) -> WorkerStatus: ...
 
 
 def _stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
     try:
         if os.getpid() == owner:
-            stop(PATIENCE)
+            stop(STOP_TIMEOUT)
     except KeyboardInterrupt:
         # Raised from a finaliser, it would be printed and forgotten.
         threading.Timer(0.01, os.kill, (owner, signal.SIGINT)).start()

@@ -1,11 +1,15 @@
-"""Sending the start-up object to workers that are not forked: pickled once, for all of them."""
+"""Sending a `WorkerConfig` to workers that are not forked: pickled once, for all of them."""
 
+import ast
 import ctypes
+import functools
 import io
 import pickle
 import socket
 import sys
+from collections.abc import Iterable
 from itertools import accumulate
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,35 +17,34 @@ import cloudpickle
 import numpy as np
 import torch
 
-from seqloader import torch_internals
 from seqloader.batches.dispatch import Registrations
 from seqloader.batches.memory import is_dense
+from seqloader.compat import torch_internals
 from seqloader.segments import Segment
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 from seqloader.workers.arena import aligned
-from seqloader.workers.culprits import name_culprit
-from seqloader.workers.main_script import is_reimported
-from seqloader.workers.producers import Startup
+from seqloader.workers.jobs import WorkerConfig
+from seqloader.workers.pickle_errors import name_unpicklable
 
 
-class Shipment(NamedTuple):
+class PickledConfig(NamedTuple):
     """Pickles and their large buffers. Workers map them copy-on-write, as a fork would."""
 
     storage: Segment | list[bytes]  # the pieces themselves if shared memory has run out
     extents: list[tuple[int, int]]
 
 
-def send(startup: Startup) -> tuple[Shipment, list[Any], list[Any]]:
-    """The shipment, what each worker must inherit beside it, and the definitions that it copies."""
+def send(config: WorkerConfig) -> tuple[PickledConfig, list[Any], list[Any]]:
+    """The pickled, what each worker must inherit beside it, and the definitions that it copies."""
     pickler = _Pickler()
     try:
-        pickler.dump((startup, Registrations.capture()))
+        pickler.dump((config, Registrations.capture()))
     except Exception as error:
-        parts = SimpleNamespace(**vars(startup.recipe), worker_init_fn=startup.start_hook)
-        culprit = name_culprit(parts, "", lambda part: _Pickler().dump(part))
+        parts = SimpleNamespace(**vars(config.recipe), worker_init_fn=config.start_hook)
+        cause = name_unpicklable(parts, "", lambda part: _Pickler().dump(part))
         raise pickle.PicklingError(
-            f"Could not pickle what the workers need{culprit}: {error}. Create that object in the "
+            f"Could not pickle what the workers need{cause}: {error}. Create that object in the "
             'worker (on first use, or in worker_init_fn), or pass multiprocessing_context="fork" '
             'or worker_method="thread".'
         ) from error
@@ -51,18 +54,18 @@ def send(startup: Startup) -> tuple[Shipment, list[Any], list[Any]]:
     return _store(pieces), pickler.inherited, pickler.copied
 
 
-def receive(shipment: Shipment, inherited: list[Any]) -> Startup:
-    if isinstance(shipment.storage, Segment):
-        memory = memoryview(shipment.storage.map_privately())
-        pieces: list[Any] = [memory[start : start + size] for start, size in shipment.extents]
+def receive(pickled: PickledConfig, inherited: list[Any]) -> WorkerConfig:
+    if isinstance(pickled.storage, Segment):
+        memory = memoryview(pickled.storage.map_privately())
+        pieces: list[Any] = [memory[start : start + size] for start, size in pickled.extents]
     else:
-        pieces = [bytearray(piece) for piece in shipment.storage]
+        pieces = [bytearray(piece) for piece in pickled.storage]
     unpickler = pickling.unpickler(pieces[0], inherited, pieces[1:])
-    loaded: tuple[Startup, Registrations] = unpickler.load()
-    startup, registrations = loaded
+    loaded: tuple[WorkerConfig, Registrations] = unpickler.load()
+    config, registrations = loaded
     registrations.restore()
     pickling.learn_originals(unpickler.load())
-    return startup
+    return config
 
 
 def reduce_by_value(value: Any) -> Any:
@@ -87,7 +90,7 @@ class _Pickler(cloudpickle.Pickler):
             self.copied.append(value)
             return super().reducer_override(value)
         if _must_be_inherited(value):
-            return pickling.reduce_aside(value, self.inherited)
+            return pickling.reduce_out_of_band(value, self.inherited)
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
         if isinstance(value, torch.TypedStorage):
@@ -126,12 +129,48 @@ def _storage_over(buffer: Any) -> torch.TypedStorage:
     return torch_internals.typed(contents.untyped_storage(), torch.uint8)
 
 
-def _store(pieces: list[memoryview]) -> Shipment:
+def _store(pieces: list[memoryview]) -> PickledConfig:
     starts = [0, *accumulate(aligned(piece.nbytes) for piece in pieces)]
     try:
         segment = Segment.create(starts.pop())
         for start, piece in zip(starts, pieces, strict=True):
             segment.buffer[start : start + piece.nbytes] = piece
     except OSError:
-        return Shipment([bytes(piece) for piece in pieces], [])
-    return Shipment(segment, [(start, p.nbytes) for start, p in zip(starts, pieces, strict=True)])
+        return PickledConfig([bytes(piece) for piece in pieces], [])
+    return PickledConfig(
+        segment, [(start, p.nbytes) for start, p in zip(starts, pieces, strict=True)]
+    )
+
+
+def is_reimported(definition: Any) -> bool:
+    """False for what a notebook defines, or a script does under `if __name__ == "__main__"`.
+
+    The rest is best sent by name, as torch does: it then shares its globals with the script.
+    """
+    main = sys.modules["__main__"]
+    path, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    if path is None or (spec is not None and spec.name.endswith("__main__")):
+        return False
+    return definition.__qualname__.partition(".")[0] in _names_outside_guard(path)
+
+
+@functools.cache
+def _names_outside_guard(path: str) -> frozenset[str]:
+    try:
+        statements = ast.parse(Path(path).read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return frozenset()
+    guarded = [s for s in statements if isinstance(s, ast.If) and "__name__" in ast.dump(s.test)]
+    return _names_bound(statements) - _names_bound(guarded)
+
+
+def _names_bound(statements: Iterable[ast.AST]) -> frozenset[str]:
+    names: set[str] = set()
+    for node in statements:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        else:
+            names |= _names_bound(ast.iter_child_nodes(node))
+    return frozenset(names)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.workers import pickling
 from seqloader.workers.arena import Arena, Leaf, copy_to, footprint, view_array, view_tensor
-from seqloader.workers.slots import Ticket
+from seqloader.workers.slots import SlotLease
 
 # A pickle longer than this goes in the slot too, so that the worker need not wait on the socket.
 _LONG_PICKLE = 1 << 14
@@ -24,7 +24,7 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is
 _DTYPE_NAMES: dict[Any, str] = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Parcel(NamedTuple):
+class SerializedBatch(NamedTuple):
     # A pickle, or None if that is the last leaf. For a flat batch, its keys or else its length.
     structure: bytes | list[str] | int | None
     leaves: list[Placement]
@@ -32,9 +32,9 @@ class Parcel(NamedTuple):
     shortage: str | None = None  # why they are not
 
 
-def wrap(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Parcel:
-    if arena is not None and (parcel := _wrap_flat(arena, value)):
-        return parcel
+def serialize(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> SerializedBatch:
+    if arena is not None and (batch := _serialize_flat(arena, value)):
+        return batch
     leaves: list[Leaf] = []
 
     def reduce(part: Any) -> Any:
@@ -55,19 +55,19 @@ def wrap(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> Par
     if offsets is None:
         inline, offsets = _lay_out_inline(leaves)
     placements = list(map(_placement, offsets, leaves))
-    return Parcel(
+    return SerializedBatch(
         None if in_slot else pickled, placements, inline, arena.shortage if arena else None
     )
 
 
-def unwrap(parcel: Parcel, ticket: Ticket | None = None) -> Any:
-    """The value again. Its large leaves are views that keep the ticket's slot while they live."""
-    if ticket is None or parcel.inline is not None:
-        region, may_borrow = np.frombuffer(parcel.inline or b"", np.uint8), False
+def deserialize(batch: SerializedBatch, lease: SlotLease | None = None) -> Any:
+    """The value again. Its large leaves are views that keep the lease's slot while they live."""
+    if lease is None or batch.inline is not None:
+        region, may_borrow = np.frombuffer(batch.inline or b"", np.uint8), False
     else:
-        may_borrow = ticket.slots.can_lend()
-        region = ticket.redeem(sum([size for _, size, _, _ in parcel.leaves]))
-    placements, structure = parcel.leaves, parcel.structure
+        may_borrow = lease.slots.can_lend()
+        region = lease.view(sum([size for _, size, _, _ in batch.leaves]))
+    placements, structure = batch.leaves, batch.structure
     if structure is None:
         *placements, (offset, size, _, _) = placements
         structure = region[offset : offset + size].tobytes()
@@ -84,7 +84,7 @@ def unwrap(parcel: Parcel, ticket: Ticket | None = None) -> Any:
     return leaves if isinstance(structure, int) else dict(zip(structure, leaves, strict=True))
 
 
-def _wrap_flat(arena: Arena, value: Any) -> Parcel | None:
+def _serialize_flat(arena: Arena, value: Any) -> SerializedBatch | None:
     """Most batches are a list or dict of tensors that lie in the slot, and need no pickle."""
     if type(value) is dict and set(map(type, value)) == {str}:
         structure, leaves = list(value), list(value.values())
@@ -98,7 +98,7 @@ def _wrap_flat(arena: Arena, value: Any) -> Parcel | None:
         if not is_plain or (offset := arena.offset_of(leaf)) is None or offset in placements:
             return None
         placements[offset] = _placement(offset, leaf)
-    return Parcel(structure, list(placements.values()), None) if placements else None
+    return SerializedBatch(structure, list(placements.values()), None) if placements else None
 
 
 def _placement(offset: int, leaf: Leaf) -> Placement:
@@ -146,12 +146,12 @@ def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
     if not tensor.numel():
         return _empty_tensor, (tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
     if tensor.is_contiguous() and not tensor.requires_grad:
-        return pickling.reduce_aside(tensor, leaves)
+        return pickling.reduce_out_of_band(tensor, leaves)
     # Sending the axes from outermost to innermost keeps a layout such as channels_last.
     axes = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     if 0 in tensor.stride():
         axes.sort()
-    leaf = pickling.set_aside(tensor.detach().permute(axes), leaves)
+    leaf = pickling.out_of_band(tensor.detach().permute(axes), leaves)
     return _restore_tensor, (leaf, np.argsort(axes).tolist(), tensor.requires_grad)
 
 
@@ -179,5 +179,5 @@ def _reduce_array(array: NDArray[Any], leaves: list[Leaf]) -> Any:
     if array.dtype.hasobject or not array.nbytes:
         return np.asarray(array).__reduce__()  # the newest protocol would keep it read-only
     if array.flags.f_contiguous and not array.flags.c_contiguous:
-        return np.transpose, (pickling.set_aside(array.T, leaves),)
-    return pickling.reduce_aside(array, leaves)
+        return np.transpose, (pickling.out_of_band(array.T, leaves),)
+    return pickling.reduce_out_of_band(array, leaves)

@@ -1,4 +1,4 @@
-"""A crew of threads, for datasets that wait on I/O or release the GIL."""
+"""A pool of threads, for datasets that wait on I/O or release the GIL."""
 
 import sys
 import threading
@@ -10,13 +10,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+from seqloader.seeding import BackgroundThread, random_state_kept
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import signals
-from seqloader.workers.batch_seeds import BackgroundThread
-from seqloader.workers.crew import STARTING, Crew, Job, Whereabouts, exhausted
 from seqloader.workers.failures import Failure
-from seqloader.workers.producers import Exhausted, Producer, Startup, Workspace
-from seqloader.workers.seeding import random_state_kept
+from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
+from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
 
 # How long `iter()` waits for the start hooks. After that, the timeout and the stall warning apply.
 _HOOK_SECONDS = 1.0
@@ -28,36 +27,36 @@ class _Answer(NamedTuple):
 
 
 class _Worker(BackgroundThread):
-    def __init__(self, number: int, startup: Startup, answers: SimpleQueue[_Answer]) -> None:
+    def __init__(self, number: int, config: WorkerConfig, answers: SimpleQueue[_Answer]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
-        self.workspace = Workspace(cursor=[STARTING if startup.start_hook else NO_SAMPLE])
-        self.dismissed = False
+        self.context = WorkerContext(cursor=[STARTING if config.start_hook else NO_SAMPLE])
+        self.is_stopping = False
         self._number = number
-        self._start_hook = startup.start_hook
+        self._start_hook = config.start_hook
         self._answers = answers
         self._where = f"in DataLoader worker thread {number}"
 
     def is_starting(self) -> bool:
-        return self.workspace.cursor[0] == STARTING and self.is_alive()
+        return self.context.cursor[0] == STARTING and self.is_alive()
 
     def run(self) -> None:
         try:
             if self._start_hook is not None:
                 self._start_hook(self._number)
-                self.workspace.cursor[0] = NO_SAMPLE
-            while (message := self.inbox.get()) is not None and not self.dismissed:
+                self.context.cursor[0] = NO_SAMPLE
+            while (message := self.inbox.get()) is not None and not self.is_stopping:
                 if isinstance(message, Job):
                     self._answers.put(_Answer(self._number, self._compute(message.request)))
                 else:
                     self._producer = message()
-                    self._producer.begin(self.workspace)
+                    self._producer.begin(self.context)
         except BaseException as error:
             self._answers.put(_Answer(self._number, Failure.capture(error, self._where)))
 
     def _compute(self, request: Any) -> Callable[[], Any]:
         try:
-            item = self._producer.compute(request, self.workspace)
+            item = self._producer.compute(request, self.context)
         except Exhausted:
             return exhausted
         except BaseException as error:
@@ -65,14 +64,14 @@ class _Worker(BackgroundThread):
         return lambda: item
 
 
-class ThreadCrew(Crew):
-    def __init__(self, size: int, startup: Startup) -> None:
-        self._recipe = startup.recipe
+class ThreadPool(WorkerPool):
+    def __init__(self, size: int, config: WorkerConfig) -> None:
+        self._recipe = config.recipe
         self._answers: SimpleQueue[_Answer] = SimpleQueue()
-        self._workers = [_Worker(number, startup, self._answers) for number in range(size)]
+        self._workers = [_Worker(number, config, self._answers) for number in range(size)]
         super().__init__(size, partial(_stop_all, self._workers))
         # A hook that seeds "its" generators would reset everyone's, to the same state each epoch.
-        with random_state_kept() if startup.start_hook else nullcontext():
+        with random_state_kept() if config.start_hook else nullcontext():
             with signals.interrupts_deferred():
                 for worker in self._workers:
                     worker.start()
@@ -102,24 +101,24 @@ class ThreadCrew(Crew):
         job.outcome = answer.outcome
         return job
 
-    def _announce(self, epoch_state: Any) -> None:
+    def _begin_epoch(self, epoch_state: Any) -> None:
         for worker in self._workers:
             worker.inbox.put(partial(self._recipe, epoch_state))
 
-    def _whereabouts(self, worker: int) -> Whereabouts:
+    def _status(self, worker: int) -> WorkerStatus:
         thread = self._workers[worker]
         frame = sys._current_frames().get(thread.ident or 0)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
-        return Whereabouts(thread.workspace.cursor[0], stack)
+        return WorkerStatus(thread.context.cursor[0], stack)
 
 
-def _stop_all(workers: list[_Worker], patience: float) -> None:
-    """A thread cannot be killed: one that outlasts our patience ends when its batch does."""
+def _stop_all(workers: list[_Worker], timeout: float) -> None:
+    """A thread cannot be killed: one that outlasts our timeout ends when its batch does."""
     with signals.interrupts_deferred():
         for worker in workers:
-            worker.dismissed = True
+            worker.is_stopping = True
             worker.inbox.put(None)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while workers:
             if workers[-1].is_alive() and workers[-1] is not threading.current_thread():
                 workers[-1].join(max(0.0, deadline - time.monotonic()))

@@ -18,16 +18,17 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
+from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.samplers.orders import Order
+from seqloader.seeding import is_generator
 from seqloader.sources.composites import Wrapper
 from seqloader.sources.mapped_files import mirrored_map, start_in_map
-from seqloader.sources.seqtools_views import is_view
+from seqloader.sources.seqtools_views import is_view, parameters_of_view
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.storage.stored import Texts
-from seqloader.workers.culprits import variables_used
+from seqloader.workers.pickle_errors import variables_used
 from seqloader.workers.pickling import is_importable
-from seqloader.workers.seeding import is_generator
 
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
 # A part that is a `str` may be a path, so text that is not one is given as bytes.
@@ -35,13 +36,12 @@ Step = tuple[str, Any]
 
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
-# The attributes of our stages and of seqtools' views that have no bearing on their items.
-_INCIDENTAL = {"_made_at", "stack", "cache", "fetcher", "sequence", "sequences", "_sequences"}
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    f"{Path(__file__).parents[1]}/",
+    _PACKAGE,
     "<frozen",
 )
 _MAX_NAMED_ITEMS = 32
@@ -52,7 +52,7 @@ class Aliases(dict[str, str]):
     """Strings that are different in every run, and what stands for them from here on."""
 
 
-def ingredients(value: Any) -> Iterator[Step]:
+def parts_of(value: Any) -> Iterator[Step]:
     cls = type(value)  # `isinstance` would ask the object, and a proxy may lie or raise
     if cls in (list, tuple, dict, MappingProxyType):
         return _container(value)
@@ -124,16 +124,17 @@ def _definition(value: Any) -> Iterator[Step]:
     elif isinstance(value, CodeType):
         yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *value.co_consts])
     elif isinstance(value, type):
-        yield "", value.__qualname__.encode()
+        yield "", hashed_name(value)[1].encode()
         yield from _class(value)
     elif value.__code__.co_filename.startswith(_LIBRARIES) and is_importable(value):
-        yield "", f"{value.__module__}.{value.__qualname__}".encode()
+        yield "", ".".join(hashed_name(value)).encode()
         yield "", getattr(value, "__wrapped__", None)
     else:
         name = value.__qualname__.rpartition("<locals>.")[2]
         yield "", name.encode()
-        yield f"the code of {name}", value.__code__
-        yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
+        if not value.__code__.co_filename.startswith(_PACKAGE):
+            yield f"the code of {name}", value.__code__
+            yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
         is_library = value.__code__.co_filename.startswith(_LIBRARIES)
         for variable, part in variables_used(value, with_globals=not is_library).items():
             yield f"{name}'s variable {variable}", part
@@ -143,7 +144,7 @@ def _class(cls: type) -> Iterator[Step]:
     module = sys.modules.get(cls.__module__)
     is_builtin = cls.__module__ in sys.builtin_module_names
     if is_builtin or str(getattr(module, "__file__", "")).startswith(_LIBRARIES):
-        yield "", cls.__module__.encode()
+        yield "", hashed_name(cls)[0].encode()
         return
     yield from _unnamed(cls.__bases__)
     for name, part in list(vars(cls).items()):
@@ -154,7 +155,8 @@ def _class(cls: type) -> Iterator[Step]:
 def _stage(stage: Any) -> Iterator[Step]:
     name = f"the stage {label_of(stage)}"
     yield "", name.encode()
-    yield from ((name, part) for key, part in vars(stage).items() if key not in _INCIDENTAL)
+    parameters = stage.parameters() if isinstance(stage, Node) else parameters_of_view(stage)
+    yield from ((name, parameter) for parameter in parameters)
     for source in sources_of(stage):
         is_stage = isinstance(source, Node | Wrapper) or is_view(source)
         yield name if is_stage else "dataset", source
@@ -192,7 +194,7 @@ def _object(value: Any) -> Iterator[Step]:
 
 def _as_pickled(value: Any) -> Iterator[Step]:
     try:
-        reducer = copyreg.dispatch_table.get(type(value))
+        reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
         reduced: Any = value.__reduce_ex__(4) if reducer is None else reducer(value)
     except Exception:  # an open file, a connection, a lock
         path = getattr(value, "name", None)

@@ -11,7 +11,7 @@ from typing import Any
 from seqloader.batches.containers import children
 
 
-def name_culprit(value: Any, path: str, dump: Callable[[Any], object]) -> str:
+def name_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> str:
     """A remark such as ` (dataset.db is a Connection)`, which extends `path` down to the fault."""
 
     def fails(part: Any) -> bool:

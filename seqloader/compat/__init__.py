@@ -1,0 +1,1 @@
+"""What depends on the insides of other libraries, or on what earlier releases stored."""
