@@ -10,16 +10,16 @@ from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat import released
+from seqloader.diagnostics.diagnose import diagnose
+from seqloader.integrations.accelerate import adopt
 from seqloader.loader.dataloader import DataLoader
-from seqloader.loader.diagnosis import diagnose
-from seqloader.loader.frameworks import adopt
-from seqloader.pipeline.pipeline import Pipeline, mix, prefetch
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.shuffling import ShardSampler
 from seqloader.sources.array_files import open_array
 from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
+from seqloader.stages.pipeline import Pipeline, mix, prefetch
 from seqloader.storage.packing import pack
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit
@@ -55,4 +55,4 @@ __all__ = [
     "to_numpy",
 ]
 
-released.restore_names({name: globals()[name] for name in __all__})
+released.install({name: globals()[name] for name in __all__})

@@ -7,9 +7,12 @@ from html import escape
 from types import FrameType
 from typing import Any, Self
 
+from seqloader.compat.tags import stored_as
+
 Row = Sequence[str]
 
 
+@stored_as("Report")
 class Report(str):
     """A string that shows as itself at the REPL. Columns whose name starts with > align right."""
 

@@ -6,9 +6,9 @@ import seqtools
 import torch
 from torch.utils import data
 
+from seqloader import stages
 from seqloader.compat import torch_internals
-from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped
-from seqloader.sources.seqtools_views import BatchesView, GatherView, MapView, dissect_view
+from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, structure_of
 
 
 def test_torchs_collate_map_is_the_one_that_we_reproduce():
@@ -49,14 +49,16 @@ def test_a_sparse_tensor_comes_apart_without_being_coalesced():
 
 def test_seqtools_views_come_apart():
     a, b = [1, 2], [3, 4]
-    assert dissect_view(seqtools.gather(a, [1])) == Gathered(a, [1])
-    assert dissect_view(seqtools.smap(max, a, b))[:2] == Mapped(max, (a, b))[:2]
-    assert dissect_view(seqtools.collate([a, b])) == Zipped([a, b])
-    joined = dissect_view(seqtools.concatenate([a, b]))
-    assert Joined(joined.sources, list(joined.ends)) == Joined([a, b], [2, 4])
+    views = seqtools.gather(a, [1]), seqtools.smap(max, a, b), seqtools.collate([a, b])
+    parts = gathered, mapped, _, joined = list(
+        map(structure_of, [*views, seqtools.concatenate([a, b])])
+    )
+    assert list(map(type, parts)) == [Gathered, Mapped, Zipped, Joined]
+    assert [list(each.sources) for each in parts] == [[a], [a, b], [a, b], [a, b]]
+    assert (gathered.indexes, mapped.function, list(joined.ends)) == ([1], max, [2, 4])
 
 
 def test_our_views_have_every_attribute_of_seqtools_own():
-    assert vars(GatherView([1], [0])).keys() >= vars(seqtools.gather([1], [0])).keys()
-    assert vars(MapView(abs, [[1]])).keys() >= vars(seqtools.smap(abs, [1])).keys()
-    assert vars(BatchesView([1], 2, False, sum)) == vars(seqtools.batch([1], 2, collate_fn=sum))
+    assert vars(stages.gather([1], [0])).keys() >= vars(seqtools.gather([1], [0])).keys()
+    assert vars(stages.smap(abs, [1])).keys() >= vars(seqtools.smap(abs, [1])).keys()
+    assert vars(stages.batch([1], 2)).keys() >= vars(seqtools.batch([1], 2)).keys()

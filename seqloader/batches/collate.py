@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -17,9 +17,9 @@ from seqloader.batches.dispatch import (
     user_handler,
 )
 from seqloader.batches.memory import (
+    HEAP,
     TORCH_DTYPES,
     Memory,
-    empty_array,
     is_dense,
     is_plain_array,
     join_small,
@@ -39,12 +39,12 @@ class ColumnBacked(Sequence[Any]):
     """Samples that are rows of arrays, and so can be collated a column at a time."""
 
     @abstractmethod
-    def collated(self, memory: Memory | None) -> Any:
+    def collated(self, memory: Memory) -> Any:
         """What `default_collate` would make of the samples one by one."""
 
 
 @functools.singledispatch
-def _stack(samples: Any, memory: Memory | None = None) -> Any:
+def _stack(samples: Any, memory: Memory = HEAP) -> Any:
     first = samples[0]
     groups = transpose(samples)
     if groups is None:
@@ -72,7 +72,7 @@ def _default_collate(batch: Sequence[Any]) -> Any:
     >>> default_collate([(0.5, "cat"), (1.5, "dog")])
     [tensor([0.5000, 1.5000], dtype=torch.float64), ('cat', 'dog')]
     """
-    return collate_into(batch, None)
+    return collate_into(batch, HEAP)
 
 
 # singledispatch would look at the list, so the public function borrows the registry instead.
@@ -84,15 +84,31 @@ default_collate = extension_point(cast(ExtensionPoint, _default_collate))
 
 
 def is_default_collate(function: object) -> bool:
-    """Frameworks pass `loader.collate_fn` back in, so torch's function counts as ours does."""
+    """Whether it is ours or torch's, which frameworks pass back in as `loader.collate_fn`."""
     return function is default_collate or function is torch.utils.data.default_collate
 
 
-def collate_into(samples: Sequence[Any], memory: Memory | None) -> Any:
+def collate_into(samples: Sequence[Any], memory: Memory) -> Any:
     """`default_collate`, with the stacked leaves placed in `memory`."""
     if isinstance(samples, ColumnBacked):
         return samples.collated(memory)
     return _collate_group(samples, memory)
+
+
+def writer_of(collate_fn: Any) -> Callable[[Any, Memory], Any] | None:
+    """The form of a collate that writes into a given memory, if it has one.
+
+    That is its `collate_into` method, unless a subclass has overridden only `__call__`.
+    """
+    if is_default_collate(collate_fn):
+        return collate_into
+    for cls in type(collate_fn).__mro__:
+        if "collate_into" in vars(cls):
+            method: Callable[[Any, Memory], Any] = collate_fn.collate_into
+            return method
+        if "__call__" in vars(cls):
+            break
+    return None
 
 
 def has_own_rule(cls: type) -> bool:
@@ -104,7 +120,7 @@ def follows_stock_rules(types: Iterable[type]) -> bool:
     return not has_function_mode() and not any(map(has_own_rule, types))
 
 
-def _collate_group(samples: Sequence[Any], memory: Memory | None) -> Any:
+def _collate_group(samples: Sequence[Any], memory: Memory) -> Any:
     cls = type(samples[0])
     if cls in _COMMON and _stack.registry == _OWN_RULES and collate_map == STOCK_COLLATE_MAP:
         return _COMMON[cls](samples, memory)
@@ -131,7 +147,7 @@ def _changed_torch_handler(cls: type) -> Handler | None:
 
 
 @_stack.register(torch.Tensor)
-def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None) -> torch.Tensor:
+def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory = HEAP) -> torch.Tensor:
     first = samples[0]
     if first.is_nested or "sparse" in str(first.layout):
         raise RuntimeError(
@@ -140,7 +156,7 @@ def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None
         )
     dtype = first.dtype
     if (
-        memory is not None
+        memory is not HEAP
         and is_dense(first)
         and all(type(t) is torch.Tensor and t.dtype is dtype for t in samples)
         and not any(t.requires_grad for t in samples)
@@ -150,9 +166,9 @@ def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory | None = None
 
 
 @_stack.register(np.ndarray)
-def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
+def _stack_arrays(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
     if not has_function_mode() and (joined := join_small(samples)) is not None:
-        if memory is not None:
+        if memory is not HEAP:
             joined, source = memory.array(joined.shape, joined.dtype), joined
             joined[...] = source
         return torch.from_numpy(joined)
@@ -167,7 +183,7 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
     is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))
     if is_plain and not has_function_mode():
-        stacked = empty_array((len(samples), *shape), dtype, memory)
+        stacked = memory.array((len(samples), *shape), dtype)
         try:
             if set(map(len, samples)) == {shape[0]}:
                 rows = stacked.reshape(len(samples) * shape[0], *shape[1:])
@@ -179,7 +195,7 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory | None = None) -> Any:
 
 
 @_stack.register(np.void)
-def _stack_records(samples: Sequence[Any], memory: Memory | None = None) -> Any:
+def _stack_records(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
     if not (names := samples[0].dtype.names):
         return _stack.dispatch(object)(samples, memory)
     return {name: _collate_group([each[name] for each in samples], memory) for name in names}
@@ -189,11 +205,11 @@ def _stack_records(samples: Sequence[Any], memory: Memory | None = None) -> Any:
 @_stack.register(np.number)
 @_stack.register(int)
 @_stack.register(float)
-def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torch.Tensor:
+def _stack_numbers(samples: Sequence[Any], memory: Memory = HEAP) -> torch.Tensor:
     cls = type(samples[0])
     dtype = _NUMBER_DTYPES.get(cls)
     if dtype is not None and len(set(map(type, samples))) == 1 and not has_function_mode():
-        stacked = empty_array((len(samples),), dtype, memory)
+        stacked = memory.array((len(samples),), dtype)
         try:
             stacked[:] = samples  # four times as fast as `torch.tensor`
             return torch.from_numpy(stacked)
@@ -205,7 +221,7 @@ def _stack_numbers(samples: Sequence[Any], memory: Memory | None = None) -> torc
 
 @_stack.register(str)
 @_stack.register(bytes)
-def _keep_strings(samples: Sequence[Any], memory: Memory | None = None) -> Sequence[Any]:
+def _keep_strings(samples: Sequence[Any], memory: Memory = HEAP) -> Sequence[Any]:
     return samples
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from seqloader.batches.containers import map_children
 from seqloader.batches.dispatch import extension_point, user_handler
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense, native
+from seqloader.compat.tags import stored_as
 
 
 @extension_point
@@ -50,13 +51,10 @@ def _scalar_into_tensor(scalar: np.generic) -> Any:
 _BUILTIN_CONVERTERS = dict(into_tensors.registry)
 
 
-def has_registered_converters() -> bool:
-    return into_tensors.registry != _BUILTIN_CONVERTERS
-
-
+@stored_as("registered_into_tensors")
 def registered_into_tensors(batch: Any) -> Any:
     """`into_tensors` for only those types that users added, so that other numpy stays numpy."""
-    if not has_registered_converters():
+    if into_tensors.registry == _BUILTIN_CONVERTERS:
         return batch
     if convert := user_handler(into_tensors, type(batch)):
         return convert(batch)

@@ -1,5 +1,6 @@
 """The singledispatch functions that users extend, and what they have registered on them."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -21,12 +22,20 @@ class ExtensionPoint(Protocol):
 
 Point = TypeVar("Point")
 _points: list[Any] = []
+# By library, the module that handles its types. It is imported once one of those turns up.
+PLUGINS: dict[str, str] = {}
 
 
 def extension_point(function: Point) -> Point:
     """Mark a singledispatch function, so that its registrations reach spawned workers."""
     _points.append(function)
     return function
+
+
+def import_plugin(cls: type) -> None:
+    """Import the module that registers our handlers for the library that `cls` is from, if any."""
+    if module := PLUGINS.get(cls.__module__.partition(".")[0]):
+        importlib.import_module(module)
 
 
 def is_builtin(handler: Handler) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 # The dtypes that numpy and torch both have, in native byte order.
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
@@ -21,16 +21,23 @@ _SMALL_BYTES = 4096
 
 
 class Memory(Protocol):
-    """A place for uninitialised, contiguous leaves. Where one is optional, None means the heap."""
+    """The destination of one batch: it hands out uninitialised, contiguous arrays and tensors."""
 
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]: ...
-    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+    def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]: ...
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
 
 
-def empty_array(
-    shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory | None
-) -> NDArray[Any]:
-    return np.empty(shape, dtype) if memory is None else memory.array(shape, dtype)
+class _Heap:
+    """Ordinary memory, for a batch that stays in the process that makes it."""
+
+    def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        return np.empty(tuple(shape), dtype)
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+
+HEAP: Memory = _Heap()
 
 
 def join_small(arrays: Sequence[Any], ragged: bool = False) -> NDArray[Any] | None:

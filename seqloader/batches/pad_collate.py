@@ -12,7 +12,7 @@ import torch
 from seqloader.arguments import is_count
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
-from seqloader.batches.memory import Memory
+from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.padding import Padding
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note
@@ -55,7 +55,11 @@ class PadCollate:
             _check(name, getattr(self, name), is_valid, expected)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return pad_into(self, samples, None)
+        return self.collate_into(samples, HEAP)
+
+    def collate_into(self, samples: Sequence[Any], memory: Memory) -> Any:
+        """The same batch as calling it gives, with the padded fields placed in `memory`."""
+        return _alone(_collate(_Options(**vars(self)), samples, memory))
 
 
 class _Options(NamedTuple):
@@ -94,12 +98,7 @@ _PER_FIELD = (dict, list, tuple)
 _LEAVES = {bool, int, float, str}
 
 
-def pad_into(settings: PadCollate, samples: Sequence[Any], memory: Memory | None) -> Any:
-    """What `settings(samples)` returns, with the padded leaves placed in `memory`."""
-    return _alone(_collate(_Options(**vars(settings)), samples, memory))
-
-
-def _collate(options: _Options, values: Sequence[Any], memory: Memory | None) -> Any:
+def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     first = values[0]
     per_field = options.per_field()
     if not per_field and (padded := _pad(options, values, memory)) is not None:
@@ -126,7 +125,7 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory | None) ->
     return regroup(first, {key: _alone(field) for key, field in fields.items()})
 
 
-def _pad(options: _Options, values: Sequence[Any], memory: Memory | None) -> _Padded | None:
+def _pad(options: _Options, values: Sequence[Any], memory: Memory) -> _Padded | None:
     if not isinstance(values[0], torch.Tensor | np.ndarray | list):
         return None
     padding = Padding(*options[:4])

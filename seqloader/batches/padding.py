@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from seqloader.batches.collate import collate_into
 from seqloader.batches.convert import into_tensors
 from seqloader.batches.memory import (
+    HEAP,
     TORCH_DTYPES,
     Memory,
-    empty_array,
     is_dense,
     is_plain_array,
     join_small,
@@ -38,7 +38,7 @@ class Padding(NamedTuple):
     batch_first: bool
     multiple_of: int
 
-    def pad(self, values: Sequence[Any], memory: Memory | None) -> tuple[Any, Lengths] | None:
+    def pad(self, values: Sequence[Any], memory: Memory) -> tuple[Any, Lengths] | None:
         """The padded tensor and each value's length, or None if these are not sequences."""
         first = values[0]
         if isinstance(first, list):  # it may stand for an array, above all for an empty one
@@ -52,7 +52,7 @@ class Padding(NamedTuple):
         flat, lengths = joined
         _check_fits(self.value, TORCH_DTYPES[flat.dtype])
         is_real = self._is_real(lengths)
-        padded = empty_array(self._shape(is_real.shape, flat.shape[1:]), flat.dtype, memory)
+        padded = memory.array(self._shape(is_real.shape, flat.shape[1:]), flat.dtype)
         padded.fill(self.value)
         (padded if self.batch_first else padded.swapaxes(0, 1))[is_real] = flat
         return torch.from_numpy(padded), lengths
@@ -71,9 +71,7 @@ class Padding(NamedTuple):
         steps = np.arange(self._width(lengths))
         return (steps if self.side == "right" else steps[::-1]) < lengths[:, None]
 
-    def _one_by_one(
-        self, parts: Sequence[torch.Tensor], memory: Memory | None
-    ) -> tuple[Any, Lengths]:
+    def _one_by_one(self, parts: Sequence[torch.Tensor], memory: Memory) -> tuple[Any, Lengths]:
         # An empty array made without care is float64 and flat, so it gets no say.
         telling = [part for part in parts if not part.ndim or len(part)]
         telling = telling or [max(parts, key=lambda part: part.ndim)]
@@ -87,7 +85,7 @@ class Padding(NamedTuple):
         dtype, lengths = telling[0].dtype, _integers(map(len, parts))
         _check_fits(self.value, dtype)
         shape = self._shape((len(parts), self._width(lengths)), telling[0].shape[1:])
-        if memory is None or any(part.requires_grad or not part.is_cpu for part in parts):
+        if memory is HEAP or any(part.requires_grad or not part.is_cpu for part in parts):
             padded = torch.empty(shape, dtype=dtype, device=telling[0].device)
         else:
             padded = memory.tensor(shape, dtype)
@@ -145,7 +143,7 @@ def _join_numbers(values: Sequence[Any]) -> tuple[NDArray[Any], Lengths] | None:
     if not all(map(_is_number, set(map(type, numbers)))):
         return None
     # Collating all the numbers together gives them one dtype, even if some lists are empty.
-    flat = collate_into(numbers, None).numpy(force=True) if numbers else np.empty(0, np.int64)
+    flat = collate_into(numbers, HEAP).numpy(force=True) if numbers else np.empty(0, np.int64)
     return flat, _integers(map(len, values))
 
 

@@ -15,16 +15,16 @@ from seqloader.caching.files import checksum
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, format_bytes
 from seqloader.sources.array_files import open_array
+from seqloader.sources.columns import SourceView
 from seqloader.storage.decoding import Decoder
 from seqloader.storage.joining import Json
-from seqloader.storage.stored import Decoded
 
 # The contents of a file up to this size are checked whenever it is opened.
 _ALWAYS_CHECKED_BYTES = 16_000_000
 
 
 @stored_as("CachedDataset")
-class CachedDataset(Decoded):
+class CachedDataset(SourceView):
     """A map-style dataset over a cache's mapped files. It is pickled by its path."""
 
     def __init__(

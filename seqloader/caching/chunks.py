@@ -8,8 +8,9 @@ import torch
 
 from seqloader.batches.containers import children, rebuild
 from seqloader.batches.memory import is_plain_array
+from seqloader.batches.mismatch import name_keys
+from seqloader.compat.seqtools_views import original_error
 from seqloader.reports import add_note
-from seqloader.sources.seqtools_views import original_error
 from seqloader.sources.take import stream_samples
 from seqloader.stages.functions import prefetch
 from seqloader.storage.encoding import MAX_DEPTH, Encoder, Field
@@ -20,12 +21,14 @@ _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
     samples: list[Any] = []
+    stream = None
     try:
-        for sample in stream_samples(dataset, indices):
+        for sample in (stream := stream_samples(dataset, indices)):
             samples.append(_frozen(sample))
     except Exception as caught:
         error = original_error(caught)
-        add_note(error, f"Raised while caching dataset index {indices[len(samples)]}.")
+        where = indices if stream is None else [indices[len(samples)]]  # a bulk read has them all
+        add_note(error, f"Raised while caching {name_keys('dataset index', where)}.")
         raise error from error.__cause__
     try:
         return encoder.encode(samples)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.extras import import_extra
-from seqloader.sources.columns import Records, Source
+from seqloader.sources.columns import Records, Source, map_columns
 from seqloader.storage.stored import Fixed, Sequences
 
 
@@ -16,7 +16,7 @@ def as_dask(root: Source, token: str) -> Any:
 
     def convert(column: Source) -> Any:
         if isinstance(column, Records):
-            record = column._arrange([convert(field) for field in column._columns])
+            record = map_columns(convert, column)
             if isinstance(record, dict):
                 return {key: field for key, field in record.items() if field is not None}
             return record

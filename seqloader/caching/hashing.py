@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
+from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.samplers.orders import Order
 from seqloader.seeding import is_generator
-from seqloader.sources.composites import Wrapper
+from seqloader.sources.composites import Wrapper, label_of, sources_of
 from seqloader.sources.mapped_files import mirrored_map, start_in_map
-from seqloader.sources.seqtools_views import is_view, parameters_of_view
+from seqloader.stages.base import Stage
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.tree import Node, label_of, sources_of
 from seqloader.storage.stored import Texts
 from seqloader.workers.pickle_errors import variables_used
 from seqloader.workers.pickling import is_importable
@@ -68,7 +68,7 @@ def parts_of(value: Any) -> Iterator[Step]:
         return _definition(value)
     if issubclass(cls, Wrapper | Prefetch):
         return _unnamed(sources_of(value))
-    if issubclass(cls, Node) or is_view(value):
+    if issubclass(cls, Stage) or cls in VIEW_TYPES:
         return _stage(value)
     return _object(value)
 
@@ -155,10 +155,10 @@ def _class(cls: type) -> Iterator[Step]:
 def _stage(stage: Any) -> Iterator[Step]:
     name = f"the stage {label_of(stage)}"
     yield "", name.encode()
-    parameters = stage.parameters() if isinstance(stage, Node) else parameters_of_view(stage)
+    parameters = stage.parameters() if isinstance(stage, Stage) else parameters_of_view(stage)
     yield from ((name, parameter) for parameter in parameters)
     for source in sources_of(stage):
-        is_stage = isinstance(source, Node | Wrapper) or is_view(source)
+        is_stage = isinstance(source, Stage | Wrapper) or type(source) in VIEW_TYPES
         yield name if is_stage else "dataset", source
 
 

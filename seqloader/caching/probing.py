@@ -16,8 +16,9 @@ from seqloader.seeding import (
     seed_generator,
     state_of,
 )
+from seqloader.sources.composites import sources_of, walk, with_sources
+from seqloader.stages.base import Stage
 from seqloader.stages.mapping import RandomMap
-from seqloader.stages.tree import Node, sources_of, walk, with_sources
 from seqloader.storage.encoding import Encoder, variants_in
 
 Digests = dict[str, str]  # of one sample, by field
@@ -44,7 +45,7 @@ class Probe:
         self.digests = {str(index): self._read(index) for index in indices}
 
     def is_random(self) -> bool:
-        stages = [part for part in walk(self._dataset) if isinstance(part, Node)]
+        stages = [part for part in walk(self._dataset) if isinstance(part, Stage)]
         if any(stage.reshuffles or isinstance(stage, RandomMap) for stage in stages):
             return True
         # A draw may only seldom change the sample, or never if the dataset seeds each one itself.

@@ -19,6 +19,8 @@ _tags: dict[Any, str] = {}
 hashed_names: dict[Any, tuple[str, str]] = {}
 # What earlier releases' fingerprints had, and is no longer hashed.
 retired_parts: set[str] = set()
+# Today's tags for the samplers that earlier releases' states call something else.
+renamed_samplers: dict[Any, str] = {}
 
 
 def stored_as(tag: str) -> Callable[[Definition], Definition]:
@@ -69,6 +71,8 @@ def _reduce(value: Any) -> Any:
     tag = _tags[type(value)]
     if isinstance(function, MethodType):
         return call, (tag, function.__name__, *arguments), *state
+    if function is type(value):
+        return call, (tag, "__call__", *arguments), *state
     if arguments and arguments[0] is type(value):
         return new, (tag, *arguments[1:]), *state
     return function, arguments, *state

@@ -1,1 +1,1 @@
-"""The DataLoader facade: torch's arguments in, a chain of stages out."""
+"""`DataLoader`: its settings, the chain that they describe, its iterator and its position."""

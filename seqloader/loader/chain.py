@@ -1,119 +1,155 @@
-"""Turning a loader's settings into its chain of stages, and into what runs the chain."""
+"""The chain of stages that a loader is: gather → batch → prefetch → tensors → pin."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import ChainDataset
 
-from seqloader.arguments import non_negative
-from seqloader.batches.convert import (
-    has_registered_converters,
-    pin_memory,
-    registered_into_tensors,
-    why_not_pin,
-)
+from seqloader.batches.convert import pin_memory, registered_into_tensors
+from seqloader.compat.tags import stored_as
 from seqloader.loader import datapipes
-from seqloader.loader.recipes import MapRecipe, StreamRecipe
-from seqloader.reports import warn
-from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.epochs import is_ordinary
-from seqloader.stages.base import Stage
-from seqloader.stages.batches import Batches
+from seqloader.loader.config import LoaderConfig
+from seqloader.samplers.inspection import goes_by_index, layers_of, rank_of, unshuffled_plan
+from seqloader.samplers.orders import Plan
+from seqloader.seeding import Seeds, SeedStream
+from seqloader.sources.composites import walk
+from seqloader.stages.base import SamplerGather, Stage, at_epoch
+from seqloader.stages.batching import Batch, BatchOptions, BatchStage
 from seqloader.stages.mapping import Map
-from seqloader.stages.prefetching import LoaderPrefetch
-from seqloader.workers.executors import Executor, InCaller, Pool
-from seqloader.workers.jobs import WorkerConfig
-from seqloader.workers.scheduler import Policy
-
-if TYPE_CHECKING:
-    from seqloader.loader.dataloader import DataLoader
+from seqloader.stages.prefetching import Prefetch
+from seqloader.stages.sampled import Pulls, SampledBatch
+from seqloader.stages.streamed import StreamBatch, StreamStart
+from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
 
 
-def compose(
-    batches: Batches,
+@stored_as("SamplerStart")
+@dataclass(frozen=True)
+class SamplerStart:
+    """Where the keys of an epoch come from, under a sampler that has to be pulled."""
+
+    sampler: Any = None
+    pulls: Pulls | None = None
+    first: int = 0  # the number of the first batch
+
+    def __getstate__(self) -> None:
+        return None  # a worker gets the keys with each job, and never the sampler
+
+
+@stored_as("EpochPlan")
+class EpochPlan(NamedTuple):
+    """All that differs between one epoch's chain and the next's. It is sent to each worker."""
+
+    epoch: int
+    start: Plan | SamplerStart | StreamStart
+
+
+@stored_as("BatchesFactory")
+@dataclass
+class BatchesFactory:
+    """Makes an epoch's stages below the prefetch: in the caller, and again in each worker."""
+
+    dataset: Any
+    collate_fn: Any
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    max_errors: int
+    seed: int | None
+    rank: int
+    may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
+    datasets_epoch: int | None = None  # what this copy of the dataset was last set to
+
+    @classmethod
+    def of(cls, config: LoaderConfig) -> Self:
+        sampler = config.index_sampler
+        return cls(
+            *(config.dataset, config.collate_fn, config.batched, config.batch_size),
+            *(config.drop_last, config.max_errors, config.seed),
+            rank=0 if config.seed is None else rank_of(sampler),
+            may_reshuffle=not goes_by_index(layers_of(sampler)[-1]),
+        )
+
+    def __call__(self, plan: EpochPlan) -> BatchStage:
+        epoch, start = plan
+        if self.datasets_epoch not in (None, epoch):  # a persistent worker's copy is behind
+            self.set_epoch(epoch)
+        seeds = self.seeds(epoch)
+        if isinstance(start, StreamStart):
+            batching = self.batch_size, self.drop_last, self.collate_fn
+            return StreamBatch(self.dataset, *batching, start, seeds)
+        dataset = at_epoch(self.dataset, epoch, self.may_reshuffle)
+        options = BatchOptions(self.batched, self.max_errors, seeds, start.first)
+        if isinstance(start, SamplerStart):
+            return SampledBatch(dataset, self.collate_fn, options, start.sampler, start.pulls)
+        samples = SamplerGather(dataset, start.order)
+        return Batch(samples, start.batch_size, start.drop_last, self.collate_fn, options)
+
+    def seeds(self, epoch: int) -> Seeds | None:
+        return None if self.seed is None else Seeds(self.seed, epoch, self.rank)
+
+    def set_epoch(self, epoch: int) -> None:
+        """With a seed, call the datasets' `set_epoch`, so that it draws alike everywhere."""
+        if seeds := self.seeds(epoch):
+            self.datasets_epoch, step = epoch, (SeedStream.SET_EPOCH,)
+            owner = threading.current_thread()
+            seeds.for_all_ranks().run(owner, step, set_datasets_epoch, self.dataset, epoch)
+
+
+def build_chain(
+    config: LoaderConfig,
+    factory: BatchesFactory,
+    plan: EpochPlan,
     executor: Executor,
-    settle: Callable[[Any], Any] | None,
-    pin: bool,
-    under_way: Iterator[Any] | None = None,
+    record: Callable[[Any], Any] | None,
 ) -> Stage:
-    """gather → batch → prefetch → tensors → pin, of which `batches` is the first two."""
-    chain: Stage = LoaderPrefetch(batches, executor, under_way)
-    if settle is not None:
-        chain = Map(settle, [chain], "max_errors")
-    if under_way is None or has_registered_converters():
-        chain = Map(registered_into_tensors, [chain], "tensors")
-    return Map(pin_memory, [chain], "pin") if pin else chain
+    """One epoch of a loader, as a lazy sequence of batches. Building it starts nothing.
+
+    `record` takes off what a batch may come with: its bad samples, or a stream's checkpoint.
+    """
+    batches: Stage = factory(plan)  # gather → batch
+    batches = Prefetch(batches, executor, factory, plan)
+    if record is not None:
+        batches = Map(record, [batches], "checkpoints" if config.is_stream else "max_errors")
+    batches = Map(registered_into_tensors, [batches], "tensors")
+    return Map(pin_memory, [batches], "pin") if config.should_pin() else batches
 
 
 def executor_for(
-    loader: "DataLoader[Any]",
-    recipe: MapRecipe | StreamRecipe,
-    base_seed: int,
-    pipe_seed: int | None,
-    persistent: bool,
+    config: LoaderConfig, pools: PoolRegistry, base_seed: int, pipe_seed: int | None
 ) -> Executor:
-    size, depth = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 0)
-    if not size:
-        datapipes.shard_over_ranks(loader.dataset)
-        return InCaller()
-    if skips_workers(loader, recipe):
-        return InCaller(lookahead=depth)
-    hook = datapipes.with_sharding(loader.dataset, pipe_seed, loader.worker_init_fn)
-    config = WorkerConfig(recipe, hook, base_seed)
-    policy = Policy(depth, loader.in_order or recipe.seed is not None, loader.timeout, persistent)
-    threads, context = loader.worker_method == "thread", loader.multiprocessing_context
-    return Pool(partial(loader._runtime.roster.hire, size, config, threads, context), policy)
+    """What runs a loader's prefetch stage."""
+    hook = config.worker_init_fn
+    if config.is_datapipe:
+        hook = datapipes.prepare_sharding(config, pipe_seed)
+    settings = ExecutorSettings(
+        num_workers=config.num_workers,
+        depth=config.num_workers * (config.prefetch_factor or 0),
+        threads=config.has_threads,
+        persistent=config.persistent_workers,
+        start_hook=hook,
+        base_seed=base_seed,
+        in_order=config.in_order or config.seed is not None,
+        timeout=config.timeout,
+        multiprocessing_context=config.multiprocessing_context,
+    )
+    return make_executor(settings, pools)
 
 
-def check_options(loader: "DataLoader[Any]") -> None:
-    """Check the options that torch's loader does not have."""
-    method, max_errors = loader.worker_method, loader.max_errors
-    iterable = isinstance(loader.dataset, IterableDataset)
-    if method not in ("multiprocessing", "thread"):
-        raise ValueError(f'worker_method must be "multiprocessing" or "thread", not {method!r}')
-    if method == "thread" and loader.multiprocessing_context is not None:
-        raise ValueError(
-            'worker_method="thread" starts no processes. Drop multiprocessing_context.'
-        )
-    if (
-        method == "thread"
-        and loader.num_workers
-        and (iterable or datapipes.is_datapipe(loader.dataset))
-    ):
-        raise ValueError(
-            'worker_method="thread" cannot read an iterable dataset or a DataPipe: torch keeps one '
-            "get_worker_info() per process, so every thread would yield the same samples. Pass "
-            'worker_method="multiprocessing" or num_workers=0.'
-        )
-    non_negative("max_errors", max_errors)
-    if max_errors and iterable:
-        raise ValueError(
-            "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
-            "Catch the error inside the dataset's __iter__ instead."
-        )
-    if is_ordinary(loader.batch_sampler):
-        name = type(loader.batch_sampler).__name__
-        raise ValueError(f"A {name} yields single indices. Pass it as sampler=, with a batch_size.")
-    if isinstance(loader.sampler, TokenBatchSampler) and loader.batch_size is not None:
-        raise ValueError("A TokenBatchSampler yields whole batches. Pass it as batch_sampler=.")
+def unshuffled_start(config: LoaderConfig) -> Plan | SamplerStart | StreamStart:
+    """The start of an epoch that is only looked at, and so neither draws nor pulls the sampler."""
+    if config.is_stream:
+        return StreamStart()
+    sampler = config.index_sampler
+    return unshuffled_plan(sampler, config.batched) or SamplerStart(sampler)
 
 
-def should_pin(loader: "DataLoader[Any]", complain: bool) -> bool:
-    if not loader.pin_memory:
-        return False
-    obstacle = why_not_pin()
-    # These start as torch's warnings do, so that users' filters for those still match.
-    if complain and loader.pin_memory_device:
-        message = f"pin_memory_device is deprecated, so {loader.pin_memory_device!r} is ignored."
-        warn(message)
-    if complain and obstacle:
-        message = f"'pin_memory' argument is set as true but {obstacle}, so batches are not pinned."
-        warn(message)
-    return obstacle is None
-
-
-def skips_workers(loader: "DataLoader[Any]", recipe: MapRecipe | StreamRecipe) -> bool:
-    if loader.worker_init_fn is not None or isinstance(recipe, StreamRecipe):
-        return False
-    return recipe.fetcher(0).is_trivial()
+def set_datasets_epoch(dataset: Any, epoch: int) -> None:
+    """Call `set_epoch` on a dataset and on those in it, if they have one."""
+    for part in {id(part): part for part in walk(dataset)}.values():
+        if hasattr(type(part), "set_epoch"):
+            part.set_epoch(epoch)
+        elif isinstance(part, ChainDataset) and isinstance(part.datasets, Sequence):
+            for inner in part.datasets:
+                set_datasets_epoch(inner, epoch)

@@ -14,7 +14,6 @@ from torch.utils.data import (
 from seqloader.reports import warn
 from seqloader.samplers.shuffling import unseeded_sampler
 
-_OWN_OPTIONS = ("worker_method", "max_errors")
 _UNDERSTOOD_MODULES = (
     DataLoader.__module__,
     "seqloader.loader.dataloader",
@@ -27,17 +26,10 @@ _ALWAYS = (
 )
 
 
-def own_options(loader: Any) -> dict[str, Any]:
-    """The arguments that torch's loader lacks, if this loader has them."""
-    options = {name: getattr(loader, name) for name in _OWN_OPTIONS if hasattr(loader, name)}
-    # Another library's `seed` attribute may mean anything.
-    return options | ({"seed": loader._timeline.seed} if hasattr(loader, "_timeline") else {})
-
-
-def arguments_of(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Arguments that make the same loader, but for `overrides` and what those rule out."""
     _check_convertible(loader)
-    arguments = {name: getattr(loader, name) for name in _ALWAYS} | own_options(loader)
+    arguments = {name: getattr(loader, name) for name in _ALWAYS} | own
     if "dataset" in overrides:
         raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
     if "batch_sampler" not in overrides:

@@ -2,29 +2,36 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from seqloader.arguments import integer
-from seqloader.compat import torch_internals
+from seqloader.arguments import integer, non_negative
 from seqloader.compat.tags import stored_as
-from seqloader.loader import states
-from seqloader.loader.bad_samples import BadSample, without_account
-from seqloader.loader.chain import check_options, compose, executor_for, should_pin
+from seqloader.diagnostics.explain import explain_loader
+from seqloader.diagnostics.profile import Profile, profile_loader
+from seqloader.integrations.lightning import skip_finished_epoch
+from seqloader.loader import checkpoints
+from seqloader.loader.chain import (
+    BatchesFactory,
+    EpochPlan,
+    build_chain,
+    executor_for,
+    unshuffled_start,
+)
+from seqloader.loader.config import LoaderConfig
 from seqloader.loader.conversion import arguments_of
-from seqloader.loader.insight import explain_loader, profile_loader
+from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.iterator import LoaderIterator
-from seqloader.loader.recipes import MapRecipe, recipe_for
-from seqloader.loader.runtime import Runtime
-from seqloader.loader.stats import Stats
-from seqloader.loader.timeline import Timeline
-from seqloader.pipeline.profiling import Profile
-from seqloader.resuming.lightning import finish_spent_epoch
+from seqloader.loader.position import State
+from seqloader.loader.progress import IndexedProgress, Stats
+from seqloader.samplers.orders import Order
 from seqloader.samplers.shuffling import seeded_sampler
-from seqloader.samplers.stock import unshuffled_plan
-from seqloader.stages.streamed import StreamStart
+from seqloader.stages.replacement import BadSample, without_replacements
+from seqloader.workers.executors import PoolRegistry
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -40,6 +47,18 @@ class _Overridable(Generic[T_co]):
 
     def __get__(self, loader: object, owner: type | None = None) -> T_co:
         return self._compute(loader) if loader is not None else cast(T_co, self)
+
+
+@stored_as("LoaderRuntime")
+class _Runtime:
+    """What a loader keeps from one epoch to the next. A copy has its position, but no workers."""
+
+    def __init__(self, epochs: LoaderEpochs) -> None:
+        self.epochs = epochs
+        self.pools = PoolRegistry()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Runtime, (copy.copy(self.epochs),)
 
 
 @stored_as("DataLoader")
@@ -86,6 +105,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
+        non_negative("max_errors", max_errors)
         if seed is not None:
             seed = integer("seed", seed, 0)
             if batch_sampler is None and not isinstance(dataset, IterableDataset):
@@ -93,8 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 shuffle, sampler = (shuffle, sampler) if ours is None else (None, ours)
         if seed is not None or not hasattr(self, "seed"):  # a subclass may have one of its own
             self.seed = seed
-        self._runtime = Runtime()
-        self._timeline = Timeline(seed)
+        self._seqloader = _Runtime(LoaderEpochs(seed))
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -114,7 +133,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        check_options(self)
+        config_of(self).check()
 
     @classmethod
     def from_torch(cls, loader: torch.utils.data.DataLoader[Any], **options: Any) -> Self:
@@ -126,27 +145,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> len(DataLoader.from_torch(theirs, num_workers=1))
         3
         """
-        return cls(**arguments_of(loader, options))
+        return cls(**arguments_of(loader, own_options(loader), options))
 
     def __iter__(self) -> LoaderIterator:
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
         # Lightning releases persistent workers by setting `_iterator` to None.
-        if not (isinstance(self._iterator, LoaderIterator) and self._iterator.rewind(self)):
+        iterator = self._iterator
+        if not (isinstance(iterator, LoaderIterator) and iterator.rewind(config_of(self))):
             self._iterator = self._get_iterator()
-        return self._iterator
+        return cast(LoaderIterator, self._iterator)
 
     @_Overridable
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        return states.current_epoch(self)
+        epochs = self._seqloader.epochs
+        if (position := epochs.tracker.position) is not epochs.tracker.upcoming:
+            return position.epoch
+        return epochs.upcoming(config_of(self).index_sampler)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the samplers and datasets that have a `set_epoch`."""
-        self._timeline.set_epoch(self, integer("epoch", epoch, 0))
-        self._timeline.tell_datasets(self, epoch)
-        if self._runtime.course is not None:
-            self._runtime.course.set_aside()
+        config, epochs = config_of(self), self._seqloader.epochs
+        epochs.set_epoch(config.index_sampler, integer("epoch", epoch, 0))
+        epochs.set_datasets_epoch(config.dataset, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands after the batches that it has delivered.
@@ -159,7 +181,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
         True
         """
-        return states.save(self)
+        return deferred_state(self)()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing.
@@ -167,9 +189,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Under Lightning, a state from after an epoch's last batch goes on with the next epoch.
         """
         if state_dict != {}:
-            states.load(self, state_dict)
-            self._runtime.course = None
-            finish_spent_epoch(self, state_dict["position"].get("batches", 0))
+            epochs = self._seqloader.epochs
+            checkpoints.load(config_of(self), epochs, state_dict)
+            skip_finished_epoch(self, epochs.tracker.upcoming.batches)
 
     @_Overridable
     def pipeline(self) -> Sequence[Any]:
@@ -180,45 +202,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> DataLoader(range(5), batch_size=2).pipeline[-2]
         tensor([2, 3])
         """
-        recipe = recipe_for(self)
-        course = self._runtime.course
-        epoch, base_seed = (
-            (course.start.epoch, course.seeds[0]) if course else (self._timeline.next_epoch, 0)
-        )
-        if isinstance(recipe, MapRecipe):
-            sampler = torch_internals.index_sampler(self)
-            plan = (course and course.plan) or unshuffled_plan(sampler, recipe.batched)
-            batches = recipe((plan, epoch), sampler)
-        else:
-            batches = recipe(StreamStart(epoch))
-        executor = executor_for(self, recipe, base_seed, None, persistent=False)
-        return compose(
-            batches,
-            executor,
-            without_account if self.max_errors else None,
-            should_pin(self, complain=False),
-        )
+        return _latest_chain(self)
 
     @_Overridable
     def errors(self) -> list[BadSample]:
         """The latest epoch's bad samples, as `(index, error)` with attributes of those names."""
-        return list(self._runtime.errors)
+        latest = self._seqloader.epochs.latest
+        return [] if latest is None else list(latest.budget.errors)
 
     def stats(self) -> Stats:
         """The latest epoch so far: its rate, and the share of its time spent waiting."""
-        return self._runtime.meter.stats()
+        latest = self._seqloader.epochs.latest
+        return Stats() if latest is None else latest.stats.summary(latest.samples())
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
-        return explain_loader(self)
+        return explain_loader(config_of(self))
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
-        return profile_loader(self, n)
+        return profile_loader(config_of(self), integer("n", n, 1))
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
-        self._runtime.roster.close()
+        self._seqloader.pools.close()
         self._iterator = None
 
     def __enter__(self) -> Self:
@@ -229,21 +236,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Without a seed this may be a program for torch, which is free to use these names.
-        is_seeded = name in _CURES and "_timeline" in vars(self) and self._timeline.seed is not None
+        is_seeded = name in _CURES and _seed_of(self) is not None
         if is_seeded and type(self) is DataLoader:
             raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_iterator": None,
-            "_runtime": None,
-            "_timeline": copy.copy(self._timeline),
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _runtime=Runtime())
+        return {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
 
     def check_worker_number_rationality(self) -> None:
         # Having more threads than cores is the point of using threads.
@@ -252,4 +251,55 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _get_iterator(self) -> LoaderIterator:
         self.check_worker_number_rationality()
-        return LoaderIterator(self)
+        runtime = self._seqloader
+        return LoaderIterator(config_of(self), runtime.epochs, runtime.pools)
+
+
+def config_of(loader: DataLoader[Any]) -> LoaderConfig:
+    """A loader's settings as they are now."""
+    return LoaderConfig.of(loader, _seed_of(loader))
+
+
+def deferred_state(loader: DataLoader[Any], batches_ago: int = 0) -> Callable[[], State]:
+    """A function that gives the loader's state as of now, or as of a few batches ago.
+
+    It is for whoever reads ahead of the training loop. It costs nothing until it is called, and
+    holds however far the epoch has gone on by then. Once another has begun, it gives that one's.
+    """
+    epochs = loader._seqloader.epochs
+    position, latest = epochs.tracker.ago(batches_ago), epochs.latest
+
+    def state() -> State:
+        wanted = position if epochs.latest is latest else epochs.tracker.position
+        return checkpoints.save(config_of(loader), epochs, wanted)
+
+    return state
+
+
+def own_options(loader: Any) -> dict[str, Any]:
+    """The arguments that torch's loader lacks, if this loader has them."""
+    names = [name for name in ("worker_method", "max_errors") if hasattr(loader, name)]
+    options = {name: getattr(loader, name) for name in names}
+    # Another library's `seed` attribute may mean anything.
+    return options | ({"seed": _seed_of(loader)} if isinstance(loader, DataLoader) else {})
+
+
+def _seed_of(loader: DataLoader[Any]) -> int | None:
+    runtime: _Runtime | None = getattr(loader, "_seqloader", None)
+    return None if runtime is None else runtime.epochs.seed
+
+
+def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
+    """The chain of the latest epoch, on workers of its own and cut off from the sampler."""
+    config, epochs, pools = config_of(loader), loader._seqloader.epochs, loader._seqloader.pools
+    latest = epochs.latest
+    epoch = epochs.tracker.upcoming.epoch if latest is None else latest.start.epoch
+    if isinstance(latest, IndexedProgress):
+        order = Order(partial(latest.batching.order.select, None))
+        plan = EpochPlan(epoch, latest.batching._replace(order=order))
+    else:
+        plan = EpochPlan(epoch, unshuffled_start(config))
+    base_seed = 0 if latest is None else latest.worker_seeds[0]
+    executor = executor_for(replace(config, persistent_workers=False), pools, base_seed, None)
+    record = without_replacements if config.max_errors else None
+    return build_chain(config, BatchesFactory.of(config), plan, executor, record)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
+from torch.utils.data import get_worker_info
 from torch.utils.data.graph_settings import apply_sharding
 
 from seqloader.compat import torch_internals
+from seqloader.loader.config import LoaderConfig
 from seqloader.samplers.ranks import is_distributed, world_size_and_rank
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 
@@ -17,21 +18,15 @@ StartHook = Callable[[int], object]
 
 
 class PipeSeeder:
-    """Draws the seed that the ranks share for an epoch. For other datasets it does nothing."""
+    """Draws the seed that the ranks share for an epoch of an `IterDataPipe`, and applies it."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._pipe = dataset if isinstance(dataset, IterDataPipe) else None
-        distributed = self._pipe is not None and is_distributed()
-        self._group = dist.new_group(backend="gloo") if distributed else None
+    def __init__(self, pipe: Any) -> None:
+        self._pipe = pipe
+        self._group = dist.new_group(backend="gloo") if is_distributed() else None
 
     def reseed(
-        self,
-        generator: torch.Generator | None,
-        seeds: Seeds | None = None,
-        saved: int | None = None,
-    ) -> int | None:
-        if self._pipe is None:
-            return None
+        self, generator: torch.Generator | None, seeds: Seeds | None, saved: int | None
+    ) -> int:
         if seeds is not None:
             seed = seeds.for_all_ranks().number(SeedStream.SHUFFLE)
         else:
@@ -41,23 +36,22 @@ class PipeSeeder:
         return seed
 
 
-def shard_over_ranks(dataset: Any) -> None:
-    """Prepare a DataPipe to be read without workers."""
-    if is_datapipe(dataset):
-        apply_sharding(dataset, *world_size_and_rank())
+def prepare_sharding(config: LoaderConfig, seed: int | None) -> StartHook | None:
+    """Shard a DataPipe over the ranks now, or return the hook with which each worker will."""
+    if config.num_workers:
+        return sharding_hook(config, seed)
+    apply_sharding(config.dataset, *world_size_and_rank())
+    return None
 
 
-def with_sharding(dataset: Any, seed: int | None, hook: StartHook | None) -> StartHook | None:
-    """`hook`, for a DataPipe preceded by seeding it and sharding it over ranks and workers."""
-    return _ShardingHook(seed, *world_size_and_rank(), hook) if is_datapipe(dataset) else hook
-
-
-def is_datapipe(dataset: Any) -> bool:
-    return isinstance(dataset, IterDataPipe | MapDataPipe)
+def sharding_hook(config: LoaderConfig, seed: int | None) -> StartHook:
+    return _ShardingHook(seed, *world_size_and_rank(), config.worker_init_fn)
 
 
 @dataclass(frozen=True)
 class _ShardingHook:
+    """Seeds a worker's DataPipe, shards it over ranks and workers, and calls the user's hook."""
+
     seed: int | None
     world_size: int
     rank: int

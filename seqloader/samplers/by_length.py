@@ -24,6 +24,8 @@ _POOL_BATCHES = 100
 
 
 class ByLength(EpochSampler):
+    """The base of the samplers that go by each sample's length."""
+
     def _keep(self, lengths: Integers) -> None:
         # How much shorter each is than the longest, in a small dtype, which numpy sorts by radix.
         longest = lengths.max(initial=0)
@@ -195,6 +197,10 @@ class TokenBatchSampler(ByLength, RankedSampler):
             if sizes[largest := sizes.argmax()] > 1:
                 bounds = np.insert(bounds, largest + 1, bounds[largest] + sizes[largest] // 2)
         return bounds
+
+
+def checksum_of_lengths(sampler: ByLength) -> int:
+    return sampler._checksum
 
 
 def _as_lengths(given: Any, key: Key | None) -> Integers:

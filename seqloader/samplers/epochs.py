@@ -12,7 +12,7 @@ from seqloader.samplers.orders import Order
 
 
 class EpochSampler(Sampler[Any], ABC):
-    """Each pass is the next epoch, unless `set_epoch` says otherwise."""
+    """The base of our samplers. Each pass is the next epoch, unless `set_epoch` says otherwise."""
 
     def __init__(self, seed: int) -> None:
         self.seed = integer("seed", seed, 0)
@@ -30,14 +30,28 @@ class EpochSampler(Sampler[Any], ABC):
         for start in range(0, len(order), BLOCK):
             yield from order.block(start, start + BLOCK).tolist()
 
-    def _begin_epoch(self) -> Indices:
+    def _begin_epoch(self, start: int = 0) -> Indices:
         self.epoch += 1
-        return self._order(self.epoch - 1)
+        return self._rest_of_order(self.epoch - 1, start)
+
+    def _rest_of_order(self, epoch: int, start: int) -> Indices:
+        """What is left of an epoch after `start` samples."""
+        return self._order(epoch)[start:]
 
     @abstractmethod
     def _order(self, epoch: int) -> Indices: ...
 
 
-def is_ordinary(sampler: Any) -> bool:
-    """Whether it is one of ours, and no subclass has changed what it yields."""
-    return isinstance(sampler, EpochSampler) and type(sampler).__iter__ is EpochSampler.__iter__
+def begin_epoch(sampler: EpochSampler, start: int) -> Indices:
+    """The order of a sampler's next pass from `start` on, which moves it to the epoch after."""
+    return sampler._begin_epoch(start)
+
+
+def peek_order(sampler: EpochSampler) -> Indices:
+    """The order of a sampler's next pass, which leaves it as it is."""
+    return sampler._order(sampler.epoch)
+
+
+def times_set(sampler: Any) -> int:
+    """How often `set_epoch` has been called on one of our samplers."""
+    return sampler._times_set if isinstance(sampler, EpochSampler) else 0

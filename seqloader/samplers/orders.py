@@ -1,7 +1,6 @@
 """An epoch's order of dataset indices, held once for all the workers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Computed, Indices, as_array, pick
-from seqloader.segments import Segment
 
 
 @stored_as("Order")
@@ -20,15 +18,11 @@ class Order:
         self._draw = draw
         self._drawn: Indices | None = None
         self.run_out = run_out  # what the sampler does when pulled beyond its last index
-        self._segment: Segment | None = None
         self._occurrences: NDArray[np.intp] | None = None
 
     @classmethod
-    def of(cls, stored: Indices | Segment | bytes) -> "Order":
+    def of(cls, indices: Indices) -> "Order":
         """An order that is already drawn."""
-        if isinstance(stored, Segment):
-            stored = np.frombuffer(stored.buffer, np.int64)
-        indices = np.frombuffer(stored, np.int64) if isinstance(stored, bytes) else stored
         return cls(lambda: indices)
 
     @property
@@ -55,8 +49,12 @@ class Order:
             return as_array(pick(indices, range(len(indices))[start:stop]))
         return as_array(indices[start:stop])
 
-    def rest(self, start: int) -> Indices:
-        return self._indices[start:]
+    def at(self, positions: NDArray[np.intp]) -> NDArray[np.int64]:
+        """The indices at some positions. Negative ones count from the end, as in a list."""
+        indices = self._indices
+        if isinstance(indices, np.ndarray):
+            return indices.take(positions)
+        return as_array(pick(indices, from_start(positions, len(indices))))
 
     def select(self, positions: Indices | None) -> Indices:
         """The indices at `positions`, or all of them."""
@@ -73,25 +71,14 @@ class Order:
             self._occurrences = occurrences
         return int(self._occurrences[position])
 
-    def published(self) -> "Order":
-        """Move the indices to shared memory, and return a twin that passes that on when sent.
-
-        If there is no shared memory to be had, each worker gets a copy.
-        """
-        indices = self._indices
-        if isinstance(indices, np.ndarray) and len(indices):
-            with suppress(OSError):
-                segment = Segment.create(indices.nbytes)
-                shared = np.frombuffer(segment.buffer, np.int64)
-                shared[:] = indices
-                self._drawn = shared
-                twin = Order.of(shared)
-                twin._segment = segment
-                return twin
-        return self
+    def move_to(self, buffer: Any) -> None:
+        """Keep the indices, which must be an array, in `buffer` from now on."""
+        moved = np.frombuffer(buffer, np.int64)
+        moved[:] = self._indices
+        self._drawn = moved
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Order.of, (self._segment or self._indices,)
+        return Order.of, (self._indices,)
 
 
 @stored_as("Plan")
@@ -103,13 +90,13 @@ class Plan(NamedTuple):
     drop_last: bool
     first: int = 0  # the number of its first batch, if it is the rest of an epoch
 
-    def batch_numbers(self) -> Iterator[int]:
-        """Count the batches, making the sampler's draws at the same pulls as torch would."""
-        full, remainder = divmod(len(self.order), self.batch_size)
-        yield from range(full)
-        self.order.run_out()
-        if remainder and not self.drop_last:
-            yield full
+
+def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
+    """Rows with the negative ones counted from the start. It raises `IndexError` for any beyond."""
+    lowest = rows.min()
+    if lowest < -length or rows.max() >= length:
+        raise IndexError(f"index out of range for {length} rows")
+    return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
 
 
 def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:

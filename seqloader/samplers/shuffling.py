@@ -13,8 +13,8 @@ from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import shuffled
 
 
-@stored_as("shuffle")
-class Shuffler(EpochSampler, RandomSampler):
+@stored_as("shuffle=True")
+class SeededRandomSampler(EpochSampler, RandomSampler):
     """What `shuffle=True` means with a seed. Frameworks know it for a shuffle by its base class."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
@@ -25,8 +25,8 @@ class Shuffler(EpochSampler, RandomSampler):
         return shuffled(len(self), self.seed, epoch)
 
 
-@stored_as("sequential")
-class InOrder(EpochSampler, SequentialSampler):
+@stored_as("shuffle=False")
+class SeededSequentialSampler(EpochSampler, SequentialSampler):
     """What `shuffle=False` means with a seed, so that frameworks have a `set_epoch` to call."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
@@ -40,17 +40,23 @@ class InOrder(EpochSampler, SequentialSampler):
 def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) -> Any:
     """Ours for a plain shuffle or plain counting, or None if the arguments ask for more."""
     if sampler is None:
-        return (Shuffler if shuffle else InOrder)(dataset, seed)
+        return (SeededRandomSampler if shuffle else SeededSequentialSampler)(dataset, seed)
     if type(sampler) is SequentialSampler and not shuffle:
-        return InOrder(sampler.data_source, seed)
+        return SeededSequentialSampler(sampler.data_source, seed)
     if type(sampler) is not RandomSampler or shuffle or sampler.replacement or sampler.generator:
         return None
-    return Shuffler(sampler.data_source, seed) if len(sampler) == len(sampler.data_source) else None
+    return (
+        SeededRandomSampler(sampler.data_source, seed)
+        if len(sampler) == len(sampler.data_source)
+        else None
+    )
 
 
 def unseeded_sampler(sampler: Any) -> Any:
     """torch's, in place of one from `seeded_sampler`, which counts its own loader's epochs."""
-    stock = {Shuffler: RandomSampler, InOrder: SequentialSampler}.get(type(sampler))
+    stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}.get(
+        type(sampler)
+    )
     return sampler if stock is None else stock(sampler.data_source)
 
 
@@ -110,12 +116,11 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
     def total_size(self) -> int:  # type: ignore[override]
         return self._positions(0).stop
 
-    def _rest_of_epoch(self, start: int) -> Indices:
-        """This rank's share of what is left once all ranks together have had `start` samples."""
-        self.epoch += 1
-        return self._order(self.epoch - 1, start)
+    def _order(self, epoch: int) -> Indices:
+        return self._rest_of_order(epoch, 0)
 
-    def _order(self, epoch: int, start: int = 0) -> Indices:
+    def _rest_of_order(self, epoch: int, start: int) -> Indices:
+        """This rank's share of what is left once all ranks together have had `start` samples."""
         length = len(self.dataset)  # type: ignore[arg-type]
         order = shuffled(length, self.seed, epoch) if self.shuffle else range(length)
         return pick(order, Computed(partial(_wrapped, length), self._positions(start)))

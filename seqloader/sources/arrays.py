@@ -7,7 +7,15 @@ import torch
 
 from seqloader.arguments import check_sequence
 from seqloader.compat.tags import stored_as
-from seqloader.sources.columns import ArrayRows, ForeignRows, HeldRows, Records, Source
+from seqloader.sources.columns import (
+    ArrayRows,
+    ForeignRows,
+    HeldRows,
+    Records,
+    Source,
+    map_columns,
+    select_rows,
+)
 from seqloader.sources.tables import Rows, arrangement
 
 
@@ -43,7 +51,7 @@ class ArrayDataset(Records):
 
     def _select(self, rows: Rows) -> Any:
         # As a TensorDataset does.
-        return self._arrange([column._select(rows) for column in self._columns])
+        return map_columns(lambda column: select_rows(column, rows), self)
 
 
 def _as_source(name: str, column: Any) -> Source:

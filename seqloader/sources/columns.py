@@ -1,7 +1,7 @@
 """Our own datasets, which run no user code and so can always be read a batch at a time."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from seqloader.sources.tables import (
 
 
 class Source(Dataset[Any]):
-    """The rows that its private methods get are in range, and counted from the start."""
+    """A dataset of ours. The rows that its private methods get are in range and not negative."""
 
     _length: int
 
@@ -86,6 +86,23 @@ class Records(Source):
         tables = [table for column in self._columns if (table := column._table())]
         is_whole = 0 < len(tables) == len(self._columns)
         return ZippedTable(tables, self._arrange) if is_whole else None
+
+
+class SourceView(Source):
+    """The samples of another source, under a class with methods of its own."""
+
+    def __init__(self, root: Source) -> None:
+        self._root = root
+        self._length = len(root)
+
+    def _item(self, position: int) -> Any:
+        return self._root._item(position)
+
+    def _read(self, rows: Rows) -> list[Any]:
+        return self._root._read(rows)
+
+    def _table(self) -> Table | None:
+        return self._root._table()
 
 
 @stored_as("HeldRows")
@@ -152,13 +169,30 @@ class ForeignRows(ArrayRows):
             return None
         row_type = np.ndarray if len(shape) > 1 else dtype.type
         column = Column(row_type, tuple(shape[1:]), native(dtype))
-        return FetchedTable(self._copy, column, self._length, in_memory=False)
+        return FetchedTable(self._copy, column, self._length, is_cheap=False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # h5py refuses to be pickled.
         if type(self._array).__module__.startswith("h5py.") and hasattr(self._array, "file"):
             return _open_hdf5, (self._array.file.filename, self._array.name)
         return super().__reduce_ex__(protocol)
+
+
+def read_rows(source: Source, rows: Rows) -> list[Any]:
+    return source._read(rows)
+
+
+def select_rows(source: Source, rows: Rows) -> Any:
+    return source._select(rows)
+
+
+def table_of_source(source: Source) -> Table | None:
+    return source._table()
+
+
+def map_columns(function: Callable[[Source], Any], records: Records) -> Any:
+    """A container like a sample, holding `function` of each column."""
+    return records._arrange([function(column) for column in records._columns])
 
 
 @stored_as("open_hdf5")

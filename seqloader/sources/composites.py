@@ -1,60 +1,83 @@
-"""The four ways in which datasets are built from other datasets, whichever library built them."""
+"""The one description of a dataset that is made of others: our stage, seqtools' view or torch's.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+Reading, setting the epoch, hashing and the reports all go through `structure_of`.
+"""
 
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
+from seqloader.compat import seqtools_views as views
+
+_READ_METHODS = ("__getitem__", "__getitems__", "__len__")
+_VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
 
 
-class Gathered(NamedTuple):
-    """Item i is `source[indexes[i]]`."""
+@dataclass(slots=True)
+class Composite:
+    """A dataset made of `sources`. Unless a subclass says how, it has to be read by indexing."""
 
-    source: Any
+    sources: Sequence[Any]
+    rebuild: Callable[[Sequence[Any]], Any]  # a copy over other sources, of the same lengths
+
+
+@dataclass(slots=True)
+class Forwarded(Composite):
+    """Item i is item i of the one source."""
+
+
+@dataclass(slots=True)
+class Gathered(Composite):
+    """Item i is item `indexes[i]` of the one source."""
+
     indexes: Any
 
 
-class Mapped(NamedTuple):
-    """Item i is `function` of item i of each source."""
+@dataclass(slots=True)
+class Mapped(Composite):
+    """Item i is computed from item i of each source."""
 
-    function: Callable[..., Any]
-    sources: Sequence[Any]
-    name: Callable[[], str] | None = (
-        None  # for errors, if `function` does not name its stage itself
-    )
+    apply: Callable[..., Iterator[Any]]  # from some positions, and each source's items there
+    function: Any  # if an item is just this function of those items
 
 
-class Zipped(NamedTuple):
+@dataclass(slots=True)
+class Zipped(Composite):
     """Item i is a tuple, or with `names` a dict, of item i of each source."""
 
-    sources: Sequence[Any]
     names: Sequence[str] | None = None
 
 
-class Joined(NamedTuple):
+@dataclass(slots=True)
+class Joined(Composite):
     """The sources one after another, each ending at its entry in `ends`."""
 
-    sources: Sequence[Any]
     ends: Sequence[int]
 
 
-Composite = Gathered | Mapped | Zipped | Joined
+class Node:
+    """A composite that describes itself, as our stages do."""
 
+    label: str
 
-class Composed:
-    """One of our own stages, which can say what it is made of."""
-
-    def parts(self) -> Composite | None:
-        return None
+    def structure(self) -> Composite:
+        raise NotImplementedError
 
 
 class Wrapper:
-    """A sequence that only gives another one a face. Readers go straight to that other one."""
+    """A sequence that only adds methods to another one. Readers go straight to that other one."""
 
     _wrapped: Any
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in ("__getitem__", "__getitems__", "__iter__", "__len__"):
+        for name in (*_READ_METHODS, "__iter__"):
             if name in vars(cls) and Wrapper not in cls.__bases__:
                 raise TypeError(
                     f"{cls.__name__} cannot define {name}, as loaders and later stages would not "
@@ -62,38 +85,135 @@ class Wrapper:
                 )
 
 
-def unwrapped(source: Any) -> Any:
-    return source._wrapped if isinstance(source, Wrapper) else source
+def unwrapped(dataset: Any) -> Any:
+    return dataset._wrapped if isinstance(dataset, Wrapper) else dataset
 
 
-def reads_like(source: Any, cls: type) -> bool:
-    """Whether `source` is a `cls` that has not changed how it is read."""
-    if not isinstance(source, cls):
-        return False
-    for name in ("__getitem__", "__getitems__", "__len__"):
-        method = getattr(source, name, None)
-        if getattr(method, "__func__", method) is not getattr(cls, name, None):
-            return False
-    return True
-
-
-COMPOSITE_DATASETS = TensorDataset, Subset, StackDataset, ConcatDataset
-
-
-def dissect_dataset(source: Any) -> Composite | None:
-    """The parts of one of torch's composite datasets, or None for anything else."""
-    if reads_like(source, TensorDataset):
-        return Zipped(source.tensors)
-    if reads_like(source, Subset):
-        return Gathered(source.dataset, source.indices)
-    if reads_like(source, StackDataset):
-        if isinstance(source.datasets, dict):
-            return Zipped(list(source.datasets.values()), list(source.datasets))
-        return Zipped(source.datasets)
-    if reads_like(source, ConcatDataset):
-        # Repeating `a += b` nests these deeper than a recursive walk could follow.
-        sources, ends = source.datasets, source.cumulative_sizes
-        while reads_like(first := sources[0], ConcatDataset) and len(first) == ends[0]:
-            sources, ends = [*first.datasets, *sources[1:]], [*first.cumulative_sizes, *ends[1:]]
-        return Joined(sources, ends)
+def structure_of(dataset: Any) -> Composite | None:
+    """What a dataset is made of, or None if it is not a composite that we know."""
+    if isinstance(dataset, Node):
+        return dataset.structure()
+    if isinstance(dataset, Wrapper):
+        return Composite([dataset._wrapped], partial(_with_source, dataset, "_wrapped"))
+    if isinstance(dataset, (Subset, StackDataset, ConcatDataset)):
+        return _structure_of_dataset(dataset)
+    if isinstance(dataset, _VIEWS) or type(dataset) in views.VIEW_TYPES:
+        return _structure_of_view(dataset)
     return None
+
+
+def reads_like(dataset: Any, cls: type) -> bool:
+    """Whether it is a `cls` whose reading no subclass, attribute or patch has changed."""
+    return isinstance(dataset, cls) and all(
+        has_original(dataset, cls, name) for name in _READ_METHODS
+    )
+
+
+def has_original(value: Any, cls: type, name: str) -> bool:
+    """Whether an object's method of that name, or its lack of one, is what `cls` came with."""
+    method = getattr(value, name, None)
+    function = getattr(method, "__func__", method)
+    if function is not getattr(cls, name, None):
+        return False
+    # A patch can copy a function's name and module, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return function is None or home.partition(".")[0] == cls.__module__.partition(".")[0]
+
+
+def sources_of(dataset: Any) -> Sequence[Any]:
+    structure = structure_of(dataset)
+    return () if structure is None else structure.sources
+
+
+def with_sources(dataset: Any, sources: Sequence[Any]) -> Any:
+    """`dataset` reading from `sources`: itself if it already does, or else a copy."""
+    structure = structure_of(dataset)
+    if structure is None or all(a is b for a, b in zip(sources, structure.sources, strict=True)):
+        return dataset
+    return structure.rebuild(sources)
+
+
+def walk(dataset: Any, stop_at: type | tuple[()] = ()) -> Iterator[Any]:
+    """Each dataset before its sources. It does not recurse, as torch's datasets can nest deep."""
+    unvisited = [dataset]
+    while unvisited:
+        yield (part := unvisited.pop())
+        if not isinstance(part, stop_at):
+            unvisited += reversed(sources_of(part))
+
+
+def in_reading_order(dataset: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:
+    """Each dataset after its sources, with its depth: one more inside the branches of a join."""
+    sources = sources_of(dataset)
+    for source in sources:
+        yield from in_reading_order(source, depth + (len(sources) > 1))
+    if label_of(dataset):
+        yield depth, dataset
+
+
+def label_of(dataset: Any) -> str:
+    """What to call a dataset, without reading from it. Empty for a mere wrapper."""
+    if isinstance(dataset, Node):
+        return dataset.label
+    if isinstance(dataset, Wrapper):
+        return ""
+    name = type(dataset).__name__
+    if isinstance(dataset, np.ndarray | torch.Tensor):
+        return f"{name} {tuple(dataset.shape)} {str(dataset.dtype).removeprefix('torch.')}"
+    return views.label_of_view(dataset) if type(dataset) in views.VIEW_TYPES else name
+
+
+def _structure_of_dataset(dataset: Any) -> Composite | None:
+    if isinstance(dataset, Subset):
+        if "dataset" not in vars(dataset):  # a subclass may have skipped torch's `__init__`
+            return None
+        parts = [dataset.dataset], partial(_with_source, dataset, "dataset")
+        return (
+            Gathered(*parts, dataset.indices) if reads_like(dataset, Subset) else Composite(*parts)
+        )
+    held = vars(dataset).get("datasets", ())
+    names, sources = (list(held), list(held.values())) if isinstance(held, dict) else (None, held)
+    if reads_like(dataset, ConcatDataset):
+        # Repeating `a += b` nests these deeper than a recursive read could follow.
+        ends = dataset.cumulative_sizes
+        while _is_plain_concat(first := sources[0]) and len(first) == ends[0]:
+            sources, ends = [*first.datasets, *sources[1:]], [*first.cumulative_sizes, *ends[1:]]
+        return Joined(sources, partial(_with_datasets, dataset, None, cumulative_sizes=ends), ends)
+    rebuild = partial(_with_datasets, dataset, names)
+    if reads_like(dataset, StackDataset):
+        return Zipped(sources, rebuild, names)
+    return Composite(list(sources), rebuild)
+
+
+def _structure_of_view(view: Any) -> Composite:
+    sources, rebuild = views.sources_of_view(view), partial(views.view_with_sources, view)
+    try:
+        len(view)
+    except TypeError:  # a view of something endless
+        return Composite(sources, rebuild)
+    if reads_like(view, views.GatherView):
+        return Gathered(sources, rebuild, view.indexes)
+    if reads_like(view, views.MapView):
+        return Mapped(sources, rebuild, partial(views.apply_map, view), view.f)
+    if reads_like(view, views.ZipView):
+        return Zipped(sources, rebuild)
+    if reads_like(view, views.ConcatView):
+        return Joined(sources, rebuild, view.offsets[1:])
+    return Composite(sources, rebuild)
+
+
+def _is_plain_concat(dataset: Any) -> bool:
+    return type(dataset) is ConcatDataset and reads_like(dataset, ConcatDataset)
+
+
+def _with_source(dataset: Any, name: str, sources: Sequence[Any]) -> Any:
+    clone = copy.copy(dataset)
+    [vars(clone)[name]] = sources
+    return clone
+
+
+def _with_datasets(dataset: Any, names: Any, sources: Sequence[Any], **attributes: Any) -> Any:
+    clone = copy.copy(dataset)
+    clone.datasets = list(sources) if names is None else dict(zip(names, sources, strict=True))
+    vars(clone).update(attributes)
+    return clone

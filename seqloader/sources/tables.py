@@ -1,34 +1,37 @@
 """Datasets that are nothing but arrays, so that a batch is one numpy `take` per column."""
 
 from abc import ABC, abstractmethod
+from array import array as packed_array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.collate import has_own_rule, regroup
+from seqloader.batches.collate import follows_stock_rules, has_own_rule, regroup
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
+    HEAP,
     NUMPY_DTYPES,
     TORCH_DTYPES,
     Memory,
-    empty_array,
     integers_like,
     is_dense,
     native,
 )
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Indices, as_array, pick
+from seqloader.samplers.orders import Order, from_start
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
 
 Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
 TEXT = np.dtype(object)  # the dtype of a column of strings or bytes
+_POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -38,68 +41,83 @@ class Column:
     row_type: type
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    disguised: torch.dtype | None = None  # a dtype that numpy lacks, read as integers of its size
+    view_dtype: torch.dtype | None = None  # a dtype that numpy lacks, read as integers of its size
 
 
 # The shape of a sample: a Column, or a container of layouts.
 Layout = Any
 
 
+class NotATable(Exception):
+    """A dataset cannot be read by column. The message says why, for `explain()`."""
+
+
 class Table(ABC):
+    """A dataset as columns of one length, which are read many rows at a time."""
+
     layout: Layout
     length: int
-    in_memory: bool  # false if a read may have to wait for a disk
+    is_cheap: bool  # whether a batch takes less time to make than to send from a worker
+    transforms: Sequence[str] = ()  # the names of those that it applies by the batch
 
     @abstractmethod
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
-        """One array per column. Negative rows count from the end; others raise `IndexError`."""
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+        """A new array per column. Negative rows count from the end; others raise `IndexError`."""
 
-    def batch(self, rows: Rows, memory: Memory | None) -> Any:
+    def batch(self, rows: Rows, memory: Memory) -> Any:
         """The rows as the default collate would stack them."""
         return _assemble(self.layout, iter(self.read(rows, memory)))
 
+    def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
+        """The same for consecutive rows, of which there may be fewer than asked for."""
+        return self.batch(np.arange(start, min(stop, self.length)), memory)
+
 
 class ArrayTable(Table):
-    def __init__(self, array: NDArray[Any], column: Column, in_memory: bool) -> None:
+    """One column, which is a numpy array."""
+
+    def __init__(self, array: NDArray[Any], column: Column, is_cheap: bool) -> None:
         self.array = array
         self.layout = column
         self.length = len(array)
-        self.in_memory = in_memory
+        self.is_cheap = is_cheap
         # `take` would first copy the whole of any other array.
         self._can_take = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-        self._adviser = None if in_memory else Adviser.of(array)
+        self._adviser = None if is_cheap else Adviser.of(array)
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
         array = self.array
         if self._adviser is not None:
-            self._adviser.expect(_from_start(rows, self.length))
-        if memory is None and self._can_take:
+            self._adviser.expect(from_start(rows, self.length))
+        if memory is HEAP and self._can_take:
             return [array.take(rows, 0)]
-        out = empty_array((len(rows), *array.shape[1:]), self.layout.dtype, memory)
+        out = memory.array((len(rows), *array.shape[1:]), self.layout.dtype)
         if self._can_take:
             # The default mode would check the bounds itself, but by way of a temporary.
-            array.take(_from_start(rows, self.length), 0, out, "clip")
+            array.take(from_start(rows, self.length), 0, out, "clip")
         else:
             out[...] = array[rows]
         return [out]
 
 
 class TensorTable(ArrayTable):
-    def __init__(self, tensor: torch.Tensor, disguise: torch.dtype | None) -> None:
-        self._tensor = tensor if disguise is None else tensor.view(disguise)
+    """One column, which is a tensor. numpy reads it, as `carrier` if it lacks the dtype."""
+
+    def __init__(self, tensor: torch.Tensor, carrier: torch.dtype | None) -> None:
+        self._tensor = tensor if carrier is None else tensor.view(carrier)
         self._pointer = tensor.data_ptr()
         # Unlike `.numpy()`, this leaves the user's tensor resizable.
         array = np.from_dlpack(self._tensor)
-        disguised = None if disguise is None else tensor.dtype
-        column = Column(torch.Tensor, array.shape[1:], array.dtype, disguised)
-        super().__init__(array, column, in_memory=True)
+        view_dtype = None if carrier is None else tensor.dtype
+        column = Column(torch.Tensor, array.shape[1:], array.dtype, view_dtype)
+        super().__init__(array, column, is_cheap=True)
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
         if self._tensor.data_ptr() != self._pointer:
             # `share_memory_()` moves a tensor and frees the memory that our array points to.
             self._pointer = self._tensor.data_ptr()
             self.array = np.from_dlpack(self._tensor)
-        if memory is None and self._can_take:
+        if memory is HEAP and self._can_take:
             return [self.array.take(rows, 0)]
         return super().read(rows, memory)
 
@@ -108,31 +126,41 @@ class FetchedTable(Table):
     """One column, whose rows a function fetches."""
 
     def __init__(
-        self, fetch: Callable[[Rows], Any], column: Column, length: int, in_memory: bool
+        self, fetch: Callable[[Rows], Any], column: Column, length: int, is_cheap: bool
     ) -> None:
         self._fetch = fetch
         self.layout = column
         self.length = length
-        self.in_memory = in_memory
+        self.is_cheap = is_cheap
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
         out = _empty_column(self.layout, len(rows), memory)
-        out[...] = self._fetch(_from_start(rows, self.length))
+        out[...] = self._fetch(from_start(rows, self.length))
         return [out]
 
 
 class GatheredTable(Table):
-    def __init__(self, table: Table, index: Indices) -> None:
-        self._table = table
-        self._index = index
-        self.layout = table.layout
-        self.length = len(index)
-        self.in_memory = table.in_memory
+    """Some rows of another table, in an order that is not drawn until it is needed."""
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
-        if isinstance(self._index, np.ndarray):
-            return self._table.read(self._index.take(rows), memory)
-        return self._table.read(as_array(pick(self._index, _from_start(rows, self.length))), memory)
+    def __init__(self, table: Table, order: Order) -> None:
+        self._table = table
+        self._order = order
+        self.layout = table.layout
+        self.is_cheap = table.is_cheap
+        self.transforms = table.transforms
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self._order)
+
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+        return self._table.read(self._order.at(rows), memory)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        return self._table.batch(self._order.at(rows), memory)
+
+    def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
+        return self._table.batch(self._order.block(start, stop), memory)
 
 
 class ZippedTable(Table):
@@ -142,13 +170,14 @@ class ZippedTable(Table):
         self._tables = tables
         self.layout = arrange([table.layout for table in tables])
         self.length = tables[0].length
-        self.in_memory = all(table.in_memory for table in tables)
+        self.is_cheap = all(table.is_cheap for table in tables)
+        self.transforms = [name for table in tables for name in table.transforms]
         self._is_flat = type(self.layout) in (tuple, dict) and all(
-            isinstance(part, Column) and part.dtype is not TEXT and part.disguised is None
+            isinstance(part, Column) and part.dtype is not TEXT and part.view_dtype is None
             for part in (table.layout for table in tables)
         )
 
-    def batch(self, rows: Rows, memory: Memory | None) -> Any:
+    def batch(self, rows: Rows, memory: Memory) -> Any:
         if not self._is_flat:
             return super().batch(rows, memory)
         tensors = [torch.from_numpy(table.read(rows, memory)[0]) for table in self._tables]
@@ -156,7 +185,7 @@ class ZippedTable(Table):
             tensors if type(self.layout) is tuple else dict(zip(self.layout, tensors, strict=True))
         )
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
         columns = []
         for table in self._tables:
             columns += table.read(rows, memory)
@@ -171,10 +200,11 @@ class JoinedTable(Table):
         self._ends = np.cumsum([table.length for table in tables])
         self.layout = tables[0].layout
         self.length = int(self._ends[-1])
-        self.in_memory = all(table.in_memory for table in tables)
+        self.is_cheap = all(table.is_cheap for table in tables)
+        self.transforms = [name for table in tables for name in table.transforms]
 
-    def read(self, rows: Rows, memory: Memory | None) -> list[NDArray[Any]]:
-        rows = _from_start(rows, self.length)
+    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+        rows = from_start(rows, self.length)
         owners = self._ends.searchsorted(rows, side="right")
         columns = [
             _empty_column(part, len(rows), memory)
@@ -183,10 +213,58 @@ class JoinedTable(Table):
         ]
         for owner in set(owners.tolist()):
             table, places = self._tables[owner], (owners == owner).nonzero()[0]
-            pieces = table.read(rows[places] - (self._ends[owner] - table.length), None)
+            pieces = table.read(rows[places] - (self._ends[owner] - table.length), HEAP)
             for column, piece in zip(columns, pieces, strict=True):
                 column[places] = piece
         return columns
+
+
+def gathered_table(table: Table, indexes: Any, label: str) -> Table:
+    if isinstance(indexes, Order | range):
+        return GatheredTable(table, indexes if isinstance(indexes, Order) else Order.of(indexes))
+    # Others, such as a pandas Series, may be indexed by something else than position.
+    if not isinstance(indexes, _POSITIONAL) or (rows := as_rows(indexes)) is None:
+        raise NotATable(f"the indices of {label} are not a list or array of integers")
+    return GatheredTable(table, Order.of(rows))
+
+
+def zipped_table(tables: Sequence[Table], names: Any, length: int, label: str) -> Table:
+    if {table.length for table in tables} != {length}:
+        raise NotATable(f"the parts of {label} differ in length")
+    return ZippedTable(tables, arrangement(names))
+
+
+def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Table:
+    if not tables or list(ends) != list(accumulate(table.length for table in tables)):
+        raise NotATable(f"{label} is empty, or its parts have changed in length")
+    outline = _outline(tables[0].layout)
+    if any(_outline(table.layout) != outline for table in tables):
+        raise NotATable(f"the parts of {label} differ in structure, shape or dtype")
+    return JoinedTable(tables)
+
+
+def check_collates(layout: Layout) -> None:
+    """Raise `NotATable` unless the default collate would simply stack samples of this layout."""
+    types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(layout)}
+    if any(issubclass(cls, np.ndarray) for cls in types):
+        types.add(torch.Tensor)
+    if not follows_stock_rules(types):
+        raise NotATable("another collate is registered for its types, or a default device is set")
+
+
+def as_rows(keys: Any) -> Rows | None:
+    """Keys as row numbers, or None if there are none or they are not all integers."""
+    if isinstance(keys, range):
+        keys = np.arange(keys.start, keys.stop, keys.step)
+    elif isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:
+        return None  # torch reads these as masks
+    try:
+        rows = np.asarray(keys)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
+        return None
+    return rows.astype(np.intp, copy=False)
 
 
 def array_table(array: NDArray[Any]) -> Table | None:
@@ -196,14 +274,14 @@ def array_table(array: NDArray[Any]) -> Table | None:
         fields = [table for name in names if (table := array_table(array[name]))]
         is_whole = len(fields) == len(names) and not has_own_rule(np.void)
         return ZippedTable(fields, arrangement(names)) if is_whole else None
-    dtype, in_memory = native(array.dtype), not is_mapped(array)
+    dtype, is_cheap = native(array.dtype), not is_mapped(array)
     row_type = type(array) if array.ndim > 1 else dtype.type
     if row_type in (np.str_, np.bytes_):
         column = Column(row_type, (), TEXT)
-        return FetchedTable(lambda rows: list(array[rows]), column, len(array), in_memory)
+        return FetchedTable(lambda rows: list(array[rows]), column, len(array), is_cheap)
     if dtype not in TORCH_DTYPES:
         return None
-    return ArrayTable(np.asarray(array), Column(row_type, array.shape[1:], dtype), in_memory)
+    return ArrayTable(np.asarray(array), Column(row_type, array.shape[1:], dtype), is_cheap)
 
 
 def tensor_table(tensor: torch.Tensor) -> Table | None:
@@ -228,12 +306,9 @@ def walk_layout(layout: Layout) -> Iterator[Layout]:
             yield from walk_layout(part)
 
 
-def is_same_layout(one: Layout, other: Layout) -> bool:
-    def outline(layout: Layout) -> list[Any]:
-        parts = walk_layout(layout)
-        return [p if isinstance(p, Column) else (type(p), *(children(p) or ())) for p in parts]
-
-    return outline(one) == outline(other)
+def _outline(layout: Layout) -> list[Any]:
+    parts = walk_layout(layout)
+    return [p if isinstance(p, Column) else (type(p), *(children(p) or ())) for p in parts]
 
 
 @stored_as("make_mapping")
@@ -241,9 +316,8 @@ def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
     return mapping(zip(names, values, strict=True))
 
 
-def _empty_column(column: Column, count: int, memory: Memory | None) -> NDArray[Any]:
-    where = None if column.dtype is TEXT else memory
-    return empty_array((count, *column.row_shape), column.dtype, where)
+def _empty_column(column: Column, count: int, memory: Memory) -> NDArray[Any]:
+    return memory.array((count, *column.row_shape), column.dtype)
 
 
 def _assemble(layout: Layout, arrays: Iterator[NDArray[Any]], texts: type = list) -> Any:
@@ -252,17 +326,10 @@ def _assemble(layout: Layout, arrays: Iterator[NDArray[Any]], texts: type = list
         if layout.dtype is TEXT:
             return texts(next(arrays))
         tensor = torch.from_numpy(next(arrays))
-        return tensor if layout.disguised is None else tensor.view(layout.disguised)
+        return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
     if type(layout) is tuple:
         return [_assemble(part, arrays, tuple) for part in layout]
     if type(layout) is dict:
         return {name: _assemble(part, arrays) for name, part in layout.items()}
     texts, parts = tuple if isinstance(layout, Sequence) else list, children(layout) or {}
     return regroup(layout, {key: _assemble(part, arrays, texts) for key, part in parts.items()})
-
-
-def _from_start(rows: Rows, length: int) -> Rows:
-    lowest = rows.min()
-    if lowest < -length or rows.max() >= length:
-        raise IndexError(f"index out of range for {length} rows")
-    return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)

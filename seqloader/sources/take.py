@@ -1,4 +1,7 @@
-"""`take`: reading many samples at once, with the calls that torch would make, in its order."""
+"""`take`: reading many samples at once, through every composite down to the data.
+
+A dataset that turns out to be arrays is read by column, as a table. Any other is read by sample.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,31 +9,54 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from functools import singledispatch
 from operator import itemgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch.utils.data import Dataset
+import torch
+from torch.utils.data import Dataset, TensorDataset
 
 from seqloader.batches.collate import ColumnBacked
-from seqloader.batches.dispatch import Handler, extension_point, user_handler
+from seqloader.batches.dispatch import PLUGINS, Handler, extension_point, import_plugin
 from seqloader.batches.memory import Memory
-from seqloader.reports import add_note
 from seqloader.samplers.orders import Order
-from seqloader.sources.columns import Source
+from seqloader.seeding import GLOBAL_GENERATORS, random_state_kept, restore_state, state_of
+from seqloader.sources.columns import Source, table_of_source
 from seqloader.sources.composites import (
+    Forwarded,
     Gathered,
     Joined,
     Mapped,
+    Node,
+    Wrapper,
     Zipped,
-    dissect_dataset,
+    label_of,
     reads_like,
+    structure_of,
     unwrapped,
 )
-from seqloader.sources.recognition import as_rows, dissect, recognise_table
-from seqloader.sources.tables import Rows, Table, arrangement
+from seqloader.sources.mapped_files import MappedArray
+from seqloader.sources.tables import (
+    NotATable,
+    Rows,
+    Table,
+    arrangement,
+    array_table,
+    as_rows,
+    check_collates,
+    gathered_table,
+    joined_table,
+    tensor_table,
+    zipped_table,
+)
+from seqloader.sources.transforms import mapped_table
 
 # One cell, holding the position in its batch of the sample that is being read.
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
+_READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
+
+# By class, once it is known: whether `__getitems__` returns samples, rather than a whole batch.
+_returns_samples: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 @extension_point
@@ -38,9 +64,10 @@ NO_SAMPLE = -1
 def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     """Read the samples at `indices`, as one sequence.
 
-    The read is pushed down through seqtools views and torch's composite datasets. If it finds
-    only arrays there, the result is a lazy view, which `default_collate` stacks with one copy per
-    column. Register a type with `@take.register(cls)` to read it in bulk wherever it occurs.
+    The read passes through stages, seqtools views and torch's composite datasets, to whatever has
+    a `__getitems__`. If it finds only arrays there, the result is a lazy view, which
+    `default_collate` stacks with one copy per column. Register a type with `@take.register(cls)`
+    to read it in bulk wherever it occurs.
 
     >>> take("abcd", [3, 0])
     ['d', 'a']
@@ -48,27 +75,49 @@ def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     table = as_table(source)
     rows = None if table is None else as_rows(indices)
     if table is None or rows is None or rows.min() < -table.length or rows.max() >= table.length:
-        samples: Sequence[Any] = read_samples(source, indices, [NO_SAMPLE])
+        samples: Sequence[Any] = read_samples(source, indices, [NO_SAMPLE], in_bulk=True)
         return samples
     return _TableRows(source, table, rows.copy())
 
 
-def as_table(source: Any) -> Table | None:
-    """`source` as a table, if neither reading it nor collating it would run any user code."""
-    return recognise_table(source, _registered_reader)
+@singledispatch
+def table_of(dataset: Any) -> Table:
+    """A dataset that is no composite as a table. It raises `NotATable`, which says why, if not."""
+    if getattr(dataset, "__getitems__", None):
+        raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
+    raise NotATable(f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample")
 
 
-def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
-    """What torch's loader would hand to `collate_fn` for these keys."""
-    source = unwrapped(source)
+def table_or_obstacle(dataset: Any) -> Table | str:
+    """A table whose batches are what the default collate would make, or why there is none."""
+    try:
+        table = _recognise(dataset)
+        check_collates(table.layout)
+    except NotATable as obstacle:
+        return str(obstacle)
+    return table
+
+
+def as_table(dataset: Any) -> Table | None:
+    table = table_or_obstacle(dataset)
+    return table if isinstance(table, Table) else None
+
+
+def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool = False) -> Any:
+    """What torch's loader would hand to `collate_fn` for these keys, by torch's calls in its order.
+
+    Under a stage of ours, or with `in_bulk`, a `__getitems__` is used wherever it lies.
+    """
+    if isinstance(source, Wrapper):
+        source, in_bulk = unwrapped(source), True
     if read := _registered_reader(source):
         return read(source, list(keys))
     if _has_batched_read(source):
-        match dissect_dataset(source):
-            case Gathered(inner, indexes):
-                return read_samples(inner, [indexes[key] for key in keys], cursor)
-            case Zipped(sources, names):
-                columns = [_whole(read_samples(s, keys, cursor), keys, s) for s in sources]
+        match structure_of(source):
+            case Gathered([inner], _, indexes):
+                return read_samples(inner, [indexes[key] for key in keys], cursor, in_bulk)
+            case Zipped(sources, _, names):
+                columns = [_whole(read_samples(s, keys, cursor, in_bulk), keys, s) for s in sources]
                 return list(_zip_samples(columns, names))
         return source.__getitems__(keys)
     if type(source) is list and len(keys) > 1:
@@ -77,8 +126,9 @@ def read_samples(source: Any, keys: Any, cursor: Cursor) -> Any:
         except (IndexError, TypeError):
             pass  # the loop below finds the key to blame
     samples: list[Any] = []
+    stream = _through_composite(source, keys, in_bulk)  # a bulk read fails at no one sample
     cursor[0] = 0
-    if (stream := _pushed_down(source, keys)) is None:
+    if stream is None:
         for key in keys:
             samples.append(source[key])
             cursor[0] = len(samples)
@@ -96,59 +146,131 @@ def reads_in_bulk(source: Any) -> bool:
     return bool(_registered_reader(source) or _has_batched_read(source))
 
 
-def stream_samples(source: Any, keys: Any) -> Iterator[Any]:
-    """The samples one by one, each read only when asked for, so that random draws keep their order.
+def stream_samples(source: Any, keys: Any, in_bulk: bool = False) -> Iterator[Any]:
+    """One sample for each key. Bulk reads are made now, and others only as each is asked for.
 
-    Generators, unlike `map`, turn a stray StopIteration into an error rather than a short batch.
+    So random draws keep their order. Generators, unlike `map`, turn a stray StopIteration into an
+    error rather than a short batch.
     """
     source = unwrapped(source)
     if read := _registered_reader(source):
         samples: Sequence[Any] = _whole(read(source, list(keys)), keys, source)
         return iter(samples)
-    return _pushed_down(source, keys) or (source[key] for key in keys)
+    stream = _through_composite(source, keys, in_bulk)
+    if stream is None and in_bulk and _has_batched_read(source):
+        stream = _through_getitems(source, list(keys))
+    return stream or (source[key] for key in keys)
 
 
-def _pushed_down(source: Any, keys: Any) -> Iterator[Any] | None:
-    """`stream_samples`, if it can do better than to index `source`."""
-    if reads_like(source, Source):
-        return iter(Source.__getitems__(source, keys))
-    parts = dissect(source)
-    # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
-    convert = not isinstance(source, Dataset)
-    positions = None if parts is None else _positions(keys, len(source), convert)
-    if parts is None or positions is None:
+def _registered_reader(source: Any) -> Handler | None:
+    reader = take.dispatch(type(source))
+    return None if reader is take.registry[object] else reader
+
+
+def _recognise(dataset: Any) -> Table:
+    dataset = unwrapped(dataset)
+    if _registered_reader(dataset):
+        raise NotATable(f"{label_of(dataset)} has a reader registered with take, which is used")
+    structure = structure_of(dataset)
+    if not isinstance(structure, _READABLE):
+        if type(dataset).__module__.partition(".")[0] in PLUGINS:
+            import_plugin(type(dataset))
+        return table_of(dataset)
+    tables, label = [_recognise(source) for source in structure.sources], label_of(dataset)
+    match structure:
+        case Gathered(_, _, indexes):
+            return gathered_table(tables[0], indexes, label)
+        case Mapped(_, _, _, function):
+            return mapped_table(tables, function, dataset, label)
+        case Zipped(_, _, names):
+            return zipped_table(tables, names, len(dataset), label)
+        case Joined(_, _, ends):
+            return joined_table(tables, ends, label)
+    return tables[0]
+
+
+@table_of.register(np.ndarray)
+@table_of.register(torch.Tensor)
+@table_of.register(Source)
+def _table_of_array(array: Any) -> Table:
+    if type(array) is torch.Tensor:
+        table = tensor_table(array)
+    elif type(array) in (np.ndarray, np.memmap, MappedArray):
+        table = array_table(array)
+    elif reads_like(array, Source):
+        table = table_of_source(array)
+    else:
+        raise NotATable(f"{label_of(array)} may have changed how it is read")
+    if table is None:
+        raise NotATable(
+            f"{label_of(array)} is empty, needs gradients, or is not numbers or text of one shape "
+            "in CPU memory"
+        )
+    return table
+
+
+@table_of.register(TensorDataset)
+def _table_of_tensors(dataset: TensorDataset) -> Table:
+    if not reads_like(dataset, TensorDataset):
+        raise NotATable(f"{label_of(dataset)} has changed how a TensorDataset is read")
+    tables = [_recognise(tensor) for tensor in dataset.tensors]
+    return zipped_table(tables, None, len(dataset), label_of(dataset))
+
+
+def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] | None:
+    """`stream_samples` for a composite or one of our datasets, or None if it has to be indexed."""
+    if isinstance(source, Source) and reads_like(source, Source):
+        return iter(source.__getitems__(keys))
+    if (structure := structure_of(source)) is None or not isinstance(structure, _READABLE):
         return None
-    match parts:
-        case Gathered(inner, indexes):
-            if isinstance(indexes, Order):
-                return stream_samples(
-                    inner, np.asarray(indexes.select(np.array(positions))).tolist()
-                )
-            return stream_samples(inner, [indexes[position] for position in positions])
-        case Mapped(_, sources):
-            return _apply(parts, positions, [stream_samples(inner, positions) for inner in sources])
-        case Zipped(sources, names):
-            return _zip_samples([stream_samples(inner, positions) for inner in sources], names)
-        case Joined(sources, ends):
+    # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
+    if (positions := _positions(keys, len(source), not isinstance(source, Dataset))) is None:
+        return None
+    in_bulk = in_bulk or isinstance(source, Node)
+    match structure:
+        case Forwarded([inner]):
+            return stream_samples(inner, positions, in_bulk)
+        case Gathered([inner], _, Order() as order):
+            return stream_samples(inner, order.at(np.array(positions)).tolist(), in_bulk)
+        case Gathered([inner], _, indexes):
+            return stream_samples(inner, [indexes[position] for position in positions], in_bulk)
+        case Mapped(sources, _, apply):
+            return apply(positions, *[stream_samples(each, positions, in_bulk) for each in sources])
+        case Zipped(sources, _, names):
+            return _zip_samples(
+                [stream_samples(each, positions, in_bulk) for each in sources], names
+            )
+        case Joined(sources, _, ends):
             owners = [bisect_right(ends, position) for position in positions]
             shares = defaultdict(list)
             for owner, position in zip(owners, positions, strict=True):
                 shares[owner].append(position - ends[owner - 1] if owner else position)
-            by_owner = {
-                owner: stream_samples(sources[owner], share) for owner, share in shares.items()
-            }
-            return (next(by_owner[owner]) for owner in owners)
+            streams = {n: stream_samples(sources[n], share, in_bulk) for n, share in shares.items()}
+            return (next(streams[owner]) for owner in owners)
+    return None
 
 
-def _apply(mapped: Mapped, positions: list[int], streams: list[Iterator[Any]]) -> Iterator[Any]:
-    function = mapped.function
-    for position, samples in zip(positions, zip(*streams, strict=True), strict=True):
-        try:
-            yield function(*samples)
-        except Exception as error:
-            if mapped.name is not None:
-                add_note(error, f"Raised while computing item {position} of {mapped.name()}")
-            raise
+def _through_getitems(source: Any, keys: list[Any]) -> Iterator[Any] | None:
+    """What `__getitems__` gives, or None if that is a ready batch, meant for a `collate_fn`."""
+    if (is_known := _returns_samples.get(type(source))) is False:
+        return None
+    states = {} if is_known else {each: state_of(each) for each in GLOBAL_GENERATORS.values()}
+    result = source.__getitems__(keys)
+    is_samples = isinstance(result, list) and len(result) == len(keys)
+    if is_samples and not is_known and all(_is_column(each, len(keys)) for each in result):
+        with random_state_kept():  # `[images, labels]` of two samples looks like two samples
+            is_samples = len(keys) == 1 or len(source.__getitems__(keys[:1])) == 1
+    if not is_samples:
+        for generator, state in states.items():
+            restore_state(generator, state)
+    if len(keys) > 1 or not is_samples:
+        _returns_samples[type(source)] = is_samples
+    return iter(result) if is_samples else None
+
+
+def _is_column(value: Any, length: int) -> bool:
+    is_array = isinstance(value, list) or getattr(value, "ndim", 0) > 0
+    return is_array and len(value) == length
 
 
 def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
@@ -176,18 +298,16 @@ def _whole(samples: Any, keys: Any, source: Any) -> Any:
 
 
 def _has_batched_read(source: Any) -> bool:
-    # A subclass of ours that changes `__getitem__` inherits a batched read that only loops.
+    """Whether it has a `__getitems__` of its own. Ours only lead back here, or loop."""
     read = getattr(source, "__getitems__", None)
     if getattr(read, "__func__", None) is Source.__getitems__:
         return reads_like(source, Source)
-    return bool(read)
-
-
-def _registered_reader(source: Any) -> Handler | None:
-    return user_handler(take, type(source))
+    return bool(read) and not isinstance(source, Node)
 
 
 class _TableRows(ColumnBacked):
+    """Some rows of a table, which are read when they are indexed or collated."""
+
     def __init__(self, source: Any, table: Table, rows: Rows) -> None:
         self._source = source
         self._table = table
@@ -204,5 +324,5 @@ class _TableRows(ColumnBacked):
     def __repr__(self) -> str:
         return f"<{len(self)} rows of a {type(self._source).__name__}, not yet read>"
 
-    def collated(self, memory: Memory | None) -> Any:
+    def collated(self, memory: Memory) -> Any:
         return self._table.batch(self._rows, memory)

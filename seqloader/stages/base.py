@@ -1,32 +1,57 @@
-"""What all our stages share: indexing as a list does, and iterators that survive an error."""
+"""What all stages share, and the functions that treat a chain of them as a whole."""
 
+import copy
 import operator
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
+from torch.utils.data import Subset
 
 from seqloader.arguments import as_indices
+from seqloader.compat.seqtools_views import GatherView, iterates_its_sources
 from seqloader.compat.tags import stored_as
+from seqloader.reports import Report
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.orders import Order
-from seqloader.sources.composites import Composed, Composite, Gathered, unwrapped
-from seqloader.sources.seqtools_views import GatherView, iterates_its_sources
+from seqloader.sources.composites import (
+    Composite,
+    Forwarded,
+    Gathered,
+    Node,
+    Wrapper,
+    in_reading_order,
+    label_of,
+    sources_of,
+    unwrapped,
+    walk,
+    with_sources,
+)
+from seqloader.sources.take import NO_SAMPLE, Cursor, read_samples
 from seqloader.stages.iterators import Applying
-from seqloader.stages.tree import Node, outline, walk
 
 Origin = tuple[int, ...]
 
 
-class Stage(Node, Composed, Sequence[Any]):
-    """A lazy sequence. It comes before a seqtools class among the bases, to correct its slicing."""
+class Stage(Node, Sequence[Any]):
+    """A lazy, immutable sequence over other sequences, by default over the one `sequence`.
 
+    It comes before a seqtools class among the bases, to correct that one's slicing.
+    """
+
+    sequence: Any
     reads_ahead = False
+    reshuffles = False  # whether its order changes with the epoch
+    has_fixed_epoch = False  # whether it is one epoch of a loader, which only that can move on
 
     @abstractmethod
     def item(self, position: int) -> Any:
         """The item at a position that is known to be in range."""
+
+    def take(self, positions: Sequence[int], cursor: Cursor) -> Any:
+        """The items at such positions, by one batched read of each source."""
+        return read_samples(self, positions, cursor)
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         """The items at `positions`, or all of them, which lets a prefetch below read ahead."""
@@ -35,6 +60,31 @@ class Stage(Node, Composed, Sequence[Any]):
     def origin(self, position: int) -> Origin:
         """Numbers for the sample at `position` that shuffling and selecting do not change."""
         return (position,)
+
+    @property
+    def sources(self) -> Sequence[Any]:
+        return [self.sequence]
+
+    def with_sources(self, sources: Sequence[Any]) -> Self:
+        """A copy that reads from other sequences, of the same lengths."""
+        clone = copy.copy(self)
+        [clone.sequence] = sources
+        return clone
+
+    def structure(self) -> Composite:
+        return Composite(self.sources, self.with_sources)
+
+    def parameters(self) -> Sequence[Any]:
+        """What decides its items, other than its sources. Caches hash it, so it must not change."""
+        return ()
+
+    def for_epoch(self, epoch: int) -> Self:
+        """This stage with that epoch's order or randomness. Its sources already have theirs."""
+        return self
+
+    def added_at(self, epoch: int) -> Self:
+        """The same for a stage that has just been made, whose sources may be at any epoch."""
+        return self.for_epoch(epoch)
 
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
         # The inherited one would take a user's IndexError for the end.
@@ -56,6 +106,9 @@ class Stage(Node, Composed, Sequence[Any]):
                 f"An index must be an integer, a slice, a list, an array or a mask, not {key!r}"
             ) from None
         return self.item(position)
+
+    def __getitems__(self, keys: Sequence[Any]) -> Any:
+        return read_samples(self, keys, [NO_SAMPLE])
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("A stage is read-only. Change the data under it instead.")
@@ -81,8 +134,8 @@ class Reordering(Stage):
     indexes: Order
     distinct = True  # whether no item of `sequence` comes twice
 
-    def parts(self) -> Composite:
-        return Gathered(self.sequence, self.indexes)
+    def structure(self) -> Composite:
+        return Gathered([self.sequence], self.with_sources, self.indexes)
 
     def item(self, position: int) -> Any:
         return self.sequence[self.indexes[position]]
@@ -102,8 +155,8 @@ class Gather(Reordering, GatherView):
     def __init__(
         self, sequence: Any, indexes: Order | Indices, label: str = "gather", distinct: bool = False
     ) -> None:
-        order = indexes if isinstance(indexes, Order) else Order.of(indexes)
-        GatherView.__init__(self, sequence, order)
+        self.sequence = sequence
+        self.indexes = indexes if isinstance(indexes, Order) else Order.of(indexes)
         self.label = label
         self.distinct = distinct
 
@@ -114,8 +167,26 @@ class Gather(Reordering, GatherView):
         return self.indexes, self.label, self.distinct
 
 
+@stored_as("SamplerGather")
+class SamplerGather(Gather):
+    """A loader's dataset in its sampler's order, which is read by the calls that torch makes."""
+
+    def __init__(self, dataset: Any, order: Order) -> None:
+        super().__init__(dataset, order, "gather(order)")
+
+    def take(self, positions: Sequence[int], cursor: Cursor) -> Any:
+        return read_samples(self.sequence, self.indices_at(positions), cursor)
+
+    def indices_at(self, positions: Sequence[int]) -> list[int]:
+        if type(positions) is range:
+            indices = self.indexes.block(positions.start, positions.stop)
+        else:
+            indices = self.indexes.at(np.array(positions))
+        return indices.tolist()  # type: ignore[no-any-return]
+
+
 @stored_as("Identity")
-class Passing(Stage):
+class Identity(Stage):
     """A stage with the very items of its one source."""
 
     label = ""
@@ -126,8 +197,8 @@ class Passing(Stage):
     def __len__(self) -> int:
         return len(self.sequence)
 
-    def parts(self) -> Composite:
-        return Gathered(self.sequence, range(len(self)))
+    def structure(self) -> Composite:
+        return Forwarded([self.sequence], self.with_sources)
 
     def item(self, position: int) -> Any:
         return self.sequence[position]
@@ -169,6 +240,51 @@ def origin(sequence: Any, position: int) -> Origin:
 def reads_ahead(sequence: Any) -> bool:
     """Whether iterating `sequence` can be quicker than indexing it."""
     return any(isinstance(part, Stage) and part.reads_ahead for part in walk(sequence))
+
+
+def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True) -> Any:
+    """The chain with every seeded stage set to `epoch`. Whatever has none is shared, not copied."""
+    if _has_fixed_epoch(sequence) or not any(isinstance(part, Stage) for part in walk(sequence)):
+        return sequence
+    # Reshuffling under the parts of a `random_split` would move samples from one to another.
+    below = reshuffle and not isinstance(sequence, Subset)
+    sources = [at_epoch(source, epoch, below) for source in sources_of(sequence)]
+    rebuilt = with_sources(sequence, sources)
+    if isinstance(rebuilt, Stage) and (reshuffle or not rebuilt.reshuffles):
+        return rebuilt.for_epoch(epoch)
+    return rebuilt
+
+
+def added_at(sequence: Any, epoch: int, inputs: Iterable[Any]) -> Any:
+    """The chain with `epoch` given only to the stages that have been added to `inputs`."""
+    settled = {id(part) for given in inputs for part in walk(given)}
+
+    def visit(part: Any) -> Any:
+        if id(part) in settled or isinstance(part, Wrapper) or _has_fixed_epoch(part):
+            return part
+        rebuilt = with_sources(part, [visit(source) for source in sources_of(part)])
+        return rebuilt.added_at(epoch) if isinstance(rebuilt, Stage) else rebuilt
+
+    return visit(sequence)
+
+
+def outline(sequence: Any) -> Report:
+    """A table of a chain's stages and their lengths, which reads nothing."""
+    rows = [
+        ("  " * depth + label_of(part), _length(part)) for depth, part in in_reading_order(sequence)
+    ]
+    return Report(f"Pipeline of {_length(sequence)} items", ["stage", ">length"], rows)
+
+
+def _has_fixed_epoch(sequence: Any) -> bool:
+    return isinstance(sequence, Stage) and sequence.has_fixed_epoch
+
+
+def _length(sequence: Any) -> str:
+    try:
+        return f"{len(sequence):,}"
+    except TypeError:
+        return "?"
 
 
 def _slice_label(key: slice) -> str:

@@ -25,11 +25,12 @@ from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
 from seqloader.sources.composites import unwrapped
 from seqloader.stages.base import Gather, Stage
-from seqloader.stages.batches import Batch
+from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip
 from seqloader.stages.mapping import Map, RandomMap, StarMap
-from seqloader.stages.prefetching import Prefetch, WorkerSettings
+from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
+from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
 
@@ -190,7 +191,7 @@ def batch(
     if not isinstance(drop_last, bool):
         raise TypeError(f"drop_last must be True or False, not {drop_last!r}")
     size = integer("batch_size", batch_size, 1)
-    return Batch(_source(sequence), size, drop_last, collate, calling_line())
+    return Batch(_source(sequence), size, drop_last, collate, made_at=calling_line())
 
 
 def prefetch(
@@ -219,7 +220,7 @@ def prefetch(
     depth = integer(
         "max_buffered", 2 * nworkers if max_buffered is None else max_buffered, nworkers
     )
-    return Prefetch(_source(sequence), WorkerSettings(nworkers, method, depth, start_hook))
+    return Prefetch(_source(sequence), prefetch_executor(nworkers, method, depth, start_hook))
 
 
 def tensors(sequence: Any) -> Stage:
@@ -234,6 +235,17 @@ def tensors(sequence: Any) -> Stage:
 def pin(sequence: Any) -> Stage:
     """Each item with its tensors pinned. Without an accelerator it warns and changes nothing."""
     return Map(_pin_if_possible, [_source(sequence)], "pin", calling_line())
+
+
+@stored_as("prefetch_executor")
+def prefetch_executor(nworkers: int, method: str, depth: int, start_hook: Any) -> Executor:
+    hook = start_hook and functools.partial(_without_worker_id, start_hook)
+    return make_executor(ExecutorSettings(nworkers, depth, method == "thread", True, hook))
+
+
+@stored_as("without_worker_id")
+def _without_worker_id(hook: Callable[[], object], _: int) -> None:
+    hook()
 
 
 @stored_as("pin")

@@ -16,6 +16,8 @@ from seqloader.stages.iterators import Applying, pull_each
 
 
 class _Join(Stage):
+    """A stage over several sequences."""
+
     def __init__(self, sequences: Sequence[Any]) -> None:
         self._sequences = tuple(sequences)
 
@@ -40,8 +42,8 @@ class Zip(_Join):
     def __len__(self) -> int:
         return len(self._sequences[0])
 
-    def parts(self) -> Composite:
-        return Zipped(self._sequences)
+    def structure(self) -> Composite:
+        return Zipped(self._sequences, self.with_sources)
 
     def item(self, position: int) -> Any:
         return tuple(sequence[position] for sequence in self._sequences)
@@ -74,8 +76,8 @@ class Concat(_Join):
     def parameters(self) -> Sequence[Any]:
         return [self.starts]
 
-    def parts(self) -> Composite:
-        return Joined(self._sequences, self.starts[1:])
+    def structure(self) -> Composite:
+        return Joined(self._sequences, self.with_sources, self.starts[1:])
 
     def item(self, position: int) -> Any:
         owner = bisect_right(self.starts, position) - 1

@@ -2,19 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
-from typing import Any, Self
+from functools import partial
+from itertools import count, repeat
+from typing import Any, NoReturn, Self
 
+from seqloader.compat.seqtools_views import MapView
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, name_stage
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.seeded import generator_for
 from seqloader.seeding import SeedStream
-from seqloader.sources.composites import Composite, Mapped
-from seqloader.sources.seqtools_views import MapView
+from seqloader.sources.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, Stage, each, iterate, origin
 from seqloader.stages.iterators import pull_each, stray_stop
-from seqloader.stages.tree import walk
 
 
 @stored_as("Map")
@@ -28,7 +28,9 @@ class Map(Stage, MapView):
     def __init__(
         self, function: Callable[..., Any], sequences: Sequence[Any], label: str, made_at: str = ""
     ) -> None:
-        MapView.__init__(self, function, sequences)
+        self.f = function
+        self.sequences = tuple(sequences)
+        self.stack = ""
         self.label = label
         self._made_at = made_at
 
@@ -47,8 +49,9 @@ class Map(Stage, MapView):
     def parameters(self) -> Sequence[Any]:
         return self.f, self.label
 
-    def parts(self) -> Composite:
-        return Mapped(self.apply, [range(len(self)), *self.sequences])
+    def structure(self) -> Composite:
+        function = self.f if type(self) is Map else None
+        return Mapped(self.sequences, self.with_sources, partial(map, self.apply), function)
 
     def item(self, position: int) -> Any:
         return self.apply(position, *[sequence[position] for sequence in self.sequences])
@@ -57,7 +60,9 @@ class Map(Stage, MapView):
         # Counting, rather than asking for the length, also suits a loader's endless sampler.
         places = count() if positions is None else each(positions, self)
         iterators = [iterate(sequence, positions) for sequence in self.sequences]
-        return _Mapping(self, places, iterators)
+        if type(self) is Map and len(iterators) == 1:
+            return _MapIterator(self, places, iterators[0])
+        return map(_apply_to_next, repeat(self.apply), places, repeat(iterators))
 
     def origin(self, position: int) -> Origin:
         return origin(self.sequences[0], position)
@@ -65,27 +70,36 @@ class Map(Stage, MapView):
     def apply(self, position: int, *items: Any) -> Any:
         try:
             return self._call(position, items)
-        except StopIteration as error:
-            raise stray_stop(f"Computing {self._blame(position)}") from error
         except Exception as error:
-            add_note(error, f"Raised while computing {self._blame(position)}")
-            raise
+            self.raise_for(position, error)
+
+    def raise_for(self, position: int, error: Exception) -> NoReturn:
+        """Raise the function's error, with the item and the stage that it came from."""
+        where = f"item {position} of {name_stage(self.label, self._made_at)}"
+        if isinstance(error, StopIteration):
+            raise stray_stop(f"Computing {where}") from error
+        add_note(error, f"Raised while computing {where}")
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
 
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
         return self.f(*items)
 
-    def _blame(self, position: int) -> str:
-        return f"item {position} of {name_stage(self.label, self._made_at)}"
-
 
 @stored_as("StarMap")
 class StarMap(Map):
+    """Item i is `function(*item)`."""
+
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
         return self.f(*items[0])
 
 
 @stored_as("RandomMap")
 class RandomMap(Map):
+    """Item i is `function(item, generator)`, with a generator of that sample's and epoch's own."""
+
     def __init__(
         self, function: Callable[..., Any], sequence: Any, seed: int, label: str, made_at: str
     ) -> None:
@@ -111,14 +125,28 @@ class RandomMap(Map):
         return self.f(items[0], random)
 
 
-class _Mapping:
-    def __init__(self, stage: Map, places: Iterator[int], iterators: list[Iterator[Any]]) -> None:
-        self._apply = stage.apply
+class _MapIterator:
+    """Iterates a plain map of one sequence. Over a prefetch, it is a `Run` as that one's is."""
+
+    def __init__(self, stage: Map, places: Iterator[int], items: Iterator[Any]) -> None:
+        self._stage = stage
         self._places = places
-        self._iterators = iterators
+        self._items: Any = items
+
+    @property
+    def taken(self) -> int:
+        return self._items.taken  # type: ignore[no-any-return]
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return self._apply(next(self._places), *pull_each(self._iterators))
+        position, item = next(self._places), next(self._items)
+        try:
+            return self._stage.f(item)
+        except Exception as error:
+            self._stage.raise_for(position, error)
+
+
+def _apply_to_next(apply: Callable[..., Any], position: int, iterators: list[Iterator[Any]]) -> Any:
+    return apply(position, *pull_each(iterators))

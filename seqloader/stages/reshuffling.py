@@ -15,15 +15,14 @@ from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import permutation, shuffled
 from seqloader.seeding import SeedStream
-from seqloader.sources.composites import Wrapper
-from seqloader.stages.base import Passing, Reordering
+from seqloader.sources.composites import Wrapper, label_of, sources_of, walk
+from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import Map
-from seqloader.stages.tree import Node, label_of, sources_of, walk
 
 
 class _PerEpoch(Reordering):
-    """Its indexes are worked out at the first read, so building it or showing it costs nothing."""
+    """A reordering for each epoch, worked out at the first read so that building it is free."""
 
     def __init__(self, sequence: Any, length: int, label: str) -> None:
         self.sequence = sequence
@@ -48,6 +47,8 @@ class _PerEpoch(Reordering):
 
 @stored_as("Shuffle")
 class Shuffle(_PerEpoch):
+    """All the items, in an order that depends on the seed and the epoch."""
+
     reshuffles = True
 
     def __init__(self, sequence: Any, seed: int) -> None:
@@ -101,7 +102,7 @@ class Selection(_PerEpoch):
 
 
 def check_selectable(sequence: Any, verb: str) -> None:
-    """A selection can follow its items only through stages that have the same ones every epoch."""
+    """Refuse to select from a sequence that holds other items in each epoch."""
     while _is_reshuffled(sequence):
         if not _keeps_its_items(sequence):
             raise ValueError(
@@ -121,11 +122,11 @@ def moves_with_the_epoch(sequence: Any) -> bool:
 
 
 def _is_reshuffled(sequence: Any, stop_at: type | tuple[()] = ()) -> bool:
-    return any(isinstance(part, Node) and part.reshuffles for part in walk(sequence, stop_at))
+    return any(isinstance(part, Stage) and part.reshuffles for part in walk(sequence, stop_at))
 
 
 def _keeps_its_items(stage: Any) -> bool:
-    if isinstance(stage, Shuffle | Selection | Passing | Wrapper):
+    if isinstance(stage, Shuffle | Selection | Identity | Wrapper):
         return True
     return isinstance(stage, Map) and len(stage.sources) == 1
 

@@ -1,21 +1,29 @@
 """The batch stage for a sampler that has to be pulled."""
 
 from collections import deque
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from itertools import count
+from numbers import Integral
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from seqloader.stages.batches import Batches
-from seqloader.stages.fetching import Fetcher, locate
-from seqloader.workers.jobs import WorkerContext, snapshot
+from seqloader.compat.tags import stored_as
+from seqloader.sources.tables import as_rows
+from seqloader.sources.take import Cursor, read_samples
+from seqloader.stages.batching import BatchOptions, MapStyleBatch
+from seqloader.workers.jobs import WorkerContext
+from seqloader.workers.scheduler import snapshot
 
 _MAX_SPARES = 32
 
+# Starts pulling an epoch's keys. It passes its argument those that it skips in order to resume.
+Pulls = Callable[[Callable[[Any], object]], Iterator[Any]]
 
-class _Detailed(NamedTuple):
+
+class _NumberedRequest(NamedTuple):
     """A request for a loader with a seed or with `max_errors`. Any other's is just the keys."""
 
     keys: Any
@@ -23,14 +31,24 @@ class _Detailed(NamedTuple):
     number: int
 
 
-class SampledBatches(Batches):
-    """Each request carries the keys that a sampler gave, so the sampler can be anything at all."""
+@stored_as("SampledBatch")
+class SampledBatch(MapStyleBatch):
+    """Gather and batch in one. Each request carries a sampler's keys, which can be anything."""
 
-    def __init__(self, fetcher: Fetcher, index_sampler: Any) -> None:
-        self.fetcher = fetcher
-        self.label = fetcher.label("by sampler")
-        self.sampler = index_sampler
-        self.sequence = fetcher.dataset
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Any,
+        options: BatchOptions,
+        sampler: Any = None,
+        pulls: Pulls | None = None,
+    ) -> None:
+        self.sequence = dataset
+        self.collate_fn = collate_fn
+        self.options = options
+        self.label = self._label("by sampler")
+        self.sampler = sampler
+        self._pulls = pulls
 
     def __len__(self) -> int:
         if not isinstance(self._key_source, Sized):
@@ -38,41 +56,72 @@ class SampledBatches(Batches):
         return len(self.sampler)
 
     def compute(self, request: Any, context: WorkerContext) -> Any:
-        keys, spares, number = request if type(request) is _Detailed else (request, (), 0)
-        return self.fetcher.fetch(number, self._listed(keys), context, spares)
+        keys, spares, number = request if type(request) is _NumberedRequest else (request, (), 0)
+        keys = self._listed(keys)
+        keys = keys if isinstance(keys, Sized) else list(keys)
+        if not isinstance(table := self.table(), str) and (rows := as_rows(keys)) is not None:
+            try:
+                return table.batch(rows, context.memory)
+            except IndexError:
+                pass  # reading by sample will raise the dataset's own error for that index
+        find_spares = (lambda _: iter(spares)) if spares else self._neighbours
+        return self._by_sample(number, keys, context, find_spares)
 
     def locate(self, request: Any, position: int) -> str:
-        keys = request.keys if type(request) is _Detailed else request
-        return locate(self._listed(keys), position)
+        keys = request.keys if type(request) is _NumberedRequest else request
+        return self._name(self._listed(keys), position)
 
-    def epoch_state(self) -> tuple[None, int]:
-        return None, self.fetcher.epoch
+    def requests(self) -> Iterable[Any]:
+        return super().requests() if self._pulls is None else _Deferred(self._pulled_requests)
 
     def request_for(self, number: int) -> Any:
         if not self._is_indexable:
             self._refuse_indexing()
-        return self.request_with(self._keys_of(number), self.keys_before(number), number)
+        return self._request(self._keys_before(number), self._keys_of(number), number)
 
-    def keys_before(self, number: int) -> deque[Any]:
-        """The keys that lead up to a batch, counting round from the end, as far as is known."""
-        limit = min(self.fetcher.max_errors + 1, _MAX_SPARES)
-        recent: deque[Any] = deque(maxlen=limit)
-        if self.fetcher.max_errors and self._is_indexable and (count := len(self)):
-            for earlier in range(number - limit, number):
-                recent.extend(self._listed(self._keys_of(earlier % count)))
-        return recent
+    def _pulled_requests(self) -> Iterator[Any]:
+        assert self._pulls is not None
+        recent = self._keys_before(0)
+        pulled = self._pulls(lambda skipped: self._request(recent, skipped, 0))
+        if not self.options.max_errors and self.options.seeds is None:
+            return pulled
+        return map(
+            lambda keys, n: self._request(recent, keys, n), pulled, count(self.options.first)
+        )
 
-    def request_with(self, keys: Any, recent: deque[Any], number: int) -> Any:
-        """With `max_errors`, send along the sampler's latest keys, in case all of these are bad."""
-        if not self.fetcher.max_errors:
-            return keys if self.fetcher.seeds is None else _Detailed(keys, [], number)
-        keys = snapshot(keys) if isinstance(keys, Sized) or not self.fetcher.batched else list(keys)
-        request = _Detailed(keys, list(reversed(recent)), number)
+    def _request(self, recent: deque[Any], keys: Any, number: int) -> Any:
+        """With `max_errors`, it carries the sampler's latest keys, in case all of these are bad."""
+        if not self.options.max_errors:
+            return keys if self.options.seeds is None else _NumberedRequest(keys, [], number)
+        keys = snapshot(keys) if isinstance(keys, Sized) or not self.options.batched else list(keys)
+        request = _NumberedRequest(keys, list(reversed(recent)), number)
         recent.extend(self._listed(keys))
         return request
 
+    def _keys_before(self, number: int) -> deque[Any]:
+        """The keys that lead up to a batch, counting round from the end, as far as is known."""
+        limit = min(self.options.max_errors + 1, _MAX_SPARES)
+        recent: deque[Any] = deque(maxlen=limit)
+        if self.options.max_errors and self._is_indexable and (length := len(self)):
+            for earlier in range(number - limit, number):
+                recent.extend(self._listed(self._keys_of(earlier % length)))
+        return recent
+
+    def _neighbours(self, keys: Any) -> Iterator[int]:
+        """The indices after the first key, for a sampler that cannot be asked for more."""
+        first, dataset = next(iter(keys)), self.sequence
+        if isinstance(first, Integral) and isinstance(dataset, Sized):
+            for step in range(1, len(dataset)):
+                if (index := (int(first) + step) % len(dataset)) not in keys:
+                    yield index
+
+    def _take(self, keys: Any, cursor: Cursor) -> Any:
+        if self.options.batched:
+            return read_samples(self.sequence, keys, cursor)
+        return [self.sequence[keys[0]]]
+
     def _listed(self, keys: Any) -> Any:
-        return keys if self.fetcher.batched else [keys]
+        return keys if self.options.batched else [keys]
 
     def _keys_of(self, number: int) -> Any:
         keys = self._key_source
@@ -95,3 +144,13 @@ class SampledBatches(Batches):
             "indices only by being iterated. Iterate the loader instead, or use shuffle= or a list "
             "as the sampler."
         )
+
+
+class _Deferred:
+    """An iterable that starts only when iterated, which is after the workers have, as in torch."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()

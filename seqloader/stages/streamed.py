@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 from seqloader.reports import add_note, warn
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 from seqloader.sources.take import NO_SAMPLE
-from seqloader.stages.batches import Batches
+from seqloader.stages.batching import BatchStage
 from seqloader.stages.collating import collate
 from seqloader.workers.jobs import Exhausted, WorkerContext
 
 _QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
 
 
-class Bookmark(NamedTuple):
+class StreamCheckpoint(NamedTuple):
     """Where one copy of the dataset stood after a batch."""
 
     batches: int
@@ -26,25 +26,30 @@ class Bookmark(NamedTuple):
     has_ended: bool
     state: bytes | None  # pickled, or None if the dataset would not give it
     behind: int = 0  # how many batches have been made since
-    is_spent: bool = False  # whether it is from the end of an earlier epoch
+    is_finished: bool = False  # whether it is from the end of an earlier epoch
 
 
-class Marked(NamedTuple):
+class WithCheckpoint(NamedTuple):
+    """A batch of a dataset that has state methods, with the state after it."""
+
     batch: Any
     worker: int
-    bookmark: Bookmark | int  # or how far behind the last one now is
+    checkpoint: StreamCheckpoint | int  # or how far behind the last one now is
 
 
 class StreamStart(NamedTuple):
-    epoch: int = 0
+    """Where an epoch of a stream begins."""
+
     pipe_seed: int | None = None  # for a DataPipe that has to be seeded again
-    bookmarks: tuple[Bookmark | None, ...] = ()  # one for each worker, if batches are to be marked
+    checkpoints: tuple[
+        StreamCheckpoint | None, ...
+    ] = ()  # one for each worker, if they are to be taken
     first_worker: int = 0
-    may_be_spent: bool = False  # whether the dataset may hold the state of an epoch that is over
+    may_be_finished: bool = False  # whether the dataset may hold the state of an epoch that is over
 
 
-class StreamedBatches(Batches):
-    """Each request takes the next samples of an iterable dataset."""
+class StreamBatch(BatchStage):
+    """Batches of an iterable dataset. Each request takes its next samples."""
 
     def __init__(
         self,
@@ -60,14 +65,14 @@ class StreamedBatches(Batches):
         self.first_worker = start.first_worker
         self._size = size
         self._drop_last = drop_last
-        self._collate_fn = collate_fn
+        self.collate_fn = collate_fn
         self._start = start
         self._seeds = seeds
-        self._may_be_spent = start.may_be_spent
-        self._is_marking = bool(start.bookmarks) and is_stateful(dataset)
+        self._may_be_finished = start.may_be_finished
+        self._takes_checkpoints = bool(start.checkpoints) and is_stateful(dataset)
         self._samples: Iterator[Any] | None = None  # once it has ended, since it might start over
-        self._read = self._made = self._marked_at = 0
-        self._next_mark = 0.0
+        self._read = self._made = self._checkpointed_at = 0
+        self._next_checkpoint_time = 0.0
 
     def __len__(self) -> NoReturn:
         raise TypeError(
@@ -83,9 +88,9 @@ class StreamedBatches(Batches):
         if start.pipe_seed is not None:
             seed_datapipe(self.sequence, start.pipe_seed)
         self._read = self._made = 0
-        bookmark = start.bookmarks[context.worker] if start.bookmarks else None
-        if bookmark is not None and bookmark.state is not None:
-            self._return_to(bookmark, bookmark.state, context)
+        checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
+        if checkpoint is not None and checkpoint.state is not None:
+            self._return_to(checkpoint, checkpoint.state, context)
         else:
             self._open(context)
 
@@ -93,36 +98,43 @@ class StreamedBatches(Batches):
         try:
             batch = self._seeded(self._made, context, self._next_batch, context)
         except Exhausted:
-            if self._made > 0 or not self._may_be_spent:
+            if self._made > 0 or not self._may_be_finished:
                 raise
-            self._may_be_spent, self._read = False, 0
+            self._may_be_finished, self._read = False, 0
             self._open(context)
             return self.compute(request, context)
         except BaseException:
             self._made += 1
             raise
         self._made += 1
-        return Marked(batch, context.worker, self._bookmark()) if self._is_marking else batch
+        return (
+            WithCheckpoint(batch, context.worker, self._checkpoint())
+            if self._takes_checkpoints
+            else batch
+        )
 
     def locate(self, request: None, position: int) -> str:
         return "the stream" if position == NO_SAMPLE else f"stream position {position}"
 
-    def epoch_state(self) -> StreamStart:
-        return self._start
-
-    def _return_to(self, bookmark: Bookmark, state: bytes, context: WorkerContext) -> None:
+    def _return_to(
+        self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext
+    ) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
-        self._made, self._read, self._may_be_spent = bookmark.batches, bookmark.samples, False
-        if not bookmark.has_ended:
+        self._made, self._read, self._may_be_finished = (
+            checkpoint.batches,
+            checkpoint.samples,
+            False,
+        )
+        if not checkpoint.has_ended:
             self._open(context)
-        for _ in range(bookmark.behind):
+        for _ in range(checkpoint.behind):
             with suppress(Exception):  # if it failed then, the loop went on
                 self.compute(None, context)
-        if bookmark.is_spent:
-            self._made, self._read, self._may_be_spent = 0, 0, True
-            if bookmark.has_ended:
+        if checkpoint.is_finished:
+            self._made, self._read, self._may_be_finished = 0, 0, True
+            if checkpoint.has_ended:
                 self._open(context)
-        self._next_mark = 0.0  # the parent has seen none of the bookmarks made here
+        self._next_checkpoint_time = 0.0  # the parent has seen none of the checkpoints made here
 
     def _open(self, context: WorkerContext) -> None:
         self._samples = self._seeded(-1, context, iter, self.sequence)
@@ -153,17 +165,17 @@ class StreamedBatches(Batches):
             raise Exhausted
         return collate(
             samples if self._size is not None else samples[0],
-            self._collate_fn,
+            self.collate_fn,
             context.memory,
-            range(first, self._read),
+            lambda: range(first, self._read),
             "stream position",
         )
 
-    def _bookmark(self) -> Bookmark | int:
-        """A state that is slow to take is taken less often, so that it costs a tenth at most."""
+    def _checkpoint(self) -> StreamCheckpoint | int:
+        """The dataset's state. A slow one is taken less often, so that it costs a tenth at most."""
         state, start = None, time.perf_counter()
-        if start < self._next_mark and self._samples is not None:
-            return self._made - self._marked_at
+        if start < self._next_checkpoint_time and self._samples is not None:
+            return self._made - self._checkpointed_at
         try:
             state = pickle.dumps(self.sequence.state_dict())
         except Exception as error:  # which must not stop a run that will never be resumed
@@ -171,10 +183,10 @@ class StreamedBatches(Batches):
                 f"Could not take the dataset's state_dict() ({error!r}), so resuming would read "
                 "the epoch again from its start."
             )
-        seconds, self._marked_at = time.perf_counter() - start, self._made
+        seconds, self._checkpointed_at = time.perf_counter() - start, self._made
         is_slow = seconds > _QUICK_SECONDS and len(state or b"") > _SMALL_BYTES
-        self._next_mark = start + 10 * seconds if is_slow else 0.0
-        return Bookmark(self._made, self._read, self._samples is None, state)
+        self._next_checkpoint_time = start + 10 * seconds if is_slow else 0.0
+        return StreamCheckpoint(self._made, self._read, self._samples is None, state)
 
 
 def is_stateful(value: Any) -> bool:

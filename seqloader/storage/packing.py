@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
+from seqloader.sources.columns import SourceView
 from seqloader.storage.decoding import Decoder
 from seqloader.storage.encoding import Encoder
 from seqloader.storage.joining import Joiner
-from seqloader.storage.stored import Decoded
 
 
 @stored_as("Packed")
-class Packed(Decoded, Sequence[Any]):
+class Packed(SourceView, Sequence[Any]):
     def __repr__(self) -> str:
         return f"<packed list of {len(self):,} items>"
 

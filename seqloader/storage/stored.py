@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import spans
-from seqloader.sources.columns import Records, Source
+from seqloader.sources.columns import Records, Source, read_rows, table_of_source
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
 from seqloader.sources.tables import TEXT, ArrayTable, Column, FetchedTable, Rows, Table
@@ -54,7 +54,7 @@ class Fixed(Source):
         if values.dtype not in TORCH_DTYPES or self.row_type is complex:
             return None
         column = Column(self.row_type, values.shape[1:], values.dtype)
-        return ArrayTable(values, replace(column, disguised=self.disguised), not is_mapped(values))
+        return ArrayTable(values, replace(column, view_dtype=self.disguised), not is_mapped(values))
 
 
 class _Spans(Source):
@@ -126,7 +126,7 @@ class Sequences(Source):
         else:
             starts = self.extents[rows]
             lengths = self.extents[rows + 1] - starts
-        items = iter(self.items._read(spans(starts, lengths)))
+        items = iter(read_rows(self.items, spans(starts, lengths)))
         return [self._cls(islice(items, length)) for length in lengths.tolist()]
 
     def _table(self) -> Table | None:
@@ -136,7 +136,7 @@ class Sequences(Source):
         columns = [
             Fixed(items.values[n::step], items.row_type, items.disguised) for n in range(step)
         ]
-        return Records(columns, self._cls, self._length)._table()
+        return table_of_source(Records(columns, self._cls, self._length))
 
 
 @stored_as("Union")
@@ -151,25 +151,10 @@ class Union(Source):
 
     def _read(self, rows: Rows) -> list[Any]:
         tags, places = self._tags[rows], self._places[rows]
-        found = {t: iter(self._variants[t]._read(places[tags == t])) for t in set(tags.tolist())}
+        found = {
+            t: iter(read_rows(self._variants[t], places[tags == t])) for t in set(tags.tolist())
+        }
         return [next(found[tag]) for tag in tags.tolist()]
-
-
-class Decoded(Source):
-    """The samples that a schema describes."""
-
-    def __init__(self, root: Source) -> None:
-        self._root = root
-        self._length = len(root)
-
-    def _item(self, position: int) -> Any:
-        return self._root._item(position)
-
-    def _read(self, rows: Rows) -> list[Any]:
-        return self._root._read(rows)
-
-    def _table(self) -> Table | None:
-        return self._root._table()
 
 
 def _as_tensor(array: NDArray[Any], dtype: torch.dtype | None) -> torch.Tensor:

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from seqloader.batches.memory import NUMPY_DTYPES
-from seqloader.segments import Segment
+from seqloader.batches.memory import HEAP, NUMPY_DTYPES
+from seqloader.workers.shared_memory import Segment
 
 Leaf = torch.Tensor | NDArray[Any]
 _ALIGNMENT = 64
@@ -25,16 +25,17 @@ class Arena:
         self.shortage: str | None = None  # why it could not grow
         self._expected = expected
 
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        offset = self._claim(math.prod(shape) * dtype.itemsize)
+    def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        dtype = np.dtype(dtype)
+        offset = None if dtype.hasobject else self._claim(math.prod(shape) * dtype.itemsize)
         if offset is None or self.segment is None:
-            return np.empty(shape, dtype)
+            return HEAP.array(shape, dtype)
         return view_array(self.segment.buffer, offset, shape, dtype)
 
-    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         offset = self._claim(math.prod(shape) * dtype.itemsize)
         if offset is None or self.segment is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return HEAP.tensor(shape, dtype)
         return view_tensor(self.segment.buffer, offset, shape, dtype)
 
     def place(self, leaves: Sequence[Leaf]) -> list[int] | None:
@@ -60,11 +61,14 @@ class Arena:
         return offset
 
     def offset_of(self, leaf: Leaf) -> int | None:
-        if self.segment is None or not isinstance(leaf, torch.Tensor):
-            return None
-        if not leaf.is_contiguous() or leaf.is_conj() or leaf.is_neg():
-            return None  # a container's own code may have made such a view of a stacked leaf
-        offset = leaf.data_ptr() - self.segment.address
+        """Where a leaf lies in the slot, or None if it has to be copied there."""
+        # A collate may have made another kind of view of what it has stacked.
+        if isinstance(leaf, torch.Tensor):
+            is_plain = leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg())
+            address = leaf.data_ptr() if is_plain else 0
+        else:
+            address = leaf.ctypes.data if leaf.flags.c_contiguous else 0
+        offset = -1 if self.segment is None else address - self.segment.address
         return offset if 0 <= offset < self.used else None
 
     def _claim(self, size: int) -> int | None:

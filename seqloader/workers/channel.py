@@ -1,7 +1,6 @@
-"""Messages over a Unix socket, with any segments in them passed as file descriptors."""
+"""The messages between the training process and a worker, and the socket that carries them."""
 
 import errno
-import io
 import os
 import pickle
 import select
@@ -10,10 +9,52 @@ import struct
 from array import array
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from seqloader.segments import Segment
+import numpy as np
+
+from seqloader.samplers.orders import Order
 from seqloader.workers import pickling
+from seqloader.workers.failures import Failure
+from seqloader.workers.serialization import SerializedBatch
+from seqloader.workers.shared_memory import Segment
+from seqloader.workers.spawning import PickledConfig
+
+# Each worker's cursor is an int64 with a cache line to itself.
+CURSOR_STRIDE = 64
+
+
+class Setup(NamedTuple):
+    """The first message. A forked worker already has its start-up object and needs no pickled."""
+
+    cursors: Segment | None
+    pickled: PickledConfig | None
+
+
+class BeginEpoch(NamedTuple):
+    """Has a worker make its producer for the next epoch."""
+
+    epoch_state: Any
+
+
+# These two go with every batch, and plain tuples are several times quicker to pickle.
+# The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
+# tokens of slots that are no more.
+JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None, list[bytes]]
+# A `SerializedBatch` as a tuple, or None at a stream's end; and the slot's memory, if it has grown.
+Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
+
+
+class Fatal(NamedTuple):
+    """The worker could not start, or could not start the epoch."""
+
+    failure: Failure
+
+
+def cursor_of(cursors: Segment, worker: int) -> memoryview:
+    start = worker * CURSOR_STRIDE
+    return memoryview(cursors.buffer)[start : start + 8].cast("q")
+
 
 _HEADER = struct.Struct("QI")  # bytes in the pickle, segments beside it
 _MAX_SEGMENTS = 16
@@ -40,8 +81,9 @@ class Channel:
         return bool(self._outbox)
 
     def send(self, message: Any, may_hold_segments: bool = True) -> None:
-        segments: list[Segment] = []
-        body = _dumps(message, segments) if may_hold_segments else pickle.dumps(message)
+        self.send_pickled(*(dumps(message) if may_hold_segments else (pickle.dumps(message), [])))
+
+    def send_pickled(self, body: bytes, segments: list[Segment]) -> None:
         self._outbox.append((memoryview(_HEADER.pack(len(body), len(segments)) + body), segments))
         self.flush()
 
@@ -113,15 +155,25 @@ class Channel:
         self._inbox += self._scratch[:size]
 
 
-def _dumps(message: Any, segments: list[Segment]) -> bytes:
-    def reduce_segment(segment: Segment) -> Any:
-        return Segment, (pickling.out_of_band(segment, segments), segment.size, segment.token)
+def dumps(message: Any) -> tuple[bytes, list[Segment]]:
+    """A message's pickle, and the segments to send beside it. An order is moved into one."""
+    segments: list[Segment] = []
 
-    stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {Segment: reduce_segment}
-    pickler.dump(message)
-    return stream.getvalue()
+    def reduce(value: Any) -> Any:
+        if type(value) is Segment:
+            return Segment, (pickling.out_of_band(value, segments), value.size, value.token)
+        if type(value) is Order and isinstance(indices := value.select(None), np.ndarray):
+            with suppress(OSError):  # with no shared memory to be had, each worker gets a copy
+                if indices.size:
+                    value.move_to((segment := Segment.create(indices.nbytes)).buffer)
+                    return _order_in, (segment,)
+        return NotImplemented
+
+    return pickling.dumps(message, reduce), segments
+
+
+def _order_in(segment: Segment) -> Order:
+    return Order.of(np.frombuffer(segment.buffer, np.int64))
 
 
 def _rights(segments: list[Segment]) -> list[tuple[int, int, Any]]:

@@ -1,46 +1,109 @@
-"""Where a prefetch stage computes its items: in the caller, or in a pool of workers."""
+"""Where a prefetch stage computes its items: inline, or on a pool of workers."""
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, Self
 
-from seqloader.workers.jobs import Producer, WorkerContext, snapshot
+from seqloader.compat.tags import stored_as
+from seqloader.seeding import draw_seed
+from seqloader.workers.jobs import Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
-from seqloader.workers.scheduler import Policy, Scheduler
+from seqloader.workers.process_pool import ProcessPool
+from seqloader.workers.scheduler import Scheduler, snapshot
+from seqloader.workers.shared_memory import Slots
+from seqloader.workers.thread_pool import ThreadPool
+
+
+@stored_as("ExecutorSettings")
+class ExecutorSettings(NamedTuple):
+    """How many workers to run, of what kind, and how far ahead."""
+
+    num_workers: int = 0
+    depth: int = 0  # how many jobs are outstanding
+    threads: bool = False
+    persistent: bool = False
+    start_hook: Callable[[int], object] | None = None
+    base_seed: int | None = None  # None to draw one whenever processes start
+    in_order: bool = True
+    timeout: float = 0  # 0 for none
+    multiprocessing_context: Any = None
 
 
 class Run(Protocol):
-    """An iterator that goes on after an error."""
+    """An iterator over one task's items, which goes on after an error."""
 
-    taken: int  # how many items it has delivered, or raised the error of
+    @property
+    def taken(self) -> int:
+        """How many items it has delivered, or raised the error of."""
 
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
 
 
 class Executor(Protocol):
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
+    """Runs jobs for a prefetch stage."""
+
+    settings: ExecutorSettings
+
+    def run(self, task: Task) -> Run:
         """Start computing the requested items."""
+
+    def uses_workers(self, producer: Producer) -> bool: ...
 
     def is_reusable(self) -> bool:
         """Whether another `run` would carry on with the same workers."""
 
     def close(self) -> None:
-        """Stop the persistent workers. Others stop with their iterator."""
+        """Stop the persistent workers. Others stop with their run."""
 
 
-class InCaller:
-    """Computes each item when it is asked for, pulling requests `lookahead` items early."""
+class PoolRegistry:
+    """The pools that are running for one loader or prefetch stage, and the slots that they fill."""
 
-    def __init__(self, lookahead: int = 0) -> None:
-        self._lookahead = lookahead
+    def __init__(self) -> None:
+        self._slots = Slots()
+        # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
+        self._pools: list[weakref.ref[WorkerPool]] = []
 
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
-        producer.begin(context := WorkerContext())
-        if self._lookahead:
-            requests = _PulledAhead(iter(requests), self._lookahead)
-        return _Computing(producer, iter(requests), context)
+    def start(self, settings: ExecutorSettings, config: WorkerConfig) -> WorkerPool:
+        size, context = settings.num_workers, settings.multiprocessing_context
+        pool: WorkerPool = (
+            ThreadPool(size, config)
+            if settings.threads
+            else ProcessPool(size, config, context, self._slots)
+        )
+        self._pools.append(weakref.ref(pool))
+        for gone in [reference for reference in self._pools if reference() is None]:
+            with suppress(ValueError):  # another thread got there first
+                self._pools.remove(gone)
+        return pool
+
+    def close(self) -> None:
+        for reference in list(self._pools):
+            if (pool := reference()) is not None:
+                pool.close()
+        self._slots.clear()
+
+
+@stored_as("make_executor")
+def make_executor(settings: ExecutorSettings, registry: PoolRegistry | None = None) -> Executor:
+    """The executor for some settings. Without a `registry`, closing it frees its slots too."""
+    return PoolExecutor(settings, registry) if settings.num_workers else InlineExecutor(settings)
+
+
+class InlineExecutor:
+    """Computes each item in the caller when it is asked for, pulling requests `depth` early."""
+
+    def __init__(self, settings: ExecutorSettings) -> None:
+        self.settings = settings
+
+    def run(self, task: Task) -> Run:
+        return _InlineRun(task, self.settings.depth)
+
+    def uses_workers(self, producer: Producer) -> bool:
+        return False
 
     def is_reusable(self) -> bool:
         return True
@@ -48,43 +111,67 @@ class InCaller:
     def close(self) -> None:
         pass
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_executor, (self.settings,)
 
-class Pool:
-    """Computes items on workers: a fresh pool for each run, or one that persists."""
 
-    def __init__(self, hire: Callable[[], WorkerPool], policy: Policy) -> None:
-        self._hire = hire
-        self._policy = policy
-        self._persistent: WorkerPool | None = None
-        self._latest: Callable[[], Scheduler | None] = lambda: None
+class PoolExecutor(InlineExecutor):
+    """Computes items on workers: a new pool for each run, or one that persists.
 
-    def run(self, producer: Producer, requests: Iterable[Any]) -> Run:
-        pool = self._persistent or self._hire()
-        if self._policy.persistent:
-            self._persistent = pool
-        scheduler = Scheduler(pool, self._policy, producer, requests)
-        self._latest = weakref.ref(scheduler)
-        return scheduler
+    It starts none for items that are cheaper to make than to send.
+    """
 
-    def is_busy(self) -> bool:
-        """Whether someone still holds the latest run, and it has items left."""
-        scheduler = self._latest()
-        return scheduler is not None and scheduler.has_items_left() and self.is_reusable()
+    def __init__(self, settings: ExecutorSettings, registry: PoolRegistry | None) -> None:
+        super().__init__(settings)
+        self._owns_registry = registry is None
+        self._registry = registry or PoolRegistry()
+        self._persistent: Scheduler | None = None
+
+    def run(self, task: Task) -> Run:
+        if self._persistent is None and not self.uses_workers(task.producer):
+            return super().run(task)
+        if not self.settings.persistent:
+            return self._start(task).run(task, then_close=True)
+        if self._persistent is None or not self.is_reusable():
+            self._stop_persistent()
+            self._persistent = self._start(task)
+        elif self._persistent.is_busy():
+            # Two iterators over a list are independent, so the second gets workers of its own.
+            return self._start(task).run(task, then_close=True)
+        return self._persistent.run(task, then_close=False)
+
+    def uses_workers(self, producer: Producer) -> bool:
+        return self.settings.start_hook is not None or not producer.is_cheap()
 
     def is_reusable(self) -> bool:
-        return self._persistent is not None and self._persistent.is_healthy()
+        scheduler = self._persistent
+        return self.settings.persistent and (scheduler is None or scheduler.pool.is_healthy())
 
     def close(self) -> None:
+        self._stop_persistent()
+        if self._owns_registry:
+            self._registry.close()
+
+    def _start(self, task: Task) -> Scheduler:
+        settings, seed = self.settings, self.settings.base_seed
+        if seed is None:
+            seed = 0 if settings.threads else draw_seed(None)
+        pool = self._registry.start(settings, WorkerConfig(task.factory, settings.start_hook, seed))
+        return Scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+
+    def _stop_persistent(self) -> None:
         if self._persistent is not None:
-            self._persistent.close()
+            self._persistent.pool.close()
 
 
-class _Computing:
-    def __init__(self, producer: Producer, requests: Iterator[Any], context: WorkerContext) -> None:
+class _InlineRun:
+    def __init__(self, task: Task, depth: int) -> None:
         self.taken = 0
-        self._compute = producer.compute
-        self._requests = requests
-        self._context = context
+        self._context = WorkerContext()
+        self._compute = task.producer.compute
+        task.producer.begin(self._context)
+        requests = iter(task.requests)
+        self._requests = _PulledAhead(requests, depth) if depth else requests
 
     def __iter__(self) -> Self:
         return self

@@ -1,15 +1,11 @@
-"""What the pool needs of the stage whose items it computes."""
+"""What a stage gives an executor to do, and what a worker gives the stage to do it with."""
 
-import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-import torch
-
-from seqloader.batches.memory import Memory
+from seqloader.batches.memory import HEAP, Memory
 from seqloader.sources.take import NO_SAMPLE, Cursor
 
 
@@ -19,21 +15,19 @@ class Exhausted(StopIteration):
 
 @dataclass
 class WorkerContext:
-    """What a worker lends to a producer: memory for the result, and a cursor that others watch."""
+    """What a worker gives a producer: memory for the result, and a cursor that others watch."""
 
-    memory: Memory | None = None
-    cursor: Cursor = field(default_factory=lambda: [NO_SAMPLE])
+    memory: Memory = HEAP
+    cursor: Cursor = field(default_factory=[NO_SAMPLE].copy)
     worker: int = 0
     # The thread that owns the global generators, or None in a worker process.
     owner: threading.Thread | None = field(default_factory=threading.current_thread)
 
 
 class Producer(Protocol):
-    """One epoch's items. A request is a batch number, some keys, or None for "your next"."""
+    """Computes one epoch's items. A request is a position, some keys, or None for "the next"."""
 
-    @property
-    def first_worker(self) -> int:
-        """Who gets the first request."""
+    first_worker: int  # who gets the first request
 
     def compute(self, request: Any, context: WorkerContext) -> Any: ...
 
@@ -43,30 +37,30 @@ class Producer(Protocol):
     def begin(self, context: WorkerContext) -> None:
         """Get ready for the first request. Only the copies that will compute are told."""
 
-    def epoch_state(self) -> Any:
-        """The little that a recipe needs to make this producer again in a worker."""
+    def is_cheap(self) -> bool:
+        """Whether an item takes less time to make than to send, and no user code can tell where."""
 
 
-class Recipe(Protocol):
-    """The part of a producer that stays the same from one epoch to the next."""
+class ProducerFactory(Protocol):
+    """Makes each epoch's producer in a worker. It is sent once, and an epoch's state each time."""
 
     @property
     def dataset(self) -> Any: ...
     def __call__(self, epoch_state: Any, /) -> Producer: ...
 
 
+class Task(NamedTuple):
+    """One epoch's work for an executor. `factory(epoch_state)` makes a copy of `producer`."""
+
+    producer: Producer
+    requests: Iterable[Any]
+    factory: ProducerFactory
+    epoch_state: Any
+
+
 class WorkerConfig(NamedTuple):
     """Everything that a worker is given when it starts."""
 
-    recipe: Recipe
+    factory: ProducerFactory
     start_hook: Callable[[int], object] | None
     base_seed: int
-
-
-def snapshot(request: Any) -> Any:
-    """A request as it is now, for a batch sampler may go on to refill what it yielded."""
-    if type(request) is int:
-        return request
-    if isinstance(request, torch.Tensor):
-        return request.clone()
-    return copy.copy(request) if isinstance(request, list | np.ndarray) else request

@@ -1,142 +1,176 @@
-"""The scheduler: it keeps a pool supplied with jobs and delivers the results."""
+"""The scheduler: it keeps a pool supplied with jobs, and delivers the results epoch by epoch."""
 
+import copy
 import itertools
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
 
 from seqloader.reports import warn
-from seqloader.workers.jobs import Producer, snapshot
+from seqloader.workers.jobs import Task
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
 # With no timeout, a wait this long earns a warning, in seconds.
 STALL_SECONDS = 60.0
-_TICK = 0.2
+_POLL_SECONDS = 0.2
 _END = object()
 
 
-class Policy(NamedTuple):
-    depth: int  # how many jobs are outstanding
-    in_order: bool
-    timeout: float  # 0 for none
-    persistent: bool
-
-
 class Scheduler:
-    """An iterator over one epoch, which survives the errors of single items.
+    """Runs epoch after epoch on one pool, and lives for as long as that does.
 
     A delivered job is replaced by a new one for the same worker. In order, that gives batch k to
     worker k mod N, as in torch; out of order, it gives work to whichever worker has room.
     """
 
-    def __init__(
-        self, pool: WorkerPool, policy: Policy, producer: Producer, requests: Iterable[Any]
-    ) -> None:
-        self.taken = 0
-        self._pool = pool
-        self._policy = policy
-        self._producer = producer
-        self._epoch = pool.epoch + 1
-        self._numbers = itertools.count()
-        self._outstanding: deque[Job] = deque()
-        self._arrivals: deque[Job] = deque()
-        self._next_in_line = self._outstanding if policy.in_order else self._arrivals
-        self._warned = False
-        self._turn = threading.RLock()  # several threads may share one iterator
+    def __init__(self, pool: WorkerPool, depth: int, in_order: bool, timeout: float) -> None:
+        self.pool = pool
+        self._depth = depth
+        self._in_order = in_order
+        self._timeout = timeout
+        # Weak, so that dropping an iterator frees the slots of its jobs.
+        self._latest: Callable[[], _PoolRun | None] = lambda: None
+        self._has_warned = False
+        self._lock = threading.RLock()  # several threads may share one iterator
         # True while an exception, such as one from a signal handler, could lose a message.
         self._in_transit = False
+
+    def run(self, task: Task, then_close: bool) -> "_PoolRun":
+        """Start an epoch, once the jobs of an abandoned one have been answered."""
+        self._has_warned = False
         try:
-            self._wait_until(lambda: not any(pool.unanswered))  # jobs of an abandoned epoch
-            self._requests = iter(requests)
-            pool.begin(producer.epoch_state())
-            for turn in range(producer.first_worker, producer.first_worker + policy.depth):
-                self._submit(turn % pool.size, next(self._requests, _END))
+            self._wait_until(lambda: not any(self.pool.unanswered))
+            requests = iter(task.requests)
+            self.pool.begin(task.epoch_state)
+            run = _PoolRun(self, task, requests, then_close)
+            self._latest = weakref.ref(run)
+            first = task.producer.first_worker
+            for turn in range(first, first + self._depth):
+                self._submit(run, turn % self.pool.size)
         except BaseException:
-            pool.close(timeout=0)
+            self.pool.close(timeout=0)
             raise
+        return run
 
-    def __iter__(self) -> Self:
-        return self
+    def is_busy(self) -> bool:
+        """Whether someone still holds the latest run, and it has items left."""
+        run = self._latest()
+        return run is not None and bool(run.outstanding)
 
-    def __next__(self) -> Any:
+    def deliver(self, run: "_PoolRun") -> Any:
+        """A run's next item. It raises that item's error, or `StopIteration` at the end."""
         try:
-            with self._turn:
-                while self._outstanding:
-                    job = self._take_answered()
+            with self._lock:
+                while run.outstanding:
+                    job = self._take_answered(run)
                     if job.outcome is not exhausted:
-                        self.taken += 1
+                        run.taken += 1
                         return job.outcome()
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
-                self._pool.close(timeout=0)
+                self.pool.close(timeout=0)
             raise
-        if not self._policy.persistent:
-            self._pool.close()
+        if run.then_close:
+            self.pool.close()
         raise StopIteration
 
-    def has_items_left(self) -> bool:
-        return bool(self._outstanding)
-
-    def _take_answered(self) -> Job:
-        if self._pool.epoch != self._epoch:
+    def _take_answered(self, run: "_PoolRun") -> Job:
+        if run.epoch != self.pool.epoch:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
-        line = self._next_in_line
+        queue = run.outstanding if self._in_order else run.answered
 
         def is_ready() -> bool:
-            return bool(line) and line[0].outcome is not pending
+            return bool(queue) and queue[0].outcome is not pending
 
         if is_ready():
             self._collect(0)  # so that a death is noticed at once
         else:
             self._wait_until(is_ready)
-        job = line[0]
-        # The job stays in line until the sampler has answered, in case that raises.
+        job = queue[0]
+        # The job stays queued until the sampler has answered, in case that raises.
         if job.outcome is not exhausted:
-            self._submit(job.worker, next(self._requests, _END))
+            self._submit(run, job.worker)
         self._in_transit = True
-        self._outstanding.remove(job)
-        self._arrivals.remove(job)
+        run.outstanding.remove(job)
+        run.answered.remove(job)
         self._in_transit = False
         return job
 
-    def _submit(self, worker: int, request: Any) -> None:
-        if request is _END:
+    def _submit(self, run: "_PoolRun", worker: int) -> None:
+        if (request := next(run.requests, _END)) is _END:
             return
-        job = Job(self._epoch, next(self._numbers), worker, self._producer, snapshot(request))
+        job = Job(run.epoch, next(run.numbers), worker, run.producer, snapshot(request))
         self._in_transit = True
-        self._outstanding.append(job)
-        self._pool.submit(job)
+        run.outstanding.append(job)
+        self.pool.submit(job)
         if job.outcome is not pending:  # it could not be sent
-            self._arrivals.append(job)
+            run.answered.append(job)
         self._in_transit = False
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:
-        timeout = self._policy.timeout
+        timeout = self._timeout
         waited, since = 0.0, time.monotonic()
         while not ready():
             if timeout and waited >= timeout:
-                self._pool.timed_out = True
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._blame()}")
-            if not timeout and waited >= STALL_SECONDS and not self._warned:
-                self._warned = True
+                self.pool.timed_out = True
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._stall()}")
+            if not timeout and waited >= STALL_SECONDS and not self._has_warned:
+                self._has_warned = True
                 warn(
-                    f"DataLoader has spent {waited:.0f} seconds {self._blame()}\n"
+                    f"DataLoader has spent {waited:.0f} seconds {self._stall()}\n"
                     "It goes on waiting. A loader with timeout= raises an error instead.",
                     RuntimeWarning,
                 )
-            if self._collect(min(_TICK, timeout - waited) if timeout else _TICK):
+            if self._collect(min(_POLL_SECONDS, timeout - waited) if timeout else _POLL_SECONDS):
                 since = time.monotonic()  # as in torch, the timeout bounds the wait for any reply
             waited = time.monotonic() - since
 
     def _collect(self, timeout: float) -> bool:
         self._in_transit = True
-        answered = self._pool.collect(timeout)
-        self._arrivals += [job for job in answered if job.epoch == self._epoch]
+        answered = self.pool.collect(timeout)
+        if answered and (run := self._latest()) is not None:
+            run.answered += [job for job in answered if job.epoch == run.epoch]
         self._in_transit = False
         return bool(answered)
 
-    def _blame(self) -> str:
-        oldest = min((jobs[0] for jobs in self._pool.unanswered if jobs), key=lambda j: j.number)
-        return f"waiting for worker {oldest.worker}. {self._pool.report(oldest.worker)}"
+    def _stall(self) -> str:
+        oldest = min((jobs[0] for jobs in self.pool.unanswered if jobs), key=lambda j: j.number)
+        return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
+
+
+class _PoolRun:
+    """One epoch's jobs on a scheduler, as an iterator that survives the errors of single items."""
+
+    def __init__(
+        self, scheduler: Scheduler, task: Task, requests: Iterator[Any], then_close: bool
+    ) -> None:
+        self.taken = 0
+        self.epoch = scheduler.pool.epoch
+        self.producer = task.producer
+        self.requests = requests
+        self.then_close = then_close  # whether the pool ends with this epoch
+        self.numbers = itertools.count()
+        self.outstanding: deque[Job] = deque()
+        self.answered: deque[Job] = deque()
+        self._scheduler = scheduler
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return self._scheduler.deliver(self)
+
+
+def snapshot(request: Any) -> Any:
+    """A request as it is now, for a batch sampler may go on to refill what it yielded."""
+    if type(request) is int:
+        return request
+    if isinstance(request, torch.Tensor):
+        return request.clone()
+    return copy.copy(request) if isinstance(request, list | np.ndarray) else request

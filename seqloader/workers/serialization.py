@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.workers import pickling
 from seqloader.workers.arena import Arena, Leaf, copy_to, footprint, view_array, view_tensor
-from seqloader.workers.slots import SlotLease
+from seqloader.workers.shared_memory import SlotLease
 
 # A pickle longer than this goes in the slot too, so that the worker need not wait on the socket.
 _LONG_PICKLE = 1 << 14

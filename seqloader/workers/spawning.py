@@ -20,12 +20,12 @@ import torch
 from seqloader.batches.dispatch import Registrations
 from seqloader.batches.memory import is_dense
 from seqloader.compat import torch_internals
-from seqloader.segments import Segment
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 from seqloader.workers.arena import aligned
 from seqloader.workers.jobs import WorkerConfig
 from seqloader.workers.pickle_errors import name_unpicklable
+from seqloader.workers.shared_memory import Segment
 
 
 class PickledConfig(NamedTuple):
@@ -41,7 +41,7 @@ def send(config: WorkerConfig) -> tuple[PickledConfig, list[Any], list[Any]]:
     try:
         pickler.dump((config, Registrations.capture()))
     except Exception as error:
-        parts = SimpleNamespace(**vars(config.recipe), worker_init_fn=config.start_hook)
+        parts = SimpleNamespace(**vars(config.factory), worker_init_fn=config.start_hook)
         cause = name_unpicklable(parts, "", lambda part: _Pickler().dump(part))
         raise pickle.PicklingError(
             f"Could not pickle what the workers need{cause}: {error}. Create that object in the "

@@ -66,7 +66,7 @@ class _Worker(BackgroundThread):
 
 class ThreadPool(WorkerPool):
     def __init__(self, size: int, config: WorkerConfig) -> None:
-        self._recipe = config.recipe
+        self._factory = config.factory
         self._answers: SimpleQueue[_Answer] = SimpleQueue()
         self._workers = [_Worker(number, config, self._answers) for number in range(size)]
         super().__init__(size, partial(_stop_all, self._workers))
@@ -103,7 +103,7 @@ class ThreadPool(WorkerPool):
 
     def _begin_epoch(self, epoch_state: Any) -> None:
         for worker in self._workers:
-            worker.inbox.put(partial(self._recipe, epoch_state))
+            worker.inbox.put(partial(self._factory, epoch_state))
 
     def _status(self, worker: int) -> WorkerStatus:
         thread = self._workers[worker]

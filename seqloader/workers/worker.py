@@ -14,17 +14,24 @@ import torch
 from seqloader.compat import torch_internals
 from seqloader.reports import add_note
 from seqloader.seeding import seed_worker
-from seqloader.segments import Segment
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.arena import Arena
-from seqloader.workers.channel import Channel
+from seqloader.workers.channel import (
+    BeginEpoch,
+    Channel,
+    Fatal,
+    JobMessage,
+    Reply,
+    Setup,
+    cursor_of,
+)
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
-from seqloader.workers.messages import BeginEpoch, Fatal, JobMessage, Reply, Setup, cursor_of
 from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
+from seqloader.workers.shared_memory import Segment
 
 
 class ProcessArgs(NamedTuple):
@@ -103,9 +110,9 @@ class _Worker:
 
     def _prepare(self, message: Setup | BeginEpoch) -> None:
         if isinstance(message, Setup):
-            self._recipe = self._start(message).recipe
+            self._factory = self._start(message).factory
         else:
-            self._producer: Producer = self._recipe(message.epoch_state)
+            self._producer: Producer = self._factory(message.epoch_state)
             self._producer.begin(self._context)
 
     def _start(self, setup: Setup) -> WorkerConfig:
@@ -117,7 +124,9 @@ class _Worker:
             assert setup.pickled is not None
             config = spawning.receive(setup.pickled, self._args.inherited)
         seed = seed_worker(config.base_seed, worker)
-        torch_internals.set_worker_info(worker, self._args.num_workers, seed, config.recipe.dataset)
+        torch_internals.set_worker_info(
+            worker, self._args.num_workers, seed, config.factory.dataset
+        )
         if config.start_hook is not None:
             config.start_hook(worker)
         self._context.cursor[0] = NO_SAMPLE

@@ -1,16 +1,20 @@
-"""What the wrappers share: standing in for the loader that they wrap."""
+"""What the wrappers share: passing for the loader that they wrap."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from seqloader.arguments import non_negative
-from seqloader.pipeline.pipeline import Pipeline
+from seqloader.loader.position import EpochIterator
+from seqloader.stages.pipeline import Pipeline
 from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
 
 
 class LoaderWrapper:
-    """Its iterators do nothing until they are read, as Lightning makes one and throws it away."""
+    """An iterable around a loader, whose other attributes it passes on.
+
+    Its iterators do nothing until they are read, as Lightning makes one and throws it away.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
@@ -46,12 +50,13 @@ class LoaderWrapper:
         self.close()
 
 
-def end_epoch(batches: Any) -> bool:
+def start(batches: Iterator[Any]) -> Iterator[Any]:
+    """Have an iterator settle on its epoch now, rather than when it is first read."""
+    if isinstance(batches, EpochIterator):
+        batches.start()
+    return batches
+
+
+def finish(batches: Iterator[Any]) -> bool:
     """Tell an iterator that it will be read no further, and return whether it took note."""
-    return hasattr(batches, "_end_epoch") and bool(batches._end_epoch())
-
-
-def start_epoch(batches: Any) -> None:
-    """Tell an iterator to settle on its epoch now, rather than when it is first read."""
-    if hasattr(batches, "_start_epoch"):
-        batches._start_epoch()
+    return isinstance(batches, EpochIterator) and batches.finish()

@@ -2,17 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 
-from seqloader.arguments import is_count
+from seqloader.arguments import is_count, is_integer
 from seqloader.compat.tags import stored_as
-from seqloader.stopwatch import Stopwatch
-from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
+from seqloader.loader.dataloader import DataLoader, deferred_state
+from seqloader.loader.position import EpochIterator, EpochTracker, History, Position
+from seqloader.loader.progress import EpochStats
+from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
@@ -49,8 +51,9 @@ class DevicePrefetch(LoaderWrapper):
         self.dtype = dtype
         self._transfer: Transfer | None = None
         self._thread: Any = None
-        self._delivered: _Snapshot | None = None  # while the loader is ahead of us
-        self._stopwatch = Stopwatch()
+        # While the loader is ahead of us, a position's checkpoint gives the loader's state there.
+        self._tracker = EpochTracker()
+        self._stats = EpochStats()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -61,30 +64,26 @@ class DevicePrefetch(LoaderWrapper):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        epoch: int = self._source.epoch if self._delivered is None else self._delivered.epoch
-        return epoch
+        epoch, _, checkpoint = self._tracker.position
+        return epoch if checkpoint else self._source.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """End the epoch that is under way, and choose the next."""
-        self._let_go()
+        self._stop_reading()
         super().set_epoch(epoch)
 
     def state_dict(self) -> Any:
         """The loader's state as it was after the last batch that we delivered."""
-        if self._delivered is None:
-            return self._source.state_dict()
-        if isinstance(self._delivered.state, Exception):
-            raise self._delivered.state
-        return copy.deepcopy(self._delivered.state)
+        return (self._tracker.position.checkpoint or self._source.state_dict)()
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Load a state into the loader."""
-        self._let_go()
+        self._stop_reading()
         self._source.load_state_dict(state_dict)
 
     def stats(self) -> Any:
         """The loader's, but with the time that your loop has waited rather than our thread."""
-        share = self._stopwatch.waiting_share()
+        share = self._stats.summary(0).waiting_share
         return dataclasses.replace(self.loader.stats(), waiting_share=share)
 
     def close(self) -> None:
@@ -93,44 +92,54 @@ class DevicePrefetch(LoaderWrapper):
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_transfer": None, "_thread": None}
+        return {**vars(self), "_transfer": None, "_thread": None, "_tracker": EpochTracker()}
 
-    def _let_go(self) -> None:
-        """Wait for the thread, as two threads must never use the loader at once."""
+    def _stop_reading(self) -> None:
+        """End the epoch and wait for its thread, as two must never use the loader at once."""
         if self._thread is not None:
             self._thread.stop(timeout=None)
-        self._delivered = None
+        self._tracker.load(Position())
 
 
-class _Snapshot(NamedTuple):
-    epoch: Any
-    state: Any  # or the error in taking it, which must not stop a run that never asks
+def _state_now(source: Any) -> Callable[[], Any]:
+    """A function that gives the state that `source` has now, however far it is read meanwhile."""
+    if getattr(source.state_dict, "__func__", None) is DataLoader.state_dict:
+        return deferred_state(source.state_dict.__self__)
+    try:
+        return partial(copy.deepcopy, source.state_dict())
+    except Exception as error:  # which must not stop a run that never asks for the state
+        return partial(_raise, error.with_traceback(None))
 
-    @classmethod
-    def of(cls, source: Any) -> Self:
-        try:
-            state = source.state_dict()
-        except Exception as error:
-            state = error.with_traceback(None)
-        return cls(getattr(source, "epoch", None), state)
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class _Fetched(NamedTuple):
+    """A batch on its way to the device, with the loader's state after it, or else an error."""
+
     sent: Any = None
-    snapshot: _Snapshot | None = None
+    state: Callable[[], Any] | None = None
     error: BaseException | None = None
 
 
 def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fetched, bool]:
     try:
-        return _Fetched(transfer.send(next(batches)), _Snapshot.of(source)), False
+        return _Fetched(transfer.send(next(batches)), _state_now(source)), False
     except StopIteration:
         return _Fetched(error=StopIteration()), True
     except BaseException as error:
         return _Fetched(error=error), False
 
 
-class _Epoch:
+class _Epoch(EpochIterator):
+    """One epoch of a `DevicePrefetch`."""
+
+    _batches: Iterator[Any]
+    _transfer: Transfer
+    _position: Position
+    _history: History
+
     def __init__(self, owner: DevicePrefetch) -> None:
         self._owner = owner
         self._reader: ReadAhead | None = None
@@ -143,8 +152,8 @@ class _Epoch:
         if self._has_ended:
             raise StopIteration
         asked_at = perf_counter()
-        fetched = self._start_epoch().take()
-        self._owner._stopwatch.waited_since(asked_at)
+        fetched = self._begin().take()
+        self._owner._stats.waited_since(max(asked_at, self._owner._stats.start))
         if fetched is None:
             raise RuntimeError(
                 "This DevicePrefetch epoch was stopped, by close(), an interrupt or a newer epoch. "
@@ -152,37 +161,42 @@ class _Epoch:
             )
         if fetched.error is None:
             batch = self._transfer.receive(fetched.sent)
-            self._owner._delivered = fetched.snapshot
+            epoch, batches, _ = self._position
+            self._position = Position(epoch, batches + 1, fetched.state)
+            self._history.append(self._position)
             return batch
         if isinstance(fetched.error, StopIteration):
-            self._end_epoch()
+            self.finish()
         try:
             raise fetched.error
         finally:
             del fetched  # its traceback holds this frame, and so the thread
 
-    def _start_epoch(self) -> ReadAhead:
+    def start(self) -> None:
+        self._begin()
+
+    def finish(self) -> bool:
+        if self._has_ended or self._begin().thread is not self._owner._thread:
+            return True
+        self._owner._stop_reading()
+        batches, self._batches, self._has_ended = self._batches, iter(()), True
+        return finish(batches)
+
+    def _begin(self) -> ReadAhead:
         if self._reader is None:
             owner, source = self._owner, self._owner._source
-            owner._let_go()
-            owner._stopwatch = Stopwatch()
+            owner._stop_reading()
+            owner._stats = EpochStats()
             owner._transfer = owner._transfer or transfer_to(_with_index(owner.device), owner.dtype)
             # On this thread, since only it may seed the global generators for a sampler.
-            self._batches, self._transfer = iter(source), owner._transfer
-            start_epoch(self._batches)
-            owner._delivered = _Snapshot.of(source)
-            self._reader = ReadAhead(
-                partial(_fetch, source, self._batches, self._transfer), owner.depth
-            )
+            self._batches, self._transfer = start(iter(source)), owner._transfer
+            epoch = getattr(source, "epoch", 0)
+            self._position = Position(epoch if is_integer(epoch) else 0, 0, _state_now(source))
+            self._history = owner._tracker.begin(self._position)
+            fetch = partial(_fetch, source, self._batches, self._transfer)
+            self._reader = ReadAhead(fetch, owner.depth)
             owner._thread = self._reader.thread
         return self._reader
-
-    def _end_epoch(self) -> bool:
-        if self._has_ended or self._start_epoch().thread is not self._owner._thread:
-            return True
-        self._owner._let_go()
-        batches, self._batches, self._has_ended = self._batches, iter(()), True
-        return end_epoch(batches)
 
 
 def _usable(given: Any) -> torch.device:

@@ -8,10 +8,17 @@ from typing import Any, Literal, Self
 
 from seqloader.arguments import is_count, non_negative
 from seqloader.compat.tags import stored_as
-from seqloader.resuming.lightning import finish_spent_epoch
-from seqloader.resuming.versions import VERSION, check_version
-from seqloader.wrappers.base import LoaderWrapper, end_epoch, start_epoch
-from seqloader.wrappers.replayed import Place
+from seqloader.integrations.lightning import skip_finished_epoch
+from seqloader.loader.position import (
+    STATE_VERSION,
+    EpochIterator,
+    EpochTracker,
+    History,
+    Position,
+    check_version,
+    end_epoch,
+)
+from seqloader.wrappers.base import LoaderWrapper, finish, start
 
 _MODES = ("first", "repeat", "continue")
 
@@ -50,7 +57,7 @@ class BatchLimit(LoaderWrapper):
                 f"{f'n={n}' if is_fraction else f'mode={mode!r}'} needs a loader with a length, "
                 f"and this {type(loader).__name__} has none."
             )
-        self._place = Place()
+        self._tracker = EpochTracker()
         self._ongoing: Iterator[Any] | None = None  # the loader's epoch, when it outlasts ours
         self._kept: list[Any] = []
         self._origin: Any = None  # the loader's state before the kept batches
@@ -68,18 +75,14 @@ class BatchLimit(LoaderWrapper):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
+        ours = self._tracker.position.epoch
         is_the_loaders = self.mode == "first" and not self._is_cut_off
-        return (
-            getattr(self._source, "epoch", self._place.epoch)
-            if is_the_loaders
-            else self._place.epoch
-        )
+        return getattr(self._source, "epoch", ours) if is_the_loaders else ours
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. The loader is told when it next begins one of its own."""
         epoch = non_negative("epoch", epoch)
-        if epoch != self.epoch or self._place.has_begun:
-            self._place = Place(epoch)
+        self._tracker.set_epoch(epoch)
         if self.mode == "first":
             super().set_epoch(epoch)
         else:
@@ -88,10 +91,10 @@ class BatchLimit(LoaderWrapper):
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and the position in our own epoch."""
         return {
-            "version": VERSION,
+            "version": STATE_VERSION,
             "mode": self.mode,
             "epoch": self.epoch,
-            "position": self._place.position,
+            "position": self._tracker.position.batches,
             "is_open": self._is_cut_off or self._ongoing is not None or bool(self._kept),
             "is_told": self._is_told,
             "loader": self._source.state_dict()
@@ -111,21 +114,22 @@ class BatchLimit(LoaderWrapper):
             )
         self._ongoing, self._kept, self._origin = None, [], None
         self._source.load_state_dict(state_dict["loader"])
-        self._place, self._is_told = Place(state_dict["epoch"], state_dict["position"]), False
+        self._tracker.load(Position(state_dict["epoch"], state_dict["position"]))
+        self._is_told = False
         self._is_cut_off = state_dict["is_open"] and self.mode == "first"
         if self._is_cut_off:
             iter(self._source)  # which uses up the loaded rest of that epoch
         elif state_dict["is_open"]:
             self._open()  # now, before anything that is meant for the loader's next epoch
         self._is_told = state_dict["is_told"]
-        finish_spent_epoch(self, self._place.position)
+        skip_finished_epoch(self, state_dict["position"])
 
     def close(self) -> None:
         self._ongoing = None
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ongoing": None}
+        return {**vars(self), "_ongoing": None, "_tracker": copy.copy(self._tracker)}
 
     def _full_length(self) -> int | None:
         try:
@@ -149,10 +153,8 @@ class BatchLimit(LoaderWrapper):
     def _open(self) -> Iterator[Any]:
         if self._is_told:
             self._is_told = False
-            super().set_epoch(self._place.epoch)
-        batches: Iterator[Any] = iter(self._source)
-        start_epoch(batches)
-        self._ongoing = batches
+            super().set_epoch(self._tracker.position.epoch)
+        self._ongoing = batches = start(iter(self._source))
         if self.mode == "repeat" and not self._kept:
             self._origin = self._source.state_dict()
         return batches
@@ -167,48 +169,56 @@ class BatchLimit(LoaderWrapper):
         return copy.deepcopy(self._kept[position % count])
 
 
-class _Epoch:
-    """Unlike a generator, it goes on after an error, which counts as its batch."""
+class _Epoch(EpochIterator):
+    """One epoch of a `BatchLimit`. It goes on after an error, which counts as its batch."""
+
+    _position: Position
+    _numbers: Iterator[int]  # of the batches that are still to come
 
     def __init__(self, limit: BatchLimit) -> None:
         self._limit = limit
-        self._place: Place | None = None
+        self._history: History | None = None
         self._batches: Iterator[Any] | None = None  # the loader's, under "first"
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        place, limit = self._place or self._start_epoch(), self._limit
+        history, limit = self._begin(), self._limit
         try:
-            position = next(self._positions)
+            number = next(self._numbers)
             if self._batches is not None:
                 batch = next(self._batches)
             else:
-                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(position)
+                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(number)
         except StopIteration:
-            self._end_epoch()
+            self.finish()
             raise
-        place.position = position + 1
+        self._position = Position(self._position.epoch, number + 1)
+        history.append(self._position)
         return batch
 
-    def _start_epoch(self) -> Place:
+    def start(self) -> None:
+        self._begin()
+
+    def finish(self) -> bool:
+        history, limit = self._begin(), self._limit
+        if self._batches is not None:
+            has_moved_on = finish(self._batches)
+            limit._is_cut_off = not has_moved_on and self._position.batches >= limit._count()
+        self._batches, self._numbers = None, iter(())  # which lets go of the loader's workers
+        end_epoch(history)
+        return True
+
+    def _begin(self) -> History:
         limit = self._limit
-        if self._place is None:
-            self._place = limit._place = limit._place.for_next_pass()
+        if self._history is None:
+            self._position = limit._tracker.upcoming
+            self._history = limit._tracker.begin(self._position)
             if limit.mode == "first":
-                self._batches, limit._is_cut_off = iter(limit._source), False
-                start_epoch(self._batches)
+                self._batches, limit._is_cut_off = start(iter(limit._source)), False
             elif limit._ongoing is None and not limit._kept:
                 limit._open()
             length = limit._count() if limit.mode == "first" else len(limit)
-            self._positions = iter(range(self._place.position, length))
-        return self._place
-
-    def _end_epoch(self) -> bool:
-        place, limit = self._start_epoch(), self._limit
-        if self._batches is not None:
-            limit._is_cut_off = not end_epoch(self._batches) and place.position >= limit._count()
-        self._batches, self._positions = None, iter(())  # which lets go of the loader's workers
-        place.end()
-        return True
+            self._numbers = iter(range(self._position.batches, length))
+        return self._history

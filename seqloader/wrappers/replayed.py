@@ -1,72 +1,65 @@
 """State methods for an iterable that has none."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
 from seqloader.compat.tags import stored_as
-from seqloader.pipeline.pipeline import Pipeline
+from seqloader.loader.position import (
+    STATE_VERSION,
+    EpochIterator,
+    EpochTracker,
+    History,
+    Position,
+    State,
+    check_version,
+    end_epoch,
+)
 from seqloader.reports import warn
-from seqloader.resuming.samplers import layers_of
-from seqloader.resuming.versions import VERSION, check_version
-
-
-@dataclass
-class Place:
-    epoch: int = 0  # the one under way, or else the next
-    position: int = 0  # in it, after the last delivery
-    has_begun: bool = False
-
-    def for_next_pass(self) -> "Place":
-        """The same if it has only been loaded or set, and otherwise the start of the next epoch."""
-        epoch, position = (self.epoch + 1, 0) if self.has_begun else (self.epoch, self.position)
-        return Place(epoch, position, has_begun=True)
-
-    def set_to(self, epoch: int) -> "Place":
-        return self if epoch == self.epoch and not self.has_begun else Place(epoch)
-
-    def end(self) -> None:
-        if self.has_begun:
-            self.epoch, self.position, self.has_begun = self.epoch + 1, 0, False
+from seqloader.samplers.inspection import layers_of
+from seqloader.stages.pipeline import Pipeline, epoch_of
 
 
 @stored_as("Replayed")
 class Replayed:
-    """It counts the items, and resumes by reading that many again. It moves a pipeline on."""
+    """An iterable with state methods. It resumes by reading the delivered items again.
+
+    Each pass over a pipeline is that pipeline's next epoch.
+    """
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable
-        self._first_epoch = (iterable._epoch or 0) if isinstance(iterable, Pipeline) else 0
-        self._place = Place(self._first_epoch)
+        self._first_epoch = epoch_of(iterable) if isinstance(iterable, Pipeline) else 0
+        self._tracker = EpochTracker(self._first_epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        iterable, place = self._iterable, self._place.for_next_pass()
-        if isinstance(iterable, Pipeline) and place.epoch != self._first_epoch:
-            iterable = iterable.epoch(place.epoch)
-        items, self._place = iter(iterable), place
-        if self._place.position:
-            next(islice(items, self._place.position - 1, None), None)
-        return _Counting(items, self._place)
+        iterable, start = self._iterable, self._tracker.upcoming
+        if isinstance(iterable, Pipeline) and start.epoch != self._first_epoch:
+            iterable = iterable.epoch(start.epoch)
+        items = iter(iterable)
+        if start.batches:
+            next(islice(items, start.batches - 1, None), None)
+        return _Counting(items, start, self._tracker.begin(start))
 
     @property
     def epoch(self) -> int:
-        return self._place.epoch
+        return self._tracker.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._place = self._place.set_to(epoch)
+        self._tracker.set_epoch(epoch)
         pass_epoch_on(self._iterable, epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, "epoch": self.epoch, "replayed": self._place.position}
+    def state_dict(self) -> State:
+        epoch, batches, _ = self._tracker.position
+        return {"version": STATE_VERSION, "epoch": epoch, "replayed": batches}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state == {}:
             return
         check_version(state, f"wrapper around a {type(self._iterable).__name__}", ["replayed"])
-        self._place = Place(state["epoch"], state["replayed"])
+        self._tracker.load(Position(state["epoch"], state["replayed"]))
         if state["replayed"] and isinstance(self._iterable, DataLoader):
             warn(
                 "torch's DataLoader has no state, so it is read again up to the saved count. If it "
@@ -75,15 +68,16 @@ class Replayed:
 
 
 def pass_epoch_on(loader: Any, epoch: int) -> None:
-    """To the outermost that takes it: the loader, its batch sampler or its sampler."""
+    """Call `set_epoch` on the outermost that has one: the loader, its batch sampler or sampler."""
     if layer := [each for each in layers_of(loader) if hasattr(each, "set_epoch")]:
         layer[0].set_epoch(epoch)
 
 
-class _Counting:
-    def __init__(self, items: Iterator[Any], place: Place) -> None:
+class _Counting(EpochIterator):
+    def __init__(self, items: Iterator[Any], start: Position, history: History) -> None:
         self._items = items
-        self._place = place
+        self._position = start
+        self._history = history
 
     def __iter__(self) -> Self:
         return self
@@ -92,11 +86,12 @@ class _Counting:
         try:
             item = next(self._items)
         except StopIteration:
-            self._end_epoch()
+            self.finish()
             raise
-        self._place.position += 1
+        self._position = Position(self._position.epoch, self._position.batches + 1)
+        self._history.append(self._position)
         return item
 
-    def _end_epoch(self) -> bool:
-        self._place.end()
+    def finish(self) -> bool:
+        end_epoch(self._history)
         return True

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from seqloader import PadCollate, default_collate
-from seqloader.batches.pad_collate import pad_into
-from seqloader.segments import Segment
 from seqloader.workers.arena import Arena
+from seqloader.workers.shared_memory import Segment
 from tests.storage.samples import Pair
 from tests.support import TorchLoader, assert_same
 
@@ -145,7 +144,7 @@ def test_options_that_do_not_suit_the_sample(options, message):
 @pytest.mark.parametrize("make", [torch.ones, np.ones, lambda n: [1] * n])
 def test_it_writes_straight_into_the_slot(make, length):
     arena = Arena(Segment.create(1 << 20))
-    [padded] = pad_into(PadCollate(), [(make(length),), (make(1),)], arena)
+    [padded] = PadCollate().collate_into([(make(length),), (make(1),)], arena)
     assert padded.data_ptr() == arena.segment.address
     assert padded.sum() == length + 1
 

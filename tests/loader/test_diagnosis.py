@@ -9,7 +9,8 @@ from torch.utils import data
 
 import seqloader
 from seqloader import diagnose
-from seqloader.loader import diagnosis, traps
+from seqloader.diagnostics import diagnose as diagnosis
+from seqloader.diagnostics import traps
 from tests.support import (
     Computed,
     TorchLoader,

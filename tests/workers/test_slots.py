@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import seqloader
-from seqloader.segments import Segment
-from seqloader.workers.slots import MAX_LENT, Slots
+from seqloader.workers.shared_memory import MAX_LENT, Segment, Slots
 from tests.support import Computed, image, mapped_segment_bytes
 
 IMAGE_BYTES = image(0).nbytes

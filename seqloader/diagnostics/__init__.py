@@ -1,0 +1,1 @@
+"""Reports on a chain or a loader: what it holds, which fast paths apply, where time goes."""

@@ -1,0 +1,131 @@
+"""`diagnose`: worker settings chosen by measurement, and the silent traps."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from seqloader.compat.tags import stored_as
+from seqloader.diagnostics.explain import skips_workers
+from seqloader.diagnostics.traps import find_traps
+from seqloader.diagnostics.trials import in_a_fork
+from seqloader.loader.dataloader import DataLoader, config_of
+from seqloader.reports import Report
+
+_TRIAL_SECONDS = 0.5
+# More workers must be this much faster to be worth their memory and their start-up.
+_WORTHWHILE = 1.15
+_PROCESSES, _THREADS = "multiprocessing", "thread"
+
+
+@stored_as("Diagnosis")
+class Diagnosis(Report):
+    """A table of trials, with the advice as attributes. `traps` holds one sentence or two each."""
+
+    num_workers: int
+    worker_method: str
+    traps: list[str]
+
+
+class _Trial(NamedTuple):
+    num_workers: int
+    method: str
+    rate: float = 0.0  # batches per second
+    cpu_share: float = 0.0  # of one core, in the training process
+    error: Exception | None = None
+
+
+def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
+    """Try a few batches under several worker settings, and look for silent mistakes.
+
+    It takes our loader or torch's. The trials run on forked copies, so the loader, its dataset and
+    the random generators are left as they were.
+    """
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise TypeError(
+            f"diagnose() takes a DataLoader, not a {type(loader).__name__}. Pass a wrapper's "
+            "`.loader`, or call a pipeline's `profile()`."
+        )
+    converted: DataLoader[Any] = DataLoader.from_torch(loader)
+    trials = list(_trials(converted))
+    best = trials[0]
+    for trial in trials:
+        best = trial if trial.rate > best.rate * _WORTHWHILE else best
+    if best.error is not None:
+        raise best.error
+    is_advised = best.num_workers and best.method == _PROCESSES
+    traps = (
+        find_traps(config_of(converted))
+        if is_advised or converted.worker_method == _PROCESSES
+        else []
+    )
+    advice = f'Use num_workers={best.num_workers}, worker_method="{best.method}".'
+    if best.method == _THREADS:
+        advice += " That needs a dataset that is safe to read from several threads."
+    rows = [(str(t.num_workers), t.method if t.num_workers else "", _outcome(t)) for t in trials]
+    remarks = [advice, *([f"Trap: {trap}" for trap in traps] or ["No traps found."])]
+    report = Diagnosis("Trials", [">num_workers", "worker_method", ">batches/s"], rows, remarks)
+    report.num_workers, report.worker_method, report.traps = best.num_workers, best.method, traps
+    return report
+
+
+def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
+    alone = _try(loader, 0, _PROCESSES)
+    yield alone
+    if skips_workers(config_of(loader)):
+        return  # none would start
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    # More workers than cores help only a dataset that waits.
+    waits = alone.error is None and alone.cpu_share < 0.5
+    ladders = {_PROCESSES: _doubling(cores)}
+    if not isinstance(loader.dataset, IterableDataset):
+        ladders[_THREADS] = _doubling(max(cores, 32) if waits else cores)
+    for method, ladder in ladders.items():
+        previous = alone
+        for count in ladder:
+            trial = _try(loader, count, method)
+            yield trial
+            if trial.rate <= previous.rate * _WORTHWHILE:
+                break
+            previous = trial
+
+
+def _doubling(limit: int) -> list[int]:
+    return [*(2**n for n in range(1, limit.bit_length()) if 2**n < limit), limit]
+
+
+def _try(loader: DataLoader[Any], count: int, method: str) -> _Trial:
+    try:
+        return _Trial(count, method, *in_a_fork(partial(_measure, loader, count, method)))
+    except Exception as error:
+        return _Trial(count, method, error=error)
+
+
+def _measure(loader: DataLoader[Any], count: int, method: str) -> tuple[float, float]:
+    warnings.simplefilter("ignore")
+    context = "fork" if count and method == _PROCESSES else None
+    options = {"worker_method": method, "multiprocessing_context": context, "pin_memory": False}
+    before_workers = time.perf_counter()
+    iterator = iter(DataLoader.from_torch(loader, num_workers=count, **options))
+    start, start_cpu, done, now = time.perf_counter(), time.process_time(), 0, 0.0
+    for done, _ in enumerate(iterator, 1):
+        now = time.perf_counter()
+        # Workers deliver in bursts, so only whole rounds give a true rate.
+        if now - start > _TRIAL_SECONDS and done % max(1, count) == 0:
+            break
+    else:
+        start = start if loader.persistent_workers else before_workers  # it shows in a short epoch
+    if not done:
+        raise ValueError("There is nothing to diagnose: the loader has no batch at all.")
+    return done / (now - start), (time.process_time() - start_cpu) / (now - start)
+
+
+def _outcome(trial: _Trial) -> str:
+    return f"{trial.rate:,.1f}" if trial.error is None else type(trial.error).__name__

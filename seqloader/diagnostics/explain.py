@@ -1,0 +1,146 @@
+"""Which fast paths a chain or a loader takes, and what keeps it from the others."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.batches.collate import follows_stock_rules, writer_of
+from seqloader.batches.convert import why_not_pin
+from seqloader.compat.seqtools_views import iterates_its_sources
+from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
+from seqloader.loader.config import LoaderConfig
+from seqloader.reports import Report, name_of
+from seqloader.samplers.inspection import is_planned, name_of_sampler
+from seqloader.sources.composites import in_reading_order, label_of, sources_of, unwrapped, walk
+from seqloader.stages.base import Reordering, Stage, reads_ahead
+from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch
+from seqloader.stages.prefetching import Prefetch
+
+Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
+
+_NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy than to send"
+
+
+def explain(chain: Any) -> Report:
+    stages = [stage for _, stage in in_reading_order(chain)]
+    findings: list[Finding] = []
+    for stage in stages:
+        if isinstance(stage, BatchStage):
+            findings += _reading(stage)
+        elif isinstance(stage, Prefetch):
+            findings += _prefetching(stage, chain)
+        elif label_of(stage) == "pin":
+            findings.append(_pinning())
+    if not any(isinstance(stage, BatchStage) for stage in stages):
+        findings.append(("read by column", False, "there is no batch stage"))
+    if not any(isinstance(stage, Prefetch) for stage in stages):
+        findings.append(("workers", False, "there is no prefetch stage"))
+    return _as_report(findings)
+
+
+def explain_loader(config: LoaderConfig) -> Report:
+    return _as_report(list(_loader_findings(config)))
+
+
+def batch_stage_of(config: LoaderConfig) -> BatchStage:
+    """A loader's batch stage, to look at. Making it draws nothing and reads nothing."""
+    return BatchesFactory.of(config)(EpochPlan(0, unshuffled_start(config)))
+
+
+def skips_workers(config: LoaderConfig) -> bool:
+    """Whether a loader would start no workers, however many it is given."""
+    return config.worker_init_fn is None and batch_stage_of(config).is_cheap()
+
+
+def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
+    stage = batch_stage_of(config)
+    if not config.is_stream:
+        yield _order(config)
+    inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
+    for batches in inner or [stage]:
+        yield from _reading(batches)
+    if reads_ahead(config.dataset):
+        yield "the dataset's prefetch", False, "a loader indexes its dataset; use num_workers"
+    if not config.num_workers:
+        yield "workers", False, "num_workers is 0"
+    elif config.worker_init_fn is None and stage.is_cheap():
+        yield "workers", False, _NO_WORKERS_NEEDED
+    else:
+        kind = "threads" if config.has_threads else "processes"
+        remark = ", which only worker_init_fn makes necessary" if stage.is_cheap() else ""
+        yield "workers", True, f"{config.num_workers} {kind}{remark}"
+        kept = config.persistent_workers
+        yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
+        if not config.has_threads:
+            yield _into_slot(config.collate_fn)
+    if config.pin_memory:
+        yield _pinning()
+
+
+def _as_report(findings: list[Finding]) -> Report:
+    rows = [(name, "on" if applies else "off", why) for name, applies, why in findings]
+    return Report("Fast paths", ["path", "", "why"], rows)
+
+
+def _order(config: LoaderConfig) -> Finding:
+    if is_planned(config.index_sampler, config.batched):
+        return "order as one array", True, "the sampler decides a whole epoch at once"
+    name = name_of_sampler(config.sampler if config.batch_size else config.index_sampler)
+    return "order as one array", False, f"{name} has to be pulled index by index"
+
+
+def _reading(stage: BatchStage) -> Iterator[Finding]:
+    table = stage.table() if isinstance(stage, MapStyleBatch) else "the dataset is iterable"
+    if isinstance(table, str):
+        yield "read by column", False, table
+    else:
+        yield "read by column", True, "the data is arrays, so a batch is one copy per column"
+        if names := table.transforms:
+            yield "transforms by the batch", True, ", ".join(dict.fromkeys(names))
+
+
+def _into_slot(collate: Any) -> Finding:
+    name = "stack into shared memory"
+    if writer_of(collate) is None:
+        return name, False, f"what {name_of(collate)} returns has to be copied there"
+    if not follows_stock_rules([torch.Tensor, np.ndarray]):
+        return name, False, "another collate is registered for tensors or arrays"
+    return name, True, "each sample is copied once"
+
+
+def _pinning() -> Finding:
+    obstacle = why_not_pin()
+    return "pinned memory", obstacle is None, obstacle or "there is an accelerator"
+
+
+def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
+    settings, below = stage.executor.settings, stage.sequence
+    outer = _indexer_of(stage, chain, whole=True)
+    if not stage.uses_workers():
+        yield "workers", False, _NO_WORKERS_NEEDED if settings.num_workers else "nworkers is 0"
+    elif outer is not None:
+        yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
+    elif settings.threads:
+        yield "workers", True, f"{settings.num_workers} threads"
+    else:
+        yield "workers", True, f"{settings.num_workers} processes"
+        if isinstance(below, BatchStage):
+            yield _into_slot(below.collate_fn)
+        else:
+            why = f"the stage before the prefetch is {label_of(below)}, not a batch"
+            yield "stack into shared memory", False, why
+
+
+def _indexer_of(stage: Prefetch, outer: Any, whole: bool) -> Any:
+    """The later stage, if any, that keeps `stage` from reading ahead when `outer` is iterated."""
+    outer = unwrapped(outer)
+    if outer is stage:
+        return None
+    if isinstance(outer, Prefetch) and outer.uses_workers():
+        return outer
+    if not isinstance(outer, Stage) and not (whole and iterates_its_sources(outer)):
+        return outer
+    inner = next(each for each in sources_of(outer) if any(part is stage for part in walk(each)))
+    return _indexer_of(stage, inner, whole and not isinstance(outer, Reordering))

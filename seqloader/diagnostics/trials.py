@@ -1,0 +1,63 @@
+"""Trying a loader out on a forked copy, which leaves its sampler, data and generators untouched."""
+
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import torch
+
+from seqloader.compat import torch_internals
+from seqloader.loader.config import LoaderConfig
+from seqloader.loader.datapipes import sharding_hook
+from seqloader.seeding import seed_worker
+from seqloader.workers import open_files, pickling, signals
+from seqloader.workers.failures import Failure
+
+Result = TypeVar("Result")
+
+
+def in_a_fork(trial: Callable[[], Result]) -> Result:
+    """What `trial` returns or raises in a forked copy of this process."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        raise NotImplementedError("Trying a loader out needs fork, which this platform lacks.")
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    arguments = trial, theirs, open_files.files_being_read()
+    process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
+    with ours, theirs:
+        try:
+            with signals.interrupts_deferred(), signals.interrupts_blocked():
+                process.start()
+            theirs.close()
+            outcome = pickling.loads(ours.recv_bytes())
+        except EOFError:
+            raise RuntimeError("The process that was trying the loader out died.") from None
+        finally:
+            if process.pid is not None:
+                process.kill()  # its own workers die with it
+                process.join()
+                process.close()
+    if isinstance(outcome, Failure):
+        outcome.reraise()
+    result: Result = outcome
+    return result
+
+
+def become_worker(config: LoaderConfig, worker: int, count: int, base_seed: int) -> None:
+    """Set this forked copy up as that worker of `count` would be."""
+    seed = seed_worker(base_seed, worker)
+    torch_internals.set_worker_info(worker, count, seed, config.dataset)
+    pipe_seed = base_seed if config.is_stream else None
+    hook = sharding_hook(config, pipe_seed) if config.is_datapipe else config.worker_init_fn
+    if hook is not None:
+        hook(worker)
+
+
+def _run(trial: Callable[[], Any], connection: Connection, files: list[Any]) -> None:
+    torch.set_num_threads(1)  # its thread pool does not survive a fork
+    open_files.reopen(files)
+    try:
+        outcome = trial()
+    except Exception as error:
+        outcome = Failure.capture(error, "while trying the loader out")
+    connection.send_bytes(pickling.dumps(outcome, pickling.reduce_by_identity))

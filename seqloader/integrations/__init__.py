@@ -1,0 +1,1 @@
+"""What particular training frameworks need of a loader."""

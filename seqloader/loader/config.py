@@ -1,0 +1,127 @@
+"""A loader's settings, frozen as they are when an epoch starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from seqloader.arguments import non_negative
+from seqloader.batches.convert import why_not_pin
+from seqloader.compat import torch_internals
+from seqloader.reports import warn
+from seqloader.samplers.by_length import TokenBatchSampler
+from seqloader.samplers.inspection import is_ordinary
+
+_ATTRIBUTES = (
+    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "generator"),
+    *("num_workers", "worker_method", "prefetch_factor", "persistent_workers", "in_order"),
+    *("timeout", "worker_init_fn", "multiprocessing_context"),
+    *("pin_memory", "pin_memory_device", "max_errors"),
+)
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    """The arguments of `DataLoader`. It is made at each `iter()`, as frameworks assign to them."""
+
+    dataset: Any
+    sampler: Any
+    batch_sampler: Any
+    batch_size: int | None
+    drop_last: bool
+    collate_fn: Any
+    generator: torch.Generator | None
+    num_workers: int
+    worker_method: str
+    prefetch_factor: int | None
+    persistent_workers: bool
+    in_order: bool
+    timeout: float
+    worker_init_fn: Callable[[int], object] | None
+    multiprocessing_context: Any
+    pin_memory: bool
+    pin_memory_device: str
+    max_errors: int
+    seed: int | None
+    index_sampler: Any  # the batch sampler, or the sampler of a loader that does not batch
+    reported_length: int | None  # what an iterable dataset claimed at the last `len(loader)`
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], seed: int | None) -> Self:
+        return cls(
+            **{name: getattr(loader, name) for name in _ATTRIBUTES},
+            seed=seed,
+            index_sampler=torch_internals.index_sampler(loader),
+            reported_length=torch_internals.reported_length(loader),
+        )
+
+    @property
+    def batched(self) -> bool:
+        return self.batch_sampler is not None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_datapipe(self) -> bool:
+        return isinstance(self.dataset, IterDataPipe | MapDataPipe)
+
+    @property
+    def has_threads(self) -> bool:
+        return self.worker_method == "thread" and self.num_workers > 0
+
+    @property
+    def keeps_its_datasets(self) -> bool:
+        """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
+        return self.persistent_workers or not self.num_workers
+
+    def should_pin(self) -> bool:
+        return self.pin_memory and why_not_pin() is None
+
+    def check(self) -> None:
+        """Refuse bad values of the options that torch's loader does not have."""
+        method = self.worker_method
+        if method not in ("multiprocessing", "thread"):
+            raise ValueError(f'worker_method must be "multiprocessing" or "thread", not {method!r}')
+        if method == "thread" and self.multiprocessing_context is not None:
+            raise ValueError(
+                'worker_method="thread" starts no processes. Drop multiprocessing_context.'
+            )
+        if self.has_threads and (self.is_stream or self.is_datapipe):
+            raise ValueError(
+                'worker_method="thread" cannot read an iterable dataset or a DataPipe: torch keeps '
+                "one get_worker_info() per process, so every thread would yield the same samples. "
+                'Pass worker_method="multiprocessing" or num_workers=0.'
+            )
+        if self.max_errors != 0 and non_negative("max_errors", self.max_errors) and self.is_stream:
+            raise ValueError(
+                "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
+                "Catch the error inside the dataset's __iter__ instead."
+            )
+        if is_ordinary(self.batch_sampler):
+            name = type(self.batch_sampler).__name__
+            raise ValueError(
+                f"A {name} yields single indices. Pass it as sampler=, with a batch_size."
+            )
+        if isinstance(self.sampler, TokenBatchSampler) and self.batch_size is not None:
+            raise ValueError("A TokenBatchSampler yields whole batches. Pass it as batch_sampler=.")
+
+    def check_at_iter(self) -> None:
+        """`check`, and then the warnings and errors that torch's loader keeps for `iter()`."""
+        self.check()
+        # These start as torch's warnings do, so that users' filters for those still match.
+        if self.pin_memory and self.pin_memory_device:
+            warn(f"pin_memory_device is deprecated, so {self.pin_memory_device!r} is ignored.")
+        if self.pin_memory and (obstacle := why_not_pin()):
+            warn(f"'pin_memory' argument is set as true but {obstacle}, so batches are not pinned.")
+        if self.timeout and not self.num_workers:
+            raise AssertionError(
+                "timeout needs workers. Pass num_workers > 0, or leave timeout at 0."
+            )
+        if self.num_workers and (self.prefetch_factor or 0) <= 0:
+            raise AssertionError(
+                f"prefetch_factor must be greater than 0 with workers, not {self.prefetch_factor}"
+            )

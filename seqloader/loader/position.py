@@ -1,0 +1,101 @@
+"""Where a loader, a wrapper or a wrapped pipeline stands in its epochs."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from seqloader.compat.tags import stored_as
+
+State = dict[str, Any]  # what `state_dict` returns, or a part of it
+
+STATE_VERSION = 1
+# How many batches a framework may have read ahead of the one that is being trained on.
+MAX_LOOKBACK = 3
+
+
+@stored_as("Position")
+class Position(NamedTuple):
+    """An epoch, and how many of its batches have been delivered."""
+
+    epoch: int = 0
+    batches: int = 0
+    checkpoint: Any = None  # whatever else its owner needs in order to go on from here
+
+
+# The latest positions of one epoch, with None after its end. Its iterator appends to it, and that
+# is one step: a signal handler or another thread sees the old position or the new.
+History = deque[Position | None]
+
+
+@stored_as("EpochTracker")
+class EpochTracker:
+    """The position in the epoch that is under way, and the one at which the next will start."""
+
+    def __init__(self, epoch: int = 0) -> None:
+        self.upcoming = Position(epoch)
+        self._history: History = deque([None], MAX_LOOKBACK + 1)
+
+    @property
+    def position(self) -> Position:
+        """The position after the last delivery, or between epochs the upcoming one."""
+        return self._history[-1] or self.upcoming
+
+    def ago(self, batches: int) -> Position:
+        """The position as of that many calls of `next()` ago, for whoever has read ahead.
+
+        The call that ends an epoch counts as one. It goes back no further than the epoch's start.
+        """
+        if not 0 <= batches <= MAX_LOOKBACK:
+            raise ValueError(f"Only the last {MAX_LOOKBACK} positions are kept, not {batches}.")
+        history = self._history.copy()
+        return history[max(0, len(history) - 1 - batches)] or self.upcoming
+
+    def begin(self, start: Position) -> History:
+        """Start an epoch. What an older epoch's iterator appends to its history counts no more."""
+        self._history = history = deque[Position | None]([start], MAX_LOOKBACK + 1)
+        self.upcoming = Position(start.epoch + 1)
+        return history
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch. A position that was loaded for that very epoch is kept."""
+        self.load(self.upcoming if self.upcoming.epoch == epoch else Position(epoch))
+
+    def load(self, position: Position) -> None:
+        """Start the next epoch there. The one under way is over, unless it delivers again."""
+        self.upcoming = position
+        end_epoch(self._history)
+
+    def __getstate__(self) -> State:
+        # A copy has no iterator, and so no epoch under way.
+        return vars(EpochTracker()) | {"upcoming": self.upcoming}
+
+
+def end_epoch(history: History) -> None:
+    if history[-1] is not None:
+        history.append(None)
+
+
+class EpochIterator:
+    """An iterator that a wrapper can tell where its epoch starts and ends."""
+
+    def start(self) -> None:
+        """Settle on an epoch now, rather than at the first `next()`."""
+
+    def finish(self) -> bool:
+        """End the epoch early, and return whether the position has moved on to the next."""
+        raise NotImplementedError
+
+
+def check_version(state: Any, owner: str, keys: Iterable[str]) -> None:
+    """Refuse what is not a state with these keys, in a format that this release reads."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if type(version) is int and version > STATE_VERSION:
+        raise ValueError(
+            f"This state has version {version}, which is newer than the version {STATE_VERSION} "
+            "that this seqloader reads. Upgrade seqloader."
+        )
+    if version != STATE_VERSION or not set(keys) <= state.keys():
+        raise ValueError(
+            f"This is not a state of seqloader's {owner}. Pass what its state_dict() returned, "
+            "with the same wrappers around the loader as there were then."
+        )

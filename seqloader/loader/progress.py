@@ -1,0 +1,145 @@
+"""An epoch of a loader as it is under way: its plan, its timing, and what its state would hold."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from seqloader.compat.tags import stored_as
+from seqloader.loader.chain import EpochPlan
+from seqloader.loader.config import LoaderConfig
+from seqloader.loader.position import History, Position, State
+from seqloader.loader.rng_snapshot import FIRST_PULL, RngSnapshot
+from seqloader.samplers.inspection import shard_sampler_in, works_in_iter
+from seqloader.samplers.orders import Order, Plan
+from seqloader.seeding import Seeds
+from seqloader.stages.base import Stage
+from seqloader.stages.replacement import ErrorBudget
+from seqloader.workers.executors import Run
+
+
+@stored_as("Stats")
+@dataclass(frozen=True)
+class Stats:
+    """The rate of an epoch so far, and how long the training loop has waited for it."""
+
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    samples_per_second: float = 0.0
+    waiting_share: float = 0.0  # of `seconds`, spent inside `iter()` and `next()`
+
+    def __str__(self) -> str:
+        return (
+            f"{self.samples:,} samples in {self.seconds:.2f} s: {self.samples_per_second:,.0f} per "
+            f"second, with {self.waiting_share:.0%} of the time spent waiting for batches"
+        )
+
+
+@stored_as("EpochStats")
+class EpochStats:
+    """Counts an epoch's batches, and the time spent waiting for them."""
+
+    batches = 0
+
+    def __init__(self) -> None:
+        self.start = self.latest = perf_counter()
+        self.waiting = 0.0
+
+    def waited_since(self, moment: float) -> None:
+        self.latest = now = perf_counter()
+        self.waiting += now - moment
+
+    def summary(self, samples: int) -> Stats:
+        if not (seconds := self.latest - self.start):
+            return Stats()
+        return Stats(self.batches, samples, seconds, samples / seconds, self.waiting / seconds)
+
+
+class Start(NamedTuple):
+    """Where an epoch starts."""
+
+    epoch: int
+    saved: State  # the position to resume from, which is empty for a whole epoch
+    follows_resume: bool  # whether this or the epoch before was loaded from a state
+    sampler_epochs: list[int | None]
+
+
+class Progress(ABC):
+    """One epoch of a loader. There is a subclass for each way in which its samples are chosen.
+
+    It is opened before the base seed is drawn and planned after, which is torch's order.
+    """
+
+    def __init__(self, config: LoaderConfig, start: Start, rng: RngSnapshot) -> None:
+        self.config = config
+        self.start = start
+        self.rng = rng
+        self.first = start.saved.get("batches", 0)  # the number of the first batch in this process
+        self.has_ended = False
+        self.history: History = deque([None])  # until the epoch has begun
+        self.stats = EpochStats()
+        self.budget = ErrorBudget(config.max_errors)
+        self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
+        self.settings: State = {}  # the loader's, once a state has needed them
+
+    def open(self) -> None:
+        """Do what torch's `iter()` of the sampler would."""
+
+    def reopen_later(self) -> None:
+        """Do that again when the first keys are needed."""
+
+    @abstractmethod
+    def plan(self, pipe_seed: int | None) -> EpochPlan:
+        """The plan of the chain. `pipe_seed` is for a DataPipe in persistent workers."""
+
+    def recorder(self) -> Callable[[Any], Any] | None:
+        """What takes off whatever comes with each batch, if anything does."""
+        return self.budget.record if self.config.max_errors else None
+
+    def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
+        """Start the chain. It gives its iterator, and the one to take the batches from."""
+        run: Any = iter(chain)
+        return run, run
+
+    def position(self, taken: int = 0) -> Position:
+        """The position once that many batches have been taken from the chain."""
+        return Position(self.start.epoch, self.first + taken, (self, None))
+
+    @abstractmethod
+    def details(self, batches: int, checkpoint: Any) -> State:
+        """What a state needs for a position of this epoch, however far it has gone on since."""
+
+    def samples(self) -> int:
+        """How many samples have been delivered."""
+        return self.stats.batches * (self.config.batch_size or 1)
+
+
+class IndexedProgress(Progress):
+    """An epoch whose whole order is known, so that a count of samples is all that it needs."""
+
+    def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None, plan: Plan) -> None:
+        sampler = config.index_sampler
+        super().__init__(config, start, RngSnapshot.of_sampler(sampler, seeds, start.saved))
+        shard = shard_sampler_in(sampler)
+        self._samples_per_batch = plan.batch_size * (1 if shard is None else shard.num_replicas)
+        self._is_eager = bool(seeds or start.saved) or works_in_iter(sampler)
+        draw = partial(self.rng.run, FIRST_PULL, partial(plan.order.select, None))
+        self.batching = plan._replace(order=Order(draw, plan.order.run_out), first=self.first)
+
+    def plan(self, pipe_seed: int | None) -> EpochPlan:
+        if self._is_eager:
+            len(self.batching.order)
+        return EpochPlan(self.start.epoch, self.batching)
+
+    def details(self, batches: int, checkpoint: Any) -> State:
+        len(self.batching.order)  # which makes the draws, if they are still to come
+        taken = (batches - self.first) * self._samples_per_batch
+        return {"samples": self.start.saved.get("samples", 0) + taken}
+
+    def samples(self) -> int:
+        order, size = self.batching[:2]
+        return self.stats.batches and min(self.stats.batches * size, len(order))

@@ -1,0 +1,148 @@
+"""The progress of an epoch over an iterable dataset."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import length_hint
+from typing import Any, NamedTuple
+
+from seqloader.batches.collate import is_default_collate
+from seqloader.batches.containers import children
+from seqloader.loader.chain import EpochPlan
+from seqloader.loader.config import LoaderConfig
+from seqloader.loader.position import Position, State
+from seqloader.loader.progress import Progress, Start
+from seqloader.loader.rng_snapshot import ALL_GLOBALS, ITER, RngSnapshot
+from seqloader.reports import warn
+from seqloader.stages.base import Stage
+from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, is_stateful
+from seqloader.workers.executors import Run
+
+# Their names in version 1 of a state.
+CHECKPOINTS_KEY = "bookmarks"
+_CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
+
+
+class _Checkpoints(NamedTuple):
+    """Where each worker's copy of the dataset stood at a position."""
+
+    by_worker: tuple[StreamCheckpoint | None, ...]
+    next_worker: int
+
+
+class StreamProgress(Progress):
+    """An epoch of a stream, which resumes by its state methods, or else by being read again."""
+
+    def __init__(self, config: LoaderConfig, start: Start, previous: Progress | None) -> None:
+        watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()
+        super().__init__(config, start, RngSnapshot([], watched, None, start.saved))
+        self._is_stateful = is_stateful(config.dataset)
+        saved = start.saved.get(CHECKPOINTS_KEY, []) if self._is_stateful else []
+        workers = max(1, config.num_workers)  # between epochs, their number may change
+        self._to_load = tuple(
+            map(_from_state, saved if len(saved) == workers else [None] * workers)
+        )
+        # These copies of the dataset live on. Until one delivers, its last checkpoint still holds.
+        known = self._to_load
+        if isinstance(previous, StreamProgress) and config.keeps_its_datasets:
+            known = previous._finished() if previous.has_ended and not start.saved else known
+        self._checkpoints = _Checkpoints(known, start.saved.get("next_worker", 0) if saved else 0)
+        self._to_replay = 0 if saved else self.first
+        self.first -= self._to_replay  # they are counted again as they go by
+        self._is_stacked = config.batch_size is not None and is_default_collate(config.collate_fn)
+        self._stacked_samples = 0
+
+    def plan(self, pipe_seed: int | None) -> EpochPlan:
+        start, first_worker = self.start, self._checkpoints.next_worker
+        may_be_finished = (
+            "batches" not in start.saved and start.follows_resume and self._is_stateful
+        )
+        return EpochPlan(
+            start.epoch, StreamStart(pipe_seed, self._to_load, first_worker, may_be_finished)
+        )
+
+    def recorder(self) -> Callable[[Any], Any] | None:
+        return self._record if self._is_stateful else None
+
+    def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
+        run: Any = self.rng.run(ITER, partial(iter, chain))  # which opens the stream
+        batches = self.rng.watching(run)
+        while (taken := run.taken) < self._to_replay:
+            try:
+                next(batches)
+            except StopIteration:
+                raise ValueError(
+                    f"The state was saved after {self._to_replay} batches, but the dataset now "
+                    f"ends after {taken}. Use loader.set_epoch(n) instead of loading it."
+                ) from None
+            except Exception:
+                if run.taken == taken:  # otherwise the batch itself failed, and the loop went on
+                    raise
+        return run, map(self._count, batches)
+
+    def position(self, taken: int = 0) -> Position:
+        batches = self.first + max(taken, self._to_replay)
+        return Position(self.start.epoch, batches, (self, self._checkpoints))
+
+    def details(self, batches: int, checkpoint: _Checkpoints) -> State:
+        details: State = {"seeds": list(self.worker_seeds)}
+        if self._is_stateful and not any(c and c.state is None for c in checkpoint.by_worker):
+            details[CHECKPOINTS_KEY] = _as_state(checkpoint.by_worker)
+            details["next_worker"] = checkpoint.next_worker
+        return details
+
+    def final_checkpoints(self) -> list[State | None]:
+        """Where each copy of the dataset stood when the epoch ended, as part of a state."""
+        return _as_state(self._finished())
+
+    def samples(self) -> int:
+        return self._stacked_samples or super().samples()
+
+    def _finished(self) -> tuple[StreamCheckpoint | None, ...]:
+        return tuple(c and c._replace(is_finished=True) for c in self._checkpoints.by_worker)
+
+    def _record(self, item: WithCheckpoint) -> Any:
+        by_worker = list(self._checkpoints.by_worker)
+        if isinstance(item.checkpoint, StreamCheckpoint):
+            by_worker[item.worker] = item.checkpoint
+        elif (last := by_worker[item.worker]) is not None:
+            by_worker[item.worker] = last._replace(behind=item.checkpoint)
+        self._checkpoints = _Checkpoints(tuple(by_worker), (item.worker + 1) % len(by_worker))
+        return item.batch
+
+    def _count(self, batch: Any) -> Any:
+        """Count a batch's samples, and warn as torch does if there are more than were claimed."""
+        if self._is_stacked:
+            self._stacked_samples += length_hint(_first_leaf(batch), self.config.batch_size or 1)
+        claimed, fetched = self.config.reported_length, self.stats.batches + 1
+        if claimed is not None and fetched > claimed:
+            warn(
+                f"Length of IterableDataset {self.config.dataset} was reported to be {claimed}, "
+                f"but {fetched} batches have been fetched. With workers, check that the dataset "
+                "uses get_worker_info() to split its samples."
+            )
+        return batch
+
+
+def _first_leaf(batch: Any) -> Any:
+    while parts := children(batch):
+        if isinstance(first := next(iter(parts.values())), str | bytes):
+            break  # a column of strings
+        batch = first
+    return batch
+
+
+def _from_state(saved: State | None) -> StreamCheckpoint | None:
+    if not saved:
+        return None
+    fields = {**saved, "state": pickle.dumps(saved["state"])}
+    return StreamCheckpoint(*(fields[key] for key in _CHECKPOINT_KEYS))
+
+
+def _as_state(checkpoints: Sequence[StreamCheckpoint | None]) -> list[State | None]:
+    return [
+        {**dict(zip(_CHECKPOINT_KEYS, each, strict=True)), "state": pickle.loads(each.state)}
+        if each and each.state
+        else None
+        for each in checkpoints
+    ]

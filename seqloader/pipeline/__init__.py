@@ -1,1 +1,0 @@
-"""`Pipeline`, and the ways of looking at a chain of stages."""

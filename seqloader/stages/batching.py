@@ -1,0 +1,264 @@
+"""The batch stage: it reads a group of samples from the stage below, and collates them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqloader.batches.collate import is_default_collate
+from seqloader.batches.memory import HEAP
+from seqloader.batches.mismatch import name_keys
+from seqloader.compat.seqtools_views import BatchesView, original_error
+from seqloader.compat.tags import stored_as
+from seqloader.reports import add_note, name_of, name_stage
+from seqloader.samplers.computed import Indices
+from seqloader.samplers.orders import Order, Plan
+from seqloader.seeding import Seeds, SeedStream
+from seqloader.sources.tables import Table
+from seqloader.sources.take import NO_SAMPLE, Cursor, read_samples, reads_in_bulk, table_or_obstacle
+from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
+from seqloader.stages.collating import collate
+from seqloader.stages.iterators import Applying, pull_each, stray_stop
+from seqloader.stages.replacement import Replacement, Replacer, WithReplacements
+from seqloader.workers.jobs import WorkerContext
+
+_KEY_NAME = "dataset index"
+_MAX_KEYS_NAMED = 256
+
+
+@stored_as("BatchOptions")
+class BatchOptions(NamedTuple):
+    """What a loader's batch stage does beyond reading and collating."""
+
+    batched: bool = True  # if not, each sample goes to `collate_fn` alone
+    max_errors: int = 0
+    seeds: Seeds | None = None
+    first: int = 0  # the number of its first batch, if it is the rest of an epoch
+
+
+class BatchStage(Stage):
+    """A stage of batches. It is a `Producer`, so that a worker can compute them into its slot."""
+
+    collate_fn: Any
+    first_worker = 0
+
+    @abstractmethod
+    def compute(self, request: Any, context: WorkerContext) -> Any: ...
+
+    @abstractmethod
+    def locate(self, request: Any, position: int) -> str: ...
+
+    def request_for(self, number: int) -> Any:
+        return number
+
+    def requests(self) -> Iterable[Any]:
+        """The request for each batch in turn."""
+        return map(self.request_for, range(len(self)))
+
+    def begin(self, context: WorkerContext) -> None:
+        pass
+
+    def is_cheap(self) -> bool:
+        return False
+
+    def item(self, position: int) -> Any:
+        return self.compute(self.request_for(position), WorkerContext())
+
+
+class MapStyleBatch(BatchStage):
+    """Batches of samples that are read by key: by column if they are a table, or else by sample."""
+
+    options: BatchOptions
+    _table: Table | str | None = None
+
+    def table(self) -> Table | str:
+        """The sequence as a table, or why it is none. A worker_init_fn may yet change the data."""
+        if self._table is None:
+            found = (
+                table_or_obstacle(self.sequence) if self.options.batched else "batch_size is None"
+            )
+            if isinstance(found, Table) and not is_default_collate(self.collate_fn):
+                found = f"collate_fn is {name_of(self.collate_fn)}, not the default"
+            self._table = found
+        return self._table
+
+    def is_cheap(self) -> bool:
+        return not isinstance(table := self.table(), str) and table.is_cheap
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the table would be a copy of the data, cut off from the dataset's.
+        return {**vars(self), "_table": None}
+
+    def _label(self, size: object) -> str:
+        name = name_of(self.collate_fn)
+        if not self.options.batched:
+            return f"map({name})"
+        return f"batch({size})" if is_default_collate(self.collate_fn) else f"batch({size}, {name})"
+
+    def _by_sample(self, number: int, keys: Any, context: WorkerContext, spares: Any) -> Any:
+        """That number's batch. `spares()` gives other keys, in case all of these are bad."""
+        if (seeds := self.options.seeds) is None:
+            return self._read_and_collate(keys, context, spares)
+        step = SeedStream.BATCH, number
+        return seeds.run(context.owner, step, self._read_and_collate, keys, context, spares)
+
+    def _read_and_collate(self, keys: Any, context: WorkerContext, spares: Any) -> Any:
+        batched, max_errors, _, _ = self.options
+        replaced: list[Replacement] = []
+        try:
+            samples = self._read(keys, context.cursor)
+        except Exception as error:
+            if not max_errors:
+                raise
+            replacer = Replacer(partial(self._read, cursor=[NO_SAMPLE]), context.cursor, max_errors)
+            bulk = batched and reads_in_bulk(self._dataset())
+            keys, samples, replaced = replacer.replace(list(keys), error, spares(keys), bulk)
+        name = partial(self._indices, keys)
+        batch = collate(samples if batched else samples[0], self.collate_fn, context.memory, name)
+        if not replaced:
+            return batch
+        named = [Replacement._make([*self._indices(each[:2]), each.failure]) for each in replaced]
+        return WithReplacements(batch, named)
+
+    def _read(self, keys: Any, cursor: Cursor) -> Any:
+        """The samples. After an error, `cursor` is left at the one that raised it."""
+        cursor[0] = NO_SAMPLE
+        try:
+            return self._take(keys, cursor)
+        except Exception as caught:
+            error = original_error(caught)
+        # Raised out here, it does not appear to have happened while handling a wrapper of itself.
+        try:
+            where = self._name(keys, cursor[0])
+            if stop := _stop_iteration_in(error):
+                raise stray_stop(f"Reading {where}") from stop
+            add_note(error, f"Raised while reading {where}.")
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+    @abstractmethod
+    def _take(self, keys: Any, cursor: Cursor) -> Any: ...
+
+    def _dataset(self) -> Any:
+        return self.sequence
+
+    def _indices(self, keys: Any) -> Any:
+        """What a user knows these keys as."""
+        return keys
+
+    def _name(self, keys: Any, position: int) -> str:
+        """Name the key at the cursor's position, or all of them if it is at no single sample."""
+        indices = list(self._indices(keys))
+        at_cursor = [indices[position]] if 0 <= position < len(indices) else indices
+        return name_keys(_KEY_NAME, at_cursor, _MAX_KEYS_NAMED)
+
+
+@stored_as("Batch")
+class Batch(MapStyleBatch, BatchesView):
+    """Batch k is the next `batch_size` items of the sequence, collated.
+
+    sequence:  a b c d e
+    batches:   (a b) (c d) (e)
+    """
+
+    def __init__(
+        self,
+        sequence: Any,
+        size: int,
+        drop_last: bool,
+        collate_fn: Any,
+        options: BatchOptions = BatchOptions(),  # noqa: B008  # it is immutable
+        made_at: str = "",
+    ) -> None:
+        BatchesView.__init__(self, sequence, size, drop_last, None, collate_fn)
+        self.options = options
+        self.label = self._label(size)
+        self._made_at = made_at
+
+    def __len__(self) -> int:
+        return int(BatchesView.__len__(self))
+
+    def parameters(self) -> Sequence[Any]:
+        plan = Plan(Order.of(range(len(self.sequence))), self.batch_size, self.drop_last)
+        return self.batch_size, self.drop_last, self.pad, self.collate_fn, self.label, plan
+
+    def requests(self) -> Iterator[int]:
+        full, remainder = divmod(len(self.sequence), self.batch_size)
+        yield from range(full)
+        if isinstance(self.sequence, SamplerGather):
+            self.sequence.indexes.run_out()  # at the pull at which torch's sampler would
+        if remainder and not self.drop_last:
+            yield full
+
+    def compute(self, request: int, context: WorkerContext) -> Any:
+        table = self._table or self.table()
+        if type(table) is not str:
+            start = request * self.batch_size
+            try:
+                return table.batch_between(start, start + self.batch_size, context.memory)  # type: ignore[union-attr]
+            except IndexError:
+                pass  # reading by sample will raise the dataset's own error for that index
+        number = self.options.first + request
+        try:
+            return self._by_sample(number, self._positions(request), context, self._following)
+        except Exception as error:
+            self._add_note(error, request)
+            raise
+
+    def locate(self, request: int, position: int) -> str:
+        return self._name(self._positions(request), position)
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        if not reads_ahead(self.sequence):
+            return Applying(partial(self.compute, context=WorkerContext()), each(positions, self))
+        numbers = list(each(positions, self))
+        wanted = np.fromiter(chain.from_iterable(map(self._positions, numbers)), np.int64)
+        samples = iterate(self.sequence, None if positions is None else wanted)
+        return Applying(partial(self._collate_next, samples), iter(numbers))
+
+    def origin(self, position: int) -> Origin:
+        return origin(self.sequence, position * self.batch_size)
+
+    def _positions(self, number: int) -> range:
+        start = number * self.batch_size
+        return range(start, min(start + self.batch_size, len(self.sequence)))
+
+    def _following(self, positions: range) -> Iterator[int]:
+        return chain(range(positions.stop, len(self.sequence)), range(positions.start))
+
+    def _take(self, keys: Any, cursor: Cursor) -> Any:
+        if not self.options.batched:
+            return [self.sequence.item(keys[0])]
+        if isinstance(self.sequence, Stage):
+            return self.sequence.take(keys, cursor)
+        return read_samples(self.sequence, list(keys), cursor, in_bulk=True)
+
+    def _dataset(self) -> Any:
+        return self.sequence.sequence if isinstance(self.sequence, SamplerGather) else self.sequence
+
+    def _indices(self, keys: Any) -> Any:
+        return self.sequence.indices_at(keys) if isinstance(self.sequence, SamplerGather) else keys
+
+    def _collate_next(self, samples: Iterator[Any], number: int) -> Any:
+        positions = self._positions(number)
+        try:
+            group = pull_each(repeat(samples, len(positions)))
+            return collate(group, self.collate_fn, HEAP, lambda: positions)
+        except Exception as error:
+            self._add_note(error, number)
+            raise
+
+    def _add_note(self, error: Exception, number: int) -> None:
+        if self._made_at:
+            stage = name_stage(self.label, self._made_at)
+            add_note(error, f"Raised while computing item {number} of {stage}")
+
+
+def _stop_iteration_in(error: BaseException) -> BaseException | None:
+    if type(error) is RuntimeError and error.args == ("generator raised StopIteration",):
+        return error.__cause__
+    return error if isinstance(error, StopIteration) else None

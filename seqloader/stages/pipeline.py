@@ -1,0 +1,241 @@
+"""`Pipeline`: the stage functions as methods, so that a chain reads from left to right."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Self
+
+from seqloader.arguments import check_callable, check_sequence, integer
+from seqloader.caching.cache import cache
+from seqloader.compat.tags import stored_as
+from seqloader.diagnostics.describe import describe
+from seqloader.diagnostics.explain import explain
+from seqloader.diagnostics.profile import Profile, profile
+from seqloader.diagnostics.show import show
+from seqloader.sources.composites import Wrapper, unwrapped, walk
+from seqloader.sources.take import stream_samples
+from seqloader.stages import functions as stages
+from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
+from seqloader.stages.piping import call_with
+from seqloader.stages.prefetching import Prefetch
+
+Function = Callable[..., Any]
+
+
+@stored_as("Pipeline")
+class Pipeline(Wrapper, Sequence[Any]):
+    """An immutable, lazy sequence. Its stages are those of `seqloader.stages`.
+
+    >>> p = Pipeline(range(10)).map(lambda n: n * n).batch(4)
+    >>> len(p), p[-1]
+    (3, tensor([64, 81]))
+    """
+
+    def __init__(self, sequence: Any) -> None:
+        check_sequence(sequence)
+        self._wrapped = unwrapped(sequence)
+        self._epoch: int | None = sequence._epoch if isinstance(sequence, Pipeline) else None
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+    def __getitem__(self, key: Any) -> Any:
+        view = Identity(self._wrapped)
+        found = view[key]
+        return self._then(found) if isinstance(found, Gather) and found.sequence is view else found
+
+    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
+        return list(stream_samples(Identity(self._wrapped), keys))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(self._wrapped, None)
+
+    def __repr__(self) -> str:
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        return outline(self)._repr_html_()
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """The position of the first item that equals `value`."""
+        return Identity(self._wrapped).index(value, start, stop)
+
+    def map(self, function: Function) -> Pipeline:
+        """Call `function` on each item."""
+        return self._then(stages.smap(function, self))
+
+    def starmap(self, function: Function) -> Pipeline:
+        """Call `function` with each item's parts as its arguments."""
+        return self._then(stages.starmap(function, self))
+
+    def random_map(self, function: Function, *, seed: int = 0) -> Pipeline:
+        """Call `function(item, random)`, with a numpy Generator set by seed, epoch and sample."""
+        return self._then(stages.random_map(function, self, seed=seed))
+
+    def gather(self, indices: Any) -> Pipeline:
+        """The items at these indices, or under this mask."""
+        return self._then(stages.gather(self, indices))
+
+    def zip(self, *others: Any) -> Pipeline:
+        """Tuples of each item with its counterparts in other sequences."""
+        return self._then(stages.szip(self, *others), *others)
+
+    def concat(self, *others: Any) -> Pipeline:
+        """These items, then those of other sequences."""
+        return self._then(stages.concat(self, *others), *others)
+
+    def shuffle(self, *, seed: int = 0) -> Pipeline:
+        """The items in an order that depends only on the seed and the epoch."""
+        return self._then(stages.shuffle(self, seed=seed))
+
+    def shard(self, num_shards: int, index: int) -> Pipeline:
+        """Every `num_shards`-th item, from `index`."""
+        return self._then(stages.shard(self, num_shards, index))
+
+    def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Pipeline]:
+        """Disjoint random parts, by fractions or by counts."""
+        return [self._then(part) for part in stages.split(self, sizes, seed=seed)]
+
+    def filter(self, predicate: Function, *, progress: bool = True) -> Pipeline:
+        """The items that pass. It reads every item now, once, to build its index."""
+        return self._then(stages.sfilter(predicate, self, progress=progress))
+
+    def batch(
+        self, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
+    ) -> Pipeline:
+        """Groups of items, stacked by `default_collate` unless you give a `collate_fn`."""
+        return self._then(
+            stages.batch(self, batch_size, drop_last=drop_last, collate_fn=collate_fn)
+        )
+
+    def prefetch(
+        self,
+        nworkers: int,
+        method: Literal["sharedmem", "thread"] = "sharedmem",
+        *,
+        max_buffered: int | None = None,
+        start_hook: Callable[[], object] | None = None,
+    ) -> Pipeline:
+        """The same items, computed ahead by workers when iterated."""
+        return self._then(
+            stages.prefetch(
+                self, nworkers, method, max_buffered=max_buffered, start_hook=start_hook
+            )
+        )
+
+    def tensors(self) -> Pipeline:
+        """Each item with its numpy leaves as tensors."""
+        return self._then(stages.tensors(self))
+
+    def pin(self) -> Pipeline:
+        """Each item with its tensors pinned, if there is an accelerator."""
+        return self._then(stages.pin(self))
+
+    def cache(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        key: str | int | None = None,
+        num_workers: int = 0,
+        chunk_size: int | None = None,
+        client: Any = None,
+        progress: bool = True,
+    ) -> Pipeline:
+        """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
+        work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
+        return self._then(cache(self, directory, key=key, progress=progress, **work))
+
+    def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
+        """Apply a function from sequence to sequence, such as any of seqtools'.
+
+        The pipeline goes wherever you write `...`. Otherwise it is the first sequence that the
+        function takes.
+
+        >>> import seqtools
+        >>> list(Pipeline("ab").pipe(seqtools.cycle, 3).pipe(seqtools.smap, str.upper))
+        ['A', 'B', 'A']
+        """
+        check_callable("function", function)
+        return self._then(call_with(self, function, args, kwargs), *args, *kwargs.values())
+
+    def epoch(self, n: int) -> Pipeline:
+        """The same pipeline with that epoch's order and randomness. A new one is at epoch 0."""
+        result = Pipeline(at_epoch(self._wrapped, integer("n", n, 0)))
+        result._epoch = int(n)
+        return result
+
+    def epochs(self, n: int) -> Iterator[Pipeline]:
+        """Epochs 0 to `n - 1` in turn, which all run on the same workers."""
+        return (self.epoch(number) for number in range(integer("n", n, 0)))
+
+    def close(self) -> None:
+        """Stop the workers of every prefetch in the chain. Iterating again starts new ones."""
+        for stage in walk(self):
+            if isinstance(stage, Prefetch):
+                stage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def describe(self, index: int = 0) -> str:
+        """The structure, shapes, dtypes and bytes of one item."""
+        return describe(self[index], index)
+
+    def show(self, n: int = 8) -> Any:
+        """Draw the first `n` images as a labelled grid, and return the matplotlib figure."""
+        return show(self, integer("n", n, 1))
+
+    def explain(self) -> str:
+        """Which fast paths apply to this chain, and what switched the others off."""
+        return explain(self)
+
+    def profile(self, n: int = 20) -> Profile:
+        """Time each stage over up to `n` items, in this process, and name the bottleneck."""
+        return profile(self, integer("n", n, 1))
+
+    def _then(self, stage: Any, *others: Any) -> Pipeline:
+        """A pipeline that ends in `stage`, at this one's epoch. Other inputs stay at their own."""
+        if self._epoch is not None:
+            stage = added_at(stage, self._epoch, [self, *others])
+        result = Pipeline(stage)
+        result._epoch = self._epoch
+        return result
+
+
+def epoch_of(pipeline: Pipeline) -> int:
+    return pipeline._epoch or 0
+
+
+def mix(
+    sequences: Iterable[Any], weights: Iterable[float], *, seed: int = 0, length: int | None = None
+) -> Pipeline:
+    """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
+
+    >>> sorted(mix(["a", "bbb"], [3, 1]))
+    ['a', 'a', 'a', 'b']
+    """
+    sequences = list(sequences)
+    blend = stages.mix(sequences, weights, seed=seed, length=length)
+    return Pipeline(sequences[0])._then(blend, *sequences)
+
+
+def prefetch(
+    sequence: Any,
+    nworkers: int,
+    method: Literal["sharedmem", "thread"] = "sharedmem",
+    *,
+    max_buffered: int | None = None,
+    start_hook: Callable[[], object] | None = None,
+) -> Pipeline:
+    """`stages.prefetch` as a pipeline.
+
+    >>> list(prefetch(range(3), 2))
+    [0, 1, 2]
+    """
+    return Pipeline(sequence).prefetch(
+        nworkers, method, max_buffered=max_buffered, start_hook=start_hook
+    )

@@ -1,0 +1,113 @@
+"""Replacing the samples of a batch that fail to read, for `max_errors`."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from seqloader.compat.tags import stored_as
+from seqloader.reports import add_note
+from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.workers.failures import Failure
+
+_logger = logging.getLogger("seqloader")
+
+
+class Replacement(NamedTuple):
+    """A sample that failed to read, and the one that took its place."""
+
+    key: Any
+    substitute: Any
+    failure: Failure
+
+
+class WithReplacements(NamedTuple):
+    """A batch in which some samples have been replaced."""
+
+    batch: Any
+    replacements: list[Replacement]
+
+
+@stored_as("BadSample")
+class BadSample(NamedTuple):
+    """A sample that failed to read, and was replaced."""
+
+    index: Any
+    error: Exception
+
+
+class Replacer(NamedTuple):
+    """Reads a failed batch again, key by key, with other samples for the bad ones."""
+
+    read: Callable[[list[Any]], Any]
+    cursor: Cursor
+    max_errors: int
+
+    def replace(
+        self, keys: list[Any], error: Exception, spares: Iterator[Any], bulk: bool
+    ) -> tuple[list[Any], Any, list[Replacement]]:
+        """New keys, their samples and what changed, for a read that raised `error` at the cursor.
+
+        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
+        are never another rank's or another split's. Otherwise they come from `spares`.
+        """
+        reads: dict[int, Any] = {}
+        errors = {self.cursor[0]: error} if 0 <= self.cursor[0] < len(keys) else {}
+        for place, key in enumerate(keys):
+            self.cursor[0] = place
+            try:
+                if place not in errors:
+                    reads[place] = self.read([key])
+            except Exception as its_error:
+                errors[place] = its_error
+        self.cursor[0] = NO_SAMPLE
+        good = [keys[place] for place in reads]
+        candidates = cycle(good or spares)
+        replacements = []
+        for place in sorted(errors):
+            substitute, reads[place] = self._first_readable(candidates, error)
+            failure = Failure.capture(errors[place], "in the dataset")
+            replacements.append(Replacement(keys[place], substitute, failure))
+            keys[place] = substitute
+        samples = self.read(keys) if bulk else [reads[place][0] for place in range(len(keys))]
+        return keys, samples, replacements
+
+    def _first_readable(self, candidates: Iterator[Any], error: Exception) -> tuple[Any, Any]:
+        # If this many fail as well, the epoch is over its limit anyway.
+        for key in islice(candidates, self.max_errors + 1):
+            with suppress(Exception):
+                return key, self.read([key])
+        add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
+        raise error
+
+
+class ErrorBudget:
+    """Counts an epoch's bad samples as their batches are delivered, and so alike on every run."""
+
+    def __init__(self, max_errors: int) -> None:
+        self.max_errors = max_errors
+        self.errors: list[BadSample] = []
+
+    def record(self, item: Any) -> Any:
+        """The batch, once its bad samples are listed. The first beyond the limit is raised."""
+        if not isinstance(item, WithReplacements):
+            return item
+        for index, substitute, failure in item.replacements:
+            if len(self.errors) >= self.max_errors:
+                excess = f"This is one bad sample more than max_errors={self.max_errors} allows."
+                failure._replace(message=f"{failure.message}\n{excess}").reraise()
+            self.errors.append(BadSample(index, failure.rebuild()))
+            _logger.warning(
+                "Sample %s stands in for the bad one at index %s. %s",
+                substitute,
+                index,
+                failure.message,
+            )
+        return item.batch
+
+
+@stored_as("without_replacements")
+def without_replacements(item: Any) -> Any:
+    """The batch alone, for a look at an epoch whose bad samples have been counted already."""
+    return item.batch if isinstance(item, WithReplacements) else item

@@ -1,0 +1,232 @@
+"""Shared memory: segments that have no name, and the reusable slots that batches lie in."""
+
+import ctypes
+import functools
+import io
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.reports import warn
+
+# Mapping every page at once spares a fault for each.
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_FIXED = 0x10  # MAP_FIXED, which Python does not name
+
+
+class _Owner(io.FileIO):
+    # It closes without a ResourceWarning, and without Python code that could swallow a Ctrl-C.
+    __del__ = io.FileIO.close
+
+
+class Segment:
+    """Shared memory that passes between processes as a file descriptor, which it owns."""
+
+    def __init__(self, descriptor: int, size: int, token: bytes) -> None:
+        self.descriptor = descriptor
+        self._owner = _Owner(descriptor)
+        self.size = size
+        self.token = token  # the same in every process that holds the segment
+        self._buffer: mmap.mmap | None = None
+        self._address = 0
+
+    @classmethod
+    def create(cls, size: int) -> Self:
+        """Reserve `size` bytes, or raise `OSError` if shared memory has run out."""
+        size = max(size, 1)
+        segment = cls(_open_unnamed(size), size, os.urandom(8))
+        if hasattr(os, "posix_fallocate"):
+            # Without a reservation, exhaustion would be a SIGBUS at the first write.
+            os.posix_fallocate(segment.descriptor, 0, size)
+        return segment
+
+    @property
+    def buffer(self) -> mmap.mmap:
+        """The memory. It stays mapped for as long as any view of it lives."""
+        if self._buffer is None:
+            self._buffer = _map_shared(self.descriptor, self.size)
+        return self._buffer
+
+    @property
+    def address(self) -> int:
+        if not self._address:
+            self._address = _address_of(self.buffer)
+        return self._address
+
+    def map_privately(self) -> mmap.mmap:
+        """A copy-on-write view: it shares the pages, but keeps its own changes to itself."""
+        return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only a channel can pass the descriptor. Any other pickle gets the contents.
+        return bytes, (self.buffer[:],)
+
+
+def _map_shared(descriptor: int, size: int) -> mmap.mmap:
+    """Map a file over an anonymous `mmap`, since one of the file would keep a descriptor open."""
+    buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address, flags = _address_of(buffer), mmap.MAP_SHARED | _FIXED | _POPULATE
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc_mmap()(address, size, access, flags, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return buffer
+
+
+@functools.cache
+def _libc_mmap() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    return function
+
+
+def _address_of(buffer: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def _open_unnamed(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        # Unlike a file in /dev/shm, this does not count against a container's 64 MB.
+        return os.memfd_create("seqloader")
+    memory = SharedMemory(create=True, size=size)
+    try:
+        memory.unlink()
+        return os.dup(memory._fd)  # type: ignore[attr-defined]
+    finally:
+        memory.close()
+
+
+# Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
+MAX_LENT = 8
+# A slot that one outsized batch has inflated is replaced after this many ordinary ones.
+_MAX_OVERSIZED_USES = 8
+_SPARE_BYTES = 1 << 20
+# Only this many loaders keep their free slots, for a program may have hundreds of idle ones.
+_MAX_WARM = 4
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    holder: Callable[[], object]  # a weak reference: the slot is free once its holder is gone
+    segment: Segment | None = None
+    lent: bool = False
+    retired: bool = False  # never to be used again once it is free
+    oversized_uses: int = 0  # batches in a row that needed only a fraction of it
+
+
+class SlotLease:
+    """The right to one slot, from the moment that a job is sent until its batch is delivered."""
+
+    def __init__(self, slots: "Slots", slot: _Slot) -> None:
+        self.slots = slots
+        self._slot = slot
+        slot.holder, slot.lent = weakref.ref(self), False
+
+    @property
+    def segment(self) -> Segment | None:
+        return self._slot.segment
+
+    def replace(self, segment: Segment) -> None:
+        self._slot.segment = segment
+
+    def view(self, used: int) -> NDArray[np.uint8]:
+        """The slot's bytes, as a fresh array that keeps the slot for as long as any view of it."""
+        assert self._slot.segment is not None
+        is_oversized = self._slot.segment.size > 4 * used + _SPARE_BYTES
+        self._slot.oversized_uses = self._slot.oversized_uses + 1 if is_oversized else 0
+        self._slot.retired = self._slot.oversized_uses >= _MAX_OVERSIZED_USES
+        lease = np.frombuffer(self._slot.segment.buffer, np.uint8)
+        self._slot.holder, self._slot.lent = weakref.ref(lease), True
+        return lease
+
+
+class Slots:
+    """A loader's slots. They outlive its workers, and nobody ever waits for one."""
+
+    def __init__(self) -> None:
+        self._slots: list[_Slot] = []
+        self._lock = threading.RLock()  # a signal handler may call `clear` at any time
+        self._warned = False
+        self._last_used = 0.0
+        _all_slots[id(self)] = self
+
+    def warm_up(self) -> None:
+        """Note that an epoch is starting, and free the spare slots of those longest out of use."""
+        self._last_used = time.monotonic()
+        for slots in sorted(_all(), key=lambda slots: slots._last_used)[:-_MAX_WARM]:
+            with slots._lock:
+                slots._slots = [slot for slot in slots._slots if slot.holder() is not None]
+
+    def acquire(self, preferred: Container[bytes]) -> SlotLease:
+        """A free slot, if possible one with a `preferred` token, or else a new and empty one."""
+        with self._lock:
+            free = [slot for slot in self._slots if slot.holder() is None]
+            for slot in [slot for slot in free if slot.retired]:
+                free.remove(slot)
+                self._slots.remove(slot)
+            for slot in free:
+                if slot.segment is not None and slot.segment.token in preferred:
+                    return SlotLease(self, slot)
+            if not free:
+                free.append(_Slot(holder=lambda: None))
+                self._slots += free
+            return SlotLease(self, free[0])
+
+    def tokens(self) -> set[bytes]:
+        return {slot.segment.token for slot in self._slots if slot.segment is not None}
+
+    def can_lend(self) -> bool:
+        return len(self._lent()) < MAX_LENT
+
+    def warn_of_shortage(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"DataLoader could not get shared memory ({cause}), so batches are going through "
+                "a socket, which is slower. Free some memory, or lower batch_size, num_workers or "
+                "prefetch_factor.",
+                RuntimeWarning,
+            )
+
+    def clear(self) -> None:
+        """Give the memory back. A slot that is in use lasts until its holder lets go."""
+        with self._lock:
+            self._slots = []
+
+    def _lent(self) -> list[_Slot]:
+        return [slot for slot in self._slots if slot.lent and slot.holder() is not None]
+
+
+# Unlike a WeakSet, this can be listed while another thread adds to it.
+_all_slots: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
+
+
+def _all() -> list[Slots]:
+    return [slots for reference in _all_slots.valuerefs() if (slots := reference()) is not None]
+
+
+def _mark_lent_slots() -> None:
+    for slots in _all():
+        for slot in slots._lent():
+            slot.retired = True  # the child may go on reading its batch
+
+
+def _disown_slots() -> None:
+    for slots in _all():
+        slots._lock = threading.RLock()
+        for slot in slots._slots:
+            slot.segment = None
+        slots.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_mark_lent_slots, after_in_child=_disown_slots)
