@@ -1,4 +1,16 @@
 import os
 
+import numpy as np
+import pytest
+import torch
+
 # The tutorial draws a figure, which must not open a window and wait.
 os.environ["MPLBACKEND"] = "agg"
+
+
+@pytest.fixture(autouse=True)
+def names_for_docstrings(request, doctest_namespace):
+    """The docstrings of what `seqloader` claims as its own run in that module's namespace."""
+    doctest_namespace.clear()
+    if request.path.name == "__init__.py":
+        doctest_namespace.update(np=np, torch=torch)

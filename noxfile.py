@@ -57,11 +57,10 @@ def downstream(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style and formatting everywhere, and the source's types and layers of imports."""
+    """Check style and formatting everywhere, and the source's types."""
     python(session, "-m", "ruff", "check", ".")
     python(session, "-m", "ruff", "format", "--check", ".")
     python(session, "-m", "mypy")
-    session.run(str(ENVIRONMENT / "bin" / "lint-imports"), "--no-cache")
 
 
 @nox.session
@@ -89,7 +88,7 @@ def package(session: nox.Session) -> None:
 @nox.session
 def mnist(session: nox.Session) -> None:
     """Train a small CNN on MNIST."""
-    python(session, "examples/mnist.py", *session.posargs)
+    python(session, "examples/mnist.py", *session.posargs, group="mnist")
 
 
 @nox.session

@@ -4,6 +4,7 @@ The names in `__all__` and in `stages.__all__` are the whole public interface.
 """
 
 from seqloader import stages
+from seqloader.batches import dispatch
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
 from seqloader.batches.pad_collate import PadCollate
@@ -55,4 +56,8 @@ __all__ = [
     "to_numpy",
 ]
 
+# Pipelines hold these functions, and so their pickles name them.
+for _function in (default_collate, into_tensors, pin_memory, to_device, to_numpy):
+    _function.__module__ = __name__
+dispatch.PLUGINS.update(torchvision="seqloader.vision")
 released.install({name: globals()[name] for name in __all__})

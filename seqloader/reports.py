@@ -1,12 +1,12 @@
 """Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
-import sys
 import warnings
 from collections.abc import Sequence
 from html import escape
 from types import FrameType
 from typing import Any, Self
 
+from seqloader.compat import stdlib
 from seqloader.compat.tags import stored_as
 
 Row = Sequence[str]
@@ -82,7 +82,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 def callers_frame() -> tuple[FrameType, int]:
     """The innermost frame outside this package, and how many calls away it is."""
-    frame, distance = sys._getframe(1), 1
+    frame, distance = stdlib.current_frame(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("seqloader."):
         frame, distance = frame.f_back, distance + 1
     return frame, distance

@@ -10,7 +10,7 @@ from typing import Any
 
 from seqloader.arguments import check_sequence, integer
 from seqloader.caching.building import Build
-from seqloader.caching.cached import CachedDataset, opened
+from seqloader.caching.cached import CachedDataset, has_random_samples, opened
 from seqloader.caching.chunks import Chunks, computed_locally
 from seqloader.caching.cluster import computed_on_cluster
 from seqloader.caching.directory import LOCK, MANIFEST, Damaged, builds_in, clear, read_manifest
@@ -61,7 +61,7 @@ def cache(
                 build = _resume_or_begin(path, identity, objection)
                 _complete(build, Chunks(dataset, len(build), size), num_workers, client, progress)
                 cached = opened(path, read_manifest(path) or {}, identity.probe.classes)
-    if cached._manifest["identity"].get("random"):
+    if has_random_samples(cached):
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
             "gets the same ones. Shuffle and augment after the cache. If nothing in it should be "

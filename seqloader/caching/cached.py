@@ -99,6 +99,11 @@ def opened(
     return CachedDataset(path, manifest, classes, float("inf") if verify else _ALWAYS_CHECKED_BYTES)
 
 
+def has_random_samples(cached: CachedDataset) -> bool:
+    """Whether the dataset that it was built from gave other samples at each read."""
+    return bool(cached._manifest["identity"].get("random"))
+
+
 def _manifest_in(path: Path) -> Json:
     if (manifest := directory.read_manifest(path)) is not None:
         return manifest

@@ -84,6 +84,10 @@ def iterates_its_sources(view: Any) -> bool:
     return type(view) in (Collation, Concatenation, Cycle, Interleaving, Mapping, Unbatching)
 
 
+def is_batch_view(view: Any) -> bool:
+    return isinstance(view, BatchView)
+
+
 def apply_map(view: Any, positions: Sequence[int], *inputs: Iterable[Any]) -> Iterator[Any]:
     """The items of an `smap` at `positions`, given those of its sources."""
     function = view.f

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
-from seqloader.compat.seqtools_views import BatchesView
+from seqloader.compat.seqtools_views import is_batch_view
 from seqloader.diagnostics.describe import is_picture
 from seqloader.extras import import_extra
 from seqloader.sources.composites import walk
@@ -46,7 +46,7 @@ def show(sequence: Sequence[Any], count: int) -> Any:
 
 
 def _pictures(sequence: Sequence[Any]) -> Iterator[tuple[NDArray[Any], str]]:
-    batching = next((part for part in walk(sequence) if isinstance(part, BatchesView)), None)
+    batching = next((part for part in walk(sequence) if is_batch_view(part)), None)
     for position in range(len(sequence)):
         leaves = list(_leaves(sequence[position]))
         images = [leaf for leaf in leaves if _is_image(leaf) or getattr(leaf, "ndim", 0) > 2]

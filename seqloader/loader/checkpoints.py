@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqloader.compat.tags import renamed_samplers
-from seqloader.loader import rng_snapshot
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.position import STATE_VERSION, Position, State, check_version
@@ -20,6 +19,7 @@ from seqloader.samplers.inspection import (
     settings_of,
     shard_sampler_in,
 )
+from seqloader.seeding import encode_states
 from seqloader.stages.reshuffling import shuffling_seeds
 
 # The parts of a position that hold only for the rank that saved them.
@@ -90,7 +90,7 @@ def _between_epochs(config: LoaderConfig, epochs: LoaderEpochs) -> State:
     sampler, latest = config.index_sampler, epochs.latest
     details: State = {"sampler_epochs": epochs_of(sampler)}
     if generators := generators_of(sampler):
-        details["generators"] = rng_snapshot.capture(generators)
+        details["generators"] = encode_states(generators)
     if (stateful := stateful_layer(sampler)) is not None:
         details["sampler"] = copy.deepcopy(stateful.state_dict())
     if isinstance(latest, StreamProgress) and latest.has_ended and config.keeps_its_datasets:

@@ -208,7 +208,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def errors(self) -> list[BadSample]:
         """The latest epoch's bad samples, as `(index, error)` with attributes of those names."""
         latest = self._seqloader.epochs.latest
-        return [] if latest is None else list(latest.budget.errors)
+        return list(latest.budget.errors) if latest and latest.budget else []
 
     def stats(self) -> Stats:
         """The latest epoch so far: its rate, and the share of its time spent waiting."""

@@ -11,10 +11,10 @@ from seqloader.loader.chain import set_datasets_epoch
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import EpochTracker, State
 from seqloader.loader.progress import Progress, Start
-from seqloader.loader.rng_snapshot import restore
 from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler, times_set
 from seqloader.samplers.inspection import epochs_of, generators_of, goes_by_index, layers_of
+from seqloader.seeding import restore_encoded
 from seqloader.stages.reshuffling import moves_with_the_epoch
 
 
@@ -85,7 +85,7 @@ class LoaderEpochs:
             _warn_of_moving_samples(config)
         saved = {} if self.loaded is None else copy.deepcopy(self.loaded["position"])
         if saved:
-            restore(saved.get("generators", {}), generators_of(sampler))
+            restore_encoded(saved.get("generators", {}), generators_of(sampler))
             if self.seed is None and "batches" in saved:
                 self.set_samplers_epochs(sampler, saved["sampler_epochs"])
         follows_resume = bool(saved) or self._was_resumed

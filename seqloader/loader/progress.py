@@ -12,10 +12,9 @@ from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import History, Position, State
-from seqloader.loader.rng_snapshot import FIRST_PULL, RngSnapshot
-from seqloader.samplers.inspection import shard_sampler_in, works_in_iter
+from seqloader.samplers.inspection import rng_snapshot_for, shard_sampler_in, works_in_iter
 from seqloader.samplers.orders import Order, Plan
-from seqloader.seeding import Seeds
+from seqloader.seeding import FIRST_PULL, RngSnapshot, Seeds
 from seqloader.stages.base import Stage
 from seqloader.stages.replacement import ErrorBudget
 from seqloader.workers.executors import Run
@@ -82,7 +81,7 @@ class Progress(ABC):
         self.has_ended = False
         self.history: History = deque([None])  # until the epoch has begun
         self.stats = EpochStats()
-        self.budget = ErrorBudget(config.max_errors)
+        self.budget = ErrorBudget(config.max_errors) if config.max_errors else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
         self.settings: State = {}  # the loader's, once a state has needed them
 
@@ -98,7 +97,7 @@ class Progress(ABC):
 
     def recorder(self) -> Callable[[Any], Any] | None:
         """What takes off whatever comes with each batch, if anything does."""
-        return self.budget.record if self.config.max_errors else None
+        return None if self.budget is None else self.budget.record
 
     def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
         """Start the chain. It gives its iterator, and the one to take the batches from."""
@@ -123,7 +122,7 @@ class IndexedProgress(Progress):
 
     def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None, plan: Plan) -> None:
         sampler = config.index_sampler
-        super().__init__(config, start, RngSnapshot.of_sampler(sampler, seeds, start.saved))
+        super().__init__(config, start, rng_snapshot_for(sampler, seeds, start.saved))
         shard = shard_sampler_in(sampler)
         self._samples_per_batch = plan.batch_size * (1 if shard is None else shard.num_replicas)
         self._is_eager = bool(seeds or start.saved) or works_in_iter(sampler)

@@ -17,10 +17,9 @@ from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State
 from seqloader.loader.progress import Progress, Start
-from seqloader.loader.rng_snapshot import ITER, RngSnapshot
 from seqloader.reports import warn
-from seqloader.samplers.inspection import layers_of
-from seqloader.seeding import Seeds
+from seqloader.samplers.inspection import layers_of, rng_snapshot_for
+from seqloader.seeding import ITER, Seeds
 from seqloader.stages.streamed import is_stateful
 from seqloader.workers.scheduler import snapshot
 
@@ -45,7 +44,7 @@ class SampledProgress(Progress):
 
     def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None) -> None:
         self._sampler = config.index_sampler
-        super().__init__(config, start, RngSnapshot.of_sampler(self._sampler, seeds, start.saved))
+        super().__init__(config, start, rng_snapshot_for(self._sampler, seeds, start.saved))
         self._is_eager = bool(seeds or start.saved)
         self._stateful = stateful_layer(self._sampler)
         self._keys: Iterator[Any] | None = None

@@ -12,8 +12,8 @@ from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State
 from seqloader.loader.progress import Progress, Start
-from seqloader.loader.rng_snapshot import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.reports import warn
+from seqloader.seeding import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.stages.base import Stage
 from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, is_stateful
 from seqloader.workers.executors import Run

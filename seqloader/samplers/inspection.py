@@ -24,9 +24,10 @@ from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
 from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import ShardSampler
-from seqloader.seeding import draw_seed
+from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
 _MAX_LAYERS = 8  # in case one refers to itself
+_NEVER_DRAW = (BatchSampler, SequentialSampler, DistributedSampler, list, range, tuple, np.ndarray)
 _STOCK = (DistributedSampler, RandomSampler, WeightedRandomSampler)
 # What decides the order of one of those or of ours, besides the epoch.
 _SETTINGS = (
@@ -79,6 +80,17 @@ def settings_of(sampler: Any) -> dict[str, Any]:
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
     return settings
+
+
+def rng_snapshot_for(sampler: Any, seeds: Seeds | None, saved: dict[str, Any]) -> RngSnapshot:
+    """A snapshot that watches each generator from which the sampler may draw."""
+    watched: tuple[str, ...] = ()
+    for cls in map(type, layers_of(sampler)):
+        if cls in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+            watched = watched or ("torch",)
+        elif not (cls in _NEVER_DRAW or cls.__module__.startswith("seqloader.")):
+            watched = ALL_GLOBALS
+    return RngSnapshot(generators_of(sampler), watched, seeds, saved)
 
 
 def name_of_sampler(sampler: Any) -> str:

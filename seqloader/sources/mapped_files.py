@@ -67,7 +67,8 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
         return NotImplemented
     if array is not root:
         start = start_in_map(array, root)
-        return _view_of, (root, type(array), array.shape, array.dtype, start, array.strides)
+        cls = None if type(array) is MappedArray else type(array)  # so as to name no module
+        return _view_of, (root, cls, array.shape, array.dtype, start, array.strides)
     # As with a pickled copy, what a worker writes stays its own.
     mode = "r" if root.mode == "r" else "c"
     order = "C" if root.flags.c_contiguous else "F"
@@ -119,7 +120,7 @@ def _map_again(
 @stored_as("view_of_file")
 def _view_of(root: Any, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
     # Made over `root`, not over its `mmap`, the view can be traced to the file in its turn.
-    contents = np.asarray(root).ravel(order="K")
+    cls, contents = cls or MappedArray, np.asarray(root).ravel(order="K")
     start -= root.offset % mmap.ALLOCATIONGRANULARITY
     view = np.ndarray.__new__(cls, shape, dtype, contents, start, strides)
     if cls is not np.ndarray:

@@ -106,9 +106,9 @@ def as_table(dataset: Any) -> Table | None:
 def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool = False) -> Any:
     """What torch's loader would hand to `collate_fn` for these keys, by torch's calls in its order.
 
-    Under a stage of ours, or with `in_bulk`, a `__getitems__` is used wherever it lies.
+    With `in_bulk`, a `__getitems__` is used wherever it lies. That is what a stage's own does.
     """
-    if isinstance(source, Wrapper):
+    if isinstance(source, (Node, Wrapper)):
         source, in_bulk = unwrapped(source), True
     if read := _registered_reader(source):
         return read(source, list(keys))
@@ -226,7 +226,6 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
     if (positions := _positions(keys, len(source), not isinstance(source, Dataset))) is None:
         return None
-    in_bulk = in_bulk or isinstance(source, Node)
     match structure:
         case Forwarded([inner]):
             return stream_samples(inner, positions, in_bulk)

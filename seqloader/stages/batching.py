@@ -176,11 +176,14 @@ class Batch(MapStyleBatch, BatchesView):
     ) -> None:
         BatchesView.__init__(self, sequence, size, drop_last, None, collate_fn)
         self.options = options
-        self.label = self._label(size)
         self._made_at = made_at
 
     def __len__(self) -> int:
         return int(BatchesView.__len__(self))
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return self._label(self.batch_size)
 
     def parameters(self) -> Sequence[Any]:
         plan = Plan(Order.of(range(len(self.sequence))), self.batch_size, self.drop_last)

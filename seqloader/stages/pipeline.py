@@ -46,7 +46,7 @@ class Pipeline(Wrapper, Sequence[Any]):
         return self._then(found) if isinstance(found, Gather) and found.sequence is view else found
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
-        return list(stream_samples(Identity(self._wrapped), keys))
+        return list(stream_samples(self, keys, in_bulk=True))
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self._wrapped, None)

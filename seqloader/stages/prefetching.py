@@ -23,8 +23,6 @@ class Prefetch(Identity):
     two. For a pipeline they are the sequence as it was given, and the number of the epoch.
     """
 
-    reads_ahead = True
-
     def __init__(
         self,
         sequence: Any,
@@ -38,6 +36,7 @@ class Prefetch(Identity):
         self._factory = factory or _SequenceFactory(sequence)
         self._epoch_state = epoch_state
         settings = executor.settings
+        self.reads_ahead = settings.num_workers > 0
         self.label = (
             f"prefetch({settings.num_workers}, {'thread' if settings.threads else 'sharedmem'})"
         )

@@ -46,7 +46,6 @@ class SampledBatch(MapStyleBatch):
         self.sequence = dataset
         self.collate_fn = collate_fn
         self.options = options
-        self.label = self._label("by sampler")
         self.sampler = sampler
         self._pulls = pulls
 
@@ -54,6 +53,10 @@ class SampledBatch(MapStyleBatch):
         if not isinstance(self._key_source, Sized):
             self._refuse_indexing()
         return len(self.sampler)
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return self._label("by sampler")
 
     def compute(self, request: Any, context: WorkerContext) -> Any:
         keys, spares, number = request if type(request) is _NumberedRequest else (request, (), 0)

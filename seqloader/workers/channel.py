@@ -1,6 +1,7 @@
 """The messages between the training process and a worker, and the socket that carries them."""
 
 import errno
+import io
 import os
 import pickle
 import select
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqloader.samplers.orders import Order
-from seqloader.workers import pickling
 from seqloader.workers.failures import Failure
 from seqloader.workers.serialization import SerializedBatch
 from seqloader.workers.shared_memory import Segment
@@ -114,8 +114,7 @@ class Channel:
                 break
             body = self._inbox[_HEADER.size : end]
             del self._inbox[:end]
-            descriptors = [self._descriptors.popleft() for _ in range(count)]
-            messages.append(pickling.loads(body, descriptors))
+            messages.append(self._load_with_segments(body) if count else pickle.loads(body))
         return messages
 
     def has_hung_up(self) -> bool:
@@ -134,6 +133,11 @@ class Channel:
         self._outbox.clear()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+    def _load_with_segments(self, body: bytearray) -> Any:
+        unpickler = _Unpickler(io.BytesIO(body))
+        unpickler.descriptors = self._descriptors
+        return unpickler.load()
 
     def _read(self) -> None:
         try:
@@ -156,20 +160,37 @@ class Channel:
 
 
 def dumps(message: Any) -> tuple[bytes, list[Segment]]:
-    """A message's pickle, and the segments to send beside it. An order is moved into one."""
-    segments: list[Segment] = []
+    """A message's pickle, and the segments to send beside it."""
+    pickler = _Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table, pickler.segments = {Order: _reduce_order}, []
+    pickler.dump(message)
+    return stream.getvalue(), pickler.segments
 
-    def reduce(value: Any) -> Any:
-        if type(value) is Segment:
-            return Segment, (pickling.out_of_band(value, segments), value.size, value.token)
-        if type(value) is Order and isinstance(indices := value.select(None), np.ndarray):
-            with suppress(OSError):  # with no shared memory to be had, each worker gets a copy
-                if indices.size:
-                    value.move_to((segment := Segment.create(indices.nbytes)).buffer)
-                    return _order_in, (segment,)
-        return NotImplemented
 
-    return pickling.dumps(message, reduce), segments
+class _Pickler(pickle.Pickler):
+    segments: list[Segment]
+
+    def persistent_id(self, value: Any) -> tuple[int, bytes] | None:
+        if type(value) is not Segment:
+            return None
+        self.segments.append(value)
+        return value.size, value.token
+
+
+class _Unpickler(pickle.Unpickler):
+    descriptors: deque[int]
+
+    def persistent_load(self, size_and_token: tuple[int, bytes]) -> Segment:
+        return Segment(self.descriptors.popleft(), *size_and_token)
+
+
+def _reduce_order(order: Order) -> Any:
+    """Move an order to shared memory. If there is none to be had, each worker gets a copy."""
+    if isinstance(indices := order.select(None), np.ndarray) and indices.size:
+        with suppress(OSError):
+            order.move_to((segment := Segment.create(indices.nbytes)).buffer)
+            return _order_in, (segment,)
+    return Order.of, (indices,)
 
 
 def _order_in(segment: Segment) -> Order:

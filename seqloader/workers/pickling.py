@@ -6,9 +6,10 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
+
+from seqloader.compat import stdlib
 
 # Returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
 Reducer = Callable[[Any], Any]
@@ -71,7 +72,7 @@ def loads(data: Any, objects: Sequence[Any] = ()) -> Any:
 
 def forking_reducer(cls: type) -> Reducer | None:
     """What a user has registered with multiprocessing for `cls`, as torch's loader would use it."""
-    reducer: Reducer | None = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    reducer = stdlib.registered_reducer(cls)
     is_stock = reducer is None or reducer.__module__.startswith(("multiprocessing.", "torch."))
     return None if is_stock else reducer
 

@@ -1,7 +1,6 @@
 """A pool of worker processes, which return their batches through shared-memory slots."""
 
 import multiprocessing
-import multiprocessing.process
 import os
 import select
 import signal
@@ -15,6 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
+from seqloader.compat import stdlib
 from seqloader.reports import add_note
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning
@@ -156,11 +156,10 @@ _no_fork = threading.RLock()
 
 def _disown_workers() -> None:
     # A copy of the parent's end of a parent_pipe would keep that worker alive after the parent.
-    _no_fork._at_fork_reinit()  # type: ignore[attr-defined]
+    stdlib.reset_after_fork(_no_fork)
     for worker in list(_connected):
         worker.disconnect()
-        # Or multiprocessing would terminate the worker when this process exits.
-        getattr(multiprocessing.process, "_children", set()).discard(worker.process)
+        stdlib.forget_child(worker.process)
 
 
 if hasattr(os, "register_at_fork"):

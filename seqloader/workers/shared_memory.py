@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.compat import stdlib
 from seqloader.reports import warn
 
 # Mapping every page at once spares a fault for each.
@@ -66,10 +67,6 @@ class Segment:
         """A copy-on-write view: it shares the pages, but keeps its own changes to itself."""
         return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Only a channel can pass the descriptor. Any other pickle gets the contents.
-        return bytes, (self.buffer[:],)
-
 
 def _map_shared(descriptor: int, size: int) -> mmap.mmap:
     """Map a file over an anonymous `mmap`, since one of the file would keep a descriptor open."""
@@ -100,7 +97,7 @@ def _open_unnamed(size: int) -> int:
     memory = SharedMemory(create=True, size=size)
     try:
         memory.unlink()
-        return os.dup(memory._fd)  # type: ignore[attr-defined]
+        return os.dup(stdlib.descriptor_of(memory))
     finally:
         memory.close()
 

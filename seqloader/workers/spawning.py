@@ -19,7 +19,7 @@ import torch
 
 from seqloader.batches.dispatch import Registrations
 from seqloader.batches.memory import is_dense
-from seqloader.compat import torch_internals
+from seqloader.compat import stdlib, torch_internals
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 from seqloader.workers.arena import aligned
@@ -116,8 +116,8 @@ def _must_be_inherited(value: Any) -> bool:
         return value.is_cuda or (is_dense(value) and value.is_shared())
     if isinstance(value, torch.UntypedStorage):
         return bool(value.is_shared())
-    if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
-        return hasattr(value, "_wrapper")  # which marks a RawValue or a RawArray
+    if stdlib.is_shared_ctype(value):
+        return True
     if isinstance(value, socket.socket) or pickling.forking_reducer(type(value)):
         return True
     return any(str(cls.__module__).startswith("multiprocessing.") for cls in type(value).__mro__)

@@ -1,6 +1,5 @@
 """A pool of threads, for datasets that wait on I/O or release the GIL."""
 
-import sys
 import threading
 import time
 import traceback
@@ -10,6 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+from seqloader.compat import stdlib
 from seqloader.seeding import BackgroundThread, random_state_kept
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import signals
@@ -107,7 +107,7 @@ class ThreadPool(WorkerPool):
 
     def _status(self, worker: int) -> WorkerStatus:
         thread = self._workers[worker]
-        frame = sys._current_frames().get(thread.ident or 0)
+        frame = stdlib.frame_of_thread(thread.ident or 0)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
         return WorkerStatus(thread.context.cursor[0], stack)
 

@@ -131,6 +131,15 @@ def test_to_dask_names_its_extra(cache, monkeypatch):
         cache([1]).to_dask()
 
 
+def test_a_failed_bulk_read_blames_no_single_sample(cache):
+    class Store(list):
+        pass
+
+    seqloader.take.register(Store, lambda _, indices: [1 / (index - 2) for index in indices])
+    with pytest.raises(ZeroDivisionError, match="dataset indices 0, 1, 2, 3"):
+        cache(Store(range(100)), chunk_size=4)
+
+
 def test_version_1_opens_whole():
     assert_same(list(open_cache(FIXTURE, verify=True)), [varied(n) for n in range(5)])
 
