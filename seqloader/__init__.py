@@ -20,6 +20,8 @@ from seqloader.samplers.shuffling import ShardSampler
 from seqloader.sources.array_files import open_array
 from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
+from seqloader.sources.transforms import transform_batch
+from seqloader.sources.vectorized import vectorized
 from seqloader.stages.pipeline import Pipeline, mix, prefetch
 from seqloader.storage.packing import pack
 from seqloader.wrappers.device_prefetch import DevicePrefetch
@@ -54,10 +56,12 @@ __all__ = [
     "take",
     "to_device",
     "to_numpy",
+    "transform_batch",
+    "vectorized",
 ]
 
 # Pipelines hold these functions, and so their pickles name them.
 for _function in (default_collate, into_tensors, pin_memory, to_device, to_numpy):
     _function.__module__ = __name__
-dispatch.PLUGINS.update(torchvision="seqloader.vision")
+dispatch.PLUGINS.update(torchvision="seqloader.vision", datasets="seqloader.integrations.datasets")
 released.install({name: globals()[name] for name in __all__})

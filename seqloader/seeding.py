@@ -90,6 +90,10 @@ def random_state_kept(others: Sequence[Any] = ()) -> Iterator[None]:
             restore_state(generator, state)
 
 
+def global_states() -> list[Any]:
+    return list(map(state_of, GLOBAL_GENERATORS.values()))
+
+
 def state_of(generator: Any) -> Any:
     """A generator's state, as plain data that `==` can compare."""
     if isinstance(generator, torch.Generator):

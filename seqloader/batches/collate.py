@@ -111,6 +111,16 @@ def writer_of(collate_fn: Any) -> Callable[[Any, Memory], Any] | None:
     return None
 
 
+def register_builtin(cls: type) -> Callable[[Handler], Handler]:
+    """`default_collate.register` for a type of ours, which keeps the shortcut for common types."""
+
+    def register(handler: Handler) -> Handler:
+        _OWN_RULES[cls] = _stack.register(cls, handler)
+        return handler
+
+    return register
+
+
 def has_own_rule(cls: type) -> bool:
     """Whether a user has changed how `cls` is collated, here or in torch's map."""
     return bool(user_handler(_stack, cls) or _changed_torch_handler(cls))

@@ -130,7 +130,7 @@ def _loader(state: State) -> State:
     epochs.tracker.load(tags.Position(old["next_epoch"], batches, loaded))
     vars(epochs).update({name: old[name] for name in ("datasets_epoch", "_last_seen")})
     vars(epochs).update(_was_resumed=old["was_resumed"])
-    return {"_seqloader": tags.LoaderRuntime(epochs)}
+    return {"_seqloader": tags.LoaderRuntime(epochs), "vectorize": True}
 
 
 def _batch(state: State) -> State:

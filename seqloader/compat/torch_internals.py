@@ -60,6 +60,14 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def is_plain_call(module: torch.nn.Module) -> bool:
+    """Whether calling a module does nothing but call its `forward`: no hook, and not compiled."""
+    shared = torch.nn.modules.module
+    hooks = shared._global_forward_hooks, shared._global_forward_pre_hooks
+    own = module._forward_hooks, module._forward_pre_hooks, module._compiled_call_impl
+    return not any((*hooks, *own))
+
+
 def stored_count(sparse: torch.Tensor) -> int:
     return sparse._nnz()
 

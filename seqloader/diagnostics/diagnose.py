@@ -16,6 +16,10 @@ from seqloader.diagnostics.traps import find_traps
 from seqloader.diagnostics.trials import in_a_fork
 from seqloader.loader.dataloader import DataLoader, config_of
 from seqloader.reports import Report
+from seqloader.sources.composites import sources_of, walk
+from seqloader.sources.recognition import Recognition
+from seqloader.sources.take import reads_in_bulk
+from seqloader.sources.vectorized import checked_table
 
 _TRIAL_SECONDS = 0.5
 # More workers must be this much faster to be worth their memory and their start-up.
@@ -68,10 +72,37 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     if best.method == _THREADS:
         advice += " That needs a dataset that is safe to read from several threads."
     rows = [(str(t.num_workers), t.method if t.num_workers else "", _outcome(t)) for t in trials]
-    remarks = [advice, *([f"Trap: {trap}" for trap in traps] or ["No traps found."])]
+    remarks = [
+        advice,
+        *_vectorizable(converted.dataset),
+        *([f"Trap: {trap}" for trap in traps] or ["No traps found."]),
+    ]
     report = Diagnosis("Trials", [">num_workers", "worker_method", ">batches/s"], rows, remarks)
     report.num_workers, report.worker_method, report.traps = best.num_workers, best.method, traps
     return report
+
+
+def _vectorizable(dataset: Any) -> Iterator[str]:
+    """Advice for each class of dataset in it that would pass as `vectorized`, and is not marked."""
+    leaves = {type(part): part for part in walk(dataset) if not sources_of(part)}
+    for cls, leaf in leaves.items():
+        if in_a_fork(partial(_would_vectorize, leaf)):
+            yield (
+                f"{cls.__name__} gives the same samples for an array of indices as one by one. Put "
+                "@seqloader.vectorized on the class, and each batch will take one call."
+            )
+
+
+def _would_vectorize(dataset: Any) -> bool:
+    warnings.simplefilter("ignore")
+    if isinstance(dataset, IterableDataset) or reads_in_bulk(dataset):
+        return False
+    try:
+        return (
+            Recognition(dataset).table is None and len(dataset) > 1 and bool(checked_table(dataset))
+        )
+    except Exception:
+        return False
 
 
 def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:

@@ -1,6 +1,9 @@
 """Which fast paths a chain or a loader takes, and what keeps it from the others."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +12,21 @@ import torch
 from seqloader.batches.collate import follows_stock_rules, writer_of
 from seqloader.batches.convert import why_not_pin
 from seqloader.compat.seqtools_views import iterates_its_sources
+from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
 from seqloader.loader.config import LoaderConfig
 from seqloader.reports import Report, name_of
 from seqloader.samplers.inspection import is_planned, name_of_sampler
+from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import in_reading_order, label_of, sources_of, unwrapped, walk
+from seqloader.sources.recognition import Recognition, spread_rows
 from seqloader.stages.base import Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch
 from seqloader.stages.prefetching import Prefetch
 
 Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
 
+_BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy than to send"
 
 
@@ -91,14 +98,34 @@ def _order(config: LoaderConfig) -> Finding:
     return "order as one array", False, f"{name} has to be pulled index by index"
 
 
-def _reading(stage: BatchStage) -> Iterator[Finding]:
-    table = stage.table() if isinstance(stage, MapStyleBatch) else "the dataset is iterable"
-    if isinstance(table, str):
-        yield "read by column", False, table
+def _reading(stage: BatchStage) -> list[Finding]:
+    if not isinstance(stage, MapStyleBatch):
+        return [("read by column", False, "the dataset is iterable")]
+    found = copy.copy(stage).recognition()
+    if found.table is not None:
+        findings = [
+            ("read by column", True, "the data is arrays, so a batch is one copy per column")
+        ]
     else:
-        yield "read by column", True, "the data is arrays, so a batch is one copy per column"
-        if names := table.transforms:
-            yield "transforms by the batch", True, ", ".join(dict.fromkeys(names))
+        findings = [("read by column", False, str(found.obstacle))]
+    if found.batched:
+        findings.append((_BY_THE_BATCH, True, ", ".join(dict.fromkeys(found.batched))))
+    if found.deferrals:
+        # What is deferred depends on the samples, and reading them may change the dataset.
+        findings += in_a_fork(partial(_deferred, found)) if can_fork() else _deferred(found)
+    return findings + [(name, *remark) for name, remark in found.remarks.items()]
+
+
+def _deferred(found: Recognition) -> list[Finding]:
+    with suppress(Exception), random_state_kept():
+        for row in spread_rows(len(found.dataset)).tolist():
+            found.dataset[row]
+    findings = []
+    for deferring in found.deferrals:
+        names = ", ".join(map(name_of, deferring.batched()))
+        if why := "; ".join(filter(None, [names, deferring.obstacle])):
+            findings.append((_BY_THE_BATCH, bool(names), why))
+    return list(dict.fromkeys(findings))
 
 
 def _into_slot(collate: Any) -> Finding:

@@ -1,13 +1,13 @@
-"""Where a chain spends its time, stage by stage."""
+"""Where a chain or a loader spends its time, stage by stage and transform by transform."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-from seqloader.batches.collate import is_default_collate
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork
@@ -16,8 +16,11 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.reports import Report, name_of
 from seqloader.samplers.inspection import next_plan
 from seqloader.sources.composites import label_of, sources_of, unwrapped, with_sources
-from seqloader.sources.take import NO_SAMPLE, as_table, read_samples, reads_in_bulk
-from seqloader.stages.batching import Batch
+from seqloader.sources.recognition import Recognition
+from seqloader.sources.tables import Column
+from seqloader.sources.take import NO_SAMPLE, read_samples, reads_in_bulk
+from seqloader.sources.transforms import Step, batched_form, flattened, why_unknown
+from seqloader.stages.batching import Batch, BatchOptions, recognise
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.streamed import StreamStart
 from seqloader.workers.jobs import WorkerContext
@@ -33,35 +36,29 @@ class Profile(Report):
     bottleneck: str
 
 
-class Clock:
-    """The time spent in one stage, the stages under it included."""
+class _Clock:
+    """The time spent in one part of a chain, less that of the parts that it calls."""
 
-    def __init__(self, label: str, inner: Sequence["Clock"] = (), workers: int = 1) -> None:
+    def __init__(self, label: str, workers: int, running: list["_Clock"]) -> None:
         self.label = label
-        self.inner = inner
         self.workers = workers  # how many share this work when the chain is iterated
         self.seconds = 0.0
+        self._running = running
 
-    def time(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def time(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._running.append(self)
         start = perf_counter()
         try:
-            return function(*arguments)
+            return function(*arguments, **options)
         finally:
-            self.seconds += perf_counter() - start
-
-    def own_seconds(self) -> float:
-        return max(0.0, self.seconds - sum(clock.seconds for clock in self.inner))
-
-    def in_reading_order(self) -> Iterator["Clock"]:
-        for clock in self.inner:
-            yield from clock.in_reading_order()
-        yield self
+            self.seconds += (elapsed := perf_counter() - start)
+            self._running.pop()
+            if self._running:
+                self._running[-1].seconds -= elapsed
 
 
-class Timed:
-    """A sequence whose reads run a clock."""
-
-    def __init__(self, sequence: Any, clock: Clock) -> None:
+class _TimedSequence:
+    def __init__(self, sequence: Any, clock: _Clock) -> None:
         self._sequence = sequence
         self._clock = clock
         if reads_in_bulk(sequence):
@@ -75,9 +72,7 @@ class Timed:
 
 
 class _TimedStream:
-    """An iterator over a stream, whose reads run a clock."""
-
-    def __init__(self, dataset: Any, clock: Clock) -> None:
+    def __init__(self, dataset: Any, clock: _Clock) -> None:
         self._samples = iter(dataset)
         self._clock = clock
 
@@ -88,32 +83,121 @@ class _TimedStream:
         return self._clock.time(next, self._samples)
 
 
-class Instrumented(NamedTuple):
-    sequence: Timed
-    clock: Clock
+class _TimedTransform:
+    """A transform that runs a clock, whether it is called on a sample or applied by the batch."""
+
+    def __init__(self, transform: Any, clock: _Clock) -> None:
+        self.transform = transform
+        self.clock = clock
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.clock.time(self.transform, *arguments, **options)
 
 
-def instrument(sequence: Any, workers: int = 1) -> Instrumented:
-    """The same chain, with a clock on every stage."""
-    sequence = unwrapped(sequence)
-    if isinstance(sequence, Batch) and not isinstance(sequence.table(), str):
-        # Clocks between these stages would keep them from being read by column.
-        clock = Clock(f"{sequence.label}, by column", workers=workers)
-        return Instrumented(Timed(sequence, clock), clock)
-    shared_by = workers
-    if workers == 1 and isinstance(sequence, Prefetch) and sequence.uses_workers():
-        shared_by = sequence.executor.settings.num_workers
-    inner = [instrument(source, shared_by) for source in sources_of(sequence)]
-    clock = Clock(label_of(sequence), [each.clock for each in inner], workers)
-    return Instrumented(Timed(with_sources(sequence, [e.sequence for e in inner]), clock), clock)
+@why_unknown.register(_TimedTransform)
+def _why_timed_is_unknown(timed: _TimedTransform) -> str | None:
+    return why_unknown(timed.transform)
+
+
+@batched_form.register(_TimedTransform)
+def _timed_steps(timed: _TimedTransform, column: Column) -> list[Step]:
+    steps = batched_form(timed.transform, column)
+    return [step._replace(apply=partial(timed.clock.time, step.apply)) for step in steps]
+
+
+class _Profiler:
+    """Makes copies of a chain's parts that run clocks, and reports on those in the order made."""
+
+    def __init__(self) -> None:
+        self._clocks: list[_Clock] = []
+        self._running: list[_Clock] = []
+
+    def clock(self, label: str, workers: int = 1) -> _Clock:
+        self._clocks.append(_Clock(label, workers, self._running))
+        return self._clocks[-1]
+
+    def timed_stages(self, sequence: Any, workers: int) -> _TimedSequence:
+        """The same chain, with a clock on every stage."""
+        sequence = unwrapped(sequence)
+        label, sources = label_of(sequence), sources_of(sequence)
+        if isinstance(sequence, Batch):
+            found = self.recognised(
+                sequence.sequence, sequence.collate_fn, sequence.options, workers
+            )
+            if found.table is not None:
+                # Clocks between these stages would keep them from being read by column.
+                timed = sequence.with_sources([found.dataset])
+                return _TimedSequence(timed, self.clock(f"{label}, by column", workers))
+            sources = [found.dataset]
+        shared_by = workers
+        if workers == 1 and isinstance(sequence, Prefetch) and sequence.uses_workers():
+            shared_by = sequence.executor.settings.num_workers
+        timed = with_sources(sequence, [self.timed_stages(each, shared_by) for each in sources])
+        return _TimedSequence(timed, self.clock(label, workers))
+
+    def recognised(
+        self, dataset: Any, collate_fn: Any, options: BatchOptions, workers: int
+    ) -> Recognition:
+        """How a batch stage would read a dataset, with a clock on each of its transforms."""
+        return recognise(self._with_timed_transforms(dataset, workers), collate_fn, options)
+
+    def _with_timed_transforms(self, dataset: Any, workers: int) -> Any:
+        if isinstance(dataset, Batch):
+            return dataset  # which has its turn in `timed_stages`
+        if sources := sources_of(dataset):
+            return with_sources(dataset, [self._with_timed_transforms(s, workers) for s in sources])
+        held = getattr(dataset, "__dict__", {})
+        composed = {name: part for name, part in held.items() if flattened(part)[1]}
+        if not (composed or callable(held.get("transform"))):
+            return dataset
+        timed = vars(clone := copy.copy(dataset))
+        if callable(held.get("loader")) and "samples" in held:  # as in torchvision's ImageFolder
+            timed["loader"] = _TimedTransform(held["loader"], self.clock("decoding", workers))
+        for name, part in held.items():
+            if name in composed or (name in ("transform", "target_transform") and callable(part)):
+                timed[name] = self._timed_transform(part, workers)
+        return clone
+
+    def _timed_transform(self, transform: Any, workers: int) -> Any:
+        singles, containers = flattened(transform)
+        timed = [_TimedTransform(each, self.clock(name_of(each), workers)) for each in singles]
+        return type(transform)(timed) if containers and timed else timed[0] if timed else transform
+
+    def measure(self, items: Iterable[Any], count: int, noun: str) -> Profile:
+        """Read `count` items, which run the clocks, and report on them."""
+        clocks, done, start = self._clocks, 0, perf_counter()
+        first = [0.0] * len(clocks)
+        for done, _ in enumerate(islice(items, count + 1), 1):
+            if done == 1:  # it pays for opening files and drawing orders
+                first = [each.seconds for each in clocks]
+            elif perf_counter() - start > _BUDGET_SECONDS:
+                break
+        if not done:
+            raise ValueError(f"There is nothing to profile: it has no {noun} at all.")
+        later = [max(0.0, each.seconds - cold) for each, cold in zip(clocks, first, strict=True)]
+        times = [seconds / (done - 1) for seconds in later] if done > 1 else first
+        pairs = list(zip(clocks, times, strict=True))
+        rows = [
+            (each.label, f"{seconds * 1000:.3f}", f"{seconds / sum(times):.0%}", str(each.workers))
+            for each, seconds in pairs
+        ]
+        slowest, _ = max(pairs, key=lambda pair: pair[1] / pair[0].workers)
+        report = Profile(
+            f"Time per {noun} in one process, as the mean of {max(1, done - 1)}",
+            ["stage", ">ms", ">share", ">shared by"],
+            rows,
+            [f"The bottleneck is {slowest.label}."],
+        )
+        report.bottleneck = slowest.label
+        return report
 
 
 def profile(chain: Sequence[Any], count: int) -> Profile:
-    timed, clock = instrument(chain)
+    timed = (profiler := _Profiler()).timed_stages(chain, workers=1)
     # They are spread out, as a chain may cost more in one part than another. The first warms up.
     spread = sorted({step * len(timed) // count for step in range(count)})
     positions = [0, *spread] if len(timed) else []
-    return measure([clock], (timed[position] for position in positions), count, "item")
+    return profiler.measure((timed[position] for position in positions), count, "item")
 
 
 def profile_loader(config: LoaderConfig, count: int) -> Profile:
@@ -126,22 +210,22 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
         become_worker(config, 0, workers, base_seed=0)
     elif workers and config.worker_init_fn is not None:
         config.worker_init_fn(0)
-    workers, sampler, dataset = max(1, workers), config.index_sampler, config.dataset
-    label, inner = f"collate({name_of(config.collate_fn)})", []
+    profiler, workers, dataset = _Profiler(), max(1, workers), config.dataset
+    sampling, label = profiler.clock("sampler"), f"collate({name_of(config.collate_fn)})"
     if config.is_stream:
-        inner = [Clock(label_of(dataset), workers=workers)]
-        dataset = _TimedStream(dataset, inner[0])
-    elif config.batched and is_default_collate(config.collate_fn) and as_table(dataset):
-        label = f"{label_of(dataset)}, by column"
+        dataset = _TimedStream(dataset, profiler.clock(label_of(dataset), workers))
     else:
-        dataset, clock = instrument(dataset, workers)
-        inner = [clock]
+        options = BatchOptions(config.batched, vectorize=config.vectorize)
+        found = profiler.recognised(dataset, config.collate_fn, options, workers)
+        if found.table is None:
+            dataset = profiler.timed_stages(found.dataset, workers)
+        else:
+            label, dataset = f"{label_of(dataset)}, by column", found.dataset
+    sampler, making = config.index_sampler, profiler.clock(label, workers)
     start: Any = StreamStart() if config.is_stream else next_plan(sampler, config.batched)
-    batches = replace(BatchesFactory.of(config), dataset=dataset)(
-        EpochPlan(0, start or SamplerStart())
-    )
+    factory = replace(BatchesFactory.of(config), dataset=dataset)
+    batches = factory(EpochPlan(0, start or SamplerStart()))
     requests = iter(batches.requests() if start else sampler)
-    sampling, making = Clock("sampler"), Clock(label, inner, workers)
     batches.begin(WorkerContext())
 
     def make_batches() -> Iterator[Any]:
@@ -151,33 +235,4 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
         except StopIteration:
             return
 
-    return measure([sampling, making], make_batches(), count, "batch")
-
-
-def measure(outermost: list[Clock], items: Iterable[Any], count: int, noun: str) -> Profile:
-    """Read `count` items, which run the clocks, and report on them."""
-    clocks = [each for clock in outermost for each in clock.in_reading_order()]
-    done, start = 0, perf_counter()
-    first = [0.0] * len(clocks)
-    for done, _ in enumerate(islice(items, count + 1), 1):
-        if done == 1:  # it pays for opening files and drawing orders
-            first = [each.own_seconds() for each in clocks]
-        elif perf_counter() - start > _BUDGET_SECONDS:
-            break
-    if not done:
-        raise ValueError(f"There is nothing to profile: it has no {noun} at all.")
-    later = [max(0.0, c.own_seconds() - cold) for c, cold in zip(clocks, first, strict=True)]
-    times = [seconds / (done - 1) for seconds in later] if done > 1 else first
-    rows = [
-        (each.label, f"{seconds * 1000:.3f}", f"{seconds / sum(times):.0%}", str(each.workers))
-        for each, seconds in zip(clocks, times, strict=True)
-    ]
-    slowest = max(zip(clocks, times, strict=True), key=lambda pair: pair[1] / pair[0].workers)[0]
-    report = Profile(
-        f"Time per {noun} in one process, as the mean of {max(1, done - 1)}",
-        ["stage", ">ms", ">share", ">shared by"],
-        rows,
-        [f"The bottleneck is {slowest.label}."],
-    )
-    report.bottleneck = slowest.label
-    return report
+    return profiler.measure(make_batches(), count, "batch")

@@ -17,9 +17,13 @@ from seqloader.workers.failures import Failure
 Result = TypeVar("Result")
 
 
+def can_fork() -> bool:
+    return "fork" in multiprocessing.get_all_start_methods()
+
+
 def in_a_fork(trial: Callable[[], Result]) -> Result:
     """What `trial` returns or raises in a forked copy of this process."""
-    if "fork" not in multiprocessing.get_all_start_methods():
+    if not can_fork():
         raise NotImplementedError("Trying a loader out needs fork, which this platform lacks.")
     ours, theirs = multiprocessing.Pipe(duplex=False)
     arguments = trial, theirs, open_files.files_being_read()

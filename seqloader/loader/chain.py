@@ -56,6 +56,7 @@ class BatchesFactory:
     batch_size: int | None
     drop_last: bool
     max_errors: int
+    vectorize: bool
     seed: int | None
     rank: int
     may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
@@ -66,7 +67,7 @@ class BatchesFactory:
         sampler = config.index_sampler
         return cls(
             *(config.dataset, config.collate_fn, config.batched, config.batch_size),
-            *(config.drop_last, config.max_errors, config.seed),
+            *(config.drop_last, config.max_errors, config.vectorize, config.seed),
             rank=0 if config.seed is None else rank_of(sampler),
             may_reshuffle=not goes_by_index(layers_of(sampler)[-1]),
         )
@@ -80,7 +81,7 @@ class BatchesFactory:
             batching = self.batch_size, self.drop_last, self.collate_fn
             return StreamBatch(self.dataset, *batching, start, seeds)
         dataset = at_epoch(self.dataset, epoch, self.may_reshuffle)
-        options = BatchOptions(self.batched, self.max_errors, seeds, start.first)
+        options = BatchOptions(self.batched, self.max_errors, seeds, start.first, self.vectorize)
         if isinstance(start, SamplerStart):
             return SampledBatch(dataset, self.collate_fn, options, start.sampler, start.pulls)
         samples = SamplerGather(dataset, start.order)

@@ -18,7 +18,7 @@ _ATTRIBUTES = (
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "generator"),
     *("num_workers", "worker_method", "prefetch_factor", "persistent_workers", "in_order"),
     *("timeout", "worker_init_fn", "multiprocessing_context"),
-    *("pin_memory", "pin_memory_device", "max_errors"),
+    *("pin_memory", "pin_memory_device", "max_errors", "vectorize"),
 )
 
 
@@ -44,6 +44,7 @@ class LoaderConfig:
     pin_memory: bool
     pin_memory_device: str
     max_errors: int
+    vectorize: bool
     seed: int | None
     index_sampler: Any  # the batch sampler, or the sampler of a loader that does not batch
     reported_length: int | None  # what an iterable dataset claimed at the last `len(loader)`
@@ -101,6 +102,8 @@ class LoaderConfig:
                 "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
                 "Catch the error inside the dataset's __iter__ instead."
             )
+        if not isinstance(self.vectorize, bool):
+            raise ValueError(f"vectorize must be True or False, not {self.vectorize!r}")
         if is_ordinary(self.batch_sampler):
             name = type(self.batch_sampler).__name__
             raise ValueError(

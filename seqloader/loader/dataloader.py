@@ -76,6 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         seed: makes the order, and the dataset's draws from the global generators, depend only on
             this, the epoch, the rank and the batch's number. Your own random state is left alone.
             A sampler or a stage that has a seed of its own keeps to that one.
+        vectorize: with False, every sample is read and transformed by the dataset's own code, even
+            if it could be done for a whole batch at once.
     """
 
     def __init__(
@@ -101,10 +103,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
         max_errors: int = 0,
         seed: int | None = None,
+        vectorize: bool = True,
     ) -> None:
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
+        self.vectorize = vectorize
         non_negative("max_errors", max_errors)
         if seed is not None:
             seed = integer("seed", seed, 0)
@@ -278,7 +282,7 @@ def deferred_state(loader: DataLoader[Any], batches_ago: int = 0) -> Callable[[]
 
 def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, if this loader has them."""
-    names = [name for name in ("worker_method", "max_errors") if hasattr(loader, name)]
+    names = [name for name in ("worker_method", "max_errors", "vectorize") if hasattr(loader, name)]
     options = {name: getattr(loader, name) for name in names}
     # Another library's `seed` attribute may mean anything.
     return options | ({"seed": _seed_of(loader)} if isinstance(loader, DataLoader) else {})

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.collate import follows_stock_rules, has_own_rule, regroup
+from seqloader.batches.collate import collate_into, follows_stock_rules, has_own_rule, regroup
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
     HEAP,
@@ -25,12 +25,14 @@ from seqloader.batches.memory import (
 )
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import Order, from_start
+from seqloader.sources.draws import draw_integers
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
 
 Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
-TEXT = np.dtype(object)  # the dtype of a column of strings or bytes
+Drawn = NDArray[np.int64] | None  # for each row, an integer below each of a table's `ranges`
+OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects, which get collated
 _POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
 
 
@@ -52,21 +54,27 @@ class NotATable(Exception):
     """A dataset cannot be read by column. The message says why, for `explain()`."""
 
 
+class WrongBatchError(ValueError):
+    """A dataset that promised whole batches gave one that differs from its samples."""
+
+
 class Table(ABC):
     """A dataset as columns of one length, which are read many rows at a time."""
 
     layout: Layout
     length: int
     is_cheap: bool  # whether a batch takes less time to make than to send from a worker
-    transforms: Sequence[str] = ()  # the names of those that it applies by the batch
+    ranges: tuple[int, ...] = ()  # of the random integers that each row needs, in torch's order
+    is_composable = True  # if not, it holds only where torch would make one batched read of it
 
     @abstractmethod
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         """A new array per column. Negative rows count from the end; others raise `IndexError`."""
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         """The rows as the default collate would stack them."""
-        return _assemble(self.layout, iter(self.read(rows, memory)))
+        drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
+        return assemble(self.layout, iter(self.read(rows, memory, drawn)), memory)
 
     def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
         """The same for consecutive rows, of which there may be fewer than asked for."""
@@ -85,7 +93,7 @@ class ArrayTable(Table):
         self._can_take = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
         self._adviser = None if is_cheap else Adviser.of(array)
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         array = self.array
         if self._adviser is not None:
             self._adviser.expect(from_start(rows, self.length))
@@ -112,7 +120,7 @@ class TensorTable(ArrayTable):
         column = Column(torch.Tensor, array.shape[1:], array.dtype, view_dtype)
         super().__init__(array, column, is_cheap=True)
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         if self._tensor.data_ptr() != self._pointer:
             # `share_memory_()` moves a tensor and frees the memory that our array points to.
             self._pointer = self._tensor.data_ptr()
@@ -133,7 +141,7 @@ class FetchedTable(Table):
         self.length = length
         self.is_cheap = is_cheap
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         out = _empty_column(self.layout, len(rows), memory)
         out[...] = self._fetch(from_start(rows, self.length))
         return [out]
@@ -147,14 +155,14 @@ class GatheredTable(Table):
         self._order = order
         self.layout = table.layout
         self.is_cheap = table.is_cheap
-        self.transforms = table.transforms
+        self.ranges, self.is_composable = table.ranges, table.is_composable
 
     @property
     def length(self) -> int:  # type: ignore[override]
         return len(self._order)
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
-        return self._table.read(self._order.at(rows), memory)
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        return self._table.read(self._order.at(rows), memory, drawn)
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         return self._table.batch(self._order.at(rows), memory)
@@ -171,9 +179,10 @@ class ZippedTable(Table):
         self.layout = arrange([table.layout for table in tables])
         self.length = tables[0].length
         self.is_cheap = all(table.is_cheap for table in tables)
-        self.transforms = [name for table in tables for name in table.transforms]
-        self._is_flat = type(self.layout) in (tuple, dict) and all(
-            isinstance(part, Column) and part.dtype is not TEXT and part.view_dtype is None
+        self.ranges = max((table.ranges for table in tables), key=len)
+        is_plain = not self.ranges and type(self.layout) in (tuple, dict)
+        self._is_flat = is_plain and all(
+            isinstance(part, Column) and part.dtype is not OBJECTS and part.view_dtype is None
             for part in (table.layout for table in tables)
         )
 
@@ -185,10 +194,10 @@ class ZippedTable(Table):
             tensors if type(self.layout) is tuple else dict(zip(self.layout, tensors, strict=True))
         )
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         columns = []
         for table in self._tables:
-            columns += table.read(rows, memory)
+            columns += table.read(rows, memory, drawn)
         return columns
 
 
@@ -201,9 +210,9 @@ class JoinedTable(Table):
         self.layout = tables[0].layout
         self.length = int(self._ends[-1])
         self.is_cheap = all(table.is_cheap for table in tables)
-        self.transforms = [name for table in tables for name in table.transforms]
+        self.ranges = tables[0].ranges
 
-    def read(self, rows: Rows, memory: Memory) -> list[NDArray[Any]]:
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         rows = from_start(rows, self.length)
         owners = self._ends.searchsorted(rows, side="right")
         columns = [
@@ -213,7 +222,8 @@ class JoinedTable(Table):
         ]
         for owner in set(owners.tolist()):
             table, places = self._tables[owner], (owners == owner).nonzero()[0]
-            pieces = table.read(rows[places] - (self._ends[owner] - table.length), HEAP)
+            own_rows = rows[places] - (self._ends[owner] - table.length)
+            pieces = table.read(own_rows, HEAP, None if drawn is None else drawn[places])
             for column, piece in zip(columns, pieces, strict=True):
                 column[places] = piece
         return columns
@@ -231,6 +241,8 @@ def gathered_table(table: Table, indexes: Any, label: str) -> Table:
 def zipped_table(tables: Sequence[Table], names: Any, length: int, label: str) -> Table:
     if {table.length for table in tables} != {length}:
         raise NotATable(f"the parts of {label} differ in length")
+    if sum(bool(table.ranges) for table in tables) > 1:
+        raise NotATable(f"several parts of {label} draw random numbers")
     return ZippedTable(tables, arrangement(names))
 
 
@@ -240,12 +252,16 @@ def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Ta
     outline = _outline(tables[0].layout)
     if any(_outline(table.layout) != outline for table in tables):
         raise NotATable(f"the parts of {label} differ in structure, shape or dtype")
+    if len({table.ranges for table in tables}) > 1:
+        raise NotATable(f"the parts of {label} draw different random numbers")
     return JoinedTable(tables)
 
 
 def check_collates(layout: Layout) -> None:
     """Raise `NotATable` unless the default collate would simply stack samples of this layout."""
     types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(layout)}
+    if any(cls.__module__.startswith("PIL.") for cls in types):
+        raise NotATable("its samples hold PIL images, which cannot be stacked")
     if any(issubclass(cls, np.ndarray) for cls in types):
         types.add(torch.Tensor)
     if not follows_stock_rules(types):
@@ -277,7 +293,7 @@ def array_table(array: NDArray[Any]) -> Table | None:
     dtype, is_cheap = native(array.dtype), not is_mapped(array)
     row_type = type(array) if array.ndim > 1 else dtype.type
     if row_type in (np.str_, np.bytes_):
-        column = Column(row_type, (), TEXT)
+        column = Column(row_type, (), OBJECTS)
         return FetchedTable(lambda rows: list(array[rows]), column, len(array), is_cheap)
     if dtype not in TORCH_DTYPES:
         return None
@@ -306,6 +322,21 @@ def walk_layout(layout: Layout) -> Iterator[Layout]:
             yield from walk_layout(part)
 
 
+def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type = list) -> Any:
+    """A batch of the columns' arrays. As in torch, objects under a sequence come as a tuple."""
+    if isinstance(layout, Column):
+        if layout.dtype is OBJECTS:
+            return collate_into(group(next(arrays)), memory)
+        tensor = torch.from_numpy(next(arrays))
+        return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
+    if type(layout) is tuple:
+        return [assemble(part, arrays, memory, tuple) for part in layout]
+    if type(layout) is dict:
+        return {name: assemble(part, arrays, memory) for name, part in layout.items()}
+    group, parts = tuple if isinstance(layout, Sequence) else list, children(layout) or {}
+    return regroup(layout, {k: assemble(part, arrays, memory, group) for k, part in parts.items()})
+
+
 def _outline(layout: Layout) -> list[Any]:
     parts = walk_layout(layout)
     return [p if isinstance(p, Column) else (type(p), *(children(p) or ())) for p in parts]
@@ -318,18 +349,3 @@ def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
 
 def _empty_column(column: Column, count: int, memory: Memory) -> NDArray[Any]:
     return memory.array((count, *column.row_shape), column.dtype)
-
-
-def _assemble(layout: Layout, arrays: Iterator[NDArray[Any]], texts: type = list) -> Any:
-    """As in torch, a column of strings becomes a tuple under a sequence, and otherwise a list."""
-    if isinstance(layout, Column):
-        if layout.dtype is TEXT:
-            return texts(next(arrays))
-        tensor = torch.from_numpy(next(arrays))
-        return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
-    if type(layout) is tuple:
-        return [_assemble(part, arrays, tuple) for part in layout]
-    if type(layout) is dict:
-        return {name: _assemble(part, arrays) for name, part in layout.items()}
-    texts, parts = tuple if isinstance(layout, Sequence) else list, children(layout) or {}
-    return regroup(layout, {key: _assemble(part, arrays, texts) for key, part in parts.items()})

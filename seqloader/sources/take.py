@@ -16,10 +16,10 @@ import torch
 from torch.utils.data import Dataset, TensorDataset
 
 from seqloader.batches.collate import ColumnBacked
-from seqloader.batches.dispatch import PLUGINS, Handler, extension_point, import_plugin
+from seqloader.batches.dispatch import Handler, extension_point
 from seqloader.batches.memory import Memory
 from seqloader.samplers.orders import Order
-from seqloader.seeding import GLOBAL_GENERATORS, random_state_kept, restore_state, state_of
+from seqloader.seeding import GLOBAL_GENERATORS, global_states, random_state_kept, restore_state
 from seqloader.sources.columns import Source, table_of_source
 from seqloader.sources.composites import (
     Forwarded,
@@ -48,12 +48,11 @@ from seqloader.sources.tables import (
     tensor_table,
     zipped_table,
 )
-from seqloader.sources.transforms import mapped_table
 
 # One cell, holding the position in its batch of the sample that is being read.
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
-_READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
+READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
 
 # By class, once it is known: whether `__getitems__` returns samples, rather than a whole batch.
 _returns_samples: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
@@ -80,27 +79,75 @@ def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     return _TableRows(source, table, rows.copy())
 
 
-@singledispatch
-def table_of(dataset: Any) -> Table:
-    """A dataset that is no composite as a table. It raises `NotATable`, which says why, if not."""
-    if getattr(dataset, "__getitems__", None):
-        raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
-    raise NotATable(f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample")
+class TableBuilder:
+    """Makes a table of a dataset that is nothing but arrays. A subclass may know of more."""
 
-
-def table_or_obstacle(dataset: Any) -> Table | str:
-    """A table whose batches are what the default collate would make, or why there is none."""
-    try:
-        table = _recognise(dataset)
+    def build(self, dataset: Any) -> Table:
+        """A table whose batches are what the default collate would make, or raise `NotATable`."""
+        table = self._of(dataset)
         check_collates(table.layout)
-    except NotATable as obstacle:
-        return str(obstacle)
-    return table
+        return table
+
+    def _of(self, dataset: Any) -> Table:
+        dataset = unwrapped(dataset)
+        if has_registered_reader(dataset):
+            raise NotATable(f"{label_of(dataset)} has a reader registered with take, which is used")
+        if isinstance(dataset, TensorDataset) and reads_like(dataset, TensorDataset):
+            tables = [self._of(tensor) for tensor in dataset.tensors]
+            return zipped_table(tables, None, len(dataset), label_of(dataset))
+        if not isinstance(structure := structure_of(dataset), READABLE):
+            return self._of_leaf(dataset)
+        tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
+        forwards_reads = isinstance(structure, Forwarded | Gathered) and hasattr(
+            dataset, "__getitems__"
+        )
+        if not (forwards_reads or all(table.is_composable for table in tables)):
+            raise NotATable(f"a part of {label} has to be read by sample there")
+        match structure:
+            case Gathered(_, _, indexes):
+                return gathered_table(tables[0], indexes, label)
+            case Mapped(_, _, _, function):
+                return self._of_map(dataset, tables, function)
+            case Zipped(_, _, names):
+                return zipped_table(tables, names, len(dataset), label)
+            case Joined(_, _, ends):
+                return joined_table(tables, ends, label)
+        return tables[0]
+
+    def _of_leaf(self, dataset: Any) -> Table:
+        if type(dataset) is torch.Tensor:
+            table = tensor_table(dataset)
+        elif type(dataset) in (np.ndarray, np.memmap, MappedArray):
+            table = array_table(dataset)
+        elif reads_like(dataset, Source):
+            table = table_of_source(dataset)
+        elif _has_batched_read(dataset):
+            raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
+        else:
+            raise NotATable(
+                f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample"
+            )
+        if table is None:
+            raise NotATable(
+                f"{label_of(dataset)} is empty, needs gradients, or is not numbers or text of one "
+                "shape in CPU memory"
+            )
+        return table
+
+    def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
+        raise NotATable(f"{label_of(dataset)} runs on each sample")
 
 
 def as_table(dataset: Any) -> Table | None:
-    table = table_or_obstacle(dataset)
-    return table if isinstance(table, Table) else None
+    """A dataset as a table, if it is nothing but arrays."""
+    try:
+        return TableBuilder().build(dataset)
+    except NotATable:
+        return None
+
+
+def has_registered_reader(source: Any) -> bool:
+    return _registered_reader(source) is not None
 
 
 def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool = False) -> Any:
@@ -167,61 +214,11 @@ def _registered_reader(source: Any) -> Handler | None:
     return None if reader is take.registry[object] else reader
 
 
-def _recognise(dataset: Any) -> Table:
-    dataset = unwrapped(dataset)
-    if _registered_reader(dataset):
-        raise NotATable(f"{label_of(dataset)} has a reader registered with take, which is used")
-    structure = structure_of(dataset)
-    if not isinstance(structure, _READABLE):
-        if type(dataset).__module__.partition(".")[0] in PLUGINS:
-            import_plugin(type(dataset))
-        return table_of(dataset)
-    tables, label = [_recognise(source) for source in structure.sources], label_of(dataset)
-    match structure:
-        case Gathered(_, _, indexes):
-            return gathered_table(tables[0], indexes, label)
-        case Mapped(_, _, _, function):
-            return mapped_table(tables, function, dataset, label)
-        case Zipped(_, _, names):
-            return zipped_table(tables, names, len(dataset), label)
-        case Joined(_, _, ends):
-            return joined_table(tables, ends, label)
-    return tables[0]
-
-
-@table_of.register(np.ndarray)
-@table_of.register(torch.Tensor)
-@table_of.register(Source)
-def _table_of_array(array: Any) -> Table:
-    if type(array) is torch.Tensor:
-        table = tensor_table(array)
-    elif type(array) in (np.ndarray, np.memmap, MappedArray):
-        table = array_table(array)
-    elif reads_like(array, Source):
-        table = table_of_source(array)
-    else:
-        raise NotATable(f"{label_of(array)} may have changed how it is read")
-    if table is None:
-        raise NotATable(
-            f"{label_of(array)} is empty, needs gradients, or is not numbers or text of one shape "
-            "in CPU memory"
-        )
-    return table
-
-
-@table_of.register(TensorDataset)
-def _table_of_tensors(dataset: TensorDataset) -> Table:
-    if not reads_like(dataset, TensorDataset):
-        raise NotATable(f"{label_of(dataset)} has changed how a TensorDataset is read")
-    tables = [_recognise(tensor) for tensor in dataset.tensors]
-    return zipped_table(tables, None, len(dataset), label_of(dataset))
-
-
 def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] | None:
     """`stream_samples` for a composite or one of our datasets, or None if it has to be indexed."""
     if isinstance(source, Source) and reads_like(source, Source):
         return iter(source.__getitems__(keys))
-    if (structure := structure_of(source)) is None or not isinstance(structure, _READABLE):
+    if (structure := structure_of(source)) is None or not isinstance(structure, READABLE):
         return None
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
     if (positions := _positions(keys, len(source), not isinstance(source, Dataset))) is None:
@@ -253,14 +250,14 @@ def _through_getitems(source: Any, keys: list[Any]) -> Iterator[Any] | None:
     """What `__getitems__` gives, or None if that is a ready batch, meant for a `collate_fn`."""
     if (is_known := _returns_samples.get(type(source))) is False:
         return None
-    states = {} if is_known else {each: state_of(each) for each in GLOBAL_GENERATORS.values()}
+    states = [] if is_known else global_states()
     result = source.__getitems__(keys)
     is_samples = isinstance(result, list) and len(result) == len(keys)
     if is_samples and not is_known and all(_is_column(each, len(keys)) for each in result):
         with random_state_kept():  # `[images, labels]` of two samples looks like two samples
             is_samples = len(keys) == 1 or len(source.__getitems__(keys[:1])) == 1
     if not is_samples:
-        for generator, state in states.items():
+        for generator, state in zip(GLOBAL_GENERATORS.values(), states, strict=False):
             restore_state(generator, state)
     if len(keys) > 1 or not is_samples:
         _returns_samples[type(source)] = is_samples

@@ -7,6 +7,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
@@ -17,8 +18,9 @@ from seqloader.reports import add_note, name_of, name_stage
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import Seeds, SeedStream
-from seqloader.sources.tables import Table
-from seqloader.sources.take import NO_SAMPLE, Cursor, read_samples, reads_in_bulk, table_or_obstacle
+from seqloader.sources.recognition import Recognition
+from seqloader.sources.tables import WrongBatchError
+from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import collate
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
@@ -27,6 +29,8 @@ from seqloader.workers.jobs import WorkerContext
 
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
+# A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
+_MAX_LOOKUPS = 8
 
 
 @stored_as("BatchOptions")
@@ -37,6 +41,7 @@ class BatchOptions(NamedTuple):
     max_errors: int = 0
     seeds: Seeds | None = None
     first: int = 0  # the number of its first batch, if it is the rest of an epoch
+    vectorize: bool = True
 
 
 class BatchStage(Stage):
@@ -72,25 +77,48 @@ class MapStyleBatch(BatchStage):
     """Batches of samples that are read by key: by column if they are a table, or else by sample."""
 
     options: BatchOptions
-    _table: Table | str | None = None
+    _found: Recognition | None = None
+    _lookups = 0
 
-    def table(self) -> Table | str:
-        """The sequence as a table, or why it is none. A worker_init_fn may yet change the data."""
-        if self._table is None:
-            found = (
-                table_or_obstacle(self.sequence) if self.options.batched else "batch_size is None"
-            )
-            if isinstance(found, Table) and not is_default_collate(self.collate_fn):
-                found = f"collate_fn is {name_of(self.collate_fn)}, not the default"
-            self._table = found
-        return self._table
+    def recognition(self) -> Recognition:
+        """How the sequence is read. It is found at the first read, after any worker_init_fn."""
+        found = self._found
+        if found is None or not found.is_current():
+            self._lookups += 1
+            options = self.options
+            if self._lookups > _MAX_LOOKUPS:
+                options = options._replace(vectorize=False)
+            found = self._found = recognise(self.sequence, self.collate_fn, options)
+        return found
 
     def is_cheap(self) -> bool:
-        return not isinstance(table := self.table(), str) and table.is_cheap
+        if not (self.options.batched and self.options.vectorize):
+            return False
+        table = as_table(self.sequence)
+        return table is not None and table.is_cheap and is_default_collate(self.collate_fn)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy of the table would be a copy of the data, cut off from the dataset's.
-        return {**vars(self), "_table": None}
+        # A copy of a table would be a copy of the data, cut off from the dataset's.
+        return {**vars(self), "_found": None, "_lookups": 0}
+
+    def _by_column(self, number: int, context: WorkerContext, read: Any, *rows: Any) -> Any:
+        """That number's batch, from `read`. None if reading by sample has to say what is wrong."""
+        assert self._found is not None
+        state = None
+        try:
+            if not self._found.may_draw:
+                return read(*rows, context.memory)
+            if (seeds := self.options.seeds) is not None:
+                step = SeedStream.BATCH, number
+                return seeds.run(context.owner, step, read, *rows, context.memory)
+            state = torch.default_generator.get_state()
+            return read(*rows, context.memory)
+        except WrongBatchError:
+            raise
+        except Exception:
+            if state is not None:
+                torch.default_generator.set_state(state)
+            return None
 
     def _label(self, size: object) -> str:
         name = name_of(self.collate_fn)
@@ -106,7 +134,7 @@ class MapStyleBatch(BatchStage):
         return seeds.run(context.owner, step, self._read_and_collate, keys, context, spares)
 
     def _read_and_collate(self, keys: Any, context: WorkerContext, spares: Any) -> Any:
-        batched, max_errors, _, _ = self.options
+        batched, max_errors = self.options[:2]
         replaced: list[Replacement] = []
         try:
             samples = self._read(keys, context.cursor)
@@ -116,8 +144,12 @@ class MapStyleBatch(BatchStage):
             replacer = Replacer(partial(self._read, cursor=[NO_SAMPLE]), context.cursor, max_errors)
             bulk = batched and reads_in_bulk(self._dataset())
             keys, samples, replaced = replacer.replace(list(keys), error, spares(keys), bulk)
-        name = partial(self._indices, keys)
-        batch = collate(samples if batched else samples[0], self.collate_fn, context.memory, name)
+        batch = collate(
+            samples if batched else samples[0],
+            self.collate_fn,
+            context.memory,
+            partial(self._indices, keys),
+        )
         if not replaced:
             return batch
         named = [Replacement._make([*self._indices(each[:2]), each.failure]) for each in replaced]
@@ -127,7 +159,7 @@ class MapStyleBatch(BatchStage):
         """The samples. After an error, `cursor` is left at the one that raised it."""
         cursor[0] = NO_SAMPLE
         try:
-            return self._take(keys, cursor)
+            return self._take(self._found.dataset, keys, cursor)  # type: ignore[union-attr]
         except Exception as caught:
             error = original_error(caught)
         # Raised out here, it does not appear to have happened while handling a wrapper of itself.
@@ -141,7 +173,7 @@ class MapStyleBatch(BatchStage):
             del error  # its traceback holds this frame
 
     @abstractmethod
-    def _take(self, keys: Any, cursor: Cursor) -> Any: ...
+    def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any: ...
 
     def _dataset(self) -> Any:
         return self.sequence
@@ -198,15 +230,13 @@ class Batch(MapStyleBatch, BatchesView):
             yield full
 
     def compute(self, request: int, context: WorkerContext) -> Any:
-        table = self._table or self.table()
-        if type(table) is not str:
-            start = request * self.batch_size
-            try:
-                return table.batch_between(start, start + self.batch_size, context.memory)  # type: ignore[union-attr]
-            except IndexError:
-                pass  # reading by sample will raise the dataset's own error for that index
-        number = self.options.first + request
+        number, start = self.options.first + request, request * self.batch_size
         try:
+            if (table := self.recognition().table) is not None:
+                stop = start + self.batch_size
+                batch = self._by_column(number, context, table.batch_between, start, stop)
+                if batch is not None:
+                    return batch
             return self._by_sample(number, self._positions(request), context, self._following)
         except Exception as error:
             self._add_note(error, request)
@@ -233,12 +263,12 @@ class Batch(MapStyleBatch, BatchesView):
     def _following(self, positions: range) -> Iterator[int]:
         return chain(range(positions.stop, len(self.sequence)), range(positions.start))
 
-    def _take(self, keys: Any, cursor: Cursor) -> Any:
+    def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if not self.options.batched:
-            return [self.sequence.item(keys[0])]
-        if isinstance(self.sequence, Stage):
-            return self.sequence.take(keys, cursor)
-        return read_samples(self.sequence, list(keys), cursor, in_bulk=True)
+            return [sequence.item(keys[0])]
+        if isinstance(sequence, Stage):
+            return sequence.take(keys, cursor)
+        return read_samples(sequence, list(keys), cursor, in_bulk=True)
 
     def _dataset(self) -> Any:
         return self.sequence.sequence if isinstance(self.sequence, SamplerGather) else self.sequence
@@ -259,6 +289,16 @@ class Batch(MapStyleBatch, BatchesView):
         if self._made_at:
             stage = name_stage(self.label, self._made_at)
             add_note(error, f"Raised while computing item {number} of {stage}")
+
+
+def recognise(sequence: Any, collate_fn: Any, options: BatchOptions) -> Recognition:
+    """How a batch stage with that collate and those options is to read a sequence."""
+    if not (options.batched and options.vectorize):
+        why = "vectorize is False" if options.batched else "batch_size is None"
+        return Recognition(sequence, why, as_it_is=True)
+    if not is_default_collate(collate_fn):
+        return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
+    return Recognition(sequence)
 
 
 def _stop_iteration_in(error: BaseException) -> BaseException | None:

@@ -7,6 +7,7 @@ from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.reports import add_note
+from seqloader.sources.deferred import resolved
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.failures import UnquotedMessage
 
@@ -27,6 +28,9 @@ def collate(
     except StopIteration as error:
         raise stray_stop(f"Collating {name_keys(key_name, keys_of_samples())}") from error
     except Exception as error:
+        if is_default_collate(collate_fn) and (finished := resolved(samples)) is not samples:
+            # Only some were deferred, or else the message has to show what they come to.
+            return collate(finished, collate_fn, memory, keys_of_samples, key_name)
         keys = keys_of_samples()
         one_per_key = isinstance(samples, list) and len(samples) == len(keys) > 0
         if is_default_collate(collate_fn) and one_per_key and type(error) in _PLAIN_ERRORS:

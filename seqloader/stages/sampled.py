@@ -62,11 +62,10 @@ class SampledBatch(MapStyleBatch):
         keys, spares, number = request if type(request) is _NumberedRequest else (request, (), 0)
         keys = self._listed(keys)
         keys = keys if isinstance(keys, Sized) else list(keys)
-        if not isinstance(table := self.table(), str) and (rows := as_rows(keys)) is not None:
-            try:
-                return table.batch(rows, context.memory)
-            except IndexError:
-                pass  # reading by sample will raise the dataset's own error for that index
+        if (table := self.recognition().table) is not None and (rows := as_rows(keys)) is not None:
+            batch = self._by_column(number, context, table.batch, rows)
+            if batch is not None:
+                return batch
         find_spares = (lambda _: iter(spares)) if spares else self._neighbours
         return self._by_sample(number, keys, context, find_spares)
 
@@ -118,10 +117,10 @@ class SampledBatch(MapStyleBatch):
                 if (index := (int(first) + step) % len(dataset)) not in keys:
                     yield index
 
-    def _take(self, keys: Any, cursor: Cursor) -> Any:
+    def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if self.options.batched:
-            return read_samples(self.sequence, keys, cursor)
-        return [self.sequence[keys[0]]]
+            return read_samples(sequence, keys, cursor)
+        return [sequence[keys[0]]]
 
     def _listed(self, keys: Any) -> Any:
         return keys if self.options.batched else [keys]

@@ -16,7 +16,7 @@ from seqloader.samplers.orders import spans
 from seqloader.sources.columns import Records, Source, read_rows, table_of_source
 from seqloader.sources.mapped_files import is_mapped
 from seqloader.sources.paging import Adviser
-from seqloader.sources.tables import TEXT, ArrayTable, Column, FetchedTable, Rows, Table
+from seqloader.sources.tables import OBJECTS, ArrayTable, Column, FetchedTable, Rows, Table
 
 
 @stored_as("Nones")
@@ -97,11 +97,11 @@ class Texts(_Spans):
         return self.row_type(data.decode(errors="surrogatepass") if is_str else data)
 
     def _table(self) -> Table:
-        column = Column(self.row_type, (), TEXT)
+        column = Column(self.row_type, (), OBJECTS)
         return FetchedTable(self._read_objects, column, self._length, not is_mapped(self._values))
 
     def _read_objects(self, rows: Rows) -> NDArray[Any]:
-        return np.fromiter(self._read(rows), TEXT, len(rows))
+        return np.fromiter(self._read(rows), OBJECTS, len(rows))
 
 
 @stored_as("Pickles")

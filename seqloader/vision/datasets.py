@@ -1,28 +1,150 @@
-"""torchvision's datasets that keep their images in memory, as tables."""
+"""torchvision's datasets: those in memory as tables, or else with their last steps deferred."""
 
+import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torchvision import datasets
 
+from seqloader.batches.memory import Memory
 from seqloader.sources.composites import label_of, reads_like
-from seqloader.sources.tables import ArrayTable, Column, NotATable, Table, ZippedTable
-from seqloader.sources.take import table_of
-from seqloader.sources.transforms import transformed_table, verified
+from seqloader.sources.draws import draw_integers
+from seqloader.sources.recognition import Recognition, quicker_copy, table_of
+from seqloader.sources.tables import (
+    OBJECTS,
+    Column,
+    Drawn,
+    FetchedTable,
+    NotATable,
+    Rows,
+    Table,
+    ZippedTable,
+)
+from seqloader.sources.take import as_table
+from seqloader.sources.transforms import TransformedTable
+from seqloader.vision import steps
+
+_MNISTS = (datasets.MNIST, datasets.FashionMNIST, datasets.KMNIST, datasets.EMNIST, datasets.QMNIST)
+_CIFARS = (datasets.CIFAR10, datasets.CIFAR100)
+_CHANNELS_FIRST = (datasets.SVHN, datasets.STL10)  # whose targets are called `labels`
+_IN_MEMORY = (*_MNISTS, *_CIFARS, *_CHANNELS_FIRST, datasets.USPS)
+# These return what their `transform` gives without looking at it.
+_KNOWN = (*_IN_MEMORY, datasets.DatasetFolder, datasets.ImageFolder, datasets.ImageNet)
 
 
-@table_of.register(datasets.MNIST)
-def _table_of_mnist(dataset: Any) -> Table:
-    label = label_of(dataset)
-    if type(dataset) is not datasets.MNIST or not reads_like(dataset, datasets.MNIST):
-        raise NotATable(f"{label} may have changed how torchvision's class is read")
-    if dataset.target_transform is not None:
-        raise NotATable("target_transform runs on each sample")
-    pixels, targets = np.asarray(dataset.data), np.asarray(dataset.targets)
-    if pixels.dtype != np.uint8 or targets.dtype != np.int64 or targets.shape != pixels.shape[:1]:
-        raise NotATable(f"the data or targets of {label} are not as torchvision loads them")
-    column = Column(Image.Image, (1, *pixels.shape[1:]), pixels.dtype)
-    images = transformed_table(ArrayTable(pixels[:, None], column, True), dataset.transform)
-    labels = ArrayTable(targets, Column(int, (), targets.dtype), True)
-    return verified(ZippedTable([images, labels], tuple), dataset, label)
+@table_of.register(datasets.VisionDataset)
+def _table_of_images(dataset: Any, found: Recognition) -> Table | None:
+    if (marked := table_of.registry[object](dataset, found)) is not None:
+        return marked
+    if not _is_as_shipped(dataset):
+        if isinstance(dataset, _KNOWN):
+            raise NotATable(f"{label_of(dataset)} is a subclass of torchvision's, or is patched")
+        return None
+    if type(dataset) not in _IN_MEMORY:
+        raise NotATable(f"{label_of(dataset)} reads a file for each sample")
+    found.watch(dataset)
+    images, targets = _images_of(dataset), _targets_of(dataset)
+    if dataset.transform is not None:
+        images = found.transformed(images, dataset.transform)
+    # The user's target_transform must run once for each sample, so it is left out of the check.
+    plain = copy.copy(dataset)
+    plain.target_transform = None
+    table = found.verified(ZippedTable([images, targets], tuple), plain)
+    if dataset.target_transform is None:
+        return table
+    found.may_draw = True
+    return _WithTargetTransform(images, dataset)
+
+
+@quicker_copy.register(datasets.VisionDataset)
+def _with_deferred_transform(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+    if not (may_defer and _is_as_shipped(dataset)):
+        return dataset
+    found.watch(dataset)
+    if dataset.transform is None or (deferring := found.deferring([dataset.transform])) is None:
+        return dataset
+    clone = copy.copy(dataset)
+    clone.transform = deferring
+    return clone
+
+
+class _WithTargetTransform(Table):
+    """Images by the batch, and targets through the user's function one by one.
+
+    That function may draw, so each image's numbers are drawn just before its target's call.
+    """
+
+    is_cheap = is_composable = False
+
+    def __init__(self, images: Table, dataset: Any) -> None:
+        self._images = images
+        self._dataset = dataset
+        self.layout = images.layout, Column(object, (), OBJECTS)
+        self.length = images.length
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        ranges, transform = self._images.ranges, self._dataset.target_transform
+        numbers, targets = [], np.empty(len(rows), OBJECTS)
+        for place, target in enumerate(_read_targets(self._dataset, rows)):
+            if ranges:
+                numbers.append(draw_integers(1, ranges))
+            targets[place] = transform(target)
+        return [
+            *self._images.read(rows, memory, np.concatenate(numbers) if ranges else None),
+            targets,
+        ]
+
+
+def _is_as_shipped(dataset: Any) -> bool:
+    return type(dataset) in _KNOWN and reads_like(dataset, type(dataset))
+
+
+def _images_of(dataset: Any) -> Table:
+    """The pixels, as a column of PIL images."""
+    cls, table = type(dataset), _as_table(dataset.data)
+    is_usual = type(dataset.data) is (torch.Tensor if cls in _MNISTS else np.ndarray)
+    if not (is_usual and table and (column := table.layout).dtype == np.uint8):
+        raise NotATable(f"the data of {label_of(dataset)} is not the bytes that torchvision loads")
+    shape = column.row_shape
+    if cls in _CHANNELS_FIRST and len(shape) == 3 and shape[0] == 3:
+        return TransformedTable(table, [steps.retype(column, Image.Image)])
+    if cls not in _CHANNELS_FIRST and (len(shape) == 2 or (cls in _CIFARS and shape[2:] == (3,))):
+        return TransformedTable(table, [steps.channels_first(column, Image.Image)])
+    raise NotATable(f"the images of {label_of(dataset)} are neither grey nor RGB")
+
+
+def _targets_of(dataset: Any) -> Table:
+    """The targets. Like the images, they are read as they are at each batch."""
+    table = None if type(dataset) is datasets.QMNIST else _as_table(_held_targets(dataset))
+    if table and (table.layout.row_shape, table.layout.dtype) == ((), np.int64):
+        return table
+    read = partial(_read_targets, dataset)
+    return FetchedTable(read, Column(object, (), OBJECTS), len(dataset), is_cheap=False)
+
+
+def _as_table(held: Any) -> Table | None:
+    """A plain array or tensor as a table of one column."""
+    table = as_table(held) if type(held) in (torch.Tensor, np.ndarray) else None
+    return table if table and isinstance(table.layout, Column) else None
+
+
+def _held_targets(dataset: Any) -> Any:
+    return dataset.labels if type(dataset) in _CHANNELS_FIRST else dataset.targets
+
+
+def _read_targets(dataset: Any, rows: Rows) -> NDArray[Any]:
+    """Each row's target, as `__getitem__` would hand it to `target_transform`."""
+    held, cls = _held_targets(dataset), type(dataset)
+    if type(held) in (torch.Tensor, np.ndarray) and held.ndim == 1 and cls not in _CIFARS:
+        targets = held[rows].tolist()
+    else:
+        targets = [held[row] for row in rows.tolist()]
+    if cls is datasets.QMNIST:
+        targets = [int(each[0]) for each in targets] if dataset.compat else targets
+    elif cls not in _CIFARS:
+        targets = map(int, targets)
+    return np.fromiter(targets, OBJECTS, len(rows))

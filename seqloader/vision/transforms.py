@@ -1,6 +1,10 @@
-"""The batched forms of torchvision's transforms. A batch of images is (N, C, H, W)."""
+"""The batched forms of torchvision's transforms, v1 and v2.
 
-from dataclasses import replace
+A handler declines whatever it is not sure of, and torchvision's own code then runs on each sample.
+"""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -8,47 +12,313 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
-from seqloader.batches.memory import Memory
+from seqloader.compat import torch_internals
+from seqloader.compat.library_internals import fill_of
+from seqloader.reports import name_of
+from seqloader.sources.deferred import column_of, variant_of
 from seqloader.sources.tables import Column, NotATable
-from seqloader.sources.transforms import Step, batched_form, steps_of
+from seqloader.sources.transforms import (
+    Step,
+    as_row,
+    batched_form,
+    opaque_step,
+    parts_of,
+    why_unknown,
+)
+from seqloader.vision import steps
+from seqloader.vision.steps import FLOAT
 
-_FLOAT = np.dtype(np.float32)
+Handler = Callable[[Any, Column], list[Step]]
+
+_BYTE = np.dtype(np.uint8)
+_TENSORS = (torch.Tensor, tv_tensors.Image)
+_IMAGES = (*_TENSORS, Image.Image)
+_METHODS = ("__call__", "forward", "get_params", "make_params", "transform", "check_inputs")
+# What the transforms call, by the module in which they look it up.
+_FUNCTIONS = {
+    v1.functional: "center_crop convert_image_dtype crop hflip normalize pad pil_to_tensor "
+    "to_tensor vflip",
+    v2.functional: "center_crop crop horizontal_flip normalize pad pil_to_tensor to_dtype "
+    "to_image vertical_flip",
+}
 
 
-@batched_form.register(v1.Compose)
-def _compose(transform: Any, column: Column) -> list[Step]:
-    steps: list[Step] = []
-    for part in transform.transforms:
-        steps += steps_of(part, steps[-1].column if steps else column)
-    return steps
+def _form_of(*classes: type) -> Callable[[Handler], Handler]:
+    """Register a batched form for exactly these classes. A subclass is a user's own transform."""
+
+    def register(handler: Handler) -> Handler:
+        def steps_of(transform: Any, column: Column) -> list[Step]:
+            if type(transform) not in classes:
+                return batched_form.registry[object](transform, column)
+            return handler(transform, column)
+
+        def reason(transform: Any) -> str | None:
+            if type(transform) not in classes:
+                return why_unknown.registry[object](transform)
+            if torch.get_default_dtype() is not torch.float32:
+                return "torch's default dtype is not float32"
+            return _patch_of(transform)
+
+        for cls in classes:
+            batched_form.register(cls, steps_of)
+            why_unknown.register(cls, reason)
+        return handler
+
+    return register
 
 
-@batched_form.register(v1.ToTensor)
-def _to_tensor(transform: Any, column: Column) -> list[Step]:
-    if column.row_type is not Image.Image:
-        raise NotATable("ToTensor is not given a PIL image")
+def _patch_of(transform: Any) -> str | None:
+    """The hook, instance attribute or patch that changes what calling it does, if there is one."""
+    if isinstance(transform, torch.nn.Module) and not torch_internals.is_plain_call(transform):
+        return f"{name_of(transform)} has a hook, or is compiled"
+    methods = {name: vars(transform)[name] for name in _METHODS if name in vars(transform)}
+    for cls in type(transform).__mro__:
+        if cls is not torch.nn.Module:
+            methods |= {f"{cls.__name__}.{n}": vars(cls)[n] for n in _METHODS if n in vars(cls)}
+    module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
+    functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
+    for name, function in (methods | functions).items():
+        if not _is_torchvisions(function, name):
+            return f"{name_of(transform)} runs on each sample, as {name} is patched"
+    return None
 
-    def apply(batch: NDArray[Any], memory: Memory) -> NDArray[Any]:
-        out = memory.array(batch.shape, _FLOAT)
-        out[...] = batch
-        out /= 255
-        return out
 
-    return [Step("ToTensor", replace(column, row_type=torch.Tensor, dtype=_FLOAT), apply)]
+def _is_torchvisions(function: Any, name: str) -> bool:
+    # A patch can copy a function's name, but not that of its code.
+    function = getattr(function, "__func__", function)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith("torchvision.") and function.__code__.co_qualname == name)
 
 
-@batched_form.register(v1.Normalize)
-def _normalize(transform: Any, column: Column) -> list[Step]:
-    if column.row_type is not torch.Tensor or column.dtype != _FLOAT:
-        raise NotATable("Normalize is not given a float32 tensor")
-    mean, std = (
-        np.asarray(each, _FLOAT).reshape(-1, 1, 1) for each in (transform.mean, transform.std)
+@parts_of.register(v1.Compose)
+@parts_of.register(v2.Compose)
+def _parts_of_compose(transform: Any) -> Sequence[Any] | None:
+    is_plain = type(transform) in (v1.Compose, v2.Compose) and not _patch_of(transform)
+    return (
+        transform.transforms if is_plain and type(transform.transforms) in (list, tuple) else None
     )
 
-    def apply(batch: NDArray[Any], memory: Memory) -> NDArray[Any]:
-        batch -= mean
-        batch /= std
-        return batch
 
-    return [Step("Normalize", column, apply, in_place=True)]
+@why_unknown.register(v1.Compose)
+@why_unknown.register(v2.Compose)
+def _why_compose_is_unknown(transform: Any) -> str | None:
+    is_torchvisions = type(transform) in (v1.Compose, v2.Compose)
+    return (is_torchvisions and _patch_of(transform)) or why_unknown.registry[object](transform)
+
+
+@column_of.register(Image.Image)
+def _column_of_picture(picture: Image.Image) -> Column | None:
+    shape = {"L": 1, "RGB": 3}.get(picture.mode, 0), picture.height, picture.width
+    is_pils = type(picture).__module__.startswith("PIL.")
+    return Column(Image.Image, shape, _BYTE) if all(shape) and is_pils else None
+
+
+@as_row.register(Image.Image)
+def _picture_as_row(picture: Image.Image) -> tuple[Column, NDArray[Any]] | None:
+    if (column := _column_of_picture(picture)) is None:
+        return None
+    # PIL takes the channels apart several times faster than numpy does.
+    channels = b"".join([picture.tobytes("raw", band) for band in picture.mode])
+    return column, np.ndarray(column.row_shape, _BYTE, channels)
+
+
+@as_row.register(tv_tensors.Image)
+def _image_as_row(image: tv_tensors.Image) -> tuple[Column, NDArray[Any]] | None:
+    found = as_row(image.as_subclass(torch.Tensor)) if type(image) is tv_tensors.Image else None
+    return found and (steps.retype(found[0], tv_tensors.Image).column, found[1])
+
+
+@variant_of.register(Image.Image)
+def _darker_picture(picture: Image.Image) -> Image.Image:
+    return picture.point(lambda value: value // 2)
+
+
+@variant_of.register(tv_tensors.Image)
+def _darker_image(image: tv_tensors.Image) -> tv_tensors.Image:
+    return tv_tensors.Image(image // 2)
+
+
+@_form_of(v1.ToTensor, v2.ToTensor)
+def _to_tensor(transform: Any, column: Column) -> list[Step]:
+    first = _as_tensor(transform, column, torch.Tensor)
+    return (
+        [first, steps.to_float(first.column, np.divide, 255)] if column.dtype == _BYTE else [first]
+    )
+
+
+@_form_of(v1.PILToTensor, v2.PILToTensor)
+def _pil_to_tensor(transform: Any, column: Column) -> list[Step]:
+    _require(transform, column.row_type is Image.Image, "is not given a PIL image")
+    return [steps.retype(column, torch.Tensor)]
+
+
+@_form_of(v2.ToImage)
+def _to_image(transform: Any, column: Column) -> list[Step]:
+    if column.row_type in _TENSORS and len(column.row_shape) == 3:
+        return [steps.retype(column, tv_tensors.Image)]
+    return [_as_tensor(transform, column, tv_tensors.Image)]
+
+
+@_form_of(v2.ToPureTensor)
+def _to_pure_tensor(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column, _TENSORS)
+    return [steps.retype(column, torch.Tensor)]
+
+
+@_form_of(v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
+def _to_dtype(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column, _TENSORS)
+    dtype, is_v2 = transform.dtype, isinstance(transform, v2.Transform)
+    if isinstance(dtype, dict):
+        dtype = dtype.get(column.row_type, dtype.get("others"))
+    _require(transform, isinstance(dtype, torch.dtype), "has no dtype for its input")
+    scale = getattr(transform, "scale", True)
+    if scale and dtype is torch.float32 and column.dtype == _BYTE and column.view_dtype is None:
+        step = steps.to_float(column, *((np.multiply, 1 / 255) if is_v2 else (np.divide, 255)))
+    elif is_v2:
+        step = _elementwise(transform, v2.ToDtype(dtype, scale), column)
+    else:
+        step = _elementwise(transform, transform, column)
+    return [step, steps.retype(step.column, column.row_type if is_v2 else torch.Tensor)]
+
+
+@_form_of(v1.Normalize, v2.Normalize)
+def _normalize(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column, _TENSORS)
+    if column.dtype != FLOAT or column.view_dtype is not None:
+        step = _elementwise(transform, transform, column)
+    else:
+        try:
+            given = transform.mean, transform.std
+            mean, std = (torch.as_tensor(each, dtype=torch.float32).numpy() for each in given)
+        except (RuntimeError, TypeError, ValueError):
+            mean = std = np.empty(0)
+        shapes = {(), (1,), column.row_shape[:1]}
+        is_usual = mean.shape in shapes and std.shape in shapes and bool(std.all())
+        _require(transform, is_usual, "has a mean or std that is not one number for each channel")
+        step = steps.normalize(column, mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1))
+    return [step, _result_type(transform, step.column, column)]
+
+
+@_form_of(v1.Pad, v2.Pad)
+def _pad(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column)
+    return _padded(transform, [_result_type(transform, column, column)], _sides(transform))
+
+
+@_form_of(v1.CenterCrop, v2.CenterCrop)
+def _center_crop(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column)
+    size, found = _size(transform), [_result_type(transform, column, column)]
+    tall, wide = (max(0, a - b) for a, b in zip(size, column.row_shape[1:], strict=True))
+    if tall or wide:
+        sides = wide // 2, tall // 2, (wide + 1) // 2, (tall + 1) // 2
+        found.append(steps.pad(found[-1].column, sides, "constant", np.zeros((), column.dtype)))
+    column = found[-1].column
+    top, left = (round((a - b) / 2) for a, b in zip(column.row_shape[1:], size, strict=True))
+    return [*found, steps.crop(column, top, left, *size)]
+
+
+@_form_of(v1.RandomCrop, v2.RandomCrop)
+def _random_crop(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column)
+    (height, width), is_v2 = _size(transform), isinstance(transform, v2.Transform)
+    left, top, right, bottom = (0, 0, 0, 0) if transform.padding is None else _sides(transform)
+    if is_v2:
+        top, right = right, top  # it keeps its padding in another order
+    tall = max(0, height - top - column.row_shape[1] - bottom)
+    wide = max(0, width - left - column.row_shape[2] - right)
+    _require(transform, transform.pad_if_needed or not (tall or wide), "is larger than its input")
+    found = [_result_type(transform, column, column)]
+    if is_v2:
+        found = _padded(transform, found, (left + wide, top + tall, right + wide, bottom + tall))
+    else:  # in turns, which shows in a reflection
+        for sides in ((left, top, right, bottom), (wide, 0, wide, 0), (0, tall, 0, tall)):
+            found = _padded(transform, found, sides)
+    column = found[-1].column
+    draws = column.row_shape[1] > height, column.row_shape[2] > width
+    if not any(draws):
+        return found
+    return [*found, steps.random_crop(column, height, width, draws if is_v2 else (True, True))]
+
+
+@_form_of(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip)
+@_form_of(v1.RandomVerticalFlip, v2.RandomVerticalFlip)
+def _random_flip(transform: Any, column: Column) -> list[Step]:
+    _require_images(transform, column)
+    _require(transform, type(transform.p) in (int, float), "has a p that is no plain number")
+    _result_type(transform, column, column)
+    axis = -1 if "Horizontal" in type(transform).__name__ else -2
+    return [steps.random_flip(column, axis, transform.p)]
+
+
+def _as_tensor(transform: Any, column: Column, row_type: type) -> Step:
+    if column.row_type is Image.Image:
+        return steps.retype(column, row_type)
+    is_array = issubclass(column.row_type, np.ndarray) and len(column.row_shape) in (2, 3)
+    _require(transform, is_array, "is not given a PIL image or an array")
+    return steps.channels_first(column, row_type)
+
+
+def _elementwise(transform: Any, function: Any, column: Column) -> Step:
+    """For the rarer dtypes: torchvision's own code, on the whole batch."""
+    return opaque_step(function, column, name_of(transform))
+
+
+def _result_type(transform: Any, result: Column, given: Column) -> Step:
+    """A step that gives the result the type of the input, as the transform would."""
+    is_mixed = given.row_type is tv_tensors.Image and not isinstance(transform, v2.Transform)
+    _require(transform, not is_mixed, "of v1 is given an Image of v2")
+    return steps.retype(result, given.row_type)
+
+
+def _padded(transform: Any, found: list[Step], sides: tuple[int, int, int, int]) -> list[Step]:
+    if not any(sides):
+        return found
+    column, mode = found[-1].column, transform.padding_mode
+    channels, height, width = column.row_shape
+    fits = max(sides[0::2]) < width and max(sides[1::2]) < height
+    _require(transform, mode in ("constant", "edge") or fits, "pads by more than it can reflect")
+    fill = fill_of(transform, column.row_type)
+    values = fill if isinstance(fill, list | tuple) else [0 if fill is None else fill]
+    is_usual = len(values) in (1, channels) and all(isinstance(each, Real) for each in values)
+    if is_usual and column.dtype.kind != "f":
+        is_usual = column.view_dtype is None and all(each in range(256) for each in values)
+    _require(transform, is_usual, "has an unusual fill")
+    return [
+        *found,
+        steps.pad(column, sides, mode, np.array(values, column.dtype).reshape(-1, 1, 1)),
+    ]
+
+
+def _sides(transform: Any) -> tuple[int, int, int, int]:
+    """Its padding at the left, top, right and bottom."""
+    padding = _integers(transform, transform.padding, (1, 2, 4))
+    left, top, right, bottom = padding * (4 // len(padding))
+    return left, top, right, bottom
+
+
+def _size(transform: Any) -> tuple[int, int]:
+    size = _integers(transform, transform.size, (1, 2))
+    _require(transform, all(size), "has a size of 0")
+    return size[0], size[-1]
+
+
+def _integers(transform: Any, given: Any, counts: tuple[int, ...]) -> list[int]:
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    is_usual = len(values) in counts and all(type(each) is int and each >= 0 for each in values)
+    _require(transform, is_usual, "has a size or padding that is not whole and positive")
+    return values
+
+
+def _require_images(transform: Any, column: Column, types: tuple[type, ...] = _IMAGES) -> None:
+    is_image = column.row_type in types and len(column.row_shape) == 3
+    _require(transform, is_image, "is not given an image of a kind that it can batch")
+
+
+def _require(transform: Any, condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise NotATable(f"{name_of(transform)} {otherwise}")

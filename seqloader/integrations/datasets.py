@@ -1,0 +1,175 @@
+"""A Hugging Face `Dataset` in the torch or numpy format, read straight from its Arrow table."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.batches.collate import default_collate
+from seqloader.batches.memory import HEAP, Memory
+from seqloader.compat.library_internals import row_numbers_of
+from seqloader.samplers.orders import from_start
+from seqloader.sources.arrow import ArrowColumn, IrregularError, locate
+from seqloader.sources.composites import reads_like
+from seqloader.sources.recognition import Recognition, quicker_copy, spread_rows, table_of
+from seqloader.sources.tables import (
+    OBJECTS,
+    Column,
+    Drawn,
+    NotATable,
+    Rows,
+    Table,
+    as_rows,
+    check_collates,
+)
+from seqloader.sources.verification import verify
+
+_NAME = "the Hugging Face Dataset"
+# What both formats cast to, by numpy's kind.
+_DTYPES = {"i": np.int64, "u": np.int64, "f": np.float32, "b": np.bool_, "O": object}
+_LISTS = (datasets.List, datasets.LargeList)
+
+
+class _Reader:
+    """The columns of a dataset's format, for rows of the dataset rather than of its table."""
+
+    def __init__(self, dataset: Any) -> None:
+        form = dataset.format
+        if type(dataset) is not datasets.Dataset or not reads_like(dataset, datasets.Dataset):
+            raise NotATable(f"{type(dataset).__name__} is a subclass of Dataset, or is patched")
+        if form["type"] not in ("torch", "numpy"):
+            raise NotATable(f"{_NAME} has a transform, or is not in the torch or numpy format")
+        names = [name for name in dataset.column_names if name in form["columns"]]
+        has_others = form["output_all_columns"] and names != dataset.column_names
+        if form["format_kwargs"] or has_others or not (names and len(dataset)):
+            raise NotATable(f"{_NAME} is empty, or its format has options")
+        self.dataset, self.length, self.is_torch = dataset, len(dataset), form["type"] == "torch"
+        self.columns = {name: _column(dataset, name) for name in names}
+        numbers = row_numbers_of(dataset)
+        self._row_numbers = None if numbers is None else ArrowColumn(numbers)
+
+    def read(self, rows: Rows) -> dict[str, tuple[Any, Any]]:
+        """For each column, what `ArrowColumn.read` gives."""
+        rows = from_start(rows, self.length)
+        if self._row_numbers is not None:
+            rows = self._row_numbers.read(locate(self._row_numbers.starts, rows))[0].astype(np.intp)
+        found: dict[str, tuple[Any, Any]] = {}
+        starts, places = None, []
+        for name, column in self.columns.items():
+            if column.chunking != starts:  # columns are usually cut at the same rows
+                starts, places = column.chunking, locate(column.starts, rows)
+            values, lengths = column.read(places)
+            found[name] = self._texts(values) if values.dtype == OBJECTS else values, lengths
+        return found
+
+    def _texts(self, strings: NDArray[Any]) -> NDArray[Any]:
+        """Strings as both formats leave them, which is without the NULs at their ends."""
+        cls = str if self.is_torch else np.str_
+        return np.fromiter((cls(each.rstrip("\0")) for each in strings), OBJECTS, len(strings))
+
+
+class _ArrowTable(Table):
+    """The batches of a dataset whose lists are each of one length. Any other batch is refused."""
+
+    is_cheap = False
+
+    def __init__(self, reader: _Reader) -> None:
+        self._reader = reader
+        self.length = reader.length
+        self.layout = {}
+        for name, (values, lengths) in reader.read(np.zeros(1, np.intp)).items():
+            dtype = np.dtype(_DTYPES[reader.columns[name].dtype.kind])
+            shape = () if lengths is None else (lengths[0],)
+            row_type = torch.Tensor if reader.is_torch else np.ndarray if shape else dtype.type
+            self.layout[name] = Column(str if dtype == OBJECTS else row_type, shape, dtype)
+            # A single read in the numpy format leaves a number's dtype as it is.
+            self.is_composable &= reader.is_torch or bool(shape) or values.dtype == dtype
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        arrays = []
+        for name, (values, lengths) in self._reader.read(rows).items():
+            column = self.layout[name]
+            if lengths is not None and set(lengths) != set(column.row_shape):
+                raise IrregularError(f"the lists in the column {name!r} differ in length")
+            out = memory.array((len(rows), *column.row_shape), column.dtype)
+            out.reshape(-1)[:] = values
+            arrays.append(out)
+        return arrays
+
+
+class Dataset:
+    """A dataset whose `__getitems__` gives the same samples, as slices of one read per column.
+
+    It goes by the name of the class that it is read in place of, as reports show that name.
+    """
+
+    def __init__(self, reader: _Reader) -> None:
+        self._reader = reader
+
+    def __len__(self) -> int:
+        return self._reader.length
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._reader.dataset[key]
+
+    def __getitems__(self, keys: Sequence[Any]) -> Any:
+        if type(keys) is list and (rows := as_rows(keys)) is not None:
+            try:
+                found = self._reader.read(rows)
+            except (IndexError, IrregularError):
+                pass
+            else:
+                columns = [self._split(*column) for column in found.values()]
+                return [dict(zip(found, row, strict=True)) for row in zip(*columns, strict=True)]
+        return self._reader.dataset.__getitems__(keys)
+
+    def _split(self, values: NDArray[Any], lengths: list[int] | None) -> Any:
+        values = values.astype(_DTYPES[values.dtype.kind], copy=False)
+        if values.dtype == OBJECTS or not self._reader.is_torch:
+            return (
+                values if lengths is None else np.split(values, np.cumsum(lengths[:-1], dtype=int))
+            )
+        tensor = torch.from_numpy(values)
+        return tensor.unbind() if lengths is None else tensor.split_with_sizes(lengths)
+
+
+@table_of.register(datasets.Dataset)
+def _table_of_dataset(dataset: Any, found: Recognition) -> Table:
+    found.watch(dataset)
+    try:
+        table, rows = _ArrowTable(_Reader(dataset)), spread_rows(len(dataset))
+        table.read(rows, HEAP)
+    except IrregularError as error:
+        raise NotATable(f"in {_NAME}, {error}") from None
+    check_collates(table.layout)
+    theirs = partial(dataset.__getitems__, rows.tolist())
+    verify(partial(table.batch, rows, HEAP), lambda: default_collate(theirs()), _NAME, None)
+    return table
+
+
+@quicker_copy.register(datasets.Dataset)
+def _with_quick_rows(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+    found.watch(dataset)
+    try:
+        quick, keys = Dataset(_Reader(dataset)), spread_rows(len(dataset)).tolist()
+        verify(partial(quick.__getitems__, keys), partial(dataset.__getitems__, keys), _NAME, None)
+    except NotATable as obstacle:
+        found.remarks["rows straight from Arrow"] = False, str(obstacle)
+        return dataset
+    found.remarks["rows straight from Arrow"] = True, "each column is read once for each batch"
+    return quick
+
+
+def _column(dataset: Any, name: str) -> ArrowColumn:
+    feature = dataset.features[name]
+    inner = feature.feature if type(feature) in _LISTS else feature
+    if type(inner) not in (datasets.Value, datasets.ClassLabel):
+        raise NotATable(f"the column {name!r} of {_NAME} is nested, or has to be decoded")
+    try:
+        return ArrowColumn(dataset.data.table.column(name))
+    except TypeError as error:
+        raise NotATable(f"the column {name!r} of {_NAME} {error}") from None

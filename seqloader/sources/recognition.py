@@ -1,0 +1,176 @@
+"""Finding the fastest exact way to read a dataset: by column, or with some of the work batched."""
+
+import copy
+from collections.abc import Sequence
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.batches.collate import default_collate, follows_stock_rules
+from seqloader.batches.dispatch import import_plugin
+from seqloader.batches.memory import HEAP
+from seqloader.reports import name_of
+from seqloader.sources.composites import (
+    Mapped,
+    Wrapper,
+    label_of,
+    structure_of,
+    unwrapped,
+    with_sources,
+)
+from seqloader.sources.deferred import Deferring
+from seqloader.sources.tables import Column, NotATable, Table, check_collates
+from seqloader.sources.take import READABLE, TableBuilder, has_registered_reader
+from seqloader.sources.transforms import (
+    TransformedTable,
+    flattened,
+    is_users,
+    steps_for,
+    why_unknown,
+)
+from seqloader.sources.verification import verify
+
+_SAMPLES_COMPARED = 4
+_MAX_WATCHED_LIST = 64
+
+
+class Recognition(TableBuilder):
+    """How one dataset is to be read, for as long as nobody changes what that relies on.
+
+    It is read as `table` if there is one. Otherwise it is read by sample from `dataset`, which
+    gives the same batches as the original but may be quicker.
+    """
+
+    def __init__(self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False) -> None:
+        """`obstacle` says what rules out a table, if any. `as_it_is` rules out the rest."""
+        self.table: Table | None = None
+        self.obstacle = obstacle  # why there is no table
+        self.batched: list[str] = []  # the names of the transforms that the table applies
+        self.may_draw = False  # whether reading the table may use the global generators
+        self.deferrals: list[Deferring] = []
+        self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
+        self._watched: list[Any] = []
+        self._as_they_were: list[Any] = []
+        self.dataset = dataset
+        if obstacle is None:
+            try:
+                self.table = self.build(dataset)
+                self.may_draw |= bool(self.table.ranges)
+                return
+            except NotATable as found:
+                self.obstacle, self.batched = str(found), []
+        may_defer = obstacle is None and follows_stock_rules([tuple, dict, torch.Tensor])
+        self.dataset = dataset if as_it_is else self._quicker(dataset, may_defer)
+
+    def is_current(self) -> bool:
+        """Whether every attribute that it relies on is still the same."""
+        try:
+            return self._watched == self._as_they_were
+        except (RuntimeError, ValueError):  # an array has been replaced
+            return False
+
+    def watch(self, *objects: Any) -> None:
+        """Rely on the attributes of some objects. A user's batched form reads its own each time."""
+        objects = tuple(each for each in objects if not is_users(each))
+        for attributes in (vars(each) for each in objects if hasattr(each, "__dict__")):
+            lists = [
+                v for v in attributes.values() if type(v) is list and len(v) <= _MAX_WATCHED_LIST
+            ]
+            self._watched += [attributes, *lists]
+            self._as_they_were += map(copy.copy, [attributes, *lists])
+
+    def transformed(self, table: Table, transform: Any) -> Table:
+        """A table of one column, with a transform applied by the batch."""
+        singles, containers = flattened(transform)
+        for reason in filter(None, map(why_unknown, reversed(singles))):
+            raise NotATable(reason)
+        steps = steps_for(singles, table.layout)
+        self.watch(*singles, *containers)
+        self.batched += map(name_of, singles)
+        return TransformedTable(table, steps) if steps else table
+
+    def deferring(self, transforms: Sequence[Any]) -> Deferring | None:
+        """Some transforms in turn as one that defers the last of them, if those are known."""
+        found = [flattened(transform) for transform in transforms]
+        singles = [single for part, _ in found for single in part]
+        deferring = Deferring(singles)
+        self.deferrals.append(deferring)
+        if deferring.first == len(singles):
+            return None
+        self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
+        return deferring
+
+    def verified(self, table: Table, dataset: Any) -> Table:
+        """`table`, once a few of its rows have proved to be what `dataset` gives."""
+        check_collates(table.layout)
+        rows = spread_rows(table.length)
+        verify(
+            lambda: table.batch(rows, HEAP),
+            lambda: default_collate([dataset[row] for row in rows.tolist()]),
+            label_of(dataset),
+            table.ranges,
+        )
+        return table
+
+    def _of_leaf(self, dataset: Any) -> Table:
+        import_plugin(type(dataset))
+        return table_of(dataset, self) or super()._of_leaf(dataset)
+
+    def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
+        if not (_is_known(function) and len(tables) == 1 and isinstance(tables[0].layout, Column)):
+            return super()._of_map(dataset, tables, function)
+        return self.verified(self.transformed(tables[0], function), dataset)
+
+    def _quicker(self, dataset: Any, may_defer: bool) -> Any:
+        if has_registered_reader(dataset):
+            return dataset
+        structure = structure_of(dataset)
+        if not (isinstance(structure, READABLE) or isinstance(dataset, Wrapper)):
+            import_plugin(type(dataset))
+            return quicker_copy(dataset, self, may_defer)
+        assert structure is not None
+        if isinstance(structure, Mapped):
+            if may_defer and (deferred := self._with_deferred_maps(dataset)) is not None:
+                return deferred
+            may_defer = False  # the function must get finished samples
+        return with_sources(dataset, [self._quicker(each, may_defer) for each in structure.sources])
+
+    def _with_deferred_maps(self, dataset: Any) -> Any:
+        """A run of maps of known transforms as one map that defers them, or None."""
+        functions: list[Any] = []
+        source = dataset
+        while isinstance(structure := structure_of(source), Mapped) and len(structure.sources) == 1:
+            if not _is_known(structure.function):
+                break
+            functions.insert(0, structure.function)
+            source = unwrapped(structure.sources[0])
+        if not functions or (deferring := self.deferring(functions)) is None:
+            return None
+        clone = copy.copy(with_sources(dataset, [self._quicker(source, may_defer=False)]))
+        clone.f = deferring
+        return clone
+
+
+@singledispatch
+def table_of(dataset: Any, found: Recognition) -> Table | None:
+    """Another library's dataset as a table. None if unknown, and `NotATable` if it will not do."""
+    return None
+
+
+@singledispatch
+def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+    """A dataset that gives the same samples, or with `may_defer` the same batches, sooner."""
+    return dataset
+
+
+def spread_rows(length: int) -> Any:
+    """A few rows from all over a dataset, to compare a fast path on."""
+    return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
+
+
+def _is_known(function: Any) -> bool:
+    """Whether a transform, or the last part of one, has a batched form."""
+    singles, _ = flattened(function)
+    return bool(singles) and why_unknown(singles[-1]) is None
