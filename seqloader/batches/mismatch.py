@@ -54,11 +54,11 @@ def _failing_field(values: Sequence[Any], path: str = "") -> tuple[str, Sequence
 
 def _describe_all(values: Sequence[Any]) -> list[str]:
     wanted = list(values[0]) if isinstance(values[0], Mapping) else []
-    disputed = [k for k in wanted if any(isinstance(v, Mapping) and k not in v for v in values)]
-    return [_describe(value, disputed) for value in values]
+    uneven_keys = [k for k in wanted if any(isinstance(v, Mapping) and k not in v for v in values)]
+    return [_describe(value, uneven_keys) for value in values]
 
 
-def _describe(value: Any, disputed_keys: list[Any]) -> str:
+def _describe(value: Any, uneven_keys: list[Any]) -> str:
     name = type(value).__name__
     if value is None:
         return "None"
@@ -66,9 +66,9 @@ def _describe(value: Any, disputed_keys: list[Any]) -> str:
         return f"nested {name}"
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"{name} of shape {tuple(value.shape)} and dtype {value.dtype}"
-    if isinstance(value, Mapping) and disputed_keys:
-        missing = [key for key in disputed_keys if key not in value]
-        verb, keys = ("without", missing) if missing else ("with", disputed_keys)
+    if isinstance(value, Mapping) and uneven_keys:
+        missing = [key for key in uneven_keys if key not in value]
+        verb, keys = ("without", missing) if missing else ("with", uneven_keys)
         return f"{name} {verb} {', '.join(map(repr, keys))}"
     if isinstance(value, Sequence) and children(value) is not None:
         return f"{name} of length {len(value)}"

@@ -72,21 +72,21 @@ class Padding(NamedTuple):
         return (steps if self.side == "right" else steps[::-1]) < lengths[:, None]
 
     def _one_by_one(self, parts: Sequence[torch.Tensor], memory: Memory) -> tuple[Any, Lengths]:
-        # An empty array made without care is float64 and flat, so it gets no say.
-        telling = [part for part in parts if not part.ndim or len(part)]
-        telling = telling or [max(parts, key=lambda part: part.ndim)]
-        if len({(part.shape[1:], part.dtype, part.ndim > 0) for part in telling}) > 1:
-            found = {(part.shape[1:], part.dtype): tuple(part.shape) for part in telling}
+        # An empty array made without care is float64 and flat, so it must not decide the dtype.
+        decisive = [part for part in parts if not part.ndim or len(part)]
+        decisive = decisive or [max(parts, key=lambda part: part.ndim)]
+        if len({(part.shape[1:], part.dtype, part.ndim > 0) for part in decisive}) > 1:
+            found = {(part.shape[1:], part.dtype): tuple(part.shape) for part in decisive}
             listing = ", ".join(f"{shape} {dtype}" for (_, dtype), shape in found.items())
             raise RuntimeError(
                 "PadCollate pads only the first axis, so the other axes and the dtype of a field "
                 f"must agree. Found {listing}."
             )
-        dtype, lengths = telling[0].dtype, _integers(map(len, parts))
+        dtype, lengths = decisive[0].dtype, _integers(map(len, parts))
         _check_fits(self.value, dtype)
-        shape = self._shape((len(parts), self._width(lengths)), telling[0].shape[1:])
+        shape = self._shape((len(parts), self._width(lengths)), decisive[0].shape[1:])
         if memory is HEAP or any(part.requires_grad or not part.is_cpu for part in parts):
-            padded = torch.empty(shape, dtype=dtype, device=telling[0].device)
+            padded = torch.empty(shape, dtype=dtype, device=decisive[0].device)
         else:
             padded = memory.tensor(shape, dtype)
         padded.fill_(self.value)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from seqloader.caching import directory
-from seqloader.caching.files import Files
+from seqloader.caching.files import FileStore
 from seqloader.storage.encoding import Field
-from seqloader.storage.joining import Joiner, Json
+from seqloader.storage.joining import ChunkWriter, Json
 
 
 class Build:
@@ -22,8 +22,8 @@ class Build:
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
         self.identity = identity
-        self._files = Files(path)
-        self._joiner = Joiner(self._files)
+        self._files = FileStore(path)
+        self._writer = ChunkWriter(self._files)
         self._journal_size = 0
 
     @classmethod
@@ -43,7 +43,7 @@ class Build:
         return None
 
     def __len__(self) -> int:
-        return self._joiner.length
+        return self._writer.length
 
     def recover(self) -> None:
         """Take up the chunks that were finished."""
@@ -52,16 +52,16 @@ class Build:
         for line, end in lines:
             if not self._files.have_reached(line["files"]):
                 break
-            self._files = Files(self.path, line["files"])
-            self._joiner, self._journal_size = Joiner(self._files, line["fields"]), end
+            self._files = FileStore(self.path, line["files"])
+            self._writer, self._journal_size = ChunkWriter(self._files, line["fields"]), end
         directory.clear(self.path, {directory.JOURNAL, *(f"{n}.npy" for n in self._files.state)})
 
     def add(self, chunk: Field) -> None:
-        self._joiner.add(chunk)
-        self._record({"files": self._files.state, "fields": self._joiner.state})
+        self._writer.add(chunk)
+        self._record({"files": self._files.state, "fields": self._writer.state})
 
     def finish(self) -> None:
-        schema, files = self._joiner.finish(), self._files.finished
+        schema, files = self._writer.finish(), self._files.finished
         manifest = {"length": len(self), "folder": self.path.name, "schema": schema, "files": files}
         directory.write_manifest(self.path, {**manifest, "identity": self.identity})
         directory.clear(self.path, keep=set(files))

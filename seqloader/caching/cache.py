@@ -10,10 +10,17 @@ from typing import Any
 
 from seqloader.arguments import check_sequence, integer
 from seqloader.caching.building import Build
-from seqloader.caching.cached import CachedDataset, has_random_samples, opened
-from seqloader.caching.chunks import Chunks, computed_locally
-from seqloader.caching.cluster import computed_on_cluster
-from seqloader.caching.directory import LOCK, MANIFEST, Damaged, builds_in, clear, read_manifest
+from seqloader.caching.cached import CachedDataset, has_random_samples, open_manifest
+from seqloader.caching.chunks import Chunks, compute_locally
+from seqloader.caching.cluster import compute_on_cluster
+from seqloader.caching.directory import (
+    LOCK,
+    MANIFEST,
+    DamagedCacheError,
+    builds_in,
+    clear,
+    read_manifest,
+)
 from seqloader.caching.identity import Identity
 from seqloader.reports import add_note, warn
 from seqloader.seeding import random_state_kept
@@ -50,17 +57,17 @@ def cache(
     _check_arguments(dataset, key, num_workers, chunk_size, client)
     dataset, path = unwrapped(dataset), Path(directory).expanduser().absolute()
     identity = Identity(dataset, key, has_workers=bool(num_workers or client))
-    cached, _ = _existing(path, identity)
+    cached, _ = _open_if_valid(path, identity)
     if cached is None:
         # A run must draw the same numbers whether or not it had to build.
         with _locked(path), random_state_kept(identity.generators):
-            cached, objection = _existing(path, identity)  # another process may have built it
+            cached, reason = _open_if_valid(path, identity)  # another process may have built it
             if cached is None:
                 workers = num_workers if client is None else sum(client.nthreads().values())
                 size = chunk_size or identity.probe.chunk_size(workers)
-                build = _resume_or_begin(path, identity, objection)
+                build = _resume_or_begin(path, identity, reason)
                 _complete(build, Chunks(dataset, len(build), size), num_workers, client, progress)
-                cached = opened(path, read_manifest(path) or {}, identity.probe.classes)
+                cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
     if has_random_samples(cached):
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
@@ -85,16 +92,16 @@ def _check_arguments(
         raise ValueError("Pass either client or num_workers: with a client, its workers compute.")
 
 
-def _existing(path: Path, identity: Identity) -> tuple[CachedDataset | None, str | None]:
+def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None, str | None]:
     """The cache if there is one that will do, and otherwise what is wrong with the one there is."""
     try:
         if (manifest := read_manifest(path)) is None:
             return None, None
-        if objection := identity.objection_to(manifest.get("identity")):
-            return None, objection
-        return opened(path, manifest, identity.probe.classes), None
-    except Damaged as error:
-        return None, error.fault
+        if reason := identity.mismatch_with(manifest.get("identity")):
+            return None, reason
+        return open_manifest(path, manifest, identity.probe.classes), None
+    except DamagedCacheError as error:
+        return None, error.reason
 
 
 @contextmanager
@@ -114,24 +121,24 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _resume_or_begin(path: Path, identity: Identity, objection: str | None) -> Build:
+def _resume_or_begin(path: Path, identity: Identity, reason: str | None) -> Build:
     """Clear away all that is of no use, the manifest first."""
     builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
     (path / MANIFEST).unlink(missing_ok=True)
     resumed = None
     for folder, build in builds.items():
-        fault = identity.objection_to(build.identity) if build is not None else None
-        if build is not None and fault is None and resumed is None:
+        mismatch = identity.mismatch_with(build.identity) if build is not None else None
+        if build is not None and mismatch is None and resumed is None:
             resumed = build
         else:
-            objection = objection or fault
+            reason = reason or mismatch
             clear(folder, keep=set())
     if resumed is not None:
         resumed.recover()
         _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
         return resumed
-    if objection is not None or builds:
-        cause = objection or f"it has no {MANIFEST}"
+    if reason is not None or builds:
+        cause = reason or f"it has no {MANIFEST}"
         _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
     return Build.begin(path, identity.as_json())
 
@@ -140,9 +147,9 @@ def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progr
     from tqdm import tqdm  # slow to import
 
     computed = (
-        computed_locally(chunks, num_workers)
+        compute_locally(chunks, num_workers)
         if client is None
-        else computed_on_cluster(chunks, client, build.path)
+        else compute_on_cluster(chunks, client, build.path)
     )
     bar = tqdm(desc="cache", total=len(chunks.dataset), initial=chunks.start, disable=not progress)
     try:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seqloader.caching import directory
 from seqloader.caching.dask_arrays import as_dask
-from seqloader.caching.directory import MANIFEST, Damaged
+from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.files import checksum
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, format_bytes
@@ -46,10 +46,10 @@ class CachedDataset(SourceView):
                     "`ulimit -n`, or join the samples' fields into fewer arrays.",
                 )
             raise
-        except Damaged:
+        except DamagedCacheError:
             raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise Damaged(path, f"{MANIFEST} does not describe it ({error!r})") from error
+            raise DamagedCacheError(path, f"{MANIFEST} does not describe it ({error!r})") from error
 
     def to_dask(self) -> Any:
         """The fields of fixed shape as Dask arrays, in the structure of a sample.
@@ -63,7 +63,7 @@ class CachedDataset(SourceView):
         return f"<cache of {len(self):,} samples, {size}, in {self._path}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open_again, (self._path, self._manifest["folder"], self._classes)
+        return _reopen_cache, (self._path, self._manifest["folder"], self._classes)
 
     def _open_file(self, name: str) -> NDArray[Any]:
         folder, entry = self._manifest["folder"], self._manifest["files"][name]
@@ -71,16 +71,16 @@ class CachedDataset(SourceView):
             raise ValueError(f"{folder}/{name} is not one of its files")
         file, start, size = self._path / folder / name, entry["header_bytes"], entry["data_bytes"]
         if not file.is_file():
-            fault = "is missing"
+            reason = "is missing"
         elif (found := file.stat().st_size) != start + size:
-            fault = f"has {found:,} bytes rather than {start + size:,}"
+            reason = f"has {found:,} bytes rather than {start + size:,}"
         elif checksum(file, 0, start) != entry["header_crc32"]:
-            fault = "has a changed header"
+            reason = "has a changed header"
         elif size <= self._checked_bytes and checksum(file, start, size) != entry["data_crc32"]:
-            fault = "does not match its checksum"
+            reason = "does not match its checksum"
         else:
             return open_array(file)
-        raise Damaged(self._path, f"the file {folder}/{name} {fault}")
+        raise DamagedCacheError(self._path, f"the file {folder}/{name} {reason}")
 
 
 def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> CachedDataset:
@@ -90,10 +90,10 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> CachedD
         verify: read every file through to test its checksum. Small files always are.
     """
     path = Path(path).expanduser().absolute()
-    return opened(path, _manifest_in(path), {}, verify)
+    return open_manifest(path, _manifest_in(path), {}, verify)
 
 
-def opened(
+def open_manifest(
     path: Path, manifest: Json, classes: Mapping[str, type], verify: bool = False
 ) -> CachedDataset:
     return CachedDataset(path, manifest, classes, float("inf") if verify else _ALWAYS_CHECKED_BYTES)
@@ -115,7 +115,7 @@ def _manifest_in(path: Path) -> Json:
 
 
 @stored_as("reopen_cache")
-def _open_again(path: Path, folder: str, classes: Mapping[str, type]) -> CachedDataset:
+def _reopen_cache(path: Path, folder: str, classes: Mapping[str, type]) -> CachedDataset:
     manifest = _manifest_in(path)
     if manifest.get("folder") != folder:
         raise ValueError(

@@ -14,7 +14,7 @@ from seqloader.reports import add_note
 from seqloader.sources.take import stream_samples
 from seqloader.stages.functions import prefetch
 from seqloader.storage.encoding import MAX_DEPTH, Encoder, Field
-from seqloader.storage.kinds import Unstorable, kind_of
+from seqloader.storage.kinds import UnstorableError, kind_of
 
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
@@ -24,7 +24,7 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
     stream = None
     try:
         for sample in (stream := stream_samples(dataset, indices)):
-            samples.append(_frozen(sample))
+            samples.append(_snapshot(sample))
     except Exception as caught:
         error = original_error(caught)
         where = indices if stream is None else [indices[len(samples)]]  # a bulk read has them all
@@ -32,16 +32,16 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
         raise error from error.__cause__
     try:
         return encoder.encode(samples)
-    except Unstorable:
+    except UnstorableError:
         for index, sample in zip(indices, samples, strict=True):
             try:
                 encoder.encode([sample])
-            except Unstorable as error:
-                raise Unstorable(f"{error} Found at dataset index {index}.") from None
+            except UnstorableError as error:
+                raise UnstorableError(f"{error} Found at dataset index {index}.") from None
         raise
 
 
-def _frozen(value: Any, depth: int = 0) -> Any:
+def _snapshot(value: Any, depth: int = 0) -> Any:
     """A copy of what can change, since a dataset may refill one buffer for every sample."""
     cls = type(value)
     if is_plain_array(cls):
@@ -54,12 +54,12 @@ def _frozen(value: Any, depth: int = 0) -> Any:
         return value
     try:
         is_container = kind_of(value).form in ("record", "sequence")
-    except Unstorable:
+    except UnstorableError:
         return value
     parts = children(value) if is_container else None
     if parts is None:
         return value
-    return rebuild(value, {key: _frozen(part, depth + 1) for key, part in parts.items()})
+    return rebuild(value, {key: _snapshot(part, depth + 1) for key, part in parts.items()})
 
 
 class Chunks(NamedTuple):
@@ -77,15 +77,15 @@ class Chunks(NamedTuple):
         return read_chunk(self.dataset, indices, Encoder())
 
 
-def computed_locally(chunks: Chunks, num_workers: int) -> Generator[Field, None, None]:
-    stage = prefetch(_InOrder(chunks), num_workers)
+def compute_locally(chunks: Chunks, num_workers: int) -> Generator[Field, None, None]:
+    stage = prefetch(_ChunkSequence(chunks), num_workers)
     try:
         yield from stage
     finally:
         stage.close()
 
 
-class _InOrder:
+class _ChunkSequence:
     def __init__(self, chunks: Chunks) -> None:
         self.dataset = chunks.dataset  # so that an error about pickling names it plainly
         self._chunks = chunks

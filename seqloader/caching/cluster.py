@@ -23,7 +23,7 @@ from seqloader.workers.pickle_errors import name_unpicklable
 _loaded: dict[tuple[Path, int], Chunks] = {}
 
 
-class _Spooled(NamedTuple):
+class _SpooledChunk(NamedTuple):
     """A chunk whose arrays wait in a file."""
 
     path: Path
@@ -31,43 +31,43 @@ class _Spooled(NamedTuple):
     sizes: list[int]
 
 
-def computed_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Field, None, None]:
+def compute_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Field, None, None]:
     # A task that is run again after its worker died can read a file, but not scattered data.
-    shipped, contents = scratch_file(build), _pickled(chunks)
-    shipped.write_bytes(contents)
+    pickle_file, contents = scratch_file(build), _pickle_chunks(chunks)
+    pickle_file.write_bytes(contents)
     digest = hashlib.sha256(contents).digest()
     del contents
-    under_way: deque[Any] = deque()
+    futures: deque[Any] = deque()
     try:
         for indices in chunks.spans():
-            under_way.append(client.submit(_compute, shipped, digest, indices, pure=False))
-            while len(under_way) > 2 * max(1, sum(client.nthreads().values())):
-                yield _collect(under_way.popleft().result())
-        while under_way:
-            yield _collect(under_way.popleft().result())
+            futures.append(client.submit(_compute, pickle_file, digest, indices, pure=False))
+            while len(futures) > 2 * max(1, sum(client.nthreads().values())):
+                yield _collect(futures.popleft().result())
+        while futures:
+            yield _collect(futures.popleft().result())
     finally:
         with suppress(Exception):  # the cluster may be what failed
-            client.cancel(list(under_way))
-            client.run(_forget, shipped)
-        shipped.unlink(missing_ok=True)
+            client.cancel(list(futures))
+            client.run(_unload, pickle_file)
+        pickle_file.unlink(missing_ok=True)
 
 
-def _compute(shipped: Path, digest: bytes, indices: range) -> _Spooled:
-    if (key := (shipped, threading.get_ident())) not in _loaded:
-        contents = shipped.read_bytes() if shipped.exists() else b""
+def _compute(pickle_file: Path, digest: bytes, indices: range) -> _SpooledChunk:
+    if (key := (pickle_file, threading.get_ident())) not in _loaded:
+        contents = pickle_file.read_bytes() if pickle_file.exists() else b""
         if hashlib.sha256(contents).digest() != digest:
             raise FileNotFoundError(
-                f"A Dask worker cannot read what was written to {shipped.parent}. Put the cache in "
-                "a directory that all the machines share, under the same path."
+                f"A Dask worker cannot read what was written to {pickle_file.parent}. Put the "
+                "cache in a directory that all the machines share, under the same path."
             )
         _loaded[key] = pickle.loads(contents)
     buffers: list[pickle.PickleBuffer] = []
     structure = pickle.dumps(_loaded[key].compute(indices), 5, buffer_callback=buffers.append)
-    with open(path := scratch_file(shipped.parent), "xb") as file:
-        return _Spooled(path, structure, [file.write(buffer.raw()) for buffer in buffers])
+    with open(path := scratch_file(pickle_file.parent), "xb") as file:
+        return _SpooledChunk(path, structure, [file.write(buffer.raw()) for buffer in buffers])
 
 
-def _collect(spooled: _Spooled) -> Field:
+def _collect(spooled: _SpooledChunk) -> Field:
     with open(spooled.path, "rb") as file:
         buffers = [file.read(size) for size in spooled.sizes]
     spooled.path.unlink()
@@ -77,8 +77,8 @@ def _collect(spooled: _Spooled) -> Field:
     return chunk
 
 
-def _forget(shipped: Path) -> None:
-    for key in [key for key in _loaded if key[0] == shipped]:
+def _unload(pickle_file: Path) -> None:
+    for key in [key for key in _loaded if key[0] == pickle_file]:
         del _loaded[key]
 
 
@@ -94,7 +94,7 @@ def _dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def _pickled(chunks: Chunks) -> bytes:
+def _pickle_chunks(chunks: Chunks) -> bytes:
     try:
         return _dumps(chunks)
     except Exception as error:

@@ -23,7 +23,7 @@ def as_dask(root: Source, token: str) -> Any:
         if (values := _fixed_values(column)) is None:
             return None
         chunks = ("auto" if values.size else -1, *[-1] * (values.ndim - 1))
-        return dask_array.from_array(_Lazy(values), chunks, name=f"{token}-{next(numbers)}")
+        return dask_array.from_array(_LazyArray(values), chunks, name=f"{token}-{next(numbers)}")
 
     return convert(root)
 
@@ -36,7 +36,7 @@ def _fixed_values(column: Source) -> NDArray[Any] | None:
     return column.values if isinstance(column, Fixed) and column.disguised is None else None
 
 
-class _Lazy:
+class _LazyArray:
     """Dask would copy a numpy array into its graph."""
 
     def __init__(self, values: NDArray[Any]) -> None:

@@ -17,16 +17,16 @@ _OUR_FILE = re.compile(
 )
 
 
-class Damaged(ValueError):
+class DamagedCacheError(ValueError):
     """A cache of ours that cannot be read, and so may be built again."""
 
-    def __init__(self, directory: Path, fault: str) -> None:
-        super().__init__(directory, fault)
-        self.fault = fault
+    def __init__(self, directory: Path, reason: str) -> None:
+        super().__init__(directory, reason)
+        self.reason = reason
 
     def __str__(self) -> str:
         return (
-            f"The cache in {self.args[0]} is damaged: {self.fault}. Copy it again, or call "
+            f"The cache in {self.args[0]} is damaged: {self.reason}. Copy it again, or call "
             "seqloader.cache() to rebuild it."
         )
 
@@ -40,7 +40,7 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
         return None
     except ValueError:
         if builds_in(directory):
-            raise Damaged(directory, f"{MANIFEST} is not valid JSON") from None
+            raise DamagedCacheError(directory, f"{MANIFEST} is not valid JSON") from None
         manifest = None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(
@@ -53,7 +53,7 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
 
 def check_version(directory: Path, version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise Damaged(directory, f"its format version is {version!r}")
+        raise DamagedCacheError(directory, f"its format version is {version!r}")
     if version > VERSION:
         raise ValueError(
             f"The cache in {directory} has format version {version}, which is newer than the "

@@ -13,7 +13,7 @@ _PLACEHOLDER = re.compile(r"[{*?[%]")
 _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
 
 
-class Stamper:
+class FileStamper:
     """Any string may be a path. A dataset that holds a directory may read any file under it."""
 
     def __init__(self) -> None:

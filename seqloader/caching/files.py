@@ -18,7 +18,7 @@ _BLOCK_BYTES = 1 << 22
 _PAGE = 4096
 
 
-class Files:
+class FileStore:
     """A `Store` on disk. It reads and writes without mapping, so a full disk is an `OSError`."""
 
     def __init__(self, build: Path, state: dict[str, Json] | None = None) -> None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from seqloader.caching.file_stamps import Stamper
+from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.hashing import PLAIN, Aliases, parts_of
 from seqloader.compat.tags import retired_parts
 from seqloader.reports import add_note
@@ -19,7 +19,7 @@ def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()
-    stamper, aliases = Stamper(), Aliases()
+    stamper, aliases = FileStamper(), Aliases()
     unvisited: list[Iterator[tuple[str, Any]]] = [iter([("dataset", dataset)])]
     while unvisited:  # without recursion, as datasets can nest deep
         for path, value in unvisited[-1]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from seqloader.caching.fingerprints import changed_parts, fingerprint
-from seqloader.caching.probing import Probe, detached
+from seqloader.caching.probing import Probe, shallow_copies
 from seqloader.storage.joining import Json
 
 _MAX_NAMED = 3
@@ -15,7 +15,7 @@ class Identity:
         self._key = key
         # Taken first, since reading a dataset may change it.
         self._fingerprint, self.generators = fingerprint(dataset) if key is None else ({}, [])
-        self.probe = Probe(detached(dataset) if has_workers else dataset, self.generators)
+        self.probe = Probe(shallow_copies(dataset) if has_workers else dataset, self.generators)
 
     def as_json(self) -> Json:
         return {
@@ -26,7 +26,7 @@ class Identity:
             "random": self.probe.is_random(),
         }
 
-    def objection_to(self, recorded: Any) -> str | None:
+    def mismatch_with(self, recorded: Any) -> str | None:
         """Why a cache that recorded this is not one of our dataset, or None if it is."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"

@@ -88,10 +88,10 @@ class Probe:
             seeds.apply(SeedStream.SAMPLE, index)
             for number, generator in enumerate(self._generators):
                 seed_generator(generator, seeds.number(SeedStream.SAMPLE, index, number))
-            undrawn, start = self._random_states(), time.perf_counter()
+            before, start = self._random_states(), time.perf_counter()
             sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
             self._seconds += time.perf_counter() - start
-            self._has_drawn |= self._random_states() != undrawn
+            self._has_drawn |= self._random_states() != before
         self._reads += 1
         hashes: dict[str, Any] = {}
         for path, variant in variants_in(sample):
@@ -104,16 +104,16 @@ class Probe:
         return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}
 
 
-def detached(dataset: Any, depth: int = 0) -> Any:
+def shallow_copies(dataset: Any, depth: int = 0) -> Any:
     """Shallow copies of a dataset and those in it, so that no worker inherits what they open."""
     if depth > _MAX_NESTING:
         return dataset
     if sources := sources_of(dataset):
-        return with_sources(dataset, [detached(source, depth + 1) for source in sources])
+        return with_sources(dataset, [shallow_copies(source, depth + 1) for source in sources])
     cls = type(dataset)
     with suppress(Exception):
         if hasattr(cls, "__getitem__") and not (hasattr(cls, "shape") or hasattr(cls, "__del__")):
-            inner = {name: detached(part, depth + 1) for name, part in vars(dataset).items()}
+            inner = {name: shallow_copies(part, depth + 1) for name, part in vars(dataset).items()}
             clone = copy.copy(dataset)
             vars(clone).update(
                 {name: inner[name] for name in inner if inner[name] is not vars(dataset)[name]}

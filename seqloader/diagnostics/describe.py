@@ -30,7 +30,7 @@ def describe(item: Any, index: int) -> Report:
     return Report(title, ["field", "type", "shape", "dtype", ">bytes"], rows)
 
 
-def is_picture(value: Any) -> bool:
+def is_pil_image(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")  # if it was never imported, this is not one
     return module is not None and isinstance(value, module.Image)
 
@@ -62,7 +62,7 @@ def _measure(leaf: Any) -> tuple[str, str, int]:
         return shape, str(leaf.dtype).removeprefix("torch."), count * leaf.element_size()
     if isinstance(leaf, np.ndarray | np.generic):
         return str(leaf.shape), str(leaf.dtype), leaf.nbytes
-    if is_picture(leaf):
+    if is_pil_image(leaf):
         return _measure(np.asarray(leaf))
     if isinstance(leaf, str | bytes):
         size = len(leaf.encode(errors="replace") if isinstance(leaf, str) else leaf)

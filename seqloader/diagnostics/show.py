@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.compat.seqtools_views import is_batch_view
-from seqloader.diagnostics.describe import is_picture
+from seqloader.diagnostics.describe import is_pil_image
 from seqloader.extras import import_extra
 from seqloader.sources.composites import walk
 
@@ -84,14 +84,14 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _is_image(leaf: Any) -> bool:
     if not isinstance(leaf, np.ndarray | torch.Tensor):
-        return is_picture(leaf)
+        return is_pil_image(leaf)
     return leaf.ndim == 2 or (
         leaf.ndim == 3 and bool({leaf.shape[0], leaf.shape[2]} & {*_CHANNELS})
     )
 
 
 def _as_pixels(image: Any) -> NDArray[Any]:
-    if is_picture(image):
+    if is_pil_image(image):
         return np.asarray(image.convert("RGBA"))
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu()

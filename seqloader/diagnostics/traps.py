@@ -31,7 +31,7 @@ from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import serialize
 
 _MIN_SAMPLES = 8
-_GLIMPSE_SECONDS = 0.5
+_PREVIEW_SECONDS = 0.5
 _BATCHES_READ = 4
 _LARGE_BYTES = 10_000_000
 
@@ -41,7 +41,7 @@ def find_traps(config: LoaderConfig) -> list[str]:
     return [*_repeated_stream(config), *_duplicated_generators(config), *_large_lists(config)]
 
 
-class _Glimpse(NamedTuple):
+class _Preview(NamedTuple):
     digests: list[bytes]  # of a stream's first samples
     ended: bool
 
@@ -55,7 +55,7 @@ def _repeated_stream(config: LoaderConfig) -> Iterator[str]:
 
 
 def _workers_overlap(config: LoaderConfig) -> bool:
-    first, second = (in_a_fork(partial(_glimpse, config, worker, False)) for worker in (0, 1))
+    first, second = (in_a_fork(partial(_preview, config, worker, False)) for worker in (0, 1))
     distinct = set(first.digests)
     if len(distinct) < 2:
         return False
@@ -66,20 +66,20 @@ def _workers_overlap(config: LoaderConfig) -> bool:
     shared = len(distinct & set(second.digests)) / len(distinct)
     if not (first.ended or isinstance(config.dataset, Sized) or shared > 0.1):
         return False
-    alike = [in_a_fork(partial(_glimpse, config, worker, True)).digests for worker in (0, 1)]
+    alike = [in_a_fork(partial(_preview, config, worker, True)).digests for worker in (0, 1)]
     return all(one == other for one, other in zip(*alike, strict=False)) and all(alike)
 
 
-def _glimpse(config: LoaderConfig, worker: int, same_seed: bool) -> _Glimpse:
+def _preview(config: LoaderConfig, worker: int, same_seed: bool) -> _Preview:
     become_worker(config, worker, 2, base_seed=0)
     if same_seed:
         torch_internals.set_worker_info(worker, 2, seed_worker(0, 0), config.dataset)
-    digests, deadline = [], time.monotonic() + _GLIMPSE_SECONDS
+    digests, deadline = [], time.monotonic() + _PREVIEW_SECONDS
     for sample in config.dataset:
         digests.append(_digest(sample))
         if len(digests) >= _MIN_SAMPLES and time.monotonic() > deadline:
-            return _Glimpse(digests, ended=False)
-    return _Glimpse(digests, ended=True)
+            return _Preview(digests, ended=False)
+    return _Preview(digests, ended=True)
 
 
 def _digest(sample: Any) -> bytes:
@@ -97,7 +97,7 @@ def _duplicated_generators(config: LoaderConfig) -> Iterator[str]:
     first, second = (in_a_fork(partial(_generators_used, config, worker)) for worker in (0, 1))
     for path in first.keys() & second.keys():
         (start, end), (other_start, other_end) = first[path], second[path]
-        # One that ends in the same state although it was nudged is reseeded as it is used.
+        # One that ends in the same state despite the extra draw is reseeded as it is used.
         if start == other_start and end != other_end:
             yield (
                 f"{path} is a random generator that each worker gets a copy of, so they all draw "
@@ -109,7 +109,7 @@ def _duplicated_generators(config: LoaderConfig) -> Iterator[str]:
 def _generators_used(config: LoaderConfig, worker: int) -> dict[str, tuple[Any, Any]]:
     """The first and last state of each generator that a few batches draw from.
 
-    In worker 1, each is nudged on by one draw before the reading.
+    In worker 1, each is advanced by one draw before the reading.
     """
     requests = list(islice(config.index_sampler, _BATCHES_READ))
     become_worker(config, worker, 2, base_seed=0)
@@ -119,16 +119,16 @@ def _generators_used(config: LoaderConfig, worker: int) -> dict[str, tuple[Any, 
     owned = {path: value for path, value in _reachable(config) if is_generator(value)}
     starts = {path: state_of(generator) for path, generator in owned.items()}
     for generator in owned.values() if worker else ():
-        _nudge(generator)
-    nudged = {path: state_of(generator) for path, generator in owned.items()}
+        _draw_once(generator)
+    advanced = {path: state_of(generator) for path, generator in owned.items()}
     with suppress(StopIteration):
         for request in requests:
             batches.compute(request, WorkerContext())
     ends = {path: state_of(generator) for path, generator in owned.items()}
-    return {path: (starts[path], ends[path]) for path in owned if ends[path] != nudged[path]}
+    return {path: (starts[path], ends[path]) for path in owned if ends[path] != advanced[path]}
 
 
-def _nudge(generator: Any) -> None:
+def _draw_once(generator: Any) -> None:
     if isinstance(generator, torch.Generator):
         torch.rand(1, generator=generator)
     else:

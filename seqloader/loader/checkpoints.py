@@ -23,7 +23,7 @@ from seqloader.seeding import encode_states
 from seqloader.stages.reshuffling import shuffling_seeds
 
 # The parts of a position that hold only for the rank that saved them.
-_RANKS_OWN = {
+_PER_RANK_KEYS = {
     *("sampler", "pending", "has_run_out", "last_keys"),
     *(CHECKPOINTS_KEY, "generators", "draws", "seeds"),
 }
@@ -67,9 +67,9 @@ def load(config: LoaderConfig, epochs: LoaderEpochs, given: Mapping[str, Any]) -
     epochs.tracker.load(Position(state["epoch"], details.get("batches", 0), state))
     epochs.latest = None
     epochs.set_datasets_epoch(config.dataset, details["datasets_epoch"])
-    told = details["sampler_epochs"]
+    sampler_epochs = details["sampler_epochs"]
     epochs.set_samplers_epochs(
-        sampler, told if config.seed is None else [state["epoch"]] * len(told)
+        sampler, sampler_epochs if config.seed is None else [state["epoch"]] * len(sampler_epochs)
     )
 
 
@@ -143,4 +143,4 @@ def _for_another_rank(state: State) -> State:
             f"This state is from rank {state['rank']}, whose sampler's state or random draws do "
             "not hold for this rank. Its order will not be what it was. Save a state on each rank."
         )
-    return {key: value for key, value in details.items() if key not in _RANKS_OWN}
+    return {key: value for key, value in details.items() if key not in _PER_RANK_KEYS}

@@ -18,7 +18,7 @@ from seqloader.stages.base import Stage
 from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, is_stateful
 from seqloader.workers.executors import Run
 
-# Their names in version 1 of a state.
+# What version 1 of a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"
 _CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
 

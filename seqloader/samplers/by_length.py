@@ -26,8 +26,9 @@ _POOL_BATCHES = 100
 class ByLength(EpochSampler):
     """The base of the samplers that go by each sample's length."""
 
-    def _keep(self, lengths: Integers) -> None:
-        # How much shorter each is than the longest, in a small dtype, which numpy sorts by radix.
+    def _set_lengths(self, lengths: Integers) -> None:
+        # `_shortfalls`, a name that pickles fix, is how much shorter each is than the longest.
+        # Its dtype is small, so that numpy sorts it by radix.
         longest = lengths.max(initial=0)
         self._shortfalls: NDArray[Any] = (longest - lengths).astype(np.min_scalar_type(longest))
         self._checksum = zlib.crc32(lengths.astype("<i8", copy=False).data)  # for a loader's state
@@ -47,7 +48,7 @@ class SortSampler(ByLength):
 
     def __init__(self, lengths: Any, *, key: Key | None = None) -> None:
         super().__init__(seed=0)
-        self._keep(_as_lengths(lengths, key))
+        self._set_lengths(_as_lengths(lengths, key))
 
     def __len__(self) -> int:
         return len(self._shortfalls)
@@ -87,14 +88,14 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
     ) -> None:
         RankedSampler.__init__(self, seed, num_replicas, rank)
         self.batch_size = integer("batch_size", batch_size, 1)
-        self._keep(_as_lengths(lengths, key))
+        self._set_lengths(_as_lengths(lengths, key))
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._shortfalls), self.batch_size * self.num_replicas)
         return steps * self.batch_size + len(self._share_of_last_step(rest))
 
     def _order(self, epoch: int) -> Integers:
-        ranks, rank = self._place()
+        ranks, rank = self._size_and_rank()
         step = self.batch_size * ranks
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         last_pool = self._sort_pools(order, self.batch_size * max(_POOL_BATCHES, ranks))
@@ -103,12 +104,12 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         places = permutation(len(last_pool) - rest, SeedStream.LENGTHS, self.seed, epoch, 1)
         stop = len(order) - (places[0] if len(places) else 0)
         batches = np.delete(order, np.s_[stop - rest : stop]).reshape(-1, self.batch_size)
-        turns = permutation(len(batches), SeedStream.LENGTHS, self.seed, epoch, 2)
-        if len(turns):
-            longest = self._shortfalls[batches[turns, 0]].argmin()
-            turns[[0, longest]] = turns[[longest, 0]]
+        batch_order = permutation(len(batches), SeedStream.LENGTHS, self.seed, epoch, 2)
+        if len(batch_order):
+            longest = self._shortfalls[batches[batch_order, 0]].argmin()
+            batch_order[[0, longest]] = batch_order[[longest, 0]]
         last_step = order[stop - rest : stop][self._share_of_last_step(rest)]
-        return np.concatenate([batches[turns[rank::ranks]].ravel(), last_step])
+        return np.concatenate([batches[batch_order[rank::ranks]].ravel(), last_step])
 
     def _sort_pools(self, order: Integers, size: int) -> Integers:
         """Sort each stretch of `size` in place. The last, which is returned, takes in the rest."""
@@ -119,7 +120,7 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         return order[last:]
 
     def _share_of_last_step(self, rest: int) -> Integers:
-        ranks, rank = self._place()
+        ranks, rank = self._size_and_rank()
         most = -(-rest // ranks)
         # Samples are repeated only if some rank would take one step more, with drop_last or not.
         total = most * ranks if most in (1, self.batch_size) else rest
@@ -168,7 +169,7 @@ class TokenBatchSampler(ByLength, RankedSampler):
                 f"which is over max_tokens={max_tokens}. Raise max_tokens to {padded.max()}, or "
                 f"shorten or leave out such samples ({len(too_long)} in all)."
             )
-        self._keep(padded)
+        self._set_lengths(padded)
         # They depend on the lengths alone, so every epoch has the same number of batches.
         self._starts = _batch_starts(np.maximum(padded, 1), self.max_tokens)
 
@@ -178,10 +179,10 @@ class TokenBatchSampler(ByLength, RankedSampler):
     def __iter__(self) -> Iterator[list[int]]:
         order = np.asarray(self._begin_epoch())
         bounds = self._bounds()
-        turns = permutation(len(bounds) - 1, SeedStream.LENGTHS, self.seed, self.epoch - 1, 2)
-        turns = np.concatenate([turns[turns == 0], turns[turns != 0]])
+        batch_order = permutation(len(bounds) - 1, SeedStream.LENGTHS, self.seed, self.epoch - 1, 2)
+        batch_order = np.concatenate([batch_order[batch_order == 0], batch_order[batch_order != 0]])
         # Batches come round again only if there are too few samples to give each rank its own.
-        ours = np.resize(turns, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
+        ours = np.resize(batch_order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
         for start, stop in zip(bounds[ours].tolist(), bounds[ours + 1].tolist(), strict=True):
             yield order[start:stop].tolist()
 

@@ -44,7 +44,7 @@ class ChunkSampler(EpochSampler):
         starts = (chunk_starts[:, None] + np.arange(0, size, self.run_length)).ravel()
         starts = starts[starts < length]
         lengths = np.diff(starts, append=length)
-        chunk_turns = permutation(len(chunk_starts), SeedStream.CHUNKS, self.seed, epoch, 0)
-        run_turns = permutation(len(starts), SeedStream.CHUNKS, self.seed, epoch, 1)
-        runs = np.argsort(chunk_turns[starts // size] * len(starts) + run_turns)
+        chunk_ranks = permutation(len(chunk_starts), SeedStream.CHUNKS, self.seed, epoch, 0)
+        run_ranks = permutation(len(starts), SeedStream.CHUNKS, self.seed, epoch, 1)
+        runs = np.argsort(chunk_ranks[starts // size] * len(starts) + run_ranks)
         return spans(starts[runs], lengths[runs])

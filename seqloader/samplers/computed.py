@@ -12,12 +12,12 @@ from seqloader.compat.tags import stored_as
 Integers = NDArray[np.int64]
 
 # Up to this many indices are stored. Changing it changes users' orders.
-MOST_STORED = 1 << 24
+MAX_STORED = 1 << 24
 BLOCK = 1 << 14
 
 
 @stored_as("ComputedIndices")
-class Computed:
+class ComputedIndices:
     """`lookup` of each of `positions`."""
 
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
@@ -30,7 +30,7 @@ class Computed:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return Computed(self._lookup, self._positions[key])
+            return ComputedIndices(self._lookup, self._positions[key])
         if isinstance(key, np.ndarray):
             return self._at(key)
         return self._at(np.array([range(len(self))[key]]))[0]
@@ -53,7 +53,7 @@ class Computed:
         return window[places - start]
 
 
-Indices = range | Integers | Computed
+Indices = range | Integers | ComputedIndices
 
 
 def as_array(indices: Indices) -> Integers:
@@ -64,8 +64,8 @@ def as_array(indices: Indices) -> Integers:
 
 def pick(indices: Indices, positions: Indices) -> Indices:
     """The indices at `positions`, which are in range."""
-    if len(positions) > MOST_STORED and not isinstance(positions, np.ndarray):
-        return Computed(partial(_pick_some, indices, positions), range(len(positions)))
+    if len(positions) > MAX_STORED and not isinstance(positions, np.ndarray):
+        return ComputedIndices(partial(_pick_some, indices, positions), range(len(positions)))
     if isinstance(indices, range):
         return indices.start + indices.step * as_array(positions)
     return indices[as_array(positions)]

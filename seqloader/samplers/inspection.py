@@ -140,8 +140,10 @@ def goes_by_index(sampler: Any) -> bool | None:
     """Whether it relies on each index meaning the same sample in every epoch. None if unknown."""
     if isinstance(sampler, SubsetRandomSampler | WeightedRandomSampler | ByLength):
         return True
-    is_blind = isinstance(sampler, SequentialSampler | RandomSampler | ShardSampler | ChunkSampler)
-    return False if is_blind or type(sampler) is DistributedSampler else None
+    ignores_samples = isinstance(
+        sampler, SequentialSampler | RandomSampler | ShardSampler | ChunkSampler
+    )
+    return False if ignores_samples or type(sampler) is DistributedSampler else None
 
 
 def unshuffled_plan(index_sampler: Any, batched: bool) -> Plan | None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Computed, Indices, as_array, pick
+from seqloader.samplers.computed import ComputedIndices, Indices, as_array, pick
 
 
 @stored_as("Order")
@@ -45,7 +45,7 @@ class Order:
         if type(self._drawn) is np.ndarray:
             return self._drawn[start:stop]
         indices = self._indices
-        if isinstance(indices, Computed):
+        if isinstance(indices, ComputedIndices):
             return as_array(pick(indices, range(len(indices))[start:stop]))
         return as_array(indices[start:stop])
 

@@ -25,17 +25,17 @@ class RankedSampler(EpochSampler):
             integer("rank", rank, 0)
         self._given = num_replicas, 0 if num_replicas == 1 and rank is None else rank
         if None not in self._given:
-            self._place()
+            self._size_and_rank()
 
     @property
     def num_replicas(self) -> int:
-        return self._place()[0]
+        return self._size_and_rank()[0]
 
     @property
     def rank(self) -> int:
-        return self._place()[1]
+        return self._size_and_rank()[1]
 
-    def _place(self) -> tuple[int, int]:
+    def _size_and_rank(self) -> tuple[int, int]:
         (size, rank), (world_size, world_rank) = self._given, world_size_and_rank()
         if rank is None and size is not None and size != world_size:
             raise ValueError(

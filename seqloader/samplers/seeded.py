@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import MOST_STORED, Computed, Indices, Integers
+from seqloader.samplers.computed import MAX_STORED, ComputedIndices, Indices, Integers
 from seqloader.seeding import SeedStream
 
 _ROUNDS = 8
@@ -25,14 +25,14 @@ def permutation(length: int, stream: SeedStream, seed: int, *counters: int) -> I
 
 def shuffled(length: int, seed: int, epoch: int) -> Indices:
     """The order of a seeded loader, of a `ShardSampler` and of a pipeline's shuffle."""
-    if length <= MOST_STORED:
+    if length <= MAX_STORED:
         return permutation(length, SeedStream.SHUFFLE, seed, epoch)
     return keyed_permutation(length, seed, epoch)
 
 
-def keyed_permutation(length: int, seed: int, epoch: int) -> Computed:
+def keyed_permutation(length: int, seed: int, epoch: int) -> ComputedIndices:
     keys = _bits(SeedStream.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
-    return Computed(partial(_permute, length, keys), range(length))
+    return ComputedIndices(partial(_permute, length, keys), range(length))
 
 
 @stored_as("keyed_permutation")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Computed, Indices, Integers, pick
+from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import shuffled
@@ -123,15 +123,15 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         """This rank's share of what is left once all ranks together have had `start` samples."""
         length = len(self.dataset)  # type: ignore[arg-type]
         order = shuffled(length, self.seed, epoch) if self.shuffle else range(length)
-        return pick(order, Computed(partial(_wrapped, length), self._positions(start)))
+        return pick(order, ComputedIndices(partial(_wrap_around, length), self._positions(start)))
 
     def _positions(self, start: int) -> range:
-        ranks, rank = self._place()
+        ranks, rank = self._size_and_rank()
         left = max(0, len(self.dataset) - start)  # type: ignore[arg-type]
         tail = {"pad": -left % ranks, "drop": -(left % ranks), "exact": 0}[self.tail]
         return range(start + rank, start + left + tail, ranks)
 
 
 @stored_as("wrap_around")
-def _wrapped(length: int, positions: Integers) -> Integers:
+def _wrap_around(length: int, positions: Integers) -> Integers:
     return positions % max(1, length)

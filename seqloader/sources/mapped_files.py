@@ -75,7 +75,7 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
     arguments = root.filename, root.dtype, mode, root.offset, root.shape, order
     if type(root) is np.memmap:
         return np.memmap, arguments
-    return _map_again, (_outline(root.filename, root.offset), *arguments)
+    return _reopen_array, (_signature(root.filename, root.offset), *arguments)
 
 
 def _root(array: NDArray[Any]) -> NDArray[Any]:
@@ -100,16 +100,16 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     return False
 
 
-def _outline(path: Any, header_size: int) -> tuple[int, int]:
+def _signature(path: Any, header_size: int) -> tuple[int, int]:
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
 
 
 @stored_as("reopen_array")
-def _map_again(
-    outline: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
+def _reopen_array(
+    signature: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
 ) -> Any:
-    if _outline(path, offset) != outline:
+    if _signature(path, offset) != signature:
         raise ValueError(
             f"{path} has changed its size, shape or dtype since this array was pickled. Open it "
             "again with open_array()."

@@ -147,8 +147,8 @@ def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Sta
     check_callable("predicate", predicate)
     source, label = _source(sequence), f"filter({name_of(predicate)})"
     check_selectable(source, "filter")
-    verdicts = Map(lambda item: bool(predicate(item)), [source], label, calling_line())
-    with tqdm(verdicts, label, disable=not progress) as counted:
+    passes = Map(lambda item: bool(predicate(item)), [source], label, calling_line())
+    with tqdm(passes, label, disable=not progress) as counted:
         positions = np.flatnonzero(list(counted))
     return Selection(source, Order.of(positions), len(positions), label)
 
@@ -255,9 +255,9 @@ def _pin_if_possible(item: Any) -> Any:
 
 @functools.cache
 def _can_pin() -> bool:
-    if obstacle := why_not_pin():
-        warn(f"The pin stage does nothing here: {obstacle}.")
-    return obstacle is None
+    if reason := why_not_pin():
+        warn(f"The pin stage does nothing here: {reason}.")
+    return reason is None
 
 
 def _source(sequence: Any) -> Any:

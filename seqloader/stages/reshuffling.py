@@ -71,7 +71,7 @@ class Mix(_PerEpoch):
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
         self.seed = seed
-        self._draw = partial(_blend, sources.starts, counts, seed)
+        self._draw = partial(_mix_order, sources.starts, counts, seed)
         label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
         super().__init__(sources, sum(counts), label)
 
@@ -148,7 +148,9 @@ def _places_of(kept: Order, sequence: Any) -> NDArray[np.int64]:
 
 
 @stored_as("mix_order")
-def _blend(starts: list[int], counts: Sequence[int], seed: int, epoch: int) -> NDArray[np.int64]:
+def _mix_order(
+    starts: list[int], counts: Sequence[int], seed: int, epoch: int
+) -> NDArray[np.int64]:
     # Cycling through a permutation repeats no item of a source before all the others have come.
     shares = [
         start + np.resize(permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1), count)

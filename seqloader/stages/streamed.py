@@ -41,9 +41,7 @@ class StreamStart(NamedTuple):
     """Where an epoch of a stream begins."""
 
     pipe_seed: int | None = None  # for a DataPipe that has to be seeded again
-    checkpoints: tuple[
-        StreamCheckpoint | None, ...
-    ] = ()  # one for each worker, if they are to be taken
+    checkpoints: tuple[StreamCheckpoint | None, ...] = ()  # by worker, or empty to take none
     first_worker: int = 0
     may_be_finished: bool = False  # whether the dataset may hold the state of an epoch that is over
 
@@ -70,7 +68,7 @@ class StreamBatch(BatchStage):
         self._seeds = seeds
         self._may_be_finished = start.may_be_finished
         self._takes_checkpoints = bool(start.checkpoints) and is_stateful(dataset)
-        self._samples: Iterator[Any] | None = None  # once it has ended, since it might start over
+        self._samples: Iterator[Any] | None = None  # None at its end, since it might start over
         self._read = self._made = self._checkpointed_at = 0
         self._next_checkpoint_time = 0.0
 
@@ -90,7 +88,7 @@ class StreamBatch(BatchStage):
         self._read = self._made = 0
         checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
         if checkpoint is not None and checkpoint.state is not None:
-            self._return_to(checkpoint, checkpoint.state, context)
+            self._restore(checkpoint, checkpoint.state, context)
         else:
             self._open(context)
 
@@ -116,9 +114,7 @@ class StreamBatch(BatchStage):
     def locate(self, request: None, position: int) -> str:
         return "the stream" if position == NO_SAMPLE else f"stream position {position}"
 
-    def _return_to(
-        self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext
-    ) -> None:
+    def _restore(self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
         self._made, self._read, self._may_be_finished = (
             checkpoint.batches,

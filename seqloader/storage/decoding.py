@@ -70,7 +70,7 @@ class Decoder(NamedTuple):
             return arrangement(keys, MAPPINGS[name])
         cls = self.classes.get(schema["class"]) or _already_imported(schema["class"])
         if not (isinstance(cls, type) and _has_fields(cls, name, keys)):
-            cls = _stand_in(name, schema["class"].replace(":", ".").split(".")[-1], keys)
+            cls = _substitute_class(name, schema["class"].replace(":", ".").split(".")[-1], keys)
         if name == "namedtuple":
             return functools.partial(tuple.__new__, cls)
         return functools.partial(_new_dataclass, cls, keys)
@@ -98,7 +98,7 @@ def _has_fields(cls: type, kind: str, keys: tuple[str, ...]) -> bool:
 
 
 @functools.cache
-def _stand_in(kind: str, name: str, keys: tuple[str, ...]) -> Any:
+def _substitute_class(kind: str, name: str, keys: tuple[str, ...]) -> Any:
     """A class with the same name and fields, for one that this process has not imported."""
     if kind == "namedtuple":
         return namedtuple(name, keys, rename=True)

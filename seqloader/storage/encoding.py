@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step, transpose
 from seqloader.batches.memory import NUMPY_DTYPES, integers_like
-from seqloader.storage.kinds import BY_TYPE, PICKLE, SCALARS, Kind, Unstorable, kind_of
+from seqloader.storage.kinds import BY_TYPE, PICKLE, SCALARS, Kind, UnstorableError, kind_of
 
 MAX_KINDS = 64
 MAX_DEPTH = 24
@@ -43,8 +43,8 @@ class Encoder:
     def encode(self, values: Sequence[Any], path: str = "", depth: int = 0) -> Field:
         try:
             groups = self._group(values, depth)
-        except Unstorable as error:
-            raise refusal(path, str(error)) from None
+        except UnstorableError as error:
+            raise unstorable_error(path, str(error)) from None
         tags, variants = np.zeros(len(values), np.uint8), []
         for tag, (kind, places) in enumerate(groups.items()):
             alike = values
@@ -57,15 +57,15 @@ class Encoder:
         types = set(map(type, values))
         try:
             if depth > MAX_DEPTH:
-                raise Unstorable("nested too deeply, or holds itself. Flatten it")
+                raise UnstorableError("nested too deeply, or holds itself. Flatten it")
             if len(types) == 1 and (kind := BY_TYPE.get(types.pop())):
                 return {kind: ...}
             groups = defaultdict(list)
             for place, value in enumerate(values):
                 groups[kind_of(value)].append(place)
             if len(groups) > MAX_KINDS:
-                raise Unstorable(TOO_MANY_KINDS)
-        except Unstorable:
+                raise UnstorableError(TOO_MANY_KINDS)
+        except UnstorableError:
             if not self._may_pickle:
                 raise
             return {PICKLE: ...}
@@ -84,7 +84,9 @@ class Encoder:
                 except OverflowError:
                     if self._may_pickle:
                         return self._variant(PICKLE, values, path, depth)
-                    raise refusal(path, "an int beyond 64 bits. Return it as a string") from None
+                    raise unstorable_error(
+                        path, "an int beyond 64 bits. Return it as a string"
+                    ) from None
             case "text" | "pickle":
                 texts: Any = [_pickled(each, path) for each in values] if kind is PICKLE else values
                 if isinstance(texts[0], str):
@@ -114,8 +116,10 @@ TOO_MANY_KINDS = (
 )
 
 
-def refusal(path: str, reason: str) -> Unstorable:
-    return Unstorable(f"Cannot store {f'field {path}' if path else 'a sample'}: it is {reason}.")
+def unstorable_error(path: str, reason: str) -> UnstorableError:
+    return UnstorableError(
+        f"Cannot store {f'field {path}' if path else 'a sample'}: it is {reason}."
+    )
 
 
 def variants_in(field: Field) -> Iterator[tuple[str, Variant]]:
@@ -155,4 +159,4 @@ def _pickled(value: Any, path: str) -> bytes:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         name = type(value).__qualname__
-        raise refusal(path, f"a {name} that will not pickle ({error})") from error
+        raise unstorable_error(path, f"a {name} that will not pickle ({error})") from error

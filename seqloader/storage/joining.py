@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.storage.encoding import MAX_KINDS, TOO_MANY_KINDS, Field, Variant, refusal
+from seqloader.storage.encoding import MAX_KINDS, TOO_MANY_KINDS, Field, Variant, unstorable_error
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Store(Protocol):
         """Keep the array, with this shape, and return its name."""
 
 
-class Joiner:
+class ChunkWriter:
     """A later chunk may bring a new kind or shape, so tags and shapes are kept until the end."""
 
     def __init__(self, store: Store, state: Json | None = None) -> None:
@@ -55,7 +55,7 @@ class Joiner:
     def _add_variant(self, variants: list[Json], variant: Variant, path: str) -> int:
         tag = next((n for n, v in enumerate(variants) if v["kind"] == variant.kind), len(variants))
         if tag == MAX_KINDS:
-            raise refusal(path, TOO_MANY_KINDS)
+            raise unstorable_error(path, TOO_MANY_KINDS)
         if tag == len(variants):
             name, fields = self._new_name(path), [None] * len(variant.fields)
             variants.append({"kind": variant.kind, "name": name, "size": 0, "fields": fields})

@@ -56,7 +56,7 @@ BY_TYPE: dict[type, Kind] = {
 _MAPPING_NAMES: dict[type, str] = {cls: name for name, cls in MAPPINGS.items()}
 
 
-class Unstorable(TypeError):
+class UnstorableError(TypeError):
     """Its message says what the value is, and what to return instead."""
 
 
@@ -73,33 +73,37 @@ def kind_of(value: Any) -> Kind:
         return _kind_of_tensor(value)
     if is_plain_array(cls) or isinstance(value, np.generic):
         if value.dtype.hasobject:
-            raise Unstorable(f"an array of dtype {value.dtype}. Return its .tolist()")
+            raise UnstorableError(f"an array of dtype {value.dtype}. Return its .tolist()")
         if isinstance(value, np.generic):
             return Kind("scalar", "numpy", value.dtype)
         return Kind("array", "ndarray", value.dtype, value.ndim)
     if cls in _MAPPING_NAMES:
         if odd := set(map(type, value)) - _KEY_TYPES:
-            raise Unstorable(f"a dict with {odd.pop().__name__} keys. Use strings or numbers")
+            raise UnstorableError(f"a dict with {odd.pop().__name__} keys. Use strings or numbers")
         return Kind("record", _MAPPING_NAMES[cls], keys=tuple(value))
     if is_namedtuple(value):
         return Kind("record", "namedtuple", keys=value._fields, cls=cls)
     if dataclasses.is_dataclass(cls) and not isinstance(value, Mapping):
         names = tuple(children(value) or ())
         if extra := set(getattr(value, "__dict__", ())) - set(names):
-            raise Unstorable(f"a dataclass whose {min(extra)} is not a field. Make it one")
+            raise UnstorableError(f"a dataclass whose {min(extra)} is not a field. Make it one")
         return Kind("record", "dataclass", keys=names, cls=cls)
-    raise Unstorable(f"of type {name_class(cls).replace(':', '.')}. Return {_replacement(value)}")
+    raise UnstorableError(
+        f"of type {name_class(cls).replace(':', '.')}. Return {_advice_for(value)}"
+    )
 
 
 def _kind_of_tensor(tensor: torch.Tensor) -> Kind:
     if not is_dense(tensor):
-        raise Unstorable("a sparse, nested, quantised or GPU tensor. Return a dense one on the CPU")
+        raise UnstorableError(
+            "a sparse, nested, quantised or GPU tensor. Return a dense one on the CPU"
+        )
     if tensor.requires_grad:
-        raise Unstorable("a tensor that requires gradients. Return its .detach()")
+        raise UnstorableError("a tensor that requires gradients. Return its .detach()")
     return Kind("array", "tensor", tensor.dtype, tensor.ndim)
 
 
-def _replacement(value: Any) -> str:
+def _advice_for(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return "its .as_subclass(torch.Tensor), as torchvision's v2.ToPureTensor() does"
     if isinstance(value, Mapping):

@@ -10,7 +10,7 @@ from seqloader.compat.tags import stored_as
 from seqloader.sources.columns import SourceView
 from seqloader.storage.decoding import Decoder
 from seqloader.storage.encoding import Encoder
-from seqloader.storage.joining import Joiner
+from seqloader.storage.joining import ChunkWriter
 
 
 @stored_as("Packed")
@@ -31,14 +31,14 @@ def pack(items: Iterable[Any]) -> Sequence[Any]:
     """
     if isinstance(items, str | bytes | Mapping):
         raise TypeError(f"pack() takes a list of items, not a {type(items).__name__}.")
-    encoder, store = Encoder(may_pickle=True), _Arrays()
-    joiner = Joiner(store)
-    joiner.add(encoder.encode(list(items)))
-    schema = joiner.finish()
+    encoder, store = Encoder(may_pickle=True), _MemoryStore()
+    writer = ChunkWriter(store)
+    writer.add(encoder.encode(list(items)))
+    schema = writer.finish()
     return Packed(Decoder(store.__getitem__, encoder.classes, may_unpickle=True).decode(schema))
 
 
-class _Arrays(dict[str, NDArray[Any]]):
+class _MemoryStore(dict[str, NDArray[Any]]):
     """A `Store` in memory, for a single chunk."""
 
     def append(self, name: str, values: NDArray[Any]) -> None:

@@ -35,6 +35,7 @@ class Fixed(Source):
     def __init__(self, values: NDArray[Any], row_type: type, dtype: torch.dtype | None) -> None:
         self.values = values
         self.row_type = row_type
+        # A torch dtype that numpy lacks, stored as integers. Pickles fix this attribute's name.
         self.disguised = None if dtype in NUMPY_DTYPES else dtype
         self._length = len(values)
         self._adviser = Adviser.of(values)

@@ -28,7 +28,7 @@ class Setup(NamedTuple):
     """The first message. A forked worker already has its start-up object and needs no pickled."""
 
     cursors: Segment | None
-    pickled: PickledConfig | None
+    pickled_config: PickledConfig | None
 
 
 class BeginEpoch(NamedTuple):
@@ -37,9 +37,9 @@ class BeginEpoch(NamedTuple):
     epoch_state: Any
 
 
-# These two go with every batch, and plain tuples are several times quicker to pickle.
+# These two messages go with every batch, so they are plain tuples, which pickle far faster.
 # The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
-# tokens of slots that are no more.
+# tokens of slots that have been freed.
 JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None, list[bytes]]
 # A `SerializedBatch` as a tuple, or None at a stream's end; and the slot's memory, if it has grown.
 Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
@@ -92,7 +92,7 @@ class Channel:
         while self._outbox:
             data, segments = self._outbox[0]
             try:
-                sent = self._socket.sendmsg([data], _rights(segments), _SEND_FLAGS)
+                sent = self._socket.sendmsg([data], _ancillary_data(segments), _SEND_FLAGS)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -197,7 +197,7 @@ def _order_in(segment: Segment) -> Order:
     return Order.of(np.frombuffer(segment.buffer, np.int64))
 
 
-def _rights(segments: list[Segment]) -> list[tuple[int, int, Any]]:
+def _ancillary_data(segments: list[Segment]) -> list[tuple[int, int, Any]]:
     if not segments:
         return []
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [s.descriptor for s in segments]))]

@@ -27,7 +27,7 @@ class Failure(NamedTuple):
     def capture(cls, error: BaseException, where: str) -> "Failure":
         text = "".join(traceback.format_exception(error)).rstrip()
         message = f"Caught {type(error).__name__} {where}.\nOriginal {text}"
-        # Raised as they are, these would end the caller's loop or program without a word.
+        # Raised as they are, these would end the caller's loop or program silently.
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
             return cls(message, None, None, {})
         reduced: Any = _builtin_base(type(error)).__reduce__(error)

@@ -27,7 +27,7 @@ class WorkerContext:
 class Producer(Protocol):
     """Computes one epoch's items. A request is a position, some keys, or None for "the next"."""
 
-    first_worker: int  # who gets the first request
+    first_worker: int  # the worker that gets the first request
 
     def compute(self, request: Any, context: WorkerContext) -> Any: ...
 

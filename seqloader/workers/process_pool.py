@@ -44,7 +44,7 @@ _KILL_SECONDS = 5.0
 class WorkerProcess:
     def __init__(self) -> None:
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
-        self.mapped: set[bytes] = set()  # tokens of the slots that it has
+        self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
         self.process: Any = None
         with _no_fork:
             connection, child_connection = socket.socketpair()
@@ -154,8 +154,8 @@ _connected: set[WorkerProcess] = set()
 _no_fork = threading.RLock()
 
 
-def _disown_workers() -> None:
-    # A copy of the parent's end of a parent_pipe would keep that worker alive after the parent.
+def _drop_inherited_workers() -> None:
+    # A copy of our end of a worker's `parent_pipe` would keep that worker alive after we exit.
     stdlib.reset_after_fork(_no_fork)
     for worker in list(_connected):
         worker.disconnect()
@@ -164,7 +164,9 @@ def _disown_workers() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_disown_workers
+        before=_no_fork.acquire,
+        after_in_parent=_no_fork.release,
+        after_in_child=_drop_inherited_workers,
     )
 
 
@@ -206,15 +208,15 @@ class ProcessPool(WorkerPool):
         lease = self._slots.acquire(worker.mapped)
         worker.leases.append(lease)
         self.unanswered[job.worker].append(job)
-        forget = worker.mapped - self._slots.tokens()
-        worker.mapped -= forget
+        stale = worker.mapped - self._slots.tokens()
+        worker.mapped -= stale
         slot: Segment | bytes | None = lease.segment
         if lease.segment is not None:
             if lease.segment.token in worker.mapped:
                 slot = lease.segment.token
             worker.mapped.add(lease.segment.token)
-        assignment: JobMessage = request, slot, list(forget)
-        self._send(worker, assignment, may_hold_segments=type(slot) is Segment)
+        message: JobMessage = request, slot, list(stale)
+        self._send(worker, message, may_hold_segments=type(slot) is Segment)
 
     def _gather(self, timeout: float) -> list[Job]:
         answered: list[Job] = []
@@ -229,7 +231,7 @@ class ProcessPool(WorkerPool):
             self._next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
             for number, worker in enumerate(self._workers):
                 if not worker.is_alive():
-                    while self._receive(number):  # so that the job blamed is the one it died on
+                    while self._receive(number):  # so that the error names the job that it died on
                         pass
                     self._raise_worker_died(number)
         return answered
@@ -238,7 +240,7 @@ class ProcessPool(WorkerPool):
         forks = context.get_start_method() == "fork"
         self._reduce_key = reduce_by_identity if forks else spawning.reduce_by_value
         # Holding `_copied_definitions` keeps alive the classes that replies may refer to.
-        pickled, inherited, self._copied_definitions = (
+        pickled_config, inherited, self._copied_definitions = (
             (None, [], []) if forks else spawning.send(config)
         )
         _start_helper_processes(context.get_start_method())
@@ -248,11 +250,11 @@ class ProcessPool(WorkerPool):
                 self._workers.append(worker)
                 worker.start(context, number, self.size, config if forks else None, inherited)
             self._poller.register(worker.channel, select.POLLIN)
-            self._send(worker, Setup(self._cursors, pickled))
+            self._send(worker, Setup(self._cursors, pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
 
     def _begin_epoch(self, epoch_state: Any) -> None:
-        self._slots.warm_up()
+        self._slots.mark_active()
         message = dumps(BeginEpoch(epoch_state))  # once, so that all share one order
         for worker in self._workers:
             worker.channel.send_pickled(*message)
@@ -271,12 +273,12 @@ class ProcessPool(WorkerPool):
         try:
             messages = self._workers[number].channel.receive()
         except EOFError:
-            messages = None  # mourned below, so that the user's error is not chained to this one
+            messages = None  # raised below, so that the user's error is not chained to this one
         if messages is None:
             self._raise_worker_died(number)
-        return [self._settle(number, message) for message in messages]
+        return [self._record_reply(number, message) for message in messages]
 
-    def _settle(self, number: int, message: Reply | Fatal) -> Job:
+    def _record_reply(self, number: int, message: Reply | Fatal) -> Job:
         if isinstance(message, Fatal):
             self._fail(message.failure.rebuild)
         worker = self._workers[number]
@@ -290,7 +292,7 @@ class ProcessPool(WorkerPool):
         elif result is None:
             job.outcome = exhausted
         else:
-            job.outcome = partial(_open, SerializedBatch(*result), lease, job.number)
+            job.outcome = partial(_load_batch, SerializedBatch(*result), lease, job.number)
         return job
 
     def _raise_worker_died(self, number: int) -> NoReturn:
@@ -308,11 +310,11 @@ class ProcessPool(WorkerPool):
         return WorkerStatus(position, stack)
 
 
-def _open(batch: SerializedBatch, lease: SlotLease, number: int) -> Any:
-    if batch.shortage is not None:
-        lease.slots.warn_of_shortage(batch.shortage)
+def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> Any:
+    if serialized.shortage is not None:
+        lease.slots.warn_of_shortage(serialized.shortage)
     try:
-        return deserialize(batch, lease)
+        return deserialize(serialized, lease)
     except StopIteration as error:
         raise RuntimeError(f"Unpickling batch {number} raised StopIteration.") from error
     except Exception as error:

@@ -16,7 +16,7 @@ from seqloader.reports import warn
 from seqloader.workers.jobs import Task
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
-# With no timeout, a wait this long earns a warning, in seconds.
+# With no timeout, a wait of this many seconds gives a warning.
 STALL_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _END = object()
@@ -119,11 +119,13 @@ class Scheduler:
         while not ready():
             if timeout and waited >= timeout:
                 self.pool.timed_out = True
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._stall()}")
+                raise RuntimeError(
+                    f"DataLoader timed out after {timeout} seconds {self._describe_stall()}"
+                )
             if not timeout and waited >= STALL_SECONDS and not self._has_warned:
                 self._has_warned = True
                 warn(
-                    f"DataLoader has spent {waited:.0f} seconds {self._stall()}\n"
+                    f"DataLoader has spent {waited:.0f} seconds {self._describe_stall()}\n"
                     "It goes on waiting. A loader with timeout= raises an error instead.",
                     RuntimeWarning,
                 )
@@ -139,7 +141,7 @@ class Scheduler:
         self._in_transit = False
         return bool(answered)
 
-    def _stall(self) -> str:
+    def _describe_stall(self) -> str:
         oldest = min((jobs[0] for jobs in self.pool.unanswered if jobs), key=lambda j: j.number)
         return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
 

@@ -18,7 +18,7 @@ _LONG_PICKLE = 1 << 14
 _SMALL_LEAF = 1 << 14
 _MINOR_SHARE = 1 / 4
 
-# Its offset, bytes, shape, and a numpy dtype or, as it pickles faster, the name of a torch one.
+# A leaf's offset, size, shape and dtype. A torch dtype goes by its name, which pickles faster.
 Placement = tuple[int, int, tuple[int, ...], Any]
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 _DTYPE_NAMES: dict[Any, str] = {dtype: name for name, dtype in _DTYPES.items()}
@@ -33,8 +33,8 @@ class SerializedBatch(NamedTuple):
 
 
 def serialize(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> SerializedBatch:
-    if arena is not None and (batch := _serialize_flat(arena, value)):
-        return batch
+    if arena is not None and (flat := _serialize_flat(arena, value)):
+        return flat
     leaves: list[Leaf] = []
 
     def reduce(part: Any) -> Any:
@@ -60,22 +60,22 @@ def serialize(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -
     )
 
 
-def deserialize(batch: SerializedBatch, lease: SlotLease | None = None) -> Any:
+def deserialize(serialized: SerializedBatch, lease: SlotLease | None = None) -> Any:
     """The value again. Its large leaves are views that keep the lease's slot while they live."""
-    if lease is None or batch.inline is not None:
-        region, may_borrow = np.frombuffer(batch.inline or b"", np.uint8), False
+    if lease is None or serialized.inline is not None:
+        region, may_view = np.frombuffer(serialized.inline or b"", np.uint8), False
     else:
-        may_borrow = lease.slots.can_lend()
-        region = lease.view(sum([size for _, size, _, _ in batch.leaves]))
-    placements, structure = batch.leaves, batch.structure
+        may_view = lease.slots.can_hold_more()
+        region = lease.view(sum([size for _, size, _, _ in serialized.leaves]))
+    placements, structure = serialized.leaves, serialized.structure
     if structure is None:
         *placements, (offset, size, _, _) = placements
         structure = region[offset : offset + size].tobytes()
     largest = max([size for _, size, _, _ in placements], default=0)
-    worth_a_slot = max(_SMALL_LEAF, largest * _MINOR_SHARE)
+    min_view_size = max(_SMALL_LEAF, largest * _MINOR_SHARE)
     leaves = [
         _view(region, offset, shape, dtype)
-        if may_borrow and size >= worth_a_slot
+        if may_view and size >= min_view_size
         else _copy(region, offset, size, shape, dtype)
         for offset, size, shape, dtype in placements
     ]
@@ -119,7 +119,7 @@ def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype:
     if type(dtype) is str:
         tensor = view_tensor(region, offset, shape, _DTYPES[dtype])
         # `share_memory_()` lets go of the region, though a `.numpy()` view still points into it.
-        vars(tensor.untyped_storage())["_lease"] = region
+        vars(tensor.untyped_storage())["_region"] = region
         return tensor
     return view_array(region, offset, shape, dtype)
 

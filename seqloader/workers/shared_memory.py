@@ -20,12 +20,13 @@ from seqloader.compat import stdlib
 from seqloader.reports import warn
 
 # Mapping every page at once spares a fault for each.
-_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
-_FIXED = 0x10  # MAP_FIXED, which Python does not name
+_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_MAP_FIXED = 0x10  # MAP_FIXED, which Python does not name
 
 
-class _Owner(io.FileIO):
-    # It closes without a ResourceWarning, and without Python code that could swallow a Ctrl-C.
+class _DescriptorOwner(io.FileIO):
+    """Closes a descriptor with no ResourceWarning, and no Python code to swallow a Ctrl-C."""
+
     __del__ = io.FileIO.close
 
 
@@ -34,7 +35,7 @@ class Segment:
 
     def __init__(self, descriptor: int, size: int, token: bytes) -> None:
         self.descriptor = descriptor
-        self._owner = _Owner(descriptor)
+        self._owner = _DescriptorOwner(descriptor)
         self.size = size
         self.token = token  # the same in every process that holds the segment
         self._buffer: mmap.mmap | None = None
@@ -71,7 +72,7 @@ class Segment:
 def _map_shared(descriptor: int, size: int) -> mmap.mmap:
     """Map a file over an anonymous `mmap`, since one of the file would keep a descriptor open."""
     buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    address, flags = _address_of(buffer), mmap.MAP_SHARED | _FIXED | _POPULATE
+    address, flags = _address_of(buffer), mmap.MAP_SHARED | _MAP_FIXED | _MAP_POPULATE
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if _libc_mmap()(address, size, access, flags, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -103,19 +104,19 @@ def _open_unnamed(size: int) -> int:
 
 
 # Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.
-MAX_LENT = 8
+MAX_HELD = 8
 # A slot that one outsized batch has inflated is replaced after this many ordinary ones.
 _MAX_OVERSIZED_USES = 8
 _SPARE_BYTES = 1 << 20
 # Only this many loaders keep their free slots, for a program may have hundreds of idle ones.
-_MAX_WARM = 4
+_MAX_ACTIVE_LOADERS = 4
 
 
 @dataclass(eq=False, slots=True)
 class _Slot:
     holder: Callable[[], object]  # a weak reference: the slot is free once its holder is gone
     segment: Segment | None = None
-    lent: bool = False
+    delivered: bool = False  # whether the holder is a batch, rather than a lease
     retired: bool = False  # never to be used again once it is free
     oversized_uses: int = 0  # batches in a row that needed only a fraction of it
 
@@ -126,7 +127,7 @@ class SlotLease:
     def __init__(self, slots: "Slots", slot: _Slot) -> None:
         self.slots = slots
         self._slot = slot
-        slot.holder, slot.lent = weakref.ref(self), False
+        slot.holder, slot.delivered = weakref.ref(self), False
 
     @property
     def segment(self) -> Segment | None:
@@ -141,9 +142,9 @@ class SlotLease:
         is_oversized = self._slot.segment.size > 4 * used + _SPARE_BYTES
         self._slot.oversized_uses = self._slot.oversized_uses + 1 if is_oversized else 0
         self._slot.retired = self._slot.oversized_uses >= _MAX_OVERSIZED_USES
-        lease = np.frombuffer(self._slot.segment.buffer, np.uint8)
-        self._slot.holder, self._slot.lent = weakref.ref(lease), True
-        return lease
+        region = np.frombuffer(self._slot.segment.buffer, np.uint8)
+        self._slot.holder, self._slot.delivered = weakref.ref(region), True
+        return region
 
 
 class Slots:
@@ -156,10 +157,10 @@ class Slots:
         self._last_used = 0.0
         _all_slots[id(self)] = self
 
-    def warm_up(self) -> None:
+    def mark_active(self) -> None:
         """Note that an epoch is starting, and free the spare slots of those longest out of use."""
         self._last_used = time.monotonic()
-        for slots in sorted(_all(), key=lambda slots: slots._last_used)[:-_MAX_WARM]:
+        for slots in sorted(_all(), key=lambda slots: slots._last_used)[:-_MAX_ACTIVE_LOADERS]:
             with slots._lock:
                 slots._slots = [slot for slot in slots._slots if slot.holder() is not None]
 
@@ -181,8 +182,8 @@ class Slots:
     def tokens(self) -> set[bytes]:
         return {slot.segment.token for slot in self._slots if slot.segment is not None}
 
-    def can_lend(self) -> bool:
-        return len(self._lent()) < MAX_LENT
+    def can_hold_more(self) -> bool:
+        return len(self._held()) < MAX_HELD
 
     def warn_of_shortage(self, cause: str) -> None:
         if not self._warned:
@@ -199,8 +200,8 @@ class Slots:
         with self._lock:
             self._slots = []
 
-    def _lent(self) -> list[_Slot]:
-        return [slot for slot in self._slots if slot.lent and slot.holder() is not None]
+    def _held(self) -> list[_Slot]:
+        return [slot for slot in self._slots if slot.delivered and slot.holder() is not None]
 
 
 # Unlike a WeakSet, this can be listed while another thread adds to it.
@@ -211,13 +212,13 @@ def _all() -> list[Slots]:
     return [slots for reference in _all_slots.valuerefs() if (slots := reference()) is not None]
 
 
-def _mark_lent_slots() -> None:
+def _retire_held_slots() -> None:
     for slots in _all():
-        for slot in slots._lent():
+        for slot in slots._held():
             slot.retired = True  # the child may go on reading its batch
 
 
-def _disown_slots() -> None:
+def _drop_inherited_slots() -> None:
     for slots in _all():
         slots._lock = threading.RLock()
         for slot in slots._slots:
@@ -226,4 +227,4 @@ def _disown_slots() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_mark_lent_slots, after_in_child=_disown_slots)
+    os.register_at_fork(before=_retire_held_slots, after_in_child=_drop_inherited_slots)

@@ -21,20 +21,20 @@ from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exha
 _HOOK_SECONDS = 1.0
 
 
-class _Answer(NamedTuple):
+class _Reply(NamedTuple):
     worker: int
     outcome: Callable[[], Any] | Failure  # a failure here is fatal
 
 
 class _Worker(BackgroundThread):
-    def __init__(self, number: int, config: WorkerConfig, answers: SimpleQueue[_Answer]) -> None:
+    def __init__(self, number: int, config: WorkerConfig, replies: SimpleQueue[_Reply]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
         self.context = WorkerContext(cursor=[STARTING if config.start_hook else NO_SAMPLE])
         self.is_stopping = False
         self._number = number
         self._start_hook = config.start_hook
-        self._answers = answers
+        self._replies = replies
         self._where = f"in DataLoader worker thread {number}"
 
     def is_starting(self) -> bool:
@@ -47,12 +47,12 @@ class _Worker(BackgroundThread):
                 self.context.cursor[0] = NO_SAMPLE
             while (message := self.inbox.get()) is not None and not self.is_stopping:
                 if isinstance(message, Job):
-                    self._answers.put(_Answer(self._number, self._compute(message.request)))
+                    self._replies.put(_Reply(self._number, self._compute(message.request)))
                 else:
                     self._producer = message()
                     self._producer.begin(self.context)
         except BaseException as error:
-            self._answers.put(_Answer(self._number, Failure.capture(error, self._where)))
+            self._replies.put(_Reply(self._number, Failure.capture(error, self._where)))
 
     def _compute(self, request: Any) -> Callable[[], Any]:
         try:
@@ -67,8 +67,8 @@ class _Worker(BackgroundThread):
 class ThreadPool(WorkerPool):
     def __init__(self, size: int, config: WorkerConfig) -> None:
         self._factory = config.factory
-        self._answers: SimpleQueue[_Answer] = SimpleQueue()
-        self._workers = [_Worker(number, config, self._answers) for number in range(size)]
+        self._replies: SimpleQueue[_Reply] = SimpleQueue()
+        self._workers = [_Worker(number, config, self._replies) for number in range(size)]
         super().__init__(size, partial(_stop_all, self._workers))
         # A hook that seeds "its" generators would reset everyone's, to the same state each epoch.
         with random_state_kept() if config.start_hook else nullcontext():
@@ -88,17 +88,17 @@ class ThreadPool(WorkerPool):
 
     def _gather(self, timeout: float) -> list[Job]:
         try:
-            answers = [self._answers.get(timeout=timeout)]
+            replies = [self._replies.get(timeout=timeout)]
         except Empty:
             return []
-        answers += [self._answers.get() for _ in range(self._answers.qsize())]
-        return [self._settle(answer) for answer in answers]
+        replies += [self._replies.get() for _ in range(self._replies.qsize())]
+        return [self._record_reply(reply) for reply in replies]
 
-    def _settle(self, answer: _Answer) -> Job:
-        if isinstance(answer.outcome, Failure):
-            self._fail(answer.outcome.rebuild)
-        job = self.unanswered[answer.worker].popleft()
-        job.outcome = answer.outcome
+    def _record_reply(self, reply: _Reply) -> Job:
+        if isinstance(reply.outcome, Failure):
+            self._fail(reply.outcome.rebuild)
+        job = self.unanswered[reply.worker].popleft()
+        job.outcome = reply.outcome
         return job
 
     def _begin_epoch(self, epoch_state: Any) -> None:

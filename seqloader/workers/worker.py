@@ -44,7 +44,7 @@ class ProcessArgs(NamedTuple):
     stacks: Connection
     config: WorkerConfig | None  # only under fork
     files: list[open_files.OpenFile]  # only under fork
-    inherited: list[Any]  # under other methods, the locks and such that its pickled refers to
+    inherited: list[Any]  # under other methods, the locks and such that the config refers to
 
 
 def serve(args: ProcessArgs) -> None:
@@ -61,10 +61,10 @@ def serve(args: ProcessArgs) -> None:
         working = False
         torch_internals.clear_worker_info()
         channel.close()
-    vars(sys)["_seqloader_exit"] = _PromptExit(args.parent_pipe, args.stacks)
+    vars(sys)["_seqloader_exit"] = _FastExit(args.parent_pipe, args.stacks)
 
 
-class _PromptExit:
+class _FastExit:
     """Ends a spawned worker before torch's C++ destructors, which take 0.2 s.
 
     `sys` is the last module that Python clears, so exit handlers have run and files are closed.
@@ -90,7 +90,7 @@ class _Worker:
     def work(self) -> None:
         for message in self._messages():
             if type(message) is tuple:
-                _, grown = reply = self._answer(message)
+                _, grown = reply = self._reply_to(message)
                 self._channel.send(reply, may_hold_segments=grown is not None)
                 if self._channel.has_hung_up():
                     return
@@ -121,8 +121,8 @@ class _Worker:
         if setup.cursors is not None:
             self._context.cursor = cursor_of(setup.cursors, worker)  # type: ignore[assignment]
         if config is None:
-            assert setup.pickled is not None
-            config = spawning.receive(setup.pickled, self._args.inherited)
+            assert setup.pickled_config is not None
+            config = spawning.receive(setup.pickled_config, self._args.inherited)
         seed = seed_worker(config.base_seed, worker)
         torch_internals.set_worker_info(
             worker, self._args.num_workers, seed, config.factory.dataset
@@ -132,9 +132,9 @@ class _Worker:
         self._context.cursor[0] = NO_SAMPLE
         return config
 
-    def _answer(self, assignment: JobMessage) -> Reply:
-        request, slot, forgotten = assignment
-        for token in forgotten:
+    def _reply_to(self, message: JobMessage) -> Reply:
+        request, slot, stale = message
+        for token in stale:
             self._slots.pop(token, None)
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._context.memory = Arena(segment, self._last_size)

@@ -46,7 +46,7 @@ class DevicePrefetch(LoaderWrapper):
             raise ValueError(f"depth must be a positive integer, not {depth!r}")
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-        self.device = _usable(device)
+        self.device = _checked_device(device)
         self.depth = int(depth)
         self.dtype = dtype
         self._transfer: Transfer | None = None
@@ -199,7 +199,7 @@ class _Epoch(EpochIterator):
         return self._reader
 
 
-def _usable(given: Any) -> torch.device:
+def _checked_device(given: Any) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device((accelerator or "cpu") if given is None else given)
@@ -218,5 +218,5 @@ def _usable(given: Any) -> torch.device:
 
 def _with_index(device: torch.device) -> torch.device:
     # Each thread has a current device of its own.
-    is_vague = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_vague else device
+    lacks_index = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if lacks_index else device

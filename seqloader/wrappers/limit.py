@@ -58,11 +58,13 @@ class BatchLimit(LoaderWrapper):
                 f"and this {type(loader).__name__} has none."
             )
         self._tracker = EpochTracker()
-        self._ongoing: Iterator[Any] | None = None  # the loader's epoch, when it outlasts ours
+        self._ongoing: Iterator[Any] | None = (
+            None  # the loader's epoch, when it is longer than ours
+        )
         self._kept: list[Any] = []
         self._origin: Any = None  # the loader's state before the kept batches
         self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
-        self._is_told = False  # whether the loader is yet to hear of a `set_epoch`
+        self._is_told = False  # whether a `set_epoch` has yet to be passed on to the loader
 
     def __len__(self) -> int:
         if self.mode == "continue":

@@ -38,7 +38,7 @@ class LateTransfer(Transfer):
 class CudaTransfer(Transfer):
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
         super().__init__(device, dtype)
-        # One for good: torch keeps freed memory apart for each stream.
+        # Always the same one: torch keeps freed memory apart for each stream.
         self._stream = torch.cuda.Stream(device)
 
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:

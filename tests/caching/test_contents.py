@@ -131,7 +131,7 @@ def test_to_dask_names_its_extra(cache, monkeypatch):
         cache([1]).to_dask()
 
 
-def test_a_failed_bulk_read_blames_no_single_sample(cache):
+def test_a_failed_bulk_read_names_no_single_sample(cache):
     class Store(list):
         pass
 
@@ -163,7 +163,7 @@ def edit(directory, old, new):
     manifest.write_text(manifest.read_text().replace(old, new))
 
 
-def test_a_class_that_is_not_imported_gets_a_stand_in(copied):
+def test_a_class_that_is_not_imported_gets_a_substitute(copied):
     edit(copied, "tests.storage.samples:", "antigravity:")
     sample = open_cache(copied)[1]
     assert "antigravity" not in sys.modules
@@ -192,7 +192,7 @@ def overwrite(position):
         (lambda d: edit(d, '"schema"', '"other"'), "does not describe it"),
     ],
 )
-def test_damage_is_reported_and_then_mended(copied, cache, damage, message):
+def test_damage_is_reported_and_then_repaired(copied, cache, damage, message):
     damage(copied)
     with pytest.raises(ValueError, match=f"is damaged: .*{message}.*rebuild"):
         open_cache(copied)

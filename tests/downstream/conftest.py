@@ -8,7 +8,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 def pytest_collection_modifyitems(items):
     for item in items:
         if "downstream" in item.path.parts:
-            # These libraries warn about a great deal that is not ours to mend.
+            # These libraries warn about a great deal that is not ours to fix.
             item.add_marker(pytest.mark.filterwarnings("default"))
             item.add_marker(pytest.mark.timeout(180))
 

@@ -23,7 +23,7 @@ from tests.support import (
 @pytest.fixture(autouse=True)
 def brief_trials(monkeypatch):
     monkeypatch.setattr(diagnosis, "_TRIAL_SECONDS", 0.1)
-    monkeypatch.setattr(traps, "_GLIMPSE_SECONDS", 0.2)
+    monkeypatch.setattr(traps, "_PREVIEW_SECONDS", 0.2)
 
 
 def test_a_dataset_that_waits_is_given_threads():

@@ -42,7 +42,7 @@ def test_one_more_raises_and_the_epoch_can_still_go_on(make_loader):
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_stand_ins_do_not_depend_on_the_workers(batch_size):
+def test_substitutes_do_not_depend_on_the_workers(batch_size):
     epochs = []
     for options in [{}, {"num_workers": 3}, {"num_workers": 2, "worker_method": "thread"}]:
         torch.manual_seed(0)
@@ -57,7 +57,7 @@ def test_stand_ins_do_not_depend_on_the_workers(batch_size):
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 2])
-def test_stand_ins_stay_within_the_samplers_split(make_loader, batch_size):
+def test_substitutes_stay_within_the_samplers_split(make_loader, batch_size):
     sampler = data.SubsetRandomSampler([0, 2, 4, 6])
     loader = make_loader(with_bad(2, 4), batch_size, sampler=sampler, max_errors=2)
     assert set(torch.hstack([torch.as_tensor(batch) for batch in loader]).tolist()) == {0, 6}
@@ -68,7 +68,7 @@ def test_a_wholly_bad_first_batch_of_an_unknown_sampler(make_loader):
     assert as_lists(loader) == [[0, 1], [3]]
 
 
-def test_a_bulk_reader_is_asked_again_with_the_stand_ins(make_loader):
+def test_a_bulk_reader_is_asked_again_with_the_substitutes(make_loader):
     class Columns(Computed):
         def __getitems__(self, indices):
             return {"values": [self[index] for index in indices]}
@@ -94,14 +94,14 @@ def test_an_error_in_collating_is_not_a_bad_sample(make_loader):
 
 
 @pytest.mark.parametrize("as_sampler", [list, iter])
-def test_stand_ins_are_keys_that_any_sampler_gave(make_loader, as_sampler, caplog):
+def test_substitutes_are_keys_that_any_sampler_gave(make_loader, as_sampler, caplog):
     dataset = Computed({"a": 0, "c": 2}.__getitem__, 0)
     loader = make_loader(dataset, sampler=as_sampler("acb"), max_errors=1)
     assert flatten(loader) == [0, 2, 2]
     assert "Sample c stands in" in caplog.text
 
 
-def test_the_first_batch_of_a_list_sampler_borrows_from_its_end(make_loader):
+def test_the_first_batch_of_a_list_sampler_takes_substitutes_from_its_end(make_loader):
     loader = make_loader(with_bad(4), sampler=[4, 0, 2], max_errors=1)
     assert flatten(loader) == [2, 0, 2]
     assert [loader.pipeline[0].item() for _ in range(3)] == [2] * 3

@@ -103,7 +103,7 @@ def test_max_errors_finds_the_sample_that_failed_a_batched_read(make_loader):
     assert [index for index, _ in loader.errors] == [2]
 
 
-def test_a_failed_batched_read_blames_no_single_sample():
+def test_a_failed_batched_read_names_no_single_sample():
     chain = Pipeline(Logged(bad=[3])).map(abs)
     with pytest.raises(OSError, match="dataset indices 0, 1, 2, 3"):
         list(seqloader.DataLoader(chain, 4))

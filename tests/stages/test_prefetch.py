@@ -45,15 +45,15 @@ def test_it_works_on_any_sequence(method, sequence):
 def test_epochs_run_on_the_same_workers(method):
     plain = Pipeline(Computed(image, 20)).random_map(lambda x, r: x + r.random()).shuffle().batch(3)
     with plain.prefetch(2, method).tensors() as pipeline:
-        crews = []
+        pools = []
         for number, epoch in enumerate(pipeline.epochs(3)):
             assert_same(
                 list(itertools.islice(epoch, 2 + 9 * number)),
                 list(plain.epoch(number)[: 2 + 9 * number]),
             )
-            crews.append(workers())
-        assert crews == [crews[0]] * 3
-        assert len(crews[0]) == 2
+            pools.append(workers())
+        assert pools == [pools[0]] * 3
+        assert len(pools[0]) == 2
         assert_same(list(pipeline), list(plain))
 
 

@@ -303,7 +303,7 @@ def test_a_file_opened_for_writing_keeps_its_shared_offset(tmp_path):
     assert sorted((tmp_path / "log").read_bytes()) == list(range(9))
 
 
-def test_a_death_in_worker_init_fn_blames_no_sample():
+def test_a_death_in_worker_init_fn_names_no_sample():
     loader = seqloader.DataLoader(numbers(4), num_workers=1, worker_init_fn=os._exit)
     with pytest.raises(RuntimeError, match="was starting up, or in worker_init_fn"):
         list(loader)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import seqloader
-from seqloader.workers.shared_memory import MAX_LENT, Segment, Slots
+from seqloader.workers.shared_memory import MAX_HELD, Segment, Slots
 from tests.support import Computed, image, mapped_segment_bytes
 
 IMAGE_BYTES = image(0).nbytes
@@ -80,7 +80,7 @@ def test_held_slots_stop_at_a_budget():
     loader = images(400, batch_size=4)
     kept = list(loader)
     slots = (mapped_segment_bytes() - before) / (4 * IMAGE_BYTES)
-    assert MAX_LENT <= slots < 1.3 * (MAX_LENT + 5)
+    assert MAX_HELD <= slots < 1.3 * (MAX_HELD + 5)
     assert len(kept) == 100
 
 

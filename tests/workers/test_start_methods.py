@@ -223,13 +223,13 @@ def test_mapped_data_that_its_path_would_not_give_is_copied(tmp_path):
 def test_what_will_not_pickle_is_named():
     lock = threading.Lock()
 
-    def expect(culprit, dataset, **options):
+    def expect(cause, dataset, **options):
         loader = seqloader.DataLoader(
             dataset, num_workers=1, multiprocessing_context="spawn", **options
         )
         with pytest.raises(pickle.PicklingError, match="worker_init_fn") as caught:
             iter(loader)
-        assert f"({culprit})" in str(caught.value)
+        assert f"({cause})" in str(caught.value)
 
     with closing(sqlite3.connect(":memory:")) as connection, open(__file__) as text:
         dataset = numbers(2)
