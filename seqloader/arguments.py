@@ -40,6 +40,7 @@ def is_count(value: Any) -> bool:
 
 
 def integer(name: str, value: Any, at_least: int) -> int:
+    """The value as an `int`, if it is an integer of at least `at_least`."""
     if not is_integer(value):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < at_least:
@@ -75,7 +76,7 @@ def as_indices(key: Any, length: int) -> NDArray[np.int64]:
 
 
 def calling_line() -> str:
-    """Where the user's code is now. `inspect.stack()` would take a hundred times as long."""
+    """The file, line and text of the user's call. `inspect.stack()` is a hundred times slower."""
     frame, _ = callers_frame()
     file, number = frame.f_code.co_filename, frame.f_lineno
     text = linecache.getline(file, number).strip()

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def import_extra(module: str, extra: str, feature: str) -> Any:
+    """Import an optional module, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

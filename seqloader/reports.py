@@ -14,7 +14,10 @@ Row = Sequence[str]
 
 @stored_as("Report")
 class Report(str):
-    """A string that shows as itself at the REPL. Columns whose name starts with > align right."""
+    """A table as a string, which shows as itself at the REPL and as HTML in Jupyter.
+
+    Columns whose name starts with > align right.
+    """
 
     _table: tuple[str, Row, Sequence[Row], Sequence[str]]
 
@@ -89,7 +92,7 @@ def callers_frame() -> tuple[FrameType, int]:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn, and blame the user's line however deep in the package the cause is found."""
+    """Issue a warning at the user's line, however deep in the package the cause is found."""
     warnings.warn(message, category, stacklevel=callers_frame()[1])
 
 

@@ -30,7 +30,7 @@ GLOBAL_GENERATORS: dict[str, Any] = {
 
 
 class SeedStream(IntEnum):
-    """What random numbers are for. Each use of a seed gets a stream of its own."""
+    """The uses of a seed, each of which gets an independent stream of random numbers."""
 
     SHUFFLE = 0
     SPLIT = 1
@@ -131,6 +131,7 @@ class Seeds(NamedTuple):
     rank: int
 
     def number(self, stream: SeedStream, *counters: int) -> int:
+        """A 63-bit seed for a stream and its counters."""
         return self._words(stream, counters)[0] >> 1
 
     def run(
@@ -218,6 +219,7 @@ class RngSnapshot:
             )
 
     def run(self, step: int, work: Callable[[], Result]) -> Result:
+        """Do one step: seeded, replayed from saved states, or recording the states before it."""
         if self._seeds is not None:
             return self._seeds.run(
                 self._owner, (SeedStream.SAMPLER, step), lambda: self._run(step, work)

@@ -98,7 +98,10 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
 
 
 def _refillable_copy(container: Any) -> Any:
-    """A plain copy of a class that wraps a dict or a list would share that with the original."""
+    """A copy of a container that can be refilled without changing the original.
+
+    A plain copy of a class that wraps a dict or a list would share that with the original.
+    """
     clone = copy.copy(container)
     if not isinstance(container, dict | list):
         attributes = getattr(clone, "__dict__", {})

@@ -39,6 +39,7 @@ def import_plugin(cls: type) -> None:
 
 
 def is_builtin(handler: Handler) -> bool:
+    """Whether a handler is one of ours, rather than a user's."""
     return type(handler) is FunctionType and str(handler.__module__).startswith("seqloader.")
 
 

@@ -33,6 +33,8 @@ _size_in_bytes, _dtype = attrgetter("nbytes"), attrgetter("dtype")
 
 
 class Padding(NamedTuple):
+    """`PadCollate`'s settings for one field, and the padding that they describe."""
+
     value: float
     side: str
     batch_first: bool

@@ -13,10 +13,11 @@ from seqloader.storage.joining import ChunkWriter, Json
 
 
 class Build:
-    """The journal's first line is the dataset's identity, and each later one follows a chunk.
+    """A cache that is being written, and can be resumed after any chunk.
 
-    Nothing is synced until the end. Instead the lines hold checksums, and a resumed build goes on
-    from the last one that the files bear out, which also covers a loss of power.
+    The journal's first line is the dataset's identity, and each later one follows a chunk. Nothing
+    is synced until the end. Instead the lines hold checksums, and a resumed build goes on from the
+    last one that the files match, which also covers a loss of power.
     """
 
     def __init__(self, path: Path, identity: Json) -> None:
@@ -46,7 +47,7 @@ class Build:
         return self._writer.length
 
     def recover(self) -> None:
-        """Take up the chunks that were finished."""
+        """Skip past the chunks that were finished, and delete what was written after them."""
         lines = _journal(self.path)
         next(lines)
         for line, end in lines:

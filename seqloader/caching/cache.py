@@ -1,4 +1,4 @@
-"""`cache`: deciding whether what is on disk will do, and building it if not."""
+"""`cache`: deciding whether what is on disk is valid, and building it if not."""
 
 import errno
 import logging
@@ -93,7 +93,7 @@ def _check_arguments(
 
 
 def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None, str | None]:
-    """The cache if there is one that will do, and otherwise what is wrong with the one there is."""
+    """The cache if there is a valid one, and otherwise the reason why the one there is not."""
     try:
         if (manifest := read_manifest(path)) is None:
             return None, None
@@ -122,7 +122,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _resume_or_begin(path: Path, identity: Identity, reason: str | None) -> Build:
-    """Clear away all that is of no use, the manifest first."""
+    """This dataset's unfinished build, or a new one. The rest is deleted, the manifest first."""
     builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
     (path / MANIFEST).unlink(missing_ok=True)
     resumed = None
@@ -144,6 +144,7 @@ def _resume_or_begin(path: Path, identity: Identity, reason: str | None) -> Buil
 
 
 def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progress: bool) -> None:
+    """Compute and write the remaining chunks, and then the manifest."""
     from tqdm import tqdm  # slow to import
 
     computed = (

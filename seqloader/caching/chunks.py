@@ -20,6 +20,7 @@ _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
 def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
+    """Read and encode some samples. An error names the index at which it arose."""
     samples: list[Any] = []
     stream = None
     try:
@@ -42,7 +43,7 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
 
 
 def _snapshot(value: Any, depth: int = 0) -> Any:
-    """A copy of what can change, since a dataset may refill one buffer for every sample."""
+    """A copy of a sample's mutable parts, since a dataset may refill one buffer for each."""
     cls = type(value)
     if is_plain_array(cls):
         return np.array(value)
@@ -86,6 +87,8 @@ def compute_locally(chunks: Chunks, num_workers: int) -> Generator[Field, None, 
 
 
 class _ChunkSequence:
+    """The chunks as a sequence, for a prefetch stage to compute."""
+
     def __init__(self, chunks: Chunks) -> None:
         self.dataset = chunks.dataset  # so that an error about pickling names it plainly
         self._chunks = chunks

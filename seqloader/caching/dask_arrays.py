@@ -37,7 +37,7 @@ def _fixed_values(column: Source) -> NDArray[Any] | None:
 
 
 class _LazyArray:
-    """Dask would copy a numpy array into its graph."""
+    """An array behind a plain object, since Dask would copy a numpy array into its graph."""
 
     def __init__(self, values: NDArray[Any]) -> None:
         self._values = values

@@ -18,7 +18,7 @@ _OUR_FILE = re.compile(
 
 
 class DamagedCacheError(ValueError):
-    """A cache of ours that cannot be read, and so may be built again."""
+    """Raised for a cache of ours that cannot be read, and so may be built again."""
 
     def __init__(self, directory: Path, reason: str) -> None:
         super().__init__(directory, reason)
@@ -32,7 +32,7 @@ class DamagedCacheError(ValueError):
 
 
 def read_manifest(directory: Path) -> dict[str, Any] | None:
-    """None if there is none. One of another program or a later release is an error."""
+    """The manifest, or None if there is none. Another program's or a later release's raises."""
     path = directory / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -62,7 +62,7 @@ def check_version(directory: Path, version: Any) -> None:
 
 
 def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
-    """The one step that makes a cache complete. It happens wholly or not at all."""
+    """Write the manifest atomically, which is the one step that makes a cache complete."""
     with open(draft := scratch_file(build), "x", encoding="utf-8") as file:
         json.dump({"format": FORMAT, "version": VERSION, **manifest}, file, indent=1)
         file.flush()
@@ -71,7 +71,10 @@ def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
 
 
 def builds_in(directory: Path) -> list[Path]:
-    """Each build has a folder of its own, so it overwrites neither users' files nor mapped ones."""
+    """The folders of a cache's builds.
+
+    Each build has one of its own, so that it overwrites neither users' files nor mapped ones.
+    """
     found = directory.iterdir() if directory.is_dir() else ()
     return sorted(path for path in found if is_build(path.name) and not path.is_symlink())
 

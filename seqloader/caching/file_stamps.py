@@ -14,14 +14,17 @@ _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
 
 
 class FileStamper:
-    """Any string may be a path. A dataset that holds a directory may read any file under it."""
+    """Finds the files that strings name, and gives each one's size and modification time.
+
+    Any string may be a path, and a dataset that holds a directory may read any file under it.
+    """
 
     def __init__(self) -> None:
         self._walked: set[tuple[int, int, str]] = set()
         self._listings: dict[tuple[int, int], list[str]] = {}
 
     def stamps(self, text: str) -> Iterator[tuple[str, bytes]]:
-        """Each after the directory that `text` led to, or after "" if it named the file itself."""
+        """`(directory, stamp)` for each file that `text` leads to, or `("", stamp)` for a file."""
         if len(text) > _MAX_PATH:
             return
         folder, prefix, status = text, "", _status(text)
@@ -57,7 +60,7 @@ class FileStamper:
 
 
 def _listing(folder: str) -> list[str]:
-    """Its names in order, without code, hidden files or what a cache consists of."""
+    """A folder's sorted names, without code, hidden files or a cache's own."""
     try:
         names = sorted(os.listdir(folder))
     except OSError:

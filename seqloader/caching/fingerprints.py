@@ -15,7 +15,7 @@ _MAX_PATH_LENGTH = 120
 
 
 def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
-    """A digest of each part, by a name that its author would know, and its random generators."""
+    """A digest of each part of a dataset, by a name its author would know, and its generators."""
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()

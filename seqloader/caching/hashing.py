@@ -1,4 +1,4 @@
-"""What an object consists of, as far as the samples that it gives could depend on it."""
+"""Breaking an object into the parts that its samples could depend on, for a fingerprint."""
 
 import copyreg
 import os
@@ -49,10 +49,11 @@ _BLOCK_BYTES = 1 << 22
 
 
 class Aliases(dict[str, str]):
-    """Strings that are different in every run, and what stands for them from here on."""
+    """Stable names for strings that are different in every run."""
 
 
 def parts_of(value: Any) -> Iterator[Step]:
+    """The named parts of a value, one level down."""
     cls = type(value)  # `isinstance` would ask the object, and a proxy may lie or raise
     if cls in (list, tuple, dict, MappingProxyType):
         return _container(value)
@@ -116,7 +117,10 @@ def _decoded(block: NDArray[np.bytes_]) -> NDArray[np.str_]:
 
 
 def _definition(value: Any) -> Iterator[Step]:
-    """A library's code counts by its name alone. Line numbers and comments never count."""
+    """The parts of a module, a class, a function or a code object.
+
+    A library's code counts by its name alone. Line numbers and comments never count.
+    """
     if isinstance(value, ModuleType):
         yield "", value.__name__.encode()
     elif isinstance(value, MethodType):
@@ -193,6 +197,7 @@ def _object(value: Any) -> Iterator[Step]:
 
 
 def _as_pickled(value: Any) -> Iterator[Step]:
+    """The parts that pickle would store of an object."""
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
         reduced: Any = value.__reduce_ex__(4) if reducer is None else reducer(value)

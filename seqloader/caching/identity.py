@@ -10,6 +10,8 @@ _MAX_NAMED = 3
 
 
 class Identity:
+    """A dataset's length, its key or fingerprint, and the digests of a few samples."""
+
     def __init__(self, dataset: Any, key: str | int | None, has_workers: bool) -> None:
         self._length = len(dataset)
         self._key = key
@@ -27,7 +29,7 @@ class Identity:
         }
 
     def mismatch_with(self, recorded: Any) -> str | None:
-        """Why a cache that recorded this is not one of our dataset, or None if it is."""
+        """How a recorded identity differs from this one, in words, or None if they match."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"
         if recorded["key"] != self._key:

@@ -32,7 +32,10 @@ _MAX_CHUNK_SIZE = 4096
 
 
 class Probe:
-    """It seeds the generators for each read, so that most random samples repeat too."""
+    """Reads a few samples, to record their digests and to measure their size and cost.
+
+    It seeds the generators for each read, so that most random samples repeat too.
+    """
 
     def __init__(self, dataset: Any, generators: list[Any]) -> None:
         self._generators = generators  # the dataset's own
@@ -45,6 +48,7 @@ class Probe:
         self.digests = {str(index): self._read(index) for index in indices}
 
     def is_random(self) -> bool:
+        """Whether the dataset gives other samples at another read, or in another epoch."""
         stages = [part for part in walk(self._dataset) if isinstance(part, Stage)]
         if any(stage.reshuffles or isinstance(stage, RandomMap) for stage in stages):
             return True
@@ -71,7 +75,7 @@ class Probe:
         return None
 
     def chunk_size(self, workers: int) -> int:
-        """Little to hold in memory or to lose to a kill, and several chunks for each worker."""
+        """A chunk size that is little to hold or to lose, and gives each worker several chunks."""
         limits = (
             _CHUNK_BYTES * self._reads / max(1, self._bytes),
             _CHUNK_SECONDS * self._reads / max(1e-9, self._seconds),

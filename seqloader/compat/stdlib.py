@@ -35,6 +35,6 @@ def registered_reducer(cls: type) -> Callable[[Any], Any] | None:
 
 
 def is_shared_ctype(value: Any) -> bool:
-    """Whether it is a `RawValue` or a `RawArray` of multiprocessing's."""
+    """Whether a value is a `RawValue` or a `RawArray` of multiprocessing's."""
     is_ctype = isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData)
     return is_ctype and hasattr(value, "_wrapper")

@@ -65,7 +65,7 @@ def stored_count(sparse: torch.Tensor) -> int:
 
 
 def coo_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
-    """Its indices and values, which the public methods give only once it is coalesced."""
+    """A sparse tensor's indices and values, which the public methods give only once coalesced."""
     return [sparse._indices(), sparse._values()]
 
 

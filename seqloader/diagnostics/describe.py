@@ -1,4 +1,4 @@
-"""What one item is made of."""
+"""`describe`: a table of the fields of one item."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ _MAX_CHILDREN = 20
 
 
 class _Field(NamedTuple):
+    """One row of the table."""
+
     path: str
     kind: str
     shape: str

@@ -37,11 +37,13 @@ _LARGE_BYTES = 10_000_000
 
 
 def find_traps(config: LoaderConfig) -> list[str]:
-    """Each trap that worker processes would fall into, with its cure."""
+    """A message for each mistake that would show with worker processes, with its fix."""
     return [*_repeated_stream(config), *_duplicated_generators(config), *_large_lists(config)]
 
 
 class _Preview(NamedTuple):
+    """What one worker reads of a stream in a short time."""
+
     digests: list[bytes]  # of a stream's first samples
     ended: bool
 
@@ -55,6 +57,7 @@ def _repeated_stream(config: LoaderConfig) -> Iterator[str]:
 
 
 def _workers_overlap(config: LoaderConfig) -> bool:
+    """Whether two workers would yield the same samples of an iterable dataset."""
     first, second = (in_a_fork(partial(_preview, config, worker, False)) for worker in (0, 1))
     distinct = set(first.digests)
     if len(distinct) < 2:

@@ -46,6 +46,7 @@ def _override(target: Any, name: str, wrapper: Any, options: dict[str, Any]) -> 
 def _then_convert(
     method: Any, owner: Any, options: dict[str, Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call a method that returns a loader, and convert that loader to ours."""
     given = [getattr(each, "base_dataloader", each) for each in (*args, *kwargs.values())]
     kept = next((own_options(each) for each in given if isinstance(each, DataLoader)), {})
     return _convert(method(owner, *args, **kwargs), kept | options)

@@ -1,4 +1,4 @@
-"""A loader's `state_dict`: making one of a position, and loading one if it suits the loader."""
+"""A loader's `state_dict`: making one from a position, and loading one if it suits the loader."""
 
 import copy
 from collections.abc import Mapping
@@ -99,7 +99,7 @@ def _between_epochs(config: LoaderConfig, epochs: LoaderEpochs) -> State:
 
 
 def _identity(config: LoaderConfig) -> State:
-    """What every state must agree with."""
+    """The settings that every state must agree with."""
     try:
         length = None if config.is_stream else len(config.dataset)
     except (TypeError, NotImplementedError):
@@ -108,7 +108,7 @@ def _identity(config: LoaderConfig) -> State:
 
 
 def _settings(config: LoaderConfig) -> State:
-    """What a state from the middle of an epoch must agree with too."""
+    """The further settings that a state from the middle of an epoch must agree with."""
     if config.is_stream:
         return {"num_workers": max(1, config.num_workers), "batch_size": config.batch_size}
     sampler = config.index_sampler

@@ -64,7 +64,7 @@ class LoaderEpochs:
         self.note_samplers(sampler)
 
     def note_samplers(self, sampler: Any) -> None:
-        """Remember the samplers' epochs as our own doing."""
+        """Record the samplers' epochs, so that a later change shows as someone else's."""
         if self.seed is not None:
             self._last_seen = _epochs_and_counts(sampler)
 

@@ -51,7 +51,7 @@ class EpochTracker:
         return history[max(0, len(history) - 1 - batches)] or self.upcoming
 
     def begin(self, start: Position) -> History:
-        """Start an epoch. What an older epoch's iterator appends to its history counts no more."""
+        """Start an epoch with a new history, so that an older epoch's iterator no longer counts."""
         self._history = history = deque[Position | None]([start], MAX_LOOKBACK + 1)
         self.upcoming = Position(start.epoch + 1)
         return history
@@ -76,10 +76,10 @@ def end_epoch(history: History) -> None:
 
 
 class EpochIterator:
-    """An iterator that a wrapper can tell where its epoch starts and ends."""
+    """The base of the iterators whose epoch a wrapper can start and finish."""
 
     def start(self) -> None:
-        """Settle on an epoch now, rather than at the first `next()`."""
+        """Begin the epoch now, rather than at the first `next()`."""
 
     def finish(self) -> bool:
         """End the epoch early, and return whether the position has moved on to the next."""
@@ -87,7 +87,7 @@ class EpochIterator:
 
 
 def check_version(state: Any, owner: str, keys: Iterable[str]) -> None:
-    """Refuse what is not a state with these keys, in a format that this release reads."""
+    """Raise unless this is a state with these keys, in a format that this release reads."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is int and version > STATE_VERSION:
         raise ValueError(

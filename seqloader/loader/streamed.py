@@ -31,7 +31,7 @@ class _Checkpoints(NamedTuple):
 
 
 class StreamProgress(Progress):
-    """An epoch of a stream, which resumes by its state methods, or else by being read again."""
+    """The progress of a stream's epoch, which resumes by state methods or by being read again."""
 
     def __init__(self, config: LoaderConfig, start: Start, previous: Progress | None) -> None:
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()

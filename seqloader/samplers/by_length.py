@@ -112,7 +112,7 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         return np.concatenate([batches[batch_order[rank::ranks]].ravel(), last_step])
 
     def _sort_pools(self, order: Integers, size: int) -> Integers:
-        """Sort each stretch of `size` in place. The last, which is returned, takes in the rest."""
+        """Sort each pool of `size` in place, and return the last, which includes the remainder."""
         last = max(0, len(order) // size - 1) * size
         for pools in (order[:last].reshape(-1, size), order[None, last:]):
             by_length = self._shortfalls[pools].argsort(kind="stable")

@@ -18,7 +18,7 @@ BLOCK = 1 << 14
 
 @stored_as("ComputedIndices")
 class ComputedIndices:
-    """`lookup` of each of `positions`."""
+    """A lazy array of indices, whose item i is `lookup` of `positions[i]`."""
 
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
         self._lookup = lookup

@@ -35,7 +35,7 @@ class EpochSampler(Sampler[Any], ABC):
         return self._rest_of_order(self.epoch - 1, start)
 
     def _rest_of_order(self, epoch: int, start: int) -> Indices:
-        """What is left of an epoch after `start` samples."""
+        """What is left of an epoch's order after `start` samples."""
         return self._order(epoch)[start:]
 
     @abstractmethod

@@ -61,6 +61,7 @@ def epochs_of(sampler: Any) -> list[int | None]:
 
 
 def generators_of(sampler: Any) -> list[torch.Generator]:
+    """The torch generators that a sampler's layers hold, each once."""
     generators = (getattr(layer, "generator", None) for layer in layers_of(sampler))
     return list(
         {id(each): each for each in generators if isinstance(each, torch.Generator)}.values()
@@ -99,7 +100,7 @@ def name_of_sampler(sampler: Any) -> str:
 
 
 def is_ordinary(sampler: Any) -> bool:
-    """Whether it is one of ours that yields single indices, and no subclass has changed them."""
+    """Whether a sampler is one of ours that yields single indices, and keeps our `__iter__`."""
     return isinstance(sampler, EpochSampler) and type(sampler).__iter__ is EpochSampler.__iter__
 
 
@@ -110,7 +111,10 @@ def shard_sampler_in(index_sampler: Any) -> ShardSampler | None:
 
 
 def rank_of(sampler: Any) -> int:
-    """The sampler's rank if it has one, since ranks that share a model in parts must draw alike."""
+    """The sampler's rank, or else the process's.
+
+    The sampler's comes first, since ranks that each hold part of one model must draw alike.
+    """
     for layer in layers_of(sampler):
         if isinstance(layer, DistributedSampler | RankedSampler):
             return int(getattr(layer, "rank", None) or 0)
@@ -128,16 +132,17 @@ def next_plan(index_sampler: Any, batched: bool, start: int = 0) -> Plan | None:
 
 
 def works_in_iter(index_sampler: Any) -> bool:
-    """Whether it fixes its order in `iter()`. A batch sampler waits for the first pull."""
+    """Whether a sampler fixes its order in `iter()`. A batch sampler waits for the first pull."""
     return type(index_sampler) in (SequentialSampler, DistributedSampler)
 
 
 def is_planned(index_sampler: Any, batched: bool) -> bool:
+    """Whether the sampler's whole order can be drawn ahead, rather than pulled batch by batch."""
     return next_plan(index_sampler, batched) is not None
 
 
 def goes_by_index(sampler: Any) -> bool | None:
-    """Whether it relies on each index meaning the same sample in every epoch. None if unknown."""
+    """Whether a sampler needs each index to mean the same sample every epoch. None if unknown."""
     if isinstance(sampler, SubsetRandomSampler | WeightedRandomSampler | ByLength):
         return True
     ignores_samples = isinstance(

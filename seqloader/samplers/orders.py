@@ -92,7 +92,7 @@ class Plan(NamedTuple):
 
 
 def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
-    """Rows with the negative ones counted from the start. It raises `IndexError` for any beyond."""
+    """The rows, with negative ones made positive. One that is out of range raises `IndexError`."""
     lowest = rows.min()
     if lowest < -length or rows.max() >= length:
         raise IndexError(f"index out of range for {length} rows")

@@ -15,7 +15,10 @@ def world_size_and_rank() -> tuple[int, int]:
 
 
 class RankedSampler(EpochSampler):
-    """It asks `torch.distributed` when it is used, so it may be made before the process group."""
+    """The base of the samplers that split an epoch among ranks.
+
+    It asks `torch.distributed` only when it is used, so it may be made before the process group.
+    """
 
     def __init__(self, seed: int, num_replicas: int | None, rank: int | None) -> None:
         super().__init__(seed)

@@ -31,6 +31,7 @@ def shuffled(length: int, seed: int, epoch: int) -> Indices:
 
 
 def keyed_permutation(length: int, seed: int, epoch: int) -> ComputedIndices:
+    """A permutation that is computed index by index, and so takes no memory."""
     keys = _bits(SeedStream.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
     return ComputedIndices(partial(_permute, length, keys), range(length))
 

@@ -15,7 +15,7 @@ from seqloader.samplers.seeded import shuffled
 
 @stored_as("shuffle=True")
 class SeededRandomSampler(EpochSampler, RandomSampler):
-    """What `shuffle=True` means with a seed. Frameworks know it for a shuffle by its base class."""
+    """The sampler for `shuffle=True` with a seed. Frameworks detect the shuffle by its base."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         RandomSampler.__init__(self, data_source)
@@ -27,7 +27,7 @@ class SeededRandomSampler(EpochSampler, RandomSampler):
 
 @stored_as("shuffle=False")
 class SeededSequentialSampler(EpochSampler, SequentialSampler):
-    """What `shuffle=False` means with a seed, so that frameworks have a `set_epoch` to call."""
+    """The sampler for `shuffle=False` with a seed. It gives frameworks a `set_epoch` to call."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         SequentialSampler.__init__(self, data_source)
@@ -38,7 +38,7 @@ class SeededSequentialSampler(EpochSampler, SequentialSampler):
 
 
 def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) -> Any:
-    """Ours for a plain shuffle or plain counting, or None if the arguments ask for more."""
+    """Our sampler for a plain shuffled or sequential order, or None for any other order."""
     if sampler is None:
         return (SeededRandomSampler if shuffle else SeededSequentialSampler)(dataset, seed)
     if type(sampler) is SequentialSampler and not shuffle:
@@ -53,7 +53,7 @@ def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) 
 
 
 def unseeded_sampler(sampler: Any) -> Any:
-    """torch's, in place of one from `seeded_sampler`, which counts its own loader's epochs."""
+    """torch's sampler in place of one from `seeded_sampler`, which follows one loader's epochs."""
     stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}.get(
         type(sampler)
     )

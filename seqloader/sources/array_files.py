@@ -20,6 +20,8 @@ _MAX_HEADER = 1 << 20  # numpy's own limit refuses records of a few hundred fiel
 
 
 class _Contents(NamedTuple):
+    """The layout of the array in a file."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     offset: int = 0
@@ -97,7 +99,10 @@ def _read_header(file: BinaryIO, path: str) -> _Contents:
 
 
 def _as_version_2(file: BinaryIO) -> BinaryIO:
-    """numpy has no public reader for version 3, which differs only in being UTF-8."""
+    """Read a version 3 header, and return it in the form of version 2.
+
+    numpy has no public reader for version 3, which differs only in being UTF-8.
+    """
     [length] = struct.unpack("<I", file.read(4))
     header = file.read(min(length, _MAX_HEADER)).decode().encode("ascii", "backslashreplace")
     return io.BytesIO(struct.pack("<I", len(header)) + header)

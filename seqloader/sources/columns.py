@@ -27,7 +27,7 @@ from seqloader.sources.tables import (
 
 
 class Source(Dataset[Any]):
-    """A dataset of ours. The rows that its private methods get are in range and not negative."""
+    """The base of our datasets. Its private methods get rows that are in range, not negative."""
 
     _length: int
 
@@ -66,7 +66,7 @@ class Source(Dataset[Any]):
 
 @stored_as("Records")
 class Records(Source):
-    """Each sample is a container with one value from each column."""
+    """A source whose samples are containers, with one value from each column."""
 
     def __init__(self, columns: Sequence[Source], arrange: Arrange, length: int) -> None:
         self._columns = columns
@@ -126,7 +126,7 @@ class HeldRows(Source):
 
 @stored_as("ArrayRows")
 class ArrayRows(Source):
-    """Copies of an array's rows, as torch likes them: writable, native and unstructured."""
+    """Copies of an array's rows, as torch needs them: writable, native and unstructured."""
 
     def __init__(self, array: Any) -> None:
         self._array = array

@@ -85,7 +85,7 @@ def _root(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
-    """A file may be deleted or replaced while mapped, and its path would then give other data."""
+    """Whether a map's path still leads to its file, which may have been deleted or replaced."""
     if root.filename is None or not os.path.isfile(root.filename):
         return False
     if not os.path.exists("/proc/self/maps"):
@@ -101,6 +101,7 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
 
 
 def _signature(path: Any, header_size: int) -> tuple[int, int]:
+    """A file's size and the checksum of its header."""
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
 

@@ -18,7 +18,9 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 @stored_as("Adviser")
 class Adviser:
-    """Infers the access pattern from each batch's rows, since any sampler may have chosen them.
+    """Calls `madvise` on a mapped array, to suit the way in which its rows are being read.
+
+    It infers the pattern from each batch's rows, since any sampler may have chosen them.
 
     On a page fault the kernel also reads the neighbouring pages. That pays while those stay in
     memory until their turn, and multiplies the reading many times over when they do not.

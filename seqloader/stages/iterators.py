@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 class Applying:
-    """Like `map`, but a StopIteration from the function does not pass for the end."""
+    """Like `map`, but a StopIteration from the function is an error rather than the end."""
 
     def __init__(self, function: Callable[[Any], Any], items: Iterator[Any]) -> None:
         self._function = function
@@ -39,6 +39,7 @@ def pull_each(iterators: Iterable[Iterator[Any]]) -> list[Any]:
 
 
 def stray_stop(source: str) -> RuntimeError:
+    """The error to raise in place of a StopIteration from the user's code."""
     return RuntimeError(
         f"{source} raised StopIteration, which would have ended the epoch early without a word. "
         "Look for a next() on an iterator that has run out."

@@ -14,6 +14,7 @@ from seqloader.stages.functions import prefetch
 def call_with(
     sequence: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Call `function` with `sequence` in place of `...`, or else where its signature suggests."""
     function = _seqtools_prefetch if function is seqtools.prefetch else function
     if not any(map(_has_placeholder, (*args, *kwargs.values()))):
         first = _first_parameter(function)
@@ -44,7 +45,7 @@ def _first_parameter(function: Callable[..., Any]) -> str | None:
 def _seqtools_prefetch(
     sequence: Any, nworkers: int = 0, method: str = "thread", max_buffered: int = 10, **rest: Any
 ) -> Any:
-    """Ours, with seqtools' defaults. Theirs starts at once, and would stay at one epoch."""
+    """Our `prefetch`, with seqtools' defaults. Theirs starts at once, and stays at one epoch."""
     nworkers = nworkers if nworkers > 0 else max(1, (os.cpu_count() or 1) + nworkers)
     ours: Any = "sharedmem" if method == "process" else method
     return prefetch(sequence, nworkers, ours, max_buffered=max(nworkers, max_buffered), **rest)

@@ -83,7 +83,10 @@ class Replacer(NamedTuple):
 
 
 class ErrorBudget:
-    """Counts an epoch's bad samples as their batches are delivered, and so alike on every run."""
+    """Counts an epoch's bad samples against `max_errors`.
+
+    It counts them as their batches are delivered, so that every run counts alike.
+    """
 
     def __init__(self, max_errors: int) -> None:
         self.max_errors = max_errors

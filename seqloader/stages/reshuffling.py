@@ -84,7 +84,7 @@ class Mix(_PerEpoch):
 
 @stored_as("Selection")
 class Selection(_PerEpoch):
-    """The items at `positions` now. It keeps those very items when their order changes."""
+    """The items that are now at `positions`. It keeps those very items when their order changes."""
 
     def __init__(self, sequence: Any, positions: Order, count: int, label: str) -> None:
         self._kept = Order(partial(_identities_at, positions, sequence))

@@ -19,7 +19,7 @@ _QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
 
 
 class StreamCheckpoint(NamedTuple):
-    """Where one copy of the dataset stood after a batch."""
+    """The state of one worker's copy of an iterable dataset, after a batch."""
 
     batches: int
     samples: int
@@ -168,7 +168,10 @@ class StreamBatch(BatchStage):
         )
 
     def _checkpoint(self) -> StreamCheckpoint | int:
-        """The dataset's state. A slow one is taken less often, so that it costs a tenth at most."""
+        """Take the dataset's state, or return how many batches ago the last one was taken.
+
+        A slow one is taken less often, so that it costs a tenth of the time at most.
+        """
         state, start = None, time.perf_counter()
         if start < self._next_checkpoint_time and self._samples is not None:
             return self._made - self._checkpointed_at
@@ -186,7 +189,7 @@ class StreamBatch(BatchStage):
 
 
 def is_stateful(value: Any) -> bool:
-    """Whether it has both state methods, in the form that needs no other arguments."""
+    """Whether a value has `state_dict()` and `load_state_dict(state)`, with no other arguments."""
     try:
         inspect.signature(value.state_dict).bind()
         inspect.signature(value.load_state_dict).bind({})

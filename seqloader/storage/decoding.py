@@ -20,6 +20,8 @@ from seqloader.storage.stored import Fixed, Nones, Pickles, Ragged, Sequences, T
 
 
 class Decoder(NamedTuple):
+    """Makes the columns of a schema, over the arrays that `array` opens by name."""
+
     array: Callable[[str], NDArray[Any]]
     classes: Mapping[str, type]
     may_unpickle: bool = False

@@ -28,6 +28,8 @@ class Field(NamedTuple):
 
 
 class Variant(NamedTuple):
+    """The values of a field that are of one kind."""
+
     kind: dict[str, Any]
     size: int
     values: NDArray[Any] | None = None  # end to end
@@ -36,6 +38,8 @@ class Variant(NamedTuple):
 
 
 class Encoder:
+    """Turns samples into a `Field`. With `may_pickle`, it pickles what has no other form."""
+
     def __init__(self, may_pickle: bool = False) -> None:
         self.classes: dict[str, type] = {}  # the namedtuples and dataclasses that it has met
         self._may_pickle = may_pickle

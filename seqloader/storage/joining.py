@@ -25,7 +25,10 @@ class Store(Protocol):
 
 
 class ChunkWriter:
-    """A later chunk may bring a new kind or shape, so tags and shapes are kept until the end."""
+    """Appends encoded chunks to a store, and at the end gives the schema of the whole.
+
+    A later chunk may bring a new kind or shape, so tags and shapes are kept until the end.
+    """
 
     def __init__(self, store: Store, state: Json | None = None) -> None:
         self._store = store

@@ -25,7 +25,7 @@ _KEY_TYPES = {str, int, bool, float, type(None)}
 
 
 class Kind(NamedTuple):
-    """Values of one kind share their files."""
+    """How a value is stored. Values of one kind share their files."""
 
     form: str  # none, scalar, text, array, record, sequence or pickle
     type: str = ""
@@ -57,7 +57,7 @@ _MAPPING_NAMES: dict[type, str] = {cls: name for name, cls in MAPPINGS.items()}
 
 
 class UnstorableError(TypeError):
-    """Its message says what the value is, and what to return instead."""
+    """Raised for a value that cannot be stored. It says what to return instead."""
 
 
 def name_class(cls: type) -> str:

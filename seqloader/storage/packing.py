@@ -15,6 +15,8 @@ from seqloader.storage.joining import ChunkWriter
 
 @stored_as("Packed")
 class Packed(SourceView, Sequence[Any]):
+    """The read-only sequence that `pack` returns."""
+
     def __repr__(self) -> str:
         return f"<packed list of {len(self):,} items>"
 

@@ -21,6 +21,8 @@ from seqloader.sources.tables import TEXT, ArrayTable, Column, FetchedTable, Row
 
 @stored_as("Nones")
 class Nones(Source):
+    """A column in which every value is None."""
+
     def __init__(self, length: int) -> None:
         self._length = length
 
@@ -72,6 +74,8 @@ class _Spans(Source):
 
 @stored_as("Ragged")
 class Ragged(_Spans):
+    """Arrays or tensors that differ in shape."""
+
     def __init__(
         self, values: Any, offsets: Any, shapes: NDArray[np.int64] | None, dtype: torch.dtype | None
     ) -> None:
@@ -88,6 +92,8 @@ class Ragged(_Spans):
 
 @stored_as("Texts")
 class Texts(_Spans):
+    """Strings or bytes."""
+
     def __init__(self, values: Any, offsets: Any, row_type: type) -> None:
         super().__init__(values, offsets)
         self.row_type = row_type
@@ -107,6 +113,8 @@ class Texts(_Spans):
 
 @stored_as("Pickles")
 class Pickles(_Spans):
+    """Objects of any other type, each unpickled when it is read."""
+
     def _item(self, position: int) -> Any:
         return pickle.loads(self._span(position).data)
 
@@ -142,7 +150,7 @@ class Sequences(Source):
 
 @stored_as("Union")
 class Union(Source):
-    """Value i is value `places[i]` of variant `tags[i]`."""
+    """Values of several kinds: value i is value `places[i]` of variant `tags[i]`."""
 
     def __init__(self, variants: Sequence[Source], tags: Any, places: Any) -> None:
         self._variants = variants

@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """A `Memory` over a slot. A slot that is too small is replaced by a larger segment."""
+    """A `Memory` that allocates from a slot, and swaps in a larger segment if that is too small."""
 
     def __init__(self, segment: Segment | None, expected: int = 0) -> None:
         self.segment = segment
@@ -39,7 +39,7 @@ class Arena:
         return view_tensor(self.segment.buffer, offset, shape, dtype)
 
     def place(self, leaves: Sequence[Leaf]) -> list[int] | None:
-        """The leaves' offsets, after copying in those that lie elsewhere. None if out of memory."""
+        """Copy in the leaves that lie elsewhere, and return all offsets. None if out of memory."""
         offsets = [self.offset_of(leaf) for leaf in leaves]
         if None not in offsets:
             return cast(list[int], offsets)
@@ -100,6 +100,7 @@ class Arena:
 
 
 def footprint(leaves: Sequence[Leaf]) -> int:
+    """The bytes that the leaves take in a slot, with their alignment."""
     return sum(aligned(leaf.nbytes) for leaf in leaves)
 
 

@@ -25,14 +25,14 @@ CURSOR_STRIDE = 64
 
 
 class Setup(NamedTuple):
-    """The first message. A forked worker already has its start-up object and needs no pickled."""
+    """The first message to a worker. It has no config for a forked one, which inherits that."""
 
     cursors: Segment | None
     pickled_config: PickledConfig | None
 
 
 class BeginEpoch(NamedTuple):
-    """Has a worker make its producer for the next epoch."""
+    """The message that has a worker make its producer for the next epoch."""
 
     epoch_state: Any
 
@@ -46,12 +46,13 @@ Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
 
 class Fatal(NamedTuple):
-    """The worker could not start, or could not start the epoch."""
+    """The reply of a worker that could not start, or could not start the epoch."""
 
     failure: Failure
 
 
 def cursor_of(cursors: Segment, worker: int) -> memoryview:
+    """A worker's cursor: the shared integer that says which sample it is reading."""
     start = worker * CURSOR_STRIDE
     return memoryview(cursors.buffer)[start : start + 8].cast("q")
 

@@ -165,6 +165,8 @@ class PoolExecutor(InlineExecutor):
 
 
 class _InlineRun:
+    """A `Run` that computes each item in the caller."""
+
     def __init__(self, task: Task, depth: int) -> None:
         self.taken = 0
         self._context = WorkerContext()
@@ -183,7 +185,7 @@ class _InlineRun:
 
 
 class _PulledAhead:
-    """Pulls from a sampler exactly when a pool with that many outstanding jobs would."""
+    """An iterator that pulls from a sampler when a pool with `count` outstanding jobs would."""
 
     def __init__(self, requests: Iterator[Any], count: int) -> None:
         self._requests = requests

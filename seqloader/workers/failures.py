@@ -1,4 +1,4 @@
-"""An exception in transit. It arrives as its own type, whatever its constructor or contents."""
+"""Sending an exception between processes, so that it arrives as its own type."""
 
 import traceback
 from contextlib import suppress
@@ -16,7 +16,10 @@ class UnquotedMessage(str):
 
 
 class Failure(NamedTuple):
-    """The parts are pickled one by one, so that one which fails costs only itself."""
+    """An exception in picklable form, whatever its constructor or contents.
+
+    Its parts are pickled one by one, so that one which fails costs only itself.
+    """
 
     message: str
     cls: bytes | None
@@ -59,6 +62,7 @@ class Failure(NamedTuple):
 
 
 def _set_message(error: Exception, message: str) -> None:
+    """Make `str(error)` show the message, or else add that as a note."""
     arguments = error.args
     with suppress(Exception):
         text = UnquotedMessage(message) if isinstance(error, KeyError) else message

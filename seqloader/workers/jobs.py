@@ -10,7 +10,7 @@ from seqloader.sources.take import NO_SAMPLE, Cursor
 
 
 class Exhausted(StopIteration):
-    """A producer that reads a stream has reached its end."""
+    """Raised by a producer that reads a stream, when it has reached the end."""
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Producer(Protocol):
         """Which samples `compute` is at when its cursor reads `position`, for messages."""
 
     def begin(self, context: WorkerContext) -> None:
-        """Get ready for the first request. Only the copies that will compute are told."""
+        """Get ready for the first request. It is called only on the copies that will compute."""
 
     def is_cheap(self) -> bool:
         """Whether an item takes less time to make than to send, and no user code can tell where."""

@@ -13,6 +13,8 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 class OpenFile(NamedTuple):
+    """A file that is open for reading, and its position."""
+
     descriptor: int
     flags: int
     offset: int
@@ -20,7 +22,10 @@ class OpenFile(NamedTuple):
 
 
 def files_being_read() -> list[OpenFile]:
-    """Call this just before the fork: the parent may move on before the worker runs."""
+    """The regular files that this process has open read-only.
+
+    Call this just before the fork: the parent may move on before the worker runs.
+    """
     import fcntl  # Windows has none
 
     found = []
@@ -37,6 +42,7 @@ def files_being_read() -> list[OpenFile]:
 
 
 def reopen(files: list[OpenFile]) -> None:
+    """Open each file again under the same descriptor, at its recorded position."""
     for descriptor, flags, offset, identity in files:
         with suppress(OSError):
             if not os.path.samestat(os.fstat(descriptor), identity):

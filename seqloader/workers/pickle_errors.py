@@ -44,6 +44,7 @@ def steps_into(value: Any) -> list[tuple[str, Any]]:
 
 
 def variables_used(function: FunctionType, with_globals: bool = True) -> dict[str, Any]:
+    """The closure variables and the globals that a function reads, by name."""
     code, namespace = function.__code__, function.__globals__
     names = _globals_read(code) if with_globals else ()
     used = {name: namespace[name] for name in names if name in namespace}

@@ -21,7 +21,7 @@ _ids_in_parent: dict[Any, int] = {}
 
 
 class OutOfBand:
-    """In a pickle, this stands for the object of that number among those sent beside it."""
+    """A placeholder in a pickle, for the object of that number among those sent beside it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -104,7 +104,7 @@ def reduce_by_identity(value: Any) -> Any:
 
 
 def remember_originals(definitions: Sequence[Any]) -> dict[Any, int]:
-    """Note the definitions that a spawned worker gets copies of. It must learn the result."""
+    """Record the definitions that a spawned worker gets copies of, for its `learn_originals`."""
     _definitions.update({id(definition): definition for definition in definitions})
     return {definition: id(definition) for definition in definitions}
 

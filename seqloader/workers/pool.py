@@ -21,15 +21,19 @@ Result = TypeVar("Result")
 
 
 def pending() -> NoReturn:
+    """The outcome of a job that has not been answered."""
     raise RuntimeError("The job has not been answered yet.")
 
 
 def exhausted() -> NoReturn:
+    """The outcome of a job whose worker had no more of its stream to read."""
     raise RuntimeError("The job's worker had reached the end of its stream.")
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """One request to one worker, and in time its outcome."""
+
     epoch: int
     number: int
     worker: int
@@ -40,15 +44,19 @@ class Job:
 
 
 class WorkerStatus(NamedTuple):
+    """Where a worker is, for an error message."""
+
     position: int  # of the worker's cursor
     stack: str
 
 
 class WorkerPool(ABC):
-    """Each worker answers its jobs in the order in which it got them.
+    """The base of the process pool and the thread pool.
 
-    `stop(timeout)` ends the workers. It is also called if the pool is dropped, so it must not
-    refer to the pool.
+    Each worker answers its jobs in the order in which it got them.
+
+    `stop(timeout)` ends the workers. It is also called if the pool is dropped, so it must not refer
+    to the pool.
     """
 
     def __init__(self, size: int, stop: Callable[[float], None]) -> None:
@@ -134,6 +142,7 @@ class WorkerPool(ABC):
 
 
 def _stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
+    """Stop the workers of a pool that was garbage-collected without being closed."""
     try:
         if os.getpid() == owner:
             stop(STOP_TIMEOUT)

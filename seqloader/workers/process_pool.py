@@ -42,6 +42,8 @@ _KILL_SECONDS = 5.0
 
 
 class WorkerProcess:
+    """The parent's handle on one worker: its process, its connections and its slots."""
+
     def __init__(self) -> None:
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
@@ -92,7 +94,7 @@ class WorkerProcess:
                 os.kill(self.process.pid, signals.stack_signal())
 
     def stack(self) -> str:
-        """Its Python stack, now or when it crashed. Empty if it is in no state to say."""
+        """The worker's Python stack, now or when it crashed. Empty if it does not respond."""
         if self.is_alive():
             self._read_stacks(0)
             self.request_stack()
@@ -122,7 +124,7 @@ class WorkerProcess:
 
 
 def stop_all(workers: list[WorkerProcess], timeout: float) -> None:
-    """Let each finish its batch for `timeout` seconds, then unwind it, then kill it."""
+    """Stop the workers: give each `timeout` seconds to finish, then unwind it, then kill it."""
     if workers:
         with signals.interrupts_deferred():
             _end_processes(workers, timeout)
@@ -175,6 +177,8 @@ _LIVENESS_CHECK_SECONDS = 0.25
 
 
 class ProcessPool(WorkerPool):
+    """A pool of processes, each with a socket for messages and a slot for each of its jobs."""
+
     def __init__(self, size: int, config: WorkerConfig, context: Any, slots: Slots) -> None:
         if os.name != "posix":
             raise NotImplementedError(

@@ -23,7 +23,7 @@ _END = object()
 
 
 class Scheduler:
-    """Runs epoch after epoch on one pool, and lives for as long as that does.
+    """Submits jobs to one pool and delivers their results, for as many epochs as the pool lives.
 
     A delivered job is replaced by a new one for the same worker. In order, that gives batch k to
     worker k mod N, as in torch; out of order, it gives work to whichever worker has room.
@@ -170,7 +170,7 @@ class _PoolRun:
 
 
 def snapshot(request: Any) -> Any:
-    """A request as it is now, for a batch sampler may go on to refill what it yielded."""
+    """A copy of a request, since a batch sampler may go on to refill what it yielded."""
     if type(request) is int:
         return request
     if isinstance(request, torch.Tensor):

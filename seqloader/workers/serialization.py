@@ -1,4 +1,4 @@
-"""A batch in transit: a pickle of its structure, and its tensors and arrays laid out in a slot."""
+"""Serializing a batch: a pickle of its structure, with its tensors and arrays in a slot."""
 
 import ctypes
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ _DTYPE_NAMES: dict[Any, str] = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class SerializedBatch(NamedTuple):
+    """A batch, or a sampler's keys, in the form that passes between processes."""
+
     # A pickle, or None if that is the last leaf. For a flat batch, its keys or else its length.
     structure: bytes | list[str] | int | None
     leaves: list[Placement]
@@ -33,6 +35,7 @@ class SerializedBatch(NamedTuple):
 
 
 def serialize(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -> SerializedBatch:
+    """Take a value apart, and place its leaves in the arena, or inline if that cannot be done."""
     if arena is not None and (flat := _serialize_flat(arena, value)):
         return flat
     leaves: list[Leaf] = []
@@ -61,7 +64,7 @@ def serialize(arena: Arena | None, reduce_other: pickling.Reducer, value: Any) -
 
 
 def deserialize(serialized: SerializedBatch, lease: SlotLease | None = None) -> Any:
-    """The value again. Its large leaves are views that keep the lease's slot while they live."""
+    """Rebuild a value. Its large leaves are views, which hold the lease's slot while they live."""
     if lease is None or serialized.inline is not None:
         region, may_view = np.frombuffer(serialized.inline or b"", np.uint8), False
     else:
@@ -85,7 +88,10 @@ def deserialize(serialized: SerializedBatch, lease: SlotLease | None = None) -> 
 
 
 def _serialize_flat(arena: Arena, value: Any) -> SerializedBatch | None:
-    """Most batches are a list or dict of tensors that lie in the slot, and need no pickle."""
+    """Serialize a list or dict of tensors that lie in the slot, or return None for anything else.
+
+    Most batches are of that kind, and need no pickle.
+    """
     if type(value) is dict and set(map(type, value)) == {str}:
         structure, leaves = list(value), list(value.values())
     elif type(value) is list:

@@ -114,6 +114,8 @@ _MAX_ACTIVE_LOADERS = 4
 
 @dataclass(eq=False, slots=True)
 class _Slot:
+    """Room for one batch in shared memory, and who is using it."""
+
     holder: Callable[[], object]  # a weak reference: the slot is free once its holder is gone
     segment: Segment | None = None
     delivered: bool = False  # whether the holder is a batch, rather than a lease
@@ -137,7 +139,7 @@ class SlotLease:
         self._slot.segment = segment
 
     def view(self, used: int) -> NDArray[np.uint8]:
-        """The slot's bytes, as a fresh array that keeps the slot for as long as any view of it."""
+        """The slot's bytes, as a new array that holds the slot while it or any view of it lives."""
         assert self._slot.segment is not None
         is_oversized = self._slot.segment.size > 4 * used + _SPARE_BYTES
         self._slot.oversized_uses = self._slot.oversized_uses + 1 if is_oversized else 0
@@ -148,7 +150,7 @@ class SlotLease:
 
 
 class Slots:
-    """A loader's slots. They outlive its workers, and nobody ever waits for one."""
+    """A loader's reusable slots. They outlive its workers, and are added rather than waited for."""
 
     def __init__(self) -> None:
         self._slots: list[_Slot] = []
@@ -158,7 +160,7 @@ class Slots:
         _all_slots[id(self)] = self
 
     def mark_active(self) -> None:
-        """Note that an epoch is starting, and free the spare slots of those longest out of use."""
+        """Note that an epoch is starting, and free the spare slots of the longest-idle loaders."""
         self._last_used = time.monotonic()
         for slots in sorted(_all(), key=lambda slots: slots._last_used)[:-_MAX_ACTIVE_LOADERS]:
             with slots._lock:
@@ -183,6 +185,7 @@ class Slots:
         return {slot.segment.token for slot in self._slots if slot.segment is not None}
 
     def can_hold_more(self) -> bool:
+        """Whether the user may be given one more batch as a view of its slot."""
         return len(self._held()) < MAX_HELD
 
     def warn_of_shortage(self, cause: str) -> None:
@@ -196,7 +199,7 @@ class Slots:
             )
 
     def clear(self) -> None:
-        """Give the memory back. A slot that is in use lasts until its holder lets go."""
+        """Free the memory. A slot that is in use lasts until its holder is gone."""
         with self._lock:
             self._slots = []
 

@@ -13,7 +13,10 @@ from typing import Any
 
 
 def stack_signal() -> int:
-    """Asks a worker for its stack. Schedulers have no use for it, and by default it is ignored."""
+    """The signal that asks a worker for its stack.
+
+    Job schedulers have no use for it, and by default it is ignored.
+    """
     return signal.SIGURG
 
 
@@ -36,7 +39,7 @@ def interrupts_deferred() -> Iterator[None]:
 
 @contextmanager
 def interrupts_blocked() -> Iterator[None]:
-    """A process that is started inside this block begins deaf to Ctrl-C."""
+    """Block SIGINT, so that a process that is started meanwhile begins with it blocked too."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -102,7 +105,7 @@ def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:
 
 
 def watch_parent(parent_pipe: Connection) -> None:
-    """In a worker, do the same with a thread where the kernel cannot."""
+    """In a worker, exit with the parent by means of a thread, where `kill_on_close` cannot."""
     import fcntl
 
     def watch() -> None:

@@ -29,14 +29,14 @@ from seqloader.workers.shared_memory import Segment
 
 
 class PickledConfig(NamedTuple):
-    """Pickles and their large buffers. Workers map them copy-on-write, as a fork would."""
+    """A config's pickles and large buffers. Workers map them copy-on-write, as a fork would."""
 
     storage: Segment | list[bytes]  # the pieces themselves if shared memory has run out
     extents: list[tuple[int, int]]
 
 
 def send(config: WorkerConfig) -> tuple[PickledConfig, list[Any], list[Any]]:
-    """The pickled, what each worker must inherit beside it, and the definitions that it copies."""
+    """Pickle a config, and list what each worker must inherit and the definitions it copies."""
     pickler = _Pickler()
     try:
         pickler.dump((config, Registrations.capture()))
@@ -55,6 +55,7 @@ def send(config: WorkerConfig) -> tuple[PickledConfig, list[Any], list[Any]]:
 
 
 def receive(pickled: PickledConfig, inherited: list[Any]) -> WorkerConfig:
+    """In a worker, unpickle the config and restore what the user has registered."""
     if isinstance(pickled.storage, Segment):
         memory = memoryview(pickled.storage.map_privately())
         pieces: list[Any] = [memory[start : start + size] for start, size in pickled.extents]
@@ -69,13 +70,15 @@ def receive(pickled: PickledConfig, inherited: list[Any]) -> WorkerConfig:
 
 
 def reduce_by_value(value: Any) -> Any:
-    """For later messages: copy a class or function that the worker could not import."""
+    """Pickle by value a class or function that a running worker could not import."""
     if pickling.is_definition(value) and _must_be_copied(value):
         return cloudpickle.loads, (cloudpickle.dumps(value),)
     return NotImplemented
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Pickles a config, and sets aside its large buffers and what workers must inherit."""
+
     def __init__(self) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
@@ -124,7 +127,7 @@ def _must_be_inherited(value: Any) -> bool:
 
 
 def _storage_over(buffer: Any) -> torch.TypedStorage:
-    """Typed, as `torch.load` gives it, because that is what rebuilding a tensor expects."""
+    """A storage over a buffer. It is typed, because that is what rebuilding a tensor expects."""
     contents = torch.from_numpy(np.frombuffer(buffer, np.uint8))
     return torch_internals.typed(contents.untyped_storage(), torch.uint8)
 
@@ -143,9 +146,10 @@ def _store(pieces: list[memoryview]) -> PickledConfig:
 
 
 def is_reimported(definition: Any) -> bool:
-    """False for what a notebook defines, or a script does under `if __name__ == "__main__"`.
+    """Whether a spawned worker gets a definition of `__main__` by importing the script again.
 
-    The rest is best sent by name, as torch does: it then shares its globals with the script.
+    It does not get what a notebook defines, or a script does under `if __name__ == "__main__"`. The
+    rest is best sent by name, as torch does: it then shares its globals with the script.
     """
     main = sys.modules["__main__"]
     path, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)

@@ -27,6 +27,8 @@ class _Reply(NamedTuple):
 
 
 class _Worker(BackgroundThread):
+    """A thread that takes jobs from its inbox, and puts their outcomes on a shared queue."""
+
     def __init__(self, number: int, config: WorkerConfig, replies: SimpleQueue[_Reply]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
@@ -65,6 +67,8 @@ class _Worker(BackgroundThread):
 
 
 class ThreadPool(WorkerPool):
+    """A pool of threads, which share the dataset and hand over their batches uncopied."""
+
     def __init__(self, size: int, config: WorkerConfig) -> None:
         self._factory = config.factory
         self._replies: SimpleQueue[_Reply] = SimpleQueue()
@@ -113,7 +117,7 @@ class ThreadPool(WorkerPool):
 
 
 def _stop_all(workers: list[_Worker], timeout: float) -> None:
-    """A thread cannot be killed: one that outlasts our timeout ends when its batch does."""
+    """Stop the threads. One that is still busy after `timeout` ends when its batch does."""
     with signals.interrupts_deferred():
         for worker in workers:
             worker.is_stopping = True

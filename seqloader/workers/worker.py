@@ -1,4 +1,4 @@
-"""The life of a worker process."""
+"""The code that runs in a worker process."""
 
 import gc
 import os
@@ -48,6 +48,7 @@ class ProcessArgs(NamedTuple):
 
 
 def serve(args: ProcessArgs) -> None:
+    """Run a worker process until its channel closes."""
     # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
     channel = Channel(args.connection, blocking=True)
@@ -79,6 +80,8 @@ class _FastExit:
 
 
 class _Worker:
+    """A worker's message loop: it sets itself up, begins epochs and replies to jobs."""
+
     def __init__(self, args: ProcessArgs, channel: Channel) -> None:
         self._args = args
         self._channel = channel

@@ -1,4 +1,4 @@
-"""What the wrappers share: passing for the loader that they wrap."""
+"""The base of the wrappers, which behave like the loader that they wrap."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -51,12 +51,12 @@ class LoaderWrapper:
 
 
 def start(batches: Iterator[Any]) -> Iterator[Any]:
-    """Have an iterator settle on its epoch now, rather than when it is first read."""
+    """Have an iterator begin its epoch now, rather than when it is first read."""
     if isinstance(batches, EpochIterator):
         batches.start()
     return batches
 
 
 def finish(batches: Iterator[Any]) -> bool:
-    """Tell an iterator that it will be read no further, and return whether it took note."""
+    """Tell an iterator that it will be read no further, and return whether its epoch has ended."""
     return isinstance(batches, EpochIterator) and batches.finish()

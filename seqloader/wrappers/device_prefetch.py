@@ -82,7 +82,7 @@ class DevicePrefetch(LoaderWrapper):
         self._source.load_state_dict(state_dict)
 
     def stats(self) -> Any:
-        """The loader's, but with the time that your loop has waited rather than our thread."""
+        """The loader's stats, with the time that your loop has waited rather than our thread."""
         share = self._stats.summary(0).waiting_share
         return dataclasses.replace(self.loader.stats(), waiting_share=share)
 
@@ -133,7 +133,7 @@ def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fe
 
 
 class _Epoch(EpochIterator):
-    """One epoch of a `DevicePrefetch`."""
+    """The iterator over one epoch of a `DevicePrefetch`."""
 
     _batches: Iterator[Any]
     _transfer: Transfer

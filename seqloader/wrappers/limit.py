@@ -172,7 +172,7 @@ class BatchLimit(LoaderWrapper):
 
 
 class _Epoch(EpochIterator):
-    """One epoch of a `BatchLimit`. It goes on after an error, which counts as its batch."""
+    """Iterates one epoch of a `BatchLimit`. It goes on after an error, which counts as a batch."""
 
     _position: Position
     _numbers: Iterator[int]  # of the batches that are still to come

@@ -1,4 +1,4 @@
-"""Running an iterator a few items ahead, on a thread that ends when its reader lets go."""
+"""Running an iterator a few items ahead, on a thread that ends when its reader is dropped."""
 
 import os
 import threading
@@ -14,7 +14,10 @@ _STOP_TIMEOUT = 5.0
 
 
 class ReadAhead:
-    """`produce` is called over and over, until it returns a true `is_last` as its second value."""
+    """Calls `produce` on a thread, and keeps up to `depth` results ready.
+
+    `produce` returns a result, and whether that is the last.
+    """
 
     def __init__(self, produce: Callable[[], tuple[Any, bool]], depth: int) -> None:
         self._results: SimpleQueue[Any] = SimpleQueue()
@@ -36,6 +39,8 @@ class ReadAhead:
 
 
 class _Thread(BackgroundThread):
+    """The thread of a `ReadAhead`. It takes a permit for each result that it produces."""
+
     def __init__(
         self, produce: Callable[[], tuple[Any, bool]], depth: int, results: SimpleQueue[Any]
     ) -> None:
@@ -61,7 +66,7 @@ class _Thread(BackgroundThread):
             del self._produce, self._results  # and with them the iterator and its workers
 
     def stop(self, timeout: float | None) -> None:
-        """Only the first call waits, unless a later one is willing to wait for good."""
+        """Stop the thread. Only the first call waits for it, or a later one with no timeout."""
         was_stopped, self.is_stopped = self.is_stopped, True
         self.permits.put(False)
         can_wait = os.getpid() == self._owner and self is not threading.current_thread()

@@ -24,7 +24,7 @@ from seqloader.stages.pipeline import Pipeline, epoch_of
 
 @stored_as("Replayed")
 class Replayed:
-    """An iterable with state methods. It resumes by reading the delivered items again.
+    """Gives an iterable state methods. It resumes by reading the delivered items again.
 
     Each pass over a pipeline is that pipeline's next epoch.
     """
@@ -74,6 +74,8 @@ def pass_epoch_on(loader: Any, epoch: int) -> None:
 
 
 class _Counting(EpochIterator):
+    """An iterator that records its position after each item."""
+
     def __init__(self, items: Iterator[Any], start: Position, history: History) -> None:
         self._items = items
         self._position = start

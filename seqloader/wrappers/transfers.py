@@ -14,6 +14,8 @@ _OBJECT_DEPTH = 6
 
 
 class Transfer:
+    """Moves batches to a device: `send` runs on the reading thread, `receive` on the caller's."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
         self.device = device
         self._arguments = (device,) if dtype is None else (device, dtype)
@@ -26,7 +28,7 @@ class Transfer:
 
 
 class LateTransfer(Transfer):
-    """For a device that is not known to be safe to use from two threads, such as MPS."""
+    """Moves batches in `receive`, for a device such as MPS that may not be thread-safe."""
 
     def send(self, batch: Any) -> Any:
         return batch
@@ -36,6 +38,8 @@ class LateTransfer(Transfer):
 
 
 class CudaTransfer(Transfer):
+    """Pins batches and copies them on a side stream, so that the copies overlap with training."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
         super().__init__(device, dtype)
         # Always the same one: torch keeps freed memory apart for each stream.
@@ -61,7 +65,7 @@ class CudaTransfer(Transfer):
         return batch
 
     def _tensors_in(self, value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-        """Those on our device, also a little way into objects that a registered function moves."""
+        """A value's tensors on our device, even inside objects that a user's function moves."""
         if isinstance(value, torch.Tensor):
             yield from dense_parts(value) if value.device == self.device else ()
             return
@@ -72,7 +76,7 @@ class CudaTransfer(Transfer):
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that hold its memory, as `record_stream` takes no sparse or nested one."""
+    """The dense tensors that hold a tensor's memory, as `record_stream` takes no other kind."""
     if tensor.layout is torch.sparse_coo:
         return torch_internals.coo_parts(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
