@@ -43,12 +43,13 @@ class FileStamper:
     def _under(
         self, root: str, folder: str, status: os.stat_result, prefix: str = ""
     ) -> Iterator[bytes]:
-        if (status.st_dev, status.st_ino, prefix) in self._walked:
+        inode = status.st_dev, status.st_ino
+        if (*inode, prefix) in self._walked:
             return
-        self._walked.add((status.st_dev, status.st_ino, prefix))
-        if (status.st_dev, status.st_ino) not in self._listings:
-            self._listings[status.st_dev, status.st_ino] = _listing(os.path.join(root, folder))
-        names = self._listings[status.st_dev, status.st_ino]
+        self._walked.add((*inode, prefix))
+        if inode not in self._listings:
+            self._listings[inode] = _listing(os.path.join(root, folder))
+        names = self._listings[inode]
         for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(0x10FFFF))]:
             path = os.path.join(folder, name)
             if (inner := _status(os.path.join(root, path))) is None:

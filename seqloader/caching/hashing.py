@@ -172,10 +172,8 @@ def _object(value: Any) -> Iterator[Step]:
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
     if issubclass(cls, PurePath):
-        yield (
-            "",
-            str(value) if value.name.strip(".") or value.is_absolute() else os.path.abspath(value),
-        )
+        is_only_dots = not (value.name.strip(".") or value.is_absolute())
+        yield "", os.path.abspath(value) if is_only_dots else str(value)
     elif issubclass(cls, Order):
         yield "", value.select(None)
     elif issubclass(cls, Texts) and issubclass(value.row_type, str):

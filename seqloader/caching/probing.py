@@ -67,11 +67,8 @@ class Probe:
                 if changed:
                     changed -= _differing(digests, self._read(int(index)))
             if changed:
-                return (
-                    f"field {path} of sample {index}"
-                    if (path := max(changed))
-                    else f"sample {index}"
-                )
+                path = max(changed)
+                return f"field {path} of sample {index}" if path else f"sample {index}"
         return None
 
     def chunk_size(self, workers: int) -> int:

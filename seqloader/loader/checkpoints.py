@@ -38,12 +38,13 @@ def save(config: LoaderConfig, epochs: LoaderEpochs, position: Position) -> Stat
     else:
         epoch, details = position.epoch, _within_epoch(config, position)
     details["datasets_epoch"] = epochs.datasets_epoch
-    identity = {
+    return {
         "version": STATE_VERSION,
         **_identity(config),
         "rank": rank_of(config.index_sampler),
+        "epoch": epoch,
+        "position": details,
     }
-    return {**identity, "epoch": epoch, "position": details}
 
 
 def load(config: LoaderConfig, epochs: LoaderEpochs, given: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from seqloader.compat.tags import stored_as
 
@@ -77,6 +77,9 @@ def end_epoch(history: History) -> None:
 
 class EpochIterator:
     """The base of the iterators whose epoch a wrapper can start and finish."""
+
+    def __iter__(self) -> Self:
+        return self
 
     def start(self) -> None:
         """Begin the epoch now, rather than at the first `next()`."""

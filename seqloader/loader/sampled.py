@@ -147,10 +147,8 @@ class SampledProgress(Progress):
             on_skipped(skipped)
             self._delivered.keys = snapshot(skipped)
         last = self._delivered.keys
-        if self.start.saved.get("last_keys") not in (
-            None,
-            "" if last is _NO_KEYS else _digest(last),
-        ):
+        saved_digest = self.start.saved.get("last_keys")
+        if saved_digest is not None and (last is _NO_KEYS or _digest(last) != saved_digest):
             warn(
                 f"Replaying this {type(layers_of(self._sampler)[-1]).__name__} did not give "
                 "the order that it had, so the rest of this epoch may repeat or miss samples. Give "

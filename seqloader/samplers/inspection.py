@@ -208,11 +208,8 @@ def _permutation(sampler: RandomSampler, start: int) -> Order:
 
     def draw() -> Indices:
         generator = sampler.generator or torch.Generator().manual_seed(draw_seed(None))
-        return (
-            torch.randperm(len(sampler.data_source), generator=generator)[start : len(sampler)]
-            .cpu()
-            .numpy()
-        )
+        order = torch.randperm(len(sampler.data_source), generator=generator)
+        return order[start : len(sampler)].cpu().numpy()
 
     def run_out() -> None:
         # torch draws a second permutation and discards it, which shows in a user's generator.

@@ -45,19 +45,14 @@ def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) 
         return SeededSequentialSampler(sampler.data_source, seed)
     if type(sampler) is not RandomSampler or shuffle or sampler.replacement or sampler.generator:
         return None
-    return (
-        SeededRandomSampler(sampler.data_source, seed)
-        if len(sampler) == len(sampler.data_source)
-        else None
-    )
+    takes_all = len(sampler) == len(sampler.data_source)
+    return SeededRandomSampler(sampler.data_source, seed) if takes_all else None
 
 
 def unseeded_sampler(sampler: Any) -> Any:
     """torch's sampler in place of one from `seeded_sampler`, which follows one loader's epochs."""
-    stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}.get(
-        type(sampler)
-    )
-    return sampler if stock is None else stock(sampler.data_source)
+    stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}
+    return stock[type(sampler)](sampler.data_source) if type(sampler) in stock else sampler
 
 
 @stored_as("ShardSampler")

@@ -105,22 +105,17 @@ class StreamBatch(BatchStage):
             self._made += 1
             raise
         self._made += 1
-        return (
-            WithCheckpoint(batch, context.worker, self._checkpoint())
-            if self._takes_checkpoints
-            else batch
-        )
+        if self._takes_checkpoints:
+            return WithCheckpoint(batch, context.worker, self._checkpoint())
+        return batch
 
     def locate(self, request: None, position: int) -> str:
         return "the stream" if position == NO_SAMPLE else f"stream position {position}"
 
     def _restore(self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
-        self._made, self._read, self._may_be_finished = (
-            checkpoint.batches,
-            checkpoint.samples,
-            False,
-        )
+        self._made, self._read = checkpoint.batches, checkpoint.samples
+        self._may_be_finished = False
         if not checkpoint.has_ended:
             self._open(context)
         for _ in range(checkpoint.behind):

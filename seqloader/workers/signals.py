@@ -99,9 +99,8 @@ def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:
         with suppress(ProcessLookupError):
             fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, worker_id)
             fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(
-                parent_pipe, fcntl.F_SETFL, fcntl.fcntl(parent_pipe, fcntl.F_GETFL) | os.O_ASYNC
-            )
+            flags = fcntl.fcntl(parent_pipe, fcntl.F_GETFL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, flags | os.O_ASYNC)
 
 
 def watch_parent(parent_pipe: Connection) -> None:

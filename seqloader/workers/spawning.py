@@ -140,9 +140,8 @@ def _store(pieces: list[memoryview]) -> PickledConfig:
             segment.buffer[start : start + piece.nbytes] = piece
     except OSError:
         return PickledConfig([bytes(piece) for piece in pieces], [])
-    return PickledConfig(
-        segment, [(start, p.nbytes) for start, p in zip(starts, pieces, strict=True)]
-    )
+    extents = [(start, piece.nbytes) for start, piece in zip(starts, pieces, strict=True)]
+    return PickledConfig(segment, extents)
 
 
 def is_reimported(definition: Any) -> bool:

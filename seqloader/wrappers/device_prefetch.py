@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -144,9 +144,6 @@ class _Epoch(EpochIterator):
         self._owner = owner
         self._reader: ReadAhead | None = None
         self._has_ended = False
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if self._has_ended:

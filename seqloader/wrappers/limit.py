@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from seqloader.arguments import is_count, non_negative
 from seqloader.compat.tags import stored_as
@@ -181,9 +181,6 @@ class _Epoch(EpochIterator):
         self._limit = limit
         self._history: History | None = None
         self._batches: Iterator[Any] | None = None  # the loader's, under "first"
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         history, limit = self._begin(), self._limit

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -80,9 +80,6 @@ class _Counting(EpochIterator):
         self._items = items
         self._position = start
         self._history = history
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         try:
