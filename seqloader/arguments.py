@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from seqloader.reports import callers_frame
+from seqloader.reports import callers_frame, type_name
 
 
 def check_sequence(sequence: Any, user: str = "A stage") -> None:
     advice = "Pass a list, an array or a map-style dataset."
-    name = type(sequence).__name__
+    name = type_name(sequence)
     if isinstance(sequence, Mapping | IterableDataset) or not hasattr(sequence, "__getitem__"):
         raise TypeError(f"{user} needs a sequence, and a {name} is not one. {advice}")
     if hasattr(type(sequence), "iloc"):
@@ -28,7 +28,7 @@ def check_sequence(sequence: Any, user: str = "A stage") -> None:
 
 def check_callable(name: str, function: Any) -> None:
     if not callable(function):
-        raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not")
+        raise TypeError(f"{name} must be callable, and a {type_name(function)} is not")
 
 
 def is_integer(value: Any) -> bool:

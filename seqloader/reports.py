@@ -1,5 +1,6 @@
 """Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from html import escape
@@ -70,6 +71,22 @@ def name_of(function: Any) -> str:
     while not hasattr(function, "__name__") and hasattr(function, "func"):  # a partial
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def type_name(value: Any) -> str:
+    """The name of a value's class for a message. A private class of ours goes by its kind."""
+    cls = type(value)
+    if not _is_ours(cls) or cls.__name__ in sys.modules["seqloader"].__all__:
+        return cls.__name__
+    if hasattr(cls, "__next__"):
+        return "running iterator"
+    if cls.__module__.startswith("seqloader.stages."):
+        return "stage"
+    return next(base.__name__ for base in cls.__mro__ if not _is_ours(base))
+
+
+def _is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("seqloader.")
 
 
 def name_stage(label: str, made_at: str) -> str:

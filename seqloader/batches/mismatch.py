@@ -10,6 +10,7 @@ import torch
 
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, transpose
+from seqloader.reports import type_name
 
 _MAX_KINDS = 4
 _MAX_INDICES = 8
@@ -59,7 +60,7 @@ def _describe_all(values: Sequence[Any]) -> list[str]:
 
 
 def _describe(value: Any, uneven_keys: list[Any]) -> str:
-    name = type(value).__name__
+    name = type_name(value)
     if value is None:
         return "None"
     if isinstance(value, torch.Tensor) and value.is_nested:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from seqloader.loader.dataloader import DataLoader, own_options
+from seqloader.reports import type_name
 
 Target = TypeVar("Target")
 
@@ -31,7 +32,7 @@ def adopt(target: Target, **options: Any) -> Target:
     else:
         raise TypeError(
             "adopt() takes an Accelerator, a Hugging Face Trainer or a loader that Accelerate has "
-            f"prepared, not a {type(target).__name__}. For a plain loader, use "
+            f"prepared, not a {type_name(target)}. For a plain loader, use "
             "seqloader.DataLoader.from_torch()."
         )
     return target

@@ -17,7 +17,7 @@ from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State
 from seqloader.loader.progress import Progress, Start
-from seqloader.reports import warn
+from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of, rng_snapshot_for
 from seqloader.seeding import ITER, Seeds
 from seqloader.stages.streamed import is_stateful
@@ -150,7 +150,7 @@ class SampledProgress(Progress):
         saved_digest = self.start.saved.get("last_keys")
         if saved_digest is not None and (last is _NO_KEYS or _digest(last) != saved_digest):
             warn(
-                f"Replaying this {type(layers_of(self._sampler)[-1]).__name__} did not give "
+                f"Replaying this {type_name(layers_of(self._sampler)[-1])} did not give "
                 "the order that it had, so the rest of this epoch may repeat or miss samples. Give "
                 "it state_dict() and load_state_dict(), or let it draw from the global generators "
                 "and pass seed= to the loader."

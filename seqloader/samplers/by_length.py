@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from seqloader.arguments import integer
 from seqloader.compat.tags import stored_as
+from seqloader.reports import type_name
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
@@ -213,7 +214,7 @@ def _as_lengths(given: Any, key: Key | None) -> Integers:
     except ValueError:  # sequences, rather than their lengths
         lengths = np.asarray(None)
     if lengths.ndim != 1 or lengths.dtype.kind not in "iuf":
-        raise ValueError(f"lengths is a {type(given).__name__} that is not of integers. {advice}")
+        raise ValueError(f"lengths is a {type_name(given)} that is not of integers. {advice}")
     is_whole = np.isfinite(lengths) & (lengths >= 0) & (lengths == np.round(lengths))
     if not is_whole.all():
         bad = is_whole.argmin()

@@ -7,6 +7,7 @@ import torch
 
 from seqloader.arguments import check_sequence
 from seqloader.compat.tags import stored_as
+from seqloader.reports import type_name
 from seqloader.sources.columns import (
     ArrayRows,
     ForeignRows,
@@ -67,6 +68,6 @@ def _as_source(name: str, column: Any) -> Source:
     if hasattr(column, "shape") and hasattr(column, "dtype"):
         return ForeignRows(column)
     raise TypeError(
-        f"{name} is a {type(column).__name__}, not an array. Map a file with open_array(), and "
+        f"{name} is a {type_name(column)}, not an array. Map a file with open_array(), and "
         "put datasets side by side with Pipeline.zip()."
     )

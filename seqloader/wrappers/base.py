@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from seqloader.arguments import non_negative
 from seqloader.loader.position import EpochIterator
+from seqloader.reports import type_name
 from seqloader.stages.pipeline import Pipeline
 from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
@@ -18,7 +19,7 @@ class LoaderWrapper:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
-            raise ValueError(f"loader must be iterable, and a {type(loader).__name__} is not")
+            raise ValueError(f"loader must be iterable, and a {type_name(loader)} is not")
         self.loader: Any = loader
         self._source: Any = loader if is_stateful(loader) else Replayed(loader)
 

@@ -18,6 +18,7 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
+from seqloader.reports import type_name
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 
 _MODES = ("first", "repeat", "continue")
@@ -55,7 +56,7 @@ class BatchLimit(LoaderWrapper):
         if (is_fraction or mode == "repeat") and self._full_length() is None:
             raise ValueError(
                 f"{f'n={n}' if is_fraction else f'mode={mode!r}'} needs a loader with a length, "
-                f"and this {type(loader).__name__} has none."
+                f"and this {type_name(loader)} has none."
             )
         self._tracker = EpochTracker()
         self._ongoing: Iterator[Any] | None = (

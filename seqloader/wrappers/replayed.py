@@ -17,7 +17,7 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
-from seqloader.reports import warn
+from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.stages.pipeline import Pipeline, epoch_of
 
@@ -58,7 +58,7 @@ class Replayed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state == {}:
             return
-        check_version(state, f"wrapper around a {type(self._iterable).__name__}", ["replayed"])
+        check_version(state, f"wrapper around a {type_name(self._iterable)}", ["replayed"])
         self._tracker.load(Position(state["epoch"], state["replayed"]))
         if state["replayed"] and isinstance(self._iterable, DataLoader):
             warn(
