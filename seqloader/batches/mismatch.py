@@ -32,7 +32,7 @@ def explain_mismatch(samples: Sequence[Any], keys: Sequence[Any], key_name: str)
 
 
 def name_keys(key_name: str, keys: Sequence[Any], most: int = _MAX_INDICES) -> str:
-    """Such as `dataset index 3` or `dataset indices 3, 7 and 20 more`."""
+    """Keys as a message gives them: `dataset index 3`, or `dataset indices 3, 7 and 20 more`."""
     plain = [key.tolist() if isinstance(key, np.generic | torch.Tensor) else key for key in keys]
     if len(plain) == 1:
         return f"{key_name} {plain[0]!r}"

@@ -83,6 +83,8 @@ def _unload(pickle_file: Path) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Pickles a dataset, with its mapped arrays as references to their files."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)

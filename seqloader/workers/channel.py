@@ -169,6 +169,8 @@ def dumps(message: Any) -> tuple[bytes, list[Segment]]:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a message, and collects its segments to be sent as descriptors."""
+
     segments: list[Segment]
 
     def persistent_id(self, value: Any) -> tuple[int, bytes] | None:

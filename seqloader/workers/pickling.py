@@ -44,6 +44,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles, with the object that was sent beside the pickle for each `OutOfBand`."""
+
     objects: Sequence[Any]
 
     def find_class(self, module: str, name: str) -> Any:

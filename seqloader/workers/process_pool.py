@@ -336,7 +336,7 @@ def _create_cursors(size: int) -> Segment | None:
 
 
 def _start_helper_processes(method: str) -> None:
-    """Start multiprocessing's own servers first, or they would meddle with our signal mask."""
+    """Start multiprocessing's own servers first, or they would change our signal mask."""
     from multiprocessing import forkserver, resource_tracker
 
     if method == "forkserver":

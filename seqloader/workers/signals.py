@@ -59,6 +59,8 @@ class SigintIgnoringName(str):
 
 
 class _IgnoreInterrupts:
+    """An object whose unpickling makes the process ignore SIGINT."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return signal.signal, (signal.SIGINT, signal.SIG_IGN)
 
