@@ -1,5 +1,6 @@
 """Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from html import escape
@@ -14,7 +15,10 @@ Row = Sequence[str]
 
 @stored_as("Report")
 class Report(str):
-    """A string that shows as itself at the REPL. Columns whose name starts with > align right."""
+    """A table as a string, which shows as itself at the REPL and as HTML in Jupyter.
+
+    Columns whose name starts with > align right.
+    """
 
     _table: tuple[str, Row, Sequence[Row], Sequence[str]]
 
@@ -69,6 +73,22 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def type_name(value: Any) -> str:
+    """The name of a value's class for a message. A private class of ours goes by its kind."""
+    cls = type(value)
+    if not _is_ours(cls) or cls.__name__ in sys.modules["seqloader"].__all__:
+        return cls.__name__
+    if hasattr(cls, "__next__"):
+        return "running iterator"
+    if cls.__module__.startswith("seqloader.stages."):
+        return "stage"
+    return next(base.__name__ for base in cls.__mro__ if not _is_ours(base))
+
+
+def _is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("seqloader.")
+
+
 def name_stage(label: str, made_at: str) -> str:
     return f"the stage {label}" + (f" (made at {made_at})" if made_at else "")
 
@@ -89,7 +109,7 @@ def callers_frame() -> tuple[FrameType, int]:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn, and blame the user's line however deep in the package the cause is found."""
+    """Issue a warning at the user's line, however deep in the package the cause is found."""
     warnings.warn(message, category, stacklevel=callers_frame()[1])
 
 

@@ -10,6 +10,7 @@ import torch
 
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, transpose
+from seqloader.reports import type_name
 
 _MAX_KINDS = 4
 _MAX_INDICES = 8
@@ -31,7 +32,7 @@ def explain_mismatch(samples: Sequence[Any], keys: Sequence[Any], key_name: str)
 
 
 def name_keys(key_name: str, keys: Sequence[Any], most: int = _MAX_INDICES) -> str:
-    """Such as `dataset index 3` or `dataset indices 3, 7 and 20 more`."""
+    """Keys as a message gives them: `dataset index 3`, or `dataset indices 3, 7 and 20 more`."""
     plain = [key.tolist() if isinstance(key, np.generic | torch.Tensor) else key for key in keys]
     if len(plain) == 1:
         return f"{key_name} {plain[0]!r}"
@@ -54,21 +55,21 @@ def _failing_field(values: Sequence[Any], path: str = "") -> tuple[str, Sequence
 
 def _describe_all(values: Sequence[Any]) -> list[str]:
     wanted = list(values[0]) if isinstance(values[0], Mapping) else []
-    disputed = [k for k in wanted if any(isinstance(v, Mapping) and k not in v for v in values)]
-    return [_describe(value, disputed) for value in values]
+    uneven_keys = [k for k in wanted if any(isinstance(v, Mapping) and k not in v for v in values)]
+    return [_describe(value, uneven_keys) for value in values]
 
 
-def _describe(value: Any, disputed_keys: list[Any]) -> str:
-    name = type(value).__name__
+def _describe(value: Any, uneven_keys: list[Any]) -> str:
+    name = type_name(value)
     if value is None:
         return "None"
     if isinstance(value, torch.Tensor) and value.is_nested:
         return f"nested {name}"
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"{name} of shape {tuple(value.shape)} and dtype {value.dtype}"
-    if isinstance(value, Mapping) and disputed_keys:
-        missing = [key for key in disputed_keys if key not in value]
-        verb, keys = ("without", missing) if missing else ("with", disputed_keys)
+    if isinstance(value, Mapping) and uneven_keys:
+        missing = [key for key in uneven_keys if key not in value]
+        verb, keys = ("without", missing) if missing else ("with", uneven_keys)
         return f"{name} {verb} {', '.join(map(repr, keys))}"
     if isinstance(value, Sequence) and children(value) is not None:
         return f"{name} of length {len(value)}"

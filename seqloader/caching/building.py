@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Self
 
 from seqloader.caching import directory
-from seqloader.caching.files import Files
+from seqloader.caching.files import FileStore
 from seqloader.storage.encoding import Field
-from seqloader.storage.joining import Joiner, Json
+from seqloader.storage.joining import ChunkWriter, Json
 
 
 class Build:
-    """The journal's first line is the dataset's identity, and each later one follows a chunk.
+    """A cache that is being written, and can be resumed after any chunk.
 
-    Nothing is synced until the end. Instead the lines hold checksums, and a resumed build goes on
-    from the last one that the files bear out, which also covers a loss of power.
+    The journal's first line is the dataset's identity, and each later one follows a chunk. Nothing
+    is synced until the end. Instead the lines hold checksums, and a resumed build goes on from the
+    last one that the files match, which also covers a loss of power.
     """
 
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
         self.identity = identity
-        self._files = Files(path)
-        self._joiner = Joiner(self._files)
+        self._files = FileStore(path)
+        self._writer = ChunkWriter(self._files)
         self._journal_size = 0
 
     @classmethod
@@ -43,25 +44,25 @@ class Build:
         return None
 
     def __len__(self) -> int:
-        return self._joiner.length
+        return self._writer.length
 
     def recover(self) -> None:
-        """Take up the chunks that were finished."""
+        """Skip past the chunks that were finished, and delete what was written after them."""
         lines = _journal(self.path)
         next(lines)
         for line, end in lines:
             if not self._files.have_reached(line["files"]):
                 break
-            self._files = Files(self.path, line["files"])
-            self._joiner, self._journal_size = Joiner(self._files, line["fields"]), end
+            self._files = FileStore(self.path, line["files"])
+            self._writer, self._journal_size = ChunkWriter(self._files, line["fields"]), end
         directory.clear(self.path, {directory.JOURNAL, *(f"{n}.npy" for n in self._files.state)})
 
     def add(self, chunk: Field) -> None:
-        self._joiner.add(chunk)
-        self._record({"files": self._files.state, "fields": self._joiner.state})
+        self._writer.add(chunk)
+        self._record({"files": self._files.state, "fields": self._writer.state})
 
     def finish(self) -> None:
-        schema, files = self._joiner.finish(), self._files.finished
+        schema, files = self._writer.finish(), self._files.finished
         manifest = {"length": len(self), "folder": self.path.name, "schema": schema, "files": files}
         directory.write_manifest(self.path, {**manifest, "identity": self.identity})
         directory.clear(self.path, keep=set(files))

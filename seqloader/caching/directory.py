@@ -17,22 +17,22 @@ _OUR_FILE = re.compile(
 )
 
 
-class Damaged(ValueError):
-    """A cache of ours that cannot be read, and so may be built again."""
+class DamagedCacheError(ValueError):
+    """Raised for a cache of ours that cannot be read, and so may be built again."""
 
-    def __init__(self, directory: Path, fault: str) -> None:
-        super().__init__(directory, fault)
-        self.fault = fault
+    def __init__(self, directory: Path, reason: str) -> None:
+        super().__init__(directory, reason)
+        self.reason = reason
 
     def __str__(self) -> str:
         return (
-            f"The cache in {self.args[0]} is damaged: {self.fault}. Copy it again, or call "
+            f"The cache in {self.args[0]} is damaged: {self.reason}. Copy it again, or call "
             "seqloader.cache() to rebuild it."
         )
 
 
 def read_manifest(directory: Path) -> dict[str, Any] | None:
-    """None if there is none. One of another program or a later release is an error."""
+    """The manifest, or None if there is none. Another program's or a later release's raises."""
     path = directory / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -40,7 +40,7 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
         return None
     except ValueError:
         if builds_in(directory):
-            raise Damaged(directory, f"{MANIFEST} is not valid JSON") from None
+            raise DamagedCacheError(directory, f"{MANIFEST} is not valid JSON") from None
         manifest = None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(
@@ -53,7 +53,7 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
 
 def check_version(directory: Path, version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise Damaged(directory, f"its format version is {version!r}")
+        raise DamagedCacheError(directory, f"its format version is {version!r}")
     if version > VERSION:
         raise ValueError(
             f"The cache in {directory} has format version {version}, which is newer than the "
@@ -62,7 +62,7 @@ def check_version(directory: Path, version: Any) -> None:
 
 
 def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
-    """The one step that makes a cache complete. It happens wholly or not at all."""
+    """Write the manifest atomically, which is the one step that makes a cache complete."""
     with open(draft := scratch_file(build), "x", encoding="utf-8") as file:
         json.dump({"format": FORMAT, "version": VERSION, **manifest}, file, indent=1)
         file.flush()
@@ -71,7 +71,10 @@ def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
 
 
 def builds_in(directory: Path) -> list[Path]:
-    """Each build has a folder of its own, so it overwrites neither users' files nor mapped ones."""
+    """The folders of a cache's builds.
+
+    Each build has one of its own, so that it overwrites neither users' files nor mapped ones.
+    """
     found = directory.iterdir() if directory.is_dir() else ()
     return sorted(path for path in found if is_build(path.name) and not path.is_symlink())
 

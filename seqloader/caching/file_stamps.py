@@ -13,15 +13,18 @@ _PLACEHOLDER = re.compile(r"[{*?[%]")
 _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
 
 
-class Stamper:
-    """Any string may be a path. A dataset that holds a directory may read any file under it."""
+class FileStamper:
+    """Finds the files that strings name, and gives each one's size and modification time.
+
+    Any string may be a path, and a dataset that holds a directory may read any file under it.
+    """
 
     def __init__(self) -> None:
         self._walked: set[tuple[int, int, str]] = set()
         self._listings: dict[tuple[int, int], list[str]] = {}
 
     def stamps(self, text: str) -> Iterator[tuple[str, bytes]]:
-        """Each after the directory that `text` led to, or after "" if it named the file itself."""
+        """`(directory, stamp)` for each file that `text` leads to, or `("", stamp)` for a file."""
         if len(text) > _MAX_PATH:
             return
         folder, prefix, status = text, "", _status(text)
@@ -40,12 +43,13 @@ class Stamper:
     def _under(
         self, root: str, folder: str, status: os.stat_result, prefix: str = ""
     ) -> Iterator[bytes]:
-        if (status.st_dev, status.st_ino, prefix) in self._walked:
+        inode = status.st_dev, status.st_ino
+        if (*inode, prefix) in self._walked:
             return
-        self._walked.add((status.st_dev, status.st_ino, prefix))
-        if (status.st_dev, status.st_ino) not in self._listings:
-            self._listings[status.st_dev, status.st_ino] = _listing(os.path.join(root, folder))
-        names = self._listings[status.st_dev, status.st_ino]
+        self._walked.add((*inode, prefix))
+        if inode not in self._listings:
+            self._listings[inode] = _listing(os.path.join(root, folder))
+        names = self._listings[inode]
         for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(0x10FFFF))]:
             path = os.path.join(folder, name)
             if (inner := _status(os.path.join(root, path))) is None:
@@ -57,7 +61,7 @@ class Stamper:
 
 
 def _listing(folder: str) -> list[str]:
-    """Its names in order, without code, hidden files or what a cache consists of."""
+    """A folder's sorted names, without code, hidden files or a cache's own."""
     try:
         names = sorted(os.listdir(folder))
     except OSError:

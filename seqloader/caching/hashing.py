@@ -1,4 +1,4 @@
-"""What an object consists of, as far as the samples that it gives could depend on it."""
+"""Breaking an object into the parts that its samples could depend on, for a fingerprint."""
 
 import copyreg
 import os
@@ -49,10 +49,11 @@ _BLOCK_BYTES = 1 << 22
 
 
 class Aliases(dict[str, str]):
-    """Strings that are different in every run, and what stands for them from here on."""
+    """Stable names for strings that are different in every run."""
 
 
 def parts_of(value: Any) -> Iterator[Step]:
+    """The named parts of a value, one level down."""
     cls = type(value)  # `isinstance` would ask the object, and a proxy may lie or raise
     if cls in (list, tuple, dict, MappingProxyType):
         return _container(value)
@@ -116,7 +117,10 @@ def _decoded(block: NDArray[np.bytes_]) -> NDArray[np.str_]:
 
 
 def _definition(value: Any) -> Iterator[Step]:
-    """A library's code counts by its name alone. Line numbers and comments never count."""
+    """The parts of a module, a class, a function or a code object.
+
+    A library's code counts by its name alone. Line numbers and comments never count.
+    """
     if isinstance(value, ModuleType):
         yield "", value.__name__.encode()
     elif isinstance(value, MethodType):
@@ -168,10 +172,8 @@ def _object(value: Any) -> Iterator[Step]:
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
     if issubclass(cls, PurePath):
-        yield (
-            "",
-            str(value) if value.name.strip(".") or value.is_absolute() else os.path.abspath(value),
-        )
+        is_only_dots = not (value.name.strip(".") or value.is_absolute())
+        yield "", os.path.abspath(value) if is_only_dots else str(value)
     elif issubclass(cls, Order):
         yield "", value.select(None)
     elif issubclass(cls, Texts) and issubclass(value.row_type, str):
@@ -193,6 +195,7 @@ def _object(value: Any) -> Iterator[Step]:
 
 
 def _as_pickled(value: Any) -> Iterator[Step]:
+    """The parts that pickle would store of an object."""
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
         reduced: Any = value.__reduce_ex__(4) if reducer is None else reducer(value)

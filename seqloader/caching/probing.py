@@ -32,7 +32,10 @@ _MAX_CHUNK_SIZE = 4096
 
 
 class Probe:
-    """It seeds the generators for each read, so that most random samples repeat too."""
+    """Reads a few samples, to record their digests and to measure their size and cost.
+
+    It seeds the generators for each read, so that most random samples repeat too.
+    """
 
     def __init__(self, dataset: Any, generators: list[Any]) -> None:
         self._generators = generators  # the dataset's own
@@ -45,6 +48,7 @@ class Probe:
         self.digests = {str(index): self._read(index) for index in indices}
 
     def is_random(self) -> bool:
+        """Whether the dataset gives other samples at another read, or in another epoch."""
         stages = [part for part in walk(self._dataset) if isinstance(part, Stage)]
         if any(stage.reshuffles or isinstance(stage, RandomMap) for stage in stages):
             return True
@@ -63,15 +67,12 @@ class Probe:
                 if changed:
                     changed -= _differing(digests, self._read(int(index)))
             if changed:
-                return (
-                    f"field {path} of sample {index}"
-                    if (path := max(changed))
-                    else f"sample {index}"
-                )
+                path = max(changed)
+                return f"field {path} of sample {index}" if path else f"sample {index}"
         return None
 
     def chunk_size(self, workers: int) -> int:
-        """Little to hold in memory or to lose to a kill, and several chunks for each worker."""
+        """A chunk size that is little to hold or to lose, and gives each worker several chunks."""
         limits = (
             _CHUNK_BYTES * self._reads / max(1, self._bytes),
             _CHUNK_SECONDS * self._reads / max(1e-9, self._seconds),
@@ -88,10 +89,10 @@ class Probe:
             seeds.apply(SeedStream.SAMPLE, index)
             for number, generator in enumerate(self._generators):
                 seed_generator(generator, seeds.number(SeedStream.SAMPLE, index, number))
-            undrawn, start = self._random_states(), time.perf_counter()
+            before, start = self._random_states(), time.perf_counter()
             sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
             self._seconds += time.perf_counter() - start
-            self._has_drawn |= self._random_states() != undrawn
+            self._has_drawn |= self._random_states() != before
         self._reads += 1
         hashes: dict[str, Any] = {}
         for path, variant in variants_in(sample):
@@ -104,16 +105,16 @@ class Probe:
         return {path: digest.hexdigest()[:16] for path, digest in hashes.items()}
 
 
-def detached(dataset: Any, depth: int = 0) -> Any:
+def shallow_copies(dataset: Any, depth: int = 0) -> Any:
     """Shallow copies of a dataset and those in it, so that no worker inherits what they open."""
     if depth > _MAX_NESTING:
         return dataset
     if sources := sources_of(dataset):
-        return with_sources(dataset, [detached(source, depth + 1) for source in sources])
+        return with_sources(dataset, [shallow_copies(source, depth + 1) for source in sources])
     cls = type(dataset)
     with suppress(Exception):
         if hasattr(cls, "__getitem__") and not (hasattr(cls, "shape") or hasattr(cls, "__del__")):
-            inner = {name: detached(part, depth + 1) for name, part in vars(dataset).items()}
+            inner = {name: shallow_copies(part, depth + 1) for name, part in vars(dataset).items()}
             clone = copy.copy(dataset)
             vars(clone).update(
                 {name: inner[name] for name in inner if inner[name] is not vars(dataset)[name]}

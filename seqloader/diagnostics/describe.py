@@ -1,4 +1,4 @@
-"""What one item is made of."""
+"""`describe`: a table of the fields of one item."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ _MAX_CHILDREN = 20
 
 
 class _Field(NamedTuple):
+    """One row of the table."""
+
     path: str
     kind: str
     shape: str
@@ -30,7 +32,7 @@ def describe(item: Any, index: int) -> Report:
     return Report(title, ["field", "type", "shape", "dtype", ">bytes"], rows)
 
 
-def is_picture(value: Any) -> bool:
+def is_pil_image(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")  # if it was never imported, this is not one
     return module is not None and isinstance(value, module.Image)
 
@@ -62,7 +64,7 @@ def _measure(leaf: Any) -> tuple[str, str, int]:
         return shape, str(leaf.dtype).removeprefix("torch."), count * leaf.element_size()
     if isinstance(leaf, np.ndarray | np.generic):
         return str(leaf.shape), str(leaf.dtype), leaf.nbytes
-    if is_picture(leaf):
+    if is_pil_image(leaf):
         return _measure(np.asarray(leaf))
     if isinstance(leaf, str | bytes):
         size = len(leaf.encode(errors="replace") if isinstance(leaf, str) else leaf)

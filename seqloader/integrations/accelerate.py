@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from seqloader.loader.dataloader import DataLoader, own_options
+from seqloader.reports import type_name
 
 Target = TypeVar("Target")
 
@@ -31,7 +32,7 @@ def adopt(target: Target, **options: Any) -> Target:
     else:
         raise TypeError(
             "adopt() takes an Accelerator, a Hugging Face Trainer or a loader that Accelerate has "
-            f"prepared, not a {type(target).__name__}. For a plain loader, use "
+            f"prepared, not a {type_name(target)}. For a plain loader, use "
             "seqloader.DataLoader.from_torch()."
         )
     return target
@@ -46,6 +47,7 @@ def _override(target: Any, name: str, wrapper: Any, options: dict[str, Any]) -> 
 def _then_convert(
     method: Any, owner: Any, options: dict[str, Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call a method that returns a loader, and convert that loader to ours."""
     given = [getattr(each, "base_dataloader", each) for each in (*args, *kwargs.values())]
     kept = next((own_options(each) for each in given if isinstance(each, DataLoader)), {})
     return _convert(method(owner, *args, **kwargs), kept | options)

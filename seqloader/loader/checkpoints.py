@@ -1,4 +1,4 @@
-"""A loader's `state_dict`: making one of a position, and loading one if it suits the loader."""
+"""A loader's `state_dict`: making one from a position, and loading one if it suits the loader."""
 
 import copy
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from seqloader.seeding import encode_states
 from seqloader.stages.reshuffling import shuffling_seeds
 
 # The parts of a position that hold only for the rank that saved them.
-_RANKS_OWN = {
+_PER_RANK_KEYS = {
     *("sampler", "pending", "has_run_out", "last_keys"),
     *(CHECKPOINTS_KEY, "generators", "draws", "seeds"),
 }
@@ -38,12 +38,13 @@ def save(config: LoaderConfig, epochs: LoaderEpochs, position: Position) -> Stat
     else:
         epoch, details = position.epoch, _within_epoch(config, position)
     details["datasets_epoch"] = epochs.datasets_epoch
-    identity = {
+    return {
         "version": STATE_VERSION,
         **_identity(config),
         "rank": rank_of(config.index_sampler),
+        "epoch": epoch,
+        "position": details,
     }
-    return {**identity, "epoch": epoch, "position": details}
 
 
 def load(config: LoaderConfig, epochs: LoaderEpochs, given: Mapping[str, Any]) -> None:
@@ -67,9 +68,9 @@ def load(config: LoaderConfig, epochs: LoaderEpochs, given: Mapping[str, Any]) -
     epochs.tracker.load(Position(state["epoch"], details.get("batches", 0), state))
     epochs.latest = None
     epochs.set_datasets_epoch(config.dataset, details["datasets_epoch"])
-    told = details["sampler_epochs"]
+    sampler_epochs = details["sampler_epochs"]
     epochs.set_samplers_epochs(
-        sampler, told if config.seed is None else [state["epoch"]] * len(told)
+        sampler, sampler_epochs if config.seed is None else [state["epoch"]] * len(sampler_epochs)
     )
 
 
@@ -99,7 +100,7 @@ def _between_epochs(config: LoaderConfig, epochs: LoaderEpochs) -> State:
 
 
 def _identity(config: LoaderConfig) -> State:
-    """What every state must agree with."""
+    """The settings that every state must agree with."""
     try:
         length = None if config.is_stream else len(config.dataset)
     except (TypeError, NotImplementedError):
@@ -108,7 +109,7 @@ def _identity(config: LoaderConfig) -> State:
 
 
 def _settings(config: LoaderConfig) -> State:
-    """What a state from the middle of an epoch must agree with too."""
+    """The further settings that a state from the middle of an epoch must agree with."""
     if config.is_stream:
         return {"num_workers": max(1, config.num_workers), "batch_size": config.batch_size}
     sampler = config.index_sampler
@@ -143,4 +144,4 @@ def _for_another_rank(state: State) -> State:
             f"This state is from rank {state['rank']}, whose sampler's state or random draws do "
             "not hold for this rank. Its order will not be what it was. Save a state on each rank."
         )
-    return {key: value for key, value in details.items() if key not in _RANKS_OWN}
+    return {key: value for key, value in details.items() if key not in _PER_RANK_KEYS}

@@ -18,7 +18,7 @@ from seqloader.stages.base import Stage
 from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, is_stateful
 from seqloader.workers.executors import Run
 
-# Their names in version 1 of a state.
+# What version 1 of a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"
 _CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
 
@@ -31,7 +31,7 @@ class _Checkpoints(NamedTuple):
 
 
 class StreamProgress(Progress):
-    """An epoch of a stream, which resumes by its state methods, or else by being read again."""
+    """The progress of a stream's epoch, which resumes by state methods or by being read again."""
 
     def __init__(self, config: LoaderConfig, start: Start, previous: Progress | None) -> None:
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Computed, Indices, as_array, pick
+from seqloader.samplers.computed import ComputedIndices, Indices, as_array, pick
 
 
 @stored_as("Order")
@@ -45,7 +45,7 @@ class Order:
         if type(self._drawn) is np.ndarray:
             return self._drawn[start:stop]
         indices = self._indices
-        if isinstance(indices, Computed):
+        if isinstance(indices, ComputedIndices):
             return as_array(pick(indices, range(len(indices))[start:stop]))
         return as_array(indices[start:stop])
 
@@ -92,7 +92,7 @@ class Plan(NamedTuple):
 
 
 def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
-    """Rows with the negative ones counted from the start. It raises `IndexError` for any beyond."""
+    """The rows, with negative ones made positive. One that is out of range raises `IndexError`."""
     lowest = rows.min()
     if lowest < -length or rows.max() >= length:
         raise IndexError(f"index out of range for {length} rows")

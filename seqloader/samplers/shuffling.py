@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Computed, Indices, Integers, pick
+from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import shuffled
@@ -15,7 +15,7 @@ from seqloader.samplers.seeded import shuffled
 
 @stored_as("shuffle=True")
 class SeededRandomSampler(EpochSampler, RandomSampler):
-    """What `shuffle=True` means with a seed. Frameworks know it for a shuffle by its base class."""
+    """The sampler for `shuffle=True` with a seed. Frameworks detect the shuffle by its base."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         RandomSampler.__init__(self, data_source)
@@ -27,7 +27,7 @@ class SeededRandomSampler(EpochSampler, RandomSampler):
 
 @stored_as("shuffle=False")
 class SeededSequentialSampler(EpochSampler, SequentialSampler):
-    """What `shuffle=False` means with a seed, so that frameworks have a `set_epoch` to call."""
+    """The sampler for `shuffle=False` with a seed. It gives frameworks a `set_epoch` to call."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
         SequentialSampler.__init__(self, data_source)
@@ -38,26 +38,21 @@ class SeededSequentialSampler(EpochSampler, SequentialSampler):
 
 
 def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) -> Any:
-    """Ours for a plain shuffle or plain counting, or None if the arguments ask for more."""
+    """Our sampler for a plain shuffled or sequential order, or None for any other order."""
     if sampler is None:
         return (SeededRandomSampler if shuffle else SeededSequentialSampler)(dataset, seed)
     if type(sampler) is SequentialSampler and not shuffle:
         return SeededSequentialSampler(sampler.data_source, seed)
     if type(sampler) is not RandomSampler or shuffle or sampler.replacement or sampler.generator:
         return None
-    return (
-        SeededRandomSampler(sampler.data_source, seed)
-        if len(sampler) == len(sampler.data_source)
-        else None
-    )
+    takes_all = len(sampler) == len(sampler.data_source)
+    return SeededRandomSampler(sampler.data_source, seed) if takes_all else None
 
 
 def unseeded_sampler(sampler: Any) -> Any:
-    """torch's, in place of one from `seeded_sampler`, which counts its own loader's epochs."""
-    stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}.get(
-        type(sampler)
-    )
-    return sampler if stock is None else stock(sampler.data_source)
+    """torch's sampler in place of one from `seeded_sampler`, which follows one loader's epochs."""
+    stock = {SeededRandomSampler: RandomSampler, SeededSequentialSampler: SequentialSampler}
+    return stock[type(sampler)](sampler.data_source) if type(sampler) in stock else sampler
 
 
 @stored_as("ShardSampler")
@@ -123,15 +118,15 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         """This rank's share of what is left once all ranks together have had `start` samples."""
         length = len(self.dataset)  # type: ignore[arg-type]
         order = shuffled(length, self.seed, epoch) if self.shuffle else range(length)
-        return pick(order, Computed(partial(_wrapped, length), self._positions(start)))
+        return pick(order, ComputedIndices(partial(_wrap_around, length), self._positions(start)))
 
     def _positions(self, start: int) -> range:
-        ranks, rank = self._place()
+        ranks, rank = self._size_and_rank()
         left = max(0, len(self.dataset) - start)  # type: ignore[arg-type]
         tail = {"pad": -left % ranks, "drop": -(left % ranks), "exact": 0}[self.tail]
         return range(start + rank, start + left + tail, ranks)
 
 
 @stored_as("wrap_around")
-def _wrapped(length: int, positions: Integers) -> Integers:
+def _wrap_around(length: int, positions: Integers) -> Integers:
     return positions % max(1, length)

@@ -75,7 +75,7 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
     arguments = root.filename, root.dtype, mode, root.offset, root.shape, order
     if type(root) is np.memmap:
         return np.memmap, arguments
-    return _map_again, (_outline(root.filename, root.offset), *arguments)
+    return _reopen_array, (_signature(root.filename, root.offset), *arguments)
 
 
 def _root(array: NDArray[Any]) -> NDArray[Any]:
@@ -85,7 +85,7 @@ def _root(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
-    """A file may be deleted or replaced while mapped, and its path would then give other data."""
+    """Whether a map's path still leads to its file, which may have been deleted or replaced."""
     if root.filename is None or not os.path.isfile(root.filename):
         return False
     if not os.path.exists("/proc/self/maps"):
@@ -100,16 +100,17 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     return False
 
 
-def _outline(path: Any, header_size: int) -> tuple[int, int]:
+def _signature(path: Any, header_size: int) -> tuple[int, int]:
+    """A file's size and the checksum of its header."""
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
 
 
 @stored_as("reopen_array")
-def _map_again(
-    outline: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
+def _reopen_array(
+    signature: tuple[int, int], path: Any, dtype: Any, mode: Any, offset: int, *layout: Any
 ) -> Any:
-    if _outline(path, offset) != outline:
+    if _signature(path, offset) != signature:
         raise ValueError(
             f"{path} has changed its size, shape or dtype since this array was pickled. Open it "
             "again with open_array()."

@@ -19,7 +19,7 @@ _QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
 
 
 class StreamCheckpoint(NamedTuple):
-    """Where one copy of the dataset stood after a batch."""
+    """The state of one worker's copy of an iterable dataset, after a batch."""
 
     batches: int
     samples: int
@@ -41,9 +41,7 @@ class StreamStart(NamedTuple):
     """Where an epoch of a stream begins."""
 
     pipe_seed: int | None = None  # for a DataPipe that has to be seeded again
-    checkpoints: tuple[
-        StreamCheckpoint | None, ...
-    ] = ()  # one for each worker, if they are to be taken
+    checkpoints: tuple[StreamCheckpoint | None, ...] = ()  # by worker, or empty to take none
     first_worker: int = 0
     may_be_finished: bool = False  # whether the dataset may hold the state of an epoch that is over
 
@@ -70,7 +68,7 @@ class StreamBatch(BatchStage):
         self._seeds = seeds
         self._may_be_finished = start.may_be_finished
         self._takes_checkpoints = bool(start.checkpoints) and is_stateful(dataset)
-        self._samples: Iterator[Any] | None = None  # once it has ended, since it might start over
+        self._samples: Iterator[Any] | None = None  # None at its end, since it might start over
         self._read = self._made = self._checkpointed_at = 0
         self._next_checkpoint_time = 0.0
 
@@ -90,7 +88,7 @@ class StreamBatch(BatchStage):
         self._read = self._made = 0
         checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
         if checkpoint is not None and checkpoint.state is not None:
-            self._return_to(checkpoint, checkpoint.state, context)
+            self._restore(checkpoint, checkpoint.state, context)
         else:
             self._open(context)
 
@@ -107,24 +105,17 @@ class StreamBatch(BatchStage):
             self._made += 1
             raise
         self._made += 1
-        return (
-            WithCheckpoint(batch, context.worker, self._checkpoint())
-            if self._takes_checkpoints
-            else batch
-        )
+        if self._takes_checkpoints:
+            return WithCheckpoint(batch, context.worker, self._checkpoint())
+        return batch
 
     def locate(self, request: None, position: int) -> str:
         return "the stream" if position == NO_SAMPLE else f"stream position {position}"
 
-    def _return_to(
-        self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext
-    ) -> None:
+    def _restore(self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
-        self._made, self._read, self._may_be_finished = (
-            checkpoint.batches,
-            checkpoint.samples,
-            False,
-        )
+        self._made, self._read = checkpoint.batches, checkpoint.samples
+        self._may_be_finished = False
         if not checkpoint.has_ended:
             self._open(context)
         for _ in range(checkpoint.behind):
@@ -172,7 +163,10 @@ class StreamBatch(BatchStage):
         )
 
     def _checkpoint(self) -> StreamCheckpoint | int:
-        """The dataset's state. A slow one is taken less often, so that it costs a tenth at most."""
+        """Take the dataset's state, or return how many batches ago the last one was taken.
+
+        A slow one is taken less often, so that it costs a tenth of the time at most.
+        """
         state, start = None, time.perf_counter()
         if start < self._next_checkpoint_time and self._samples is not None:
             return self._made - self._checkpointed_at
@@ -190,7 +184,7 @@ class StreamBatch(BatchStage):
 
 
 def is_stateful(value: Any) -> bool:
-    """Whether it has both state methods, in the form that needs no other arguments."""
+    """Whether a value has `state_dict()` and `load_state_dict(state)`, with no other arguments."""
     try:
         inspect.signature(value.state_dict).bind()
         inspect.signature(value.load_state_dict).bind({})

@@ -25,33 +25,34 @@ CURSOR_STRIDE = 64
 
 
 class Setup(NamedTuple):
-    """The first message. A forked worker already has its start-up object and needs no pickled."""
+    """The first message to a worker. It has no config for a forked one, which inherits that."""
 
     cursors: Segment | None
-    pickled: PickledConfig | None
+    pickled_config: PickledConfig | None
 
 
 class BeginEpoch(NamedTuple):
-    """Has a worker make its producer for the next epoch."""
+    """The message that has a worker make its producer for the next epoch."""
 
     epoch_state: Any
 
 
-# These two go with every batch, and plain tuples are several times quicker to pickle.
+# These two messages go with every batch, so they are plain tuples, which pickle far faster.
 # The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
-# tokens of slots that are no more.
+# tokens of slots that have been freed.
 JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None, list[bytes]]
 # A `SerializedBatch` as a tuple, or None at a stream's end; and the slot's memory, if it has grown.
 Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
 
 class Fatal(NamedTuple):
-    """The worker could not start, or could not start the epoch."""
+    """The reply of a worker that could not start, or could not start the epoch."""
 
     failure: Failure
 
 
 def cursor_of(cursors: Segment, worker: int) -> memoryview:
+    """A worker's cursor: the shared integer that says which sample it is reading."""
     start = worker * CURSOR_STRIDE
     return memoryview(cursors.buffer)[start : start + 8].cast("q")
 
@@ -92,7 +93,7 @@ class Channel:
         while self._outbox:
             data, segments = self._outbox[0]
             try:
-                sent = self._socket.sendmsg([data], _rights(segments), _SEND_FLAGS)
+                sent = self._socket.sendmsg([data], _ancillary_data(segments), _SEND_FLAGS)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -168,6 +169,8 @@ def dumps(message: Any) -> tuple[bytes, list[Segment]]:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a message, and collects its segments to be sent as descriptors."""
+
     segments: list[Segment]
 
     def persistent_id(self, value: Any) -> tuple[int, bytes] | None:
@@ -197,7 +200,7 @@ def _order_in(segment: Segment) -> Order:
     return Order.of(np.frombuffer(segment.buffer, np.int64))
 
 
-def _rights(segments: list[Segment]) -> list[tuple[int, int, Any]]:
+def _ancillary_data(segments: list[Segment]) -> list[tuple[int, int, Any]]:
     if not segments:
         return []
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [s.descriptor for s in segments]))]

@@ -16,14 +16,14 @@ from seqloader.reports import warn
 from seqloader.workers.jobs import Task
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
-# With no timeout, a wait this long earns a warning, in seconds.
+# With no timeout, a wait of this many seconds gives a warning.
 STALL_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _END = object()
 
 
 class Scheduler:
-    """Runs epoch after epoch on one pool, and lives for as long as that does.
+    """Submits jobs to one pool and delivers their results, for as many epochs as the pool lives.
 
     A delivered job is replaced by a new one for the same worker. In order, that gives batch k to
     worker k mod N, as in torch; out of order, it gives work to whichever worker has room.
@@ -119,11 +119,13 @@ class Scheduler:
         while not ready():
             if timeout and waited >= timeout:
                 self.pool.timed_out = True
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds {self._stall()}")
+                raise RuntimeError(
+                    f"DataLoader timed out after {timeout} seconds {self._describe_stall()}"
+                )
             if not timeout and waited >= STALL_SECONDS and not self._has_warned:
                 self._has_warned = True
                 warn(
-                    f"DataLoader has spent {waited:.0f} seconds {self._stall()}\n"
+                    f"DataLoader has spent {waited:.0f} seconds {self._describe_stall()}\n"
                     "It goes on waiting. A loader with timeout= raises an error instead.",
                     RuntimeWarning,
                 )
@@ -139,7 +141,7 @@ class Scheduler:
         self._in_transit = False
         return bool(answered)
 
-    def _stall(self) -> str:
+    def _describe_stall(self) -> str:
         oldest = min((jobs[0] for jobs in self.pool.unanswered if jobs), key=lambda j: j.number)
         return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
 
@@ -168,7 +170,7 @@ class _PoolRun:
 
 
 def snapshot(request: Any) -> Any:
-    """A request as it is now, for a batch sampler may go on to refill what it yielded."""
+    """A copy of a request, since a batch sampler may go on to refill what it yielded."""
     if type(request) is int:
         return request
     if isinstance(request, torch.Tensor):

@@ -13,7 +13,10 @@ from typing import Any
 
 
 def stack_signal() -> int:
-    """Asks a worker for its stack. Schedulers have no use for it, and by default it is ignored."""
+    """The signal that asks a worker for its stack.
+
+    Job schedulers have no use for it, and by default it is ignored.
+    """
     return signal.SIGURG
 
 
@@ -36,7 +39,7 @@ def interrupts_deferred() -> Iterator[None]:
 
 @contextmanager
 def interrupts_blocked() -> Iterator[None]:
-    """A process that is started inside this block begins deaf to Ctrl-C."""
+    """Block SIGINT, so that a process that is started meanwhile begins with it blocked too."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -56,6 +59,8 @@ class SigintIgnoringName(str):
 
 
 class _IgnoreInterrupts:
+    """An object whose unpickling makes the process ignore SIGINT."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return signal.signal, (signal.SIGINT, signal.SIG_IGN)
 
@@ -96,13 +101,12 @@ def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:
         with suppress(ProcessLookupError):
             fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, worker_id)
             fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(
-                parent_pipe, fcntl.F_SETFL, fcntl.fcntl(parent_pipe, fcntl.F_GETFL) | os.O_ASYNC
-            )
+            flags = fcntl.fcntl(parent_pipe, fcntl.F_GETFL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, flags | os.O_ASYNC)
 
 
 def watch_parent(parent_pipe: Connection) -> None:
-    """In a worker, do the same with a thread where the kernel cannot."""
+    """In a worker, exit with the parent by means of a thread, where `kill_on_close` cannot."""
     import fcntl
 
     def watch() -> None:

@@ -1,10 +1,11 @@
-"""What the wrappers share: passing for the loader that they wrap."""
+"""The base of the wrappers, which behave like the loader that they wrap."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from seqloader.arguments import non_negative
 from seqloader.loader.position import EpochIterator
+from seqloader.reports import type_name
 from seqloader.stages.pipeline import Pipeline
 from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
@@ -18,7 +19,7 @@ class LoaderWrapper:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
-            raise ValueError(f"loader must be iterable, and a {type(loader).__name__} is not")
+            raise ValueError(f"loader must be iterable, and a {type_name(loader)} is not")
         self.loader: Any = loader
         self._source: Any = loader if is_stateful(loader) else Replayed(loader)
 
@@ -51,12 +52,12 @@ class LoaderWrapper:
 
 
 def start(batches: Iterator[Any]) -> Iterator[Any]:
-    """Have an iterator settle on its epoch now, rather than when it is first read."""
+    """Have an iterator begin its epoch now, rather than when it is first read."""
     if isinstance(batches, EpochIterator):
         batches.start()
     return batches
 
 
 def finish(batches: Iterator[Any]) -> bool:
-    """Tell an iterator that it will be read no further, and return whether it took note."""
+    """Tell an iterator that it will be read no further, and return whether its epoch has ended."""
     return isinstance(batches, EpochIterator) and batches.finish()

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -46,7 +46,7 @@ class DevicePrefetch(LoaderWrapper):
             raise ValueError(f"depth must be a positive integer, not {depth!r}")
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-        self.device = _usable(device)
+        self.device = _checked_device(device)
         self.depth = int(depth)
         self.dtype = dtype
         self._transfer: Transfer | None = None
@@ -82,7 +82,7 @@ class DevicePrefetch(LoaderWrapper):
         self._source.load_state_dict(state_dict)
 
     def stats(self) -> Any:
-        """The loader's, but with the time that your loop has waited rather than our thread."""
+        """The loader's stats, with the time that your loop has waited rather than our thread."""
         share = self._stats.summary(0).waiting_share
         return dataclasses.replace(self.loader.stats(), waiting_share=share)
 
@@ -133,7 +133,7 @@ def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fe
 
 
 class _Epoch(EpochIterator):
-    """One epoch of a `DevicePrefetch`."""
+    """The iterator over one epoch of a `DevicePrefetch`."""
 
     _batches: Iterator[Any]
     _transfer: Transfer
@@ -144,9 +144,6 @@ class _Epoch(EpochIterator):
         self._owner = owner
         self._reader: ReadAhead | None = None
         self._has_ended = False
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if self._has_ended:
@@ -199,7 +196,7 @@ class _Epoch(EpochIterator):
         return self._reader
 
 
-def _usable(given: Any) -> torch.device:
+def _checked_device(given: Any) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device((accelerator or "cpu") if given is None else given)
@@ -218,5 +215,5 @@ def _usable(given: Any) -> torch.device:
 
 def _with_index(device: torch.device) -> torch.device:
     # Each thread has a current device of its own.
-    is_vague = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_vague else device
+    lacks_index = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if lacks_index else device

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from seqloader.arguments import is_count, non_negative
 from seqloader.compat.tags import stored_as
@@ -18,6 +18,7 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
+from seqloader.reports import type_name
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 
 _MODES = ("first", "repeat", "continue")
@@ -55,14 +56,16 @@ class BatchLimit(LoaderWrapper):
         if (is_fraction or mode == "repeat") and self._full_length() is None:
             raise ValueError(
                 f"{f'n={n}' if is_fraction else f'mode={mode!r}'} needs a loader with a length, "
-                f"and this {type(loader).__name__} has none."
+                f"and this {type_name(loader)} has none."
             )
         self._tracker = EpochTracker()
-        self._ongoing: Iterator[Any] | None = None  # the loader's epoch, when it outlasts ours
+        self._ongoing: Iterator[Any] | None = (
+            None  # the loader's epoch, when it is longer than ours
+        )
         self._kept: list[Any] = []
         self._origin: Any = None  # the loader's state before the kept batches
         self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
-        self._is_told = False  # whether the loader is yet to hear of a `set_epoch`
+        self._is_told = False  # whether a `set_epoch` has yet to be passed on to the loader
 
     def __len__(self) -> int:
         if self.mode == "continue":
@@ -170,7 +173,7 @@ class BatchLimit(LoaderWrapper):
 
 
 class _Epoch(EpochIterator):
-    """One epoch of a `BatchLimit`. It goes on after an error, which counts as its batch."""
+    """Iterates one epoch of a `BatchLimit`. It goes on after an error, which counts as a batch."""
 
     _position: Position
     _numbers: Iterator[int]  # of the batches that are still to come
@@ -179,9 +182,6 @@ class _Epoch(EpochIterator):
         self._limit = limit
         self._history: History | None = None
         self._batches: Iterator[Any] | None = None  # the loader's, under "first"
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         history, limit = self._begin(), self._limit

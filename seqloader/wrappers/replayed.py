@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -17,14 +17,14 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
-from seqloader.reports import warn
+from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.stages.pipeline import Pipeline, epoch_of
 
 
 @stored_as("Replayed")
 class Replayed:
-    """An iterable with state methods. It resumes by reading the delivered items again.
+    """Gives an iterable state methods. It resumes by reading the delivered items again.
 
     Each pass over a pipeline is that pipeline's next epoch.
     """
@@ -58,7 +58,7 @@ class Replayed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state == {}:
             return
-        check_version(state, f"wrapper around a {type(self._iterable).__name__}", ["replayed"])
+        check_version(state, f"wrapper around a {type_name(self._iterable)}", ["replayed"])
         self._tracker.load(Position(state["epoch"], state["replayed"]))
         if state["replayed"] and isinstance(self._iterable, DataLoader):
             warn(
@@ -74,13 +74,12 @@ def pass_epoch_on(loader: Any, epoch: int) -> None:
 
 
 class _Counting(EpochIterator):
+    """An iterator that records its position after each item."""
+
     def __init__(self, items: Iterator[Any], start: Position, history: History) -> None:
         self._items = items
         self._position = start
         self._history = history
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         try:
