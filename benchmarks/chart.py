@@ -27,7 +27,8 @@ def main():
     parser.add_argument("rates", type=Path)
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
-    results = json.loads(arguments.rates.read_text())
+    saved = json.loads(arguments.rates.read_text())
+    results = {name: rates for name, rates in saved.items() if "Grain, 0 workers" in rates}
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(
         1, len(results), figsize=(10, 2.6), sharey=True, squeeze=False, layout="constrained"

@@ -25,6 +25,8 @@ PEER_ROUNDS = 3  # at most, as they take most of the time
 
 def entrants(workload, dataset, with_peers):
     size = workload.batch_size
+    if workload.two_worker_target is None:
+        return {name: partial(enter, dataset, size) for name, enter in LOADERS.items()}
     on_dataset = {**LOADERS, **(PEERS if with_peers else {})}
     on_dataset[LIMIT] = take_loop if workload is WORKLOADS["tabular"] else bare_reads
     entries = {name: partial(enter, dataset, size) for name, enter in on_dataset.items()}
@@ -98,9 +100,12 @@ def report(workload, rates):
     ours = best["seqloader"]
     at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]
     verdicts = [
-        judge("our best against torch's", ours / best["torch"], at_least=workload.best_target),
-        judge("both at 2 workers", at_two, at_least=workload.two_worker_target),
+        judge("our best against torch's", ours / best["torch"], at_least=workload.best_target)
     ]
+    if workload.two_worker_target is None:
+        print(f"  both at 2 workers: {at_two:.2f}×")
+        return verdicts
+    verdicts.append(judge("both at 2 workers", at_two, at_least=workload.two_worker_target))
     if workload is WORKLOADS["tabular"]:
         verdicts.append(judge("the limit against ours", best["limit"] / ours, at_most=1.3))
     else:

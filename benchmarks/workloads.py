@@ -1,4 +1,4 @@
-"""Plain datasets, as users write them. Each sample carries its own index as its label."""
+"""Datasets as users write or download them. Each sample carries its own index as its label."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +9,9 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 from torchvision import transforms
+
+import seqloader
+from benchmarks import library
 
 
 def normalise(pixels):
@@ -74,11 +77,24 @@ class Jpegs(Dataset):
             return self.transform(image.convert("RGB")), index
 
 
+@seqloader.vectorized
+class Table(Dataset):
+    def __init__(self, count):
+        self.x = np.random.default_rng(0).random((count, 32), np.float32)
+        self.y = np.arange(count)
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
 class Workload(NamedTuple):
     make: Callable[[Path], Dataset]  # given a scratch directory
     batch_size: int
     best_target: float
-    two_worker_target: float
+    two_worker_target: float | None = None  # those without one race only torch
     columns_of: Callable | None = None  # the arrays, if a sample is nothing but their rows
     indices_of: Callable = lambda fields: fields[1]
     repeats: bool = True  # whether a sample is the same each time that it is read
@@ -113,4 +129,9 @@ WORKLOADS = {
         lambda data: {"x": data.images, "y": torch.arange(len(data))},
     ),
     "jpeg": Workload(lambda directory: Jpegs(1_024, directory), 32, 1.15, 1.15, repeats=False),
+    "mnist": Workload(library.mnist, 64, 60),
+    "cifar": Workload(library.cifar, 128, 12, repeats=False),
+    "arrow": Workload(library.arrow, 32, 12, indices_of=lambda fields: fields[-1]),
+    "vectorized": Workload(lambda _: Table(200_000), 256, 25),
+    "imagefolder": Workload(library.image_folder, 32, 1.45, repeats=False),
 }

@@ -15,7 +15,7 @@ from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.traps import find_traps
 from seqloader.diagnostics.trials import in_a_fork
 from seqloader.loader.dataloader import DataLoader, config_of
-from seqloader.reports import Report
+from seqloader.reports import Report, type_name
 from seqloader.sources.composites import sources_of, walk
 from seqloader.sources.recognition import Recognition
 from seqloader.sources.take import reads_in_bulk
@@ -52,7 +52,7 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     """
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise TypeError(
-            f"diagnose() takes a DataLoader, not a {type(loader).__name__}. Pass a wrapper's "
+            f"diagnose() takes a DataLoader, not a {type_name(loader)}. Pass a wrapper's "
             "`.loader`, or call a pipeline's `profile()`."
         )
     converted: DataLoader[Any] = DataLoader.from_torch(loader)

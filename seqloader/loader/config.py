@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from seqloader.arguments import non_negative
 from seqloader.batches.convert import why_not_pin
 from seqloader.compat import torch_internals
-from seqloader.reports import warn
+from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import is_ordinary
 
@@ -105,7 +105,7 @@ class LoaderConfig:
         if not isinstance(self.vectorize, bool):
             raise ValueError(f"vectorize must be True or False, not {self.vectorize!r}")
         if is_ordinary(self.batch_sampler):
-            name = type(self.batch_sampler).__name__
+            name = type_name(self.batch_sampler)
             raise ValueError(
                 f"A {name} yields single indices. Pass it as sampler=, with a batch_size."
             )

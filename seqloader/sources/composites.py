@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.compat import seqtools_views as views
+from seqloader.reports import type_name
 
 _READ_METHODS = ("__getitem__", "__getitems__", "__len__")
 _VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
@@ -157,7 +158,7 @@ def label_of(dataset: Any) -> str:
         return dataset.label
     if isinstance(dataset, Wrapper):
         return ""
-    name = type(dataset).__name__
+    name = type_name(dataset)
     if isinstance(dataset, np.ndarray | torch.Tensor):
         return f"{name} {tuple(dataset.shape)} {str(dataset.dtype).removeprefix('torch.')}"
     return views.label_of_view(dataset) if type(dataset) in views.VIEW_TYPES else name

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, TensorDataset
 from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import Handler, extension_point
 from seqloader.batches.memory import Memory
+from seqloader.reports import type_name
 from seqloader.samplers.orders import Order
 from seqloader.seeding import GLOBAL_GENERATORS, global_states, random_state_kept, restore_state
 from seqloader.sources.columns import Source, table_of_source
@@ -287,7 +288,7 @@ def _zip_samples(columns: Sequence[Any], names: Sequence[str] | None) -> Iterato
 def _whole(samples: Any, keys: Any, source: Any) -> Any:
     if len(samples) != len(keys):
         raise ValueError(
-            f"{type(source).__name__} returned {len(samples)} samples for {len(keys)} indices. "
+            f"{type_name(source)} returned {len(samples)} samples for {len(keys)} indices. "
             "Inside another dataset, a batched read must return one sample per index."
         )
     return samples
@@ -318,7 +319,7 @@ class _TableRows(ColumnBacked):
         return next(stream_samples(self._source, [int(self._rows[key])]))
 
     def __repr__(self) -> str:
-        return f"<{len(self)} rows of a {type(self._source).__name__}, not yet read>"
+        return f"<{len(self)} rows of a {type_name(self._source)}, not yet read>"
 
     def collated(self, memory: Memory) -> Any:
         return self._table.batch(self._rows, memory)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from seqloader.compat.tags import stored_as
+from seqloader.reports import type_name
 from seqloader.sources.tables import as_rows
 from seqloader.sources.take import Cursor, read_samples
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
@@ -142,7 +143,7 @@ class SampledBatch(MapStyleBatch):
 
     def _refuse_indexing(self) -> NoReturn:
         raise TypeError(
-            f"This pipeline cannot be indexed, because its {type(self._key_source).__name__} gives "
+            f"This pipeline cannot be indexed, because its {type_name(self._key_source)} gives "
             "indices only by being iterated. Iterate the loader instead, or use shuffle= or a list "
             "as the sampler."
         )
