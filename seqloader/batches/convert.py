@@ -48,13 +48,13 @@ def _scalar_into_tensor(scalar: np.generic) -> Any:
     return _array_into_tensor(np.array(scalar)) if convertible else scalar
 
 
-_BUILTIN_CONVERTERS = dict(into_tensors.registry)
+BUILTIN_CONVERTERS = dict(into_tensors.registry)
 
 
 @stored_as("registered_into_tensors")
 def registered_into_tensors(batch: Any) -> Any:
     """`into_tensors` for only those types that users added, so that other numpy stays numpy."""
-    if into_tensors.registry == _BUILTIN_CONVERTERS:
+    if into_tensors.registry == BUILTIN_CONVERTERS:
         return batch
     if convert := user_handler(into_tensors, type(batch)):
         return convert(batch)

@@ -47,7 +47,8 @@ _FUNCTION_NAMES = {
 def sources_of_view(view: Any) -> list[Any]:
     if isinstance(view, Case):
         return [view.selector, *view.values]
-    return [view.sequence] if "sequence" in vars(view) else list(vars(view).get("sequences", ()))
+    held = vars(view)
+    return [held["sequence"]] if "sequence" in held else list(held.get("sequences", ()))
 
 
 def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:

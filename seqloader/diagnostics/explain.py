@@ -1,6 +1,5 @@
 """Which fast paths a chain or a loader takes, and what keeps it from the others."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -21,7 +20,7 @@ from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import in_reading_order, label_of, sources_of, unwrapped, walk
 from seqloader.sources.recognition import Recognition, spread_rows
 from seqloader.stages.base import Reordering, Stage, reads_ahead
-from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch
+from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
 
 Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
@@ -101,13 +100,9 @@ def _order(config: LoaderConfig) -> Finding:
 def _reading(stage: BatchStage) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
         return [("read by column", False, "the dataset is iterable")]
-    found = copy.copy(stage).recognition()
-    if found.table is not None:
-        findings = [
-            ("read by column", True, "the data is arrays, so a batch is one copy per column")
-        ]
-    else:
-        findings = [("read by column", False, str(found.obstacle))]
+    found = recognise(stage.sequence, stage.collate_fn, stage.options)
+    how = "filled a column at a time" if found.batched else "one copy per column"
+    findings = [("read by column", not found.obstacle, found.obstacle or f"a batch is {how}")]
     if found.batched:
         findings.append((_BY_THE_BATCH, True, ", ".join(dict.fromkeys(found.batched))))
     if found.deferrals:

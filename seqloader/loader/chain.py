@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from torch.utils.data import ChainDataset
 
-from seqloader.batches.convert import pin_memory, registered_into_tensors
+from seqloader.batches.convert import pin_memory
 from seqloader.compat.tags import stored_as
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
@@ -17,7 +17,7 @@ from seqloader.seeding import Seeds, SeedStream
 from seqloader.sources.composites import walk
 from seqloader.stages.base import SamplerGather, Stage, at_epoch
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
-from seqloader.stages.mapping import Map
+from seqloader.stages.mapping import LoaderTensors, Map
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
@@ -113,7 +113,7 @@ def build_chain(
     batches = Prefetch(batches, executor, factory, plan)
     if record is not None:
         batches = Map(record, [batches], "checkpoints" if config.is_stream else "max_errors")
-    batches = Map(registered_into_tensors, [batches], "tensors")
+    batches = LoaderTensors(batches)
     return Map(pin_memory, [batches], "pin") if config.should_pin() else batches
 
 

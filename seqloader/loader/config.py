@@ -1,8 +1,8 @@
 """A loader's settings, frozen as they are when an epoch starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
@@ -14,16 +14,8 @@ from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import is_ordinary
 
-_ATTRIBUTES = (
-    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "generator"),
-    *("num_workers", "worker_method", "prefetch_factor", "persistent_workers", "in_order"),
-    *("timeout", "worker_init_fn", "multiprocessing_context"),
-    *("pin_memory", "pin_memory_device", "max_errors", "vectorize"),
-)
 
-
-@dataclass(frozen=True)
-class LoaderConfig:
+class LoaderConfig(NamedTuple):
     """The arguments of `DataLoader`. It is made at each `iter()`, as frameworks assign to them."""
 
     dataset: Any
@@ -51,12 +43,8 @@ class LoaderConfig:
 
     @classmethod
     def of(cls, loader: DataLoader[Any], seed: int | None) -> Self:
-        return cls(
-            **{name: getattr(loader, name) for name in _ATTRIBUTES},
-            seed=seed,
-            index_sampler=torch_internals.index_sampler(loader),
-            reported_length=torch_internals.reported_length(loader),
-        )
+        private = torch_internals.index_sampler(loader), torch_internals.reported_length(loader)
+        return cls._make([*_public_attributes(loader), seed, *private])
 
     @property
     def batched(self) -> bool:
@@ -128,3 +116,6 @@ class LoaderConfig:
             raise AssertionError(
                 f"prefetch_factor must be greater than 0 with workers, not {self.prefetch_factor}"
             )
+
+
+_public_attributes = attrgetter(*LoaderConfig._fields[: LoaderConfig._fields.index("seed")])

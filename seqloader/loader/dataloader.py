@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
@@ -304,6 +303,6 @@ def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
     else:
         plan = EpochPlan(epoch, unshuffled_start(config))
     base_seed = 0 if latest is None else latest.worker_seeds[0]
-    executor = executor_for(replace(config, persistent_workers=False), pools, base_seed, None)
+    executor = executor_for(config._replace(persistent_workers=False), pools, base_seed, None)
     record = without_replacements if config.max_errors else None
     return build_chain(config, BatchesFactory.of(config), plan, executor, record)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -53,8 +52,8 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
             self._executor.close()
             return False
         # As in torch, the workers keep all the other settings that they started with.
-        self._config = replace(
-            self._config, generator=config.generator, reported_length=config.reported_length
+        self._config = self._config._replace(
+            generator=config.generator, reported_length=config.reported_length
         )
         progress = self._prepare()
         pipe_seed = self._seed_pipe(self._factory.seeds(progress.start.epoch))
@@ -65,7 +64,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
     def __next__(self) -> Any:
         if self._needs_checks:
             self._check_seeding()
-        progress, asked_at = self._progress, perf_counter()
+        progress, stats, asked_at = self._progress, self._progress.stats, perf_counter()
         try:
             if torch_internals.is_profiling():
                 with torch.profiler.record_function(_PROFILER_NAME):
@@ -77,8 +76,9 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
             end_epoch(progress.history)
             raise
         finally:
-            progress.stats.waited_since(asked_at)
-        progress.stats.batches += 1
+            stats.latest = now = perf_counter()  # a call would show on small batches
+            stats.waiting += now - asked_at
+        stats.batches += 1
         progress.history.append(progress.position(self._run.taken))  # type: ignore[union-attr]
         return batch
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from seqloader.compat.tags import stored_as
@@ -21,6 +22,9 @@ class Position(NamedTuple):
     batches: int = 0
     checkpoint: Any = None  # whatever else its owner needs in order to go on from here
 
+
+# `Position(...)` from a tuple of its fields, in a third of the time.
+make_position = partial(tuple.__new__, Position)
 
 # The latest positions of one epoch, with None after its end. Its iterator appends to it, and that
 # is one step: a signal handler or another thread sees the old position or the new.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import History, Position, State
+from seqloader.loader.position import History, Position, State, make_position
 from seqloader.samplers.inspection import rng_snapshot_for, shard_sampler_in, works_in_iter
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, RngSnapshot, Seeds
@@ -106,7 +106,7 @@ class Progress(ABC):
 
     def position(self, taken: int = 0) -> Position:
         """The position once that many batches have been taken from the chain."""
-        return Position(self.start.epoch, self.first + taken, (self, None))
+        return make_position((self.start.epoch, self.first + taken, (self, None)))
 
     @abstractmethod
     def details(self, batches: int, checkpoint: Any) -> State:

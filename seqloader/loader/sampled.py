@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler
 
 from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import Position, State
+from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of, rng_snapshot_for
@@ -45,6 +45,7 @@ class SampledProgress(Progress):
     def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None) -> None:
         self._sampler = config.index_sampler
         super().__init__(config, start, rng_snapshot_for(self._sampler, seeds, start.saved))
+        self._is_batched = config.batched
         self._is_eager = bool(seeds or start.saved)
         self._stateful = stateful_layer(self._sampler)
         self._keys: Iterator[Any] | None = None
@@ -69,7 +70,7 @@ class SampledProgress(Progress):
     def position(self, taken: int = 0) -> Position:
         while self._taken < taken and self._delivered.next is not None:
             self._taken, self._delivered = self._taken + 1, self._delivered.next
-        return Position(self.start.epoch, self.first + taken, (self, self._delivered))
+        return make_position((self.start.epoch, self.first + taken, (self, self._delivered)))
 
     def details(self, batches: int, checkpoint: _Pull) -> State:
         with self._lock:
@@ -119,7 +120,7 @@ class SampledProgress(Progress):
         with self._lock:
             self._requested = pull = self._requested.next or self._pull()
         self._requests += 1
-        self._requested_samples += length_hint(pull.keys, 1) if self.config.batched else 1
+        self._requested_samples += length_hint(pull.keys, 1) if self._is_batched else 1
         return pull.keys
 
     def _pull(self) -> _Pull:

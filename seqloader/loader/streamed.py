@@ -6,11 +6,13 @@ from functools import partial
 from operator import length_hint
 from typing import Any, NamedTuple
 
+import torch
+
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import Position, State
+from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import warn
 from seqloader.seeding import ALL_GLOBALS, ITER, RngSnapshot
@@ -82,7 +84,7 @@ class StreamProgress(Progress):
 
     def position(self, taken: int = 0) -> Position:
         batches = self.first + max(taken, self._to_replay)
-        return Position(self.start.epoch, batches, (self, self._checkpoints))
+        return make_position((self.start.epoch, batches, (self, self._checkpoints)))
 
     def details(self, batches: int, checkpoint: _Checkpoints) -> State:
         details: State = {"seeds": list(self.worker_seeds)}
@@ -125,7 +127,7 @@ class StreamProgress(Progress):
 
 
 def _first_leaf(batch: Any) -> Any:
-    while parts := children(batch):
+    while type(batch) is not torch.Tensor and (parts := children(batch)):
         if isinstance(first := next(iter(parts.values())), str | bytes):
             break  # a column of strings
         batch = first

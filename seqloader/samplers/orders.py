@@ -33,10 +33,10 @@ class Order:
         return self._drawn
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._indices if self._drawn is None else self._drawn)
 
     def __getitem__(self, position: int) -> int:
-        return int(self._indices[position])
+        return int((self._indices if self._drawn is None else self._drawn)[position])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.int64]:
         return as_array(self._indices)

@@ -14,7 +14,6 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.compat import seqtools_views as views
-from seqloader.reports import type_name
 
 _READ_METHODS = ("__getitem__", "__getitems__", "__len__")
 _VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
@@ -105,20 +104,21 @@ def structure_of(dataset: Any) -> Composite | None:
 
 def reads_like(dataset: Any, cls: type) -> bool:
     """Whether it is a `cls` whose reading no subclass, attribute or patch has changed."""
-    return isinstance(dataset, cls) and all(
-        has_original(dataset, cls, name) for name in _READ_METHODS
-    )
-
-
-def has_original(value: Any, cls: type, name: str) -> bool:
-    """Whether an object's method of that name, or its lack of one, is what `cls` came with."""
-    method = getattr(value, name, None)
-    function = getattr(method, "__func__", method)
-    if function is not getattr(cls, name, None):
+    if not isinstance(dataset, cls):
         return False
+    for name in _READ_METHODS:
+        method, original = getattr(dataset, name, None), getattr(cls, name, None)
+        if method is not None or original is not None:
+            is_same = getattr(method, "__func__", None) is original
+            if not (is_same and _library_of(original) == cls.__module__.partition(".")[0]):
+                return False
+    return True
+
+
+def _library_of(function: Any) -> str:
     # A patch can copy a function's name and module, but not its globals.
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return function is None or home.partition(".")[0] == cls.__module__.partition(".")[0]
+    name: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return name.partition(".")[0]
 
 
 def sources_of(dataset: Any) -> Sequence[Any]:
@@ -158,7 +158,7 @@ def label_of(dataset: Any) -> str:
         return dataset.label
     if isinstance(dataset, Wrapper):
         return ""
-    name = type_name(dataset)
+    name = type(dataset).__name__
     if isinstance(dataset, np.ndarray | torch.Tensor):
         return f"{name} {tuple(dataset.shape)} {str(dataset.dtype).removeprefix('torch.')}"
     return views.label_of_view(dataset) if type(dataset) in views.VIEW_TYPES else name
@@ -192,10 +192,10 @@ def _structure_of_view(view: Any) -> Composite:
         len(view)
     except TypeError:  # a view of something endless
         return Composite(sources, rebuild)
-    if reads_like(view, views.GatherView):
-        return Gathered(sources, rebuild, view.indexes)
     if reads_like(view, views.MapView):
         return Mapped(sources, rebuild, partial(views.apply_map, view), view.f)
+    if reads_like(view, views.GatherView):
+        return Gathered(sources, rebuild, view.indexes)
     if reads_like(view, views.ZipView):
         return Zipped(sources, rebuild)
     if reads_like(view, views.ConcatView):

@@ -24,6 +24,7 @@ from seqloader.sources.deferred import Deferring
 from seqloader.sources.tables import Column, NotATable, Table, check_collates
 from seqloader.sources.take import READABLE, TableBuilder, has_registered_reader
 from seqloader.sources.transforms import (
+    Step,
     TransformedTable,
     flattened,
     is_users,
@@ -51,6 +52,7 @@ class Recognition(TableBuilder):
         self.may_draw = False  # whether reading the table may use the global generators
         self.deferrals: list[Deferring] = []
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
+        self.is_watching = False
         self._watched: list[Any] = []
         self._as_they_were: list[Any] = []
         self.dataset = dataset
@@ -61,8 +63,8 @@ class Recognition(TableBuilder):
                 return
             except NotATable as found:
                 self.obstacle, self.batched = str(found), []
-        may_defer = obstacle is None and follows_stock_rules([tuple, dict, torch.Tensor])
-        self.dataset = dataset if as_it_is else self._quicker(dataset, may_defer)
+        if not as_it_is:
+            self.dataset = self._quicker(dataset, may_defer=obstacle is None)
 
     def is_current(self) -> bool:
         """Whether every attribute that it relies on is still the same."""
@@ -78,21 +80,29 @@ class Recognition(TableBuilder):
             lists = [
                 v for v in attributes.values() if type(v) is list and len(v) <= _MAX_WATCHED_LIST
             ]
+            self.is_watching = True
             self._watched += [attributes, *lists]
             self._as_they_were += map(copy.copy, [attributes, *lists])
 
     def transformed(self, table: Table, transform: Any) -> Table:
         """A table of one column, with a transform applied by the batch."""
         singles, containers = flattened(transform)
+        self.watch(*containers)
+        steps = self.steps(singles, table.layout)
+        return TransformedTable(table, steps) if steps else table
+
+    def steps(self, singles: Sequence[Any], column: Column) -> list[Step]:
+        """The steps of some single transforms, for a table to apply."""
         for reason in filter(None, map(why_unknown, reversed(singles))):
             raise NotATable(reason)
-        steps = steps_for(singles, table.layout)
-        self.watch(*singles, *containers)
+        self.watch(*singles)
         self.batched += map(name_of, singles)
-        return TransformedTable(table, steps) if steps else table
+        return steps_for(singles, column)
 
     def deferring(self, transforms: Sequence[Any]) -> Deferring | None:
         """Some transforms in turn as one that defers the last of them, if those are known."""
+        if not follows_stock_rules([tuple, dict, torch.Tensor]):
+            return None
         found = [flattened(transform) for transform in transforms]
         singles = [single for part, _ in found for single in part]
         deferring = Deferring(singles)
@@ -135,7 +145,8 @@ class Recognition(TableBuilder):
             if may_defer and (deferred := self._with_deferred_maps(dataset)) is not None:
                 return deferred
             may_defer = False  # the function must get finished samples
-        return with_sources(dataset, [self._quicker(each, may_defer) for each in structure.sources])
+        sources = [self._quicker(source, may_defer) for source in structure.sources]
+        return with_sources(dataset, sources)
 
     def _with_deferred_maps(self, dataset: Any) -> Any:
         """A run of maps of known transforms as one map that defers them, or None."""

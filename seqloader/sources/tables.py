@@ -180,19 +180,17 @@ class ZippedTable(Table):
         self.length = tables[0].length
         self.is_cheap = all(table.is_cheap for table in tables)
         self.ranges = max((table.ranges for table in tables), key=len)
-        is_plain = not self.ranges and type(self.layout) in (tuple, dict)
-        self._is_flat = is_plain and all(
-            isinstance(part, Column) and part.dtype is not OBJECTS and part.view_dtype is None
-            for part in (table.layout for table in tables)
-        )
+        self._is_flat = not self.ranges and is_flat(self.layout)
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         if not self._is_flat:
             return super().batch(rows, memory)
-        tensors = [torch.from_numpy(table.read(rows, memory)[0]) for table in self._tables]
-        return (
-            tensors if type(self.layout) is tuple else dict(zip(self.layout, tensors, strict=True))
-        )
+        tensors = []
+        for table in self._tables:  # quicker than a comprehension, which shows on small batches
+            tensors.append(torch.from_numpy(table.read(rows, memory)[0]))
+        if type(self.layout) is tuple:
+            return tensors
+        return dict(zip(self.layout, tensors, strict=True))
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         columns = []
@@ -270,9 +268,9 @@ def check_collates(layout: Layout) -> None:
 
 def as_rows(keys: Any) -> Rows | None:
     """Keys as row numbers, or None if there are none or they are not all integers."""
-    if isinstance(keys, range):
+    if type(keys) is range:
         keys = np.arange(keys.start, keys.stop, keys.step)
-    elif isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:
+    elif type(keys) is not list and isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:
         return None  # torch reads these as masks
     try:
         rows = np.asarray(keys)
@@ -312,6 +310,14 @@ def tensor_table(tensor: torch.Tensor) -> Table | None:
 def arrangement(names: Sequence[Any] | None, mapping: type = dict) -> Arrange:
     """What makes a mapping with these names, or without them a tuple."""
     return tuple if names is None else partial(_named, mapping, names)
+
+
+def is_flat(layout: Layout) -> bool:
+    """Whether a sample is a plain tuple or dict of numbers and arrays that numpy can hold."""
+    return type(layout) in (tuple, dict) and all(
+        isinstance(part, Column) and part.dtype is not OBJECTS and part.view_dtype is None
+        for part in (layout if type(layout) is tuple else layout.values())
+    )
 
 
 def walk_layout(layout: Layout) -> Iterator[Layout]:

@@ -217,8 +217,8 @@ def _registered_reader(source: Any) -> Handler | None:
 
 def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] | None:
     """`stream_samples` for a composite or one of our datasets, or None if it has to be indexed."""
-    if isinstance(source, Source) and reads_like(source, Source):
-        return iter(source.__getitems__(keys))
+    if reads_like(source, Source):
+        return iter(Source.__getitems__(source, keys))
     if (structure := structure_of(source)) is None or not isinstance(structure, READABLE):
         return None
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.

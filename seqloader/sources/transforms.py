@@ -39,7 +39,7 @@ class Step(NamedTuple):
     column: Column  # what a row is afterwards
     apply: Callable[[NDArray[Any], Any, NDArray[Any] | None], NDArray[Any]]
     ranges: tuple[int, ...] = ()  # of the random integers that it needs for each row
-    in_place: bool = False  # whether it changes `batch` rather than use `out`
+    in_place: bool = False  # whether it has no use for `out`, as it changes a writable `batch`
     moves_pixels: bool = False  # for a large image, PIL does that faster than numpy
 
 
@@ -187,19 +187,20 @@ class Program:
     def run(self, rows: Any, drawn: Drawn, memory: Memory) -> NDArray[Any]:
         """The result for an array of rows, which it may change, or a list of read-only ones."""
         result = memory.array((len(rows), *self.column.row_shape), self.column.dtype)
+        self.run_into(result, rows, drawn)
+        return result
+
+    def run_into(self, result: NDArray[Any], rows: Any, drawn: Drawn) -> None:
         for start in range(0, len(rows), self._piece):
             piece = slice(start, start + self._piece)
             batch, out = rows[piece], result[piece]
             if type(batch) is list:
                 batch = batch[0][None] if len(batch) == 1 else np.stack(batch)
             for step, own, fills_out in self._steps:
-                if step.in_place and not batch.flags.writeable:
-                    batch = batch.copy()
                 numbers = drawn[piece, own] if step.ranges else None  # type: ignore[index]
                 batch = step.apply(batch, numbers, out if fills_out else None)
             if batch is not out:
                 np.copyto(out, batch, casting="no")
-        return result
 
 
 class TransformedTable(Table):

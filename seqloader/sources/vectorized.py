@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, rebuild
 from seqloader.batches.convert import into_tensors
-from seqloader.batches.memory import HEAP, Memory
-from seqloader.samplers.orders import from_start
+from seqloader.batches.memory import HEAP, NUMPY_DTYPES, Memory
 from seqloader.seeding import global_states, random_state_kept
 from seqloader.sources.recognition import Recognition, spread_rows, table_of
 from seqloader.sources.tables import (
@@ -24,7 +23,9 @@ from seqloader.sources.tables import (
     Rows,
     Table,
     WrongBatchError,
+    assemble,
     check_collates,
+    is_flat,
 )
 from seqloader.sources.transforms import as_row
 from seqloader.sources.verification import describe, difference_between
@@ -64,7 +65,6 @@ def _table_of_marked(dataset: Any, found: Recognition) -> Table | None:
     cls = type(dataset)
     if getattr(cls, _MARK, None) is not getattr(cls, "__getitem__", cls) or not len(dataset):
         return None
-    found.may_draw = True
     return checked_table(dataset)
 
 
@@ -82,6 +82,7 @@ def checked_table(dataset: Any) -> Table:
         check_collates(table.layout)
         try:
             batch = table.batch(rows, HEAP)
+            table.gives_new_arrays = not _share_memory(dataset[rows.copy()], dataset[rows.copy()])
         except WrongBatchError:
             raise
         except Exception as error:
@@ -95,16 +96,45 @@ class _VectorizedTable(Table):
     """A dataset that is indexed with an array of rows."""
 
     is_cheap = False
+    gives_new_arrays = False  # rather than fill the same ones again, which have to be copied
 
     def __init__(self, dataset: Any, layout: Layout) -> None:
         self._dataset = dataset
         self.layout = layout
         self.length = len(dataset)
+        self._flat = list((children(layout) or {}).items()) if is_flat(layout) else []
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        """The same as through `read`, but sooner for the usual flat tuple or dict of arrays."""
+        result, tensors = self._dataset[rows.copy()], []  # a copy, as the dataset may change it
+        may_keep = self.gives_new_arrays and memory is HEAP and len(rows) < self.length
+        if type(result) is type(self.layout) and self._flat and len(result) == len(self._flat):
+            for key, column in self._flat:
+                value = result[key] if type(result) is tuple else result.get(key)
+                if type(value) is torch.Tensor and value.is_cpu and value.dtype in NUMPY_DTYPES:
+                    value = value.numpy(force=True)
+                shape = (len(rows), *column.row_shape)
+                if type(value) is not np.ndarray or (value.shape, value.dtype) != (
+                    shape,
+                    column.dtype,
+                ):
+                    break
+                if not (may_keep and value.flags.owndata and value.flags.carray):
+                    value, given = memory.array(shape, column.dtype), value
+                    value[...] = given
+                tensors.append(torch.from_numpy(value))
+            else:
+                return (
+                    tensors
+                    if type(result) is tuple
+                    else dict(zip(self.layout, tensors, strict=True))
+                )
+        return assemble(
+            self.layout, self._columns(self.layout, result, len(rows), memory, ""), memory
+        )
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        # A copy, since the dataset may change its argument.
-        result = self._dataset[np.array(from_start(rows, len(self._dataset)))]
-        return list(self._columns(self.layout, result, len(rows), memory, ""))
+        return list(self._columns(self.layout, self._dataset[rows.copy()], len(rows), memory, ""))
 
     def _columns(
         self, layout: Layout, value: Any, count: int, memory: Memory, path: str
@@ -138,6 +168,13 @@ class _VectorizedTable(Table):
         where = path and f" in field {path}"
         gave = f"gave {describe(value)}{where} for an array of indices"
         return _refusal(self._dataset, f"{gave}, but single reads stack to {expected}")
+
+
+def _share_memory(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray):
+        return np.may_share_memory(one, other)
+    parts = (children(each) or {} for each in (one, other))
+    return any(map(_share_memory, *(each.values() for each in parts)))
 
 
 def _readable_samples(dataset: Any) -> tuple[Rows, list[Any]]:

@@ -49,10 +49,6 @@ class Stage(Node, Sequence[Any]):
     def item(self, position: int) -> Any:
         """The item at a position that is known to be in range."""
 
-    def take(self, positions: Sequence[int], cursor: Cursor) -> Any:
-        """The items at such positions, by one batched read of each source."""
-        return read_samples(self, positions, cursor)
-
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         """The items at `positions`, or all of them, which lets a prefetch below read ahead."""
         return Applying(self.item, each(positions, self))
@@ -108,6 +104,7 @@ class Stage(Node, Sequence[Any]):
         return self.item(position)
 
     def __getitems__(self, keys: Sequence[Any]) -> Any:
+        """The items at `keys`, by one batched read of each source."""
         return read_samples(self, keys, [NO_SAMPLE])
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -175,6 +172,7 @@ class SamplerGather(Gather):
         super().__init__(dataset, order, "gather(order)")
 
     def take(self, positions: Sequence[int], cursor: Cursor) -> Any:
+        """What torch's loader would hand to `collate_fn` for the indices at `positions`."""
         return read_samples(self.sequence, self.indices_at(positions), cursor)
 
     def indices_at(self, positions: Sequence[int]) -> list[int]:

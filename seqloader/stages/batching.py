@@ -22,7 +22,7 @@ from seqloader.sources.recognition import Recognition
 from seqloader.sources.tables import WrongBatchError
 from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
-from seqloader.stages.collating import collate
+from seqloader.stages.collating import Collator
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.stages.replacement import Replacement, Replacer, WithReplacements
 from seqloader.workers.jobs import WorkerContext
@@ -30,7 +30,7 @@ from seqloader.workers.jobs import WorkerContext
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
 # A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
-_MAX_LOOKUPS = 8
+_MAX_ATTEMPTS = 8
 
 
 @stored_as("BatchOptions")
@@ -73,23 +73,22 @@ class BatchStage(Stage):
         return self.compute(self.request_for(position), WorkerContext())
 
 
+class _Reading(NamedTuple):
+    """How a batch stage reads and collates, for one pass."""
+
+    found: Recognition
+    collator: Collator
+    attempts: int  # how many times the sequence has been looked at
+
+
 class MapStyleBatch(BatchStage):
     """Batches of samples that are read by key: by column if they are a table, or else by sample."""
 
     options: BatchOptions
-    _found: Recognition | None = None
-    _lookups = 0
+    _reading: _Reading | None = None
 
-    def recognition(self) -> Recognition:
-        """How the sequence is read. It is found at the first read, after any worker_init_fn."""
-        found = self._found
-        if found is None or not found.is_current():
-            self._lookups += 1
-            options = self.options
-            if self._lookups > _MAX_LOOKUPS:
-                options = options._replace(vectorize=False)
-            found = self._found = recognise(self.sequence, self.collate_fn, options)
-        return found
+    def begin(self, context: WorkerContext) -> None:
+        self._reading = None
 
     def is_cheap(self) -> bool:
         if not (self.options.batched and self.options.vectorize):
@@ -99,26 +98,28 @@ class MapStyleBatch(BatchStage):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a table would be a copy of the data, cut off from the dataset's.
-        return {**vars(self), "_found": None, "_lookups": 0}
+        return {**vars(self), "_reading": None}
 
-    def _by_column(self, number: int, context: WorkerContext, read: Any, *rows: Any) -> Any:
-        """That number's batch, from `read`. None if reading by sample has to say what is wrong."""
-        assert self._found is not None
-        state = None
+    def _look(self) -> _Reading:
+        """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
+        attempts, options = 1 + (self._reading.attempts if self._reading else 0), self.options
+        if attempts > _MAX_ATTEMPTS:
+            options = options._replace(vectorize=False)
+        found = recognise(self.sequence, self.collate_fn, options)
+        collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
+        self._reading = reading = _Reading(found, collator, attempts)
+        return reading
+
+    def _drawing(self, number: int, context: WorkerContext, read: Any, *rows: Any) -> Any:
+        """That number's batch from a table that draws. If it fails, torch's draws are undone."""
+        if (seeds := self.options.seeds) is not None:
+            return seeds.run(context.owner, (SeedStream.BATCH, number), read, *rows, context.memory)
+        state = torch.default_generator.get_state()
         try:
-            if not self._found.may_draw:
-                return read(*rows, context.memory)
-            if (seeds := self.options.seeds) is not None:
-                step = SeedStream.BATCH, number
-                return seeds.run(context.owner, step, read, *rows, context.memory)
-            state = torch.default_generator.get_state()
             return read(*rows, context.memory)
-        except WrongBatchError:
-            raise
         except Exception:
-            if state is not None:
-                torch.default_generator.set_state(state)
-            return None
+            torch.default_generator.set_state(state)
+            raise
 
     def _label(self, size: object) -> str:
         name = name_of(self.collate_fn)
@@ -126,40 +127,40 @@ class MapStyleBatch(BatchStage):
             return f"map({name})"
         return f"batch({size})" if is_default_collate(self.collate_fn) else f"batch({size}, {name})"
 
-    def _by_sample(self, number: int, keys: Any, context: WorkerContext, spares: Any) -> Any:
-        """That number's batch. `spares()` gives other keys, in case all of these are bad."""
-        if (seeds := self.options.seeds) is None:
-            return self._read_and_collate(keys, context, spares)
-        step = SeedStream.BATCH, number
-        return seeds.run(context.owner, step, self._read_and_collate, keys, context, spares)
+    def _seeded(
+        self, number: int, reading: _Reading, keys: Any, context: WorkerContext, spares: Any
+    ) -> Any:
+        assert self.options.seeds is not None
+        step, work = (SeedStream.BATCH, number), self._by_sample
+        return self.options.seeds.run(context.owner, step, work, reading, keys, context, spares)
 
-    def _read_and_collate(self, keys: Any, context: WorkerContext, spares: Any) -> Any:
-        batched, max_errors = self.options[:2]
-        replaced: list[Replacement] = []
+    def _by_sample(self, reading: _Reading, keys: Any, context: WorkerContext, spares: Any) -> Any:
+        """The batch of some keys. `spares` are others, in case all of these are bad."""
+        (found, collator, _), batched = reading, self.options.batched
         try:
-            samples = self._read(keys, context.cursor)
+            samples = self._read(found.dataset, context.cursor, keys)
         except Exception as error:
-            if not max_errors:
+            if not (max_errors := self.options.max_errors):
                 raise
-            replacer = Replacer(partial(self._read, cursor=[NO_SAMPLE]), context.cursor, max_errors)
-            bulk = batched and reads_in_bulk(self._dataset())
-            keys, samples, replaced = replacer.replace(list(keys), error, spares(keys), bulk)
-        batch = collate(
-            samples if batched else samples[0],
-            self.collate_fn,
-            context.memory,
-            partial(self._indices, keys),
-        )
-        if not replaced:
-            return batch
-        named = [Replacement._make([*self._indices(each[:2]), each.failure]) for each in replaced]
-        return WithReplacements(batch, named)
+            read = partial(self._read, found.dataset, [NO_SAMPLE])
+            source = self.sequence
+            bulk = batched and reads_in_bulk(
+                source.sequence if type(source) is SamplerGather else source
+            )
+            others = iter(spares) if spares else self._spares_for(keys)
+            replacer = Replacer(read, context.cursor, max_errors)
+            keys, samples, replaced = replacer.replace(list(keys), error, others, bulk)
+        else:
+            return collator.collate(samples if batched else samples[0], keys, context.memory)
+        batch = collator.collate(samples if batched else samples[0], keys, context.memory)
+        named = [Replacement._make([*_indices(self.sequence, r[:2]), r.failure]) for r in replaced]
+        return WithReplacements(batch, named) if named else batch
 
-    def _read(self, keys: Any, cursor: Cursor) -> Any:
+    def _read(self, sequence: Any, cursor: Cursor, keys: Any) -> Any:
         """The samples. After an error, `cursor` is left at the one that raised it."""
         cursor[0] = NO_SAMPLE
         try:
-            return self._take(self._found.dataset, keys, cursor)  # type: ignore[union-attr]
+            return self._take(sequence, keys, cursor)
         except Exception as caught:
             error = original_error(caught)
         # Raised out here, it does not appear to have happened while handling a wrapper of itself.
@@ -175,16 +176,12 @@ class MapStyleBatch(BatchStage):
     @abstractmethod
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any: ...
 
-    def _dataset(self) -> Any:
-        return self.sequence
-
-    def _indices(self, keys: Any) -> Any:
-        """What a user knows these keys as."""
-        return keys
+    @abstractmethod
+    def _spares_for(self, keys: Any) -> Iterator[Any]: ...
 
     def _name(self, keys: Any, position: int) -> str:
         """Name the key at the cursor's position, or all of them if it is at no single sample."""
-        indices = list(self._indices(keys))
+        indices = list(_indices(self.sequence, keys))
         at_cursor = [indices[position]] if 0 <= position < len(indices) else indices
         return name_keys(_KEY_NAME, at_cursor, _MAX_KEYS_NAMED)
 
@@ -230,14 +227,25 @@ class Batch(MapStyleBatch, BatchesView):
             yield full
 
     def compute(self, request: int, context: WorkerContext) -> Any:
-        number, start = self.options.first + request, request * self.batch_size
+        reading, size = self._reading, self.batch_size
         try:
-            if (table := self.recognition().table) is not None:
-                stop = start + self.batch_size
-                batch = self._by_column(number, context, table.batch_between, start, stop)
-                if batch is not None:
-                    return batch
-            return self._by_sample(number, self._positions(request), context, self._following)
+            if reading is None or (reading.found.is_watching and not reading.found.is_current()):
+                reading = self._look()
+            start, found = request * size, reading.found
+            if (table := found.table) is not None:
+                try:
+                    if not found.may_draw:
+                        return table.batch_between(start, start + size, context.memory)
+                    number = self.options.first + request
+                    return self._drawing(number, context, table.batch_between, start, start + size)
+                except WrongBatchError:
+                    raise
+                except Exception:
+                    pass  # reading by sample will raise the dataset's own error, and name the index
+            positions = range(start, start + 1) if size == 1 else self._positions(request)
+            if self.options.seeds is None:
+                return self._by_sample(reading, positions, context, ())
+            return self._seeded(self.options.first + request, reading, positions, context, ())
         except Exception as error:
             self._add_note(error, request)
             raise
@@ -247,7 +255,8 @@ class Batch(MapStyleBatch, BatchesView):
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         if not reads_ahead(self.sequence):
-            return Applying(partial(self.compute, context=WorkerContext()), each(positions, self))
+            self.begin(context := WorkerContext())
+            return Applying(partial(self.compute, context=context), each(positions, self))
         numbers = list(each(positions, self))
         wanted = np.fromiter(chain.from_iterable(map(self._positions, numbers)), np.int64)
         samples = iterate(self.sequence, None if positions is None else wanted)
@@ -260,27 +269,21 @@ class Batch(MapStyleBatch, BatchesView):
         start = number * self.batch_size
         return range(start, min(start + self.batch_size, len(self.sequence)))
 
-    def _following(self, positions: range) -> Iterator[int]:
-        return chain(range(positions.stop, len(self.sequence)), range(positions.start))
+    def _spares_for(self, keys: range) -> Iterator[int]:
+        return chain(range(keys.stop, len(self.sequence)), range(keys.start))
 
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if not self.options.batched:
             return [sequence.item(keys[0])]
-        if isinstance(sequence, Stage):
+        if type(sequence) is SamplerGather:
             return sequence.take(keys, cursor)
         return read_samples(sequence, list(keys), cursor, in_bulk=True)
-
-    def _dataset(self) -> Any:
-        return self.sequence.sequence if isinstance(self.sequence, SamplerGather) else self.sequence
-
-    def _indices(self, keys: Any) -> Any:
-        return self.sequence.indices_at(keys) if isinstance(self.sequence, SamplerGather) else keys
 
     def _collate_next(self, samples: Iterator[Any], number: int) -> Any:
         positions = self._positions(number)
         try:
             group = pull_each(repeat(samples, len(positions)))
-            return collate(group, self.collate_fn, HEAP, lambda: positions)
+            return Collator(self.collate_fn, _KEY_NAME).collate(group, positions, HEAP)
         except Exception as error:
             self._add_note(error, number)
             raise
@@ -299,6 +302,11 @@ def recognise(sequence: Any, collate_fn: Any, options: BatchOptions) -> Recognit
     if not is_default_collate(collate_fn):
         return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
     return Recognition(sequence)
+
+
+def _indices(sequence: Any, keys: Any) -> Any:
+    """What a user knows a batch stage's keys as."""
+    return sequence.indices_at(keys) if type(sequence) is SamplerGather else keys
 
 
 def _stop_iteration_in(error: BaseException) -> BaseException | None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count, repeat
 from typing import Any, NoReturn, Self
 
+from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
 from seqloader.compat.seqtools_views import MapView
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, name_stage
@@ -123,6 +124,23 @@ class RandomMap(Map):
             sample.pop()
         random = generator_for(SeedStream.SAMPLE, self._seed, self._epoch, self._rank, *sample)
         return self.f(items[0], random)
+
+
+@stored_as("LoaderTensors")
+class LoaderTensors(Map):
+    """Each batch, with the types that users have registered with `into_tensors` converted.
+
+    Tensors need nothing, as they are rebuilt on their way out of a worker.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        super().__init__(registered_into_tensors, [batches], "tensors")
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        batches = iterate(self.sequences[0], positions)
+        if into_tensors.registry == BUILTIN_CONVERTERS:
+            return batches
+        return _MapIterator(self, count(), batches)
 
 
 class _MapIterator:

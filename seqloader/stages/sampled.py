@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler
 
 from seqloader.compat.tags import stored_as
 from seqloader.reports import type_name
-from seqloader.sources.tables import as_rows
+from seqloader.sources.tables import WrongBatchError, as_rows
 from seqloader.sources.take import Cursor, read_samples
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
 from seqloader.workers.jobs import WorkerContext
@@ -61,14 +61,25 @@ class SampledBatch(MapStyleBatch):
 
     def compute(self, request: Any, context: WorkerContext) -> Any:
         keys, spares, number = request if type(request) is _NumberedRequest else (request, (), 0)
-        keys = self._listed(keys)
-        keys = keys if isinstance(keys, Sized) else list(keys)
-        if (table := self.recognition().table) is not None and (rows := as_rows(keys)) is not None:
-            batch = self._by_column(number, context, table.batch, rows)
-            if batch is not None:
-                return batch
-        find_spares = (lambda _: iter(spares)) if spares else self._neighbours
-        return self._by_sample(number, keys, context, find_spares)
+        if not self.options.batched:
+            keys = [keys]
+        elif type(keys) is not list and not isinstance(keys, Sized):
+            keys = list(keys)
+        reading = self._reading
+        if reading is None or (reading.found.is_watching and not reading.found.is_current()):
+            reading = self._look()
+        if (table := reading.found.table) is not None and (rows := as_rows(keys)) is not None:
+            try:
+                if not reading.found.may_draw:
+                    return table.batch(rows, context.memory)
+                return self._drawing(number, context, table.batch, rows)
+            except WrongBatchError:
+                raise
+            except Exception:
+                pass  # reading by sample will raise the dataset's own error, and name the index
+        if self.options.seeds is None:
+            return self._by_sample(reading, keys, context, spares)
+        return self._seeded(number, reading, keys, context, spares)
 
     def locate(self, request: Any, position: int) -> str:
         keys = request.keys if type(request) is _NumberedRequest else request
@@ -110,7 +121,7 @@ class SampledBatch(MapStyleBatch):
                 recent.extend(self._listed(self._keys_of(earlier % length)))
         return recent
 
-    def _neighbours(self, keys: Any) -> Iterator[int]:
+    def _spares_for(self, keys: Any) -> Iterator[int]:
         """The indices after the first key, for a sampler that cannot be asked for more."""
         first, dataset = next(iter(keys)), self.sequence
         if isinstance(first, Integral) and isinstance(dataset, Sized):

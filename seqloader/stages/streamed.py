@@ -12,7 +12,7 @@ from seqloader.reports import add_note, warn
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batching import BatchStage
-from seqloader.stages.collating import collate
+from seqloader.stages.collating import Collator
 from seqloader.workers.jobs import Exhausted, WorkerContext
 
 _QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
@@ -64,6 +64,7 @@ class StreamBatch(BatchStage):
         self._size = size
         self._drop_last = drop_last
         self.collate_fn = collate_fn
+        self._collator = Collator(collate_fn, "stream position")
         self._start = start
         self._seeds = seeds
         self._may_be_finished = start.may_be_finished
@@ -154,13 +155,8 @@ class StreamBatch(BatchStage):
             context.cursor[0] = NO_SAMPLE
         if not samples or (self._drop_last and len(samples) < wanted):
             raise Exhausted
-        return collate(
-            samples if self._size is not None else samples[0],
-            self.collate_fn,
-            context.memory,
-            lambda: range(first, self._read),
-            "stream position",
-        )
+        given = samples if self._size is not None else samples[0]
+        return self._collator.collate(given, range(first, self._read), context.memory)
 
     def _checkpoint(self) -> StreamCheckpoint | int:
         """Take the dataset's state, or return how many batches ago the last one was taken.

@@ -27,6 +27,7 @@ from seqloader.sources.tables import (
 from seqloader.sources.take import as_table
 from seqloader.sources.transforms import TransformedTable
 from seqloader.vision import steps
+from seqloader.vision.folders import folder_table
 
 _MNISTS = (datasets.MNIST, datasets.FashionMNIST, datasets.KMNIST, datasets.EMNIST, datasets.QMNIST)
 _CIFARS = (datasets.CIFAR10, datasets.CIFAR100)
@@ -44,9 +45,9 @@ def _table_of_images(dataset: Any, found: Recognition) -> Table | None:
         if isinstance(dataset, _KNOWN):
             raise NotATable(f"{label_of(dataset)} is a subclass of torchvision's, or is patched")
         return None
-    if type(dataset) not in _IN_MEMORY:
-        raise NotATable(f"{label_of(dataset)} reads a file for each sample")
     found.watch(dataset)
+    if type(dataset) not in _IN_MEMORY:
+        return folder_table(dataset, found)
     images, targets = _images_of(dataset), _targets_of(dataset)
     if dataset.transform is not None:
         images = found.transformed(images, dataset.transform)
@@ -105,15 +106,16 @@ def _is_as_shipped(dataset: Any) -> bool:
 
 def _images_of(dataset: Any) -> Table:
     """The pixels, as a column of PIL images."""
-    cls, table = type(dataset), _as_table(dataset.data)
-    is_usual = type(dataset.data) is (torch.Tensor if cls in _MNISTS else np.ndarray)
-    if not (is_usual and table and (column := table.layout).dtype == np.uint8):
+    cls, data = type(dataset), dataset.data
+    is_usual = type(data) is (torch.Tensor if cls in _MNISTS else np.ndarray)
+    if is_usual and cls in _CIFARS and data.ndim == 4:
+        data = data.transpose(0, 3, 1, 2)  # which is how it lies in memory
+    if not (is_usual and (table := _as_table(data)) and table.layout.dtype == np.uint8):
         raise NotATable(f"the data of {label_of(dataset)} is not the bytes that torchvision loads")
-    shape = column.row_shape
-    if cls in _CHANNELS_FIRST and len(shape) == 3 and shape[0] == 3:
-        return TransformedTable(table, [steps.retype(column, Image.Image)])
-    if cls not in _CHANNELS_FIRST and (len(shape) == 2 or (cls in _CIFARS and shape[2:] == (3,))):
-        return TransformedTable(table, [steps.channels_first(column, Image.Image)])
+    if cls in (*_CIFARS, *_CHANNELS_FIRST) and data.ndim == 4 and data.shape[1] == 3:
+        return TransformedTable(table, [steps.retype(table.layout, Image.Image)])
+    if cls not in _CHANNELS_FIRST and data.ndim == 3:
+        return TransformedTable(table, [steps.channels_first(table.layout, Image.Image)])
     raise NotATable(f"the images of {label_of(dataset)} are neither grey nor RGB")
 
 

@@ -47,7 +47,7 @@ def normalize(column: Column, mean: Array, std: Array) -> Step:
     """`(batch - mean) / std` in float32, with a value for each channel or one for all."""
 
     def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
-        batch -= mean
+        batch = np.subtract(batch, mean, batch if batch.flags.writeable else None)
         batch /= std
         return batch
 
@@ -100,6 +100,8 @@ def random_flip(column: Column, axis: int, probability: float) -> Step:
     threshold = float(FLOAT.type(probability)) * RAND_RANGE
 
     def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
+        if len(batch) == 1:
+            return np.flip(batch, axis) if drawn[0, 0] < threshold else batch
         chosen = np.flatnonzero(drawn[:, 0] < threshold)
         batch[chosen] = np.flip(batch[chosen], axis)
         return batch

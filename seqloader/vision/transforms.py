@@ -60,7 +60,7 @@ def _form_of(*classes: type) -> Callable[[Handler], Handler]:
                 return why_unknown.registry[object](transform)
             if torch.get_default_dtype() is not torch.float32:
                 return "torch's default dtype is not float32"
-            return _patch_of(transform)
+            return patch_of(transform)
 
         for cls in classes:
             batched_form.register(cls, steps_of)
@@ -70,7 +70,7 @@ def _form_of(*classes: type) -> Callable[[Handler], Handler]:
     return register
 
 
-def _patch_of(transform: Any) -> str | None:
+def patch_of(transform: Any) -> str | None:
     """The hook, instance attribute or patch that changes what calling it does, if there is one."""
     if isinstance(transform, torch.nn.Module) and not torch_internals.is_plain_call(transform):
         return f"{name_of(transform)} has a hook, or is compiled"
@@ -81,12 +81,13 @@ def _patch_of(transform: Any) -> str | None:
     module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
     functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
     for name, function in (methods | functions).items():
-        if not _is_torchvisions(function, name):
+        if not is_torchvisions(function, name):
             return f"{name_of(transform)} runs on each sample, as {name} is patched"
     return None
 
 
-def _is_torchvisions(function: Any, name: str) -> bool:
+def is_torchvisions(function: Any, name: str) -> bool:
+    """Whether it is the function of that qualified name as torchvision ships it."""
     # A patch can copy a function's name, but not that of its code.
     function = getattr(function, "__func__", function)
     home = getattr(function, "__globals__", {}).get("__name__", "")
@@ -96,7 +97,7 @@ def _is_torchvisions(function: Any, name: str) -> bool:
 @parts_of.register(v1.Compose)
 @parts_of.register(v2.Compose)
 def _parts_of_compose(transform: Any) -> Sequence[Any] | None:
-    is_plain = type(transform) in (v1.Compose, v2.Compose) and not _patch_of(transform)
+    is_plain = type(transform) in (v1.Compose, v2.Compose) and not patch_of(transform)
     return (
         transform.transforms if is_plain and type(transform.transforms) in (list, tuple) else None
     )
@@ -105,8 +106,8 @@ def _parts_of_compose(transform: Any) -> Sequence[Any] | None:
 @why_unknown.register(v1.Compose)
 @why_unknown.register(v2.Compose)
 def _why_compose_is_unknown(transform: Any) -> str | None:
-    is_torchvisions = type(transform) in (v1.Compose, v2.Compose)
-    return (is_torchvisions and _patch_of(transform)) or why_unknown.registry[object](transform)
+    is_exact = type(transform) in (v1.Compose, v2.Compose)
+    return (is_exact and patch_of(transform)) or why_unknown.registry[object](transform)
 
 
 @column_of.register(Image.Image)

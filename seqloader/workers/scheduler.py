@@ -173,6 +173,8 @@ def snapshot(request: Any) -> Any:
     """A copy of a request, since a batch sampler may go on to refill what it yielded."""
     if type(request) is int:
         return request
+    if type(request) is list:
+        return request.copy()
     if isinstance(request, torch.Tensor):
         return request.clone()
     return copy.copy(request) if isinstance(request, list | np.ndarray) else request

@@ -10,7 +10,7 @@ from seqloader.loader import chain, iterator
 from seqloader.sources.composites import in_reading_order, label_of
 from seqloader.stages.base import SamplerGather
 from seqloader.stages.batching import Batch
-from seqloader.stages.mapping import Map
+from seqloader.stages.mapping import LoaderTensors
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import SampledBatch
 from seqloader.stages.streamed import StreamBatch
@@ -47,7 +47,7 @@ def labels(stages):
         (Stream(), {}, StreamBatch, "compute"),
         (numbers(6), {}, Prefetch, "iterate"),
         (Stream(), {}, Prefetch, "iterate"),
-        (numbers(6), {}, Map, "iterate"),
+        (numbers(6), {}, LoaderTensors, "iterate"),
     ],
 )
 def test_no_stage_is_bypassed(make_loader, monkeypatch, dataset, options, stage, reader):

@@ -97,6 +97,12 @@ def test_a_batch_is_no_view_of_the_data():
     assert not whole.any()
 
 
+def test_a_buffer_that_is_filled_again_is_copied():
+    buffer = np.empty((4, 4))
+    dataset = Marked(lambda i: (X.take(i, 0, buffer if np.ndim(i) else None), i), 8)
+    assert_same_epochs(dataset)
+
+
 @pytest.mark.parametrize(
     ("dataset", "is_suggested"),
     [

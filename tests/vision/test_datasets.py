@@ -3,6 +3,7 @@
 import functools
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -254,6 +255,28 @@ def test_a_folder_of_grey_palette_rgba_and_cmyk_files(folder, parts, report, opt
     dataset = datasets.ImageFolder(folder, v1.Compose(parts), noisy_label)
     assert f"by the batch {report}" in explained(dataset)
     assert_same_epochs(dataset, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["in caller", "two workers"])
+@pytest.mark.parametrize("version", [v1, v2])
+def test_the_imagenet_recipe_is_read_as_a_table(folder, version, options):
+    parts = [version.RandomResizedCrop((150, 160)), version.RandomHorizontalFlip()]
+    parts += [v1.ToTensor(), v1.Normalize(*NORMALIZE)] if version is v1 else TO_FLOAT
+    dataset = data.Subset(datasets.ImageFolder(folder, version.Compose(parts)), range(1, 8))
+    assert "read by column on" in explained(dataset)
+    assert_same_epochs(dataset, 2, **options)
+
+
+def test_a_truncated_file_is_named_and_replaced(tmp_path):
+    chain = v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()])
+    dataset = datasets.ImageFolder(write_folder(tmp_path), chain)
+    path = Path(dataset.samples[1][0])
+    path.write_bytes(path.read_bytes()[:900])
+    assert "read by column on" in explained(dataset)
+    with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 1"):
+        list(seqloader.DataLoader(dataset, 4))
+    list(loader := seqloader.DataLoader(dataset, 4, max_errors=1))
+    assert [index for index, _ in loader.errors] == [1]
 
 
 def test_a_loader_that_keeps_each_files_mode(folder):

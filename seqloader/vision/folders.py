@@ -1,0 +1,86 @@
+"""An `ImageFolder` whose transforms are a `RandomResizedCrop` and then known ones, as a table.
+
+Decoding a picture pushes torch's code out of the processor's caches, after which drawing a crop
+takes several times as long. So a whole batch's crops are drawn first, from the files' headers.
+"""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from torchvision import get_image_backend
+from torchvision import transforms as v1
+from torchvision.datasets import folder
+from torchvision.transforms import v2
+
+from seqloader.batches.memory import Memory
+from seqloader.sources.composites import label_of
+from seqloader.sources.draws import draw_integers
+from seqloader.sources.recognition import Recognition
+from seqloader.sources.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
+from seqloader.sources.transforms import Program, as_row, flattened
+from seqloader.vision.transforms import is_torchvisions, patch_of
+
+
+def folder_table(dataset: Any, found: Recognition) -> Table:
+    singles, containers = flattened(dataset.transform)
+    crop = singles[0] if len(singles) > 1 else None
+    is_usual = type(crop) in (v1.RandomResizedCrop, v2.RandomResizedCrop) and not patch_of(crop)
+    if not (is_usual and _loads_with_pil(dataset) and dataset.target_transform is None):
+        raise NotATable(f"{label_of(dataset)} reads and decodes each sample on its own")
+    found.watch(crop, *containers)
+    found.may_draw = True
+    column = Column(Image.Image, (3, *singles[0].size), np.dtype(np.uint8))
+    program = Program(found.steps(singles[1:], column))
+    return found.verified(_FolderTable(dataset, crop, program), dataset)
+
+
+class _FolderTable(Table):
+    """Decodes and crops each picture with PIL, and takes it through `program` into its place."""
+
+    is_cheap = is_composable = False
+
+    def __init__(self, dataset: Any, crop: Any, program: Program) -> None:
+        self._dataset = dataset
+        self._crop = crop
+        self._program = program
+        self.layout = program.column, Column(object, (), OBJECTS)
+        self.length = len(dataset)
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        paths, targets = zip(*[self._dataset.samples[row] for row in rows.tolist()], strict=True)
+        pictures = [Image.open(io.BytesIO(Path(path).read_bytes())) for path in paths]
+        program, places, numbers = self._program, [], []
+        for picture in pictures:
+            places.append(self._draw_place(picture))
+            numbers.append(draw_integers(1, program.ranges) if program.ranges else None)
+        images = memory.array((len(rows), *program.column.row_shape), program.column.dtype)
+        for number, place in enumerate(places):
+            _, pixels = as_row(self._cropped(pictures.pop(0), place))  # type: ignore[misc]
+            program.run_into(images[number : number + 1], [pixels], numbers[number])
+        return [images, np.fromiter(targets, OBJECTS, len(rows))]
+
+    def _draw_place(self, picture: Image.Image) -> Any:
+        crop = self._crop
+        if isinstance(crop, v2.Transform):
+            return crop.make_params([picture])
+        return crop.get_params(picture, crop.scale, crop.ratio)
+
+    def _cropped(self, picture: Image.Image, place: Any) -> Any:
+        crop, size = self._crop, picture.size
+        picture.load()
+        if picture.size != size:  # a few formats tell only once they are decoded
+            raise ValueError("The picture's header does not give its size.")
+        picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+        if isinstance(crop, v2.Transform):
+            return crop.transform(picture, place)
+        how = crop.size, crop.interpolation, crop.antialias
+        return v1.functional.resized_crop(picture, *place, *how)
+
+
+def _loads_with_pil(dataset: Any) -> bool:
+    is_default = is_torchvisions(dataset.loader, "default_loader") and get_image_backend() == "PIL"
+    return is_torchvisions(folder.pil_loader if is_default else dataset.loader, "pil_loader")
