@@ -32,6 +32,7 @@ nav:
   - tutorial.md
   - Guides:
       - loader.md
+      - datasets.md
       - migration.md
       - pipelines.md
       - large-data.md
