@@ -63,5 +63,6 @@ __all__ = [
 # Pipelines hold these functions, and so their pickles name them.
 for _function in (default_collate, into_tensors, pin_memory, to_device, to_numpy):
     _function.__module__ = __name__
-dispatch.PLUGINS.update(torchvision="seqloader.vision", datasets="seqloader.integrations.datasets")
+dispatch.PLUGINS["torchvision."] = "seqloader.vision"
+dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 released.install({name: globals()[name] for name in __all__})

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -22,7 +23,7 @@ class ExtensionPoint(Protocol):
 
 Point = TypeVar("Point")
 _points: list[Any] = []
-# By library, the module that handles its types. It is imported once one of those turns up.
+# By the start of a library's module names, our module for its types, until one of those turns up.
 PLUGINS: dict[str, str] = {}
 
 
@@ -34,8 +35,12 @@ def extension_point(function: Point) -> Point:
 
 def import_plugin(cls: type) -> None:
     """Import the module that registers our handlers for the library that `cls` is from, if any."""
-    if module := PLUGINS.get(cls.__module__.partition(".")[0]):
-        importlib.import_module(module)
+    for prefix, module in list(PLUGINS.items()):
+        if str(cls.__module__).startswith(prefix):
+            # A version of the library that it does not fit is read the ordinary way.
+            with suppress(AttributeError, ImportError):
+                importlib.import_module(module)
+            PLUGINS.pop(prefix, None)
 
 
 def is_builtin(handler: Handler) -> bool:

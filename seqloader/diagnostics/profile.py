@@ -19,7 +19,7 @@ from seqloader.sources.composites import label_of, sources_of, unwrapped, with_s
 from seqloader.sources.recognition import Recognition
 from seqloader.sources.tables import Column
 from seqloader.sources.take import NO_SAMPLE, read_samples, reads_in_bulk
-from seqloader.sources.transforms import Step, batched_form, flattened, why_unknown
+from seqloader.sources.transforms import Step, batched_form, finds_its_image, flattened, why_unknown
 from seqloader.stages.batching import Batch, BatchOptions, recognise
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.streamed import StreamStart
@@ -93,10 +93,20 @@ class _TimedTransform:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.clock.time(self.transform, *arguments, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.transform, name)
+
 
 @why_unknown.register(_TimedTransform)
 def _why_timed_is_unknown(timed: _TimedTransform) -> str | None:
     return why_unknown(timed.transform)
+
+
+@finds_its_image.register(_TimedTransform)
+def _timed_finds_its_image(timed: _TimedTransform) -> bool:
+    return finds_its_image(timed.transform)
 
 
 @batched_form.register(_TimedTransform)
@@ -148,8 +158,8 @@ class _Profiler:
             return with_sources(dataset, [self._with_timed_transforms(s, workers) for s in sources])
         held = getattr(dataset, "__dict__", {})
         composed = {name: part for name, part in held.items() if flattened(part)[1]}
-        if not (composed or callable(held.get("transform"))):
-            return dataset
+        if not (composed or callable(held.get("transform"))) or hasattr(dataset, "__del__"):
+            return dataset  # a copy's finaliser would close what the original still uses
         timed = vars(clone := copy.copy(dataset))
         if callable(held.get("loader")) and "samples" in held:  # as in torchvision's ImageFolder
             timed["loader"] = _TimedTransform(held["loader"], self.clock("decoding", workers))
@@ -161,7 +171,9 @@ class _Profiler:
     def _timed_transform(self, transform: Any, workers: int) -> Any:
         singles, containers = flattened(transform)
         timed = [_TimedTransform(each, self.clock(name_of(each), workers)) for each in singles]
-        return type(transform)(timed) if containers and timed else timed[0] if timed else transform
+        if not containers:
+            return timed[0]
+        return type(transform)(timed) if timed else transform
 
     def measure(self, items: Iterable[Any], count: int, noun: str) -> Profile:
         """Read `count` items, which run the clocks, and report on them."""

@@ -42,11 +42,14 @@ class _Reader:
         if type(dataset) is not datasets.Dataset or not reads_like(dataset, datasets.Dataset):
             raise NotATable(f"{type(dataset).__name__} is a subclass of Dataset, or is patched")
         if form["type"] not in ("torch", "numpy"):
-            raise NotATable(f"{_NAME} has a transform, or is not in the torch or numpy format")
+            found = "has a transform" if form["type"] == "custom" else "is in another format"
+            raise NotATable(f'{_NAME} {found}; with_format("torch") is read by column')
         names = [name for name in dataset.column_names if name in form["columns"]]
         has_others = form["output_all_columns"] and names != dataset.column_names
-        if form["format_kwargs"] or has_others or not (names and len(dataset)):
-            raise NotATable(f"{_NAME} is empty, or its format has options")
+        if form["format_kwargs"] or has_others:
+            raise NotATable(f"the format of {_NAME} has options")
+        if not (names and len(dataset)):
+            raise NotATable(f"{_NAME} is empty")
         self.dataset, self.length, self.is_torch = dataset, len(dataset), form["type"] == "torch"
         self.columns = {name: _column(dataset, name) for name in names}
         numbers = row_numbers_of(dataset)
@@ -84,6 +87,8 @@ class _ArrowTable(Table):
         for name, (values, lengths) in reader.read(np.zeros(1, np.intp)).items():
             dtype = np.dtype(_DTYPES[reader.columns[name].dtype.kind])
             shape = () if lengths is None else (lengths[0],)
+            if shape == (0,):
+                raise IrregularError(f"the column {name!r} has empty lists")
             row_type = torch.Tensor if reader.is_torch else np.ndarray if shape else dtype.type
             self.layout[name] = Column(str if dtype == OBJECTS else row_type, shape, dtype)
             # A single read in the numpy format leaves a number's dtype as it is.

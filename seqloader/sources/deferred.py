@@ -4,11 +4,10 @@ Each sample draws its random numbers at the moment that it would have, and carri
 default collate. So whatever else draws, the order stays torch's.
 """
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce, singledispatch
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,11 @@ from seqloader.reports import name_of
 from seqloader.sources.draws import draw_integers
 from seqloader.sources.tables import Column, Drawn, NotATable, assemble, check_collates
 from seqloader.sources.transforms import Program, as_row, steps_for, why_unknown
-from seqloader.sources.verification import verify
+from seqloader.sources.verification import on_a_copy, verify
 
 # Each new shape costs a comparison, so images of many sizes go on by sample until they have one.
 _MAX_SHAPES = 3
+_MAX_MISSES = 16  # after which even looking at a value is a waste
 _SMALL_IMAGE = 3 * 128 * 128
 
 
@@ -47,6 +47,7 @@ class Deferring:
         self.first = max((n + 1 for n, t in enumerate(transforms) if why_unknown(t)), default=0)
         self.obstacle = why_unknown(transforms[self.first - 1]) if self.first else None
         self._programs: list[dict[Column, Program | None]] = [{} for _ in transforms]
+        self._misses = [0] * len(transforms)  # in a row, at each transform
 
     def __call__(self, value: Any) -> Any:
         for number, transform in enumerate(self._transforms):
@@ -62,12 +63,15 @@ class Deferring:
 
     def _defer(self, number: int, value: Any) -> Deferred | None:
         programs = self._programs[number]
-        if (column := column_of(value)) is None:
+        if self._misses[number] > _MAX_MISSES:
             return None
-        if column not in programs and len(programs) < _MAX_SHAPES:
+        column = column_of(value)
+        if column is not None and column not in programs and len(programs) < _MAX_SHAPES:
             programs[column] = self._compile(self._transforms[number:], column, value)
-        if (program := programs.get(column)) is None:
+        if column is None or (program := programs.get(column)) is None:
+            self._misses[number] += 1
             return None
+        self._misses[number] = 0
         return _deferred(value, program)
 
     def _compile(self, transforms: Sequence[Any], column: Column, value: Any) -> Program | None:
@@ -80,9 +84,7 @@ class Deferring:
             values = [value, variant_of(value)]
             verify(
                 lambda: collate_into([_deferred(each, program) for each in values], HEAP),
-                lambda: default_collate(
-                    [_apply(transforms, copy.deepcopy(each)) for each in values]
-                ),
+                lambda: default_collate([on_a_copy(transforms, each) for each in values]),
                 ", ".join(map(name_of, transforms)),
                 program.ranges,
             )
@@ -139,7 +141,3 @@ def _run(samples: Sequence[Deferred], memory: Memory) -> Any:
     drawn = np.concatenate([each.drawn for each in samples]) if program.ranges else None
     result = program.run([each.row for each in samples], drawn, memory)
     return assemble(program.column, iter([result]), memory)
-
-
-def _apply(transforms: Sequence[Any], value: Any) -> Any:
-    return reduce(lambda value, transform: transform(value), transforms, value)

@@ -1,7 +1,7 @@
 """Finding the fastest exact way to read a dataset: by column, or with some of the work batched."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from seqloader.batches.collate import default_collate, follows_stock_rules
+from seqloader.batches.containers import children
 from seqloader.batches.dispatch import import_plugin
 from seqloader.batches.memory import HEAP
 from seqloader.reports import name_of
@@ -16,22 +17,24 @@ from seqloader.sources.composites import (
     Mapped,
     Wrapper,
     label_of,
+    sources_of,
     structure_of,
     unwrapped,
     with_sources,
 )
 from seqloader.sources.deferred import Deferring
-from seqloader.sources.tables import Column, NotATable, Table, check_collates
+from seqloader.sources.tables import Column, NotATable, Table, check_collates, holds_pictures
 from seqloader.sources.take import READABLE, TableBuilder, has_registered_reader
 from seqloader.sources.transforms import (
     Step,
     TransformedTable,
+    finds_its_image,
     flattened,
     is_users,
     steps_for,
     why_unknown,
 )
-from seqloader.sources.verification import verify
+from seqloader.sources.verification import on_a_copy, verify
 
 _SAMPLES_COMPARED = 4
 _MAX_WATCHED_LIST = 64
@@ -70,25 +73,32 @@ class Recognition(TableBuilder):
         """Whether every attribute that it relies on is still the same."""
         try:
             return self._watched == self._as_they_were
-        except (RuntimeError, ValueError):  # an array has been replaced
+        except Exception:  # as when an array has been replaced
             return False
 
     def watch(self, *objects: Any) -> None:
         """Rely on the attributes of some objects. A user's batched form reads its own each time."""
         objects = tuple(each for each in objects if not is_users(each))
         for attributes in (vars(each) for each in objects if hasattr(each, "__dict__")):
-            lists = [
-                v for v in attributes.values() if type(v) is list and len(v) <= _MAX_WATCHED_LIST
-            ]
+            held = [v for v in attributes.values() if type(v) in (list, dict)]
+            small = [each for each in held if 0 < len(each) <= _MAX_WATCHED_LIST or each == []]
             self.is_watching = True
-            self._watched += [attributes, *lists]
-            self._as_they_were += map(copy.copy, [attributes, *lists])
+            self._watched += [attributes, *small]
+            self._as_they_were += map(copy.copy, [attributes, *small])
 
     def transformed(self, table: Table, transform: Any) -> Table:
-        """A table of one column, with a transform applied by the batch."""
+        """A table with a transform applied by the batch."""
         singles, containers = flattened(transform)
         self.watch(*containers)
-        steps = self.steps(singles, table.layout)
+        column = table.layout
+        if not isinstance(column, Column):
+            column, *others = (children(column) or {None: None}).values()
+            is_image = isinstance(column, Column) and all(map(_is_label, others))
+            if not (is_image and all(map(finds_its_image, singles))):
+                raise NotATable(
+                    f"{name_of(transform)} is given more than an image, so it runs on each sample"
+                )
+        steps = self.steps(singles, column)
         return TransformedTable(table, steps) if steps else table
 
     def steps(self, singles: Sequence[Any], column: Column) -> list[Step]:
@@ -112,26 +122,30 @@ class Recognition(TableBuilder):
         self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
         return deferring
 
-    def verified(self, table: Table, dataset: Any) -> Table:
-        """`table`, once a few of its rows have proved to be what `dataset` gives."""
+    def verified(
+        self, table: Table, dataset: Any, read: Callable[[int], Any] | None = None
+    ) -> Table:
+        """`table`, once a few of its rows have proved to be what `dataset`, or `read`, gives."""
+        if holds_pictures(table.layout):
+            return table  # it is of use only under a map, which is compared in its turn
         check_collates(table.layout)
-        rows = spread_rows(table.length)
+        rows, read = spread_rows(table.length), read or dataset.__getitem__
         verify(
             lambda: table.batch(rows, HEAP),
-            lambda: default_collate([dataset[row] for row in rows.tolist()]),
+            lambda: default_collate([read(row) for row in rows.tolist()]),
             label_of(dataset),
             table.ranges,
         )
         return table
 
     def _of_leaf(self, dataset: Any) -> Table:
-        import_plugin(type(dataset))
         return table_of(dataset, self) or super()._of_leaf(dataset)
 
     def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
-        if not (_is_known(function) and len(tables) == 1 and isinstance(tables[0].layout, Column)):
+        if not (_is_known(function) and len(tables) == 1):
             return super()._of_map(dataset, tables, function)
-        return self.verified(self.transformed(tables[0], function), dataset)
+        [source], table = sources_of(dataset), self.transformed(tables[0], function)
+        return self.verified(table, dataset, lambda row: on_a_copy([function], source[row]))
 
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:
         if has_registered_reader(dataset):
@@ -146,7 +160,10 @@ class Recognition(TableBuilder):
                 return deferred
             may_defer = False  # the function must get finished samples
         sources = [self._quicker(source, may_defer) for source in structure.sources]
-        return with_sources(dataset, sources)
+        quicker = with_sources(dataset, sources)
+        if quicker is not dataset:
+            self.watch(dataset)  # which its copy would not follow
+        return quicker
 
     def _with_deferred_maps(self, dataset: Any) -> Any:
         """A run of maps of known transforms as one map that defers them, or None."""
@@ -179,6 +196,10 @@ def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
 def spread_rows(length: int) -> Any:
     """A few rows from all over a dataset, to compare a fast path on."""
     return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
+
+
+def _is_label(part: Any) -> bool:
+    return isinstance(part, Column) and part.row_shape == () and part.row_type is not np.ndarray
 
 
 def _is_known(function: Any) -> bool:

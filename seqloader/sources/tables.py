@@ -258,12 +258,17 @@ def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Ta
 def check_collates(layout: Layout) -> None:
     """Raise `NotATable` unless the default collate would simply stack samples of this layout."""
     types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(layout)}
-    if any(cls.__module__.startswith("PIL.") for cls in types):
+    if holds_pictures(layout):
         raise NotATable("its samples hold PIL images, which cannot be stacked")
     if any(issubclass(cls, np.ndarray) for cls in types):
         types.add(torch.Tensor)
     if not follows_stock_rules(types):
         raise NotATable("another collate is registered for its types, or a default device is set")
+
+
+def holds_pictures(layout: Layout) -> bool:
+    columns = (part for part in walk_layout(layout) if isinstance(part, Column))
+    return any(column.row_type.__module__.startswith("PIL.") for column in columns)
 
 
 def as_rows(keys: Any) -> Rows | None:

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import Dataset, TensorDataset
 
 from seqloader.batches.collate import ColumnBacked
-from seqloader.batches.dispatch import Handler, extension_point
+from seqloader.batches.dispatch import PLUGINS, Handler, extension_point, import_plugin
 from seqloader.batches.memory import Memory
 from seqloader.reports import type_name
 from seqloader.samplers.orders import Order
@@ -97,13 +97,18 @@ class TableBuilder:
             tables = [self._of(tensor) for tensor in dataset.tensors]
             return zipped_table(tables, None, len(dataset), label_of(dataset))
         if not isinstance(structure := structure_of(dataset), READABLE):
+            if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
+                import_plugin(type(dataset))  # even if we have no use for it, forked workers will
             return self._of_leaf(dataset)
         tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
         forwards_reads = isinstance(structure, Forwarded | Gathered) and hasattr(
             dataset, "__getitems__"
         )
         if not (forwards_reads or all(table.is_composable for table in tables)):
-            raise NotATable(f"a part of {label} has to be read by sample there")
+            raise NotATable(
+                f"{label} reads its parts in turns, which matters to a target_transform, an "
+                "ImageFolder or the numpy format"
+            )
         match structure:
             case Gathered(_, _, indexes):
                 return gathered_table(tables[0], indexes, label)

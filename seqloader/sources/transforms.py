@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.batches.collate import default_collate
+from seqloader.batches.containers import children, rebuild
 from seqloader.batches.dispatch import extension_point, import_plugin
 from seqloader.batches.memory import (
     HEAP,
@@ -23,7 +24,7 @@ from seqloader.batches.memory import (
 from seqloader.compat.torch_internals import is_plain_call
 from seqloader.reports import name_of
 from seqloader.seeding import global_states, random_state_kept
-from seqloader.sources.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
+from seqloader.sources.tables import OBJECTS, Column, Drawn, Layout, NotATable, Rows, Table
 
 # A batch goes through the steps in pieces of about this size, which stay in the processor's cache.
 _PIECE_BYTES = 1 << 19
@@ -85,6 +86,12 @@ def why_unknown(transform: Any) -> str | None:
 def parts_of(transform: Any) -> Sequence[Any] | None:
     """The transforms that one applies in turn, if that is all that it does, as `Compose` does."""
     return None
+
+
+@singledispatch
+def finds_its_image(transform: Any) -> bool:
+    """Whether a transform takes a whole sample, and changes only the image that comes first."""
+    return False
 
 
 @singledispatch
@@ -165,6 +172,9 @@ def steps_for(transforms: Sequence[Any], column: Column) -> list[Step]:
     for transform in transforms:
         if reason := why_unknown(transform):
             raise NotATable(reason)
+        is_new = any(step.column.dtype != column.dtype for step in steps)
+        if getattr(transform, "inplace", False) and not is_new:
+            raise NotATable(f"{name_of(transform)} may change the data in place")
         steps += batched_form(transform, steps[-1].column if steps else column)
     return steps
 
@@ -204,7 +214,7 @@ class Program:
 
 
 class TransformedTable(Table):
-    """One column, with some steps applied to each batch of it."""
+    """A table with some steps applied to each batch of its first column."""
 
     is_cheap = False
     _table: Table
@@ -216,11 +226,15 @@ class TransformedTable(Table):
         self._table = table
         self._steps = steps
         self._program = Program(steps)
-        self.layout = self._program.column
+        self.layout: Layout = self._program.column
+        if not isinstance(table.layout, Column):
+            parts = children(table.layout) or {}
+            self.layout = rebuild(table.layout, parts | {next(iter(parts)): self.layout})
         self.length = table.length
         self.ranges = table.ranges + self._program.ranges
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         theirs = len(self._table.ranges)
-        [batch] = self._table.read(rows, HEAP, None if drawn is None else drawn[:, :theirs])
-        return [self._program.run(batch, None if drawn is None else drawn[:, theirs:], memory)]
+        first, *others = self._table.read(rows, HEAP, None if drawn is None else drawn[:, :theirs])
+        own = None if drawn is None else drawn[:, theirs:]
+        return [self._program.run(first, own, memory), *others]

@@ -65,7 +65,7 @@ def _table_of_marked(dataset: Any, found: Recognition) -> Table | None:
     cls = type(dataset)
     if getattr(cls, _MARK, None) is not getattr(cls, "__getitem__", cls) or not len(dataset):
         return None
-    return checked_table(dataset)
+    return None if getattr(dataset, "__getitems__", None) else checked_table(dataset)
 
 
 def checked_table(dataset: Any) -> Table:
@@ -194,6 +194,8 @@ def _layout_of(sample: Any, batch: Any) -> Layout:
         fields = children(batch) or {}
         return rebuild(sample, {key: _layout_of(part, fields[key]) for key, part in parts.items()})
     if (found := as_row(batch)) is None:
+        if isinstance(batch, torch.Tensor):
+            raise NotATable("a field needs gradients, or is not a plain tensor in CPU memory")
         return Column(type(sample), (), OBJECTS)
     return Column(type(sample), found[0].row_shape[1:], found[0].dtype, found[0].view_dtype)
 

@@ -1,7 +1,8 @@
 """Comparing a fast path with the slow one on a few samples, before it is trusted."""
 
+import copy
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from seqloader.batches.containers import children, path_step
+from seqloader.reports import name_of
 from seqloader.seeding import BackgroundThread, global_states, random_state_kept
 from seqloader.sources.tables import NotATable
 
@@ -28,6 +30,8 @@ def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: H
             return
         try:
             (ours, our_states), (theirs, their_states) = _outcome(fast), _outcome(slow)
+        except NotATable:
+            raise
         except Exception as error:  # reading by sample will raise it, at the right time
             raise NotATable(f"trying {name} on a few samples raised {error!r}") from None
         if difference := difference_between(ours, theirs):
@@ -35,6 +39,19 @@ def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: H
         if our_states != their_states:
             raise NotATable(f"{name} drew other random numbers by the batch than one by one")
         _passed.add((name, draws))
+
+
+def on_a_copy(transforms: Sequence[Any], value: Any) -> Any:
+    """Some transforms in turn, on a copy of `value`. It raises `NotATable` if they change that.
+
+    In torch's loader they would change the dataset itself, which a batched form never does.
+    """
+    result = given = copy.deepcopy(value)
+    for transform in transforms:
+        result = transform(result)
+    if _contents(given) != _contents(value):
+        raise NotATable(f"{', '.join(map(name_of, transforms))} changes its input in place")
+    return result
 
 
 def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
@@ -62,14 +79,22 @@ def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
 def describe(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, str):
         dtype = str(value.dtype).removeprefix("torch.")
-        return f"a {type(value).__name__} of shape {tuple(value.shape)} and dtype {dtype}"
+        return f"{type(value).__name__} of shape {tuple(value.shape)} and dtype {dtype}"
     parts = children(value)
-    return f"a {type(value).__name__}" + ("" if parts is None else f" of {len(parts)}")
+    return type(value).__name__ + ("" if parts is None else f" of length {len(parts)}")
 
 
 def _outcome(read: Callable[[], Any]) -> tuple[Any, list[Any]]:
     with random_state_kept():
         return read(), global_states()
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _bits(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    return [_contents(part) for part in (children(value) or {}).values()]
 
 
 def _bits(tensor: torch.Tensor) -> bytes:

@@ -47,8 +47,8 @@ def normalize(column: Column, mean: Array, std: Array) -> Step:
     """`(batch - mean) / std` in float32, with a value for each channel or one for all."""
 
     def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
-        batch = np.subtract(batch, mean, batch if batch.flags.writeable else None)
-        batch /= std
+        batch = np.subtract(batch, mean.astype(FLOAT), batch if batch.flags.writeable else None)
+        batch /= std.astype(FLOAT)
         return batch
 
     return Step(column, apply, in_place=True)

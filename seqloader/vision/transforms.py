@@ -15,6 +15,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from seqloader.arguments import is_integer
 from seqloader.compat import torch_internals
 from seqloader.compat.library_internals import fill_of
 from seqloader.reports import name_of
@@ -24,6 +25,8 @@ from seqloader.sources.transforms import (
     Step,
     as_row,
     batched_form,
+    finds_its_image,
+    is_users,
     opaque_step,
     parts_of,
     why_unknown,
@@ -44,6 +47,8 @@ _FUNCTIONS = {
     v2.functional: "center_crop crop horizontal_flip normalize pad pil_to_tensor to_dtype "
     "to_image vertical_flip",
 }
+# What those call in their turn, though not for every sample, so that a comparison could miss it.
+_KERNELS, _GEOMETRY = (v1.functional.F_pil, v1.functional.F_t), ("crop", "hflip", "pad", "vflip")
 
 
 def _form_of(*classes: type) -> Callable[[Handler], Handler]:
@@ -80,7 +85,8 @@ def patch_of(transform: Any) -> str | None:
             methods |= {f"{cls.__name__}.{n}": vars(cls)[n] for n in _METHODS if n in vars(cls)}
     module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
     functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
-    for name, function in (methods | functions).items():
+    kernels = [(name, getattr(module, name)) for module in _KERNELS for name in _GEOMETRY]
+    for name, function in (*methods.items(), *functions.items(), *kernels):
         if not is_torchvisions(function, name):
             return f"{name_of(transform)} runs on each sample, as {name} is patched"
     return None
@@ -108,6 +114,11 @@ def _parts_of_compose(transform: Any) -> Sequence[Any] | None:
 def _why_compose_is_unknown(transform: Any) -> str | None:
     is_exact = type(transform) in (v1.Compose, v2.Compose)
     return (is_exact and patch_of(transform)) or why_unknown.registry[object](transform)
+
+
+@finds_its_image.register(v2.Transform)
+def _v2_finds_its_image(transform: Any) -> bool:
+    return not is_users(transform)
 
 
 @column_of.register(Image.Image)
@@ -194,7 +205,7 @@ def _normalize(transform: Any, column: Column) -> list[Step]:
     else:
         try:
             given = transform.mean, transform.std
-            mean, std = (torch.as_tensor(each, dtype=torch.float32).numpy() for each in given)
+            mean, std = (_as_numbers(each) for each in given)
         except (RuntimeError, TypeError, ValueError):
             mean = std = np.empty(0)
         shapes = {(), (1,), column.row_shape[:1]}
@@ -251,9 +262,9 @@ def _random_crop(transform: Any, column: Column) -> list[Step]:
 def _random_flip(transform: Any, column: Column) -> list[Step]:
     _require_images(transform, column)
     _require(transform, type(transform.p) in (int, float), "has a p that is no plain number")
-    _result_type(transform, column, column)
+    typed = _result_type(transform, column, column)
     axis = -1 if "Horizontal" in type(transform).__name__ else -2
-    return [steps.random_flip(column, axis, transform.p)]
+    return [typed, steps.random_flip(typed.column, axis, transform.p)]
 
 
 def _as_tensor(transform: Any, column: Column, row_type: type) -> Step:
@@ -264,16 +275,21 @@ def _as_tensor(transform: Any, column: Column, row_type: type) -> Step:
     return steps.channels_first(column, row_type)
 
 
+def _as_numbers(given: Any) -> NDArray[Any]:
+    """A mean or std. An array or a tensor is not copied, so that a change in place shows."""
+    is_array = isinstance(given, np.ndarray | torch.Tensor)
+    return torch.as_tensor(given, dtype=None if is_array else torch.float32).numpy()
+
+
 def _elementwise(transform: Any, function: Any, column: Column) -> Step:
     """For the rarer dtypes: torchvision's own code, on the whole batch."""
     return opaque_step(function, column, name_of(transform))
 
 
 def _result_type(transform: Any, result: Column, given: Column) -> Step:
-    """A step that gives the result the type of the input, as the transform would."""
+    """A step that gives the result the type of the input. v1 makes no promise for an `Image`."""
     is_mixed = given.row_type is tv_tensors.Image and not isinstance(transform, v2.Transform)
-    _require(transform, not is_mixed, "of v1 is given an Image of v2")
-    return steps.retype(result, given.row_type)
+    return steps.retype(result, torch.Tensor if is_mixed else given.row_type)
 
 
 def _padded(transform: Any, found: list[Step], sides: tuple[int, int, int, int]) -> list[Step]:
@@ -310,9 +326,9 @@ def _size(transform: Any) -> tuple[int, int]:
 
 def _integers(transform: Any, given: Any, counts: tuple[int, ...]) -> list[int]:
     values = list(given) if isinstance(given, list | tuple) else [given]
-    is_usual = len(values) in counts and all(type(each) is int and each >= 0 for each in values)
-    _require(transform, is_usual, "has a size or padding that is not whole and positive")
-    return values
+    is_usual = len(values) in counts and all(is_integer(each) and each >= 0 for each in values)
+    _require(transform, is_usual, "has a size or padding that is negative or not whole")
+    return list(map(int, values))
 
 
 def _require_images(transform: Any, column: Column, types: tuple[type, ...] = _IMAGES) -> None:

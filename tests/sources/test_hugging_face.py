@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils import data
 
 import seqloader
-from tests.support import assert_matches_torch, assert_same
+from tests.support import assert_matches_torch, assert_same, run_script
 from tests.vision.data import assert_same_epochs, explained
 
 LENGTH = 23
@@ -26,7 +26,6 @@ COLUMNS = {
     },
     "fixed": (datasets.List(datasets.Value("int16"), 3), GRID),
     "large": (datasets.LargeList(datasets.Value("int32")), GRID.tolist()),
-    "empty": (datasets.List(datasets.Value("int32")), [[]] * LENGTH),
     "label": (datasets.ClassLabel(num_classes=LENGTH), ROWS),
     "text": (datasets.Value("string"), ["é" * n + "\0" * (n % 2) for n in range(LENGTH)]),
 }
@@ -113,6 +112,7 @@ INTS = datasets.List(datasets.Value("int32"))
     [
         odd_one(datasets.Value("int32"), 1, None),
         odd_one(INTS, [1, 2], [1, None]),
+        odd_one(INTS, [], []),
         odd_one(datasets.List(INTS), [[1], [2]], [[3], [4]]),
         odd_one(datasets.Array2D((1, 1), "int8"), [[1]], [[3]]),
         odd_one({"a": datasets.Value("int8")}, {"a": 1}, {"a": 2}),
@@ -164,6 +164,19 @@ def test_a_new_format_shows_at_once():
 def test_an_index_out_of_range_is_the_datasets_own_error():
     with pytest.raises(IndexError, match="Invalid key: 23 is out of bounds"):
         list(seqloader.DataLoader(make({"x": COLUMNS["int8"]}), batch_sampler=[[0, LENGTH]]))
+
+
+@pytest.mark.parametrize("module", ["datasets", "datasets/arrow_dataset", "torchvision/mine"])
+def test_a_module_that_only_has_a_known_name_is_read_the_ordinary_way(tmp_path, module):
+    (path := tmp_path / f"{module}.py").parent.mkdir(exist_ok=True)
+    (path.parent / "__init__.py").touch()
+    path.write_text("class Dataset(list): pass")
+    source = f"""
+        import seqloader
+        from {module.replace("/", ".")} import Dataset
+        print(*seqloader.DataLoader(Dataset([1, 2]), 2))
+    """
+    assert run_script(tmp_path, source) == "tensor([1, 2])\n"
 
 
 def test_a_saved_dataset_stays_mapped(tmp_path):

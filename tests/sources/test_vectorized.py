@@ -84,6 +84,11 @@ def test_an_override_is_not_covered_by_the_mark():
         def __getitem__(self, index):
             return int(index)
 
+    class WithBatchedRead(Marked):
+        def __getitems__(self, indices):
+            return [-index for index in indices]
+
+    assert_same_epochs(WithBatchedRead(np.array, 11))
     assert "read by column off" in explained(Overriding(None, 11))
     assert "read by column off" in explained(Marked(X.__getitem__, 11), vectorize=False)
     with pytest.raises(TypeError, match="goes on a dataset class"):

@@ -25,7 +25,7 @@ def recipe():
         v1.RandomCrop(7, 2),
         v1.RandomHorizontalFlip(),
         v1.ToTensor(),
-        v1.Normalize([0.4], [0.3]),
+        v1.Normalize([0.4], np.array([0.3]), inplace=True),
     )
     return v1.Compose(list(parts))
 
@@ -124,6 +124,7 @@ def seldom_different(original):
         (lambda _, m: m.setattr(v1.Compose, "__call__", lambda *_: 0), "Compose.__call__ is"),
         (lambda _, m: m.setattr(v1.Normalize, "forward", lambda _, x: x), "Normalize.forward"),
         (lambda _, m: m.setattr(v1.functional, "hflip", lambda x: x), "hflip is patched"),
+        (lambda _, m: m.setattr(v1.functional.F_pil, "hflip", lambda x: x), "hflip is patched"),
         (lambda _, m: m.setattr(torch.Tensor, "div_", torch.Tensor.mul_), "gave other values"),
     ],
 )
@@ -158,6 +159,7 @@ CHANGES = [
     lambda d: setattr(d, "data", d.data // 2),
     lambda d: setattr(d, "target_transform", noisy_label),
     lambda d: d.targets.reverse(),
+    lambda d: d.transform.transforms[-1].std.fill(2),
     lambda d: d.transform.transforms.pop(),
     lambda d: setattr(d.transform.transforms[-3], "p", 1.0),
     lambda d: d.transform.transforms[-1].mean.__setitem__(0, 9),
@@ -171,6 +173,16 @@ def test_a_change_in_the_middle_of_an_epoch_shows_at_the_next_batch(change, head
         dataset = cifar(v1.Compose(head + recipe().transforms))
         first = next(batches := iter(loader_class(dataset, 4)))
         change(dataset)
+        return [first, *batches]
+
+    assert_matches_torch(scenario)
+
+
+def test_new_indices_of_a_subset_that_is_read_by_sample_show_at_once():
+    def scenario(loader_class):
+        subset = data.Subset(cifar(v1.Compose([v1.RandomInvert(), v1.ToTensor()])), range(8))
+        first = next(batches := iter(loader_class(subset, 4)))
+        subset.indices = range(3, 11)
         return [first, *batches]
 
     assert_matches_torch(scenario)

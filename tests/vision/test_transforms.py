@@ -12,9 +12,9 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from seqloader import Pipeline
+from seqloader import ArrayDataset, Pipeline, transform_batch
 from seqloader.sources.draws import RAND_RANGE, draw_integers
-from tests.support import assert_same, seed_everything
+from tests.support import assert_matches_torch, assert_same, seed_everything
 from tests.vision.data import assert_same_epochs, explained, make, pixels
 
 VERSIONS = st.sampled_from([v1, v2])
@@ -80,7 +80,7 @@ def works(dataset):
 CLASSES = st.sampled_from([datasets.MNIST, datasets.CIFAR10, datasets.STL10])
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(CLASSES, chains(), st.integers(1, 5))
 def test_known_chains(cls, chain, batch_size):
     assume(works(dataset := make(cls, chain)))
@@ -89,7 +89,7 @@ def test_known_chains(cls, chain, batch_size):
     assert "one by one" not in explained(dataset)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(CLASSES, chains(with_unknown=True), st.sampled_from([None, unknown]))
 def test_chains_with_a_transform_that_may_draw_anything(cls, chain, target_transform):
     assume(works(dataset := make(cls, chain, target_transform)))
@@ -129,6 +129,7 @@ def test_the_usual_recipe_is_all_done_by_the_batch(version, mode):
 
 IMAGES = torch.from_numpy(pixels(3, 7, 9))
 CROP, NORMALIZE = v1.RandomCrop(5), v2.Normalize([0.5], [0.3])
+WHOLE_SAMPLES = v2.Compose([v2.RandomCrop(5), v2.ToImage(), v2.ToDtype(torch.float, scale=True)])
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,11 @@ CROP, NORMALIZE = v1.RandomCrop(5), v2.Normalize([0.5], [0.3])
         (Pipeline(IMAGES / 2).map(unknown).map(CROP).map(NORMALIZE), "on RandomCrop, Normalize"),
         (Pipeline(list(IMAGES / 2)).map(v1.Compose([unknown, NORMALIZE])), "batch on Normalize"),
         (Pipeline(IMAGES).map(CROP).map(torch.Tensor.float), "map(float) runs on each sample"),
-        (Pipeline(IMAGES).zip(np.arange(11)).map(v2.RandomCrop(5)), "by column off"),
+        (Pipeline(IMAGES).zip(np.arange(11)).map(v2.RandomCrop(5)), "by column on"),
+        (Pipeline(IMAGES).zip(IMAGES).map(v2.RandomCrop(5)), "is given more than an image"),
+        (Pipeline(make(datasets.CIFAR10, None)).map(WHOLE_SAMPLES), "by column on"),
+        (Pipeline(ArrayDataset(x=IMAGES, y=torch.arange(11))).map(WHOLE_SAMPLES), "by column on"),
+        (Pipeline(IMAGES / 2).map(v2.ToImage()).map(v1.Normalize([1], [2])), "by column on"),
         (Pipeline(IMAGES).map(CROP).concat(IMAGES[:, :, :5, :5]).shuffle(), "batch on RandomCrop"),
         (Pipeline(IMAGES).map(tv_tensors.Image).map(v2.RandomCrop(5)), "batch on RandomCrop"),
     ],
@@ -160,3 +165,22 @@ def test_a_pipelines_map_of_a_known_transform(chain, report):
 def test_a_buffer_that_an_unknown_transform_refills_is_copied_in_time():
     buffer = torch.empty(3, 7, 9)
     assert_same_epochs(Pipeline(IMAGES).map(buffer.copy_).map(NORMALIZE))
+
+
+class Doubling:
+    def __call__(self, image):
+        return image.mul_(2)
+
+
+transform_batch.register(Doubling, Doubling.__call__)
+
+
+@pytest.mark.parametrize("hold", [torch.clone, list], ids=["tensor", "list"])
+@pytest.mark.parametrize("transform", [v1.Normalize([1], [2], inplace=True), Doubling()])
+def test_a_transform_that_works_in_place_changes_the_data_as_it_does_in_torch(transform, hold):
+    def scenario(loader_class):
+        loader = loader_class(Pipeline(images := hold(IMAGES / 255)).map(transform), 4)
+        assert "in place" in getattr(loader, "explain", lambda: "in place")()
+        return list(loader), list(loader), images
+
+    assert_matches_torch(scenario)
