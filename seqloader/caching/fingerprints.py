@@ -53,7 +53,8 @@ def fingerprint(dataset: Any) -> tuple[dict[str, str], list[Any]]:
 def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
     """The names of the parts that differ, with those that both have first."""
     edited = [path for path in new if old.get(path, new[path]) != new[path]]
-    return edited + sorted((old.keys() - new.keys() - retired_parts) | (new.keys() - old.keys()))
+    gone = {path for path in old.keys() - new.keys() if path.partition("[")[0] not in retired_parts}
+    return edited + sorted(gone | (new.keys() - old.keys()))
 
 
 def _with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ _NAMES = {
     "batches.pad_collate": "PadCollate",
     "caching.cache": "cache",
     "caching.cached": "CachedDataset open_cache _open_again=reopen_cache",
-    "loader.bad_samples": "BadSample",
+    "loader.bad_samples": "BadSample without_account=without_replacements",
     "loader.dataloader": "DataLoader",
     "loader.diagnosis": "diagnose Diagnosis",
     "loader.frameworks": "adopt",

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import set_datasets_epoch
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import EpochTracker, State
+from seqloader.loader.position import EpochTracker, History, State
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler, times_set
@@ -91,9 +91,9 @@ class LoaderEpochs:
         follows_resume = bool(saved) or self._was_resumed
         return Start(self.tracker.upcoming.epoch, saved, follows_resume, epochs_of(sampler))
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: Progress) -> History:
         self.latest, self._was_resumed = progress, "batches" in progress.start.saved
-        progress.history = self.tracker.begin(progress.position())
+        return self.tracker.begin(progress.position())
 
     def __getstate__(self) -> State:
         return {**vars(self), "tracker": copy.copy(self.tracker), "latest": None}

@@ -13,7 +13,7 @@ from seqloader.loader.chain import BatchesFactory, build_chain, executor_for
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.epochs import LoaderEpochs
-from seqloader.loader.position import EpochIterator, end_epoch
+from seqloader.loader.position import EpochIterator, History, end_epoch
 from seqloader.loader.progress import IndexedProgress, Progress
 from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
@@ -36,6 +36,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
     It holds no reference to the loader, so dropping a loader stops its persistent workers at once.
     """
 
+    _history: History
     _run: Run | None
     _batches: Iterator[Any]
 
@@ -73,13 +74,13 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
                 batch = next(self._batches)
         except StopIteration:
             progress.has_ended = True
-            end_epoch(progress.history)
+            end_epoch(self._history)
             raise
         finally:
             stats.latest = now = perf_counter()  # a call would show on small batches
             stats.waiting += now - asked_at
         stats.batches += 1
-        progress.history.append(progress.position(self._run.taken))  # type: ignore[union-attr]
+        self._history.append(progress.position(self._run.taken))  # type: ignore[union-attr]
         return batch
 
     def __len__(self) -> int:
@@ -92,7 +93,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
         self._follows_sampler = False
 
     def finish(self) -> bool:
-        end_epoch(self._progress.history)
+        end_epoch(self._history)
         return True
 
     def _begin_on_new_workers(self) -> None:
@@ -136,7 +137,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
             self._run, self._batches = progress.iterate(chain)
         finally:
             self._epochs.note_samplers(config.index_sampler)
-        self._epochs.begin(progress)
+        self._history = self._epochs.begin(progress)
         progress.stats.waited_since(progress.stats.start)
 
     def _check_seeding(self) -> None:

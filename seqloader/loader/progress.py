@@ -1,7 +1,6 @@
 """An epoch of a loader as it is under way: its plan, its timing, and what its state would hold."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import History, Position, State, make_position
+from seqloader.loader.position import Position, State, make_position
 from seqloader.samplers.inspection import rng_snapshot_for, shard_sampler_in, works_in_iter
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, RngSnapshot, Seeds
@@ -79,7 +78,6 @@ class Progress(ABC):
         self.rng = rng
         self.first = start.saved.get("batches", 0)  # the number of the first batch in this process
         self.has_ended = False
-        self.history: History = deque([None])  # until the epoch has begun
         self.stats = EpochStats()
         self.budget = ErrorBudget(config.max_errors) if config.max_errors else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 from seqloader.batches.collate import default_collate, follows_stock_rules
 from seqloader.batches.containers import children
@@ -136,6 +137,12 @@ class Recognition(TableBuilder):
             label_of(dataset),
             table.ranges,
         )
+        return table
+
+    def _of(self, dataset: Any) -> Table:
+        table = super()._of(dataset)
+        if self.is_watching and isinstance(dataset, Subset):
+            self.watch(dataset)
         return table
 
     def _of_leaf(self, dataset: Any) -> Table:

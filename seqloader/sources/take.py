@@ -9,18 +9,16 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from functools import singledispatch
 from operator import itemgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from seqloader.batches.collate import ColumnBacked
 from seqloader.batches.dispatch import PLUGINS, Handler, extension_point, import_plugin
 from seqloader.batches.memory import Memory
 from seqloader.reports import type_name
 from seqloader.samplers.orders import Order
-from seqloader.seeding import GLOBAL_GENERATORS, global_states, random_state_kept, restore_state
 from seqloader.sources.columns import Source, table_of_source
 from seqloader.sources.composites import (
     Forwarded,
@@ -35,6 +33,7 @@ from seqloader.sources.composites import (
     structure_of,
     unwrapped,
 )
+from seqloader.sources.getitems import read_batched
 from seqloader.sources.mapped_files import MappedArray
 from seqloader.sources.tables import (
     NotATable,
@@ -54,9 +53,6 @@ from seqloader.sources.tables import (
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
 READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
-
-# By class, once it is known: whether `__getitems__` returns samples, rather than a whole batch.
-_returns_samples: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 @extension_point
@@ -101,9 +97,12 @@ class TableBuilder:
                 import_plugin(type(dataset))  # even if we have no use for it, forked workers will
             return self._of_leaf(dataset)
         tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
-        forwards_reads = isinstance(structure, Forwarded | Gathered) and hasattr(
-            dataset, "__getitems__"
-        )
+        if isinstance(dataset, Subset):  # torch indexes a stage, but passes other reads on
+            forwards_reads = not isinstance(dataset.dataset, Node | Wrapper)
+        else:
+            forwards_reads = isinstance(dataset, Node) and isinstance(
+                structure, Forwarded | Gathered
+            )
         if not (forwards_reads or all(table.is_composable for table in tables)):
             raise NotATable(
                 f"{label} reads its parts in turns, which matters to a target_transform, an "
@@ -156,13 +155,14 @@ def has_registered_reader(source: Any) -> bool:
     return _registered_reader(source) is not None
 
 
-def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool = False) -> Any:
+def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool | None = None) -> Any:
     """What torch's loader would hand to `collate_fn` for these keys, by torch's calls in its order.
 
-    With `in_bulk`, a `__getitems__` is used wherever it lies. That is what a stage's own does.
+    With `in_bulk`, a `__getitems__` is used wherever it lies. That is the default for our stages.
     """
     if isinstance(source, (Node, Wrapper)):
-        source, in_bulk = unwrapped(source), True
+        source, in_bulk = unwrapped(source), in_bulk is not False
+    in_bulk = bool(in_bulk)
     if read := _registered_reader(source):
         return read(source, list(keys))
     if _has_batched_read(source):
@@ -211,7 +211,7 @@ def stream_samples(source: Any, keys: Any, in_bulk: bool = False) -> Iterator[An
         return iter(samples)
     stream = _through_composite(source, keys, in_bulk)
     if stream is None and in_bulk and _has_batched_read(source):
-        stream = _through_getitems(source, list(keys))
+        stream = read_batched(source, list(keys))
     return stream or (source[key] for key in keys)
 
 
@@ -252,29 +252,6 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
     return None
 
 
-def _through_getitems(source: Any, keys: list[Any]) -> Iterator[Any] | None:
-    """What `__getitems__` gives, or None if that is a ready batch, meant for a `collate_fn`."""
-    if (is_known := _returns_samples.get(type(source))) is False:
-        return None
-    states = [] if is_known else global_states()
-    result = source.__getitems__(keys)
-    is_samples = isinstance(result, list) and len(result) == len(keys)
-    if is_samples and not is_known and all(_is_column(each, len(keys)) for each in result):
-        with random_state_kept():  # `[images, labels]` of two samples looks like two samples
-            is_samples = len(keys) == 1 or len(source.__getitems__(keys[:1])) == 1
-    if not is_samples:
-        for generator, state in zip(GLOBAL_GENERATORS.values(), states, strict=False):
-            restore_state(generator, state)
-    if len(keys) > 1 or not is_samples:
-        _returns_samples[type(source)] = is_samples
-    return iter(result) if is_samples else None
-
-
-def _is_column(value: Any, length: int) -> bool:
-    is_array = isinstance(value, list) or getattr(value, "ndim", 0) > 0
-    return is_array and len(value) == length
-
-
 def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
     """The keys as plain integers, or None if the source itself has to judge one of them."""
     if set(map(type, keys)) != {int}:
@@ -304,7 +281,7 @@ def _has_batched_read(source: Any) -> bool:
     read = getattr(source, "__getitems__", None)
     if getattr(read, "__func__", None) is Source.__getitems__:
         return reads_like(source, Source)
-    return bool(read) and not isinstance(source, Node)
+    return bool(read)
 
 
 class _TableRows(ColumnBacked):

@@ -28,7 +28,7 @@ from seqloader.sources.composites import (
     walk,
     with_sources,
 )
-from seqloader.sources.take import NO_SAMPLE, Cursor, read_samples
+from seqloader.sources.take import Cursor, read_samples
 from seqloader.stages.iterators import Applying
 
 Origin = tuple[int, ...]
@@ -102,10 +102,6 @@ class Stage(Node, Sequence[Any]):
                 f"An index must be an integer, a slice, a list, an array or a mask, not {key!r}"
             ) from None
         return self.item(position)
-
-    def __getitems__(self, keys: Sequence[Any]) -> Any:
-        """The items at `keys`, by one batched read of each source."""
-        return read_samples(self, keys, [NO_SAMPLE])
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("A stage is read-only. Change the data under it instead.")

@@ -14,7 +14,6 @@ from seqloader.diagnostics.explain import explain
 from seqloader.diagnostics.profile import Profile, profile
 from seqloader.diagnostics.show import show
 from seqloader.sources.composites import Wrapper, unwrapped, walk
-from seqloader.sources.take import stream_samples
 from seqloader.stages import functions as stages
 from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
 from seqloader.stages.piping import call_with
@@ -44,9 +43,6 @@ class Pipeline(Wrapper, Sequence[Any]):
         view = Identity(self._wrapped)
         found = view[key]
         return self._then(found) if isinstance(found, Gather) and found.sequence is view else found
-
-    def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
-        return list(stream_samples(self, keys, in_bulk=True))
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self._wrapped, None)

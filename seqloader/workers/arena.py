@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import index
 from typing import Any, cast
 
 import numpy as np
@@ -26,13 +27,14 @@ class Arena:
         self._expected = expected
 
     def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        dtype = np.dtype(dtype)
+        shape, dtype = tuple(map(index, shape)), np.dtype(dtype)
         offset = None if dtype.hasobject else self._claim(math.prod(shape) * dtype.itemsize)
         if offset is None or self.segment is None:
             return HEAP.array(shape, dtype)
         return view_array(self.segment.buffer, offset, shape, dtype)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        shape = tuple(map(index, shape))  # a collate's may hold tensors or numpy's integers
         offset = self._claim(math.prod(shape) * dtype.itemsize)
         if offset is None or self.segment is None:
             return HEAP.tensor(shape, dtype)

@@ -16,7 +16,7 @@ class Stacking:
         return {"tensor": torch.tensor(np.stack(samples)), "array": np.stack(samples)}
 
     def collate_into(self, samples, memory):
-        shape = [len(samples), *samples[0].shape]
+        shape = [torch.tensor(len(samples)), *samples[0].shape]
         tensor = torch.stack(
             list(map(torch.from_numpy, samples)), out=memory.tensor(shape, torch.float32)
         )

@@ -1,13 +1,17 @@
 """Every sample comes exactly once per epoch."""
 
+import gc
 import itertools
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import seqtools
+import torch
 
 import seqloader
 from tests.support import Computed, flatten, image, numbers, pid
@@ -144,3 +148,20 @@ def test_several_threads_share_one_iterator():
     with ThreadPoolExecutor(3) as threads:
         shares = threads.map(flatten, [iterator] * 3)
     assert sorted(itertools.chain(*shares)) == ALL
+
+
+@pytest.mark.filterwarnings("ignore:This loader has no workers")
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"sampler": [1, 0]}, {"max_errors": 1}])
+@pytest.mark.parametrize(
+    "wrap", [iter, partial(seqloader.BatchLimit, n=1), seqloader.DevicePrefetch]
+)
+@pytest.mark.parametrize("make", [lambda: numbers(4), lambda: torch.zeros(4)])
+def test_a_dropped_loader_frees_its_dataset_at_once(make_loader, make, wrap, options):
+    gc.disable()
+    try:
+        reference = weakref.ref(dataset := make())
+        assert list(wrap(make_loader(dataset, 2, **options)))
+        del dataset
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -5,6 +5,7 @@ The cached ones use no function of this file, as bytecode differs between Python
 
 import operator
 from fractions import Fraction
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -81,6 +82,7 @@ DATASETS = {
     "padded": lambda: Pipeline([[1], [2, 3], [4]]).batch(2, collate_fn=PadCollate(mask=True)),
     "prefetch": lambda: numbers().batch(3, drop_last=True).prefetch(1, "thread").map(sum),
     "seqtools": lambda: numbers().pipe(seqtools.smap, abs).pipe(seqtools.cycle, 9),
+    "to_device": lambda: numbers().map(partial(seqloader.to_device, device="cpu")),
     "stages": lambda: seqloader.stages.smap(abs, seqloader.stages.shuffle(range(-3, 0))),
 }
 
@@ -120,6 +122,7 @@ def objects(directory):
         "a view of open_array": ArrayDataset(array[1::2]),
         "CachedDataset": seqloader.cache(list(range(4)), directory / "cache", progress=False),
         "loader.pipeline": used(shuffled()).pipeline,
+        "loader.pipeline with max_errors": DataLoader(range(4), 2, max_errors=1).pipeline,
         "huge shuffle": Pipeline(range(10**9)).shuffle()[:3],
     }
 

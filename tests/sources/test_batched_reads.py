@@ -44,7 +44,6 @@ CHAINS = {
 READERS = {
     "batch": lambda chain: flatten(chain.batch(4)),
     "loader": lambda chain: flatten(seqloader.DataLoader(chain, 4)),
-    "torch's loader": lambda chain: flatten(data.DataLoader(chain, 4)),
     "take": lambda chain: list(seqloader.take(chain, range(len(chain)))),
 }
 
@@ -80,7 +79,10 @@ def test_under_a_loader_other_composites_make_torchs_calls(compose):
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 3])
-@pytest.mark.parametrize("pack", [list, tuple, lambda columns: dict(enumerate(columns))])
+@pytest.mark.parametrize(
+    "pack",
+    [list, tuple, lambda c: dict(enumerate(c)), lambda c: [{"x": c[0]}, c[1]], lambda c: c[:1]],
+)
 def test_one_that_returns_a_ready_batch_is_not_taken_for_samples(pack, batch_size):
     class Columns(Logged):
         def __getitem__(self, index):
@@ -95,6 +97,39 @@ def test_one_that_returns_a_ready_batch_is_not_taken_for_samples(pack, batch_siz
     seed_everything(0)
     batches = chain.batch(batch_size, collate_fn=list)
     assert_same([sample for batch in batches for sample in batch], expected)
+
+
+class Scaled(Logged):
+    def __getitem__(self, index):
+        return 100 * index
+
+
+class Forwarding(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return 100 * self.inner[index]
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Declining(Scaled):
+    def __getitems__(self, indices):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("dataset", [Scaled(), Forwarding(Logged()), Declining()])
+def test_one_that_is_only_inherited_or_forwarded_does_not_replace_getitem(dataset):
+    assert flatten(Pipeline(dataset).map(abs).batch(4)) == list(range(0, 800, 100))
+
+
+def test_a_dataset_that_forwards_attributes_to_a_pipeline_keeps_its_getitem():
+    assert flatten(seqloader.DataLoader(Forwarding(Pipeline([1, 2]).map(abs)), 2)) == [100, 200]
 
 
 def test_max_errors_finds_the_sample_that_failed_a_batched_read(make_loader):

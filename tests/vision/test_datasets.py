@@ -178,9 +178,10 @@ def test_a_change_in_the_middle_of_an_epoch_shows_at_the_next_batch(change, head
     assert_matches_torch(scenario)
 
 
-def test_new_indices_of_a_subset_that_is_read_by_sample_show_at_once():
+@pytest.mark.parametrize("first_step", [v1.RandomInvert(), v1.CenterCrop(4)])
+def test_new_indices_of_a_subset_show_at_once(first_step):
     def scenario(loader_class):
-        subset = data.Subset(cifar(v1.Compose([v1.RandomInvert(), v1.ToTensor()])), range(8))
+        subset = data.Subset(cifar(v1.Compose([first_step, v1.ToTensor()])), range(8))
         first = next(batches := iter(loader_class(subset, 4)))
         subset.indices = range(3, 11)
         return [first, *batches]
