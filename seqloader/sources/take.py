@@ -277,7 +277,7 @@ def _whole(samples: Any, keys: Any, source: Any) -> Any:
 
 
 def _has_batched_read(source: Any) -> bool:
-    """Whether it has a `__getitems__` of its own. Ours only lead back here, or loop."""
+    """Whether it has a `__getitems__` to call. `Source`'s fits only `Source`'s `__getitem__`."""
     read = getattr(source, "__getitems__", None)
     if getattr(read, "__func__", None) is Source.__getitems__:
         return reads_like(source, Source)
