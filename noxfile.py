@@ -56,6 +56,14 @@ def downstream(session: nox.Session) -> None:
 
 
 @nox.session
+def conformance(session: nox.Session) -> None:
+    """Resume under every framework in every combination, of which `downstream` runs a selection."""
+    session.env["SEQLOADER_CONFORMANCE"] = "all"
+    test = "tests/downstream/test_conformance.py"
+    python(session, "-m", "pytest", test, *session.posargs, group="downstream")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style and formatting everywhere, and the source's types."""
     python(session, "-m", "ruff", "check", ".")

@@ -12,7 +12,7 @@ from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat import released
 from seqloader.diagnostics.diagnose import diagnose
-from seqloader.integrations.accelerate import adopt
+from seqloader.integrations.adoption import adopt
 from seqloader.loader.dataloader import DataLoader
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler

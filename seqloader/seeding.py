@@ -43,6 +43,7 @@ class SeedStream(IntEnum):
     WORKERS = 8
     SET_EPOCH = 9
     STREAM = 10
+    OWNED = 11
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -18,9 +18,10 @@ MODULES = {
 # From the top down. `DataLoader` and `Pipeline` are facades, and so lie above their packages.
 LAYERS = [
     "__init__",
-    "vision wrappers integrations diagnostics.diagnose",
+    "vision integrations diagnostics.diagnose",
+    "wrappers",
     "loader.dataloader stages.pipeline",
-    "diagnostics integrations.lightning",
+    "diagnostics",
     "loader caching",
     "stages",
     "workers storage",

@@ -3,9 +3,7 @@
 import copyreg
 import os
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -24,10 +22,10 @@ from seqloader.samplers.orders import Order
 from seqloader.seeding import is_generator
 from seqloader.sources.composites import Wrapper, label_of, sources_of
 from seqloader.sources.mapped_files import mirrored_map, start_in_map
+from seqloader.sources.reachable import LIBRARIES, PACKAGE, variables_used
 from seqloader.stages.base import Stage
 from seqloader.stages.prefetching import Prefetch
 from seqloader.storage.stored import Texts
-from seqloader.workers.pickle_errors import variables_used
 from seqloader.workers.pickling import is_importable
 
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
@@ -36,14 +34,6 @@ Step = tuple[str, Any]
 
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
-_PACKAGE = f"{Path(__file__).parents[1]}/"
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    _PACKAGE,
-    "<frozen",
-)
 _MAX_NAMED_ITEMS = 32
 _BLOCK_BYTES = 1 << 22
 
@@ -130,16 +120,16 @@ def _definition(value: Any) -> Iterator[Step]:
     elif isinstance(value, type):
         yield "", hashed_name(value)[1].encode()
         yield from _class(value)
-    elif value.__code__.co_filename.startswith(_LIBRARIES) and is_importable(value):
+    elif value.__code__.co_filename.startswith(LIBRARIES) and is_importable(value):
         yield "", ".".join(hashed_name(value)).encode()
         yield "", getattr(value, "__wrapped__", None)
     else:
         name = value.__qualname__.rpartition("<locals>.")[2]
         yield "", name.encode()
-        if not value.__code__.co_filename.startswith(_PACKAGE):
+        if not value.__code__.co_filename.startswith(PACKAGE):
             yield f"the code of {name}", value.__code__
             yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
-        is_library = value.__code__.co_filename.startswith(_LIBRARIES)
+        is_library = value.__code__.co_filename.startswith(LIBRARIES)
         for variable, part in variables_used(value, with_globals=not is_library).items():
             yield f"{name}'s variable {variable}", part
 
@@ -147,7 +137,7 @@ def _definition(value: Any) -> Iterator[Step]:
 def _class(cls: type) -> Iterator[Step]:
     module = sys.modules.get(cls.__module__)
     is_builtin = cls.__module__ in sys.builtin_module_names
-    if is_builtin or str(getattr(module, "__file__", "")).startswith(_LIBRARIES):
+    if is_builtin or str(getattr(module, "__file__", "")).startswith(LIBRARIES):
         yield "", hashed_name(cls)[0].encode()
         return
     yield from _unnamed(cls.__bases__)

@@ -1,6 +1,9 @@
-"""The private names of torchvision and `datasets` that we use. Neither is imported here."""
+"""The private names of other libraries that we use. None of them is imported here."""
 
 from typing import Any
+
+# Accelerate asks a loader for this before it replaces it, and leaves it alone if it is true.
+IS_PREPARED = "_is_accelerate_prepared"
 
 
 def fill_of(transform: Any, cls: type) -> Any:
@@ -12,3 +15,30 @@ def fill_of(transform: Any, cls: type) -> Any:
 def row_numbers_of(dataset: Any) -> Any:
     """The Arrow column that says which rows of its table a `Dataset` has, or None for all."""
     return None if dataset._indices is None else dataset._indices.table.column(0)
+
+
+def has_shuffle_buffer(parts: list[Any]) -> bool:
+    """Whether one of a stream's parts is Hugging Face's buffer, which its state leaves out."""
+    return any(type(part).__name__ == "BufferShuffledExamplesIterable" for part in parts)
+
+
+def forget_loaded_state(parts: list[Any]) -> None:
+    """Keep the Hugging Face streams among them from starting every epoch at a loaded state."""
+    for part in parts:
+        if "_starting_state_dict" in attributes_of(part):
+            part.load_state_dict(None)
+
+
+def is_split_by_rank(stream: Any) -> bool:
+    """Whether it is a Hugging Face stream that `split_dataset_by_node` has made one rank's."""
+    return getattr(attributes_of(stream).get("_distributed"), "world_size", 1) > 1
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's own attributes, without asking a `__getattr__` that may raise anything."""
+    return vars(value) if type(value).__dictoffset__ else {}
+
+
+def sampler_in_wrapper(wrapper: Any) -> Any:
+    """The sampler that Lightning's `DistributedSamplerWrapper` shards."""
+    return wrapper.dataset._sampler

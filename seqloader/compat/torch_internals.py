@@ -29,6 +29,11 @@ def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
     return sampler
 
 
+def iterator_module(cls: type[DataLoader[Any]]) -> str:
+    """The module whose code makes the iterators of a class of loader."""
+    return cls._get_iterator.__module__
+
+
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """The length that an iterable dataset claimed when `len(loader)` was last called."""
     return loader._IterableDataset_len_called

@@ -50,7 +50,7 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     It takes our loader or torch's. The trials run on forked copies, so the loader, its dataset and
     the random generators are left as they were.
     """
-    if not isinstance(loader, torch.utils.data.DataLoader):
+    if not issubclass(type(loader), torch.utils.data.DataLoader):
         raise TypeError(
             f"diagnose() takes a DataLoader, not a {type_name(loader)}. Pass a wrapper's "
             "`.loader`, or call a pipeline's `profile()`."

@@ -4,12 +4,10 @@ import hashlib
 import pickle
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +20,9 @@ from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.reports import format_bytes
 from seqloader.seeding import is_generator, seed_worker, state_of
-from seqloader.sources.composites import Wrapper, label_of, sources_of
-from seqloader.stages.base import Stage
+from seqloader.sources.reachable import reachable
 from seqloader.stages.streamed import StreamStart
 from seqloader.workers.jobs import WorkerContext
-from seqloader.workers.pickle_errors import steps_into
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import serialize
 
@@ -159,21 +155,4 @@ def _object_bytes(container: Any, depth: int = 2) -> float:
 
 
 def _reachable(config: LoaderConfig) -> Iterator[tuple[str, Any]]:
-    """What the dataset and the collate hold, nearest first, with a path to each."""
-    queue = deque([("dataset", config.dataset), ("collate_fn", config.collate_fn)])
-    seen: dict[int, Any] = {}
-    while queue and len(seen) < 20_000:
-        path, value = queue.popleft()
-        if id(value) in seen or isinstance(value, type | ModuleType | str | torch.Tensor):
-            continue
-        seen[id(value)] = value
-        yield path, value
-        if isinstance(value, Stage | Wrapper):  # its attributes are ours, and would mean nothing
-            queue += [(label_of(source), source) for source in sources_of(value)]
-            queue += [(label_of(value), part) for part in vars(value).values() if callable(part)]
-            continue
-        if not (isinstance(value, list | tuple | dict) and len(value) > 100):
-            queue += [(path + step, child) for step, child in steps_into(value)]
-        for name in ("__getitem__", "__iter__", "__call__"):  # for the globals that they use
-            if method := getattr(type(value), name, None):
-                queue.append((f"{path}.{name}", method))
+    return reachable(dataset=config.dataset, collate_fn=config.collate_fn)

@@ -1,76 +1,306 @@
-"""Keeping our loader under Accelerate and the Hugging Face Trainer, which build torch's instead."""
+"""Running Accelerate's prepared loaders on ours. Left alone, Accelerate builds torch's instead."""
 
-from functools import partial
-from typing import Any, TypeVar
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from seqloader.loader.dataloader import DataLoader, own_options
+from torch.utils.data import IterableDataset
+
+from seqloader.compat.framework_internals import ReadAheadHook, prepared_loaders
+from seqloader.compat.library_internals import IS_PREPARED, is_split_by_rank
+from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.loader.conversion import check_convertible
+from seqloader.loader.dataloader import DataLoader, epochs_of, own_options
+from seqloader.loader.position import STATE_VERSION, check_version
 from seqloader.reports import type_name
+from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
+from seqloader.wrappers.base import LoaderWrapper, innermost, rewrapped
+from seqloader.wrappers.resuming import (
+    batches_left,
+    deferred_state,
+    follow_epoch,
+    take_outside_epoch,
+    tracker_of,
+)
 
-Target = TypeVar("Target")
+Options = dict[str, Any]
+_HAS_NO_POSITION = "is_dispatched"  # a key of the state of a rank that is sent its batches
 
 
-def adopt(target: Target, **options: Any) -> Target:
-    """Make an `Accelerator`, a Hugging Face `Trainer` or a prepared loader run on seqloader.
+@dataclass
+class _Progress:
+    """Where a prepared loader stands. It is shared with the loaders that skip its first batches."""
 
-    Only that one object is changed, and it is returned: `trainer = adopt(Trainer(...))`.
-    Accelerate goes on sharding the data and placing it on the device.
+    epoch: int
+    state: Callable[[], Any]
+    is_under_way: bool = False
 
-    Args:
-        target: the accelerator, the trainer, or what `accelerator.prepare(loader)` returned.
-        options: arguments for every `DataLoader` made from now on, such as `max_errors`.
-    """
-    if hasattr(target, "prepare_data_loader"):
-        _override(target, "prepare_data_loader", _then_convert, options)
-        _override(target, "skip_first_batches", _then_convert, options)
-    elif hasattr(target, "create_accelerator_and_postprocess"):
-        adopt(vars(target)["accelerator"], **options)
-        # A hyperparameter search makes a new accelerator for each trial.
-        _override(target, "create_accelerator_and_postprocess", _then_adopt_again, options)
-        _override(target, "get_resumed_dataloader", _then_convert, options)
-    elif hasattr(target, "base_dataloader"):
-        _convert(target, options)
-    else:
-        raise TypeError(
-            "adopt() takes an Accelerator, a Hugging Face Trainer or a loader that Accelerate has "
-            f"prepared, not a {type_name(target)}. For a plain loader, use "
-            "seqloader.DataLoader.from_torch()."
+
+class Prepared(ReadAheadHook):
+    """What `adopt` adds to a prepared loader: our epochs, and a state without the read-ahead."""
+
+    base_dataloader: Any
+    end_of_dataloader: bool
+    skip_batches: int
+    progress: _Progress
+    is_saved = False  # whether `accelerator.save_state` covers it
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _as_loader(type(self))
+
+    @property
+    def is_dispatcher(self) -> bool:  # type: ignore[override]
+        return "slice_fn" in vars(self)
+
+    @property
+    def iteration(self) -> int:
+        """Accelerate's name for `epoch`."""
+        return self.progress.epoch
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        self.progress.epoch = epoch
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        theirs, tracker = take_outside_epoch(self.base_dataloader), tracker_of(self.base_dataloader)
+        epoch = self.iteration = (
+            self.epoch if theirs is None or not tracker else tracker.resolve(theirs)
         )
-    return target
+        for batch in super().__iter__():  # type: ignore[misc]
+            if self.end_of_dataloader:
+                self._stand_before(epoch + 1)
+            yield batch
+        self._stand_before(epoch + 1)
+
+    def __len__(self) -> int:
+        skipped = (
+            0 if isinstance(self.base_dataloader.dataset, IterableDataset) else self.skip_batches
+        )
+        return max(0, int(super().__len__()) - skipped)  # type: ignore[misc]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.base_dataloader.set_epoch(epoch)
+        dataset = self.base_dataloader.dataset
+        if not hasattr(type(dataset), "set_epoch") and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)  # through a `__getattr__`, which Accelerate would have found
+        self._stand_before(epoch)
+
+    def state_dict(self) -> Any:
+        if not self._reads():
+            return {"version": STATE_VERSION, "epoch": self.epoch, _HAS_NO_POSITION: True}
+        return self.progress.state()
+
+    def load_state_dict(self, state: Any) -> None:
+        if state == {}:
+            return
+        check_version(state, "DataLoader", ["epoch"])
+        if not self._reads():
+            self._stand_before(state["epoch"])
+        elif _HAS_NO_POSITION in state:
+            raise ValueError(
+                "This state is from a rank that Accelerate sent its batches to, and so has no "
+                "position. Save the state on the main process."
+            )
+        else:
+            self.base_dataloader.load_state_dict(state)
+            self._stand_before(self.base_dataloader.epoch)
+
+    def begin(self) -> None:
+        super().begin()  # type: ignore[misc]
+        if _shards_itself(self.base_dataloader):
+            self.remainder = -1  # which keeps `gather_for_metrics` from cutting off real samples
+
+    def before_reading_ahead(self) -> None:
+        self.progress.state, self.progress.is_under_way = deferred_state(self.base_dataloader), True
+
+    def batches_per_step(self) -> int:
+        """How many of the loader's batches make one step of all ranks, on the rank that reads."""
+        own = vars(self)
+        is_one = not self.is_dispatcher or own["split_batches"] or own.get("submesh_tp")
+        return 1 if is_one else int(own["state"].num_processes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_prepared, (type(self).__bases__[1],), vars(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+
+    def _reads(self) -> bool:
+        return not self.is_dispatcher or vars(self)["state"].process_index == 0
+
+    def _stand_before(self, epoch: int) -> None:
+        vars(self.progress).update(
+            epoch=epoch, state=self.base_dataloader.state_dict, is_under_way=False
+        )
 
 
-def _override(target: Any, name: str, wrapper: Any, options: dict[str, Any]) -> None:
-    # Wrapping the class's method, not the object's, lets a second `adopt` replace the first.
-    if method := getattr(type(target), name, None):
-        setattr(target, name, partial(wrapper, method, target, options))
-
-
-def _then_convert(
-    method: Any, owner: Any, options: dict[str, Any], /, *args: Any, **kwargs: Any
+def prepare(
+    method: Any, accelerator: Any, options: Options, /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call a method that returns a loader, and convert that loader to ours."""
-    given = [getattr(each, "base_dataloader", each) for each in (*args, *kwargs.values())]
-    kept = next((own_options(each) for each in given if isinstance(each, DataLoader)), {})
-    return _convert(method(owner, *args, **kwargs), kept | options)
+    """`Accelerator.prepare_data_loader`, which `method` is, for any loader and its wrappers."""
+    loader = innermost(data_loader)
+    if hasattr(loader, "base_dataloader"):
+        is_bare = loader is data_loader
+        return (
+            convert(method(accelerator, loader, *args, **kwargs), options)
+            if is_bare
+            else data_loader
+        )
+    check_convertible(loader)
+    options, given = _kept(loader) | options, copy.copy(loader)
+    vars(given)[IS_PREPARED] = False
+    no_generator = [each for each in layers_of(loader)[1:] if getattr(each, "generator", 0) is None]
+    prepared = convert(method(accelerator, given, *args, **kwargs), options)
+    if options.get("seed") is not None:
+        for sampler in no_generator:  # Accelerate gives it one, whose seed is not ours
+            sampler.generator = None
+    if isinstance(prepared, Prepared):
+        base = prepared.base_dataloader
+        prepared.base_dataloader = rewrapped(data_loader, base, prepared.batches_per_step())
+        prepared.progress.state = prepared.base_dataloader.state_dict
+        prepared.is_saved = vars(prepared)["use_stateful_dataloader"]
+        vars(prepared)["use_stateful_dataloader"] = False  # or all ranks would write one file
+        if isinstance(loader, DataLoader) and epochs_of(loader).loaded:
+            prepared.load_state_dict(data_loader.state_dict())
+    return prepared
 
 
-def _then_adopt_again(method: Any, trainer: Any, options: dict[str, Any]) -> None:
-    method(trainer)
-    adopt(trainer.accelerator, **options)
+def skip(
+    method: Any, owner: Any, options: Options, /, dataloader: Any, num_batches: int = 0
+) -> Any:
+    """`skip_first_batches`, which `method` is or calls, with our loader and its wrappers kept."""
+    if isinstance(dataloader, LoaderWrapper):
+        raise TypeError(
+            f"Accelerate would drop this {type_name(dataloader)} in skipping its first batches. "
+            "Pass what accelerator.prepare() returned for it."
+        )
+    base = getattr(dataloader, "base_dataloader", dataloader)
+    is_ours = isinstance(dataloader, Prepared)
+    if is_ours and (
+        dataloader.is_dispatcher
+        or isinstance(base, LoaderWrapper)
+        or isinstance(base.dataset, IterableDataset)
+    ):
+        skipping = copy.copy(dataloader)  # which reads them, and throws them away
+        skipping.skip_batches += num_batches
+        return skipping
+    skipping = convert(method(owner, dataloader, num_batches), _kept(base) | options)
+    if is_ours:
+        skipping.progress = dataloader.progress
+    return skipping
 
 
-def _convert(loader: Any, options: dict[str, Any]) -> Any:
+def convert(loader: Any, options: Options) -> Any:
+    """Make a prepared loader run on ours, or return ours in place of a plain one."""
     if not hasattr(loader, "base_dataloader"):
         return DataLoader.from_torch(loader, **options)
-    inner = loader.base_dataloader
-    is_done = all(getattr(inner, name, None) == value for name, value in options.items())
-    if not (isinstance(inner, DataLoader) and is_done):
-        loader.base_dataloader = DataLoader.from_torch(inner, **options)
-        loader.dl_state_dict = loader.base_dataloader.state_dict()
-        loader.load_state_dict = partial(_load_state, vars(loader))
+    inner = innermost(loader.base_dataloader)
+    if isinstance(loader, Prepared) and options.items() <= own_options(inner).items():
+        return loader
+    if not isinstance(loader, Prepared):
+        _shard_once(loader)
+        # Accelerate's class hides `__class__`.
+        vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
+    epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
+    ours = DataLoader.from_torch(inner, **options)
+    epochs_of(ours).is_sole_reader = loader.is_dispatcher
+    loader.base_dataloader = rewrapped(loader.base_dataloader, ours)
+    loader.progress = _Progress(epoch, loader.base_dataloader.state_dict)
+    vars(loader)[IS_PREPARED] = True
     return loader
 
 
-def _load_state(attributes: dict[str, Any], state: dict[str, Any]) -> None:
-    # Accelerate counts epochs for itself and tells the sampler, so it has to learn ours.
-    (inner := attributes["base_dataloader"]).load_state_dict(state)
-    attributes.update(iteration=inner.epoch, dl_state_dict=inner.state_dict())
+def save_states(accelerator: Any, models: Any, weights: Any, directory: str) -> None:
+    """The hook with which `save_state` writes the loaders' states, each rank its own."""
+    for loader, path in _saved_loaders(accelerator, directory):
+        ranks, rank = accelerator.num_processes, accelerator.process_index
+        save_for_rank(path, loader.state_dict(), ranks, rank)
+
+
+def load_states(accelerator: Any, models: Any, directory: str) -> None:
+    """The hook with which `load_state` reads them."""
+    for loader, path in _saved_loaders(accelerator, directory):
+        state = read_for_rank(path, accelerator.num_processes, accelerator.process_index)
+        load_or_warn(loader, state or {})
+
+
+def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared, Path]]:
+    for number, loader in enumerate(prepared_loaders(accelerator)):
+        if isinstance(loader, Prepared) and loader.is_saved:
+            yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
+
+
+def _kept(loader: Any) -> Options:
+    return own_options(loader) if isinstance(loader, DataLoader) else {}
+
+
+def _shards_itself(loader: Any) -> int:
+    """Among how many ranks a loader's own sampler shards, or 0 if it does not."""
+    layers = sharding_layers(innermost(loader))
+    own = (n for layer, n, _ in layers if n > 1 and not is_frameworks(layer, "BatchSamplerShard"))
+    return next(own, 0)
+
+
+def _shard_once(prepared: Any) -> None:
+    """Take Accelerate's sharding off a sampler that has its own, or refuse if that cannot be."""
+    loader = prepared.base_dataloader
+    ranks, layers = _shards_itself(loader), layers_of(loader)
+    cure = "Give the sampler num_replicas=1, and Accelerate does all the sharding."
+    if is_split_by_rank(getattr(loader.dataset, "dataset", loader.dataset)):
+        raise ValueError(
+            "This stream is split by rank already, and Accelerate would split it again. Leave out "
+            "split_dataset_by_node, or do not prepare the loader."
+        )
+    if ranks and "slice_fn" in vars(prepared):
+        raise ValueError(f"With dispatch_batches, only rank 0's shard would be read. {cure}")
+    for holder, layer in zip(layers, layers[1:] if ranks else (), strict=False):
+        if is_frameworks(layer, "BatchSamplerShard"):
+            if layer.split_batches or layer.num_processes != ranks:
+                raise ValueError(
+                    f"This sampler gives whole batches to {ranks} ranks, but Accelerate has "
+                    f"{layer.num_processes} and split_batches={layer.split_batches}. {cure}"
+                )
+            name = "batch_sampler" if holder.batch_sampler is layer else "sampler"
+            vars(holder)[name] = layer.batch_sampler
+
+
+@tracker_of.register(Prepared)
+@take_outside_epoch.register(Prepared)
+def _nothing(prepared: Prepared) -> None:
+    """It keeps its position and follows its sampler by itself."""
+
+
+@follow_epoch.register(Prepared)
+def _follow_epoch_of_prepared(prepared: Prepared, epoch: int) -> None:
+    prepared.set_epoch(epoch)
+
+
+@batches_left.register(Prepared)
+def _batches_left_of_prepared(prepared: Prepared) -> int | None:
+    left = batches_left(prepared.base_dataloader)
+    return (
+        None if left is None else min(len(prepared), math.ceil(left / prepared.batches_per_step()))
+    )
+
+
+@cache
+def _prepared_class(theirs: type) -> type:
+    return type(theirs.__name__, (Prepared, theirs), {})
+
+
+@cache
+def _as_loader(cls: type) -> type:
+    return type(cls.__name__, (cls, DataLoader), {})
+
+
+def _new_prepared(theirs: type) -> Any:
+    return object.__new__(_prepared_class(theirs))

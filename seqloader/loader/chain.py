@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any, NamedTuple, Self
 
 from torch.utils.data import ChainDataset
@@ -11,12 +12,13 @@ from seqloader.batches.convert import pin_memory
 from seqloader.compat.tags import stored_as
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
-from seqloader.samplers.inspection import goes_by_index, layers_of, rank_of, unshuffled_plan
+from seqloader.samplers.inspection import goes_by_index, layers_of, unshuffled_plan
 from seqloader.samplers.orders import Plan
 from seqloader.seeding import Seeds, SeedStream
 from seqloader.sources.composites import walk
 from seqloader.stages.base import SamplerGather, Stage, at_epoch
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
+from seqloader.stages.generators import FirstStates
 from seqloader.stages.mapping import LoaderTensors, Map
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
@@ -43,6 +45,7 @@ class EpochPlan(NamedTuple):
 
     epoch: int
     start: Plan | SamplerStart | StreamStart
+    dataset_epochs: Sequence[int | None] = ()  # for each of `datasets_with_epochs`
 
 
 @stored_as("BatchesFactory")
@@ -60,7 +63,8 @@ class BatchesFactory:
     seed: int | None
     rank: int
     may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
-    datasets_epoch: int | None = None  # what this copy of the dataset was last set to
+    dataset_epochs: Sequence[int | None] = ()  # what this copy's datasets were last set to
+    first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
 
     @classmethod
     def of(cls, config: LoaderConfig) -> Self:
@@ -68,18 +72,18 @@ class BatchesFactory:
         return cls(
             *(config.dataset, config.collate_fn, config.batched, config.batch_size),
             *(config.drop_last, config.max_errors, config.vectorize, config.seed),
-            rank=0 if config.seed is None else rank_of(sampler),
+            rank=0 if config.seed is None else config.rank_to_seed(),
             may_reshuffle=not goes_by_index(layers_of(sampler)[-1]),
         )
 
     def __call__(self, plan: EpochPlan) -> BatchStage:
-        epoch, start = plan
-        if self.datasets_epoch not in (None, epoch):  # a persistent worker's copy is behind
-            self.set_epoch(epoch)
+        epoch, start, dataset_epochs = plan
+        if dataset_epochs and dataset_epochs != self.dataset_epochs:
+            self.set_epochs(epoch, dataset_epochs)  # this is a persistent worker's copy
         seeds = self.seeds(epoch)
         if isinstance(start, StreamStart):
             batching = self.batch_size, self.drop_last, self.collate_fn
-            return StreamBatch(self.dataset, *batching, start, seeds)
+            return StreamBatch(self.dataset, *batching, start, seeds, self.first_states)
         dataset = at_epoch(self.dataset, epoch, self.may_reshuffle)
         options = BatchOptions(self.batched, self.max_errors, seeds, start.first, self.vectorize)
         if isinstance(start, SamplerStart):
@@ -90,12 +94,21 @@ class BatchesFactory:
     def seeds(self, epoch: int) -> Seeds | None:
         return None if self.seed is None else Seeds(self.seed, epoch, self.rank)
 
-    def set_epoch(self, epoch: int) -> None:
-        """With a seed, call the datasets' `set_epoch`, so that it draws alike everywhere."""
-        if seeds := self.seeds(epoch):
-            self.datasets_epoch, step = epoch, (SeedStream.SET_EPOCH,)
-            owner = threading.current_thread()
-            seeds.for_all_ranks().run(owner, step, set_datasets_epoch, self.dataset, epoch)
+    def set_epochs(self, epoch: int, dataset_epochs: Sequence[int | None]) -> None:
+        """Call the datasets' `set_epoch`, under a seed that makes it draw alike in every copy."""
+
+        def set_each() -> None:
+            parts, last = (
+                datasets_with_epochs(self.dataset),
+                chain(self.dataset_epochs, repeat(None)),
+            )
+            for part, wanted, had in zip(parts, dataset_epochs, last, strict=False):
+                if wanted not in (None, had):
+                    part.set_epoch(wanted)
+
+        seeds = Seeds(self.seed or 0, epoch, rank=0)
+        seeds.run(threading.current_thread(), (SeedStream.SET_EPOCH,), set_each)
+        self.dataset_epochs = dataset_epochs
 
 
 def build_chain(
@@ -146,11 +159,12 @@ def unshuffled_start(config: LoaderConfig) -> Plan | SamplerStart | StreamStart:
     return unshuffled_plan(sampler, config.batched) or SamplerStart(sampler)
 
 
-def set_datasets_epoch(dataset: Any, epoch: int) -> None:
-    """Call `set_epoch` on a dataset and on those in it, if they have one."""
-    for part in {id(part): part for part in walk(dataset)}.values():
+def datasets_with_epochs(dataset: Any) -> list[Any]:
+    """A dataset and those in it, each once, if they have a `set_epoch`."""
+    found = []
+    for part in walk(dataset):
         if hasattr(type(part), "set_epoch"):
-            part.set_epoch(epoch)
+            found.append(part)
         elif isinstance(part, ChainDataset) and isinstance(part.datasets, Sequence):
-            for inner in part.datasets:
-                set_datasets_epoch(inner, epoch)
+            found += chain.from_iterable(map(datasets_with_epochs, part.datasets))
+    return list({id(part): part for part in found}.values())

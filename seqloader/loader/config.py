@@ -12,7 +12,7 @@ from seqloader.batches.convert import why_not_pin
 from seqloader.compat import torch_internals
 from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.inspection import is_ordinary
+from seqloader.samplers.inspection import is_frameworks, is_ordinary, ranks_of, without_skipping
 
 
 class LoaderConfig(NamedTuple):
@@ -38,13 +38,16 @@ class LoaderConfig(NamedTuple):
     max_errors: int
     vectorize: bool
     seed: int | None
+    is_sole_reader: bool  # whether it reads for all ranks
     index_sampler: Any  # the batch sampler, or the sampler of a loader that does not batch
+    skipped: int  # how many batches each epoch leaves out at its start
     reported_length: int | None  # what an iterable dataset claimed at the last `len(loader)`
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], seed: int | None) -> Self:
-        private = torch_internals.index_sampler(loader), torch_internals.reported_length(loader)
-        return cls._make([*_public_attributes(loader), seed, *private])
+    def of(cls, loader: DataLoader[Any], seed: int | None, is_sole_reader: bool) -> Self:
+        sampling = without_skipping(torch_internals.index_sampler(loader))
+        length = torch_internals.reported_length(loader)
+        return cls._make([*_public_attributes(loader), seed, is_sole_reader, *sampling, length])
 
     @property
     def batched(self) -> bool:
@@ -66,6 +69,14 @@ class LoaderConfig(NamedTuple):
     def keeps_its_datasets(self) -> bool:
         """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
         return self.persistent_workers or not self.num_workers
+
+    def ranks(self) -> tuple[int, int]:
+        """The number of ranks that share the data, and this one."""
+        return (1, 0) if self.is_sole_reader else ranks_of(self.index_sampler)
+
+    def rank_to_seed(self) -> int:
+        """The rank that seeds depend on. Ranks that each filter one stream must draw it alike."""
+        return 0 if is_frameworks(self.dataset, "IterableDatasetShard") else self.ranks()[1]
 
     def should_pin(self) -> bool:
         return self.pin_memory and why_not_pin() is None

@@ -11,7 +11,9 @@ from torch.utils.data import (
     default_convert,
 )
 
+from seqloader.compat.torch_internals import iterator_module
 from seqloader.reports import warn
+from seqloader.samplers.inspection import layers_of
 from seqloader.samplers.shuffling import unseeded_sampler
 
 _UNDERSTOOD_MODULES = (
@@ -28,7 +30,7 @@ _ALWAYS = (
 
 def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Arguments that make the same loader, but for `overrides` and what those rule out."""
-    _check_convertible(loader)
+    check_convertible(loader)
     arguments = {name: getattr(loader, name) for name in _ALWAYS} | own
     if "dataset" in overrides:
         raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
@@ -61,11 +63,27 @@ def _sampling(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"sampler": sampler}
 
 
-def _check_convertible(loader: Any) -> None:
-    # Accelerate's wrapper lies about its `__class__`, so `isinstance` will not do.
+def check_convertible(loader: Any) -> None:
+    """Refuse a loader whose batches would be others on ours, and warn of one whose might."""
+    # Accelerate's wrapper and ours lie about their `__class__`, so `isinstance` will not do.
     cls = type(loader)
     if not issubclass(cls, DataLoader):
-        advice = " Pass it to seqloader.adopt()." if hasattr(loader, "base_dataloader") else ""
+        advice = " Pass its .loader." if hasattr(loader, "loader") else ""
+        advice = " Pass it to seqloader.adopt()." if hasattr(loader, "base_dataloader") else advice
         raise TypeError(f"from_torch() takes a torch DataLoader, not a {cls.__name__}.{advice}")
+    if any(type(each).__name__ == "_RepeatSampler" for each in layers_of(loader)):
+        raise TypeError(
+            f"A {cls.__name__} repeats its sampler for ever, to keep its workers. Build the loader "
+            "with use_multi_epochs_loader=False, and pass persistent_workers=True instead."
+        )
+    if getattr(loader, "filter_per_worker", None) is False:
+        raise TypeError(
+            f"This {cls.__name__} finishes each batch in an iterator of its own, which the new "
+            "loader would not run. Build it with filter_per_worker=True."
+        )
     if cls.__iter__.__module__ not in _UNDERSTOOD_MODULES:
         warn(f"{cls.__name__} has an __iter__ of its own, which the new loader will not run.")
+    elif iterator_module(cls) not in _UNDERSTOOD_MODULES and not hasattr(
+        loader, "filter_per_worker"
+    ):
+        warn(f"{cls.__name__} makes an iterator of its own, which the new loader will not use.")

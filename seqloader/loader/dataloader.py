@@ -12,7 +12,6 @@ from seqloader.arguments import integer, non_negative
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
-from seqloader.integrations.lightning import skip_finished_epoch
 from seqloader.loader import checkpoints
 from seqloader.loader.chain import (
     BatchesFactory,
@@ -25,9 +24,11 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.conversion import arguments_of
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.iterator import LoaderIterator
-from seqloader.loader.position import State
 from seqloader.loader.progress import IndexedProgress, Stats
+from seqloader.reports import warn
+from seqloader.samplers.inspection import layers_of, sharding_layers
 from seqloader.samplers.orders import Order
+from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.shuffling import seeded_sampler
 from seqloader.stages.replacement import BadSample, without_replacements
 from seqloader.workers.executors import PoolRegistry
@@ -137,6 +138,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         config_of(self).check()
+        for layer in layers_of(batch_sampler):
+            if isinstance(layer, RankedSampler):
+                # Lightning looks here to see if the data is sharded, and to set the epoch.
+                vars(self)["sampler"] = layer
 
     @classmethod
     def from_torch(cls, loader: torch.utils.data.DataLoader[Any], **options: Any) -> Self:
@@ -165,13 +170,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         epochs = self._seqloader.epochs
         if (position := epochs.tracker.position) is not epochs.tracker.upcoming:
             return position.epoch
-        return epochs.upcoming(config_of(self).index_sampler)
+        return epochs.upcoming(config_of(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the samplers and datasets that have a `set_epoch`."""
-        config, epochs = config_of(self), self._seqloader.epochs
-        epochs.set_epoch(config.index_sampler, integer("epoch", epoch, 0))
-        epochs.set_datasets_epoch(config.dataset, epoch)
+        self._seqloader.epochs.set_epoch(config_of(self), integer("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands after the batches that it has delivered.
@@ -184,17 +187,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
         True
         """
-        return deferred_state(self)()
+        epochs = self._seqloader.epochs
+        return checkpoints.save(config_of(self), epochs, epochs.tracker.position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on from a state. An empty one changes nothing.
-
-        Under Lightning, a state from after an epoch's last batch goes on with the next epoch.
-        """
+        """Make the next `iter()` go on from a state. An empty one changes nothing."""
         if state_dict != {}:
-            epochs = self._seqloader.epochs
-            checkpoints.load(config_of(self), epochs, state_dict)
-            skip_finished_epoch(self, epochs.tracker.upcoming.batches)
+            checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
 
     @_Overridable
     def pipeline(self) -> Sequence[Any]:
@@ -247,6 +246,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
 
+    @_Overridable
+    def _is_accelerate_prepared(self) -> bool:
+        """False. An `Accelerator` that has not been adopted asks, before it shards the loader."""
+        if any(ranks > 1 for _, ranks, _ in sharding_layers(self)):
+            warn(
+                "This loader's sampler shards the data already. If Accelerate shards it again, most "
+                "samples are never read. Call seqloader.adopt(accelerator) before prepare()."
+            )
+        return False
+
     def check_worker_number_rationality(self) -> None:
         # Having more threads than cores is the point of using threads.
         if self.worker_method != "thread":
@@ -260,23 +269,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
     """A loader's settings as they are now."""
-    return LoaderConfig.of(loader, _seed_of(loader))
+    epochs = epochs_of(loader)
+    return LoaderConfig.of(loader, epochs.seed, epochs.is_sole_reader)
 
 
-def deferred_state(loader: DataLoader[Any], batches_ago: int = 0) -> Callable[[], State]:
-    """A function that gives the loader's state as of now, or as of a few batches ago.
-
-    It is for whoever reads ahead of the training loop. It costs nothing until it is called, and
-    holds however far the epoch has gone on by then. Once another has begun, it gives that one's.
-    """
-    epochs = loader._seqloader.epochs
-    position, latest = epochs.tracker.ago(batches_ago), epochs.latest
-
-    def state() -> State:
-        wanted = position if epochs.latest is latest else epochs.tracker.position
-        return checkpoints.save(config_of(loader), epochs, wanted)
-
-    return state
+def epochs_of(loader: DataLoader[Any]) -> LoaderEpochs:
+    """The owner of a loader's epoch and position."""
+    return loader._seqloader.epochs
 
 
 def own_options(loader: Any) -> dict[str, Any]:

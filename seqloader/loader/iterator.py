@@ -14,7 +14,8 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.position import EpochIterator, History, end_epoch
-from seqloader.loader.progress import IndexedProgress, Progress
+from seqloader.loader.progress import IndexedProgress, Progress, first_sample
+from seqloader.loader.resharded import IS_RESHARDED, ReshardedProgress
 from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
 from seqloader.samplers.inspection import next_plan
@@ -84,7 +85,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
         return batch
 
     def __len__(self) -> int:
-        return len(self._config.index_sampler)
+        return len(self._config.index_sampler) - self._config.skipped
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled. Pickle the loader.")
@@ -98,13 +99,17 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
 
     def _begin_on_new_workers(self) -> None:
         config, self._factory = self._config, BatchesFactory.of(self._config)
+        if config.is_stream and not config.num_workers:
+            self._factory.first_states = self._epochs.first_states
         progress = self._prepare()
-        seeds = self._factory.seeds(progress.start.epoch)
-        saved_seed, saved_pipe_seed = progress.start.saved.get("seeds") or (None, None)
+        seeds, saved = self._factory.seeds(progress.start.epoch), progress.start.saved
+        saved_seed, saved_pipe_seed = saved.get("seeds") or (None, None)
         pipe_seed = self._seed_pipe(seeds, saved_pipe_seed)
         progress.open()
-        drawn = draw_seed(config.generator) if seeds is None else seeds.number(SeedStream.WORKERS)
-        progress.worker_seeds = drawn if saved_seed is None else saved_seed, pipe_seed
+        if saved_seed is None or "batches" in saved or not config.persistent_workers:
+            drawn = seeds.number(SeedStream.WORKERS) if seeds else draw_seed(config.generator)
+            saved_seed = saved_seed if "batches" in saved and saved_seed is not None else drawn
+        progress.worker_seeds = saved_seed, pipe_seed
         self._executor = executor_for(config, self._pools, *progress.worker_seeds)
         if config.num_workers and seeds is None:
             # torch draws this seed, which its workers never see, and opens its sampler again.
@@ -117,10 +122,15 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
         self._drop_chain()
         config, start = self._config, self._epochs.prepare(self._config)
         seeds = self._factory.seeds(start.epoch)
-        self._factory.set_epoch(start.epoch)
+        if seeds is not None:
+            self._factory.dataset_epochs = ()  # each is told, whatever it was told before
+            self._factory.set_epochs(start.epoch, start.dataset_epochs)
+        self._factory.dataset_epochs = start.dataset_epochs
         if config.is_stream:
             return StreamProgress(config, start, self._epochs.latest)
-        plan = next_plan(config.index_sampler, config.batched, start.saved.get("samples", 0))
+        if IS_RESHARDED in start.saved:
+            return ReshardedProgress(config, start, seeds)
+        plan = next_plan(config.index_sampler, config.batched, first_sample(config, start))
         if plan is None:
             return SampledProgress(config, start, seeds)
         return IndexedProgress(config, start, seeds, plan)
@@ -142,13 +152,12 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
 
     def _check_seeding(self) -> None:
         """For a seeded loader: take up a late change of epoch, and warn of a change of thread."""
-        sampler = self._config.index_sampler
         if self._follows_sampler and self._epochs.latest is self._progress:
-            # Lightning sets the epoch of a resumed run only after it has called `iter()`.
-            epoch = self._epochs.set_from_outside(sampler)
+            # Lightning sets the first epoch only after it has called `iter()`.
+            epoch = self._epochs.set_from_outside(self._config)
             if epoch not in (None, self._progress.start.epoch) and not self.rewind(self._config):
                 self._begin_on_new_workers()
-            self._epochs.note_samplers(sampler)
+            self._epochs.take_outside_epoch(self._config)
         self._follows_sampler = False
         if self._owner is not None and not may_seed_generators(self._owner):
             self._owner = None

@@ -1,7 +1,8 @@
 """Where a loader, a wrapper or a wrapped pipeline stands in its epochs."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -9,9 +10,10 @@ from seqloader.compat.tags import stored_as
 
 State = dict[str, Any]  # what `state_dict` returns, or a part of it
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 # How many batches a framework may have read ahead of the one that is being trained on.
 MAX_LOOKBACK = 3
+AFTER_EPOCH = -1  # in place of a number of batches ago: as if the epoch ended now
 
 
 @stored_as("Position")
@@ -35,6 +37,9 @@ History = deque[Position | None]
 class EpochTracker:
     """The position in the epoch that is under way, and the one at which the next will start."""
 
+    lag = 0  # how far behind ours someone else's count of epochs is
+    _is_loaded = False  # whether the upcoming position is from a state
+
     def __init__(self, epoch: int = 0) -> None:
         self.upcoming = Position(epoch)
         self._history: History = deque([None], MAX_LOOKBACK + 1)
@@ -42,13 +47,28 @@ class EpochTracker:
     @property
     def position(self) -> Position:
         """The position after the last delivery, or between epochs the upcoming one."""
-        return self._history[-1] or self.upcoming
+        tracker, viewed = _viewed.get()
+        return viewed if tracker is self else self._history[-1] or self.upcoming
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._history[-1] is not None
+
+    def as_of(self, position: Position, look: Callable[[], Any]) -> Any:
+        """Call `look`, to which `position` is that one rather than the latest."""
+        token = _viewed.set((self, position))
+        try:
+            return look()
+        finally:
+            _viewed.reset(token)
 
     def ago(self, batches: int) -> Position:
         """The position as of that many calls of `next()` ago, for whoever has read ahead.
 
         The call that ends an epoch counts as one. It goes back no further than the epoch's start.
         """
+        if batches == AFTER_EPOCH:
+            return self.upcoming
         if not 0 <= batches <= MAX_LOOKBACK:
             raise ValueError(f"Only the last {MAX_LOOKBACK} positions are kept, not {batches}.")
         history = self._history.copy()
@@ -57,21 +77,41 @@ class EpochTracker:
     def begin(self, start: Position) -> History:
         """Start an epoch with a new history, so that an older epoch's iterator no longer counts."""
         self._history = history = deque[Position | None]([start], MAX_LOOKBACK + 1)
-        self.upcoming = Position(start.epoch + 1)
+        self.upcoming, self._is_loaded = Position(start.epoch + 1), False
         return history
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. A position that was loaded for that very epoch is kept."""
-        self.load(self.upcoming if self.upcoming.epoch == epoch else Position(epoch))
+        if self.upcoming.epoch != epoch:
+            self.upcoming, self._is_loaded = Position(epoch), False
+        end_epoch(self._history)
+
+    def resolve(self, theirs: int) -> int:
+        """The epoch that is meant by someone who has set a sampler or a dataset to `theirs`.
+
+        Fabric counts from 0 in every process, so its count is taken to go on from a loaded epoch.
+        """
+        ours = self.upcoming.epoch
+        return ours if theirs + self.lag == ours or (self._is_loaded and theirs < ours) else theirs
+
+    def follow(self, theirs: int) -> int:
+        """Choose the epoch that `resolve` gives, and return it."""
+        epoch = self.resolve(theirs)
+        self.lag = epoch - theirs
+        self.set_epoch(epoch)
+        return epoch
 
     def load(self, position: Position) -> None:
         """Start the next epoch there. The one under way is over, unless it delivers again."""
-        self.upcoming = position
+        self.upcoming, self._is_loaded = position, True
         end_epoch(self._history)
 
     def __getstate__(self) -> State:
         # A copy has no iterator, and so no epoch under way.
-        return vars(EpochTracker()) | {"upcoming": self.upcoming}
+        return vars(EpochTracker()) | {"upcoming": self.upcoming, "_is_loaded": self._is_loaded}
+
+
+_viewed = ContextVar[tuple[EpochTracker | None, Position]]("viewed", default=(None, Position()))
 
 
 def end_epoch(history: History) -> None:
@@ -101,8 +141,18 @@ def check_version(state: Any, owner: str, keys: Iterable[str]) -> None:
             f"This state has version {version}, which is newer than the version {STATE_VERSION} "
             "that this seqloader reads. Upgrade seqloader."
         )
-    if version != STATE_VERSION or not set(keys) <= state.keys():
+    if version not in range(1, STATE_VERSION + 1):
         raise ValueError(
-            f"This is not a state of seqloader's {owner}. Pass what its state_dict() returned, "
-            "with the same wrappers around the loader as there were then."
+            f"This is not a state of seqloader's {owner}. Pass what its state_dict() returned."
         )
+    check_fields(state, owner, keys)
+
+
+def check_fields(part: Any, owner: str, keys: Iterable[str]) -> None:
+    """Raise unless this part of a state has these keys."""
+    for key in keys:
+        if not isinstance(part, Mapping) or key not in part:
+            raise ValueError(
+                f"This is not a state of seqloader's {owner}: it has no {key!r}. Pass all that "
+                "state_dict() returned, with the same wrappers around the loader as there were then."
+            )

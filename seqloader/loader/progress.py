@@ -11,7 +11,7 @@ from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, make_position
-from seqloader.samplers.inspection import rng_snapshot_for, shard_sampler_in, works_in_iter
+from seqloader.samplers.inspection import rng_snapshot_for, samples_per_batch, works_in_iter
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, RngSnapshot, Seeds
 from seqloader.stages.base import Stage
@@ -64,6 +64,8 @@ class Start(NamedTuple):
     saved: State  # the position to resume from, which is empty for a whole epoch
     follows_resume: bool  # whether this or the epoch before was loaded from a state
     sampler_epochs: list[int | None]
+    dataset_epochs: list[int | None]
+    sampler_state: bytes | None  # pickled, of a sampler with state methods that has not been loaded
 
 
 class Progress(ABC):
@@ -78,10 +80,11 @@ class Progress(ABC):
         self.rng = rng
         self.first = start.saved.get("batches", 0)  # the number of the first batch in this process
         self.has_ended = False
+        self.is_superseded = False  # whether a later epoch has the sampler
         self.stats = EpochStats()
         self.budget = ErrorBudget(config.max_errors) if config.max_errors else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
-        self.settings: State = {}  # the loader's, once a state has needed them
+        self.settings: Any = None  # the loader's, once a state has needed them
 
     def open(self) -> None:
         """Do what torch's `iter()` of the sampler would."""
@@ -114,6 +117,19 @@ class Progress(ABC):
         """How many samples have been delivered."""
         return self.stats.batches * (self.config.batch_size or 1)
 
+    def _plan_from(self, start: Any) -> EpochPlan:
+        return EpochPlan(self.start.epoch, start, self.start.dataset_epochs)
+
+
+def first_sample(config: LoaderConfig, start: Start) -> int:
+    """Where in a planned order an epoch starts."""
+    if not start.saved:
+        return 0
+    skipped = start.saved.get("batches", 0) * samples_per_batch(
+        config.index_sampler, config.batched
+    )
+    return int(start.saved.get("samples", skipped))
+
 
 class IndexedProgress(Progress):
     """An epoch whose whole order is known, so that a count of samples is all that it needs."""
@@ -121,8 +137,7 @@ class IndexedProgress(Progress):
     def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None, plan: Plan) -> None:
         sampler = config.index_sampler
         super().__init__(config, start, rng_snapshot_for(sampler, seeds, start.saved))
-        shard = shard_sampler_in(sampler)
-        self._samples_per_batch = plan.batch_size * (1 if shard is None else shard.num_replicas)
+        self._samples_per_batch = samples_per_batch(sampler, config.batched)
         self._is_eager = bool(seeds or start.saved) or works_in_iter(sampler)
         draw = partial(self.rng.run, FIRST_PULL, partial(plan.order.select, None))
         self.batching = plan._replace(order=Order(draw, plan.order.run_out), first=self.first)
@@ -130,12 +145,12 @@ class IndexedProgress(Progress):
     def plan(self, pipe_seed: int | None) -> EpochPlan:
         if self._is_eager:
             len(self.batching.order)
-        return EpochPlan(self.start.epoch, self.batching)
+        return self._plan_from(self.batching)
 
     def details(self, batches: int, checkpoint: Any) -> State:
         len(self.batching.order)  # which makes the draws, if they are still to come
         taken = (batches - self.first) * self._samples_per_batch
-        return {"samples": self.start.saved.get("samples", 0) + taken}
+        return {"samples": first_sample(self.config, self.start) + taken}
 
     def samples(self) -> int:
         order, size = self.batching[:2]

@@ -1,11 +1,12 @@
 """The progress of an epoch under a sampler that has to be pulled."""
 
 import copy
+import pickle
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import repeat
 from operator import call, length_hint
 from typing import Any
 
@@ -18,9 +19,8 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import type_name, warn
-from seqloader.samplers.inspection import layers_of, rng_snapshot_for
+from seqloader.samplers.inspection import layers_of, rng_snapshot_for, stateful_layer
 from seqloader.seeding import ITER, Seeds
-from seqloader.stages.streamed import is_stateful
 from seqloader.workers.scheduler import snapshot
 
 _NO_KEYS: Any = object()
@@ -39,7 +39,8 @@ class SampledProgress(Progress):
 
     A sampler without state methods resumes by being replayed. One with them runs ahead of the
     deliveries. To spare copying its state at every pull, a position takes that state as it is when
-    asked for, together with the keys that have been pulled since the position.
+    asked for, together with the keys that have been pulled since the position. In the middle of a
+    pull that state means nothing, so the position is then a replay from the epoch's start.
     """
 
     def __init__(self, config: LoaderConfig, start: Start, seeds: Seeds | None) -> None:
@@ -49,12 +50,12 @@ class SampledProgress(Progress):
         self._is_eager = bool(seeds or start.saved)
         self._stateful = stateful_layer(self._sampler)
         self._keys: Iterator[Any] | None = None
-        self._has_run_out = False
+        self._has_run_out = self._is_pulling = False
         self._pulled = self._requested = self._delivered = _Pull(_NO_KEYS)  # the last of each
         self._taken = self._requests = self._requested_samples = 0
         self._lock = threading.RLock()  # a wrapper may be pulling on a thread of its own
         if self._stateful is not None and "sampler" in start.saved:
-            self._stateful.load_state_dict(start.saved["sampler"])
+            self._stateful.load_state_dict(copy.deepcopy(start.saved["sampler"]))
 
     def open(self) -> None:
         if not self.start.saved.get("has_run_out"):
@@ -65,7 +66,7 @@ class SampledProgress(Progress):
             self._keys = None
 
     def plan(self, pipe_seed: int | None) -> EpochPlan:
-        return EpochPlan(self.start.epoch, SamplerStart(self._sampler, self._pulls, self.first))
+        return self._plan_from(SamplerStart(self._sampler, self._pulls, self.first))
 
     def position(self, taken: int = 0) -> Position:
         while self._taken < taken and self._delivered.next is not None:
@@ -74,11 +75,13 @@ class SampledProgress(Progress):
 
     def details(self, batches: int, checkpoint: _Pull) -> State:
         with self._lock:
-            if not self._requests:
+            is_sampler_usable = not (self._is_pulling or self.is_superseded)
+            if is_sampler_usable and not self._requests:
                 self._peek()
             delivered = [] if checkpoint.keys is _NO_KEYS else [checkpoint.keys]
-            if self._stateful is None:
-                return {"last_keys": _digest(delivered[0]) if delivered else None}
+            if self._stateful is None or not is_sampler_usable:
+                last = _digest(delivered[0]) if delivered else None
+                return {"last_keys": last, **self._replay_from_start(batches)}
             pending = list(_keys_after(checkpoint))
             # A BatchSampler gives its short batch only after its sampler has ended, and may reset.
             is_cut_short = type(self._sampler) is BatchSampler and any(
@@ -94,25 +97,33 @@ class SampledProgress(Progress):
         # Exact once the epoch has ended.
         return round(self.stats.batches * self._requested_samples / max(1, self._requests))
 
+    def _replay_from_start(self, batches: int) -> State:
+        """The sampler's state as this process began the epoch, if it has one."""
+        saved = self.start.saved
+        if self.start.sampler_state is not None:
+            return {"sampler": pickle.loads(self.start.sampler_state)}
+        details = {key: saved[key] for key in ("sampler", "pending", "has_run_out") if key in saved}
+        if "pending" in saved:
+            details["replayed"] = saved.get("replayed", 0) + batches - self.first
+        return copy.deepcopy(details)
+
     def _pulls(self, on_skipped: Callable[[Any], object]) -> Iterator[Any]:
         saved = self.start.saved
         if self._keys is None:  # never twice: a sampler may be its own iterator, and rewind
             self.open()
         keys = iter(()) if self._keys is None else self._keys
-        if "pending" in saved:
-            for pending in saved["pending"]:
-                self._append(pending)
-            self._has_run_out = saved["has_run_out"]
-            self._keys = self.rng.watching(keys, self.first + len(saved["pending"]))
-            return map(call, repeat(self._next_keys))
-        self._keys = self.rng.watching(keys)
-        if self.first:
-            self._replay(self._keys, on_skipped)
-        elif self._stateful is not None and self.start.follows_resume and not self._peek():
+        replayed = saved.get("replayed", 0) if "pending" in saved else self.first
+        for pending in saved.get("pending", ()):
+            self._append(pending)
+        self._has_run_out = saved.get("has_run_out", False)
+        self._keys = self.rng.watching(keys, self.first - replayed + len(saved.get("pending", ())))
+        may_be_finished = self._stateful is not None and self.start.follows_resume
+        if may_be_finished and "pending" not in saved and not self._peek():
             # Loaded with the state of a finished epoch, it has only now moved on from that.
             self.open()
             self._keys, self._has_run_out = self.rng.watching(self._keys), False
-        if self._is_eager:
+        self._replay(replayed, on_skipped)
+        if self._is_eager and "pending" not in saved:
             self._peek()
         return map(call, repeat(self._next_keys))
 
@@ -125,11 +136,14 @@ class SampledProgress(Progress):
 
     def _pull(self) -> _Pull:
         assert self._keys is not None
+        self._is_pulling = True  # and it stays so after an interrupt, which loses part of a batch
         try:
-            return self._append(snapshot(next(self._keys)))
+            pull = self._append(snapshot(next(self._keys)))
         except StopIteration:
-            self._has_run_out = True
+            self._has_run_out, self._is_pulling = True, False
             raise
+        self._is_pulling = False
+        return pull
 
     def _append(self, keys: Any) -> _Pull:
         self._pulled.next = self._pulled = _Pull(keys)
@@ -143,10 +157,12 @@ class SampledProgress(Progress):
             self._keys = iter(())
             return False
 
-    def _replay(self, keys: Iterator[Any], on_skipped: Callable[[Any], object]) -> None:
-        for skipped in islice(keys, self.first):
-            on_skipped(skipped)
-            self._delivered.keys = snapshot(skipped)
+    def _replay(self, count: int, on_skipped: Callable[[Any], object]) -> None:
+        for _ in range(count):
+            if not self._peek() or self._requested.next is None:
+                break
+            self._requested = self._delivered = self._requested.next
+            on_skipped(self._delivered.keys)
         last = self._delivered.keys
         saved_digest = self.start.saved.get("last_keys")
         if saved_digest is not None and (last is _NO_KEYS or _digest(last) != saved_digest):
@@ -156,11 +172,6 @@ class SampledProgress(Progress):
                 "it state_dict() and load_state_dict(), or let it draw from the global generators "
                 "and pass seed= to the loader."
             )
-
-
-def stateful_layer(sampler: Any) -> Any:
-    """The outermost layer of a sampler that has state methods, or None."""
-    return next(filter(is_stateful, layers_of(sampler)), None)
 
 
 def _keys_after(pull: _Pull) -> Iterator[Any]:

@@ -1,28 +1,34 @@
 """The progress of an epoch over an iterable dataset."""
 
 import pickle
+import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import Position, State, make_position
+from seqloader.loader.position import Position, State, check_fields, make_position
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import warn
 from seqloader.seeding import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.stages.base import Stage
-from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, is_stateful
+from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, has_whole_state
 from seqloader.workers.executors import Run
 
 # What version 1 of a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"
 _CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
+_DIGESTED = 1024  # about how many items of an array or a container go into a digest
 
 
 class _Checkpoints(NamedTuple):
@@ -38,16 +44,19 @@ class StreamProgress(Progress):
     def __init__(self, config: LoaderConfig, start: Start, previous: Progress | None) -> None:
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()
         super().__init__(config, start, RngSnapshot([], watched, None, start.saved))
-        self._is_stateful = is_stateful(config.dataset)
+        self._is_stateful = has_whole_state(config.dataset)
         saved = start.saved.get(CHECKPOINTS_KEY, []) if self._is_stateful else []
         workers = max(1, config.num_workers)  # between epochs, their number may change
         self._to_load = tuple(
             map(_from_state, saved if len(saved) == workers else [None] * workers)
         )
+        self._earlier: dict[int, StreamCheckpoint] = {}  # by worker, the one before its last
+        self._digests: dict[int, int] = {}  # of a few batches, to tell whether a replay is the same
+        self._workers = workers
         # These copies of the dataset live on. Until one delivers, its last checkpoint still holds.
         known = self._to_load
         if isinstance(previous, StreamProgress) and config.keeps_its_datasets:
-            known = previous._finished() if previous.has_ended and not start.saved else known
+            known = known if start.saved else previous._finished()
         self._checkpoints = _Checkpoints(known, start.saved.get("next_worker", 0) if saved else 0)
         self._to_replay = 0 if saved else self.first
         self.first -= self._to_replay  # they are counted again as they go by
@@ -59,9 +68,8 @@ class StreamProgress(Progress):
         may_be_finished = (
             "batches" not in start.saved and start.follows_resume and self._is_stateful
         )
-        return EpochPlan(
-            start.epoch, StreamStart(pipe_seed, self._to_load, first_worker, may_be_finished)
-        )
+        to_load = self._to_load if self._is_stateful else ()
+        return self._plan_from(StreamStart(pipe_seed, to_load, first_worker, may_be_finished))
 
     def recorder(self) -> Callable[[Any], Any] | None:
         return self._record if self._is_stateful else None
@@ -69,9 +77,10 @@ class StreamProgress(Progress):
     def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
         run: Any = self.rng.run(ITER, partial(iter, chain))  # which opens the stream
         batches = self.rng.watching(run)
+        self._run = weakref.proxy(run)
         while (taken := run.taken) < self._to_replay:
             try:
-                next(batches)
+                self._note(next(batches))
             except StopIteration:
                 raise ValueError(
                     f"The state was saved after {self._to_replay} batches, but the dataset now "
@@ -80,6 +89,7 @@ class StreamProgress(Progress):
             except Exception:
                 if run.taken == taken:  # otherwise the batch itself failed, and the loop went on
                     raise
+        self._check_replay()
         return run, map(self._count, batches)
 
     def position(self, taken: int = 0) -> Position:
@@ -91,6 +101,10 @@ class StreamProgress(Progress):
         if self._is_stateful and not any(c and c.state is None for c in checkpoint.by_worker):
             details[CHECKPOINTS_KEY] = _as_state(checkpoint.by_worker)
             details["next_worker"] = checkpoint.next_worker
+        else:
+            details["digests"] = [
+                [n, digest] for n, digest in list(self._digests.items()) if n <= batches
+            ]
         return details
 
     def final_checkpoints(self) -> list[State | None]:
@@ -101,19 +115,51 @@ class StreamProgress(Progress):
         return self._stacked_samples or super().samples()
 
     def _finished(self) -> tuple[StreamCheckpoint | None, ...]:
-        return tuple(c and c._replace(is_finished=True) for c in self._checkpoints.by_worker)
+        """The last checkpoints. A stream that was cut off may or may not start over when it is
+        next opened, so it is brought to that very point: loaded, and then read a little."""
+        last = self._checkpoints.by_worker
+        if not self.has_ended:
+            last = tuple(
+                c if c is None or c.behind or worker not in self._earlier else self._earlier[worker]
+                for worker, c in enumerate(last)
+            )
+        return tuple(c and c._replace(is_finished=True) for c in last)
 
     def _record(self, item: WithCheckpoint) -> Any:
         by_worker = list(self._checkpoints.by_worker)
         if isinstance(item.checkpoint, StreamCheckpoint):
+            if (last := by_worker[item.worker]) is not None and not last.is_finished:
+                behind = item.checkpoint.batches - last.batches
+                self._earlier[item.worker] = last._replace(behind=behind)
             by_worker[item.worker] = item.checkpoint
         elif (last := by_worker[item.worker]) is not None:
             by_worker[item.worker] = last._replace(behind=item.checkpoint)
         self._checkpoints = _Checkpoints(tuple(by_worker), (item.worker + 1) % len(by_worker))
         return item.batch
 
+    def _note(self, batch: Any) -> None:
+        """Keep a digest of each worker's first batch, and of ever fewer of the later ones."""
+        number = self.first + self._run.taken
+        if number <= self._workers or not number & (number - 1):
+            with suppress(Exception):  # it is some kind of tensor that has no plain values
+                self._digests[number] = _digest(batch)
+
+    def _check_replay(self) -> None:
+        saved = self.start.saved
+        is_same = all(
+            self._digests.get(n, digest) == digest for n, digest in saved.get("digests", ())
+        )
+        if not is_same and not saved.get("is_approximate"):
+            warn(
+                "Reading this stream again did not give the batches that it gave before, so the "
+                "rest of this epoch may repeat or miss samples. Give it state_dict() and "
+                "load_state_dict(), or seed all its shuffles and pass seed= to the loader."
+            )
+
     def _count(self, batch: Any) -> Any:
         """Count a batch's samples, and warn as torch does if there are more than were claimed."""
+        if not self._is_stateful:
+            self._note(batch)
         if self._is_stacked:
             self._stacked_samples += length_hint(_first_leaf(batch), self.config.batch_size or 1)
         claimed, fetched = self.config.reported_length, self.stats.batches + 1
@@ -124,6 +170,24 @@ class StreamProgress(Progress):
                 "uses get_worker_info() to split its samples."
             )
         return batch
+
+
+def check_checkpoints(details: State) -> None:
+    """Refuse a position whose checkpoints lack a field."""
+    for each in filter(None, details.get(CHECKPOINTS_KEY, ())):
+        check_fields(each, "DataLoader", _CHECKPOINT_KEYS)
+
+
+def _digest(value: Any, digest: int = 0) -> int:
+    """A checksum of a batch's numbers and text, or of a sample of them if there are many."""
+    if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
+        flat = value.reshape(-1)
+        value = str(flat[:: len(flat) // _DIGESTED | 1].tolist())
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return zlib.crc32(repr(value).encode(), digest)
+    for part in islice((children(value) or {}).values(), _DIGESTED):
+        digest = _digest(part, digest)
+    return digest
 
 
 def _first_leaf(batch: Any) -> Any:

@@ -58,7 +58,7 @@ class SortSampler(ByLength):
         return self._shortfalls.argsort(kind="stable")
 
 
-# Being a DistributedSampler keeps Lightning from sharding it a second time.
+# Being a DistributedSampler keeps frameworks from sharding it, or the next one, a second time.
 @stored_as("SortishSampler")
 class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A random order in which each run of `batch_size` samples has similar lengths.
@@ -97,11 +97,16 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
 
     def _order(self, epoch: int) -> Integers:
         ranks, rank = self._size_and_rank()
-        step = self.batch_size * ranks
+        batches, rest = self._batches(epoch, ranks)
+        last_step = rest[self._share_of_last_step(len(rest))]
+        return np.concatenate([batches[rank::ranks].ravel(), last_step])
+
+    def _batches(self, epoch: int, ranks: int) -> tuple[Integers, Integers]:
+        """The batches of all ranks in turn, and the samples of the last step, which is short."""
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         last_pool = self._sort_pools(order, self.batch_size * max(_POOL_BATCHES, ranks))
         # The last step takes a random stretch of the last pool, other than its longest sample.
-        rest = len(order) % step
+        rest = len(order) % (self.batch_size * ranks)
         places = permutation(len(last_pool) - rest, SeedStream.LENGTHS, self.seed, epoch, 1)
         stop = len(order) - (places[0] if len(places) else 0)
         batches = np.delete(order, np.s_[stop - rest : stop]).reshape(-1, self.batch_size)
@@ -109,8 +114,7 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         if len(batch_order):
             longest = self._shortfalls[batches[batch_order, 0]].argmin()
             batch_order[[0, longest]] = batch_order[[longest, 0]]
-        last_step = order[stop - rest : stop][self._share_of_last_step(rest)]
-        return np.concatenate([batches[batch_order[rank::ranks]].ravel(), last_step])
+        return batches[batch_order], order[stop - rest : stop]
 
     def _sort_pools(self, order: Integers, size: int) -> Integers:
         """Sort each pool of `size` in place, and return the last, which includes the remainder."""
@@ -122,14 +126,11 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
 
     def _share_of_last_step(self, rest: int) -> Integers:
         ranks, rank = self._size_and_rank()
-        most = -(-rest // ranks)
-        # Samples are repeated only if some rank would take one step more, with drop_last or not.
-        total = most * ranks if most in (1, self.batch_size) else rest
-        return np.arange(rank, total, ranks) % max(1, rest)
+        return np.arange(rank, evened_out(rest, ranks, self.batch_size), ranks) % max(1, rest)
 
 
 @stored_as("TokenBatchSampler")
-class TokenBatchSampler(ByLength, RankedSampler):
+class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):  # type: ignore[override]
     """A batch sampler that fills each batch, padding included, up to `max_tokens`.
 
     The longest batch comes first, and the others in a random order. Ranks get different batches,
@@ -158,7 +159,7 @@ class TokenBatchSampler(ByLength, RankedSampler):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        super().__init__(seed, num_replicas, rank)
+        RankedSampler.__init__(self, seed, num_replicas, rank)
         self.max_tokens = integer("max_tokens", max_tokens, 1)
         given = _as_lengths(lengths, key)
         self.multiple_of = integer("multiple_of", multiple_of, 1)
@@ -177,28 +178,60 @@ class TokenBatchSampler(ByLength, RankedSampler):
     def __len__(self) -> int:
         return -(-len(self._starts) // self.num_replicas)
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
         order = np.asarray(self._begin_epoch())
-        bounds = self._bounds()
-        batch_order = permutation(len(bounds) - 1, SeedStream.LENGTHS, self.seed, self.epoch - 1, 2)
-        batch_order = np.concatenate([batch_order[batch_order == 0], batch_order[batch_order != 0]])
+        bounds = self._spans(self.epoch - 1, self.num_replicas)
         # Batches come round again only if there are too few samples to give each rank its own.
-        ours = np.resize(batch_order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
-        for start, stop in zip(bounds[ours].tolist(), bounds[ours + 1].tolist(), strict=True):
+        bounds = np.resize(bounds, (len(self) * self.num_replicas, 2))
+        for start, stop in bounds[self.rank :: self.num_replicas].tolist():
             yield order[start:stop].tolist()
 
     def _order(self, epoch: int) -> Integers:
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         return order[self._shortfalls[order].argsort(kind="stable")]
 
-    def _bounds(self) -> Integers:
-        """The batches' edges, once the largest are halved to make their number suit the ranks."""
-        bounds = np.append(self._starts, len(self._shortfalls))
-        for _ in range(-len(self._starts) % self.num_replicas):
-            sizes = np.diff(bounds)
-            if sizes[largest := sizes.argmax()] > 1:
-                bounds = np.insert(bounds, largest + 1, bounds[largest] + sizes[largest] // 2)
-        return bounds
+    def _spans(self, epoch: int, ranks: int) -> Integers:
+        """Where in the order the batches of all ranks lie, in turn."""
+        spans = np.stack([self._starts, np.append(self._starts, len(self._shortfalls))[1:]], axis=1)
+        spans = halved(spans, -len(spans) % ranks)
+        turns = permutation(len(spans), SeedStream.LENGTHS, self.seed, epoch, 2)
+        return spans[np.concatenate([turns[turns == 0], turns[turns != 0]])]
+
+
+def halved(spans: Integers, times: int) -> Integers:
+    """The spans, with the largest cut in two that many times, as long as there is one to cut."""
+    for _ in range(times):
+        start, stop = spans[largest := np.diff(spans).argmax()]
+        if stop - start > 1:
+            middle = (start + stop) // 2
+            spans = np.insert(spans, largest + 1, (middle, stop), axis=0)
+            spans[largest, 1] = middle
+    return spans
+
+
+def evened_out(rest: int, ranks: int, batch_size: int) -> int:
+    """The size of a last step of `rest` samples, repeated only if some rank would take a step more.
+
+    That holds with `drop_last` or without.
+    """
+    most = -(-rest // ranks)
+    return most * ranks if most in (1, batch_size) else rest
+
+
+def order_of_all_ranks(sampler: SortishSampler, epoch: int, ranks: int) -> Integers:
+    """An epoch's samples, step by step, as that many ranks have them."""
+    batches, rest = sampler._batches(epoch, ranks)
+    return np.concatenate([batches.ravel(), rest])
+
+
+def spans_of_all_ranks(sampler: TokenBatchSampler, epoch: int, ranks: int) -> Integers:
+    """An epoch's batches, step by step, as spans of the sampler's order."""
+    return sampler._spans(epoch, ranks)
+
+
+def count_of(sampler: ByLength) -> int:
+    """The number of samples of all ranks."""
+    return len(sampler._shortfalls)
 
 
 def checksum_of_lengths(sampler: ByLength) -> int:

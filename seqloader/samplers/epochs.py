@@ -47,9 +47,14 @@ def begin_epoch(sampler: EpochSampler, start: int) -> Indices:
     return sampler._begin_epoch(start)
 
 
-def peek_order(sampler: EpochSampler) -> Indices:
-    """The order of a sampler's next pass, which leaves it as it is."""
-    return sampler._order(sampler.epoch)
+def peek_order(sampler: EpochSampler, epoch: int | None = None) -> Indices:
+    """The order of an epoch, by default the sampler's next pass. It leaves the sampler as it is."""
+    return sampler._order(sampler.epoch if epoch is None else epoch)
+
+
+def skip_epoch(sampler: EpochSampler) -> None:
+    """Move a sampler on as a pass would."""
+    sampler.epoch += 1
 
 
 def times_set(sampler: Any) -> int:

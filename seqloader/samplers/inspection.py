@@ -1,6 +1,8 @@
 """Looking into a loader's sampler: its layers, its epoch, and whether its order is known ahead."""
 
 import copy
+import inspect
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,13 +18,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from seqloader.compat.library_internals import sampler_in_wrapper
 from seqloader.compat.tags import tag_of
 from seqloader.samplers.by_length import ByLength, checksum_of_lengths
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
 from seqloader.samplers.orders import Order, Plan
-from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
+from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import ShardSampler
 from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
@@ -49,14 +52,31 @@ def layers_of(sampler: Any) -> list[Any]:
     while sampler is not None and len(layers) < _MAX_LAYERS:
         layers.append(sampler)
         inner = getattr(sampler, "batch_sampler", None)
+        if is_frameworks(sampler, "DistributedSamplerWrapper"):
+            inner = sampler_in_wrapper(sampler)
         sampler = getattr(sampler, "sampler", None) if inner is None else inner
     return layers
+
+
+def is_frameworks(value: Any, name: str) -> bool:
+    """Whether its class is Accelerate's or Lightning's of that name. Neither is imported."""
+    cls = type(value)
+    return cls.__name__ == name and cls.__module__.startswith(("accelerate.", "lightning"))
+
+
+def without_skipping(sampler: Any) -> tuple[Any, int]:
+    """The sampler inside Accelerate's `SkipBatchSampler`, and how many batches are to be skipped."""
+    skipped = 0
+    while is_frameworks(sampler, "SkipBatchSampler"):
+        sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches
+    return sampler, skipped
 
 
 def epochs_of(sampler: Any) -> list[int | None]:
     """The epoch that each layer has been set to, if it shows one."""
     return [
-        _epoch_of(layer) if hasattr(layer, "set_epoch") else None for layer in layers_of(sampler)
+        epoch_shown_by(layer) if hasattr(layer, "set_epoch") else None
+        for layer in layers_of(sampler)
     ]
 
 
@@ -68,12 +88,28 @@ def generators_of(sampler: Any) -> list[torch.Generator]:
     )
 
 
+def stateful_layer(sampler: Any) -> Any:
+    """The outermost layer of a sampler that has state methods, or None."""
+    return next(filter(is_stateful, layers_of(sampler)), None)
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether a value has `state_dict()` and `load_state_dict(state)`, with no other arguments."""
+    try:
+        inspect.signature(value.state_dict).bind()
+        inspect.signature(value.load_state_dict).bind({})
+    except Exception:  # a `__getattr__` may raise anything
+        return False
+    return True
+
+
 def settings_of(sampler: Any) -> dict[str, Any]:
     """What must be the same for a position in the sampler's order to mean the same."""
     layers = layers_of(sampler)
     settings: dict[str, Any] = {"sampler": name_of_sampler(layers[-1])}
     for layer in layers:
-        if isinstance(layer, EpochSampler) or type(layer) in _STOCK:
+        is_stock = type(layer) in _STOCK or is_frameworks(layer, "DistributedSamplerWrapper")
+        if is_stock or isinstance(layer, EpochSampler):
             names = [name for name in _SETTINGS if hasattr(layer, name)]
             settings |= {f"sampler.{name}": int(getattr(layer, name)) for name in names}
             if isinstance(layer, ByLength):
@@ -81,6 +117,13 @@ def settings_of(sampler: Any) -> dict[str, Any]:
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
     return settings
+
+
+def samples_per_batch(index_sampler: Any, batched: bool) -> int:
+    """By how much each batch of a planned order moves the count that `next_plan` starts at."""
+    shard = shard_sampler_in(index_sampler)
+    size: int = getattr(index_sampler, "batch_size", 1) or 1 if batched else 1
+    return size * (1 if shard is None else shard.num_replicas)
 
 
 def rng_snapshot_for(sampler: Any, seeds: Seeds | None, saved: dict[str, Any]) -> RngSnapshot:
@@ -110,20 +153,33 @@ def shard_sampler_in(index_sampler: Any) -> ShardSampler | None:
     return sampler if isinstance(sampler, ShardSampler) and is_ordinary(sampler) else None
 
 
-def rank_of(sampler: Any) -> int:
-    """The sampler's rank, or else the process's.
-
-    The sampler's comes first, since ranks that each hold part of one model must draw alike.
-    """
+def sharding_layers(sampler: Any) -> list[tuple[Any, int, int]]:
+    """Each layer that gives a rank its part, with the number of ranks and this one."""
+    found = []
     for layer in layers_of(sampler):
-        if isinstance(layer, DistributedSampler | RankedSampler):
-            return int(getattr(layer, "rank", None) or 0)
-    return world_size_and_rank()[1]
+        if isinstance(layer, DistributedSampler):
+            ranks, rank = getattr(layer, "num_replicas", None), getattr(layer, "rank", None)
+            found.append((layer, int(ranks or 1), int(rank or 0)))
+        elif is_frameworks(layer, "BatchSamplerShard"):
+            found.append((layer, layer.num_processes, layer.process_index))
+    return found
 
 
-def _epoch_of(layer: Any) -> int | None:
-    epoch: Any = getattr(layer, "epoch", None)
-    return int(epoch) if hasattr(epoch, "__index__") else None
+def ranks_of(sampler: Any) -> tuple[int, int]:
+    """The number of ranks and this one, by the sampler, or else by `torch.distributed`.
+
+    The sampler comes first, since ranks that each hold part of one model must draw alike.
+    """
+    found = sharding_layers(sampler)
+    return max(found, key=lambda each: each[1])[1:] if found else world_size_and_rank()
+
+
+def epoch_shown_by(value: Any) -> int | None:
+    """The `epoch` attribute of a sampler or a dataset, if it has one that is a number."""
+    try:
+        return operator.index(value.epoch)
+    except Exception:  # a `__getattr__` may raise anything
+        return None
 
 
 def next_plan(index_sampler: Any, batched: bool, start: int = 0) -> Plan | None:

@@ -23,6 +23,7 @@ from seqloader.sources.tables import WrongBatchError
 from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import Collator
+from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.stages.replacement import Replacement, Replacer, WithReplacements
 from seqloader.workers.jobs import WorkerContext
@@ -86,9 +87,10 @@ class MapStyleBatch(BatchStage):
 
     options: BatchOptions
     _reading: _Reading | None = None
+    _generators: BatchGenerators | None = None
 
     def begin(self, context: WorkerContext) -> None:
-        self._reading = None
+        self._reading = self._generators = None
 
     def is_cheap(self) -> bool:
         if not (self.options.batched and self.options.vectorize):
@@ -98,7 +100,7 @@ class MapStyleBatch(BatchStage):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a table would be a copy of the data, cut off from the dataset's.
-        return {**vars(self), "_reading": None}
+        return {**vars(self), "_reading": None, "_generators": None}
 
     def _look(self) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
@@ -112,8 +114,8 @@ class MapStyleBatch(BatchStage):
 
     def _drawing(self, number: int, context: WorkerContext, read: Any, *rows: Any) -> Any:
         """That number's batch from a table that draws. If it fails, torch's draws are undone."""
-        if (seeds := self.options.seeds) is not None:
-            return seeds.run(context.owner, (SeedStream.BATCH, number), read, *rows, context.memory)
+        if self.options.seeds is not None:
+            return self._seeded(number, context, read, *rows, context.memory)
         state = torch.default_generator.get_state()
         try:
             return read(*rows, context.memory)
@@ -127,12 +129,21 @@ class MapStyleBatch(BatchStage):
             return f"map({name})"
         return f"batch({size})" if is_default_collate(self.collate_fn) else f"batch({size}, {name})"
 
-    def _seeded(
-        self, number: int, reading: _Reading, keys: Any, context: WorkerContext, spares: Any
-    ) -> Any:
+    def _seeded(self, number: int, context: WorkerContext, work: Any, *args: Any) -> Any:
+        """Make that number's batch, with the global generators and the dataset's own seeded."""
         assert self.options.seeds is not None
-        step, work = (SeedStream.BATCH, number), self._by_sample
-        return self.options.seeds.run(context.owner, step, work, reading, keys, context, spares)
+        job = self.options.seeds, context.owner, (SeedStream.BATCH, number), work, *args
+        if self._generators is not None:
+            return self._generators.run(*job)
+        before = self._find_generators()
+        batch = before.run(*job)
+        self._generators = self._find_generators()
+        # A generator that the dataset made as it was read has missed its seed.
+        is_new = set(map(id, self._generators.generators)) - set(map(id, before.generators))
+        return self._generators.run(*job) if is_new else batch
+
+    def _find_generators(self) -> BatchGenerators:
+        return BatchGenerators(generators_in(dataset=self.sequence, collate_fn=self.collate_fn))
 
     def _by_sample(self, reading: _Reading, keys: Any, context: WorkerContext, spares: Any) -> Any:
         """The batch of some keys. `spares` are others, in case all of these are bad."""
@@ -231,12 +242,11 @@ class Batch(MapStyleBatch, BatchesView):
         try:
             if reading is None or (reading.found.is_watching and not reading.found.is_current()):
                 reading = self._look()
-            start, found = request * size, reading.found
+            start, found, number = request * size, reading.found, self.options.first + request
             if (table := found.table) is not None:
                 try:
                     if not found.may_draw:
                         return table.batch_between(start, start + size, context.memory)
-                    number = self.options.first + request
                     return self._drawing(number, context, table.batch_between, start, start + size)
                 except WrongBatchError:
                     raise
@@ -245,7 +255,7 @@ class Batch(MapStyleBatch, BatchesView):
             positions = range(start, start + 1) if size == 1 else self._positions(request)
             if self.options.seeds is None:
                 return self._by_sample(reading, positions, context, ())
-            return self._seeded(self.options.first + request, reading, positions, context, ())
+            return self._seeded(number, context, self._by_sample, reading, positions, context, ())
         except Exception as error:
             self._add_note(error, request)
             raise

@@ -116,6 +116,16 @@ def shuffling_seeds(sequence: Any) -> list[int]:
     return [part.seed for part in walk(sequence) if isinstance(part, Shuffle | Mix)]
 
 
+def mixed_counts(sequence: Any) -> list[tuple[int, int]]:
+    """For each source of each mix, how many items an epoch takes of it, and how many it has."""
+    mixes = (part._draw.args for part in walk(sequence) if isinstance(part, Mix))
+    return [
+        (int(count), stop - start)
+        for starts, counts, _ in mixes
+        for count, (start, stop) in zip(counts, pairwise(starts), strict=True)
+    ]
+
+
 def moves_with_the_epoch(sequence: Any) -> bool:
     """Whether `at_epoch` puts other samples at its indices."""
     return _is_reshuffled(sequence, stop_at=Subset)

@@ -79,7 +79,7 @@ class SampledBatch(MapStyleBatch):
                 pass  # reading by sample will raise the dataset's own error, and name the index
         if self.options.seeds is None:
             return self._by_sample(reading, keys, context, spares)
-        return self._seeded(number, reading, keys, context, spares)
+        return self._seeded(number, context, self._by_sample, reading, keys, context, spares)
 
     def locate(self, request: Any, position: int) -> str:
         keys = request.keys if type(request) is _NumberedRequest else request

@@ -1,6 +1,5 @@
 """The batch stage for an iterable dataset."""
 
-import inspect
 import pickle
 import time
 from collections.abc import Iterable, Iterator
@@ -8,14 +7,24 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
+from seqloader.compat.library_internals import forget_loaded_state, has_shuffle_buffer
 from seqloader.reports import add_note, warn
+from seqloader.samplers.inspection import is_stateful
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
+from seqloader.sources.reachable import reachable
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.collating import Collator
+from seqloader.stages.generators import (
+    BatchGenerators,
+    FirstStates,
+    generators_of_stream,
+    seed_for_epoch,
+)
 from seqloader.workers.jobs import Exhausted, WorkerContext
 
-_QUICK_SECONDS, _SMALL_BYTES = 0.0002, 10_000
+# A state that takes longer than this is not taken after every batch, but for this share of the time.
+_QUICK_SECONDS, _SHARE_OF_TIME = 0.0002, 0.02
 
 
 class StreamCheckpoint(NamedTuple):
@@ -57,6 +66,7 @@ class StreamBatch(BatchStage):
         collate_fn: Any,
         start: StreamStart,
         seeds: Seeds | None,
+        first_states: FirstStates,
     ) -> None:
         self.label = f"batch({size})"
         self.sequence = dataset
@@ -68,10 +78,13 @@ class StreamBatch(BatchStage):
         self._start = start
         self._seeds = seeds
         self._may_be_finished = start.may_be_finished
-        self._takes_checkpoints = bool(start.checkpoints) and is_stateful(dataset)
+        self._takes_checkpoints = bool(start.checkpoints)
+        self._first_states = first_states
+        self._generators = BatchGenerators([])
+        self._holds_loaded_state = False
         self._samples: Iterator[Any] | None = None  # None at its end, since it might start over
         self._read = self._made = self._checkpointed_at = 0
-        self._next_checkpoint_time = 0.0
+        self._next_checkpoint_time = self._checkpoint_seconds = 0.0
 
     def __len__(self) -> NoReturn:
         raise TypeError(
@@ -87,16 +100,24 @@ class StreamBatch(BatchStage):
         if start.pipe_seed is not None:
             seed_datapipe(self.sequence, start.pipe_seed)
         self._read = self._made = 0
+        if self._seeds is not None:
+            augmenting, ordering = generators_of_stream(self.sequence, self.collate_fn)
+            self._generators = BatchGenerators(augmenting)
+            if not self._takes_checkpoints:
+                seed_for_epoch(ordering, self._seeds, self._first_states)
         checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
         if checkpoint is not None and checkpoint.state is not None:
             self._restore(checkpoint, checkpoint.state, context)
         else:
+            self._holds_loaded_state = start.may_be_finished
+            self._forget_loaded_state()
             self._open(context)
 
     def compute(self, request: None, context: WorkerContext) -> Any:
         try:
             batch = self._seeded(self._made, context, self._next_batch, context)
         except Exhausted:
+            self._forget_loaded_state()
             if self._made > 0 or not self._may_be_finished:
                 raise
             self._may_be_finished, self._read = False, 0
@@ -107,6 +128,7 @@ class StreamBatch(BatchStage):
             raise
         self._made += 1
         if self._takes_checkpoints:
+            self._forget_loaded_state()
             return WithCheckpoint(batch, context.worker, self._checkpoint())
         return batch
 
@@ -116,7 +138,7 @@ class StreamBatch(BatchStage):
     def _restore(self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext) -> None:
         self.sequence.load_state_dict(pickle.loads(state))
         self._made, self._read = checkpoint.batches, checkpoint.samples
-        self._may_be_finished = False
+        self._may_be_finished, self._holds_loaded_state = False, True
         if not checkpoint.has_ended:
             self._open(context)
         for _ in range(checkpoint.behind):
@@ -124,9 +146,14 @@ class StreamBatch(BatchStage):
                 self.compute(None, context)
         if checkpoint.is_finished:
             self._made, self._read, self._may_be_finished = 0, 0, True
-            if checkpoint.has_ended:
-                self._open(context)
+            self._forget_loaded_state()
+            self._open(context)
         self._next_checkpoint_time = 0.0  # the parent has seen none of the checkpoints made here
+
+    def _forget_loaded_state(self) -> None:
+        if self._holds_loaded_state:
+            self._holds_loaded_state = False
+            forget_loaded_state(_parts_of(self.sequence))
 
     def _open(self, context: WorkerContext) -> None:
         self._samples = self._seeded(-1, context, iter, self.sequence)
@@ -134,9 +161,8 @@ class StreamBatch(BatchStage):
     def _seeded(self, number: int, context: WorkerContext, work: Any, argument: Any) -> Any:
         if self._seeds is None:
             return work(argument)
-        return self._seeds.run(
-            context.owner, (SeedStream.STREAM, context.worker, number), work, argument
-        )
+        step = SeedStream.STREAM, context.worker, number
+        return self._generators.run(self._seeds, context.owner, step, work, argument)
 
     def _next_batch(self, context: WorkerContext) -> Any:
         samples, first, wanted = [], self._read, self._size or 1
@@ -159,10 +185,7 @@ class StreamBatch(BatchStage):
         return self._collator.collate(given, range(first, self._read), context.memory)
 
     def _checkpoint(self) -> StreamCheckpoint | int:
-        """Take the dataset's state, or return how many batches ago the last one was taken.
-
-        A slow one is taken less often, so that it costs a tenth of the time at most.
-        """
+        """Take the dataset's state, or return how many batches ago the last one was taken."""
         state, start = None, time.perf_counter()
         if start < self._next_checkpoint_time and self._samples is not None:
             return self._made - self._checkpointed_at
@@ -174,16 +197,18 @@ class StreamBatch(BatchStage):
                 "the epoch again from its start."
             )
         seconds, self._checkpointed_at = time.perf_counter() - start, self._made
-        is_slow = seconds > _QUICK_SECONDS and len(state or b"") > _SMALL_BYTES
-        self._next_checkpoint_time = start + 10 * seconds if is_slow else 0.0
+        cost, self._checkpoint_seconds = (
+            min(seconds, self._checkpoint_seconds),
+            seconds,
+        )  # once is luck
+        self._next_checkpoint_time = start + cost / _SHARE_OF_TIME if cost > _QUICK_SECONDS else 0.0
         return StreamCheckpoint(self._made, self._read, self._samples is None, state)
 
 
-def is_stateful(value: Any) -> bool:
-    """Whether a value has `state_dict()` and `load_state_dict(state)`, with no other arguments."""
-    try:
-        inspect.signature(value.state_dict).bind()
-        inspect.signature(value.load_state_dict).bind({})
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return True
+def has_whole_state(stream: Any) -> bool:
+    """Whether a stream can be resumed through its state methods, rather than by being read again."""
+    return is_stateful(stream) and not has_shuffle_buffer(_parts_of(stream))
+
+
+def _parts_of(stream: Any) -> list[Any]:
+    return [part for _, part in reachable(dataset=stream)]

@@ -1,36 +1,75 @@
 """The base of the wrappers, which behave like the loader that they wrap."""
 
+import copy
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from torch.utils.data import BatchSampler, DataLoader
 
 from seqloader.arguments import non_negative
-from seqloader.loader.position import EpochIterator
-from seqloader.reports import type_name
+from seqloader.compat.library_internals import IS_PREPARED
+from seqloader.compat.tags import stored_as
+from seqloader.loader.position import EpochIterator, EpochTracker
+from seqloader.reports import type_name, warn
+from seqloader.samplers.inspection import is_stateful, sharding_layers
+from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.stages.pipeline import Pipeline
-from seqloader.stages.streamed import is_stateful
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
+from seqloader.wrappers.resuming import take_outside_epoch, tracker_of
+
+# What Lightning passes when it builds a loader again around another sampler.
+_SAMPLING = {"sampler", "batch_sampler", "shuffle", "batch_size", "drop_last"}
+_SAMPLING |= {"dataset", "multiprocessing_context"}
 
 
 class LoaderWrapper:
-    """An iterable around a loader, whose other attributes it passes on.
+    """An iterable around a loader, whose other attributes it reads and writes.
 
-    Its iterators do nothing until they are read, as Lightning makes one and throws it away.
+    Around a `DataLoader` it passes for one, since frameworks shard nothing else. Its iterators do
+    nothing until they are read, as Lightning makes one and throws it away.
     """
 
-    def __init__(self, loader: Iterable[Any]) -> None:
+    _SETTINGS: ClassVar[tuple[str, ...]] = ()  # the public attributes that are the wrapper's own
+    _tracker: EpochTracker
+
+    def __init__(self, loader: Iterable[Any], **sampling: Any) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise ValueError(f"loader must be iterable, and a {type_name(loader)} is not")
-        self.loader: Any = loader
-        self._source: Any = loader if is_stateful(loader) else Replayed(loader)
+        if sampling and not ("sampler" in sampling and sampling.keys() <= _SAMPLING):
+            raise TypeError(f"{type(self).__name__}() has no argument {next(iter(sampling))!r}")
+        if sampling:
+            loader = _resampled(loader, sampling["sampler"], sampling.get("batch_sampler"))
+        self._wrap(loader)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        is_loader = isinstance(vars(self).get("loader"), DataLoader)
+        return _as_loader(type(self)) if is_loader else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new, (type(self),), self.__getstate__()  # pickle's own would go by `__class__`
 
     def __getattr__(self, name: str) -> Any:
         loader = vars(self).get("loader")  # while a wrapper is being unpickled, it has none yet
+        if name == IS_PREPARED and isinstance(loader, DataLoader):
+            return _keep_from_accelerate(self)
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
         if not name.startswith("_") and hasattr(loader, name):
             if not isinstance(loader, Pipeline):
                 return getattr(loader, name)
             message += ". The pipeline's is left out, as its result would not be wrapped."
         raise AttributeError(message, name=name, obj=self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        loader, cls = vars(self).get("loader"), type(self)
+        is_own = name.startswith("_") or name in ("loader", *self._SETTINGS) or hasattr(cls, name)
+        # A subclass is free to use the loader's names, but for the one that frameworks assign to.
+        is_own |= "_SETTINGS" not in vars(cls) and name != "worker_init_fn"
+        if is_own or isinstance(loader, Pipeline) or not hasattr(loader, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(loader, name, value)
 
     def __bool__(self) -> bool:
         return bool(self.loader)
@@ -50,6 +89,17 @@ class LoaderWrapper:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _wrap(self, loader: Any) -> None:
+        """Take a loader, of which nothing has been read."""
+        self.loader: Any = loader
+        self._source: Any = loader if is_stateful(loader) else Replayed(loader)
+        self._tracker = EpochTracker()
+        if isinstance(loader, DataLoader):
+            vars(self)["dataset"] = loader.dataset  # Lightning builds it again from its `vars`
+
+    def _count_in_steps(self, batches_per_step: int) -> None:
+        """Allow for a framework that takes that many batches for each step."""
+
 
 def start(batches: Iterator[Any]) -> Iterator[Any]:
     """Have an iterator begin its epoch now, rather than when it is first read."""
@@ -61,3 +111,63 @@ def start(batches: Iterator[Any]) -> Iterator[Any]:
 def finish(batches: Iterator[Any]) -> bool:
     """Tell an iterator that it will be read no further, and return whether its epoch has ended."""
     return isinstance(batches, EpochIterator) and batches.finish()
+
+
+def innermost(loader: Any) -> Any:
+    """The loader inside any wrappers."""
+    return innermost(loader.loader) if isinstance(loader, LoaderWrapper) else loader
+
+
+def rewrapped(wrapped: Any, loader: Any, batches_per_step: int = 1) -> Any:
+    """`loader`, inside copies of the wrappers that `wrapped` has."""
+    if not isinstance(wrapped, LoaderWrapper):
+        return loader
+    clone = copy.copy(wrapped)
+    clone._wrap(rewrapped(wrapped.loader, loader, batches_per_step))
+    clone._count_in_steps(batches_per_step)
+    return clone
+
+
+@tracker_of.register(LoaderWrapper)
+def _tracker_of_wrapper(wrapper: LoaderWrapper) -> EpochTracker:
+    return wrapper._tracker
+
+
+@take_outside_epoch.register(LoaderWrapper)
+def _take_outside_epoch_of_wrapper(wrapper: LoaderWrapper) -> int | None:
+    return take_outside_epoch(wrapper._source)
+
+
+def _resampled(wrapped: Any, sampler: Any, batch_sampler: Any) -> Any:
+    """A copy of a loader and its wrappers, with another sampler or batch sampler."""
+    loader = copy.copy(innermost(wrapped))
+    if sampler is not None:
+        vars(loader)["sampler"] = sampler
+        if (old := loader.batch_sampler) is not None:
+            batch_sampler = BatchSampler(sampler, old.batch_size, old.drop_last)
+    if batch_sampler is not None:
+        vars(loader)["batch_sampler"] = batch_sampler
+    vars(loader)["_iterator"] = None
+    return rewrapped(wrapped, loader)
+
+
+def _keep_from_accelerate(wrapper: LoaderWrapper) -> bool:
+    """Say that it is prepared already, or Accelerate would build a loader without the wrapper."""
+    loader = innermost(wrapper)
+    is_sharded = hasattr(loader, "base_dataloader") or sharding_layers(loader)
+    if world_size_and_rank()[0] > 1 and not is_sharded:
+        warn(
+            f"This Accelerator cannot shard a {type(wrapper).__name__}, so all ranks may train on "
+            "the same samples. Call seqloader.adopt(accelerator) before prepare()."
+        )
+    return True
+
+
+@cache
+def _as_loader(cls: type) -> type:
+    return type(cls.__name__, (cls, DataLoader), {"__module__": cls.__module__})
+
+
+@stored_as("new_wrapper")
+def _new(cls: Any) -> Any:
+    return cls.__new__(cls)

@@ -11,11 +11,11 @@ import torch
 
 from seqloader.arguments import is_count, is_integer
 from seqloader.compat.tags import stored_as
-from seqloader.loader.dataloader import DataLoader, deferred_state
-from seqloader.loader.position import EpochIterator, EpochTracker, History, Position
+from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
 from seqloader.loader.progress import EpochStats
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.read_ahead import ReadAhead
+from seqloader.wrappers.resuming import batches_left, deferred_state, follow_epoch, tracker_of
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
 
@@ -32,7 +32,10 @@ class DevicePrefetch(LoaderWrapper):
         device: by default the current accelerator, or the CPU if there is none.
         depth: how many batches are kept ready.
         dtype: what floating-point leaves are cast to.
+        sampling: only for Lightning, which builds a loader again around another sampler.
     """
+
+    _SETTINGS = ("device", "depth", "dtype")
 
     def __init__(
         self,
@@ -40,8 +43,9 @@ class DevicePrefetch(LoaderWrapper):
         device: torch.device | str | int | None = None,
         depth: int = 2,
         dtype: torch.dtype | None = None,
+        **sampling: Any,
     ) -> None:
-        super().__init__(loader)
+        super().__init__(loader, **sampling)
         if not is_count(depth):
             raise ValueError(f"depth must be a positive integer, not {depth!r}")
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
@@ -51,8 +55,6 @@ class DevicePrefetch(LoaderWrapper):
         self.dtype = dtype
         self._transfer: Transfer | None = None
         self._thread: Any = None
-        # While the loader is ahead of us, a position's checkpoint gives the loader's state there.
-        self._tracker = EpochTracker()
         self._stats = EpochStats()
 
     def __len__(self) -> int:
@@ -74,7 +76,9 @@ class DevicePrefetch(LoaderWrapper):
 
     def state_dict(self) -> Any:
         """The loader's state as it was after the last batch that we delivered."""
-        return (self._tracker.position.checkpoint or self._source.state_dict)()
+        # While the loader is ahead of us, a position's checkpoint gives the loader's state there.
+        state = self._tracker.position.checkpoint
+        return (state or deferred_state(self._source, AFTER_EPOCH * self._tracker.is_under_way))()
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Load a state into the loader."""
@@ -101,10 +105,22 @@ class DevicePrefetch(LoaderWrapper):
         self._tracker.load(Position())
 
 
+@follow_epoch.register(DevicePrefetch)
+def _follow_epoch_of_prefetch(wrapper: DevicePrefetch, epoch: int) -> None:
+    wrapper._stop_reading()
+    follow_epoch(wrapper._source, epoch)
+
+
+@batches_left.register(DevicePrefetch)
+def _batches_left_of_prefetch(wrapper: DevicePrefetch) -> int | None:
+    return batches_left(wrapper._source)
+
+
 def _state_now(source: Any) -> Callable[[], Any]:
     """A function that gives the state that `source` has now, however far it is read meanwhile."""
-    if getattr(source.state_dict, "__func__", None) is DataLoader.state_dict:
-        return deferred_state(source.state_dict.__self__)
+    is_overridden = not getattr(source.state_dict, "__module__", "").startswith("seqloader.")
+    if tracker_of(source) and not is_overridden:
+        return deferred_state(source)
     try:
         return partial(copy.deepcopy, source.state_dict())
     except Exception as error:  # which must not stop a run that never asks for the state

@@ -2,26 +2,44 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from seqloader.arguments import is_count, non_negative
+from seqloader.arguments import is_count, is_integer, non_negative
 from seqloader.compat.tags import stored_as
-from seqloader.integrations.lightning import skip_finished_epoch
 from seqloader.loader.position import (
+    AFTER_EPOCH,
     STATE_VERSION,
     EpochIterator,
-    EpochTracker,
     History,
     Position,
+    check_fields,
     check_version,
     end_epoch,
 )
 from seqloader.reports import type_name
 from seqloader.wrappers.base import LoaderWrapper, finish, start
+from seqloader.wrappers.resuming import (
+    batches_left,
+    deferred_state,
+    follow_epoch,
+    length_of,
+    take_outside_epoch,
+    tracker_of,
+)
 
 _MODES = ("first", "repeat", "continue")
+
+
+class _Checkpoint(NamedTuple):
+    """Where the loader stood at one of the limit's positions."""
+
+    state: Callable[[], Any]
+    is_open: bool  # whether it has an epoch under way that is not simply ours
+    is_told: bool
+    next_pass: int
 
 
 @stored_as("BatchLimit")
@@ -37,15 +55,20 @@ class BatchLimit(LoaderWrapper):
         mode: `"first"` ends each epoch after `n` batches. `"repeat"` cycles through copies of the
             same `n` for as long as the loader's epoch would last. `"continue"` gives epochs of
             exactly `n` that each go on where the last stopped, into the loader's next if need be.
+        sampling: only for Lightning, which builds a loader again around another sampler.
     """
+
+    _SETTINGS = ("n", "mode")
+    _next_pass = 0  # the lowest of the loader's epochs that has not been read
 
     def __init__(
         self,
         loader: Iterable[Any],
         n: float,
         mode: Literal["first", "repeat", "continue"] = "first",
+        **sampling: Any,
     ) -> None:
-        super().__init__(loader)
+        super().__init__(loader, **sampling)
         is_fraction = isinstance(n, Real) and not isinstance(n, Integral) and 0 < float(n) <= 1
         if not (is_count(n) or is_fraction):
             raise ValueError(f"n must be a positive integer, or a fraction up to 1.0, not {n!r}")
@@ -53,23 +76,15 @@ class BatchLimit(LoaderWrapper):
             raise ValueError(f'mode must be "first", "repeat" or "continue", not {mode!r}')
         self.n = n
         self.mode = mode
-        if (is_fraction or mode == "repeat") and self._full_length() is None:
+        if (is_fraction or mode == "repeat") and length_of(loader) is None:
             raise ValueError(
                 f"{f'n={n}' if is_fraction else f'mode={mode!r}'} needs a loader with a length, "
                 f"and this {type_name(loader)} has none."
             )
-        self._tracker = EpochTracker()
-        self._ongoing: Iterator[Any] | None = (
-            None  # the loader's epoch, when it is longer than ours
-        )
-        self._kept: list[Any] = []
-        self._origin: Any = None  # the loader's state before the kept batches
-        self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
-        self._is_told = False  # whether a `set_epoch` has yet to be passed on to the loader
 
     def __len__(self) -> int:
         if self.mode == "continue":
-            return self._count() if self._full_length() != 0 else 0
+            return self._count() if length_of(self.loader) != 0 else 0
         return len(self.loader) if self.mode == "repeat" else min(self._count(), len(self.loader))
 
     def __iter__(self) -> Iterator[Any]:
@@ -78,54 +93,63 @@ class BatchLimit(LoaderWrapper):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        ours = self._tracker.position.epoch
-        is_the_loaders = self.mode == "first" and not self._is_cut_off
-        return getattr(self._source, "epoch", ours) if is_the_loaders else ours
+        position = self._tracker.position
+        is_the_loaders = self.mode == "first" and not (
+            self._is_cut_off or self._tracker.is_under_way
+        )
+        return getattr(self._source, "epoch", position.epoch) if is_the_loaders else position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. The loader is told when it next begins one of its own."""
         epoch = non_negative("epoch", epoch)
+        if epoch < self._tracker.upcoming.epoch:
+            self._next_pass = 0
         self._tracker.set_epoch(epoch)
         if self.mode == "first":
             super().set_epoch(epoch)
         else:
+            take_outside_epoch(self._source)  # this one is later
             self._is_told = True
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and the position in our own epoch."""
+        position, is_under_way = self._tracker.position, self._tracker.is_under_way
+        checkpoint = position.checkpoint or self._checkpoint(is_over=is_under_way)
         return {
             "version": STATE_VERSION,
             "mode": self.mode,
-            "epoch": self.epoch,
-            "position": self._tracker.position.batches,
-            "is_open": self._is_cut_off or self._ongoing is not None or bool(self._kept),
-            "is_told": self._is_told,
-            "loader": self._source.state_dict()
-            if self._origin is None
-            else copy.deepcopy(self._origin),
+            "epoch": position.epoch if position.checkpoint else self.epoch,
+            "position": position.batches,
+            "is_open": checkpoint.is_open,
+            "is_told": checkpoint.is_told,
+            "next_pass": checkpoint.next_pass,
+            "loader": checkpoint.state(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
         if state_dict == {}:
             return
-        check_version(state_dict, "BatchLimit", ("mode", "position", "is_open", "loader"))
+        fields = "mode", "epoch", "position", "is_open", "is_told", "loader"
+        check_version(state_dict, "BatchLimit", fields)
+        check_fields(state_dict, "BatchLimit", ["next_pass"] if state_dict["version"] > 1 else [])
         if state_dict["mode"] != self.mode:
             raise ValueError(
                 f"This state is from a BatchLimit whose mode was {state_dict['mode']!r}, but here "
                 f"it is {self.mode!r}."
             )
-        self._ongoing, self._kept, self._origin = None, [], None
         self._source.load_state_dict(state_dict["loader"])
+        self._ongoing, self._kept, self._origin = None, [], None
         self._tracker.load(Position(state_dict["epoch"], state_dict["position"]))
-        self._is_told = False
+        self._is_told, self._next_pass = False, state_dict.get("next_pass", 0)
         self._is_cut_off = state_dict["is_open"] and self.mode == "first"
         if self._is_cut_off:
             iter(self._source)  # which uses up the loaded rest of that epoch
         elif state_dict["is_open"]:
-            self._open()  # now, before anything that is meant for the loader's next epoch
+            self._open(
+                state_dict["epoch"]
+            )  # now, before anything meant for the loader's next epoch
         self._is_told = state_dict["is_told"]
-        skip_finished_epoch(self, state_dict["position"])
 
     def close(self) -> None:
         self._ongoing = None
@@ -134,42 +158,82 @@ class BatchLimit(LoaderWrapper):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ongoing": None, "_tracker": copy.copy(self._tracker)}
 
-    def _full_length(self) -> int | None:
-        try:
-            return len(self.loader)
-        except TypeError:
-            return None
+    def _wrap(self, loader: Any) -> None:
+        super()._wrap(loader)
+        self._ongoing: Iterator[Any] | None = None  # the loader's epoch, if it outlasts ours
+        self._kept: list[Any] = []
+        self._origin: Any = None  # the loader's state before the kept batches
+        self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
+        self._is_told = False  # whether a `set_epoch` has yet to be passed on to the loader
+
+    def _count_in_steps(self, batches_per_step: int) -> None:
+        self.n *= batches_per_step if is_count(self.n) else 1
+
+    def _checkpoint(self, is_over: bool = False) -> _Checkpoint:
+        """Where the loader stands now, or would if our epoch were over."""
+        ends_too = is_over and self.mode == "first"
+        is_open = self._is_cut_off or self._ongoing is not None or bool(self._kept)
+        is_open |= ends_too and tracker_of(self._source) is None
+        state = (
+            deferred_state(self._source, AFTER_EPOCH if ends_too else 0)
+            if self._origin is None
+            else partial(copy.deepcopy, self._origin)
+        )
+        return _Checkpoint(state, is_open, self._is_told, self._next_pass)
 
     def _count(self) -> int:
         if is_count(self.n):
             return int(self.n)
         return max(1, math.floor(round(self.n * len(self.loader), 6)))  # 0.29 × 100 is 28.99…
 
-    def _continue(self, position: int) -> Any:
+    def _continue(self, position: Position) -> Any:
         if self._ongoing is not None:
             try:
                 return next(self._ongoing)
             except StopIteration:
                 pass
-        return next(self._open())
+        return next(self._open(position.epoch))
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self, epoch: int) -> Iterator[Any]:
+        """Begin a pass over the loader. One of our epochs may take several, and none comes twice."""
         if self._is_told:
+            super().set_epoch(max(epoch, self._next_pass))
             self._is_told = False
-            super().set_epoch(self._tracker.position.epoch)
         self._ongoing = batches = start(iter(self._source))
+        if is_integer(number := getattr(self._source, "epoch", None)):
+            self._next_pass = number + 1
         if self.mode == "repeat" and not self._kept:
             self._origin = self._source.state_dict()
         return batches
 
-    def _repeat(self, position: int) -> Any:
+    def _repeat(self, position: Position) -> Any:
         count = min(self._count(), len(self.loader))
-        while len(self._kept) <= position % count:
+        while len(self._kept) <= position.batches % count:
             self._kept.append(self._continue(position))
         if len(self._kept) == count:
             self._ongoing = None
         # A copy, or whatever the loop does to a batch in place would pile up.
-        return copy.deepcopy(self._kept[position % count])
+        return copy.deepcopy(self._kept[position.batches % count])
+
+
+@follow_epoch.register(BatchLimit)
+def _follow_epoch_of_limit(limit: BatchLimit, epoch: int) -> None:
+    if limit.mode == "first":
+        limit._tracker.set_epoch(epoch)
+        follow_epoch(limit._source, epoch)
+    elif epoch != limit._tracker.upcoming.epoch or take_outside_epoch(limit._source) is not None:
+        limit.set_epoch(epoch)
+    else:
+        limit._tracker.set_epoch(epoch)
+
+
+@batches_left.register(BatchLimit)
+def _batches_left_of_limit(limit: BatchLimit) -> int | None:
+    done = limit._tracker.upcoming.batches
+    if limit.mode != "first":
+        return max(0, len(limit) - done)
+    left = batches_left(limit._source)
+    return None if left is None else max(0, min(left, limit._count() - done))
 
 
 class _Epoch(EpochIterator):
@@ -190,11 +254,13 @@ class _Epoch(EpochIterator):
             if self._batches is not None:
                 batch = next(self._batches)
             else:
-                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(number)
+                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(
+                    self._position._replace(batches=number)
+                )
         except StopIteration:
             self.finish()
             raise
-        self._position = Position(self._position.epoch, number + 1)
+        self._position = Position(self._position.epoch, number + 1, limit._checkpoint())
         history.append(self._position)
         return batch
 
@@ -211,14 +277,24 @@ class _Epoch(EpochIterator):
         return True
 
     def _begin(self) -> History:
-        limit = self._limit
+        limit, tracker = self._limit, self._limit._tracker
         if self._history is None:
-            self._position = limit._tracker.upcoming
-            self._history = limit._tracker.begin(self._position)
+            tracker.set_epoch(tracker.upcoming.epoch)  # which ends the one before
             if limit.mode == "first":
                 self._batches, limit._is_cut_off = start(iter(limit._source)), False
-            elif limit._ongoing is None and not limit._kept:
-                limit._open()
+                if tracker_of(limit._source):  # which follows its sampler and its dataset
+                    tracker.set_epoch(limit._source.epoch)
+            else:
+                theirs = take_outside_epoch(limit._source)
+                # A sampler may move on by itself at the end of a pass.
+                has_moved_on = theirs == limit._next_pass != tracker.upcoming.epoch - tracker.lag
+                if theirs is not None and not has_moved_on:
+                    tracker.lag = (epoch := tracker.resolve(theirs)) - theirs
+                    limit.set_epoch(epoch)
+                if limit._ongoing is None and not limit._kept:
+                    limit._open(tracker.upcoming.epoch)
+            self._position = tracker.upcoming._replace(checkpoint=limit._checkpoint())
+            self._history = tracker.begin(self._position)
             length = limit._count() if limit.mode == "first" else len(limit)
             self._numbers = iter(range(self._position.batches, length))
         return self._history

@@ -20,6 +20,7 @@ from seqloader.loader.position import (
 from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.stages.pipeline import Pipeline, epoch_of
+from seqloader.wrappers.resuming import follow_epoch, tracker_of
 
 
 @stored_as("Replayed")
@@ -43,6 +44,9 @@ class Replayed:
             next(islice(items, start.batches - 1, None), None)
         return _Counting(items, start, self._tracker.begin(start))
 
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
     @property
     def epoch(self) -> int:
         return self._tracker.position.epoch
@@ -58,7 +62,7 @@ class Replayed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state == {}:
             return
-        check_version(state, f"wrapper around a {type_name(self._iterable)}", ["replayed"])
+        check_version(state, f"wrapper around a {type_name(self._iterable)}", ["epoch", "replayed"])
         self._tracker.load(Position(state["epoch"], state["replayed"]))
         if state["replayed"] and isinstance(self._iterable, DataLoader):
             warn(
@@ -71,6 +75,16 @@ def pass_epoch_on(loader: Any, epoch: int) -> None:
     """Call `set_epoch` on the outermost that has one: the loader, its batch sampler or sampler."""
     if layer := [each for each in layers_of(loader) if hasattr(each, "set_epoch")]:
         layer[0].set_epoch(epoch)
+
+
+@tracker_of.register(Replayed)
+def _tracker_of_replayed(replayed: Replayed) -> EpochTracker:
+    return replayed._tracker
+
+
+@follow_epoch.register(Replayed)
+def _follow_epoch_of_replayed(replayed: Replayed, epoch: int) -> None:
+    replayed._tracker.set_epoch(epoch)
 
 
 class _Counting(EpochIterator):

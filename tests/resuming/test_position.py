@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from seqloader import BatchLimit, DataLoader, DevicePrefetch, Pipeline
-from seqloader.loader.dataloader import deferred_state
 from seqloader.loader.position import MAX_LOOKBACK
+from seqloader.wrappers.resuming import deferred_state
 from tests.resuming.runs import resumed
 from tests.resuming.test_map_style import SAMPLINGS, Counting, maker
 from tests.resuming.test_streams import Resetting, Shuffled
@@ -37,7 +37,7 @@ def test_a_position_that_is_no_longer_kept_is_refused():
         deferred_state(DataLoader(range(9)), MAX_LOOKBACK + 1)
 
 
-def test_device_prefetch_takes_the_samplers_state_only_when_asked():
+def test_device_prefetch_takes_the_samplers_state_only_once_an_epoch():
     class Watched(Counting):
         taken = 0
 
@@ -46,7 +46,7 @@ def test_device_prefetch_takes_the_samplers_state_only_when_asked():
             return super().state_dict()
 
     wrapper = DevicePrefetch(DataLoader(np.arange(7), sampler=(sampler := Watched())), "cpu")
-    assert (len(list(wrapper)), sampler.taken) == (7, 0)
+    assert (len(list(wrapper)), sampler.taken) == (7, 1)
 
 
 @pytest.mark.parametrize(

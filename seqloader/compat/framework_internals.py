@@ -1,0 +1,47 @@
+"""The private names of Lightning, Accelerate and the Hugging Face Trainer that we use.
+
+None of them is imported here. The framework tests go through each, so an upgrade fails loudly.
+"""
+
+from typing import Any
+
+# Methods of the Hugging Face Trainer.
+TRAINING_LOOP = "_inner_training_loop"  # it gets the checkpoint's directory, once that is known
+STARTING_POINT = "_init_training_state"  # it returns the epoch to start at, and the batches done
+SAVE_ON_EACH_RANK = "_save_rng_state"  # it gets the directory of a checkpoint that is being made
+
+
+def prepared_loaders(accelerator: Any) -> list[Any]:
+    return list(accelerator._dataloaders)
+
+
+class ReadAheadHook:
+    """Has one of Accelerate's loaders call `before_reading_ahead`, and take no states itself."""
+
+    is_dispatcher: bool
+
+    def before_reading_ahead(self) -> None:
+        raise NotImplementedError
+
+    def _update_state_dict(self) -> None:
+        if not self.is_dispatcher:
+            self.before_reading_ahead()
+
+    def _fetch_batches(self, iterator: Any) -> Any:
+        self.before_reading_ahead()
+        return super()._fetch_batches(iterator)  # type: ignore[misc]
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    """The loaders that Lightning trains on, as it has rebuilt them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def train_iterators(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader._iterator.iterators)
+
+
+def fetcher_of(trainer: Any) -> Any:
+    """What Lightning takes training batches from, or None after `fit`. `iter()` starts it anew."""
+    return trainer.fit_loop._data_fetcher

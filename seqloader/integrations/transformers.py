@@ -1,0 +1,107 @@
+"""Saving and resuming the loader of a Hugging Face `Trainer`.
+
+Left alone, the `Trainer` saves nothing of it, and works out from its count of steps what to skip.
+That is wrong on another number of ranks, and for a stream that has been through more than once.
+"""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from seqloader.compat.framework_internals import SAVE_ON_EACH_RANK, STARTING_POINT, TRAINING_LOOP
+from seqloader.integrations import accelerate
+from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.samplers.ranks import is_distributed
+from seqloader.wrappers.resuming import batches_left, length_of, tracker_of
+
+_FILE = "seqloader_state.pt"
+
+
+class _Start(NamedTuple):
+    """Where a loader that has been given a state will start."""
+
+    epoch: int
+    batches_done: int  # as the `Trainer` is to count them: a whole number of updates
+    global_step: int
+
+
+class TrainerHooks:
+    """Methods that take the place of a trainer's own. Each is given the one that it replaces."""
+
+    def __init__(self, trainer: Any, options: accelerate.Options) -> None:
+        self._trainer, self._options = trainer, options
+        self._checkpoint: str | None = None
+        self._loader: Any = None  # the one that is being trained on, if it is ours
+        self._start: _Start | None = None
+
+    def install(self) -> None:
+        hooks = {
+            TRAINING_LOOP: self._train,
+            "set_initial_training_values": self._plan,
+            STARTING_POINT: self._starting_point,
+            "get_resumed_dataloader": self._skip,
+            SAVE_ON_EACH_RANK: self._save,
+        }
+        for name, hook in hooks.items():
+            if method := getattr(type(self._trainer), name, None):
+                setattr(self._trainer, name, partial(hook, method))
+
+    def _train(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        try:
+            return method(self._trainer, *args, **kwargs)
+        finally:
+            self._loader = self._start = self._checkpoint = None
+
+    def _plan(self, method: Any, args: Any, dataloader: Any) -> Any:
+        """The trainer's counts of epochs and steps, put right for what is left to train on."""
+        epochs, per_epoch, *middle, max_steps = method(self._trainer, args, dataloader)
+        is_ours = isinstance(dataloader, accelerate.Prepared) or tracker_of(dataloader)
+        self._loader = dataloader if is_ours else None
+        self._start = start = self._load(args) if is_ours and not args.ignore_data_skip else None
+        if start is not None and length_of(dataloader):
+            done = start.epoch * per_epoch + start.batches_done // args.gradient_accumulation_steps
+            if args.max_steps > 0:
+                epochs = math.ceil((max_steps - start.global_step + done) / per_epoch)
+            else:
+                max_steps += start.global_step - done
+        return epochs, per_epoch, *middle, max_steps
+
+    def _starting_point(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = method(self._trainer, *args, **kwargs)
+        return theirs if self._start is None else self._start[:2]
+
+    def _skip(self, method: Any, dataloader: Any, num_batches: int) -> Any:
+        if self._start is not None:
+            return dataloader
+        return accelerate.skip(method, self._trainer, self._options, dataloader, num_batches)
+
+    def _save(self, method: Any, output_dir: str) -> None:
+        method(self._trainer, output_dir)
+        if (loader := self._loader) is not None:
+            args, step = self._trainer.args, self._trainer.state.global_step
+            has_ended = isinstance(loader, accelerate.Prepared) and not loader.progress.is_under_way
+            saved = {"loader": loader.state_dict(), "global_step": step, "has_ended": has_ended}
+            save_for_rank(Path(output_dir, _FILE), saved, args.world_size, args.process_index)
+
+    def _load(self, args: Any) -> _Start | None:
+        if self._checkpoint is None:
+            return None
+        saved = read_for_rank(Path(self._checkpoint, _FILE), args.world_size, args.process_index)
+        is_loaded = saved is not None and load_or_warn(self._loader, saved["loader"])
+        starts = [self._start_after(saved, args.gradient_accumulation_steps) if is_loaded else None]
+        if is_distributed():
+            dist.broadcast_object_list(starts)  # only rank 0 knows, if it reads for all
+        return starts[0]
+
+    def _start_after(self, saved: dict[str, Any], per_update: int) -> _Start:
+        loader, step = self._loader, saved["global_step"]
+        length, left = length_of(loader), batches_left(loader)
+        if length is None or left is None:  # the trainer then takes each epoch to be the whole run
+            return _Start(loader.epoch, 0 if saved["has_ended"] else step * per_update, step)
+        if left == 0:
+            return _Start(loader.epoch + 1, 0, step)
+        return _Start(loader.epoch, (length - left) // per_update * per_update, step)

@@ -1,0 +1,218 @@
+"""Resuming an epoch on another number of ranks.
+
+The ranks together go through one order from its start, a step at a time. So a description of that
+order and one count say what is left, and any number of ranks can share that out.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from seqloader.compat.tags import stored_as
+from seqloader.samplers import by_length
+from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
+from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
+from seqloader.samplers.epochs import EpochSampler, peek_order
+from seqloader.samplers.inspection import (
+    is_frameworks,
+    is_ordinary,
+    layers_of,
+    settings_of,
+    sharding_layers,
+)
+from seqloader.samplers.seeded import shuffled
+from seqloader.samplers.shuffling import SeededRandomSampler, SeededSequentialSampler, ShardSampler
+
+# These orders take each sample once, and can be made again without the sampler that made them.
+_PLAIN = ("range", "shuffled", "random")
+
+
+class WholeOrder(NamedTuple):
+    """A description of the order that all ranks go through together in one epoch."""
+
+    kind: str  # one of `_PLAIN`, or the name and the settings of the sampler that makes it
+    length: int  # in batches for a `TokenBatchSampler`, and otherwise in samples
+    seed: int = 0
+    epoch: int = 0
+    ranks: int = 1  # the number for which a sampler by length arranged it
+    permutation: int | None = None  # the seed of a `randperm` that is applied on top
+
+    def can_replace(self, other: "WholeOrder") -> bool:
+        """Whether the two are of the same samples, and that one's sampler can make this one."""
+        if self.kind in _PLAIN and other.kind in _PLAIN:
+            return self.length == other.length
+        return self.kind == other.kind and (
+            self.length == other.length or self.ranks != other.ranks
+        )
+
+
+class Sharding(NamedTuple):
+    """How a loader's sampler gives each rank its part of one order."""
+
+    source: Any  # the innermost sampler
+    ranks: int
+    rank: int
+    batch_size: int  # of one rank. It is 1 for a source that yields whole batches.
+    drop_last: bool
+    tail: str  # as for `ShardSampler`, or "even": pad only to give every rank as many steps
+
+    def steps_left(self, order: WholeOrder, taken: int) -> int:
+        """How many batches this rank has of what is left after `taken`."""
+        steps, rest = divmod(self._share_size(order.length - taken), self.batch_size)
+        return steps + (rest > 0 and not self.drop_last)
+
+    def share(self, order: Indices, taken: int) -> Indices:
+        """This rank's samples of what is left: whole batches in turn, and then single samples."""
+        left = max(0, len(order) - taken)
+        in_batches = left // (self.batch_size * self.ranks) * self.batch_size
+        place = partial(_place, len(order), taken, in_batches, *self[1:4])
+        return pick(order, ComputedIndices(place, range(self._share_size(left))))
+
+    def share_of_batches(self, order: WholeOrder, taken: int) -> list[Integers]:
+        """This rank's batches of what is left. The last few are split to give each rank one."""
+        spans = by_length.spans_of_all_ranks(self.source, order.epoch, order.ranks)[taken:]
+        spans, last = np.split(spans, [len(spans) - len(spans) % self.ranks])
+        if len(last):
+            last = np.resize(by_length.halved(last, self.ranks - len(last)), (self.ranks, 2))
+        samples = np.asarray(peek_order(self.source, order.epoch))
+        ours = np.concatenate([spans, last])[self.rank :: self.ranks]
+        return [samples[start:stop] for start, stop in ours.tolist()]
+
+    def _share_size(self, left: int) -> int:
+        steps, rest = divmod(max(0, left), self.batch_size * self.ranks)
+        total = {
+            "pad": rest + -rest % self.ranks,
+            "drop": rest - rest % self.ranks,
+            "even": by_length.evened_out(rest, self.ranks, self.batch_size),
+        }.get(self.tail, rest)
+        return steps * self.batch_size + len(range(self.rank, total, self.ranks))
+
+
+def sharding_of(index_sampler: Any, batched: bool) -> Sharding | None:
+    """How a sampler shards, or None unless all its layers are ones that we know."""
+    sharders = sorted(sharding_layers(index_sampler), key=lambda each: -each[1])
+    sharder, ranks, rank = sharders[0] if sharders else (None, 1, 0)
+    *outer, source = layers_of(index_sampler)
+    if any(others > 1 for _, others, _ in sharders[1:]) or not _is_known(source):
+        return None
+    size, drop_last, divisor = 1, False, 1
+    if outer and is_frameworks(outer[0], "BatchSamplerShard"):
+        divisor = ranks if outer.pop(0).split_batches else 1
+    if batched and outer and type(outer[0]) is BatchSampler:
+        size, drop_last = outer[0].batch_size // divisor, outer.pop(0).drop_last
+    elif batched != (type(source) is TokenBatchSampler):
+        return None
+    if outer and batched and is_frameworks(outer[0], "DistributedSamplerWrapper"):
+        outer.pop(0)
+    is_recut = (
+        isinstance(source, SortishSampler) and sharder is source and size != source.batch_size
+    )
+    if outer or (is_recut and ranks > 1):
+        return None
+    return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
+
+
+def describe(index_sampler: Any, epochs: list[int | None]) -> WholeOrder:
+    """The order of a sampler that `sharding_of` knows, with its layers at those epochs."""
+    layers = layers_of(index_sampler)
+    order = _describe_source(layers[-1], epochs[-1] or 0)
+    for layer, epoch in zip(layers, epochs, strict=True):
+        is_wrapper = is_frameworks(layer, "DistributedSamplerWrapper")
+        if (is_wrapper or type(layer) is DistributedSampler) and layer.shuffle:
+            order = order._replace(permutation=int(layer.seed) + (epoch or 0))
+    return order
+
+
+def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
+    """A sampler that makes an order when its draws are replayed, or None if it draws nothing."""
+    if order.kind == "random":
+        sampler = RandomSampler(range(order.length))
+    elif order.kind not in _PLAIN and not isinstance(source, EpochSampler):
+        sampler = copy.copy(source)
+    else:
+        return None
+    ours = getattr(source, "generator", None)  # which later epochs carry on from
+    sampler.generator = (ours or torch.Generator()) if had_generator else None
+    return sampler
+
+
+def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Integers]) -> Indices:
+    """The samples of an order. `draw` gives those of its `drawing_sampler`."""
+    indices: Indices
+    if order.kind == "range":
+        indices = range(order.length)
+    elif order.kind == "shuffled":
+        indices = shuffled(order.length, order.seed, order.epoch)
+    elif isinstance(source, SortishSampler):
+        indices = by_length.order_of_all_ranks(source, order.epoch, order.ranks)
+    elif order.kind != "random" and isinstance(source, EpochSampler):
+        indices = peek_order(source, order.epoch)
+    else:
+        indices = draw()
+    if order.permutation is None:
+        return indices
+    generator = torch.Generator().manual_seed(order.permutation)
+    return pick(indices, torch.randperm(order.length, generator=generator).numpy())
+
+
+def _is_known(source: Any) -> bool:
+    if type(source) is RandomSampler or is_frameworks(source, "SeedableRandomSampler"):
+        return not source.replacement and len(source) == len(source.data_source)
+    return is_ordinary(source) or type(source) in (
+        *(SequentialSampler, DistributedSampler, TokenBatchSampler),
+        *(WeightedRandomSampler, SubsetRandomSampler),
+    )
+
+
+def _tail_of(sharder: Any) -> str:
+    if isinstance(sharder, ShardSampler):
+        return sharder.tail
+    if isinstance(sharder, EpochSampler):
+        return "even"
+    if isinstance(sharder, DistributedSampler):
+        return "drop" if sharder.drop_last else "pad"
+    return "pad" if sharder is not None and sharder.even_batches else "exact"
+
+
+def _describe_source(source: Any, epoch: int) -> WholeOrder:
+    length = len(source.dataset if type(source) is DistributedSampler else source)
+    if isinstance(source, ShardSampler):
+        kind = "shuffled" if source.shuffle else "range"
+        return WholeOrder(kind, len(source.dataset), source.seed, epoch)  # type: ignore[arg-type]
+    if type(source) is SeededRandomSampler:
+        return WholeOrder("shuffled", length, source.seed, epoch)
+    if type(source) in (SequentialSampler, SeededSequentialSampler, DistributedSampler):
+        return WholeOrder("range", length, epoch=epoch)
+    if type(source) is RandomSampler:
+        return WholeOrder("random", length)
+    if is_frameworks(source, "SeedableRandomSampler"):
+        return WholeOrder("range", length, epoch=epoch, permutation=source.initial_seed + epoch)
+    settings = settings_of(source)
+    ranks = settings.pop("sampler.num_replicas", 1)
+    if isinstance(source, TokenBatchSampler):
+        length = len(by_length.spans_of_all_ranks(source, epoch, ranks))
+    elif isinstance(source, SortishSampler):
+        length = by_length.count_of(source)
+    return WholeOrder(" ".join(map(str, settings.values())), length, epoch=epoch, ranks=ranks)
+
+
+@stored_as("place_in_order")
+def _place(
+    length: int, taken: int, in_batches: int, ranks: int, rank: int, size: int, places: Integers
+) -> Integers:
+    """Where in the whole order a rank's samples are. Padding wraps round to its start."""
+    batched = (places // size * ranks + rank) * size + places % size
+    found: Integers = taken + np.where(places < in_batches, batched, places * ranks + rank)
+    return found % max(1, length)
