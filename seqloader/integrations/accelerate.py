@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from seqloader.loader.dataloader import DataLoader, epochs_of, own_options
 from seqloader.loader.position import STATE_VERSION, check_version
 from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
-from seqloader.wrappers.base import LoaderWrapper, innermost, rewrapped
+from seqloader.wrappers.base import LoaderWrapper, innermost, joined, passing_for, rewrapped
 from seqloader.wrappers.resuming import (
     batches_left,
     deferred_state,
@@ -51,7 +50,7 @@ class Prepared(ReadAheadHook):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return _as_loader(type(self))
+        return passing_for(DataLoader, type(self))
 
     @property
     def is_dispatcher(self) -> bool:  # type: ignore[override]
@@ -156,6 +155,11 @@ def prepare(
             else data_loader
         )
     check_convertible(loader)
+    if accelerator.num_processes > 1 and is_split_by_rank(loader.dataset):
+        raise ValueError(
+            "This stream is split by rank already, and Accelerate would split it again. Leave out "
+            "split_dataset_by_node, or do not prepare the loader."
+        )
     options, given = _kept(loader) | options, copy.copy(loader)
     vars(given)[IS_PREPARED] = False
     no_generator = [each for each in layers_of(loader)[1:] if getattr(each, "generator", 0) is None]
@@ -211,7 +215,7 @@ def convert(loader: Any, options: Options) -> Any:
         # Accelerate's class hides `__class__`.
         vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
     epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
-    ours = DataLoader.from_torch(inner, **options)
+    ours: DataLoader[Any] = DataLoader.from_torch(inner, **options)
     epochs_of(ours).is_sole_reader = loader.is_dispatcher
     loader.base_dataloader = rewrapped(loader.base_dataloader, ours)
     loader.progress = _Progress(epoch, loader.base_dataloader.state_dict)
@@ -255,11 +259,6 @@ def _shard_once(prepared: Any) -> None:
     loader = prepared.base_dataloader
     ranks, layers = _shards_itself(loader), layers_of(loader)
     cure = "Give the sampler num_replicas=1, and Accelerate does all the sharding."
-    if is_split_by_rank(getattr(loader.dataset, "dataset", loader.dataset)):
-        raise ValueError(
-            "This stream is split by rank already, and Accelerate would split it again. Leave out "
-            "split_dataset_by_node, or do not prepare the loader."
-        )
     if ranks and "slice_fn" in vars(prepared):
         raise ValueError(f"With dispatch_batches, only rank 0's shard would be read. {cure}")
     for holder, layer in zip(layers, layers[1:] if ranks else (), strict=False):
@@ -292,14 +291,8 @@ def _batches_left_of_prepared(prepared: Prepared) -> int | None:
     )
 
 
-@cache
 def _prepared_class(theirs: type) -> type:
-    return type(theirs.__name__, (Prepared, theirs), {})
-
-
-@cache
-def _as_loader(cls: type) -> type:
-    return type(cls.__name__, (cls, DataLoader), {})
+    return joined(theirs.__name__, Prepared, theirs)
 
 
 def _new_prepared(theirs: type) -> Any:

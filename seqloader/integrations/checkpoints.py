@@ -30,7 +30,7 @@ def read_for_rank(path: Path, ranks: int, rank: int) -> Any:
 
 
 def load_or_warn(loader: Any, state: Any) -> bool:
-    """Load a state if it suits the loader. The rest of a checkpoint is of use even if it does not."""
+    """Load a state if it suits the loader. The rest of a checkpoint is of use either way."""
     try:
         loader.load_state_dict(state)
     except ValueError as error:

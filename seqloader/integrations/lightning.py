@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from seqloader.compat import entry_points
 from seqloader.compat.framework_internals import fetcher_of, train_iterators, train_loaders
 from seqloader.integrations.checkpoints import load_or_warn
 from seqloader.loader.position import AFTER_EPOCH, MAX_LOOKBACK, State
@@ -47,6 +48,7 @@ def make_callback(package: str) -> Any:
 
 def add_callback(trainer: Any) -> None:
     """Give a trainer the callback, if the entry point has not."""
+    entry_points.is_callback_known = True
     modules = [cls.__module__ for cls in type(trainer).__mro__]
     is_old_name = any(name.startswith("pytorch_lightning.") for name in modules)
     if not any(isinstance(each, ResumeLoaders) for each in trainer.callbacks):
@@ -96,9 +98,11 @@ class ResumeLoaders:
         self._states, self._loop, self._lead, self._has_failed = [], None, 0, False
         if not (by_rank or any(map(tracker_of, loaders))):
             return
+        trainer.fit_loop.setup_data()  # if new loaders are due, now rather than after we are done
+        loaders = train_loaders(trainer)
         if by_rank and loop:
-            is_for_rank = len(by_rank) == trainer.world_size
-            self._resume(trainer, loaders, by_rank[trainer.global_rank * is_for_rank], loop)
+            states = by_rank[trainer.global_rank if len(by_rank) == trainer.world_size else 0]
+            self._resume(trainer, loaders, states, loop)
             return
         if loop and loop[_BATCHES]["current"]["processed"] and not _is_over(loop):
             warn(
@@ -122,10 +126,12 @@ class ResumeLoaders:
     def _resume(self, trainer: Any, loaders: list[Any], states: list[Any], loop: State) -> None:
         stateful, is_over = list(filter(is_stateful, loaders)), _is_over(loop)
         epochs, is_restarting = loop["epoch_progress"]["current"], trainer.fit_loop.restarting
-        # After a checkpoint from validation, Lightning first closes the epoch that has ended.
-        is_closing = is_over and epochs["started"] > epochs["processed"] == trainer.current_epoch
+        # After some checkpoints, Lightning first goes through an empty rest of the last epoch.
+        is_closing = is_over and epochs["started"] > trainer.current_epoch
         epoch, is_loaded = trainer.current_epoch + is_closing, len(states) == len(stateful)
-        if not is_loaded:
+        if is_over and trainer.reload_dataloaders_every_n_epochs == 1:
+            is_loaded = False  # an unbroken run would have new loaders too
+        elif not is_loaded:
             warn("This checkpoint is from other loaders, so its epoch may repeat or miss samples.")
         for loader, state in zip(stateful, states if is_loaded else (), strict=False):
             if tracker_of(loader) or (is_restarting and not is_over and not _is_ours(state)):
@@ -184,10 +190,8 @@ def _will_iterate(trainer: Any) -> bool:
 
 
 def _is_over(loop: State) -> bool:
-    batches = loop[_BATCHES]
-    return (
-        batches["is_last_batch"] and batches["current"]["processed"] >= batches["current"]["ready"]
-    )  # type: ignore[no-any-return]
+    counts = loop[_BATCHES]["current"]
+    return bool(loop[_BATCHES]["is_last_batch"] and counts["processed"] >= counts["ready"])
 
 
 def _is_ours(state: Any) -> bool:
@@ -196,7 +200,7 @@ def _is_ours(state: Any) -> bool:
 
 
 def _goes_by_epoch(loader: Any) -> bool:
-    """Whether its order follows its epoch. If not, another `iter()` would only spoil torch's draws."""
+    """Whether its order follows its epoch. If not, another `iter()` would only draw more."""
     if not tracker_of(loader) or isinstance(loader, LoaderWrapper):
         return tracker_of(loader) is not None
     has_our_sampler = any(isinstance(layer, EpochSampler) for layer in layers_of(loader))

@@ -38,7 +38,7 @@ class TrainerHooks:
         self._start: _Start | None = None
 
     def install(self) -> None:
-        hooks = {
+        hooks: dict[str, Any] = {
             TRAINING_LOOP: self._train,
             "set_initial_training_values": self._plan,
             STARTING_POINT: self._starting_point,

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from seqloader.arguments import integer, non_negative
+from seqloader.compat.entry_points import warn_if_lightning_lacks_callback
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
@@ -73,7 +74,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
             `errors` and replaced by another. One more raises.
-        seed: makes the order, and the dataset's draws from the global generators, depend only on
+        seed: makes the order, and the dataset's draws from any generator, depend only on
             this, the epoch, the rank and the batch's number. Your own random state is left alone.
             A sampler or a stage that has a seed of its own keeps to that one.
         vectorize: with False, every sample is read and transformed by the dataset's own code, even
@@ -188,11 +189,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         True
         """
         epochs = self._seqloader.epochs
+        warn_if_lightning_lacks_callback()
         return checkpoints.save(config_of(self), epochs, epochs.tracker.position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
         if state_dict != {}:
+            warn_if_lightning_lacks_callback()
             checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
 
     @_Overridable
@@ -251,8 +254,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """False. An `Accelerator` that has not been adopted asks, before it shards the loader."""
         if any(ranks > 1 for _, ranks, _ in sharding_layers(self)):
             warn(
-                "This loader's sampler shards the data already. If Accelerate shards it again, most "
-                "samples are never read. Call seqloader.adopt(accelerator) before prepare()."
+                "This loader's sampler shards the data already. If Accelerate shards it again, "
+                "most samples are never read. Call seqloader.adopt(accelerator) before prepare()."
             )
         return False
 

@@ -240,4 +240,7 @@ def _warn_of_pipeline(config: LoaderConfig) -> None:
 
 
 def _epochs_and_counts(sampler: Any) -> list[tuple[int | None, int]]:
-    return list(zip(epochs_of(sampler), map(times_set, layers_of(sampler)), strict=True))
+    counts = [
+        times_set(each) if isinstance(each, EpochSampler) else 0 for each in layers_of(sampler)
+    ]
+    return list(zip(epochs_of(sampler), counts, strict=True))

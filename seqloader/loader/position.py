@@ -154,5 +154,5 @@ def check_fields(part: Any, owner: str, keys: Iterable[str]) -> None:
         if not isinstance(part, Mapping) or key not in part:
             raise ValueError(
                 f"This is not a state of seqloader's {owner}: it has no {key!r}. Pass all that "
-                "state_dict() returned, with the same wrappers around the loader as there were then."
+                "state_dict() returned, with the same wrappers around the loader as then."
             )

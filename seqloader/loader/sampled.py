@@ -102,7 +102,7 @@ class SampledProgress(Progress):
         saved = self.start.saved
         if self.start.sampler_state is not None:
             return {"sampler": pickle.loads(self.start.sampler_state)}
-        details = {key: saved[key] for key in ("sampler", "pending", "has_run_out") if key in saved}
+        details = {key: saved[key] for key in saved.keys() & {"sampler", "pending", "has_run_out"}}
         if "pending" in saved:
             details["replayed"] = saved.get("replayed", 0) + batches - self.first
         return copy.deepcopy(details)

@@ -27,6 +27,7 @@ from seqloader.workers.executors import Run
 
 # What version 1 of a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"
+EARLIER_KEY = "earlier_bookmarks"
 _CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
 _DIGESTED = 1024  # about how many items of an array or a container go into a digest
 
@@ -36,6 +37,8 @@ class _Checkpoints(NamedTuple):
 
     by_worker: tuple[StreamCheckpoint | None, ...]
     next_worker: int
+    # The same places, each as the checkpoint before and a count of the batches since.
+    earlier: tuple[StreamCheckpoint | None, ...]
 
 
 class StreamProgress(Progress):
@@ -50,14 +53,19 @@ class StreamProgress(Progress):
         self._to_load = tuple(
             map(_from_state, saved if len(saved) == workers else [None] * workers)
         )
-        self._earlier: dict[int, StreamCheckpoint] = {}  # by worker, the one before its last
         self._digests: dict[int, int] = {}  # of a few batches, to tell whether a replay is the same
         self._workers = workers
         # These copies of the dataset live on. Until one delivers, its last checkpoint still holds.
         known = self._to_load
-        if isinstance(previous, StreamProgress) and config.keeps_its_datasets:
-            known = known if start.saved else previous._finished()
-        self._checkpoints = _Checkpoints(known, start.saved.get("next_worker", 0) if saved else 0)
+        if isinstance(previous, StreamProgress) and config.keeps_its_datasets and not start.saved:
+            known = previous._finished()
+            if previous._may_hold_loaded_state():
+                self._to_load = known
+        earlier = tuple(
+            map(_from_state, (saved and start.saved.get(EARLIER_KEY)) or [None] * workers)
+        )
+        next_worker = start.saved.get("next_worker", 0) if saved else 0
+        self._checkpoints = _Checkpoints(known, next_worker, earlier)
         self._to_replay = 0 if saved else self.first
         self.first -= self._to_replay  # they are counted again as they go by
         self._is_stacked = config.batch_size is not None and is_default_collate(config.collate_fn)
@@ -101,6 +109,8 @@ class StreamProgress(Progress):
         if self._is_stateful and not any(c and c.state is None for c in checkpoint.by_worker):
             details[CHECKPOINTS_KEY] = _as_state(checkpoint.by_worker)
             details["next_worker"] = checkpoint.next_worker
+            if self.config.keeps_its_datasets:
+                details[EARLIER_KEY] = _as_state(checkpoint.earlier)
         else:
             details["digests"] = [
                 [n, digest] for n, digest in list(self._digests.items()) if n <= batches
@@ -115,26 +125,33 @@ class StreamProgress(Progress):
         return self._stacked_samples or super().samples()
 
     def _finished(self) -> tuple[StreamCheckpoint | None, ...]:
-        """The last checkpoints. A stream that was cut off may or may not start over when it is
-        next opened, so it is brought to that very point: loaded, and then read a little."""
-        last = self._checkpoints.by_worker
+        """The checkpoints from which to begin the next epoch.
+
+        A stream that was cut off may start over when it is next opened, unless it has just been
+        loaded. So it is loaded a little earlier, and read up to where it was.
+        """
+        last, _, earlier = self._checkpoints
         if not self.has_ended:
-            last = tuple(
-                c if c is None or c.behind or worker not in self._earlier else self._earlier[worker]
-                for worker, c in enumerate(last)
-            )
-        return tuple(c and c._replace(is_finished=True) for c in last)
+            pairs = zip(last, earlier, strict=False)
+            last = tuple(one if not one or one.behind else before or one for one, before in pairs)
+        return tuple(each and each._replace(is_finished=True) for each in last)
+
+    def _may_hold_loaded_state(self) -> bool:
+        """Whether the caller's copy of the dataset was loaded, and then never read."""
+        is_unread = not (self.stats.batches or self.has_ended or self.config.num_workers)
+        return is_unread and any(self._to_load)
 
     def _record(self, item: WithCheckpoint) -> Any:
-        by_worker = list(self._checkpoints.by_worker)
-        if isinstance(item.checkpoint, StreamCheckpoint):
-            if (last := by_worker[item.worker]) is not None and not last.is_finished:
-                behind = item.checkpoint.batches - last.batches
-                self._earlier[item.worker] = last._replace(behind=behind)
-            by_worker[item.worker] = item.checkpoint
-        elif (last := by_worker[item.worker]) is not None:
-            by_worker[item.worker] = last._replace(behind=item.checkpoint)
-        self._checkpoints = _Checkpoints(tuple(by_worker), (item.worker + 1) % len(by_worker))
+        by_worker, earlier = list(self._checkpoints.by_worker), list(self._checkpoints.earlier)
+        last, new = by_worker[item.worker], item.checkpoint
+        if isinstance(new, StreamCheckpoint):
+            by_worker[item.worker] = new
+            if last is not None and not last.is_finished:
+                earlier[item.worker] = last._replace(behind=new.batches - last.batches)
+        elif last is not None:
+            by_worker[item.worker] = last._replace(behind=new)
+        next_worker = (item.worker + 1) % len(by_worker)
+        self._checkpoints = _Checkpoints(tuple(by_worker), next_worker, tuple(earlier))
         return item.batch
 
     def _note(self, batch: Any) -> None:

@@ -178,7 +178,7 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
     def __len__(self) -> int:
         return -(-len(self._starts) // self.num_replicas)
 
-    def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[list[int]]:
         order = np.asarray(self._begin_epoch())
         bounds = self._spans(self.epoch - 1, self.num_replicas)
         # Batches come round again only if there are too few samples to give each rank its own.
@@ -195,7 +195,7 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
         spans = np.stack([self._starts, np.append(self._starts, len(self._shortfalls))[1:]], axis=1)
         spans = halved(spans, -len(spans) % ranks)
         turns = permutation(len(spans), SeedStream.LENGTHS, self.seed, epoch, 2)
-        return spans[np.concatenate([turns[turns == 0], turns[turns != 0]])]
+        return spans.take(np.concatenate([turns[turns == 0], turns[turns != 0]]), axis=0)
 
 
 def halved(spans: Integers, times: int) -> Integers:

@@ -116,10 +116,8 @@ def sharding_of(index_sampler: Any, batched: bool) -> Sharding | None:
         return None
     if outer and batched and is_frameworks(outer[0], "DistributedSamplerWrapper"):
         outer.pop(0)
-    is_recut = (
-        isinstance(source, SortishSampler) and sharder is source and size != source.batch_size
-    )
-    if outer or (is_recut and ranks > 1):
+    # Batches of another size would not line up with the steps of all ranks.
+    if outer or (ranks > 1 and sharder is source and getattr(source, "batch_size", size) != size):
         return None
     return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
 
@@ -187,7 +185,7 @@ def _tail_of(sharder: Any) -> str:
 
 
 def _describe_source(source: Any, epoch: int) -> WholeOrder:
-    length = len(source.dataset if type(source) is DistributedSampler else source)
+    length = len(vars(source)["dataset"] if type(source) is DistributedSampler else source)
     if isinstance(source, ShardSampler):
         kind = "shuffled" if source.shuffle else "range"
         return WholeOrder(kind, len(source.dataset), source.seed, epoch)  # type: ignore[arg-type]

@@ -57,6 +57,6 @@ def skip_epoch(sampler: EpochSampler) -> None:
     sampler.epoch += 1
 
 
-def times_set(sampler: Any) -> int:
-    """How often `set_epoch` has been called on one of our samplers."""
-    return sampler._times_set if isinstance(sampler, EpochSampler) else 0
+def times_set(sampler: EpochSampler) -> int:
+    """How often `set_epoch` has been called on it."""
+    return sampler._times_set

@@ -65,7 +65,7 @@ def is_frameworks(value: Any, name: str) -> bool:
 
 
 def without_skipping(sampler: Any) -> tuple[Any, int]:
-    """The sampler inside Accelerate's `SkipBatchSampler`, and how many batches are to be skipped."""
+    """The sampler inside Accelerate's `SkipBatchSampler`, and how many batches it skips."""
     skipped = 0
     while is_frameworks(sampler, "SkipBatchSampler"):
         sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches

@@ -132,7 +132,13 @@ class MapStyleBatch(BatchStage):
     def _seeded(self, number: int, context: WorkerContext, work: Any, *args: Any) -> Any:
         """Make that number's batch, with the global generators and the dataset's own seeded."""
         assert self.options.seeds is not None
-        job = self.options.seeds, context.owner, (SeedStream.BATCH, number), work, *args
+        job: tuple[Any, ...] = (
+            self.options.seeds,
+            context.owner,
+            (SeedStream.BATCH, number),
+            work,
+            *args,
+        )
         if self._generators is not None:
             return self._generators.run(*job)
         before = self._find_generators()

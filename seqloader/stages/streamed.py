@@ -23,7 +23,7 @@ from seqloader.stages.generators import (
 )
 from seqloader.workers.jobs import Exhausted, WorkerContext
 
-# A state that takes longer than this is not taken after every batch, but for this share of the time.
+# A state that takes longer than this is taken only so often that it costs this share of the time.
 _QUICK_SECONDS, _SHARE_OF_TIME = 0.0002, 0.02
 
 
@@ -206,7 +206,7 @@ class StreamBatch(BatchStage):
 
 
 def has_whole_state(stream: Any) -> bool:
-    """Whether a stream can be resumed through its state methods, rather than by being read again."""
+    """Whether a stream can be resumed through its state methods, and need not be read again."""
     return is_stateful(stream) and not has_shuffle_buffer(_parts_of(stream))
 
 

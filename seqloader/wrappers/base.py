@@ -45,7 +45,7 @@ class LoaderWrapper:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         is_loader = isinstance(vars(self).get("loader"), DataLoader)
-        return _as_loader(type(self)) if is_loader else type(self)
+        return passing_for(DataLoader, type(self)) if is_loader else type(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new, (type(self),), self.__getstate__()  # pickle's own would go by `__class__`
@@ -128,6 +128,17 @@ def rewrapped(wrapped: Any, loader: Any, batches_per_step: int = 1) -> Any:
     return clone
 
 
+def passing_for(base: type, cls: type) -> type:
+    """A `__class__` for instances of `cls`, by which `isinstance` takes them for `base`."""
+    return joined(cls.__name__, cls, base)
+
+
+@cache
+def joined(name: str, *bases: type) -> type:
+    """The one class of that name with those bases."""
+    return type(name, bases, {"__module__": bases[0].__module__})
+
+
 @tracker_of.register(LoaderWrapper)
 def _tracker_of_wrapper(wrapper: LoaderWrapper) -> EpochTracker:
     return wrapper._tracker
@@ -161,11 +172,6 @@ def _keep_from_accelerate(wrapper: LoaderWrapper) -> bool:
             "the same samples. Call seqloader.adopt(accelerator) before prepare()."
         )
     return True
-
-
-@cache
-def _as_loader(cls: type) -> type:
-    return type(cls.__name__, (cls, DataLoader), {"__module__": cls.__module__})
 
 
 @stored_as("new_wrapper")

@@ -60,6 +60,12 @@ class BatchLimit(LoaderWrapper):
 
     _SETTINGS = ("n", "mode")
     _next_pass = 0  # the lowest of the loader's epochs that has not been read
+    _per_step = 1  # how many batches count as one, for a framework that deals them out to ranks
+    _ongoing: Iterator[Any] | None  # the loader's epoch, if it outlasts ours
+    _kept: list[Any]
+    _origin: Any  # the loader's state before the kept batches
+    _is_cut_off: bool  # whether the loader thinks that an ended epoch is still under way
+    _is_told: bool  # whether a `set_epoch` has yet to be passed on to the loader
 
     def __init__(
         self,
@@ -119,7 +125,7 @@ class BatchLimit(LoaderWrapper):
             "version": STATE_VERSION,
             "mode": self.mode,
             "epoch": position.epoch if position.checkpoint else self.epoch,
-            "position": position.batches,
+            "position": -(-position.batches // self._per_step),
             "is_open": checkpoint.is_open,
             "is_told": checkpoint.is_told,
             "next_pass": checkpoint.next_pass,
@@ -140,15 +146,14 @@ class BatchLimit(LoaderWrapper):
             )
         self._source.load_state_dict(state_dict["loader"])
         self._ongoing, self._kept, self._origin = None, [], None
-        self._tracker.load(Position(state_dict["epoch"], state_dict["position"]))
+        self._tracker.load(Position(state_dict["epoch"], state_dict["position"] * self._per_step))
         self._is_told, self._next_pass = False, state_dict.get("next_pass", 0)
         self._is_cut_off = state_dict["is_open"] and self.mode == "first"
         if self._is_cut_off:
             iter(self._source)  # which uses up the loaded rest of that epoch
         elif state_dict["is_open"]:
-            self._open(
-                state_dict["epoch"]
-            )  # now, before anything meant for the loader's next epoch
+            # Now, before anything that is meant for the loader's next epoch.
+            self._open(state_dict["epoch"])
         self._is_told = state_dict["is_told"]
 
     def close(self) -> None:
@@ -160,14 +165,11 @@ class BatchLimit(LoaderWrapper):
 
     def _wrap(self, loader: Any) -> None:
         super()._wrap(loader)
-        self._ongoing: Iterator[Any] | None = None  # the loader's epoch, if it outlasts ours
-        self._kept: list[Any] = []
-        self._origin: Any = None  # the loader's state before the kept batches
-        self._is_cut_off = False  # whether the loader thinks that an ended epoch is still under way
-        self._is_told = False  # whether a `set_epoch` has yet to be passed on to the loader
+        self._ongoing, self._kept, self._origin = None, [], None
+        self._is_cut_off = self._is_told = False
 
     def _count_in_steps(self, batches_per_step: int) -> None:
-        self.n *= batches_per_step if is_count(self.n) else 1
+        self._per_step *= batches_per_step
 
     def _checkpoint(self, is_over: bool = False) -> _Checkpoint:
         """Where the loader stands now, or would if our epoch were over."""
@@ -183,7 +185,7 @@ class BatchLimit(LoaderWrapper):
 
     def _count(self) -> int:
         if is_count(self.n):
-            return int(self.n)
+            return int(self.n) * self._per_step
         return max(1, math.floor(round(self.n * len(self.loader), 6)))  # 0.29 × 100 is 28.99…
 
     def _continue(self, position: Position) -> Any:
@@ -195,13 +197,13 @@ class BatchLimit(LoaderWrapper):
         return next(self._open(position.epoch))
 
     def _open(self, epoch: int) -> Iterator[Any]:
-        """Begin a pass over the loader. One of our epochs may take several, and none comes twice."""
+        """Begin a pass over the loader. An epoch may take several, and none comes twice."""
         if self._is_told:
             super().set_epoch(max(epoch, self._next_pass))
             self._is_told = False
         self._ongoing = batches = start(iter(self._source))
-        if is_integer(number := getattr(self._source, "epoch", None)):
-            self._next_pass = number + 1
+        number: Any = getattr(self._source, "epoch", None)
+        self._next_pass = number + 1 if is_integer(number) else 0
         if self.mode == "repeat" and not self._kept:
             self._origin = self._source.state_dict()
         return batches

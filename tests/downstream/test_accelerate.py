@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -6,10 +7,11 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
 
 import seqloader
-from seqloader import adopt
+from seqloader import BatchLimit, adopt
+from tests.downstream.ranks import on_ranks
 from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
 from tests.resuming.runs import END, resumed, run
-from tests.support import Computed, TorchLoader, assert_same, random_draws
+from tests.support import Computed, TorchLoader, assert_same, flatten, random_draws
 
 
 def test_without_adopt_accelerate_swaps_in_torchs_loader():
@@ -82,3 +84,82 @@ def test_save_state_covers_our_loader(tmp_path):
     accelerator, loader = prepared()
     accelerator.load_state(tmp_path)
     assert indices_from_our_workers(loader) == indices_from_our_workers(batches)
+
+
+def noisy(**options):
+    return seqloader.DataLoader(Computed(random_draws, 9), 2, seed=1, **{"shuffle": True} | options)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: BatchLimit(loader, 4)])
+def test_skipping_keeps_each_batchs_seed_the_state_and_the_epoch(wrap):
+    def prepared():
+        return accelerator.prepare(wrap(noisy()))
+
+    accelerator = adopt(Accelerator(cpu=True))
+    events, _ = run(prepared(), 2)
+    skipping = accelerator.skip_first_batches(loader := prepared(), 2)
+    assert len(skipping) == len(loader) - 2
+    batches = iter(skipping)
+    first, state = next(batches), loader.state_dict()
+    assert_same([first, *batches, END, *loader, END], events[2:])
+    assert_same(resumed(prepared, state, 2)[0], events[3:])
+
+
+@pytest.mark.parametrize("where", ["prepared", "sampler"])
+def test_an_epoch_that_is_set_is_the_one_that_runs(where):
+    accelerator = adopt(Accelerator(cpu=True))
+    unbroken, prepared = accelerator.prepare(noisy(), loader := noisy())
+    (prepared if where == "prepared" else loader.sampler).set_epoch(2)
+    assert_same(list(prepared), [list(unbroken) for _ in range(3)][2])
+
+
+def test_a_state_that_was_loaded_before_preparing_is_kept():
+    events, states = run(noisy(), 1)
+    (loader := noisy()).load_state_dict(states[2])
+    assert_same(list(adopt(Accelerator(cpu=True)).prepare(loader)), events[2:-1])
+
+
+def test_a_prepared_loader_pickles():
+    prepared = adopt(Accelerator(cpu=True)).prepare(seqloader.DataLoader(range(5), 2, True, seed=0))
+    assert_same(list(pickle.loads(pickle.dumps(prepared))), list(prepared))
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(8).tolist())
+
+
+def read_a_shard(make, is_adopted=True, **config):
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
+    loader = (adopt(accelerator) if is_adopted else accelerator).prepare(make())
+    return flatten(accelerator.gather_for_metrics(batch) for batch in loader)
+
+
+def sharded(sampler=seqloader.ShardSampler):
+    return seqloader.DataLoader(range(10), 2, sampler=sampler(range(10)))
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (sharded, 10),
+        (partial(sharded, torch.utils.data.DistributedSampler), 10),
+        (lambda: seqloader.DataLoader(Shuffled(), 2, seed=0), 8),
+    ],
+)
+def test_two_ranks_have_each_sample_once(make, count):
+    (gathered, _), warned = on_ranks(2, partial(read_a_shard, make, dispatch_batches=False))
+    assert (sorted(gathered), warned) == (list(range(count)), [])
+
+
+@pytest.mark.parametrize("config", [{"dispatch_batches": True}, {"split_batches": True}])
+def test_what_would_shard_twice_is_refused(config):
+    with pytest.raises(AssertionError, match=r"ValueError.*Give the sampler num_replicas=1"):
+        on_ranks(2, partial(read_a_shard, sharded, **config))
+
+
+@pytest.mark.parametrize("make", [sharded, lambda: BatchLimit(seqloader.DataLoader(range(8)), 2)])
+def test_an_accelerator_that_is_not_adopted_says_what_it_gets_wrong(make):
+    _, warned = on_ranks(2, read_a_shard, make, False)
+    assert warned
+    assert all("adopt(accelerator)" in message for message in warned)

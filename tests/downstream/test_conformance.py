@@ -47,9 +47,9 @@ class Stream(data.IterableDataset):
         return iter(order[info.id :: info.num_workers] if info else order)
 
 
-def collate(samples):
+def collate(samples, noise):
     indices = [each["index"] if isinstance(each, dict) else each for each in samples]
-    return {"index": torch.tensor(indices), "noise": torch.rand(len(samples))}
+    return {"index": torch.tensor(indices), "noise": noise * torch.rand(len(samples))}
 
 
 def make_loader(framework, source, wrapper, workers):
@@ -79,7 +79,9 @@ def make_loader(framework, source, wrapper, workers):
         if source == "shuffled_hf_stream":
             dataset = dataset.shuffle(seed=0, buffer_size=8, max_buffer_input_shards=1)
         dataset = split_dataset_by_node(dataset, rank, ranks) if ranks > 1 else dataset
-    loader = DataLoader(dataset, **options, num_workers=workers, collate_fn=collate, seed=7)
+    # Only a worker, or the thread of the loop, can have its draws seeded.
+    options["collate_fn"] = partial(collate, noise=wrapper != "prefetch" or workers > 0)
+    loader = DataLoader(dataset, **options, num_workers=workers, seed=7)
     return WRAPPERS[wrapper](loader)
 
 
@@ -87,16 +89,11 @@ def train(framework, source, wrapper, workers, ranks, folder, cut=None):
     """For each epoch and each step, every rank's (index, noise) pairs; and the warnings."""
     make = partial(make_loader, framework, source, wrapper, workers)
     by_rank, warned = on_ranks(ranks, LOOPS[framework], make, folder, cut)
-    # Only a worker, or the thread of the loop, can have its draws seeded.
-    has_seeded_noise = wrapper != "prefetch" or workers
     epochs = [
-        [
-            [(index, noise * has_seeded_noise) for batch in step for index, noise in batch]
-            for step in zip(*epoch, strict=True)
-        ]
+        [list(itertools.chain(*step)) for step in zip(*epoch, strict=True)]
         for epoch in zip(*by_rank, strict=True)
     ]
-    return epochs, [each for each in warned if has_seeded_noise or "only the order" not in each]
+    return epochs, [each for each in warned if workers or "only the order" not in each]
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,13 @@
+from functools import partial
+from pathlib import Path
+
 import datasets
 import pytest
 import torch
 import transformers
 
 import seqloader
+from tests.downstream.ranks import on_ranks
 from tests.downstream.witness import in_our_worker, indices_from_our_workers
 from tests.resuming.runs import assert_resumes_everywhere
 from tests.support import assert_epochs_match_torch
@@ -106,3 +110,72 @@ def test_a_streamed_dataset_resumes_through_its_own_state(options):
         return seqloader.DataLoader(stream, 2, seed=0, **options)
 
     assert_resumes_everywhere(make, epochs=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_without_a_seed_a_streams_state_applies_once_and_loses_no_buffer(options, is_shuffled):
+    def make():
+        stream = datasets.Dataset.from_dict({"n": range(9)}).to_iterable_dataset(num_shards=3)
+        stream = (
+            stream.shuffle(0, buffer_size=4, max_buffer_input_shards=1) if is_shuffled else stream
+        )
+        return seqloader.DataLoader(stream, 2, **options)
+
+    assert_resumes_everywhere(make, epochs=1, step=2)
+
+
+def seen_by_a_trainer(dataset, checkpoint=None, **options):
+    seen = []
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self, input_ids, noise):
+            seen.append((input_ids.flatten().tolist(), noise.tolist()))
+            return {"loss": self.weight.sum()}
+
+    def collate(samples):
+        return transformers.default_data_collator(samples) | {"noise": torch.rand(1)}
+
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+    options |= {"per_device_train_batch_size": 2, "save_steps": 1}
+    arguments = transformers.TrainingArguments("run", **quiet, **options)
+    trainer = transformers.Trainer(Model(), arguments, collate, dataset)
+    seqloader.adopt(trainer, seed=0).train(checkpoint)
+    return seen
+
+
+ROWS = [{"input_ids": [index]} for index in range(13)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"train_sampling_strategy": "group_by_length"}, {"gradient_accumulation_steps": 3}],
+)
+@pytest.mark.parametrize("has_state", [True, False])
+def test_the_trainers_own_loader_resumes_bit_for_bit(options, has_state):
+    whole = seen_by_a_trainer(ROWS, **options)
+    for step, batches in (
+        ((2, 6), (3, 7), (4, 10)) if "gradient_accumulation_steps" in options else ((7, 7), (9, 9))
+    ):
+        if not has_state:  # as from a Trainer that was not adopted
+            Path(f"run/checkpoint-{step}/seqloader_state.pt").unlink()
+        assert seen_by_a_trainer(ROWS, f"run/checkpoint-{step}", **options) == whole[batches:]
+
+
+@pytest.mark.parametrize("ranks", [(1, 2), (2, 1)])
+@pytest.mark.parametrize("per_update", [1, 2])
+def test_the_trainers_own_loader_finishes_every_epoch_on_other_ranks(ranks, per_update):
+    def train(count, checkpoint):
+        options = {"num_train_epochs": 2, "gradient_accumulation_steps": per_update}
+        rows = [{"input_ids": [index]} for index in range(24)]
+        by_rank, warned = on_ranks(count, partial(seen_by_a_trainer, rows, checkpoint, **options))
+        assert not warned
+        return [index for step in zip(*by_rank, strict=True) for ids, _ in step for index in ids]
+
+    before = train(ranks[0], None)[: 2 * per_update * 2 * ranks[0]]
+    seen = before + train(ranks[1], "run/checkpoint-2")
+    assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))

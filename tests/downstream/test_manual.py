@@ -1,30 +1,81 @@
 import re
+from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
-from accelerate import Accelerator
+import lightning
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from transformers import Trainer, TrainingArguments
 
 import seqloader
-from tests.downstream.test_hugging_face import make_trainer
 from tests.downstream.witness import Witness, indices_from_our_workers
 from tests.support import ROOT, TorchLoader
 
+*RECIPES, ANY_OTHER = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL
+)
+CHECKPOINTS = {
+    "own": "saved",
+    "lightning": "saved.ckpt",
+    "fabric": "saved",
+    "accelerate": "saved",
+    "trainer": "saved/checkpoint-2",
+}
 
-def test_the_examples_of_the_frameworks_page():
-    def make_loader():
-        return TorchLoader(Witness(4), num_workers=1)
 
-    names = {
-        "seqloader": seqloader,
-        "Accelerator": Accelerator,
-        "Trainer": lambda _: make_trainer("run", ours=False),
-        "library": SimpleNamespace(make_loader=make_loader),
-        "loader": make_loader(),
-    }
-    page = (ROOT / "docs" / "frameworks.md").read_text()
-    accelerate, trainer, any_other = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    for example in (accelerate, any_other):
-        exec(example, names)
-        assert indices_from_our_workers(names["loader"]) == [0, 1, 2, 3]
-    names["loader"].close()
-    exec(trainer, names)
-    assert names["trainer"].get_train_dataloader().max_errors == 10
+def follow(recipe, checkpoint, stop_after=None):
+    seen = []
+
+    def train_step(batch):
+        if len(seen) == stop_after:
+            raise TimeoutError
+        seen.append(batch)
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self, index, x, ours):
+            train_step({"index": index, "ours": ours})
+            return {"loss": self.weight.sum()}
+
+        def training_step(self, batch):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    names = {"dataset": Witness(96), "epochs": 2, "model": Model(), "train_step": train_step}
+    for each in (
+        Accelerator,
+        DataLoaderConfiguration,
+        Trainer,
+        TrainingArguments,
+        lightning,
+        seqloader,
+        torch,
+    ):
+        names[each.__name__] = each
+    with pytest.raises(TimeoutError) if stop_after else nullcontext():
+        exec(recipe, {**names, "checkpoint": checkpoint})
+    return indices_from_our_workers(seen)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), zip(CHECKPOINTS, RECIPES, strict=True), ids=CHECKPOINTS
+)
+def test_each_recipe_resumes(name, recipe):
+    seen = follow(recipe, None, stop_after=2)
+    assert Path(CHECKPOINTS[name]).exists()
+    seen += follow(recipe, CHECKPOINTS[name])
+    assert sorted(seen[:96]) == sorted(seen[96:]) == list(range(96))
+
+
+def test_the_example_for_any_other_library():
+    library = SimpleNamespace(make_loader=lambda: TorchLoader(Witness(4), num_workers=1))
+    exec(ANY_OTHER, names := {"seqloader": seqloader, "library": library})
+    with names["loader"] as loader:
+        assert indices_from_our_workers(loader) == [0, 1, 2, 3]

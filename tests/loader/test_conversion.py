@@ -69,3 +69,23 @@ def test_options_reach_what_depends_on_them():
     assert len(DataLoader.from_torch(original)) == 4
     with pytest.raises(TypeError, match="keeps the dataset"):
         DataLoader.from_torch(original, dataset=range(3))
+
+
+def test_a_loader_that_needs_its_own_iterator_is_refused_or_warned_of():
+    class _RepeatSampler:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+    class OwnIterator(TorchLoader):
+        def _get_iterator(self):
+            return map(str, super()._get_iterator())
+
+    timms, pygs = TorchLoader(range(4), 2), OwnIterator(range(4), 2)
+    vars(timms)["batch_sampler"] = _RepeatSampler(timms.batch_sampler)
+    with pytest.raises(TypeError, match="persistent_workers=True"):
+        seqloader.DataLoader.from_torch(timms)
+    with pytest.warns(UserWarning, match="iterator of its own"):
+        seqloader.DataLoader.from_torch(pygs)
+    pygs.filter_per_worker = False
+    with pytest.raises(TypeError, match="filter_per_worker=True"):
+        seqloader.DataLoader.from_torch(pygs)

@@ -126,6 +126,14 @@ def test_a_generator_of_its_own_carries_the_later_epochs_too():
     assert_resumes_everywhere(make)
 
 
+def test_persistent_workers_draw_nothing_more_from_a_generator_after_a_resume():
+    def make():
+        options = {"num_workers": 1, "persistent_workers": True}
+        return DataLoader(range(7), 3, True, generator=torch.Generator().manual_seed(0), **options)
+
+    assert_resumes_everywhere(make, epochs=1, step=2)
+
+
 def test_taking_states_keeps_it_matching_torch(make_loader):
     def scenario(loader_class):
         loader, batches = loader_class(AUGMENTED, 3, sampler=Shuffling(), num_workers=1), []
@@ -205,6 +213,7 @@ def test_later_states_do_not_go_through_the_samplers_indices():
         (lambda n: DataLoader(range(3), sampler=data.RandomSampler(range(2 + n))), "length was 2"),
         (lambda n: DataLoader(seqloader.Pipeline(range(3)).shuffle(seed=n)), "shuffle seeds"),
         (lambda n: DataLoader(range(3) if n else seqloader.mix([range(3)], [1])), "shuffle seeds"),
+        (lambda n: DataLoader(seqloader.mix([range(9)] * 2, [1, 1 + n], length=6)), "mix of its"),
     ],
 )
 def test_a_state_from_another_order_is_refused(make, field):
@@ -218,7 +227,7 @@ def test_the_state_is_small_and_fresh():
     loader = DataLoader(range(10**6), 1000, shuffle=True, seed=0)
     next(iter(loader))
     loader.state_dict()["position"]["settings"].clear()
-    assert 100 < len(json.dumps(loader.state_dict())) < 500
+    assert 100 < len(json.dumps(loader.state_dict())) < 600
     assert loader.state_dict()["position"]["settings"]
 
 
@@ -346,7 +355,7 @@ def test_replaying_torchs_loader_warns():
         assert resumed(make, run(make(), 1)[1][2], 1)[0] == [2, END]
 
 
-VERSION_1 = {
+STORED = {
     "seeded": maker("shuffle", numbers(7), seed=1),
     "unseeded": maker("custom", numbers(7)),
     "stateful": maker("stateful", np.arange(7), num_workers=2),
@@ -356,7 +365,8 @@ VERSION_1 = {
 }
 
 
-@pytest.mark.parametrize("name", VERSION_1)
-def test_version_1_still_loads(name):
-    saved = json.loads((Path(__file__).parent / "version_1.json").read_text())[name]
-    assert flatten(resumed(VERSION_1[name], saved["state"], 1)[0][:-1]) == saved["rest"]
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", STORED)
+def test_each_version_still_loads(name, version):
+    saved = json.loads((Path(__file__).parent / f"version_{version}.json").read_text())[name]
+    assert flatten(resumed(STORED[name], saved["state"], 1)[0][:-1]) == saved["rest"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.utils import data
 
-from seqloader import DataLoader
+from seqloader import BatchLimit, DataLoader
 from tests.resuming.runs import assert_resumes_everywhere, resumed, run
 from tests.support import assert_same, flatten
 
@@ -85,14 +85,14 @@ def test_a_dataset_with_state_is_not_read_again():
     assert dataset.reads == 1
 
 
-def test_a_heavy_state_is_taken_seldom_and_still_resumes():
+def test_a_slow_state_is_taken_seldom_and_still_resumes():
     class Heavy(Resetting):
         taken = 0
 
         def state_dict(self):
             self.taken += 1
             time.sleep(0.002)
-            return {**self.state, "buffer": "x" * 20_000}
+            return self.state
 
     list(DataLoader(dataset := Heavy()))
     assert dataset.taken < 5
@@ -135,13 +135,41 @@ def test_another_number_of_workers_or_a_shorter_stream_is_refused():
         resumed(lambda: DataLoader(Shuffled(), 2), state, 1)
 
 
-VERSION_1 = {
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_replay_in_another_order_warns(workers):
+    class Unrepeatable(data.IterableDataset):
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(1000), 100))
+
+    def make():
+        return DataLoader(Unrepeatable(), 10, num_workers=workers, seed=0)
+
+    state = run(make(), 1)[1][3]
+    with pytest.warns(UserWarning, match="did not give the batches"):
+        resumed(make, state, 1)
+
+
+@pytest.mark.parametrize("dataset", [Resetting, Staying])
+def test_a_stream_that_was_cut_off_goes_on_as_it_would_have(dataset):
+    assert_resumes_everywhere(lambda: BatchLimit(DataLoader(dataset(), seed=0), 2))
+
+
+def test_a_stream_whose_getattr_raises_keyerror_is_read():
+    class Configured(Shuffled):
+        def __getattr__(self, name):
+            return {}[name]
+
+    assert sorted(flatten(DataLoader(Configured(), 2, seed=0))) == list(range(5))
+
+
+STORED = {
     "replayed stream": lambda: DataLoader(Shuffled(), 2, num_workers=2),
     "stateful stream": lambda: DataLoader(Staying(), 2, num_workers=2),
 }
 
 
-@pytest.mark.parametrize("name", VERSION_1)
-def test_version_1_still_loads(name):
-    saved = json.loads((Path(__file__).parent / "version_1.json").read_text())[name]
-    assert flatten(resumed(VERSION_1[name], saved["state"], 1)[0][:-1]) == saved["rest"]
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", STORED)
+def test_each_version_still_loads(name, version):
+    saved = json.loads((Path(__file__).parent / f"version_{version}.json").read_text())[name]
+    assert flatten(resumed(STORED[name], saved["state"], 1)[0][:-1]) == saved["rest"]

@@ -116,3 +116,25 @@ def test_a_pipelines_methods_are_not_forwarded_since_they_would_shed_the_wrapper
 def test_a_bad_epoch_is_refused(wrap, epoch):
     with pytest.raises(ValueError, match="epoch must"):
         wrap(range(4)).set_epoch(epoch)
+
+
+@pytest.mark.parametrize("told", ["wrapper", "sampler"])
+def test_epochs_that_span_several_passes_repeat_none(told):
+    loader = DataLoader(range(50), 25, shuffle=True, seed=0)
+    limit, batches = BatchLimit(loader, 5, "continue"), []
+    for epoch in range(4):
+        (limit if told == "wrapper" else loader.sampler).set_epoch(epoch)
+        batches += [tuple(batch.tolist()) for batch in limit]
+    assert len(set(batches)) == 20
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: BatchLimit(loader, 2), DevicePrefetch])
+def test_around_a_loader_it_passes_for_one_and_writes_to_it(wrap):
+    wrapper = wrap(wrap(loader := DataLoader(range(4))))
+    assert isinstance(wrapper, torch.utils.data.DataLoader)
+    assert not isinstance(wrap([1]), torch.utils.data.DataLoader)
+    wrapper.num_workers, wrapper.note = 1, "mine"
+    assert (loader.num_workers, hasattr(loader, "note")) == (1, False)
+    assert type(pickle.loads(pickle.dumps(wrapper))) is type(wrapper)
+    with pytest.raises(TypeError, match="no argument 'batch_size'"):
+        BatchLimit(loader, 2, batch_size=2)

@@ -1,0 +1,94 @@
+"""Wherever an epoch is set, it is the one that runs."""
+
+import pytest
+from torch.utils import data
+
+import seqloader
+from seqloader import BatchLimit, DataLoader, DevicePrefetch, Pipeline
+from tests.support import flatten
+
+
+class Epochal:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return 100 * self.epoch + index
+
+
+class Secretive(Epochal):
+    """It has no `epoch` to look at."""
+
+    epoch, number = None, 0
+
+    def set_epoch(self, epoch):
+        self.number = epoch
+
+    def __getitem__(self, index):
+        return 100 * self.number + index
+
+
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("options", [{}, PERSISTENT], ids=["inline", "persistent"])
+@pytest.mark.parametrize("where", ["loader", "limit", "prefetch", "sampler", "dataset"])
+@pytest.mark.filterwarnings("ignore:.*only the order")
+def test_it_reaches_a_pipeline(where, options, seed):
+    pipeline = seqloader.mix([dataset := Epochal(), range(6)], [1, 1])
+    sampler = seqloader.ShardSampler(pipeline, shuffle=False)
+    loader = DataLoader(pipeline, 4, sampler=sampler, seed=seed, **options)
+    wrappers = {"limit": BatchLimit(loader, 9), "prefetch": DevicePrefetch(loader, "cpu")}
+    target = {"loader": loader, "sampler": sampler, "dataset": dataset, **wrappers}[where]
+    for epoch in (3, 7, 2):
+        target.set_epoch(epoch)
+        assert loader.epoch == epoch
+        assert flatten(wrappers.get(where, loader)) == list(pipeline.epoch(epoch))
+        # Without a seed, a sampler's epoch stays away from the dataset, as it does in torch.
+        assert dataset.epoch == (0 if (where, seed) == ("sampler", None) else epoch)
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_it_reaches_a_dataset_in_persistent_workers(seed):
+    loader = DataLoader(Secretive(), 6, seed=seed, **PERSISTENT)
+    for epoch in (0, 4, 1):
+        loader.set_epoch(epoch)
+        assert flatten(loader)[0] == 100 * epoch
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_each_dataset_keeps_an_epoch_of_its_own(seed):
+    both = data.ConcatDataset(parts := [Epochal(), Epochal()])
+    loader = DataLoader(both, 6, seed=seed, **PERSISTENT)
+    for epoch in (1, 2):
+        loader.set_epoch(epoch)
+        parts[1].set_epoch(epoch + 5)
+        assert flatten(loader)[::6] == [100 * epoch, 100 * epoch + 500]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("saved_at", [1, 2])
+def test_a_count_that_starts_again_from_0_goes_on_from_a_loaded_state(seed, saved_at):
+    def epochs(state, count):
+        pipeline = Pipeline(range(9)).shuffle()
+        loader = DataLoader(pipeline, sampler=data.DistributedSampler(pipeline, 1, 0), seed=seed)
+        loader.load_state_dict(state)
+        for epoch in range(count):
+            loader.sampler.set_epoch(epoch)
+            yield flatten(loader), loader.state_dict()
+
+    whole = list(epochs({}, 5))
+    rest = epochs(whole[saved_at - 1][1], 5 - saved_at)
+    assert [order for order, _ in rest] == [order for order, _ in whole[saved_at:]]
+
+
+def test_a_mix_that_cannot_move_on_says_so():
+    thinned = seqloader.mix([range(100), range(5)], [1, 1], length=10)
+    with pytest.warns(UserWarning, match="never be read"):
+        iter(DataLoader(thinned, sampler=seqloader.SortishSampler([1] * 10, 1)))
