@@ -143,6 +143,7 @@ class ResumeLoaders:
             elif not goes_on and (len(loaders) == 1 or loader.epoch < epoch):
                 follow_epoch(loader, epoch)
         if is_closing:
+            _empty_the_epoch(trainer)
             return
         if is_over:
             _set_batches_done(trainer, 0)
@@ -181,6 +182,15 @@ def _set_batches_done(trainer: Any, done: int) -> None:
     if hasattr(fetcher_of(trainer), "batches"):
         progress.current.increment_by(done - progress.current.processed)
         progress.is_last_batch = False
+
+
+def _empty_the_epoch(trainer: Any) -> None:
+    """Keep Lightning from training on a batch as it ends an epoch again, or counting it twice."""
+    fetcher = fetcher_of(trainer)
+    fetcher.done = True
+    getattr(fetcher, "batches", []).clear()
+    for counts in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
+        counts.processed = counts.started - 1
 
 
 def _will_iterate(trainer: Any) -> bool:

@@ -65,7 +65,7 @@ def follow(recipe, checkpoint, stop_after=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe"), zip(CHECKPOINTS, RECIPES, strict=True), ids=CHECKPOINTS
+    ("name", "recipe"), list(zip(CHECKPOINTS, RECIPES, strict=True)), ids=CHECKPOINTS
 )
 def test_each_recipe_resumes(name, recipe):
     seen = follow(recipe, None, stop_after=2)
