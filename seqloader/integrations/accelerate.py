@@ -37,6 +37,7 @@ class _Progress:
     epoch: int
     state: Callable[[], Any]
     is_under_way: bool = False
+    state_of_next: Callable[[], Any] = dict  # after the batch that has been read, but not delivered
 
 
 class Prepared(ReadAheadHook):
@@ -70,21 +71,21 @@ class Prepared(ReadAheadHook):
         return self.progress.epoch
 
     def __iter__(self) -> Iterator[Any]:
-        theirs, tracker = take_outside_epoch(self.base_dataloader), tracker_of(self.base_dataloader)
-        epoch = self.iteration = (
-            self.epoch if theirs is None or not tracker else tracker.resolve(theirs)
-        )
+        tracker, theirs = tracker_of(self.base_dataloader), take_outside_epoch(self.base_dataloader)
+        if tracker and theirs is not None:
+            self.iteration = tracker.resolve(theirs)
+        epoch = self.epoch
         for batch in super().__iter__():  # type: ignore[misc]
             if self.end_of_dataloader:
                 self._stand_before(epoch + 1)
+            else:
+                self.progress.state = self.progress.state_of_next
             yield batch
         self._stand_before(epoch + 1)
 
     def __len__(self) -> int:
-        skipped = (
-            0 if isinstance(self.base_dataloader.dataset, IterableDataset) else self.skip_batches
-        )
-        return max(0, int(super().__len__()) - skipped)  # type: ignore[misc]
+        length: int = super().__len__()  # type: ignore[misc]
+        return length if _is_stream(self.base_dataloader) else max(0, length - self.skip_batches)
 
     def set_epoch(self, epoch: int) -> None:
         self.base_dataloader.set_epoch(epoch)
@@ -119,7 +120,10 @@ class Prepared(ReadAheadHook):
             self.remainder = -1  # which keeps `gather_for_metrics` from cutting off real samples
 
     def before_reading_ahead(self) -> None:
-        self.progress.state, self.progress.is_under_way = deferred_state(self.base_dataloader), True
+        progress, loader = self.progress, self.base_dataloader
+        if not progress.is_under_way:  # only a dispatcher has read nothing yet
+            progress.state = deferred_state(loader, 0 if self.is_dispatcher else 1)
+        progress.state_of_next, progress.is_under_way = deferred_state(loader), True
 
     def batches_per_step(self) -> int:
         """How many of the loader's batches make one step of all ranks, on the rank that reads."""
@@ -148,12 +152,9 @@ def prepare(
     """`Accelerator.prepare_data_loader`, which `method` is, for any loader and its wrappers."""
     loader = innermost(data_loader)
     if hasattr(loader, "base_dataloader"):
-        is_bare = loader is data_loader
-        return (
+        if loader is data_loader:
             convert(method(accelerator, loader, *args, **kwargs), options)
-            if is_bare
-            else data_loader
-        )
+        return data_loader
     check_convertible(loader)
     if accelerator.num_processes > 1 and is_split_by_rank(loader.dataset):
         raise ValueError(
@@ -190,9 +191,7 @@ def skip(
     base = getattr(dataloader, "base_dataloader", dataloader)
     is_ours = isinstance(dataloader, Prepared)
     if is_ours and (
-        dataloader.is_dispatcher
-        or isinstance(base, LoaderWrapper)
-        or isinstance(base.dataset, IterableDataset)
+        dataloader.is_dispatcher or isinstance(base, LoaderWrapper) or _is_stream(base)
     ):
         skipping = copy.copy(dataloader)  # which reads them, and throws them away
         skipping.skip_batches += num_batches
@@ -241,6 +240,10 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
     for number, loader in enumerate(prepared_loaders(accelerator)):
         if isinstance(loader, Prepared) and loader.is_saved:
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
 
 
 def _kept(loader: Any) -> Options:

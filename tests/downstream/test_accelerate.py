@@ -163,3 +163,24 @@ def test_an_accelerator_that_is_not_adopted_says_what_it_gets_wrong(make):
     _, warned = on_ranks(2, read_a_shard, make, False)
     assert warned
     assert all("adopt(accelerator)" in message for message in warned)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("at", [1, 3])
+def test_an_interrupt_in_the_read_ahead_loses_no_batch(is_stream, at):
+    def prepared(interrupts):
+        def collate(samples):
+            if interrupts and len(calls) == at:
+                raise KeyboardInterrupt
+            calls.append(None)
+            return torch.tensor(samples)
+
+        calls, dataset = [], Shuffled() if is_stream else range(8)
+        loader = seqloader.DataLoader(dataset, 2, collate_fn=collate, seed=0)
+        return adopt(Accelerator(cpu=True)).prepare(loader)
+
+    seen, loader, resumed = [], prepared(True), prepared(False)
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert flatten([*seen, *resumed]) == flatten(prepared(False))
