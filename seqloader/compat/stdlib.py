@@ -25,6 +25,16 @@ def forget_child(process: Any) -> None:
     getattr(multiprocessing.process, "_children", set()).discard(process)
 
 
+def terminate_by_killing(process: Any) -> None:
+    """Have `terminate()` kill a started process. multiprocessing calls it at exit, then waits."""
+    process._popen.terminate = process.kill
+
+
+def set_exit_code(process: Any, code: int) -> None:
+    """Tell multiprocessing that a process has ended, when it cannot find out for itself."""
+    process._popen.returncode = code
+
+
 def descriptor_of(memory: SharedMemory) -> int:
     return memory._fd  # type: ignore[attr-defined,no-any-return]
 

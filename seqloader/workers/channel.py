@@ -119,9 +119,7 @@ class Channel:
         return messages
 
     def has_hung_up(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
-        return bool(poller.poll(0))
+        return has_hung_up(self._socket)
 
     def hang_up(self) -> None:
         """End the connection, even if a forked process still holds a copy of this end."""
@@ -158,6 +156,13 @@ class Channel:
         if not size:
             raise EOFError
         self._inbox += self._scratch[:size]
+
+
+def has_hung_up(connection: Any) -> bool:
+    """Whether the other end of a socket or a pipe is closed."""
+    poller = select.poll()
+    poller.register(connection, select.POLLHUP)
+    return bool(poller.poll(0))
 
 
 def dumps(message: Any) -> tuple[bytes, list[Segment]]:

@@ -28,6 +28,7 @@ from seqloader.workers.channel import (
     Setup,
     cursor_of,
     dumps,
+    has_hung_up,
 )
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import WorkerConfig
@@ -39,6 +40,10 @@ from seqloader.workers.worker import ProcessArgs, serve
 
 _UNWINDING_SECONDS = 0.25
 _KILL_SECONDS = 5.0
+# The exit code of a worker whose status someone else has taken. No real one is so high.
+_STATUS_LOST = 256
+# What multiprocessing reports for every child of a fork server that has died.
+_SERVER_LOST = 255
 
 
 class WorkerProcess:
@@ -67,37 +72,49 @@ class WorkerProcess:
         files = [] if config is None else open_files.files_being_read()
         connection, parent_pipe, stacks = self._child_ends
         args = ProcessArgs(number, total, connection, parent_pipe, stacks, config, files, inherited)
-        name = signals.SigintIgnoringName(f"seqloader-worker-{number}")
+        name = signals.SignalIgnoringName(f"seqloader-worker-{number}")
         process = context.Process(target=serve, args=(args,), name=name, daemon=True)
         try:
-            with signals.interrupts_blocked():
+            with signals.interrupts_blocked(signals.FOR_THE_TRAINER):
                 process.start()
             self.process = process
+            self._is_our_child = context.get_start_method() != "forkserver"
+            stdlib.terminate_by_killing(process)
             signals.kill_on_close(parent_pipe, process.pid)
         finally:
             while self._child_ends:
                 self._child_ends.pop().close()
 
     def is_alive(self) -> bool:
-        return self.process is not None and self.process.exitcode is None
+        if self.process is None:
+            return False
+        code = self.process.exitcode
+        if not self._is_our_child:
+            # SIGTERM to the whole job ends the fork server, which its children outlive.
+            may_live = code == _SERVER_LOST and not has_hung_up(self._stacks)
+            return code is None or (may_live and self._signal(0))
+        if code is None and not self._signal(0):  # SIGCHLD is ignored, or a handler has reaped it
+            stdlib.set_exit_code(self.process, _STATUS_LOST)
+            return False
+        return code is None
 
     def join(self, deadline: float) -> None:
         # In slices, since a child of the worker's can keep its sentinel open after it has gone.
         while self.is_alive() and (remaining := deadline - time.monotonic()) > 0:
             if wait([self.process.sentinel], min(remaining, 0.01)):
                 self.process.join(remaining)
-                return
+                if self.is_alive():  # the sentinel is that of a dead fork server
+                    time.sleep(0.001)
 
-    def request_stack(self) -> None:
+    def send_signal(self, number: int) -> None:
         if self.is_alive():
-            with suppress(ProcessLookupError):
-                os.kill(self.process.pid, signals.stack_signal())
+            self._signal(number)
 
     def stack(self) -> str:
         """The worker's Python stack, now or when it crashed. Empty if it does not respond."""
         if self.is_alive():
             self._read_stacks(0)
-            self.request_stack()
+            self.send_signal(signals.stack_signal())
             wait([self._stacks], 0.5)
         return self._read_stacks(0.02)
 
@@ -110,11 +127,20 @@ class WorkerProcess:
 
     def release(self) -> None:
         """Free everything that the process had, now that it has ended."""
-        self.disconnect()
         if self.process is not None and not self.is_alive():
             self.process.close()
         self.process = None
+        self.disconnect()
         self.leases.clear()
+        self.mapped.clear()
+
+    def _signal(self, number: int) -> bool:
+        """Send a signal, or with 0 none, and return whether the process exists."""
+        try:
+            os.kill(self.process.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
 
     def _read_stacks(self, pause: float) -> str:
         text = b""
@@ -137,11 +163,10 @@ def _end_processes(workers: list[WorkerProcess], timeout: float) -> None:
         worker.channel.hang_up()
     _join_all(workers, timeout)
     for worker in workers:
-        worker.request_stack()
+        worker.send_signal(signals.stack_signal())
     _join_all(workers, _UNWINDING_SECONDS)
     for worker in workers:
-        if worker.is_alive():
-            worker.process.kill()
+        worker.send_signal(signal.SIGKILL)
     _join_all(workers, _KILL_SECONDS)
 
 
@@ -348,6 +373,8 @@ def _start_helper_processes(method: str) -> None:
 def _exit_cause(exit_code: int | None) -> str:
     if exit_code is None:
         return "it closed its connection"
+    if exit_code == _STATUS_LOST:
+        return "its exit status is unknown, as this program ignores or handles SIGCHLD"
     if exit_code >= 0:
         return f"it ended with exit code {exit_code}; anything that it printed is above"
     name = next((s.name for s in signal.Signals if s == -exit_code), str(-exit_code))

@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C away from workers, and tying their lives to their parent's."""
+"""Keeping Ctrl-C and SIGTERM away from workers, and tying their lives to their parent's."""
 
 import faulthandler
 import operator
@@ -6,10 +6,15 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+
+# A terminal or a job scheduler sends these to every process, and the trainer alone is to answer.
+# It may set its handlers at any time, so workers always disregard them, and end when it does.
+FOR_THE_TRAINER = (signal.SIGINT, signal.SIGTERM)
 
 
 def stack_signal() -> int:
@@ -38,31 +43,34 @@ def interrupts_deferred() -> Iterator[None]:
 
 
 @contextmanager
-def interrupts_blocked() -> Iterator[None]:
-    """Block SIGINT, so that a process that is started meanwhile begins with it blocked too."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+def interrupts_blocked(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
+    """Block signals, so that a process that is started meanwhile begins with them blocked too."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class SigintIgnoringName(str):
-    """A process name whose unpickling turns Ctrl-C off.
+class SignalIgnoringName(str):
+    """A process name whose unpickling turns SIGINT and SIGTERM off.
 
     A fork server's child does not inherit our signal mask, and spends seconds on imports before
     it runs our code. Its name is the first thing that it unpickles.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ((str(self), _IgnoreInterrupts()),)
+        return operator.itemgetter(0), ((str(self), *map(_Ignore, FOR_THE_TRAINER)),)
 
 
-class _IgnoreInterrupts:
-    """An object whose unpickling makes the process ignore SIGINT."""
+class _Ignore:
+    """An object whose unpickling makes the process ignore a signal."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return signal.signal, (signal.SIGINT, signal.SIG_IGN)
+        return signal.signal, (self._number, signal.SIG_IGN)
 
 
 def install_worker_handlers(stacks: Connection, is_stopping: Callable[[], bool]) -> None:
@@ -78,15 +86,17 @@ def install_worker_handlers(stacks: Connection, is_stopping: Callable[[], bool])
             raise SystemExit
 
     signal.set_wakeup_fd(-1)
-    # Not SIG_IGN, which the programs that a dataset runs would inherit.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.siginterrupt(signal.SIGINT, False)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in FOR_THE_TRAINER:
+        # Not SIG_IGN, which the programs that a dataset runs would inherit.
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    # Nor must a process that the dataset forks be deaf to whoever terminates it.
+    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
     signal.signal(stack_signal(), exit_if_stopping)
     os.set_blocking(stacks.fileno(), False)
     faulthandler.enable(stacks.fileno(), all_threads=False)
     faulthandler.register(stack_signal(), stacks.fileno(), all_threads=True, chain=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, stack_signal()})
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*FOR_THE_TRAINER, stack_signal()})
 
 
 def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:

@@ -65,7 +65,7 @@ def hold_the_gil():
     ("fault", "cause"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "SIGTERM"),
+        (lambda: os.kill(os.getpid(), signal.SIGUSR2), "SIGUSR2"),
         (segfault, "SIGSEGV"),
         (lambda: os._exit(3), "exit code 3"),
     ],
@@ -329,9 +329,62 @@ def test_close_from_a_signal_handler():
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_a_program_that_a_dataset_runs_can_be_interrupted():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_program_that_a_dataset_runs_can_be_stopped(number):
     def run_a_program(_):
-        return subprocess.run(["sh", "-c", "kill -INT $$; sleep 5"]).returncode
+        return subprocess.run(["sh", "-c", f"kill -{number:d} $$; sleep 5"]).returncode
 
     loader = seqloader.DataLoader(Computed(run_a_program, 1), num_workers=1)
-    assert flatten(loader) == [-signal.SIGINT]
+    assert flatten(loader) == [-number]
+
+
+def test_a_process_that_a_dataset_forks_can_be_terminated():
+    def fork_and_terminate(_):
+        if (child := os.fork()) == 0:
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    loader = seqloader.DataLoader(Computed(fork_and_terminate, 1), num_workers=1)
+    assert flatten(loader) == [-signal.SIGTERM]
+
+
+def test_multiprocessing_can_terminate_a_worker():
+    with seqloader.DataLoader(numbers(9), num_workers=1) as loader:
+        iterator = iter(loader)
+        next(iterator)
+        [worker] = multiprocessing.active_children()
+        worker.terminate()
+        worker.join(30)
+        assert not worker.is_alive()
+
+
+@pytest.fixture
+def sigchld_ignored():
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGCHLD, previous)
+
+
+@pytest.mark.usefixtures("sigchld_ignored")
+def test_epochs_leave_nothing_behind_with_sigchld_ignored():
+    descriptors = []
+    for _ in range(3):
+        with seqloader.DataLoader(numbers(8), 2, num_workers=2) as loader:
+            assert flatten(loader) == list(range(8))
+        gc.collect()
+        descriptors.append(psutil.Process().num_fds())
+    assert descriptors == descriptors[:1] * 3
+
+
+@pytest.mark.usefixtures("sigchld_ignored")
+def test_deaths_are_noticed_with_sigchld_ignored():
+    dataset = once_at(3, lambda: os._exit(1), 8)
+    with seqloader.DataLoader(dataset, num_workers=1, persistent_workers=True) as loader:
+        with pytest.raises(RuntimeError, match=r"SIGCHLD.*dataset index 3 "):
+            list(loader)
+        assert flatten(loader) == list(range(8))
+        [worker] = multiprocessing.active_children()
+        worker.kill()
+        wait_until(lambda: not psutil.pid_exists(worker.pid))
+        assert flatten(loader) == list(range(8))

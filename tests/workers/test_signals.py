@@ -62,6 +62,57 @@ def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
     assert set(os.listdir("/dev/shm")) <= names
 
 
+WARNED_JOB = """
+    import os, signal, sys, time, seqloader
+
+    class Dataset:
+        def __len__(self):
+            return 60
+        def __getitem__(self, index):
+            time.sleep(600 * (index >= 50) or 0.01)
+            return index, os.getpid()
+
+    if __name__ == "__main__":
+        warnings, seen = [], []
+        first = int(sys.argv[2])
+        loader = seqloader.DataLoader(Dataset(), num_workers=1, multiprocessing_context=sys.argv[1])
+        iterator = iter(loader)
+        signal.signal(signal.SIGTERM, lambda *_: warnings.append(len(seen)))
+        for step in range(50):
+            if step in (first, 10):
+                os.killpg(0, signal.SIGTERM)
+            index, worker = next(iterator)
+            seen.append(index.item())
+        loader.close()
+        print(warnings, seen == list(range(50)), worker.item())
+"""
+
+
+# At step 0 the worker is still starting. A fork server's child is unprotected for a moment then.
+@pytest.mark.parametrize(("method", "first"), [("fork", 0), ("spawn", 0), ("forkserver", 1)])
+def test_workers_outlast_a_sigterm_to_the_job_that_the_trainer_handles(tmp_path, method, first):
+    report, worker = finish(start_script(tmp_path, WARNED_JOB, method, first)).rsplit(maxsplit=1)
+    assert report == f"[{first}, 10] True"
+    assert not is_running(int(worker))
+
+
+def test_a_trainer_that_is_itself_a_child_process_exits_with_busy_workers(tmp_path):
+    script = """
+        import multiprocessing, time, seqloader, seqtools
+
+        def train():
+            global iterator
+            dataset = seqtools.smap(lambda n: time.sleep(600 * n) or n, range(9))
+            iterator = iter(seqloader.DataLoader(dataset, num_workers=1))
+            print(next(iterator).item())
+
+        rank = multiprocessing.get_context("fork").Process(target=train)
+        rank.start()
+        rank.join()
+    """
+    assert finish(start_script(tmp_path, script)) == "0\n"
+
+
 STORM = """
     import multiprocessing, os, random, signal, subprocess, sys, time, numpy, seqloader
 
