@@ -13,7 +13,7 @@ from seqloader.batches.memory import HEAP, NUMPY_DTYPES
 from seqloader.workers.shared_memory import Segment
 
 Leaf = torch.Tensor | NDArray[Any]
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Arena:
@@ -126,4 +126,4 @@ def copy_to(buffer: Any, offset: int, leaf: Leaf) -> None:
 
 
 def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return -(-size // ALIGNMENT) * ALIGNMENT

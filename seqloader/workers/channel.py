@@ -37,10 +37,15 @@ class BeginEpoch(NamedTuple):
     epoch_state: Any
 
 
+class DropSlots(NamedTuple):
+    """The message that has a worker unmap slots that have been freed."""
+
+    tokens: set[bytes]
+
+
 # These two messages go with every batch, so they are plain tuples, which pickle far faster.
-# The request; the slot, or its token if the worker has it mapped, or None if it is empty; and the
-# tokens of slots that have been freed.
-JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None, list[bytes]]
+# The request; and the slot, or its token if the worker has it mapped, or None if it is empty.
+JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None]
 # A `SerializedBatch` as a tuple, or None at a stream's end; and the slot's memory, if it has grown.
 Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
@@ -118,6 +123,17 @@ class Channel:
             messages.append(self._load_with_segments(body) if count else pickle.loads(body))
         return messages
 
+    def wait_until_read(self) -> None:
+        """On Linux, wait until the other end has read all that was sent, or has hung up."""
+        import fcntl  # Windows has neither
+        import termios
+
+        nothing = bytes(4)
+        with suppress(OSError):
+            while fcntl.ioctl(self._socket, termios.TIOCOUTQ, nothing) != nothing:
+                if has_hung_up(self._socket, wait_ms=5):
+                    return
+
     def has_hung_up(self) -> bool:
         return has_hung_up(self._socket)
 
@@ -158,11 +174,11 @@ class Channel:
         self._inbox += self._scratch[:size]
 
 
-def has_hung_up(connection: Any) -> bool:
+def has_hung_up(connection: Any, wait_ms: int = 0) -> bool:
     """Whether the other end of a socket or a pipe is closed."""
     poller = select.poll()
     poller.register(connection, select.POLLHUP)
-    return bool(poller.poll(0))
+    return bool(poller.poll(wait_ms))
 
 
 def dumps(message: Any) -> tuple[bytes, list[Segment]]:

@@ -22,6 +22,7 @@ from seqloader.workers.channel import (
     CURSOR_STRIDE,
     BeginEpoch,
     Channel,
+    DropSlots,
     Fatal,
     JobMessage,
     Reply,
@@ -49,7 +50,9 @@ _SERVER_LOST = 255
 class WorkerProcess:
     """The parent's handle on one worker: its process, its connections and its slots."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: Slots, pool_lock: "threading.RLock") -> None:
+        self._slots = slots
+        self._pool_lock = pool_lock
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
         self.process: Any = None
@@ -118,6 +121,20 @@ class WorkerProcess:
             wait([self._stacks], 0.5)
         return self._read_stacks(0.02)
 
+    def drop_freed_slots(self) -> None:
+        """Have it unmap the slots that have been freed, whose memory it would otherwise keep."""
+        # A backlog may be a send that a signal handler has cut into.
+        if (freed := self.mapped - self._slots.tokens()) and not self.channel.has_backlog:
+            self.mapped -= freed
+            self.channel.send(DropSlots(freed), may_hold_segments=False)
+
+    def drop_freed_slots_if_idle(self) -> None:
+        """The same, from outside its pool. If that is busy, its next job will see to it."""
+        if self._pool_lock.acquire(blocking=False):
+            with suppress(OSError):  # it is being stopped
+                self.drop_freed_slots()
+            self._pool_lock.release()
+
     def disconnect(self) -> None:
         with _no_fork:
             _connected.discard(self)
@@ -133,6 +150,7 @@ class WorkerProcess:
         self.disconnect()
         self.leases.clear()
         self.mapped.clear()
+        self._slots.forget(self)
 
     def _signal(self, number: int) -> bool:
         """Send a signal, or with 0 none, and return whether the process exists."""
@@ -237,14 +255,13 @@ class ProcessPool(WorkerPool):
         lease = self._slots.acquire(worker.mapped)
         worker.leases.append(lease)
         self.unanswered[job.worker].append(job)
-        stale = worker.mapped - self._slots.tokens()
-        worker.mapped -= stale
+        worker.drop_freed_slots()
         slot: Segment | bytes | None = lease.segment
         if lease.segment is not None:
             if lease.segment.token in worker.mapped:
                 slot = lease.segment.token
             worker.mapped.add(lease.segment.token)
-        message: JobMessage = request, slot, list(stale)
+        message: JobMessage = request, slot
         self._send(worker, message, may_hold_segments=type(slot) is Segment)
 
     def _gather(self, timeout: float) -> list[Job]:
@@ -275,7 +292,7 @@ class ProcessPool(WorkerPool):
         _start_helper_processes(context.get_start_method())
         for number in range(self.size):
             with signals.interrupts_deferred():
-                worker = WorkerProcess()
+                worker = WorkerProcess(self._slots, self._lock)
                 self._workers.append(worker)
                 worker.start(context, number, self.size, config if forks else None, inherited)
             self._poller.register(worker.channel, select.POLLIN)
@@ -284,6 +301,9 @@ class ProcessPool(WorkerPool):
 
     def _begin_epoch(self, epoch_state: Any) -> None:
         self._slots.mark_active()
+        with signals.interrupts_deferred():
+            for worker in list(_connected):
+                worker.drop_freed_slots_if_idle()
         message = dumps(BeginEpoch(epoch_state))  # once, so that all share one order
         for worker in self._workers:
             worker.channel.send_pickled(*message)
@@ -314,7 +334,7 @@ class ProcessPool(WorkerPool):
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
         result, grown = message
         if grown is not None:
-            lease.replace(grown)
+            lease.replace(grown, worker)
             worker.mapped.add(grown.token)
         if isinstance(result, Failure):
             job.outcome = result.reraise

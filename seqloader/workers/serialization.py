@@ -1,6 +1,5 @@
 """Serializing a batch: a pickle of its structure, with its tensors and arrays in a slot."""
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,16 @@ from numpy.typing import NDArray
 
 from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.workers import pickling
-from seqloader.workers.arena import Arena, Leaf, copy_to, footprint, view_array, view_tensor
-from seqloader.workers.shared_memory import SlotLease
+from seqloader.workers.arena import (
+    ALIGNMENT,
+    Arena,
+    Leaf,
+    copy_to,
+    footprint,
+    view_array,
+    view_tensor,
+)
+from seqloader.workers.shared_memory import SlotLease, address_of
 
 # A pickle longer than this goes in the slot too, so that the worker need not wait on the socket.
 _LONG_PICKLE = 1 << 14
@@ -123,10 +130,7 @@ def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
 
 def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
     if type(dtype) is str:
-        tensor = view_tensor(region, offset, shape, _DTYPES[dtype])
-        # `share_memory_()` lets go of the region, though a `.numpy()` view still points into it.
-        vars(tensor.untyped_storage())["_region"] = region
-        return tensor
+        return _holding(view_tensor(region, offset, shape, _DTYPES[dtype]), region)
     return view_array(region, offset, shape, dtype)
 
 
@@ -136,8 +140,19 @@ def _copy(
     if type(dtype) is not str:
         return view_array(region, offset, shape, dtype).copy()
     # torch's own copy would wake its thread pool, which then spins on the workers' cores.
-    tensor = torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    ctypes.memmove(tensor.data_ptr(), region.ctypes.data + offset, size)
+    own = np.empty(size + ALIGNMENT, np.uint8)
+    start = -address_of(own) % ALIGNMENT
+    own.data[start : start + size] = region.data[offset : offset + size]
+    return _holding(view_tensor(own, start, shape, _DTYPES[dtype]), own)
+
+
+def _holding(tensor: torch.Tensor, memory: NDArray[Any]) -> torch.Tensor:
+    """A tensor over an array's memory, made to keep that for as long as any view of it lives.
+
+    A queue, like `share_memory_()`, moves a tensor and lets go of its old memory, though a
+    `.numpy()` view still points there. A batch of torch's workers is shared already, and stays put.
+    """
+    vars(tensor.untyped_storage())["_memory"] = memory
     return tensor
 
 

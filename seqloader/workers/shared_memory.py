@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Self
@@ -61,8 +62,15 @@ class Segment:
     @property
     def address(self) -> int:
         if not self._address:
-            self._address = _address_of(self.buffer)
+            self._address = address_of(self.buffer)
         return self._address
+
+    def close_descriptor(self) -> None:
+        """Keep only the mapping, after which the segment can no longer be sent."""
+        with suppress(OSError):  # whoever needs the memory will try again, and report it
+            self.buffer  # noqa: B018
+            self.descriptor = -1
+            self._owner.close()
 
     def map_privately(self) -> mmap.mmap:
         """A copy-on-write view: it shares the pages, but keeps its own changes to itself."""
@@ -72,7 +80,7 @@ class Segment:
 def _map_shared(descriptor: int, size: int) -> mmap.mmap:
     """Map a file over an anonymous `mmap`, since one of the file would keep a descriptor open."""
     buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    address, flags = _address_of(buffer), mmap.MAP_SHARED | _MAP_FIXED | _MAP_POPULATE
+    address, flags = address_of(buffer), mmap.MAP_SHARED | _MAP_FIXED | _MAP_POPULATE
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if _libc_mmap()(address, size, access, flags, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -87,7 +95,7 @@ def _libc_mmap() -> Any:
     return function
 
 
-def _address_of(buffer: mmap.mmap) -> int:
+def address_of(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
@@ -110,6 +118,9 @@ _MAX_OVERSIZED_USES = 8
 _SPARE_BYTES = 1 << 20
 # Only this many loaders keep their free slots, for a program may have hundreds of idle ones.
 _MAX_ACTIVE_LOADERS = 4
+# Only this many of a loader's slots keep a descriptor, so that a deep prefetch fits `ulimit -n`.
+# Each of the others can serve only the worker that made it.
+_MAX_DESCRIPTORS = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -121,6 +132,7 @@ class _Slot:
     delivered: bool = False  # whether the holder is a batch, rather than a lease
     retired: bool = False  # never to be used again once it is free
     oversized_uses: int = 0  # batches in a row that needed only a fraction of it
+    maker: object = None  # if it has no descriptor, the one worker that can fill it
 
 
 class SlotLease:
@@ -135,8 +147,12 @@ class SlotLease:
     def segment(self) -> Segment | None:
         return self._slot.segment
 
-    def replace(self, segment: Segment) -> None:
-        self._slot.segment = segment
+    def replace(self, segment: Segment, maker: object) -> None:
+        """Take the new memory that the worker `maker` has made for the slot."""
+        self._slot.segment, self._slot.maker = segment, None
+        if self.slots.count_descriptors() > _MAX_DESCRIPTORS:
+            self._slot.maker = maker
+            segment.close_descriptor()
 
     def view(self, used: int) -> NDArray[np.uint8]:
         """The slot's bytes, as a new array that holds the slot while it or any view of it lives."""
@@ -176,10 +192,19 @@ class Slots:
             for slot in free:
                 if slot.segment is not None and slot.segment.token in preferred:
                     return SlotLease(self, slot)
-            if not free:
-                free.append(_Slot(holder=lambda: None))
-                self._slots += free
-            return SlotLease(self, free[0])
+            for slot in free:
+                if slot.maker is None:
+                    return SlotLease(self, slot)
+            self._slots.append(slot := _Slot(holder=lambda: None))
+            return SlotLease(self, slot)
+
+    def forget(self, maker: object) -> None:
+        """Free the slots that only a worker which has ended could fill."""
+        with self._lock:
+            self._slots = [slot for slot in self._slots if slot.maker is not maker]
+
+    def count_descriptors(self) -> int:
+        return sum(slot.segment is not None and slot.maker is None for slot in self._slots)
 
     def tokens(self) -> set[bytes]:
         return {slot.segment.token for slot in self._slots if slot.segment is not None}

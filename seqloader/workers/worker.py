@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seqloader.batches.memory import HEAP
 from seqloader.compat import torch_internals
 from seqloader.reports import add_note
 from seqloader.seeding import seed_worker
@@ -20,6 +21,7 @@ from seqloader.workers.arena import Arena
 from seqloader.workers.channel import (
     BeginEpoch,
     Channel,
+    DropSlots,
     Fatal,
     JobMessage,
     Reply,
@@ -32,6 +34,9 @@ from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment
+
+# Linux counts the descriptors that lie unread in all of a user's sockets against `ulimit -n`.
+_MAX_UNREAD_SEGMENTS = 16
 
 
 class ProcessArgs(NamedTuple):
@@ -88,13 +93,12 @@ class _Worker:
         self._where = f"in DataLoader worker process {args.worker}"
         self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
-        self._last_size = 0
+        self._last_size = self._segments_sent = 0
 
     def work(self) -> None:
         for message in self._messages():
             if type(message) is tuple:
-                _, grown = reply = self._reply_to(message)
-                self._channel.send(reply, may_hold_segments=grown is not None)
+                self._send(self._reply_to(message))
                 if self._channel.has_hung_up():
                     return
                 continue
@@ -111,9 +115,13 @@ class _Worker:
         except EOFError:
             return
 
-    def _prepare(self, message: Setup | BeginEpoch) -> None:
+    def _prepare(self, message: Setup | BeginEpoch | DropSlots) -> None:
         if isinstance(message, Setup):
             self._factory = self._start(message).factory
+        elif isinstance(message, DropSlots):
+            self._context.memory = HEAP  # the last arena holds its slot
+            for token in message.tokens:
+                self._slots.pop(token, None)
         else:
             self._producer: Producer = self._factory(message.epoch_state)
             self._producer.begin(self._context)
@@ -136,9 +144,9 @@ class _Worker:
         return config
 
     def _reply_to(self, message: JobMessage) -> Reply:
-        request, slot, stale = message
-        for token in stale:
-            self._slots.pop(token, None)
+        request, slot = message
+        if isinstance(slot, Segment):
+            slot.close_descriptor()
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._context.memory = Arena(segment, self._last_size)
         result = self._compute(request, arena)
@@ -150,6 +158,16 @@ class _Worker:
             self._slots[arena.segment.token] = arena.segment
         grown = arena.segment if arena.grown else None
         return (tuple(result) if type(result) is SerializedBatch else result), grown
+
+    def _send(self, reply: Reply) -> None:
+        if (grown := reply[1]) is None:
+            self._channel.send(reply, may_hold_segments=False)
+            return
+        self._segments_sent += 1
+        if not self._segments_sent % _MAX_UNREAD_SEGMENTS:
+            self._channel.wait_until_read()
+        self._channel.send(reply)
+        grown.close_descriptor()
 
     def _compute(self, request: Any, arena: Arena) -> SerializedBatch | Failure | None:
         try:

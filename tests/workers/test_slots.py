@@ -1,17 +1,20 @@
 """A batch belongs to whoever holds it."""
 
 import io
+import multiprocessing
 import os
 import resource
 import signal
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import seqloader
 from seqloader.workers.shared_memory import MAX_HELD, Segment, Slots
-from tests.support import Computed, image, mapped_segment_bytes
+from tests.support import Computed, TorchLoader, image, mapped_segment_bytes, run_script, wait_until
 
 IMAGE_BYTES = image(0).nbytes
 
@@ -130,6 +133,23 @@ def test_a_numpy_view_survives_its_tensor_moving_to_shared_memory():
     assert not view.any()
 
 
+def sevens(size):
+    return Computed(lambda _: torch.full((size,), 7.0), 2 * MAX_HELD)
+
+
+@pytest.mark.parametrize("loader_class", [TorchLoader, seqloader.DataLoader])
+@pytest.mark.parametrize("dataset", [sevens(3), sevens(3000), sevens(30_000)])
+def test_a_numpy_view_stays_right_after_its_batch_is_put_on_a_queue(loader_class, dataset):
+    queue, views, later = multiprocessing.SimpleQueue(), [], []
+    for batch in loader_class(dataset, num_workers=1):
+        views.append(batch.numpy())
+        queue.put(batch)
+        assert torch.equal(queue.get(), batch)
+        later += [torch.zeros_like(batch), np.full_like(views[-1], 1)]  # would reuse freed memory
+    queue.close()
+    assert {value for view in views for value in np.unique(view)} == {7}
+
+
 def test_a_containers_own_strided_view_of_a_stacked_leaf():
     class Shifting(dict):
         def update(self, fields):
@@ -157,6 +177,68 @@ def test_many_idle_loaders_hold_few_descriptors():
     assert descriptors[-1] <= descriptors[4] + 4
 
 
+def slots_mapped_by(process_id):
+    lines = Path(f"/proc/{process_id}/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "memfd:seqloader" in line]
+    return sum(int(end, 16) - int(start, 16) >= IMAGE_BYTES for start, end in spans)
+
+
+def test_idle_persistent_workers_let_go_of_their_slots_and_can_work_again():
+    def epoch(loader):
+        return [batch.max().item() for batch in loader]
+
+    with images(12, persistent_workers=True) as idle:
+        assert epoch(idle) == list(range(12))
+        workers = {child.pid for child in multiprocessing.active_children()}
+        assert all(map(slots_mapped_by, workers))
+        others = [images(1) for _ in range(4)]
+        assert list(map(epoch, others)) == [[0]] * 4
+        wait_until(lambda: not any(map(slots_mapped_by, workers)))
+        assert epoch(idle) == list(range(12))
+        assert workers == {child.pid for child in multiprocessing.active_children()}
+
+
+DEEP_PREFETCH = """
+    import ctypes, multiprocessing, resource, sys, time, numpy, seqloader
+
+    # Without capabilities, root too is limited in the descriptors that lie unread in sockets.
+    ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+    reads = multiprocessing.Value("i")
+
+    class Dataset:
+        def __len__(self):
+            return 1500
+        def __getitem__(self, index):
+            with reads.get_lock():
+                reads.value += 1
+            return numpy.full(5000, index)
+
+    options = dict(num_workers=2, prefetch_factor=256, persistent_workers=eval(sys.argv[1]))
+    loader = seqloader.DataLoader(Dataset(), **options)
+    for _ in range(2):
+        iterator, before = iter(loader), None
+        while before != (before := reads.value):  # let the workers get as far ahead as they will
+            time.sleep(0.2)
+        print([batch.min().item() for batch in iterator] == list(range(1500)))
+"""
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_prefetch_that_is_deeper_than_the_limit_on_open_files(tmp_path, persistent):
+    assert run_script(tmp_path, DEEP_PREFETCH, persistent) == "True\nTrue\n"
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_deep_prefetch_reuses_its_slots_and_leaves_none_behind(persistent):
+    descriptors, before = psutil.Process().num_fds(), slots_mapped_by(os.getpid())
+    with images(600, prefetch_factor=60, persistent_workers=persistent) as loader:
+        for _ in range(3):
+            assert [batch.max().item() for batch in loader] == list(range(600))
+            assert slots_mapped_by(os.getpid()) - before <= 2 * (60 + 2)
+    assert psutil.Process().num_fds() <= descriptors
+
+
 def test_a_signal_handler_may_clear_the_slots_in_the_middle_of_a_job():
     class Interrupting:
         def __contains__(self, _):
@@ -164,7 +246,7 @@ def test_a_signal_handler_may_clear_the_slots_in_the_middle_of_a_job():
             return False
 
     slots = Slots()
-    slots.acquire(()).replace(Segment.create(64))
+    slots.acquire(()).replace(Segment.create(64), maker=None)
     previous = signal.signal(signal.SIGUSR1, lambda *_: slots.clear())
     try:
         slots.acquire(Interrupting())
