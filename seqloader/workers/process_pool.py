@@ -71,8 +71,8 @@ class WorkerProcess:
         total: int,
         config: WorkerConfig | None,
         inherited: list[Any],
+        files: list[open_files.OpenFile],
     ) -> None:
-        files = [] if config is None else open_files.files_being_read()
         connection, parent_pipe, stacks = self._child_ends
         args = ProcessArgs(number, total, connection, parent_pipe, stacks, config, files, inherited)
         name = signals.SignalIgnoringName(f"seqloader-worker-{number}")
@@ -273,6 +273,8 @@ class ProcessPool(WorkerPool):
                 self._watch(self._workers[number])
             if events & ~select.POLLOUT:
                 answered += self._receive(number)
+        if answered and self._logs:
+            open_files.warn_of_shared_reads(self._logs)
         if time.monotonic() >= self._next_liveness_check:
             self._next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
             for number, worker in enumerate(self._workers):
@@ -290,11 +292,15 @@ class ProcessPool(WorkerPool):
             (None, [], []) if forks else spawning.send(config)
         )
         _start_helper_processes(context.get_start_method())
+        files = open_files.files_being_read() if forks else []
+        self._logs = [file for file in files if file.may_be_a_log()]
         for number in range(self.size):
             with signals.interrupts_deferred():
                 worker = WorkerProcess(self._slots, self._lock)
                 self._workers.append(worker)
-                worker.start(context, number, self.size, config if forks else None, inherited)
+                worker.start(
+                    context, number, self.size, config if forks else None, inherited, files
+                )
             self._poller.register(worker.channel, select.POLLIN)
             self._send(worker, Setup(self._cursors, pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}

@@ -11,9 +11,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
+import zipfile
 
 import numpy as np
 import psutil
@@ -297,10 +299,60 @@ def test_each_worker_has_its_own_offset_in_a_file_opened_earlier(tmp_path, buffe
         assert np.frombuffer(file.read(8192), np.int64).tolist() == [0] * 1023 + [1]
 
 
-def test_a_file_opened_for_writing_keeps_its_shared_offset(tmp_path):
-    with open(tmp_path / "log", "w+b", 0) as log:
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("mode", ["wb", "w+b", "a+b"])
+def test_workers_that_write_to_one_log_lose_nothing(tmp_path, mode):
+    with open(tmp_path / "log", mode, 0) as log:
+        log.write(b"\x09")
         list(seqloader.DataLoader(Computed(lambda i: log.write(bytes([i])), 9), num_workers=3))
-    assert sorted((tmp_path / "log").read_bytes()) == list(range(9))
+        log.write(b"\x0a")
+    assert sorted((tmp_path / "log").read_bytes()) == list(range(11))
+
+
+def read_in_step(file):
+    """The first 40 bytes, by two workers that both seek before either reads."""
+    both = multiprocessing.Barrier(2, timeout=30)
+
+    def read(index):
+        file.seek(index)
+        both.wait()
+        record = file.read(1)[0]
+        both.wait()
+        return record
+
+    return flatten(seqloader.DataLoader(Computed(read, 40), 10, num_workers=2))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("mode", ["r+b", "a+b"])
+def test_a_file_opened_for_update_gives_the_right_records(tmp_path, mode):
+    (tmp_path / "records").write_bytes(bytes(range(200)))
+    with open(tmp_path / "records", mode, 0) as file:
+        assert read_in_step(file) == list(range(40))
+
+
+def test_a_rewound_temporary_file_gives_the_right_records():
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(bytes(range(200)))
+        file.seek(0)
+        assert read_in_step(file) == list(range(40))
+
+
+def test_a_zip_file_opened_to_append_gives_the_right_members(tmp_path):
+    with zipfile.ZipFile(tmp_path / "records.zip", "w") as archive:
+        for index in range(200):
+            archive.writestr(str(index), bytes([index]) * 20_000)
+    with zipfile.ZipFile(tmp_path / "records.zip", "a") as archive:
+        dataset = Computed(lambda index: archive.read(str(index))[-1], 200)
+        assert flatten(seqloader.DataLoader(dataset, num_workers=3)) == list(range(200))
+
+
+def test_a_file_that_is_read_where_it_might_be_written_is_named_once(tmp_path):
+    with open(tmp_path / "records", "w+b", 0) as file:
+        file.write(bytes(range(200)))
+        with pytest.warns(RuntimeWarning, match="wrong records") as caught:
+            read_in_step(file)
+    assert sum(str(tmp_path / "records") in str(each.message) for each in caught) == 1
 
 
 def test_a_death_in_worker_init_fn_names_no_sample():
