@@ -27,6 +27,7 @@ from seqloader.seeding import (
     warn_of_unseeded_draws,
 )
 from seqloader.workers.executors import PoolRegistry, Run
+from seqloader.workers.jobs import INTERRUPTED
 
 _PROFILER_NAME = "enumerate(DataLoader)#LoaderIterator.__next__"
 
@@ -64,25 +65,33 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
         return True
 
     def __next__(self) -> Any:
-        if self._needs_checks:
-            self._check_seeding()
-        progress, stats, asked_at = self._progress, self._progress.stats, perf_counter()
         try:
-            if torch_internals.is_profiling():
-                with torch.profiler.record_function(_PROFILER_NAME):
+            if self._needs_checks:
+                self._check_seeding()
+            progress, stats, asked_at = self._progress, self._progress.stats, perf_counter()
+            try:
+                if torch_internals.is_profiling():
+                    with torch.profiler.record_function(_PROFILER_NAME):
+                        batch = next(self._batches)
+                else:
                     batch = next(self._batches)
-            else:
-                batch = next(self._batches)
-        except StopIteration:
-            progress.has_ended = True
-            end_epoch(self._history)
+            except StopIteration:
+                progress.has_ended = True
+                end_epoch(self._history)
+                raise
+            finally:
+                stats.latest = now = perf_counter()  # a call would show on small batches
+                stats.waiting += now - asked_at
+            stats.batches += 1
+            # Not `append`: Python looks for signals after a call, and Ctrl-C would lose a batch
+            # that has been counted.
+            self._history += (progress.position(self._run.taken),)  # type: ignore[union-attr]
+            return batch
+        except Exception:
             raise
-        finally:
-            stats.latest = now = perf_counter()  # a call would show on small batches
-            stats.waiting += now - asked_at
-        stats.batches += 1
-        self._history.append(progress.position(self._run.taken))  # type: ignore[union-attr]
-        return batch
+        except BaseException:
+            self._run, self._batches = None, INTERRUPTED
+            raise
 
     def __len__(self) -> int:
         return len(self._config.index_sampler) - self._config.skipped
@@ -119,7 +128,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
 
     def _prepare(self) -> Progress:
         """The next epoch, with the samplers and datasets set to it."""
-        self._drop_chain()
+        self._run, self._batches = None, INTERRUPTED  # until the epoch has begun
         config, start = self._config, self._epochs.prepare(self._config)
         seeds = self._factory.seeds(start.epoch)
         if seeds is not None:
@@ -167,10 +176,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
     def _seed_pipe(self, seeds: Seeds | None, saved: int | None = None) -> int | None:
         return self._pipe.reseed(self._config.generator, seeds, saved) if self._pipe else None
 
-    def _drop_chain(self) -> None:
-        self._run, self._batches = None, iter(())
-
     def _shutdown_workers(self) -> None:
         """Stop the workers. It is private in torch too, but programs call it."""
         self._executor.close()
-        self._drop_chain()
+        self._run, self._batches = None, iter(())

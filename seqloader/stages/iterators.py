@@ -1,7 +1,9 @@
-"""Iterators that, unlike generators, go on with the next item after an error."""
+"""Iterators that, unlike generators, go on after an error, and never just end after Ctrl-C."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
+
+from seqloader.workers.jobs import INTERRUPTED
 
 
 class Applying:
@@ -15,11 +17,17 @@ class Applying:
         return self
 
     def __next__(self) -> Any:
-        item = next(self._items)
         try:
-            return self._function(item)
-        except StopIteration as error:
-            raise stray_stop("Computing an item") from error
+            item = next(self._items)
+            try:
+                return self._function(item)
+            except StopIteration as error:
+                raise stray_stop("Computing an item") from error
+        except Exception:
+            raise
+        except BaseException:
+            self._items = INTERRUPTED
+            raise
 
 
 def pull_each(iterators: Iterable[Iterator[Any]]) -> list[Any]:

@@ -50,7 +50,7 @@ class Zip(_Join):
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         iterators = [iterate(sequence, positions) for sequence in self._sequences]
-        return map(tuple, map(pull_each, repeat(iterators)))
+        return Applying(tuple, map(pull_each, repeat(iterators)))
 
     def origin(self, position: int) -> Origin:
         return origin(self._sequences[0], position)

@@ -15,7 +15,8 @@ from seqloader.samplers.seeded import generator_for
 from seqloader.seeding import SeedStream
 from seqloader.sources.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, Stage, each, iterate, origin
-from seqloader.stages.iterators import pull_each, stray_stop
+from seqloader.stages.iterators import Applying, pull_each, stray_stop
+from seqloader.workers.jobs import INTERRUPTED
 
 
 @stored_as("Map")
@@ -63,7 +64,8 @@ class Map(Stage, MapView):
         iterators = [iterate(sequence, positions) for sequence in self.sequences]
         if type(self) is Map and len(iterators) == 1:
             return _MapIterator(self, places, iterators[0])
-        return map(_apply_to_next, repeat(self.apply), places, repeat(iterators))
+        pulled = zip(places, map(pull_each, repeat(iterators)), strict=False)
+        return Applying(lambda pair: self.apply(pair[0], *pair[1]), pulled)
 
     def origin(self, position: int) -> Origin:
         return origin(self.sequences[0], position)
@@ -159,12 +161,14 @@ class _MapIterator:
         return self
 
     def __next__(self) -> Any:
-        position, item = next(self._places), next(self._items)
         try:
-            return self._stage.f(item)
-        except Exception as error:
-            self._stage.raise_for(position, error)
-
-
-def _apply_to_next(apply: Callable[..., Any], position: int, iterators: list[Iterator[Any]]) -> Any:
-    return apply(position, *pull_each(iterators))
+            position, item = next(self._places), next(self._items)
+            try:
+                return self._stage.f(item)
+            except Exception as error:
+                self._stage.raise_for(position, error)
+        except Exception:
+            raise
+        except BaseException:
+            self._places = INTERRUPTED
+            raise

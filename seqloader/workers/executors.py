@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
-from seqloader.workers.jobs import Producer, Task, WorkerConfig, WorkerContext
+from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.scheduler import Scheduler, snapshot
@@ -179,9 +179,15 @@ class _InlineRun:
         return self
 
     def __next__(self) -> Any:
-        request = next(self._requests)
-        self.taken += 1
-        return self._compute(request, self._context)
+        try:
+            request = next(self._requests)
+            self.taken += 1
+            return self._compute(request, self._context)
+        except Exception:
+            raise
+        except BaseException:
+            self._requests = INTERRUPTED
+            raise
 
 
 class _PulledAhead:

@@ -1,9 +1,9 @@
 """What a stage gives an executor to do, and what a worker gives the stage to do it with."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.sources.take import NO_SAMPLE, Cursor
@@ -11,6 +11,23 @@ from seqloader.sources.take import NO_SAMPLE, Cursor
 
 class Exhausted(StopIteration):
     """Raised by a producer that reads a stream, when it has reached the end."""
+
+
+class _Interrupted:
+    """What is left of an iterator that an interrupt has cut into, which may have lost an item."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise RuntimeError(
+            "This iterator was stopped by an interrupt before its epoch ended. Call iter() again "
+            "to start a new epoch."
+        )
+
+
+# An iterator that is interrupted reads from this from then on, which costs nothing until it is.
+INTERRUPTED: Iterator[Any] = _Interrupted()
 
 
 @dataclass

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from seqloader.reports import warn
-from seqloader.workers.jobs import Task
+from seqloader.workers.jobs import INTERRUPTED, Task
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
 # With no timeout, a wait of this many seconds gives a warning.
@@ -74,11 +74,12 @@ class Scheduler:
                         return job.outcome()
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
+                run.ending = INTERRUPTED
                 self.pool.close(timeout=0)
             raise
         if run.then_close:
             self.pool.close()
-        raise StopIteration
+        return next(run.ending)
 
     def _take_answered(self, run: "_PoolRun") -> Job:
         if run.epoch != self.pool.epoch:
@@ -157,6 +158,7 @@ class _PoolRun:
         self.producer = task.producer
         self.requests = requests
         self.then_close = then_close  # whether the pool ends with this epoch
+        self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
         self.numbers = itertools.count()
         self.outstanding: deque[Job] = deque()
         self.answered: deque[Job] = deque()
