@@ -23,6 +23,7 @@ from seqloader.sources.tables import WrongBatchError
 from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import Collator
+from seqloader.stages.file_names import file_of
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.stages.replacement import Replacement, Replacer, WithReplacements
@@ -170,8 +171,12 @@ class MapStyleBatch(BatchStage):
         else:
             return collator.collate(samples if batched else samples[0], keys, context.memory)
         batch = collator.collate(samples if batched else samples[0], keys, context.memory)
-        named = [Replacement._make([*_indices(self.sequence, r[:2]), r.failure]) for r in replaced]
-        return WithReplacements(batch, named) if named else batch
+        return WithReplacements(batch, list(map(self._named, replaced))) if replaced else batch
+
+    def _named(self, bad: Replacement) -> Replacement:
+        """A replacement in the user's terms: the dataset's indices, and the bad sample's file."""
+        key, substitute = _indices(self.sequence, bad[:2])
+        return bad._replace(key=key, substitute=substitute, file=file_of(self.sequence, bad.key))
 
     def _read(self, sequence: Any, cursor: Cursor, keys: Any) -> Any:
         """The samples. After an error, `cursor` is left at the one that raised it."""

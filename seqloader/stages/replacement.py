@@ -12,6 +12,7 @@ from seqloader.sources.take import NO_SAMPLE, Cursor
 from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")
+_MAX_SUMMARY = 300  # characters
 
 
 class Replacement(NamedTuple):
@@ -20,6 +21,8 @@ class Replacement(NamedTuple):
     key: Any
     substitute: Any
     failure: Failure
+    cause: str  # the error, in one line
+    file: str | None = None
 
 
 class WithReplacements(NamedTuple):
@@ -68,7 +71,9 @@ class Replacer(NamedTuple):
         for place in sorted(errors):
             substitute, reads[place] = self._first_readable(candidates, error)
             failure = Failure.capture(errors[place], "in the dataset")
-            replacements.append(Replacement(keys[place], substitute, failure))
+            replacements.append(
+                Replacement(keys[place], substitute, failure, _summary(errors[place]))
+            )
             keys[place] = substitute
         samples = self.read(keys) if bulk else [reads[place][0] for place in range(len(keys))]
         return keys, samples, replacements
@@ -80,6 +85,14 @@ class Replacer(NamedTuple):
                 return key, self.read([key])
         add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
         raise error
+
+
+def _summary(error: Exception) -> str:
+    text = type(error).__name__
+    with suppress(Exception):  # its `__str__` may be at fault too
+        text = f"{text}: {error}".removesuffix(": ")
+    text = " ".join(text.split())
+    return text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}..."
 
 
 class ErrorBudget:
@@ -96,16 +109,20 @@ class ErrorBudget:
         """The batch, once its bad samples are listed. The first beyond the limit is raised."""
         if not isinstance(item, WithReplacements):
             return item
-        for index, substitute, failure in item.replacements:
+        for index, substitute, failure, cause, file in item.replacements:
+            named = f" ({file})" if file else ""
             if len(self.errors) >= self.max_errors:
-                excess = f"This is one bad sample more than max_errors={self.max_errors} allows."
+                excess = (
+                    f"This is one bad sample{named} more than max_errors={self.max_errors} allows."
+                )
                 failure._replace(message=f"{failure.message}\n{excess}").reraise()
             self.errors.append(BadSample(index, failure.rebuild()))
             _logger.warning(
-                "Sample %s stands in for the bad one at index %s. %s",
+                "Sample %s stands in for the bad one at index %s%s. %s",
                 substitute,
                 index,
-                failure.message,
+                named,
+                cause,
             )
         return item.batch
 

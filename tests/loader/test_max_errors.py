@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -29,6 +32,82 @@ def test_bad_samples_are_replaced_logged_and_listed(make_loader, caplog):
     assert len(caplog.records) == 6
     assert "index 9." in caplog.messages[1]
     assert "corrupt file 9" in caplog.messages[1]
+
+
+def test_a_bad_sample_logs_one_line_and_keeps_its_traceback_in_errors(make_loader, caplog):
+    def read(index):
+        if index:
+            raise ValueError("the first line,\nand the second")
+        return index
+
+    loader = make_loader(Computed(read, 2), 2, max_errors=1)
+    assert flatten(loader) == [0, 0]
+    assert caplog.messages == [
+        "Sample 0 stands in for the bad one at index 1. ValueError: the first line, and the second"
+    ]
+    assert "in read\n" in str(loader.errors[0].error)
+
+
+NAMES = [f"photos/{index}.jpg" for index in range(4)]
+
+
+def open_photo(name):
+    if "2" in str(name):
+        raise OSError("image file is truncated")
+    return 0
+
+
+class Photos:
+    def __init__(self, **lists):
+        vars(self).update(lists)
+
+    def __len__(self):
+        return len(NAMES)
+
+    def __getitem__(self, index):
+        return open_photo(NAMES[index])
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Photos(paths=list(map(Path, NAMES))),
+        Photos(class_names=["a.b"], image_files=np.array(NAMES)),
+        Photos(samples=[(name, 0) for name in NAMES]),
+        Photos(data=[{"label": "1.5", "image": name} for name in NAMES]),
+        data.Subset(Photos(files=NAMES), [3, -2, 0]),
+        data.ConcatDataset([[0, 0, 0], Photos(files=NAMES), [0]]),
+        data.StackDataset(range(4), Photos(files=NAMES)),
+        seqloader.Pipeline(NAMES)[::-1].map(open_photo),
+    ],
+    ids=lambda dataset: type(dataset).__name__,
+)
+@pytest.mark.parametrize("pulled", [False, True])
+def test_the_line_names_the_file(dataset, pulled, caplog):
+    options = {"sampler": iter(range(len(dataset)))} if pulled else {"shuffle": True}
+    list(seqloader.DataLoader(dataset, 3, max_errors=1, **options))
+    [line] = caplog.messages
+    assert line.endswith(" (photos/2.jpg). OSError: image file is truncated")
+
+
+def test_a_list_that_is_not_of_the_samples_files_names_none(caplog):
+    dataset = Photos(files=NAMES[:3], masks=NAMES, names=["A cat. A dog."] * 4)
+    list(seqloader.DataLoader(dataset, 4, max_errors=1))
+    assert "index 2. OSError" in caplog.text
+
+
+def test_a_truncated_jpeg_in_an_image_folder_is_named(make_loader, tmp_path, caplog):
+    torchvision, image = map(pytest.importorskip, ["torchvision", "PIL.Image"])
+    (folder := tmp_path / "cats").mkdir()
+    for name in "abc":
+        image.effect_noise((64, 64), 50).save(folder / f"{name}.jpg")
+    for name in "bc":
+        (folder / f"{name}.jpg").write_bytes((folder / "a.jpg").read_bytes()[:1000])
+    dataset = torchvision.datasets.ImageFolder(tmp_path, torchvision.transforms.ToTensor())
+    with pytest.raises(OSError, match=r"c\.jpg\) more than max_errors=1"):
+        list(make_loader(dataset, 3, max_errors=1))
+    [line] = caplog.messages
+    assert f"index 1 ({folder / 'b.jpg'}). OSError: image file is truncated" in line
 
 
 def test_one_more_raises_and_the_epoch_can_still_go_on(make_loader):
