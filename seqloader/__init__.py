@@ -23,6 +23,7 @@ from seqloader.sources.take import take
 from seqloader.sources.transforms import transform_batch
 from seqloader.sources.vectorized import vectorized
 from seqloader.stages.pipeline import Pipeline, mix, prefetch
+from seqloader.storage.conversions import from_storable, to_storable
 from seqloader.storage.packing import pack
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit
@@ -45,6 +46,7 @@ __all__ = [
     "cache",
     "default_collate",
     "diagnose",
+    "from_storable",
     "into_tensors",
     "mix",
     "open_array",
@@ -56,6 +58,7 @@ __all__ = [
     "take",
     "to_device",
     "to_numpy",
+    "to_storable",
     "transform_batch",
     "vectorized",
 ]
@@ -63,6 +66,7 @@ __all__ = [
 # Pipelines hold these functions, and so their pickles name them.
 for _function in (default_collate, into_tensors, pin_memory, to_device, to_numpy):
     _function.__module__ = __name__
+dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
 dispatch.PLUGINS["torchvision."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 released.install({name: globals()[name] for name in __all__})

@@ -35,8 +35,12 @@ def extension_point(function: Point) -> Point:
 
 def import_plugin(cls: type) -> None:
     """Import the module that registers our handlers for the library that `cls` is from, if any."""
+    import_plugin_for(str(cls.__module__))
+
+
+def import_plugin_for(library_module: str) -> None:
     for prefix, module in list(PLUGINS.items()):
-        if str(cls.__module__).startswith(prefix):
+        if library_module.startswith(prefix):
             # A version of the library that it does not fit is read the ordinary way.
             with suppress(AttributeError, ImportError):
                 importlib.import_module(module)

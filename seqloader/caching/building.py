@@ -1,12 +1,13 @@
 """One build of a cache, with the journal from which another process can carry it on."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from seqloader.caching import directory
+from seqloader.caching.chunks import Replaced
 from seqloader.caching.files import FileStore
 from seqloader.storage.encoding import Field
 from seqloader.storage.joining import ChunkWriter, Json
@@ -23,6 +24,7 @@ class Build:
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
         self.identity = identity
+        self.replaced: list[Replaced] = []
         self._files = FileStore(path)
         self._writer = ChunkWriter(self._files)
         self._journal_size = 0
@@ -55,20 +57,32 @@ class Build:
                 break
             self._files = FileStore(self.path, line["files"])
             self._writer, self._journal_size = ChunkWriter(self._files, line["fields"]), end
-        directory.clear(self.path, {directory.JOURNAL, *(f"{n}.npy" for n in self._files.state)})
+            self.replaced += map(Replaced._make, line["replaced"])
+        arrays = (f"{name}.npy" for name in self._files.state)
+        directory.clear(self.path, {directory.JOURNAL, directory.STAMPS, *arrays})
 
-    def add(self, chunk: Field) -> None:
+    def add(self, chunk: Field, replaced: list[Replaced]) -> None:
         self._writer.add(chunk)
-        self._record({"files": self._files.state, "fields": self._writer.state})
+        self._record(
+            {"files": self._files.state, "fields": self._writer.state, "replaced": replaced}
+        )
+        self.replaced += replaced
 
-    def finish(self) -> None:
-        schema, files = self._writer.finish(), self._files.finished
-        manifest = {"length": len(self), "folder": self.path.name, "schema": schema, "files": files}
-        directory.write_manifest(self.path, {**manifest, "identity": self.identity})
-        directory.clear(self.path, keep=set(files))
+    def finish(self, attributes: Iterable[tuple[str, Field]]) -> None:
+        manifest = {
+            "length": len(self),
+            "folder": self.path.name,
+            "schema": self._writer.finish(),
+            "attributes": {name: self._writer.write_apart(field) for name, field in attributes},
+            "replaced": self.replaced,
+            "files": self._files.finished,
+            "identity": self.identity,
+        }
+        directory.write_manifest(self.path, manifest)
+        directory.clear(self.path, keep={directory.STAMPS, *self._files.finished})
 
     def _record(self, entry: Json) -> None:
-        line = json.dumps(entry).encode() + b"\n"
+        line = json.dumps(directory.with_checksum(entry)).encode() + b"\n"
         with open(self.path / directory.JOURNAL, "ab") as journal:
             journal.truncate(self._journal_size)  # a line may have been cut short
             journal.write(line)
@@ -79,4 +93,6 @@ def _journal(build: Path) -> Iterator[tuple[Json, int]]:
     """The lines up to the first broken one, each with the position of its end."""
     with suppress(FileNotFoundError, ValueError), open(build / directory.JOURNAL, "rb") as journal:
         while (line := journal.readline()).endswith(b"\n"):
-            yield json.loads(line), journal.tell()
+            if not directory.is_intact(entry := json.loads(line)):
+                return
+            yield entry, journal.tell()

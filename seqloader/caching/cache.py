@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from seqloader.arguments import check_sequence, integer
+from seqloader.caching.attributes import encode_attributes
 from seqloader.caching.building import Build
 from seqloader.caching.cached import CachedDataset, has_random_samples, open_manifest
-from seqloader.caching.chunks import Chunks, compute_locally
+from seqloader.caching.chunks import Chunk, Chunks, Replaced, compute_locally
 from seqloader.caching.cluster import compute_on_cluster
 from seqloader.caching.directory import (
     LOCK,
@@ -39,6 +40,7 @@ def cache(
     chunk_size: int | None = None,
     client: Any = None,
     progress: bool = True,
+    max_errors: int = 0,
 ) -> CachedDataset:
     """Compute a map-style dataset once, and return the same samples from mapped files.
 
@@ -53,10 +55,13 @@ def cache(
         client: a `dask.distributed.Client`, whose workers compute the samples. They must all see
             `directory` under the same path.
         progress: whether to show a progress bar while building.
+        max_errors: how many samples may fail to read. Each is logged, listed in the result's
+            `errors` and replaced by the next good one. One more raises.
     """
     _check_arguments(dataset, key, num_workers, chunk_size, client)
+    max_errors = integer("max_errors", max_errors, 0)
     dataset, path = unwrapped(dataset), Path(directory).expanduser().absolute()
-    identity = Identity(dataset, key, has_workers=bool(num_workers or client))
+    identity = Identity(dataset, key, bool(num_workers or client), max_errors)
     cached, _ = _open_if_valid(path, identity)
     if cached is None:
         # A run must draw the same numbers whether or not it had to build.
@@ -65,9 +70,11 @@ def cache(
             if cached is None:
                 workers = num_workers if client is None else sum(client.nthreads().values())
                 size = chunk_size or identity.probe.chunk_size(workers)
-                build = _resume_or_begin(path, identity, reason)
-                _complete(build, Chunks(dataset, len(build), size), num_workers, client, progress)
+                build = _resume_or_begin(path, identity, reason, max_errors)
+                chunks = Chunks(dataset, len(build), size, max_errors)
+                _complete(build, chunks, identity, num_workers, client, progress)
                 cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
+    _report_errors(cached, path, max_errors)
     if has_random_samples(cached):
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
@@ -92,14 +99,35 @@ def _check_arguments(
         raise ValueError("Pass either client or num_workers: with a client, its workers compute.")
 
 
+def _report_errors(cached: CachedDataset, path: Path, max_errors: int) -> None:
+    if not (errors := cached.errors):
+        return
+    summary = (
+        f"The cache in {path} holds other samples in place of {len(errors)} that failed to read, "
+        f"the first at index {errors[0].index} ({errors[0].error})."
+    )
+    if len(errors) > max_errors:
+        raise ValueError(f"{summary} Repair them, or pass max_errors={len(errors)}.")
+    _logger.warning("%s Its `errors` lists them.", summary)
+
+
 def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None, str | None]:
     """The cache if there is a valid one, and otherwise the reason why the one there is not."""
     try:
         if (manifest := read_manifest(path)) is None:
             return None, None
-        if reason := identity.mismatch_with(manifest.get("identity")):
+        if reason := identity.mismatch_with(
+            manifest.get("identity"), path / str(manifest.get("folder"))
+        ):
             return None, reason
-        return open_manifest(path, manifest, identity.probe.classes), None
+        cached = open_manifest(path, manifest, identity.probe.classes)
+        # Version 1 has no checksum, and could mix up the samples of two classes with one name.
+        is_suspect = manifest["version"] == 1 and not has_random_samples(cached)
+        if is_suspect and identity.probe.disagrees_with(cached):
+            return None, "it holds other samples than it was given"
+        if (index := identity.probe.repaired([bad.index for bad in cached.errors])) is not None:
+            return None, f"sample {index}, which had been replaced, can now be read"
+        return cached, None
     except DamagedCacheError as error:
         return None, error.reason
 
@@ -121,13 +149,13 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _resume_or_begin(path: Path, identity: Identity, reason: str | None) -> Build:
+def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_errors: int) -> Build:
     """This dataset's unfinished build, or a new one. The rest is deleted, the manifest first."""
     builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
     (path / MANIFEST).unlink(missing_ok=True)
     resumed = None
     for folder, build in builds.items():
-        mismatch = identity.mismatch_with(build.identity) if build is not None else None
+        mismatch = identity.mismatch_with(build.identity, folder) if build is not None else None
         if build is not None and mismatch is None and resumed is None:
             resumed = build
         else:
@@ -135,15 +163,23 @@ def _resume_or_begin(path: Path, identity: Identity, reason: str | None) -> Buil
             clear(folder, keep=set())
     if resumed is not None:
         resumed.recover()
-        _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
-        return resumed
+        bad = [each.position for each in resumed.replaced]
+        if len(bad) <= max_errors and identity.probe.repaired(bad) is None:
+            _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
+            return resumed
+        reason = "its unfinished build has replaced samples"
+        clear(resumed.path, keep=set())
     if reason is not None or builds:
         cause = reason or f"it has no {MANIFEST}"
         _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
-    return Build.begin(path, identity.as_json())
+    build = Build.begin(path, identity.as_json())
+    identity.files.save(build.path)
+    return build
 
 
-def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progress: bool) -> None:
+def _complete(
+    build: Build, chunks: Chunks, identity: Identity, num_workers: int, client: Any, progress: bool
+) -> None:
     """Compute and write the remaining chunks, and then the manifest."""
     from tqdm import tqdm  # slow to import
 
@@ -156,9 +192,11 @@ def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progr
     try:
         with closing(computed), bar:
             for chunk in computed:
-                build.add(chunk)
-                bar.update(len(chunk.tags))
-        build.finish()
+                build.add(chunk.samples, _admit(chunk, len(build.replaced), chunks.max_errors))
+                bar.update(len(chunk.samples.tags))
+        if client is None and not num_workers:  # or it is copies that have been used
+            build.identity["after_use"] += identity.after_use()
+        build.finish(encode_attributes(chunks.dataset, build.replaced))
     except OSError as error:
         if error.errno in _OUT_OF_SPACE:
             add_note(
@@ -167,3 +205,14 @@ def _complete(build: Build, chunks: Chunks, num_workers: int, client: Any, progr
                 "cache() again: it keeps the chunks that it has finished.",
             )
         raise
+
+
+def _admit(chunk: Chunk, earlier: int, max_errors: int) -> list[Replaced]:
+    """A chunk's replaced samples, once they are logged. The first beyond the limit is raised."""
+    for count, (bad, failure) in enumerate(chunk.bad, earlier + 1):
+        if count > max_errors:
+            error = failure.rebuild()
+            add_note(error, f"This is one bad sample more than max_errors={max_errors} allows.")
+            raise error
+        _logger.warning("Sample %d failed to read, and sample %d takes its place. %s", *bad)
+    return [bad for bad, _ in chunk.bad]

@@ -3,9 +3,11 @@
 import errno
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.caching import directory
@@ -16,8 +18,10 @@ from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note, format_bytes
 from seqloader.sources.array_files import open_array
 from seqloader.sources.columns import SourceView
+from seqloader.stages.replacement import BadSample
 from seqloader.storage.decoding import Decoder
 from seqloader.storage.joining import Json
+from seqloader.storage.lengths import lengths_in
 
 # The contents of a file up to this size are checked whenever it is opened.
 _ALWAYS_CHECKED_BYTES = 16_000_000
@@ -34,8 +38,12 @@ class CachedDataset(SourceView):
         self._manifest = manifest
         self._classes = classes
         self._checked_bytes = checked_bytes
+        self._arrays: dict[str, NDArray[Any]] = {}
         try:
-            super().__init__(Decoder(self._open_file, classes).decode(manifest["schema"]))
+            decoder = Decoder(self._open_file, classes)
+            super().__init__(decoder.decode(manifest["schema"]))
+            attributes = manifest.get("attributes", {})
+            self._attributes = {name: decoder.decode(attributes[name]) for name in attributes}
             if manifest["length"] != len(self):
                 raise ValueError(f"its files hold {len(self)} samples")
         except OSError as error:
@@ -51,6 +59,41 @@ class CachedDataset(SourceView):
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise DamagedCacheError(path, f"{MANIFEST} does not describe it ({error!r})") from error
 
+    @cached_property
+    def targets(self) -> Any:
+        """The dataset's `targets`, if it had them. A replaced sample has its substitute's."""
+        return self._attribute("targets")
+
+    @cached_property
+    def classes(self) -> Any:
+        """The dataset's `classes`, if it had them."""
+        return self._attribute("classes")
+
+    @property
+    def errors(self) -> list[BadSample]:
+        """The samples that `max_errors` replaced. Each has an `index`, and an `error` as text."""
+        replaced = self._manifest.get("replaced", ())
+        return [BadSample(index, RuntimeError(error)) for index, _, error in replaced]
+
+    def lengths(self, *field: Any) -> NDArray[np.int64]:
+        """The length of a field in each sample, as `TokenBatchSampler` and its like take them.
+
+        `lengths("a", 0)` gives each `len(sample["a"][0])`. It reads no other field, and of arrays,
+        tensors, lists and bytes not even this one.
+        """
+        decoder, rows = Decoder(self._arrays.__getitem__, self._classes), np.arange(len(self))
+        try:
+            lengths = (
+                lengths_in(decoder, self._manifest["schema"], field, rows) if len(self) else rows
+            )
+        except (LookupError, TypeError) as error:
+            where = "".join(f"[{key!r}]" for key in field)
+            raise ValueError(
+                f"Not every sample has a len(sample{where}): {error}. Name a field that is an "
+                "array, a list or text in all of them."
+            ) from error
+        return np.asarray(lengths, np.int64)
+
     def to_dask(self) -> Any:
         """The fields of fixed shape as Dask arrays, in the structure of a sample.
 
@@ -64,6 +107,19 @@ class CachedDataset(SourceView):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen_cache, (self._path, self._manifest["folder"], self._classes)
+
+    def _attribute(self, name: str) -> Any:
+        if name not in self._attributes:
+            is_old = self._manifest["version"] == 1
+            raise AttributeError(
+                f"The cache in {self._path} has no {name}, as "
+                + (
+                    "seqloader 0.1.0 kept none. Delete it, and call cache() again."
+                    if is_old
+                    else "the dataset that it was built from had none that could be stored."
+                )
+            )
+        return self._attributes[name][0]
 
     def _open_file(self, name: str) -> NDArray[Any]:
         folder, entry = self._manifest["folder"], self._manifest["files"][name]
@@ -79,7 +135,7 @@ class CachedDataset(SourceView):
         elif size <= self._checked_bytes and checksum(file, start, size) != entry["data_crc32"]:
             reason = "does not match its checksum"
         else:
-            return open_array(file)
+            return self._arrays.setdefault(name, open_array(file))
         raise DamagedCacheError(self._path, f"the file {folder}/{name} {reason}")
 
 

@@ -1,36 +1,92 @@
 """Computing and encoding a dataset a chunk at a time, here or in workers."""
 
+import functools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from seqloader.batches.containers import children, rebuild
-from seqloader.batches.memory import is_plain_array
 from seqloader.batches.mismatch import name_keys
 from seqloader.compat.seqtools_views import original_error
 from seqloader.reports import add_note
 from seqloader.sources.take import stream_samples
 from seqloader.stages.functions import prefetch
-from seqloader.storage.encoding import MAX_DEPTH, Encoder, Field
-from seqloader.storage.kinds import UnstorableError, kind_of
+from seqloader.storage.conversions import snapshot
+from seqloader.storage.encoding import Encoder, Field
+from seqloader.storage.kinds import UnstorableError
+from seqloader.workers.failures import Failure
 
-_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+
+class Replaced(NamedTuple):
+    """A sample that failed to read, and the one that took its place."""
+
+    position: int
+    substitute: int
+    error: str  # in one line
 
 
-def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
+class Chunk(NamedTuple):
+    """Some encoded samples, and those among them that were replaced."""
+
+    samples: Field
+    bad: list[tuple[Replaced, Failure]]
+
+
+def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int = 0) -> Chunk:
     """Read and encode some samples. An error names the index at which it arose."""
     samples: list[Any] = []
+    bad, length = [], len(dataset)
+    try:
+        _read_into(samples, dataset, indices)
+    except Exception:
+        if not max_errors:
+            raise
+    read = functools.cache(functools.partial(_sample_or_error, dataset))
+    for index in indices[len(samples) :]:
+        # The next good sample stands in, whatever the chunks' size and whoever computes them.
+        others = ((index + step) % length for step in range(min(max_errors + 1, length)))
+        good = next((other for other in others if not isinstance(read(other), _Error)), None)
+        if good != index:
+            error = read(index).error
+            if good is None:
+                add_note(error, f"No sample could stand in for it within max_errors={max_errors}.")
+                raise error
+            line = f"{type(error).__name__}: {error}".splitlines()[0]
+            bad.append((Replaced(index, good, line), Failure.capture(error, "in the dataset")))
+        samples.append(read(good))
+    return Chunk(_encode(samples, indices, encoder), bad)
+
+
+def is_readable(dataset: Any, index: int) -> bool:
+    return not isinstance(_sample_or_error(dataset, index), _Error)
+
+
+class _Error(NamedTuple):
+    error: Exception
+
+
+def _sample_or_error(dataset: Any, index: int) -> Any:
+    samples: list[Any] = []
+    try:
+        _read_into(samples, dataset, range(index, index + 1))
+    except UnstorableError:  # a fault in the code, which no other sample would escape
+        raise
+    except Exception as error:
+        return _Error(error)
+    return samples[0]
+
+
+def _read_into(samples: list[Any], dataset: Any, indices: range) -> None:
     stream = None
     try:
         for sample in (stream := stream_samples(dataset, indices)):
-            samples.append(_snapshot(sample))
+            samples.append(snapshot(sample))
     except Exception as caught:
         error = original_error(caught)
         where = indices if stream is None else [indices[len(samples)]]  # a bulk read has them all
         add_note(error, f"Raised while caching {name_keys('dataset index', where)}.")
         raise error from error.__cause__
+
+
+def _encode(samples: list[Any], indices: range, encoder: Encoder) -> Field:
     try:
         return encoder.encode(samples)
     except UnstorableError:
@@ -42,43 +98,23 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder) -> Field:
         raise
 
 
-def _snapshot(value: Any, depth: int = 0) -> Any:
-    """A copy of a sample's mutable parts, since a dataset may refill one buffer for each."""
-    cls = type(value)
-    if is_plain_array(cls):
-        return np.array(value)
-    if cls is torch.Tensor:
-        return value.clone()
-    if cls is list and set(map(type, value)) <= _IMMUTABLE:
-        return value.copy()
-    if cls in _IMMUTABLE or depth > MAX_DEPTH:
-        return value
-    try:
-        is_container = kind_of(value).form in ("record", "sequence")
-    except UnstorableError:
-        return value
-    parts = children(value) if is_container else None
-    if parts is None:
-        return value
-    return rebuild(value, {key: _snapshot(part, depth + 1) for key, part in parts.items()})
-
-
 class Chunks(NamedTuple):
     """The chunks of a dataset from `start` on."""
 
     dataset: Any
     start: int
     size: int
+    max_errors: int
 
     def spans(self) -> list[range]:
         everything = range(len(self.dataset))
         return [everything[n : n + self.size] for n in everything[self.start :: self.size]]
 
-    def compute(self, indices: range) -> Field:
-        return read_chunk(self.dataset, indices, Encoder())
+    def compute(self, indices: range) -> Chunk:
+        return read_chunk(self.dataset, indices, Encoder(), self.max_errors)
 
 
-def compute_locally(chunks: Chunks, num_workers: int) -> Generator[Field, None, None]:
+def compute_locally(chunks: Chunks, num_workers: int) -> Generator[Chunk, None, None]:
     stage = prefetch(_ChunkSequence(chunks), num_workers)
     try:
         yield from stage
@@ -97,5 +133,5 @@ class _ChunkSequence:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def __getitem__(self, number: int) -> Field:
+    def __getitem__(self, number: int) -> Chunk:
         return self._chunks.compute(self._spans[number])

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from seqloader.caching.chunks import Chunks
+from seqloader.batches.dispatch import Registrations
+from seqloader.caching.chunks import Chunk, Chunks
 from seqloader.caching.directory import scratch_file
 from seqloader.sources.mapped_files import reduce_to_file
-from seqloader.storage.encoding import Field
 from seqloader.workers.pickle_errors import name_unpicklable
 
 # In a Dask worker: each thread's own copy of the dataset, which need not be thread-safe.
@@ -31,7 +31,7 @@ class _SpooledChunk(NamedTuple):
     sizes: list[int]
 
 
-def compute_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Field, None, None]:
+def compute_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Chunk, None, None]:
     # A task that is run again after its worker died can read a file, but not scattered data.
     pickle_file, contents = scratch_file(build), _pickle_chunks(chunks)
     pickle_file.write_bytes(contents)
@@ -60,20 +60,21 @@ def _compute(pickle_file: Path, digest: bytes, indices: range) -> _SpooledChunk:
                 f"A Dask worker cannot read what was written to {pickle_file.parent}. Put the "
                 "cache in a directory that all the machines share, under the same path."
             )
-        _loaded[key] = pickle.loads(contents)
+        _loaded[key], registrations = pickle.loads(contents)
+        registrations.restore()
     buffers: list[pickle.PickleBuffer] = []
     structure = pickle.dumps(_loaded[key].compute(indices), 5, buffer_callback=buffers.append)
     with open(path := scratch_file(pickle_file.parent), "xb") as file:
         return _SpooledChunk(path, structure, [file.write(buffer.raw()) for buffer in buffers])
 
 
-def _collect(spooled: _SpooledChunk) -> Field:
+def _collect(spooled: _SpooledChunk) -> Chunk:
     with open(spooled.path, "rb") as file:
         buffers = [file.read(size) for size in spooled.sizes]
     spooled.path.unlink()
     if list(map(len, buffers)) != spooled.sizes:
         raise OSError(f"{spooled.path} is shorter than its Dask worker reported.")
-    chunk: Field = pickle.loads(spooled.structure, buffers=buffers)
+    chunk: Chunk = pickle.loads(spooled.structure, buffers=buffers)
     return chunk
 
 
@@ -98,7 +99,7 @@ def _dumps(value: Any) -> bytes:
 
 def _pickle_chunks(chunks: Chunks) -> bytes:
     try:
-        return _dumps(chunks)
+        return _dumps((chunks, Registrations.capture()))
     except Exception as error:
         cause = name_unpicklable(chunks.dataset, "dataset", _dumps)
         raise pickle.PicklingError(

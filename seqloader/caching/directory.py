@@ -4,16 +4,19 @@ import json
 import os
 import re
 import secrets
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "seqloader-cache", 1
+FORMAT, VERSION = "seqloader-cache", 2
 MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"
+STAMPS = "stamps.zlib"
 
 _BUILD = re.compile("seqloader-[0-9a-f]{12}")
 _OUR_FILE = re.compile(
-    r"\d+[\w-]*\.(values|shapes|offsets|tags|places)\.npy|journal\.jsonl|[0-9a-f]{16}\.part"
+    r"\d+[\w-]*\.(values|shapes|offsets|tags|places)\.npy|[0-9a-f]{16}\.part"
+    r"|journal\.jsonl|stamps\.zlib"
 )
 
 
@@ -48,7 +51,19 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
             "own."
         )
     check_version(directory, manifest.get("version"))
+    if (manifest["version"] > 1 or "checksum" in manifest) and not is_intact(manifest):
+        raise DamagedCacheError(directory, f"{MANIFEST} does not match its checksum")
     return manifest
+
+
+def with_checksum(entry: dict[str, Any]) -> dict[str, Any]:
+    """A manifest or a journal's line, with the CRC-32 of its other items as compact JSON."""
+    items = {name: value for name, value in entry.items() if name != "checksum"}
+    return {**items, "checksum": zlib.crc32(json.dumps(items, separators=(",", ":")).encode())}
+
+
+def is_intact(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry.get("checksum") == with_checksum(entry)["checksum"]
 
 
 def check_version(directory: Path, version: Any) -> None:
@@ -64,7 +79,7 @@ def check_version(directory: Path, version: Any) -> None:
 def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
     """Write the manifest atomically, which is the one step that makes a cache complete."""
     with open(draft := scratch_file(build), "x", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, "version": VERSION, **manifest}, file, indent=1)
+        json.dump(with_checksum({"format": FORMAT, "version": VERSION, **manifest}), file, indent=1)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(build.parent / MANIFEST)

@@ -3,14 +3,28 @@
 import os
 import re
 import stat
+import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from seqloader.caching.directory import LOCK, MANIFEST, is_build
+from seqloader.caching.directory import LOCK, MANIFEST, STAMPS, is_build
+from seqloader.caching.mapped_edits import mapped_for_writing
 
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"[{*?[%]")
 _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
+_LOCK_ENDINGS = ("-lock", ".lock", "-shm")
+
+
+class Stamp(NamedTuple):
+    """A file's size and modification time."""
+
+    folder: str  # the directory that led to it, if it was not named itself
+    text: bytes
+    is_lock: bool
 
 
 class FileStamper:
@@ -20,11 +34,18 @@ class FileStamper:
     """
 
     def __init__(self) -> None:
+        self.writable: set[str] = set()  # those whose time cannot be trusted
+        self._mapped = {
+            (status.st_dev, status.st_ino): path
+            for path in mapped_for_writing()
+            if (status := _status(path))
+        }
         self._walked: set[tuple[int, int, str]] = set()
         self._listings: dict[tuple[int, int], list[str]] = {}
+        self._log = bytearray()  # every stamp, to tell later which file has changed
 
-    def stamps(self, text: str) -> Iterator[tuple[str, bytes]]:
-        """`(directory, stamp)` for each file that `text` leads to, or `("", stamp)` for a file."""
+    def stamps(self, text: str) -> Iterator[Stamp]:
+        """One for each file that `text` leads to."""
         if len(text) > _MAX_PATH:
             return
         folder, prefix, status = text, "", _status(text)
@@ -34,15 +55,40 @@ class FileStamper:
         # Dots and slashes alone are separators, far more often than they are a dataset's root.
         if status is None or not folder.strip("./"):
             return
+        root = os.path.expanduser(folder)
         if stat.S_ISREG(status.st_mode):
-            yield "", _stamp("", status)
+            yield self._stamp("", "", root, status)
         elif stat.S_ISDIR(status.st_mode) and not _NOT_DATA.fullmatch(os.path.realpath(folder)):
-            found = self._under(os.path.expanduser(folder), "", status, prefix)
-            yield from ((folder, stamp) for stamp in found)
+            for name, inner in self._under(root, "", status, prefix):
+                yield self._stamp(folder, name, os.path.join(root, name), inner)
+
+    def save(self, build: Path) -> None:
+        if self._log:
+            (build / STAMPS).write_bytes(zlib.compress(self._log, 1))
+
+    def changes_since(self, build: Path) -> list[str]:
+        """In words, the files whose stamps differ from those that were saved in a build."""
+        with suppress(OSError, ValueError, zlib.error):
+            old, new = _by_path(zlib.decompress((build / STAMPS).read_bytes())), _by_path(self._log)
+            edited = [path for path in new if old.get(path, new[path]) != new[path]]
+            return [
+                *(f"{path} has changed" for path in edited),
+                *(f"{path} is new" for path in new if path not in old),
+                *(f"{path} is gone" for path in old if path not in new),
+            ]
+        return []
+
+    def _stamp(self, folder: str, name: str, path: str, status: os.stat_result) -> Stamp:
+        numbers, is_lock = f"{status.st_size} {status.st_mtime_ns}", _is_lock(path)
+        if not is_lock:
+            self._log += os.fsencode(f"{path}\0{numbers}\0")
+            if mapped := self._mapped.get((status.st_dev, status.st_ino)):
+                self.writable.add(mapped)
+        return Stamp(folder, os.fsencode(f"{name} {numbers},"), is_lock)
 
     def _under(
         self, root: str, folder: str, status: os.stat_result, prefix: str = ""
-    ) -> Iterator[bytes]:
+    ) -> Iterator[tuple[str, os.stat_result]]:
         inode = status.st_dev, status.st_ino
         if (*inode, prefix) in self._walked:
             return
@@ -57,7 +103,19 @@ class FileStamper:
             if stat.S_ISDIR(inner.st_mode):
                 yield from self._under(root, path, inner)
             elif stat.S_ISREG(inner.st_mode):
-                yield _stamp(path, inner)
+                yield path, inner
+
+
+def _is_lock(path: str) -> bool:
+    """Whether it is a file that mere readers write to, as LMDB's, SQLite's and filelock's do."""
+    if path.endswith(_LOCK_ENDINGS):
+        return any(os.path.exists(path[: -len(end)]) for end in _LOCK_ENDINGS if path.endswith(end))
+    return path.endswith("/lock.mdb")
+
+
+def _by_path(log: bytes | bytearray) -> dict[str, str]:
+    items = os.fsdecode(bytes(log)).split("\0")[:-1]
+    return dict(zip(items[::2], items[1::2], strict=True))
 
 
 def _listing(folder: str) -> list[str]:
@@ -79,7 +137,3 @@ def _status(path: str) -> os.stat_result | None:
         return os.stat(os.path.expanduser(path) if path.startswith("~/") else path)
     except (OSError, ValueError):
         return None
-
-
-def _stamp(path: str, status: os.stat_result) -> bytes:
-    return os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns},")

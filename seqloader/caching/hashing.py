@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,13 @@ _BLOCK_BYTES = 1 << 22
 
 class Aliases(dict[str, str]):
     """Stable names for strings that are different in every run."""
+
+
+class MappedFile(NamedTuple):
+    """The file under a mapped array, which may be edited without its time changing."""
+
+    path: str
+    is_writable: bool
 
 
 def parts_of(value: Any) -> Iterator[Step]:
@@ -88,6 +95,7 @@ def _array(array: NDArray[Any]) -> Iterator[Step]:
     if (root := mirrored_map(array)) is not None:
         yield from _unnamed([str(root.filename), root.offset, start_in_map(array, root)])
         yield "", array.strides
+        yield "", MappedFile(os.path.realpath(str(root.filename)), root.mode != "r")
         return
     rows = np.atleast_1d(np.asarray(array))
     step = max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))
@@ -173,6 +181,8 @@ def _object(value: Any) -> Iterator[Step]:
     elif issubclass(cls, _METHODS):
         yield from _unnamed(getattr(value, name, None) for name in ("__func__", "fget", "func"))
     elif cls.__module__.startswith("h5py.") and hasattr(value, "file"):
+        if value and value.file.mode != "r":
+            value.file.flush()  # an edit that HDF5 holds back has not changed the file's time yet
         yield from _unnamed([value.file.filename, value.name.encode()] if value else [])
     elif hasattr(cls, "__dask_graph__") and hasattr(value, "dask"):
         # Dask's own names leave out the files that a graph reads, and some are random.

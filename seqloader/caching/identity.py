@@ -1,8 +1,13 @@
 """What a cache records of its dataset, in order to recognise it later."""
 
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from seqloader.caching.fingerprints import changed_parts, fingerprint
+from seqloader.caching.file_stamps import FileStamper
+from seqloader.caching.fingerprints import Fingerprint, Parts, changed_parts, fingerprint
+from seqloader.caching.mapped_edits import digest_of
 from seqloader.caching.probing import Probe, shallow_copies
 from seqloader.storage.joining import Json
 
@@ -10,36 +15,91 @@ _MAX_NAMED = 3
 
 
 class Identity:
-    """A dataset's length, its key or fingerprint, and the digests of a few samples."""
+    """A dataset's length, its key or fingerprint, and the digests of a few samples.
 
-    def __init__(self, dataset: Any, key: str | int | None, has_workers: bool) -> None:
+    Reading a dataset may change it, as when a tokenizer keeps its last settings. So a cache has the
+    fingerprint from before any read, and those from after the probe and after the build.
+    """
+
+    def __init__(
+        self, dataset: Any, key: str | int | None, has_workers: bool, max_errors: int
+    ) -> None:
         self._length = len(dataset)
         self._key = key
-        # Taken first, since reading a dataset may change it.
-        self._fingerprint, self.generators = fingerprint(dataset) if key is None else ({}, [])
-        self.probe = Probe(shallow_copies(dataset) if has_workers else dataset, self.generators)
+        self._first = (
+            fingerprint(dataset) if key is None else Fingerprint({}, {}, FileStamper(), [])
+        )
+        self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
+        self._probed = shallow_copies(dataset) if has_workers else dataset
+        self.files, self.generators = self._first.files, self._first.generators
+        self.probe = Probe(self._probed, self.generators, max_errors)
 
     def as_json(self) -> Json:
         return {
             "length": self._length,
             "key": self._key,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self._first.parts,
+            "after_use": list(self._after_probe),
+            "contents": self._contents,
             "samples": self.probe.digests,
             "random": self.probe.is_random(),
         }
 
-    def mismatch_with(self, recorded: Any) -> str | None:
-        """How a recorded identity differs from this one, in words, or None if they match."""
+    def after_use(self) -> list[Parts]:
+        """The fingerprint as it is now, if reading has changed it and it is still the dataset's."""
+        if self._key is not None:
+            return []
+        with suppress(Exception):  # what it has opened may have no fingerprint
+            parts, first = fingerprint(self._probed).parts, self._first
+            # Otherwise a file was edited meanwhile, or the dataset has swapped a path for a handle.
+            has_its_files = all(parts.get(name) == first.parts.get(name) for name in first.of_files)
+            if has_its_files and parts != first.parts:
+                return [parts]
+        return []
+
+    def mismatch_with(self, recorded: Any, build: Path) -> str | None:
+        """How the identity of a build differs from this one, in words, or None if they match."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"
         if recorded["key"] != self._key:
             return f"the key has changed from {recorded['key']!r} to {self._key!r}"
         if recorded["length"] != self._length:
             return f"the dataset's length has changed from {recorded['length']} to {self._length}"
-        if changed := changed_parts(recorded.get("fingerprint", {}), self._fingerprint):
-            more = f" and {len(changed) - _MAX_NAMED} more" if len(changed) > _MAX_NAMED else ""
-            parts = ", ".join(changed[:_MAX_NAMED]) + more
-            return f"the fingerprint has changed in {parts}. If that is no matter, pass key="
+        if changed := self._changed_parts(recorded):
+            has_files = any(name in self._first.of_files for name in changed)
+            files = self.files.changes_since(build) if has_files else []
+            which = f": {_some_of(files)}" if files else ""
+            return (
+                f"the fingerprint has changed in {_some_of(changed)}{which}. If that is no matter, "
+                "pass key="
+            )
+        for path, digest in recorded.get("contents", {}).items():
+            if digest != (self._contents.get(path) or digest_of(path)):
+                return f"{path} has been edited through a memory map"
         if where := self.probe.difference_from(recorded.get("samples", {})):
             return f"{where} now comes out differently"
         return None
+
+    @cached_property
+    def _after_probe(self) -> list[Parts]:
+        return self.after_use()
+
+    def _changed_parts(self, recorded: Json) -> list[str]:
+        """What differs between the closest two of its fingerprints and ours."""
+        theirs, ours = [recorded.get("fingerprint", {})], [self._first.parts]
+        if "after_use" in recorded:
+            theirs += recorded["after_use"]
+        else:  # version 1
+            ours.append(self._first.parts | self._first.of_files)
+
+        def closest() -> list[str]:
+            return min((changed_parts(old, new) for old in theirs for new in ours), key=len)
+
+        if closest():  # only now is it worth taking a second fingerprint
+            ours += self._after_probe
+        return closest()
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more

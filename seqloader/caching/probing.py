@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from seqloader.caching.chunks import read_chunk
+from seqloader.caching.chunks import is_readable, read_chunk
 from seqloader.seeding import (
     GLOBAL_GENERATORS,
     Seeds,
@@ -37,7 +37,8 @@ class Probe:
     It seeds the generators for each read, so that most random samples repeat too.
     """
 
-    def __init__(self, dataset: Any, generators: list[Any]) -> None:
+    def __init__(self, dataset: Any, generators: list[Any], max_errors: int) -> None:
+        self._max_errors = max_errors
         self._generators = generators  # the dataset's own
         self._dataset = dataset
         self._encoder = Encoder()
@@ -71,6 +72,15 @@ class Probe:
                 return f"field {path} of sample {index}" if path else f"sample {index}"
         return None
 
+    def disagrees_with(self, stored: Any) -> bool:
+        """Whether a cache holds other samples than these, although they drew no random number."""
+        return not self._has_drawn and Probe(stored, [], 0).digests != self.digests
+
+    def repaired(self, bad: list[int]) -> int | None:
+        """One of a few samples that failed to read before, if it reads now."""
+        with random_state_kept(self._generators):
+            return next((n for n in bad[:_SAMPLES] if is_readable(self._dataset, n)), None)
+
     def chunk_size(self, workers: int) -> int:
         """A chunk size that is little to hold or to lose, and gives each worker several chunks."""
         limits = (
@@ -90,7 +100,8 @@ class Probe:
             for number, generator in enumerate(self._generators):
                 seed_generator(generator, seeds.number(SeedStream.SAMPLE, index, number))
             before, start = self._random_states(), time.perf_counter()
-            sample = read_chunk(self._dataset, range(index, index + 1), self._encoder)
+            one = range(index, index + 1)
+            sample = read_chunk(self._dataset, one, self._encoder, self._max_errors).samples
             self._seconds += time.perf_counter() - start
             self._has_drawn |= self._random_states() != before
         self._reads += 1

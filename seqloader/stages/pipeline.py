@@ -137,9 +137,11 @@ class Pipeline(Wrapper, Sequence[Any]):
         chunk_size: int | None = None,
         client: Any = None,
         progress: bool = True,
+        max_errors: int = 0,
     ) -> Pipeline:
         """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
         work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
+        work["max_errors"] = max_errors
         return self._then(cache(self, directory, key=key, progress=progress, **work))
 
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:

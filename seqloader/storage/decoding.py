@@ -1,21 +1,23 @@
-"""Making the columns that a schema describes. Nothing that it names is imported or called."""
+"""Making the columns that a schema describes. It imports no module that the schema names."""
 
 import dataclasses
 import functools
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.dispatch import import_plugin_for
 from seqloader.compat.tags import stored_as
-from seqloader.sources.columns import Records, Source
-from seqloader.sources.tables import Arrange, arrangement
+from seqloader.sources.columns import Records, Source, read_rows
+from seqloader.sources.tables import Arrange, Rows, arrangement
+from seqloader.storage.conversions import from_storable
 from seqloader.storage.joining import Json
-from seqloader.storage.kinds import MAPPINGS, SCALARS, SEQUENCES, TEXTS
+from seqloader.storage.kinds import MAPPINGS, SCALARS, SEQUENCES, TEXTS, name_class
 from seqloader.storage.stored import Fixed, Nones, Pickles, Ragged, Sequences, Texts, Union
 
 
@@ -60,6 +62,8 @@ class Decoder(NamedTuple):
             case "sequence":
                 extents = schema["length"] if offsets is None else offsets
                 return Sequences(fields[0], extents, SEQUENCES[name], size)
+            case "object":
+                return _Objects(fields[0], schema["class"], self.classes)
             case "union":
                 return Union(fields, tags, places)
         raise ValueError(f"a field of the form {schema['form']!r} cannot be read")
@@ -72,10 +76,47 @@ class Decoder(NamedTuple):
             return arrangement(keys, MAPPINGS[name])
         cls = self.classes.get(schema["class"]) or _already_imported(schema["class"])
         if not (isinstance(cls, type) and _has_fields(cls, name, keys)):
-            cls = _substitute_class(name, schema["class"].replace(":", ".").split(".")[-1], keys)
+            cls = _substitute_class(name, _short(schema["class"])[1], keys)
         if name == "namedtuple":
             return functools.partial(tuple.__new__, cls)
         return functools.partial(_new_dataclass, cls, keys)
+
+
+class _Objects(Source):
+    """Values of a registered class, made from their parts.
+
+    The class is looked for at the first read, as a spawned worker gets registrations late.
+    """
+
+    def __init__(self, parts: Source, name: str, classes: Mapping[str, type]) -> None:
+        self._parts = parts
+        self._name = name
+        self._classes = classes
+        self._cls = classes.get(name)
+        self._length = len(parts)
+
+    def _read(self, rows: Rows) -> list[Any]:
+        if self._cls is None:
+            self._cls = _registered_class(self._name, self._classes.values())
+        return [from_storable(self._cls, parts) for parts in read_rows(self._parts, rows)]
+
+
+def _registered_class(name: str, known: Iterable[type]) -> type:
+    module = name.partition(":")[0]
+    import_plugin_for(module)
+    local = {_short(name_class(cls)): cls for cls in (*from_storable.registry, *known)}
+    if not isinstance(cls := _already_imported(name) or local.get(_short(name)), type):
+        raise TypeError(
+            f"This cache holds values of the class {name.replace(':', '.')}, which this process "
+            f"has not defined. Import {module} before reading them."
+        )
+    return cls
+
+
+def _short(name: str) -> tuple[str, str]:
+    """A class's module and own name. One that cloudpickle has copied forgets what it lay in."""
+    module, _, path = name.partition(":")
+    return module, path.rpartition(".")[2]
 
 
 def _torch_dtype(name: str) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Turning a chunk of samples into flat arrays, field by field."""
 
+import json
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,17 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step, transpose
 from seqloader.batches.memory import NUMPY_DTYPES, integers_like
-from seqloader.storage.kinds import BY_TYPE, PICKLE, SCALARS, Kind, UnstorableError, kind_of
+from seqloader.storage.kinds import (
+    BY_TYPE,
+    MAX_DEPTH,
+    PICKLE,
+    SCALARS,
+    Kind,
+    UnstorableError,
+    kind_of,
+)
 
 MAX_KINDS = 64
-MAX_DEPTH = 24
 _MAX_RECORD_LENGTH = 32
 
 
@@ -41,7 +49,7 @@ class Encoder:
     """Turns samples into a `Field`. With `may_pickle`, it pickles what has no other form."""
 
     def __init__(self, may_pickle: bool = False) -> None:
-        self.classes: dict[str, type] = {}  # the namedtuples and dataclasses that it has met
+        self.classes: dict[str, type] = {}  # those that its kinds name
         self._may_pickle = may_pickle
 
     def encode(self, values: Sequence[Any], path: str = "", depth: int = 0) -> Field:
@@ -65,8 +73,14 @@ class Encoder:
             if len(types) == 1 and (kind := BY_TYPE.get(types.pop())):
                 return {kind: ...}
             groups = defaultdict(list)
-            for place, value in enumerate(values):
-                groups[kind_of(value)].append(place)
+            # Kinds with one description share their files, so their values must be one group.
+            first_like: dict[Kind, Kind] = {}
+            by_description: dict[str, Kind] = {}
+            for place, kind in enumerate(map(kind_of, values)):
+                if (first := first_like.get(kind)) is None:
+                    description = json.dumps(self._describe(kind))
+                    first = first_like[kind] = by_description.setdefault(description, kind)
+                groups[first].append(place)
             if len(groups) > MAX_KINDS:
                 raise UnstorableError(TOO_MANY_KINDS)
         except UnstorableError:
@@ -75,12 +89,19 @@ class Encoder:
             return {PICKLE: ...}
         return groups
 
+    def _describe(self, kind: Kind) -> dict[str, Any]:
+        described = kind.as_json()
+        if kind.cls is not None:
+            # A file knows a class only by its name. In memory, two of one name can be told apart.
+            while self._may_pickle and _differ(self.classes.get(described["class"]), kind.cls):
+                described["class"] += "'"
+            self.classes[described["class"]] = kind.cls
+        return described
+
     def _variant(self, kind: Kind, values: Sequence[Any], path: str, depth: int) -> Variant:
         if kind.form == "sequence" and _is_record(values):
             kind = kind._replace(form="record", keys=tuple(range(len(values[0]))))
-        variant = Variant(kind.as_json(), len(values))
-        if kind.cls is not None:
-            self.classes[variant.kind["class"]] = kind.cls
+        variant = Variant(self._describe(kind), len(values))
         match kind.form:
             case "scalar":
                 try:
@@ -111,6 +132,9 @@ class Encoder:
             case "sequence":
                 items = self.encode(list(chain.from_iterable(values)), f"{path}[...]", depth)
                 return variant._replace(shapes=_lengths(values), fields=[items])
+            case "object":
+                parts = self.encode([value.parts for value in values], path, depth)
+                return variant._replace(fields=[parts])
         return variant
 
 
@@ -132,6 +156,13 @@ def variants_in(field: Field) -> Iterator[tuple[str, Variant]]:
         yield field.path, variant
         for inner in variant.fields:
             yield from variants_in(inner)
+
+
+def _differ(known: Any, cls: Any) -> bool:
+    """Whether one class cannot stand for another. Each `itertuples()` makes a bare namedtuple."""
+    if known is None or known is cls:
+        return False
+    return not (known.__bases__ == cls.__bases__ == (tuple,) and known._fields == cls._fields)
 
 
 def _is_record(sequences: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Appending encoded chunks to a store's arrays, and at the end describing what those hold."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -45,6 +46,10 @@ class ChunkWriter:
         """The schema, which names the arrays that are needed."""
         return self._finish_field(self.state["root"] or {"variants": []})
 
+    def write_apart(self, field: Field) -> Json:
+        """Write values that are no part of the samples to the same store, and give their schema."""
+        return self._finish_field(self._add_field(None, field))
+
     def _new_name(self, path: str) -> str:
         self.state["names"] += 1
         return "-".join([str(self.state["names"]), *re.findall("[A-Za-z0-9_]+", path)])[:60]
@@ -56,7 +61,9 @@ class ChunkWriter:
         return known
 
     def _add_variant(self, variants: list[Json], variant: Variant, path: str) -> int:
-        tag = next((n for n, v in enumerate(variants) if v["kind"] == variant.kind), len(variants))
+        kinds = [json.dumps(each["kind"]) for each in variants]  # as text, 1 is not True
+        kind = json.dumps(variant.kind)
+        tag = kinds.index(kind) if kind in kinds else len(variants)
         if tag == MAX_KINDS:
             raise unstorable_error(path, TOO_MANY_KINDS)
         if tag == len(variants):
@@ -105,7 +112,7 @@ class ChunkWriter:
             values_shape = (size, *shape)
             if form == "sequence":
                 [schema["length"]] = shape
-        if form in ("record", "sequence"):
+        if form in ("record", "sequence", "object"):
             schema["fields"] = [self._finish_field(field) for field in variant["fields"]]
         elif form != "none":
             schema["values"] = self._store.finish(f"{name}.values", values_shape)

@@ -1,3 +1,4 @@
 """torchvision's datasets and transforms, by the batch. It is imported once one of them is met."""
 
-from seqloader.vision import datasets, transforms  # noqa: F401  # they register their handlers
+# They register their handlers.
+from seqloader.vision import datasets, transforms, tv_tensors  # noqa: F401

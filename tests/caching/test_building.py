@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
+import seqloader
 from seqloader import open_cache
+from tests.caching.test_classes import make_point_class
 from tests.support import assert_same
 
 
@@ -75,7 +77,15 @@ def tear_the_journal(directory):
     os.truncate(journal, journal.stat().st_size - 5)
 
 
-@pytest.mark.parametrize(("then", "restart"), [(id, 50), (tear_the_journal, 40), (lose_power, 20)])
+def garble_the_journal(directory):
+    [journal] = directory.glob("*/journal.jsonl")
+    journal.write_text(journal.read_text().replace('"size": 40,', '"size": 41,'))
+
+
+@pytest.mark.parametrize(
+    ("then", "restart"),
+    [(id, 50), (tear_the_journal, 40), (garble_the_journal, 30), (lose_power, 20)],
+)
 def test_a_killed_build_resumes(cache, directory, tmp_path, then, restart):
     dataset = Logged(tmp_path, die)
     assert in_processes(1, lambda: cache(dataset, key=1, chunk_size=10)) == [-signal.SIGKILL]
@@ -146,6 +156,9 @@ def test_a_cluster_builds_it_although_a_worker_is_killed(cache, directory, tmp_p
         Client(cluster) as client,
     ):
         check(cache(dataset, key=1, chunk_size=5, client=client))
+        points = [make_point_class()(1, 2)]
+        [point] = seqloader.cache(points, tmp_path / "points", client=client, progress=False)
+    assert vars(point) == vars(points[0])
     assert (tmp_path / "troubled").exists()
     assert os.getpid() not in {reader for _, reader in dataset.reads()}
     assert {path.suffix for path in directory.glob("*/*")} == {".npy"}

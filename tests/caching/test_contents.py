@@ -4,6 +4,7 @@ import pickle
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +12,54 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 import seqloader
 from seqloader import Pipeline, open_cache
-from tests.storage.samples import samples, varied
+from tests.storage.samples import (
+    Doubling,
+    arrays_of,
+    exactly,
+    lists_of,
+    plain_leaves,
+    registered,
+    registered_leaves,
+    varied,
+)
 from tests.support import Computed, TorchLoader, assert_same, pid
 
 FIXTURE = Path(__file__).parent / "version_1"
 
 
-@settings(max_examples=40)
-@given(st.lists(samples, max_size=7), st.integers(1, 4))
-def test_it_holds_the_samples(items, chunk_size):
+def check_round_trip(items, chunk_size):
     with tempfile.TemporaryDirectory() as directory:
         seqloader.cache(items, directory, chunk_size=chunk_size, progress=False)
-        assert_same(list(open_cache(directory)), items)
+        assert exactly(list(open_cache(directory))) == exactly(items)
+
+
+@settings(max_examples=60)
+@given(lists_of(plain_leaves | registered_leaves), st.integers(1, 8))
+def test_it_holds_the_samples(items, chunk_size):
+    check_round_trip(items, chunk_size)
+
+
+@settings(max_examples=20)
+@given(st.data(), st.integers(1, 4))
+def test_it_holds_dtypes_that_numpy_lacks(data, chunk_size):
+    added = pytest.importorskip("ml_dtypes")
+    dtypes = [added.bfloat16, added.float8_e4m3fn, added.float8_e5m2, added.int4, "V2", "u2"]
+    items = data.draw(st.lists(arrays_of(dtypes), min_size=1, max_size=5))
+    check_round_trip(items, chunk_size)
+    assert exactly(list(seqloader.pack(items))) == exactly(items)
+
+
+def test_a_namedtuples_constructor_does_not_run_twice():
+    check_round_trip([Doubling(1, 2)], 1)
+
+
+def test_a_dataset_may_refill_one_record(cache):
+    record = np.zeros(1, "i4,i4")
+    cached = cache(Computed(lambda n: record.fill(n) or record[0], 4), chunk_size=4)
+    assert [each["f1"] for each in cached] == [0, 1, 2, 3]
 
 
 def test_workers_build_it_under_a_progress_bar(directory, capsys):
@@ -93,14 +126,14 @@ def test_a_pipeline_goes_on_from_its_cache(directory):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (Image.new("L", (1, 1)), "PIL.Image.Image. Return np.asarray"),
-        (Path("a"), "str"),
-        ({1}, "builtins.set"),
+        ({1}, "builtins.set. Register its class with seqloader.to_storable"),
+        (Counter(), "or return dict"),
+        (np.ma.masked_array([1]), "MaskedArray"),
+        (np.zeros(1, "i2,f4")[["f1", "f0"]], "a .npy file cannot hold"),
         (2**64, "beyond 64 bits"),
         (np.array([{}]), "dtype object"),
         (torch.ones(1, requires_grad=True), "detach"),
         (torch.eye(2).to_sparse(), "sparse"),
-        ({(1, 2): 3}, "tuple keys"),
     ],
 )
 def test_what_cannot_be_stored_is_named(cache, directory, value, message):
@@ -142,6 +175,41 @@ def test_a_failed_bulk_read_names_no_single_sample(cache):
 
 def test_version_1_opens_whole():
     assert_same(list(open_cache(FIXTURE, verify=True)), [varied(n) for n in range(5)])
+
+
+def test_version_2_opens_whole():
+    cached = open_cache(FIXTURE.with_name("version_2"), verify=True)
+    assert exactly(list(cached)) == exactly([registered(n) for n in (0, 2, 2)])
+    assert (cached.targets, cached.classes) == ([5, 7, 7], ["cat", "dog"])
+    assert [(bad.index, str(bad.error)) for bad in cached.errors] == [(1, "OSError: cut short")]
+
+
+def test_no_changed_bit_of_the_manifest_goes_unnoticed(cache, directory):
+    items = [{"x1": n, "label": -n} for n in range(9)]
+    cache(items)
+    manifest = directory / "manifest.json"
+    text = manifest.read_bytes()
+    for place in range(len(text)):
+        manifest.write_bytes(text[:place] + bytes([text[place] ^ 1]) + text[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not the manifest|newer"):
+            open_cache(directory)
+    manifest.write_bytes(text.replace(b'"x1"', b'"x0"').replace(b'"version": 2', b'"version": 1'))
+    with pytest.raises(ValueError, match=r"manifest\.json does not match its checksum"):
+        open_cache(directory)
+    assert list(cache(items)) == items
+
+
+def test_a_version_1_cache_of_other_samples_is_rebuilt(copied, cache, caplog):
+    items, key = (
+        [varied(n) for n in range(5)],
+        json.loads((copied / "manifest.json").read_text())["identity"]["key"],
+    )
+    with pytest.raises(AttributeError, match=r"0\.1\.0 kept none"):
+        _ = cache(items, key=key).targets
+    assert not caplog.text
+    edit(copied, '"image",', '"imagf",')
+    assert_same(list(cache(items, key=key)), items)
+    assert "other samples than it was given" in caplog.text
 
 
 def test_the_files_are_plain_npy(cache, directory):

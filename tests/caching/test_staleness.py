@@ -1,9 +1,13 @@
 import functools
 import importlib
+import json
+import mmap
 import os
 import random
 import re
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import dask.array
@@ -15,6 +19,7 @@ import torch
 from torchvision import transforms
 
 from seqloader import ArrayDataset, Pipeline, open_array, pack
+from seqloader.caching.fingerprints import fingerprint
 from tests.support import Computed, assert_same, random_states, run_script
 
 SCRIPT = """
@@ -239,3 +244,153 @@ def test_the_datasets_own_generators_are_left_as_they_were(cache):
     cache(Computed(lambda n: ours.random() + torch.rand((), generator=theirs), 9))
     assert ours.random() == np.random.default_rng(0).random()
     assert_same(theirs.get_state(), torch.Generator().manual_seed(0).get_state())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda labels: Pipeline(labels[1:]).map(int),
+        lambda labels: Pipeline(np.memmap(labels.filename, np.int64, "r")).map(int),
+        lambda labels: Computed(lambda n, path=labels.filename: np.fromfile(path, "i8")[n], 50),
+    ],
+)
+def test_an_edit_through_a_writable_map_is_noticed(why_rebuilt, tmp_path, make):
+    labels = np.memmap(path := tmp_path / "labels.bin", np.int64, "w+", shape=(50,))
+    labels[:] = 1
+    os.utime(path, (1, 1))
+    assert why_rebuilt(make(labels)) == why_rebuilt(make(labels)) == ""
+    labels[3] = 2
+    os.utime(path, (1, 1))  # as the kernel may leave it
+    assert f"{path} has been edited through a memory map" in why_rebuilt(make(labels))
+
+
+def test_an_edit_is_noticed_after_its_map_is_closed(why_rebuilt, tmp_path):
+    with open(path := tmp_path / "sparse.bin", "w+b") as file:
+        file.truncate(1 << 34)
+        os.utime(path, (1, 1))
+        dataset = Computed(lambda n: np.fromfile(path, "u1", 1, offset=n << 28), 50)
+        with mmap.mmap(file.fileno(), 0) as writable:
+            assert why_rebuilt(dataset) == why_rebuilt(dataset) == ""
+            writable[3 << 28] = 1
+    os.utime(path, (1, 1))
+    assert "edited through a memory map" in why_rebuilt(dataset)
+
+
+def test_an_edit_that_hdf5_holds_back_is_noticed(why_rebuilt, tmp_path):
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        labels = file.create_dataset("x", data=np.zeros(50), chunks=(10,))
+        labels[3] = 1
+        file.flush()
+        os.utime(path, (1, 1))
+        assert why_rebuilt(labels) == why_rebuilt(labels) == ""
+        labels[3] = 2
+        assert "x.h5 has changed" in why_rebuilt(labels)
+
+
+class Tokenizer:
+    """Like a fast tokenizer it keeps its last settings, and like a slow one its results."""
+
+    def __init__(self, offset=0, remembers=False):
+        self.offset, self.limit, self.memo = offset, None, {} if remembers else None
+
+    def __call__(self, number, limit=99):
+        self.limit = limit
+        if self.memo is not None:
+            self.memo[number] = True
+        return min(limit, number + self.offset * (number == 3))
+
+
+def test_what_use_changes_causes_no_rebuild(why_rebuilt):
+    def tokenized(**options):
+        return Computed(Tokenizer(**options), 50)
+
+    for remembers in (True, False):
+        used = tokenized(remembers=remembers)
+        why_rebuilt(used)
+        assert why_rebuilt(used) == why_rebuilt(used) == ""
+        assert why_rebuilt(tokenized(remembers=remembers)) == ""
+    used.function(1, limit=2)
+    assert why_rebuilt(used) == ""
+    used.function.offset = 1
+    assert "changed in dataset.function.offset. If" in why_rebuilt(used)
+    assert why_rebuilt(tokenized(offset=1)) == ""
+
+
+def test_a_dataset_used_after_workers_built_it_causes_no_rebuild(why_rebuilt):
+    dataset = Computed(Tokenizer(), 50)
+    assert why_rebuilt(dataset, num_workers=1) == why_rebuilt(dataset, num_workers=1) == ""
+
+
+class Connecting:
+    """It swaps its path for a connection, which has no fingerprint."""
+
+    def __init__(self, path):
+        self.source = str(path)
+
+    def __call__(self, number):
+        if isinstance(self.source, str):
+            self.source = sqlite3.connect(self.source)
+        return self.source.execute("pragma user_version").fetchone()[0] * (number == 3)
+
+
+def test_datasets_that_are_alike_only_once_used_are_told_apart(why_rebuilt, tmp_path):
+    for version in (1, 2):
+        with closing(sqlite3.connect(path := tmp_path / f"{version}.db")) as database:
+            database.execute(f"pragma user_version = {version}")
+        reason = why_rebuilt(Computed(reader := Connecting(path), 50))
+        reader.source.close()
+    assert "dataset.function.source" in reason
+
+
+@pytest.fixture
+def data(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("data.mdb", "other"):
+        (folder / name).write_text("1")
+    return folder
+
+
+def test_a_file_edited_during_the_build_is_noticed(cache, caplog, data):
+    def read(number):
+        if number == 30:
+            (data / "other").write_text("22")
+        return number
+
+    cache(Computed(read, 50))
+    cache(Computed(read, 50))
+    assert "other has changed" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["lock.mdb", "data.mdb-lock", "other.lock", "other-shm"])
+def test_a_lock_file_causes_no_rebuild(why_rebuilt, data, name):
+    def read(number):
+        with open(data / name, "a") as lock:
+            return lock.write("x")
+
+    assert why_rebuilt(Computed(read, 9)) == why_rebuilt(Computed(read, 9)) == ""
+
+
+def test_version_1_counted_lock_files_and_is_still_a_hit(why_rebuilt, directory, data):
+    (data / "lock.mdb").touch()
+    why_rebuilt([data])
+    manifest, taken = json.loads((directory / "manifest.json").read_text()), fingerprint([data])
+    del manifest["checksum"], manifest["identity"]["after_use"]
+    old = taken.parts | taken.of_files
+    assert manifest["identity"]["fingerprint"] != old
+    manifest["version"], manifest["identity"]["fingerprint"] = 1, old
+    (directory / "manifest.json").write_text(json.dumps(manifest))
+    assert why_rebuilt([data]) == ""
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda data: (data / "other").write_text("22"), "other has changed"),
+        (lambda data: (data / "door-lock").touch(), "door-lock is new"),
+        (lambda data: (data / "other").unlink(), "other is gone"),
+    ],
+)
+def test_the_file_that_changed_is_named(why_rebuilt, data, change, words):
+    why_rebuilt([data])
+    change(data)
+    assert f": {data}/{words}. If" in why_rebuilt([data])

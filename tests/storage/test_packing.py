@@ -1,7 +1,7 @@
-import pickle
 from fractions import Fraction
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import psutil
 import pytest
@@ -10,16 +10,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloader import DataLoader, pack, take
-from tests.storage.samples import Box, Pair, samples
+from tests.storage.samples import TWINS, Box, Pair, exactly, lists_of, plain_leaves, row_class
 from tests.support import Computed, TorchLoader, assert_same
 
 
-@given(st.lists(samples | st.sampled_from([Path("a"), Fraction(1, 3), 2**70, {1}]), max_size=6))
+@given(lists_of(plain_leaves | st.sampled_from([Path("a"), Fraction(1, 3), 2**70, {1}])))
 def test_it_holds_the_items(items):
     packed = pack(iter(items))
-    assert_same(list(packed), items)
-    assert_same(packed[::-1], items[::-1])
-    assert_same(list(take(pickle.loads(pickle.dumps(packed, 5)), range(len(items)))), items)
+    assert exactly(list(packed)) == exactly(items)
+    assert exactly(packed[::-1]) == exactly(items[::-1])
+    copy = cloudpickle.loads(cloudpickle.dumps(packed))
+    assert exactly(list(take(copy, range(len(items))))) == exactly(items)
+
+
+def test_classes_of_one_name_are_told_apart_unless_they_are_bare_namedtuples():
+    twins = [TWINS[n % 2](n) for n in range(6)]
+    assert_same(list(pack(twins)), twins)
+    rows = [row_class("x")(n) for n in range(100)]
+    assert list(pack(rows)) == rows
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+"""The attributes that a cache keeps of its dataset, for samplers and for naming its labels."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from seqloader.caching.chunks import Replaced
+from seqloader.storage.conversions import snapshot
+from seqloader.storage.encoding import Encoder, Field
+from seqloader.storage.kinds import Converted
+
+_logger = logging.getLogger("seqloader")
+
+
+def encode_attributes(dataset: Any, replaced: list[Replaced]) -> Iterator[tuple[str, Field]]:
+    """Each of `targets` and `classes` that the dataset has, as a column of one value."""
+    for name in ("targets", "classes"):
+        try:
+            if not hasattr(dataset, name):
+                continue
+            value = getattr(dataset, name)
+            if type(value) is dict:  # or each class would get a file
+                value = Converted(dict, list(value.items()))
+            elif name == "targets" and replaced and value is not None:
+                value = _with_substitutes(value, replaced)
+            yield name, Encoder().encode([snapshot(value)], f".{name}")
+        except Exception as error:  # not worth losing the samples over
+            _logger.warning("The cache does not keep the dataset's %s. %s", name, error)
+
+
+def _with_substitutes(targets: Any, replaced: list[Replaced]) -> Any:
+    order = np.arange(len(targets))
+    for bad in replaced:
+        order[bad.position] = bad.substitute
+    if isinstance(targets, list | tuple):
+        return type(targets)(targets[index] for index in order.tolist())
+    return targets[order]

@@ -1,0 +1,40 @@
+"""Noticing edits through a writable map, which need not change a file's modification time."""
+
+import errno
+import hashlib
+import os
+from contextlib import suppress
+
+_BLOCK_BYTES = 1 << 20
+
+
+def mapped_for_writing() -> set[str]:
+    """The real paths of the files that this process can edit through a map. Only Linux tells."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        lines = (line.rstrip(b"\n").split(maxsplit=5) for line in maps)
+        return {os.fsdecode(line[-1]) for line in lines if line[1].startswith(b"rw-s")}
+    return set()
+
+
+def write_back(path: str) -> None:
+    """Flush a file, so that the next edit through any process's map changes its time.
+
+    The kernel sets the time only when a clean page is written to.
+    """
+    with suppress(OSError), open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def digest_of(path: str) -> str | None:
+    """A digest of a file's contents. It skips holes, as a mapped file may be terabytes of them."""
+    digest, position = hashlib.sha256(), 0
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while True:
+                position = file.seek(position, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
+                block = os.pread(file.fileno(), _BLOCK_BYTES, position)
+                if block != bytes(len(block)):  # a hole that has been read may be one no longer
+                    digest.update(b"%d:" % position + block)
+                position += _BLOCK_BYTES
+    except OSError as error:
+        return digest.hexdigest()[:16] if error.errno == errno.ENXIO else None
