@@ -8,6 +8,7 @@ from seqloader.batches.mismatch import name_keys
 from seqloader.compat.seqtools_views import original_error
 from seqloader.reports import add_note
 from seqloader.sources.take import stream_samples
+from seqloader.stages.file_names import file_of
 from seqloader.stages.functions import prefetch
 from seqloader.storage.conversions import snapshot
 from seqloader.storage.encoding import Encoder, Field
@@ -20,7 +21,7 @@ class Replaced(NamedTuple):
 
     position: int
     substitute: int
-    error: str  # in one line
+    error: str  # in one line, with the sample's file if that is known
 
 
 class Chunk(NamedTuple):
@@ -50,6 +51,8 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int =
                 add_note(error, f"No sample could stand in for it within max_errors={max_errors}.")
                 raise error
             line = f"{type(error).__name__}: {error}".splitlines()[0]
+            if file := file_of(dataset, index):
+                line += f", in {file}"
             bad.append((Replaced(index, good, line), Failure.capture(error, "in the dataset")))
         samples.append(read(good))
     return Chunk(_encode(samples, indices, encoder), bad)

@@ -20,6 +20,7 @@ from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.samplers.orders import Order
 from seqloader.seeding import is_generator
+from seqloader.sources.columns import Source
 from seqloader.sources.composites import Wrapper, label_of, sources_of
 from seqloader.sources.mapped_files import mirrored_map, start_in_map
 from seqloader.sources.reachable import LIBRARIES, PACKAGE, variables_used
@@ -167,6 +168,10 @@ def _stage(stage: Any) -> Iterator[Step]:
 def _object(value: Any) -> Iterator[Step]:
     cls = type(value)
     yield "", cls
+    for held in vars(value).values() if issubclass(cls, Source) else [value]:
+        # An edit that HDF5 holds back has not changed the file's time yet.
+        if _is_in_hdf5_file(held) and held and held.file.mode != "r":
+            held.file.flush()
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
     if issubclass(cls, PurePath):
@@ -180,9 +185,7 @@ def _object(value: Any) -> Iterator[Step]:
         yield "", value.raw()
     elif issubclass(cls, _METHODS):
         yield from _unnamed(getattr(value, name, None) for name in ("__func__", "fget", "func"))
-    elif cls.__module__.startswith("h5py.") and hasattr(value, "file"):
-        if value and value.file.mode != "r":
-            value.file.flush()  # an edit that HDF5 holds back has not changed the file's time yet
+    elif _is_in_hdf5_file(value):
         yield from _unnamed([value.file.filename, value.name.encode()] if value else [])
     elif hasattr(cls, "__dask_graph__") and hasattr(value, "dask"):
         # Dask's own names leave out the files that a graph reads, and some are random.
@@ -192,6 +195,10 @@ def _object(value: Any) -> Iterator[Step]:
         yield from (("a Dask array", part) for part in (value.chunks, *graph.values()))
     else:
         yield from _as_pickled(value)
+
+
+def _is_in_hdf5_file(value: Any) -> bool:
+    return str(type(value).__module__).startswith("h5py.") and hasattr(value, "file")
 
 
 def _as_pickled(value: Any) -> Iterator[Step]:

@@ -38,6 +38,7 @@ def test_a_truncated_jpeg_is_replaced_and_listed(cache, directory, tmp_path, cap
     [bad] = cached.errors
     assert bad.index == 3
     assert "truncated" in str(bad.error)
+    assert str(bad.error).endswith(f"in {broken}")
     for index, source in enumerate([0, 1, 2, 4, 4, 5, 6, 7]):
         assert cached[index][0].tobytes() == photos[source][0].tobytes()
     assert (cached.targets, cached.classes) == ([label for _, label in cached], ["a", "b"])

@@ -276,15 +276,16 @@ def test_an_edit_is_noticed_after_its_map_is_closed(why_rebuilt, tmp_path):
     assert "edited through a memory map" in why_rebuilt(dataset)
 
 
-def test_an_edit_that_hdf5_holds_back_is_noticed(why_rebuilt, tmp_path):
+@pytest.mark.parametrize("make", [lambda labels: labels, ArrayDataset])
+def test_an_edit_that_hdf5_holds_back_is_noticed(why_rebuilt, tmp_path, make):
     with h5py.File(path := tmp_path / "x.h5", "w") as file:
         labels = file.create_dataset("x", data=np.zeros(50), chunks=(10,))
         labels[3] = 1
         file.flush()
         os.utime(path, (1, 1))
-        assert why_rebuilt(labels) == why_rebuilt(labels) == ""
+        assert why_rebuilt(make(labels)) == why_rebuilt(make(labels)) == ""
         labels[3] = 2
-        assert "x.h5 has changed" in why_rebuilt(labels)
+        assert "x.h5 has changed" in why_rebuilt(make(labels))
 
 
 class Tokenizer:
