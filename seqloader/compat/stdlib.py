@@ -1,15 +1,21 @@
 """The private names of the standard library that we use."""
 
 import ctypes
+import functools
+import marshal
+import struct
 import multiprocessing.process
 import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.shared_memory import SharedMemory
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
 current_frame = sys._getframe
+# What multiprocessing signals a started process through, and keeps its `returncode` in.
+popen_of = attrgetter("_popen")
 
 
 def frame_of_thread(identity: int) -> FrameType | None:
@@ -25,16 +31,6 @@ def forget_child(process: Any) -> None:
     getattr(multiprocessing.process, "_children", set()).discard(process)
 
 
-def terminate_by_killing(process: Any) -> None:
-    """Have `terminate()` kill a started process. multiprocessing calls it at exit, then waits."""
-    process._popen.terminate = process.kill
-
-
-def set_exit_code(process: Any, code: int) -> None:
-    """Tell multiprocessing that a process has ended, when it cannot find out for itself."""
-    process._popen.returncode = code
-
-
 def descriptor_of(memory: SharedMemory) -> int:
     return memory._fd  # type: ignore[attr-defined,no-any-return]
 
@@ -48,3 +44,14 @@ def is_shared_ctype(value: Any) -> bool:
     """Whether a value is a `RawValue` or a `RawArray` of multiprocessing's."""
     is_ctype = isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData)
     return is_ctype and hasattr(value, "_wrapper")
+
+
+@functools.cache
+def twin_of(number: int) -> int:
+    """A plain int of that value, which `is` tells from any that a program has come by itself.
+
+    Python shares its small ints, but not one that marshal has read in the format for long ones.
+    """
+    digits = [number >> shift & 0x7FFF for shift in range(0, number.bit_length(), 15)]
+    twin: int = marshal.loads(struct.pack(f"<ci{len(digits)}H", b"l", len(digits), *digits))
+    return twin

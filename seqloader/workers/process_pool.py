@@ -82,7 +82,8 @@ class WorkerProcess:
                 process.start()
             self.process = process
             self._is_our_child = context.get_start_method() != "forkserver"
-            stdlib.terminate_by_killing(process)
+            # It disregards SIGTERM, and multiprocessing terminates and waits for it at exit.
+            stdlib.popen_of(process).terminate = process.kill
             signals.kill_on_close(parent_pipe, process.pid)
         finally:
             while self._child_ends:
@@ -97,7 +98,7 @@ class WorkerProcess:
             may_live = code == _SERVER_LOST and not has_hung_up(self._stacks)
             return code is None or (may_live and self._signal(0))
         if code is None and not self._signal(0):  # SIGCHLD is ignored, or a handler has reaped it
-            stdlib.set_exit_code(self.process, _STATUS_LOST)
+            stdlib.popen_of(self.process).returncode = _STATUS_LOST
             return False
         return code is None
 

@@ -59,7 +59,8 @@ def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(trainer.pid, signal.SIGKILL)
-    assert set(os.listdir("/dev/shm")) <= names
+    # Semaphores are those of other programs: we make none.
+    assert {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")} <= names
 
 
 WARNED_JOB = """
