@@ -12,6 +12,7 @@ from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, Wo
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.scheduler import Scheduler, snapshot
+from seqloader.workers.serialization import as_if_delivered
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
 
@@ -129,7 +130,8 @@ class PoolExecutor(InlineExecutor):
 
     def run(self, task: Task) -> Run:
         if self._persistent is None and not self.uses_workers(task.producer):
-            return super().run(task)
+            run = _InlineRun if self.settings.threads else _RunForWorkers
+            return run(task, self.settings.depth)
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
         if self._persistent is None or not self.is_reusable():
@@ -188,6 +190,15 @@ class _InlineRun:
         except BaseException:
             self._requests = INTERRUPTED
             raise
+
+
+class _RunForWorkers(_InlineRun):
+    """The same, where worker processes were asked for and are not worth starting."""
+
+    def __init__(self, task: Task, depth: int) -> None:
+        super().__init__(task, depth)
+        compute = self._compute
+        self._compute = lambda request, context: as_if_delivered(compute(request, context))
 
 
 class _PulledAhead:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.containers import map_children
 from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.workers import pickling
 from seqloader.workers.arena import (
@@ -146,13 +147,29 @@ def _copy(
     return _holding(view_tensor(own, start, shape, _DTYPES[dtype]), own)
 
 
+def as_if_delivered(batch: Any) -> Any:
+    """A batch that was made here in place of a worker, with tensors that are as safe to move."""
+    if type(batch) is torch.Tensor:
+        try:
+            return _holding(torch.from_numpy(array := batch.numpy()), array)
+        except (TypeError, RuntimeError):  # it has no numpy views to spoil
+            return batch
+    if type(batch) in (list, tuple) and batch and isinstance(batch[0], (str, bytes)):
+        return batch  # a column of strings
+    if type(batch) is list:
+        return list(map(as_if_delivered, batch))
+    if type(batch) is dict:
+        return dict(zip(batch, map(as_if_delivered, batch.values()), strict=True))
+    return map_children(as_if_delivered, batch)
+
+
 def _holding(tensor: torch.Tensor, memory: NDArray[Any]) -> torch.Tensor:
     """A tensor over an array's memory, made to keep that for as long as any view of it lives.
 
     A queue, like `share_memory_()`, moves a tensor and lets go of its old memory, though a
     `.numpy()` view still points there. A batch of torch's workers is shared already, and stays put.
     """
-    vars(tensor.untyped_storage())["_memory"] = memory
+    tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
     return tensor
 
 

@@ -138,7 +138,11 @@ def sevens(size):
 
 
 @pytest.mark.parametrize("loader_class", [TorchLoader, seqloader.DataLoader])
-@pytest.mark.parametrize("dataset", [sevens(3), sevens(3000), sevens(30_000)])
+@pytest.mark.parametrize(
+    "dataset",
+    [sevens(3), sevens(3000), sevens(30_000), torch.full((20, 3000), 7.0)],
+    ids=["tiny", "copied", "in its slot", "needing no workers"],
+)
 def test_a_numpy_view_stays_right_after_its_batch_is_put_on_a_queue(loader_class, dataset):
     queue, views, later = multiprocessing.SimpleQueue(), [], []
     for batch in loader_class(dataset, num_workers=1):
@@ -148,6 +152,16 @@ def test_a_numpy_view_stays_right_after_its_batch_is_put_on_a_queue(loader_class
         later += [torch.zeros_like(batch), np.full_like(views[-1], 1)]  # would reuse freed memory
     queue.close()
     assert {value for view in views for value in np.unique(view)} == {7}
+
+
+def test_every_leaf_of_arrays_that_need_no_workers_keeps_its_views():
+    columns = {"name": np.array(["a", "b"]), "x": np.full((2, 3000), 7.0)}
+    dataset = torch.utils.data.StackDataset(seqloader.ArrayDataset(**columns), torch.ones(2))
+    [(fields, _)] = seqloader.DataLoader(dataset, 2, num_workers=1)
+    view = fields["x"].numpy()
+    fields["x"].share_memory_()
+    assert not np.shares_memory(view, np.zeros_like(view))
+    assert (fields["name"], set(view.flat)) == (["a", "b"], {7})
 
 
 def test_a_containers_own_strided_view_of_a_stacked_leaf():
