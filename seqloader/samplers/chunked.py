@@ -1,12 +1,14 @@
 """A shuffle that keeps reads close together on disk."""
 
 from collections.abc import Sized
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqloader.arguments import integer
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Indices
+from seqloader.samplers.computed import BLOCK, Indices, Integers
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.orders import spans
 from seqloader.samplers.seeded import permutation
@@ -38,13 +40,37 @@ class ChunkSampler(EpochSampler):
         return len(self.data)
 
     def _order(self, epoch: int) -> Indices:
-        length = len(self)
-        size = min(self.chunk_size, max(1, length))
-        chunk_starts = np.arange(0, length, size)
-        starts = (chunk_starts[:, None] + np.arange(0, size, self.run_length)).ravel()
-        starts = starts[starts < length]
-        lengths = np.diff(starts, append=length)
-        chunk_ranks = permutation(len(chunk_starts), SeedStream.CHUNKS, self.seed, epoch, 0)
-        run_ranks = permutation(len(starts), SeedStream.CHUNKS, self.seed, epoch, 1)
-        runs = np.argsort(chunk_ranks[starts // size] * len(starts) + run_ranks)
-        return spans(starts[runs], lengths[runs])
+        if not (length := len(self)):
+            return np.empty(0, np.int64)
+        size = min(self.chunk_size, length)
+        run_length = min(self.run_length, size)
+        chunks, per_chunk = -(-length // size), -(-size // run_length)
+        missing = chunks * size - length  # from the last chunk
+        count = (chunks - 1) * per_chunk + -(-(size - missing) // run_length)
+        runs = _by_rank(permutation(count, SeedStream.CHUNKS, self.seed, epoch, 1), per_chunk)
+        chunk_ranks = permutation(chunks, SeedStream.CHUNKS, self.seed, epoch, 0)
+        chunk_ranks = chunk_ranks.astype(np.min_scalar_type(chunks))
+        # It is filled a block at a time, as each temporary would be as large as the order.
+        order, done, step = np.empty(length, np.int64), 0, max(1, BLOCK // run_length)
+        for first in range(0, count, step):
+            chunk_starts = np.arange(first, min(first + step, count)) // per_chunk * size
+            starts = chunk_starts + runs[first : first + step].astype(np.int64) * run_length
+            ends = np.minimum(starts + run_length, np.minimum(chunk_starts + size, length))
+            indices = spans(starts, ends - starts)
+            chunk, place = np.divmod(done + np.arange(len(indices)), size)
+            ranks = chunk_ranks[chunk].astype(np.int64)
+            order[ranks * size + place - missing * (ranks > chunk_ranks[-1])] = indices
+            done += len(indices)
+        return order
+
+
+def _by_rank(ranks: Integers, size: int) -> NDArray[Any]:
+    """The `argsort` of each group of `size` ranks. It overwrites them, to need no second array."""
+    for first in range(0, len(ranks), BLOCK):
+        block = ranks[first : first + BLOCK]
+        block[:] = block * size + np.arange(first, first + len(block)) % size
+    whole = len(ranks) - len(ranks) % size
+    ranks[:whole].reshape(-1, size).sort()
+    ranks[whole:].sort()
+    ranks %= size
+    return ranks.astype(np.min_scalar_type(size))

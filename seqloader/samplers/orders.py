@@ -76,6 +76,7 @@ class Order:
         moved = np.frombuffer(buffer, np.int64)
         moved[:] = self._indices
         self._drawn = moved
+        self._draw = lambda: moved  # the old one may hold the array, which would double the memory
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Order.of, (self._indices,)

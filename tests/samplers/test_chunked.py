@@ -1,10 +1,14 @@
+import tracemalloc
 from itertools import groupby
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloader import ChunkSampler, DataLoader
+from seqloader.samplers.seeded import permutation
+from seqloader.seeding import SeedStream
 from tests.support import assert_matches_torch, flatten, numbers
 
 
@@ -46,3 +50,42 @@ def test_both_loaders_take_one_epoch_per_pass(options):
 def test_bad_arguments_are_named(name):
     with pytest.raises(ValueError, match=name):
         ChunkSampler(range(4), **{"chunk_size": 2, name: -1})
+
+
+@given(
+    st.sampled_from([1, 7, 256, 40_001]),
+    st.sampled_from([1, 2, 7, 256, 20_000, 50_000]),
+    st.sampled_from([1, 2, 3, 17_000]),
+)
+def test_the_order_is_that_of_the_first_release(length, size, run_length):
+    chunk, place = np.divmod(np.arange(length), size)
+    run = (place % run_length == 0).cumsum() - 1
+    chunk_ranks, run_ranks = (
+        permutation(each[-1] + 1, SeedStream.CHUNKS, 3, 0, number)[each]
+        for number, each in enumerate([chunk, run])
+    )
+    expected = np.lexsort([run_ranks, chunk_ranks]).tolist()
+    assert list(ChunkSampler(range(length), size, run_length, seed=3)) == expected
+
+
+@pytest.mark.parametrize(("size", "run_length"), [(1, 1), (1000, 1), (1000, 7), (10**7, 1)])
+def test_it_peaks_under_sixteen_bytes_a_sample(size, run_length):
+    sampler = ChunkSampler(range(10**6), size, run_length)
+    tracemalloc.start()
+    try:
+        next(iter(sampler))
+        assert tracemalloc.get_traced_memory()[1] < 16 * len(sampler)
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_order_that_workers_share_is_held_once():
+    data = numbers(10**6)
+    loader = DataLoader(data, 4, sampler=ChunkSampler(data, 1000), num_workers=1)
+    tracemalloc.start()
+    try:
+        next(batches := iter(loader))
+        assert tracemalloc.get_traced_memory()[0] < 4 * len(data)
+    finally:
+        tracemalloc.stop()
+    assert len(next(batches)) == 4

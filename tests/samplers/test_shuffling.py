@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from seqloader import DataLoader, Pipeline, ShardSampler
 from seqloader.samplers.seeded import keyed_permutation
-from tests.support import Computed, flatten
+from tests.support import Computed, flatten, numbers
 
 tails = st.sampled_from(["pad", "drop", "exact"])
 HUGE = 10**10
@@ -108,3 +108,17 @@ def test_drop_last_is_taken_as_torch_takes_it():
     assert list(ShardSampler(*arguments)) == list(DistributedSampler(*arguments))
     with pytest.raises(ValueError, match="drop_last"):
         ShardSampler(*arguments, tail="exact")
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("ranks", [8, 100, 10_000])
+def test_no_share_of_a_huge_order_is_stored(make_loader, ranks, shuffle):
+    dataset = numbers(10**8)
+    whole = keyed_permutation(len(dataset), seed=0, epoch=0) if shuffle else range(len(dataset))
+    loader = make_loader(dataset, 4, sampler=ShardSampler(dataset, ranks, 3, shuffle))
+    tracemalloc.start()
+    try:
+        assert next(iter(loader)).tolist() == list(whole[3::ranks][:4])
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()
