@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seqloader.batches.containers import is_namedtuple, rebuild, transpose
 from seqloader.batches.dispatch import (
@@ -66,6 +67,7 @@ def regroup(sample: Any, fields: dict[Any, Any]) -> Any:
 def _default_collate(batch: Sequence[Any]) -> Any:
     """Stack samples into a batch, as torch's function of this name does, dataclasses included.
 
+    numpy's dates, durations and arrays of strings, which torch refuses, are stacked in numpy.
     It dispatches on the type of the first sample, at every level of nesting. Add a type with
     `@default_collate.register(cls)`, on a function that takes the samples.
 
@@ -185,11 +187,8 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
     shape, dtype = samples[0].shape, native(samples[0].dtype)
     if dtype.names:
         return _stack_records(samples, memory)
-    if dtype.kind in "SUO":
-        raise TypeError(
-            f"default_collate: cannot stack arrays of dtype {dtype} into a tensor. Return Python "
-            "strings or numeric arrays, or pass a collate_fn."
-        )
+    if dtype.kind in "mMSUTO":
+        return _stack_in_numpy(samples, memory)
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
     is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))
     if is_plain and not has_function_mode():
@@ -202,6 +201,34 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
         except (TypeError, ValueError):
             pass  # a dtype or a shape differs
     return _collate_group([torch.as_tensor(each) for each in samples], memory)
+
+
+@_stack.register(np.datetime64)
+@_stack.register(np.timedelta64)
+def _stack_in_numpy(samples: Sequence[Any], memory: Memory = HEAP) -> NDArray[Any]:
+    """Dates, durations and arrays of strings, which no tensor can hold, as one numpy array."""
+    arrays = [np.asanyarray(each) for each in samples]
+    if len({each.dtype.kind for each in arrays}) > 1 or not all(map(_is_plain, arrays)):
+        found = ", ".join(sorted({f"{type(a).__name__} of dtype {a.dtype}" for a in arrays}))
+        raise TypeError(
+            f"default_collate: cannot stack {found}. Return plain arrays of one kind: numbers, "
+            "dates, durations or strings. Or pass a collate_fn."
+        )
+    stacked = np.stack(arrays)
+    for row, each in zip(stacked, arrays, strict=True) if stacked.dtype.kind in "mM" else ():
+        # numpy goes to the finest unit, and wraps round without a word.
+        if row.dtype != each.dtype and not np.array_equal(row.astype(each.dtype), each, True):
+            raise OverflowError(
+                f"default_collate: {each} does not fit {stacked.dtype}, the dtype of other samples "
+                "in its batch. Give all of them one unit with astype()."
+            )
+    return stacked
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    """Whether it has no mask or the like, and no objects other than strings."""
+    objects = array.flat if array.dtype.kind == "O" else ()
+    return is_plain_array(type(array)) and all(isinstance(each, str | bytes) for each in objects)
 
 
 @_stack.register(np.void)

@@ -15,7 +15,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.samplers.inspection import goes_by_index, layers_of, unshuffled_plan
 from seqloader.samplers.orders import Plan
 from seqloader.seeding import Seeds, SeedStream
-from seqloader.sources.composites import walk
+from seqloader.sources.composites import types_in, walk
 from seqloader.stages.base import SamplerGather, Stage, at_epoch
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
 from seqloader.stages.generators import FirstStates
@@ -107,7 +107,8 @@ class BatchesFactory:
                     part.set_epoch(wanted)
 
         seeds = Seeds(self.seed or 0, epoch, rank=0)
-        seeds.run(threading.current_thread(), (SeedStream.SET_EPOCH,), set_each)
+        if dataset_epochs:
+            seeds.run(threading.current_thread(), (SeedStream.SET_EPOCH,), set_each)
         self.dataset_epochs = dataset_epochs
 
 
@@ -161,6 +162,9 @@ def unshuffled_start(config: LoaderConfig) -> Plan | SamplerStart | StreamStart:
 
 def datasets_with_epochs(dataset: Any) -> list[Any]:
     """A dataset and those in it, each once, if they have a `set_epoch`."""
+    types = types_in(dataset)
+    if not any(hasattr(cls, "set_epoch") or issubclass(cls, ChainDataset) for cls in types):
+        return []
     found = []
     for part in walk(dataset):
         if hasattr(type(part), "set_epoch"):

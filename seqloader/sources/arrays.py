@@ -10,13 +10,13 @@ from seqloader.compat.tags import stored_as
 from seqloader.reports import type_name
 from seqloader.sources.columns import (
     ArrayRows,
-    ForeignRows,
     HeldRows,
     Records,
     Source,
     map_columns,
     select_rows,
 )
+from seqloader.sources.foreign import ForeignRows
 from seqloader.sources.tables import Rows, arrangement
 
 
@@ -25,8 +25,8 @@ class ArrayDataset(Records):
     """Sample i is row i of each column: as a tuple, or as a dict if the columns have names.
 
     A column is a numpy array, a tensor, a mapped file, a list, what `pack` returns, or any other
-    array that can be indexed by row, such as Dask's or h5py's. Each is read once per batch.
-    `a + b` concatenates two datasets.
+    array that can be indexed by row, such as h5py's, zarr's, netCDF4's or Dask's. Each is read a
+    batch at a time. `a + b` concatenates two datasets.
 
     >>> ArrayDataset(size=torch.tensor([5, 6]), name=["cat", "dog"])[1]
     {'size': tensor(6), 'name': 'dog'}
@@ -56,6 +56,9 @@ class ArrayDataset(Records):
 
 
 def _as_source(name: str, column: Any) -> Source:
+    is_array = all(hasattr(column, each) for each in ("shape", "dtype", "__getitem__"))
+    if is_array and column.shape and not hasattr(column, "__len__"):
+        return ForeignRows(column)  # as zarr's arrays are
     check_sequence(column, f"ArrayDataset's {name}")
     if isinstance(column, Source) and type(column).__getitem__ is Source.__getitem__:
         return column
@@ -65,7 +68,7 @@ def _as_source(name: str, column: Any) -> Source:
         raise TypeError(f"{name} is a masked array, and a batch has no mask. Pass its .filled().")
     if isinstance(column, np.ndarray):
         return ArrayRows(column)
-    if hasattr(column, "shape") and hasattr(column, "dtype"):
+    if is_array:
         return ForeignRows(column)
     raise TypeError(
         f"{name} is a {type_name(column)}, not an array. Map a file with open_array(), and "

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from seqloader.arguments import as_indices
-from seqloader.batches.memory import TORCH_DTYPES, native
+from seqloader.batches.memory import native
 from seqloader.compat.tags import stored_as
 from seqloader.sources.composites import reads_like
+from seqloader.sources.mapped_files import by_reference, is_direct_view
 from seqloader.sources.paging import Adviser
 from seqloader.sources.tables import (
     Arrange,
-    Column,
-    FetchedTable,
     Rows,
     Table,
     ZippedTable,
@@ -129,9 +128,9 @@ class ArrayRows(Source):
     """Copies of an array's rows, as torch needs them: writable, native and unstructured."""
 
     def __init__(self, array: Any) -> None:
-        self._array = array
+        self._array: Any = by_reference(array)
         self._length = len(array)
-        self._adviser = Adviser.of(array) if isinstance(array, np.ndarray) else None
+        self._adviser = Adviser.of(self._array) if is_direct_view(array) else None
 
     def _read(self, rows: Rows) -> list[Any]:
         return _split(self._select(rows))
@@ -146,36 +145,6 @@ class ArrayRows(Source):
 
     def _table(self) -> Table | None:
         return array_table(np.asarray(self._array))
-
-
-@stored_as("ForeignRows")
-class ForeignRows(ArrayRows):
-    """The rows of another library's array, such as Dask's or h5py's, in one read per batch."""
-
-    def _copy(self, rows: Rows) -> NDArray[Any]:
-        if not len(rows):
-            return np.empty((0, *self._array.shape[1:]), self._array.dtype)
-        # h5py takes only rising indices, and everyone reads a slice more quickly.
-        wanted, places = np.unique(rows, return_inverse=True)
-        first, last = int(wanted[0]), int(wanted[-1])
-        block = self._array[slice(first, last + 1) if last - first < len(wanted) else wanted]
-        if hasattr(block, "__dask_graph__") and get_worker_info() is not None:
-            block = block.compute(scheduler="synchronous")  # its threads do not survive a fork
-        return np.asarray(block)[places]
-
-    def _table(self) -> Table | None:
-        dtype, shape = self._array.dtype, self._array.shape
-        if not isinstance(dtype, np.dtype) or native(dtype) not in TORCH_DTYPES:
-            return None
-        row_type = np.ndarray if len(shape) > 1 else dtype.type
-        column = Column(row_type, tuple(shape[1:]), native(dtype))
-        return FetchedTable(self._copy, column, self._length, is_cheap=False)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # h5py refuses to be pickled.
-        if type(self._array).__module__.startswith("h5py.") and hasattr(self._array, "file"):
-            return _open_hdf5, (self._array.file.filename, self._array.name)
-        return super().__reduce_ex__(protocol)
 
 
 def read_rows(source: Source, rows: Rows) -> list[Any]:
@@ -193,13 +162,6 @@ def table_of_source(source: Source) -> Table | None:
 def map_columns(function: Callable[[Source], Any], records: Records) -> Any:
     """A container like a sample, holding `function` of each column."""
     return records._arrange([function(column) for column in records._columns])
-
-
-@stored_as("open_hdf5")
-def _open_hdf5(path: str, name: str) -> ForeignRows:
-    import h5py
-
-    return ForeignRows(h5py.File(path, "r")[name])
 
 
 def _by_field(block: NDArray[Any]) -> Any:

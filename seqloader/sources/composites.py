@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.compat import seqtools_views as views
 
+MANY_PARTS = 100  # with more, looking at each one would delay the start of an epoch
 _READ_METHODS = ("__getitem__", "__getitems__", "__len__")
 _VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
 
@@ -85,6 +86,9 @@ class Wrapper:
                 )
 
 
+_COMPOSITES = (Node, Wrapper, Subset, StackDataset, ConcatDataset, *_VIEWS)
+
+
 def unwrapped(dataset: Any) -> Any:
     return dataset._wrapped if isinstance(dataset, Wrapper) else dataset
 
@@ -141,6 +145,26 @@ def walk(dataset: Any, stop_at: type | tuple[()] = ()) -> Iterator[Any]:
         yield (part := unvisited.pop())
         if not isinstance(part, stop_at):
             unvisited += reversed(sources_of(part))
+
+
+def types_in(dataset: Any) -> set[type]:
+    """The type of each part that `walk` would give, with no Python call for each of many parts."""
+    found: set[type] = set()
+    unvisited: list[Sequence[Any]] = [[dataset]]
+    while unvisited:
+        parts = unvisited.pop()
+        found |= (types := set(map(type, parts)))
+        for cls in filter(may_be_composite, types):
+            alike: Any = parts if len(types) == 1 else [p for p in parts if type(p) is cls]
+            if cls is Subset:
+                unvisited.append([part.dataset for part in alike])
+            else:
+                unvisited += map(sources_of, alike)
+    return found
+
+
+def may_be_composite(cls: type) -> bool:
+    return issubclass(cls, _COMPOSITES) or cls in views.VIEW_TYPES
 
 
 def in_reading_order(dataset: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:

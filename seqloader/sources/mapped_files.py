@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from seqloader.compat.tags import stored_as
 
+MAX_HEADER = 1 << 20  # numpy's own limit refuses records of a few hundred fields
+
 
 @stored_as("MappedArray")
 class MappedArray(np.memmap[Any, Any]):
@@ -46,7 +48,28 @@ def whole_map(array: NDArray[Any]) -> np.memmap[Any, Any] | None:
     return root if type(root) in _FILE_BACKED and isinstance(root.base, mmap.mmap) else None
 
 
+def by_reference(array: NDArray[Any]) -> NDArray[Any]:
+    """A plain view of what `open_array` gave, as one that pickles by path too. Others as is."""
+    is_ours = type(array) is np.ndarray and type(whole_map(array)) is MappedArray
+    return array.view(MappedArray) if is_ours else array
+
+
 def mirrored_map(array: NDArray[Any]) -> np.memmap[Any, Any] | None:
+    """The map whose file can stand for `array` in a cache's fingerprint."""
+    return _reopenable_map(array) if is_direct_view(array) else None
+
+
+def is_direct_view(array: NDArray[Any]) -> bool:
+    """Whether it was made with no stride trick. Fingerprints treat the others as unmapped.
+
+    The first release did, and its caches must stay hits.
+    """
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return _root(array) is array
+
+
+def _reopenable_map(array: NDArray[Any]) -> np.memmap[Any, Any] | None:
     """`whole_map`, if opening the file at its path again would give the same data."""
     root = whole_map(array)
     # A copy-on-write map may hold changes that its file lacks.
@@ -62,7 +85,7 @@ def start_in_map(array: NDArray[Any], root: np.memmap[Any, Any]) -> int:
 
 def reduce_to_file(array: NDArray[Any]) -> Any:
     """Reduce an `np.memmap`, or a view of one, to a reference to its file, if that is safe."""
-    root = mirrored_map(array) if type(array) in (np.ndarray, *_FILE_BACKED) else None
+    root = _reopenable_map(array) if type(array) in (np.ndarray, *_FILE_BACKED) else None
     if root is None:
         return NotImplemented
     if array is not root:
@@ -79,9 +102,16 @@ def reduce_to_file(array: NDArray[Any]) -> Any:
 
 
 def _root(array: NDArray[Any]) -> NDArray[Any]:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+    """The array at the bottom of a chain of views."""
+    while True:
+        base: Any = array.base
+        if isinstance(base, memoryview):
+            base = base.obj
+        elif type(base).__module__.startswith("numpy.lib."):  # what `as_strided` puts in between
+            base = getattr(base, "base", None)
+        if not isinstance(base, np.ndarray):
+            return array
+        array = base
 
 
 def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
@@ -100,10 +130,11 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     return False
 
 
-def _signature(path: Any, header_size: int) -> tuple[int, int]:
-    """A file's size and the checksum of its header."""
+def _signature(path: Any, offset: int) -> tuple[int, int]:
+    """A file's size and the checksum of the header that ends at `offset`."""
     with open(path, "rb") as file:
-        return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(header_size))
+        start = file.seek(max(0, offset - 2 * MAX_HEADER))  # in an archive, other arrays come first
+        return os.fstat(file.fileno()).st_size, zlib.crc32(file.read(offset - start))
 
 
 @stored_as("reopen_array")

@@ -1,11 +1,13 @@
 """Finding the objects that a dataset or a function holds."""
 
 import dis
+import gc
 import io
 import site
+import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,11 +16,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from seqloader.batches.containers import children
 from seqloader.compat.library_internals import attributes_of
 from seqloader.seeding import is_generator
-from seqloader.sources.composites import Node, Wrapper, label_of, sources_of
+from seqloader.sources.columns import Source
+from seqloader.sources.composites import (
+    Node,
+    Wrapper,
+    label_of,
+    may_be_composite,
+    reads_like,
+    sources_of,
+)
 
 PACKAGE = f"{Path(__file__).parents[1]}/"
 # Where the files of code that is not the user's begin.
@@ -30,7 +41,9 @@ LIBRARIES = (
     "<frozen",
 )
 _LEAVES = (type, ModuleType, str, bytes, int, float, type(None), torch.Tensor, np.ndarray)
+_CONTAINERS = {list, tuple, dict}
 _MAX_OBJECTS = 20_000
+_MAX_DEPTH = 12
 _MAX_ITEMS = 100  # a longer container holds data
 
 
@@ -82,24 +95,70 @@ def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
         return []
     if isinstance(value, FunctionType) and not _is_users(value):
         return [(f"{path} -> {name}", part) for name, part in variables_used(value, False).items()]
-    sources = [(label_of(source), source) for source in sources_of(value)]
+    parts = sources_of(value)
+    sources = [(label_of(part), part) for part in _worth_visiting(parts)]
     if isinstance(value, Node | Wrapper):  # its attributes are ours, and would mean nothing
         return sources + [
             (label_of(value), part) for part in vars(value).values() if callable(part)
         ]
     steps = [(path + step, part) for step, part in steps_into(value)]
-    return steps + (sources if len(sources) > _MAX_ITEMS else [])
+    return steps + (sources if len(parts) > _MAX_ITEMS else [])
+
+
+def _worth_visiting(parts: Sequence[Any]) -> Sequence[Any]:
+    """Of many datasets, just one of each type if the others add nothing but data."""
+    if len(parts) <= _MAX_ITEMS:
+        return parts
+    types = list(map(type, parts))
+    firsts = [parts[number] for number in sorted(map(types.index, set(types)))]
+    if all(reads_like(each, TensorDataset) or reads_like(each, Source) for each in firsts):
+        return firsts  # these run none of the user's code
+    expected = _other_than_data(firsts)
+    return firsts if expected is not None and _other_than_data(parts) == expected else parts
+
+
+def _other_than_data(level: Sequence[Any]) -> set[int] | None:
+    """The ids of the classes and other objects in some datasets, or None if those hold too much.
+
+    The garbage collector lists what a whole level holds in one call.
+    """
+    found, limit = set[int](), len(level) * _MAX_DEPTH
+    for _ in range(_MAX_DEPTH):
+        types = {cls for cls in set(map(type, level)) if not issubclass(cls, _LEAVES)}
+        if not types:
+            return found
+        inner = set(filter(_is_looked_into, types))
+        found |= set(map(id, types))
+        if others := types - inner:
+            found |= {id(each) for each in level if type(each) in others}
+        held = [
+            each
+            for each in level
+            if (len(each) <= _MAX_ITEMS if type(each) in _CONTAINERS else type(each) in inner)
+        ]
+        if len(held) > limit:  # what the parts share is listed for each of them
+            return None
+        level = gc.get_referents(*held)
+    return None
+
+
+def _is_looked_into(cls: type) -> bool:
+    if issubclass(cls, Dataset):
+        return cls is Subset or not may_be_composite(cls)  # whose long lists are not data
+    return cls in _CONTAINERS or cls is partial
 
 
 def _held_by_class(path: str, cls: type) -> list[tuple[str, Any]]:
-    """The generators of a class, and the user's methods, for the globals that they use."""
+    """A class's generators, and all that a user's holds: methods too, for the globals they use."""
+    source = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    is_users = cls.__module__ not in sys.builtin_module_names and not source.startswith(LIBRARIES)
     return [
         (f"{path}.{name}", part)
         for name, part in vars(cls).items()
         if (
             _is_users(part) and name != "__init__"
             if type(part) is FunctionType
-            else is_generator(part)
+            else is_generator(part) or (is_users and not name.startswith("__"))
         )
     ]
 

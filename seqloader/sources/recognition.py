@@ -13,13 +13,17 @@ from seqloader.batches.collate import default_collate, follows_stock_rules
 from seqloader.batches.containers import children
 from seqloader.batches.dispatch import import_plugin
 from seqloader.batches.memory import HEAP
+from seqloader.compat.seqtools_views import MapView
 from seqloader.reports import name_of
 from seqloader.sources.composites import (
+    MANY_PARTS,
     Mapped,
+    Node,
     Wrapper,
     label_of,
     sources_of,
     structure_of,
+    types_in,
     unwrapped,
     with_sources,
 )
@@ -162,6 +166,8 @@ class Recognition(TableBuilder):
             import_plugin(type(dataset))
             return quicker_copy(dataset, self, may_defer)
         assert structure is not None
+        if len(structure.sources) > MANY_PARTS and not any(map(_has_quicker, types_in(dataset))):
+            return dataset
         if isinstance(structure, Mapped):
             if may_defer and (deferred := self._with_deferred_maps(dataset)) is not None:
                 return deferred
@@ -203,6 +209,12 @@ def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
 def spread_rows(length: int) -> Any:
     """A few rows from all over a dataset, to compare a fast path on."""
     return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
+
+
+def _has_quicker(cls: type) -> bool:
+    import_plugin(cls)
+    is_registered = quicker_copy.dispatch(cls) is not quicker_copy.registry[object]
+    return is_registered or issubclass(cls, MapView | Node)
 
 
 def _is_label(part: Any) -> bool:

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from array import array as packed_array
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +34,8 @@ Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
 Drawn = NDArray[np.int64] | None  # for each row, an integer below each of a table's `ranges`
 OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects, which get collated
+_STAY_IN_NUMPY = "mMSU"  # the kinds of durations, dates and strings, which no tensor can hold
+_ROWS_WORTH_A_TABLE = 16
 _POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
 
 
@@ -51,7 +54,7 @@ Layout = Any
 
 
 class NotATable(Exception):
-    """A dataset cannot be read by column. The message says why, for `explain()`."""
+    """A dataset, or one batch of it, cannot be read by column. The message is for `explain()`."""
 
 
 class WrongBatchError(ValueError):
@@ -200,18 +203,18 @@ class ZippedTable(Table):
 
 
 class JoinedTable(Table):
-    """Tables of one layout, end to end."""
+    """Tables of one layout, end to end. `part` gives each by its number."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self._tables = tables
-        self._ends = np.cumsum([table.length for table in tables])
-        self.layout = tables[0].layout
-        self.length = int(self._ends[-1])
-        self.is_cheap = all(table.is_cheap for table in tables)
-        self.ranges = tables[0].ranges
+    def __init__(self, part: Callable[[int], Table], ends: Sequence[int], is_cheap: bool) -> None:
+        self._part = part
+        self._ends: Any = ends  # an array from the first read on, which may never come
+        self.layout, self.ranges = part(0).layout, part(0).ranges
+        self.length = int(ends[-1])
+        self.is_cheap = is_cheap
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         rows = from_start(rows, self.length)
+        self._ends = np.asarray(self._ends)
         owners = self._ends.searchsorted(rows, side="right")
         columns = [
             _empty_column(part, len(rows), memory)
@@ -219,12 +222,35 @@ class JoinedTable(Table):
             if isinstance(part, Column)
         ]
         for owner in set(owners.tolist()):
-            table, places = self._tables[owner], (owners == owner).nonzero()[0]
+            table, places = self._part(owner), (owners == owner).nonzero()[0]
             own_rows = rows[places] - (self._ends[owner] - table.length)
             pieces = table.read(own_rows, HEAP, None if drawn is None else drawn[places])
             for column, piece in zip(columns, pieces, strict=True):
                 column[places] = piece
         return columns
+
+
+class LazyJoinedTable(JoinedTable):
+    """So many parts that each becomes a table only when it is read, and may then prove unfit."""
+
+    def __init__(self, build: Callable[[int], Table], ends: Sequence[int]) -> None:
+        first = build(0)
+
+        @cache
+        def part(number: int) -> Table:
+            table, length = build(number), ends[number] - (ends[number - 1] if number else 0)
+            if table.length != length or _outline(table.layout) != _outline(first.layout):
+                raise NotATable(f"part {number} has changed in length, or differs from the first")
+            return table
+
+        super().__init__(part, ends, is_cheap=False)  # the other parts may be anything
+        self._owner_of = partial(bisect_right, ends)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        owners = set(map(self._owner_of, rows.tolist()))
+        if len(owners) * _ROWS_WORTH_A_TABLE > len(rows):
+            raise NotATable("so few rows of each part are read more quickly one by one")
+        return super().batch(rows, memory)
 
 
 def gathered_table(table: Table, indexes: Any, label: str) -> Table:
@@ -252,7 +278,7 @@ def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Ta
         raise NotATable(f"the parts of {label} differ in structure, shape or dtype")
     if len({table.ranges for table in tables}) > 1:
         raise NotATable(f"the parts of {label} draw different random numbers")
-    return JoinedTable(tables)
+    return JoinedTable(tables.__getitem__, list(ends), all(table.is_cheap for table in tables))
 
 
 def check_collates(layout: Layout) -> None:
@@ -298,7 +324,7 @@ def array_table(array: NDArray[Any]) -> Table | None:
     if row_type in (np.str_, np.bytes_):
         column = Column(row_type, (), OBJECTS)
         return FetchedTable(lambda rows: list(array[rows]), column, len(array), is_cheap)
-    if dtype not in TORCH_DTYPES:
+    if dtype not in TORCH_DTYPES and dtype.kind not in _STAY_IN_NUMPY:
         return None
     return ArrayTable(np.asarray(array), Column(row_type, array.shape[1:], dtype), is_cheap)
 
@@ -318,9 +344,9 @@ def arrangement(names: Sequence[Any] | None, mapping: type = dict) -> Arrange:
 
 
 def is_flat(layout: Layout) -> bool:
-    """Whether a sample is a plain tuple or dict of numbers and arrays that numpy can hold."""
+    """Whether a sample is a plain tuple or dict of arrays that both numpy and torch can hold."""
     return type(layout) in (tuple, dict) and all(
-        isinstance(part, Column) and part.dtype is not OBJECTS and part.view_dtype is None
+        isinstance(part, Column) and part.dtype in TORCH_DTYPES and part.view_dtype is None
         for part in (layout if type(layout) is tuple else layout.values())
     )
 
@@ -338,6 +364,8 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     if isinstance(layout, Column):
         if layout.dtype is OBJECTS:
             return collate_into(group(next(arrays)), memory)
+        if layout.dtype.kind in _STAY_IN_NUMPY:
+            return next(arrays)
         tensor = torch.from_numpy(next(arrays))
         return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
     if type(layout) is tuple:

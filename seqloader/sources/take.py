@@ -6,6 +6,7 @@ A dataset that turns out to be arrays is read by column, as a table. Any other i
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, MutableSequence, Sequence
+from contextlib import suppress
 from functools import singledispatch
 from operator import itemgetter
 from typing import Any
@@ -14,13 +15,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from seqloader.batches.collate import ColumnBacked
+from seqloader.batches.collate import ColumnBacked, collate_into
 from seqloader.batches.dispatch import PLUGINS, Handler, extension_point, import_plugin
 from seqloader.batches.memory import Memory
 from seqloader.reports import type_name
 from seqloader.samplers.orders import Order
 from seqloader.sources.columns import Source, table_of_source
 from seqloader.sources.composites import (
+    MANY_PARTS,
     Forwarded,
     Gathered,
     Joined,
@@ -29,6 +31,7 @@ from seqloader.sources.composites import (
     Wrapper,
     Zipped,
     label_of,
+    may_be_composite,
     reads_like,
     structure_of,
     unwrapped,
@@ -36,6 +39,7 @@ from seqloader.sources.composites import (
 from seqloader.sources.getitems import read_batched
 from seqloader.sources.mapped_files import MappedArray
 from seqloader.sources.tables import (
+    LazyJoinedTable,
     NotATable,
     Rows,
     Table,
@@ -96,6 +100,9 @@ class TableBuilder:
             if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
                 import_plugin(type(dataset))  # even if we have no use for it, forked workers will
             return self._of_leaf(dataset)
+        if isinstance(structure, Joined) and len(parts := structure.sources) > MANY_PARTS:
+            with suppress(NotATable):  # unless the first is arrays, each is looked at below
+                return LazyJoinedTable(lambda n: TableBuilder()._of(parts[n]), structure.ends)
         tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
         if isinstance(dataset, Subset):  # torch indexes a stage, but passes other reads on
             forwards_reads = not isinstance(dataset.dataset, Node | Wrapper)
@@ -244,12 +251,24 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
             )
         case Joined(sources, _, ends):
             owners = [bisect_right(ends, position) for position in positions]
+            places = [
+                (owner, position - ends[owner - 1] if owner else position)
+                for owner, position in zip(owners, positions, strict=True)
+            ]
+            if not in_bulk and all(map(_is_only_indexed, {type(sources[n]) for n in owners})):
+                return (sources[owner][place] for owner, place in places)
             shares = defaultdict(list)
-            for owner, position in zip(owners, positions, strict=True):
-                shares[owner].append(position - ends[owner - 1] if owner else position)
+            for owner, place in places:
+                shares[owner].append(place)
             streams = {n: stream_samples(sources[n], share, in_bulk) for n, share in shares.items()}
             return (next(streams[owner]) for owner in owners)
     return None
+
+
+def _is_only_indexed(cls: type) -> bool:
+    """Whether `stream_samples` would merely index it. A stream for each part takes longer."""
+    is_registered = take.dispatch(cls) is not take.registry[object]
+    return not (is_registered or issubclass(cls, Source) or may_be_composite(cls))
 
 
 def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
@@ -304,4 +323,7 @@ class _TableRows(ColumnBacked):
         return f"<{len(self)} rows of a {type_name(self._source)}, not yet read>"
 
     def collated(self, memory: Memory) -> Any:
-        return self._table.batch(self._rows, memory)
+        with suppress(NotATable):
+            return self._table.batch(self._rows, memory)
+        samples = read_samples(self._source, self._rows.tolist(), [NO_SAMPLE], in_bulk=True)
+        return collate_into(samples, memory)

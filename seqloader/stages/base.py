@@ -24,6 +24,7 @@ from seqloader.sources.composites import (
     in_reading_order,
     label_of,
     sources_of,
+    types_in,
     unwrapped,
     walk,
     with_sources,
@@ -231,6 +232,10 @@ def origin(sequence: Any, position: int) -> Origin:
     return sequence.origin(position) if isinstance(sequence, Stage) else (position,)
 
 
+def has_stages(sequence: Any) -> bool:
+    return any(issubclass(cls, Stage) for cls in types_in(sequence))
+
+
 def reads_ahead(sequence: Any) -> bool:
     """Whether iterating `sequence` can be quicker than indexing it."""
     return any(isinstance(part, Stage) and part.reads_ahead for part in walk(sequence))
@@ -238,7 +243,7 @@ def reads_ahead(sequence: Any) -> bool:
 
 def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True) -> Any:
     """The chain with every seeded stage set to `epoch`. Whatever has none is shared, not copied."""
-    if _has_fixed_epoch(sequence) or not any(isinstance(part, Stage) for part in walk(sequence)):
+    if _has_fixed_epoch(sequence) or not has_stages(sequence):
         return sequence
     # Reshuffling under the parts of a `random_split` would move samples from one to another.
     below = reshuffle and not isinstance(sequence, Subset)

@@ -60,7 +60,7 @@ def test_edge_cases_collate_as_in_torch(samples):
         [1j],
         [1, None],
         [2**70, 1],
-        [np.array(["a"])],
+        [np.array([None])],
         [np.ones(2), np.ones(3)],
         [np.ones(1), np.ones(3), np.ones(2)[:0]],
         [np.ones((2, 2)), np.ones((2, 3))],
@@ -130,3 +130,30 @@ def test_torchs_collate_map_is_honoured(torch_collate_map, workers, key, dataset
 def test_it_works_as_torchs_collate_fn():
     loader = data.DataLoader(range(4), 2, num_workers=1, collate_fn=seqloader.default_collate)
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+def test_dates_of_several_units_get_the_finest_or_an_error():
+    days, moment = np.datetime64("2020-01-02"), np.datetime64(5, "ns")
+    batch = default_collate([days, moment, np.datetime64("NaT", "D")])
+    assert_same(batch, np.array([days, moment, "NaT"], "M8[ns]"))
+    with pytest.raises(OverflowError, match="3000-01-01 does not fit"):
+        default_collate([np.datetime64("3000-01-01"), moment])
+
+
+@pytest.mark.parametrize("dtype", ["U", "T", object])
+def test_rows_of_strings_are_stacked_whole(dtype):
+    rows = [["a", "b"], ["longer", ""]]
+    assert_same(default_collate([np.array(row, dtype) for row in rows]), np.array(rows, dtype))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [np.array(["a"]), np.array([1])],
+        [np.timedelta64(1, "s"), 1],
+        [np.ma.array(["a"], mask=True)] * 2,
+    ],
+)
+def test_numpy_is_not_left_to_convert_what_it_stacks(samples):
+    with pytest.raises(TypeError, match="plain arrays of one kind"):
+        default_collate(samples)

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.lib import format as npy
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from seqloader import ArrayDataset, ChunkSampler, DataLoader, PadCollate, open_array
+from seqloader.sources.mapped_files import is_mapped, mirrored_map, reduce_to_file
 from tests.support import Computed, TorchLoader, assert_same
 
 VALUES = np.arange(30, dtype=np.float32).reshape(10, 3)
@@ -101,8 +103,13 @@ def save_archive(path):
         (VALUES.tofile, {"dtype": "f4", "shape": (10, -1)}, "only the first may be -1"),
         (VALUES.tofile, {"dtype": object}, "fixed size"),
         (lambda path: np.save(path, np.array([{}])), {}, "object array.*pack"),
-        (save_archive, {}, r"\.npz.*np\.save"),
-        (save_archive, {"dtype": "u1"}, r"\.npz"),
+        (save_archive, {"dtype": "u1"}, r"\.npz.*Leave out"),
+        (
+            lambda path: (save_archive(path), os.truncate(path, 300)),
+            {},
+            "archive that is truncated",
+        ),
+        (lambda path: torch.save([], path), {}, "archive with no arrays"),
     ],
 )
 def test_a_bad_file_gets_its_cause_and_cure(tmp_path, write, options, message):
@@ -161,3 +168,89 @@ def test_a_path_may_start_at_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     np.save(tmp_path / "a.npy", [1, 2])
     assert open_array("~/a.npy").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_an_archive_gives_its_arrays_by_name(tmp_path, make_loader, write):
+    arrays = {"odd": np.arange(10, dtype="u1"), "x": VALUES, "größe": np.asfortranarray(VALUES)}
+    write(path := tmp_path / "data.npz", **arrays, empty=VALUES[:0], settings=np.array([{}]))
+    archive = pickle.loads(pickle.dumps(open_array(path)))
+    assert list(archive) == [*arrays, "empty", "settings"]
+    assert archive["empty"].shape == (0, 3)
+    dataset = pickle.loads(pickle.dumps(ArrayDataset(**{name: archive[name] for name in arrays})))
+    assert_same(list(make_loader(dataset, 4)), list(TorchLoader(ArrayDataset(**arrays), 4)))
+    assert is_mapped(pickle.loads(pickle.dumps(archive["x"]))) == (write is np.savez)
+    assert not archive["x"].flags.writeable
+    with pytest.raises(ValueError, match=r"settings\.npy in .* is an object array"):
+        archive["settings"]
+    with pytest.raises(KeyError, match=r"no array 'y'.*'odd', 'x'"):
+        archive["y"]
+
+
+def test_a_member_far_into_an_archive_notices_a_new_file(tmp_path):
+    np.savez(path := tmp_path / "data.npz", first=np.zeros(1 << 19), x=VALUES)
+    pickled = pickle.dumps(open_array(path)["x"])
+    assert pickle.loads(pickled).tolist() == VALUES.tolist()
+    np.savez(path, first=np.zeros(1 << 19), x=VALUES + 1)
+    with pytest.raises(ValueError, match="has changed"):
+        pickle.loads(pickled)
+
+
+def test_a_damaged_compressed_member_is_refused(tmp_path):
+    np.savez_compressed(path := tmp_path / "data.npz", x=np.random.default_rng(0).random(9000))
+    contents = bytearray(path.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(ValueError, match="damaged"):
+        open_array(path)["x"]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: sliding_window_view(x, 129)[::128],
+        lambda x: sliding_window_view(x[5:], 129, subok=True)[::-3, ::2],
+        lambda x: sliding_window_view(sliding_window_view(x, 4), 2, 0),
+        lambda x: as_strided(x[1:], (900, 3), (4, 6)),
+        lambda x: np.broadcast_to(x, (2, len(x))),
+        lambda x: np.frombuffer(x, np.uint8),
+        lambda x: np.asarray(x).reshape(-1, 4).T,
+    ],
+)
+def test_any_view_travels_by_path(tmp_path, view):
+    tokens = np.arange(10_000, dtype=np.int16)
+    path, expected = save(tmp_path / "tokens.npy", tokens), view(tokens)
+    pickled = pickle.dumps(pickle.loads(pickle.dumps(ArrayDataset(view(open_array(path))))))
+    assert len(pickled) < 1000
+    assert_same(pickle.loads(pickled)[:][0], expected)
+    rebuild, arguments = reduce_to_file(view(np.load(path, mmap_mode="r")))  # as under spawn
+    assert np.array_equal(rebuild(*arguments), expected)
+
+
+def test_a_cache_hashes_windows_by_content_as_the_first_release_did(tmp_path):
+    mapped = open_array(save(tmp_path / "x.npy", VALUES))
+    assert mirrored_map(mapped[::2]) is mapped
+    assert mirrored_map(sliding_window_view(mapped, 2, 0)) is None
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([1, 2, "NaT", 4], "M8[D]"),
+        np.arange(8).astype(">m8[s]").reshape(4, 2),
+        np.arange(4).astype("m8[ns]"),
+        np.array([["a", "bcd"], ["é", ""]] * 2),
+        np.array([[b"a", b"bc"]] * 4),
+    ],
+    ids=["dates", "rows of durations", "durations", "rows of text", "rows of bytes"],
+)
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_what_no_tensor_holds_is_batched_in_numpy(tmp_path, make_loader, array, vectorize):
+    records = np.zeros(4, [("value", array.dtype, array.shape[1:]), ("price", "f4")])
+    records["value"] = array
+    plain, records = (
+        open_array(save(tmp_path / f"{n}", a)) for n, a in enumerate([array, records])
+    )
+    [batch] = make_loader(ArrayDataset(plain, records), 4, vectorize=vectorize)
+    expected = array.astype(array.dtype.newbyteorder("="))
+    assert_same(batch, [expected, {"value": expected, "price": torch.zeros(4)}])
