@@ -338,13 +338,12 @@ def test_a_rewound_temporary_file_gives_the_right_records():
         assert read_in_step(file) == list(range(40))
 
 
-def test_a_zip_file_opened_to_append_gives_the_right_members(tmp_path):
-    with zipfile.ZipFile(tmp_path / "records.zip", "w") as archive:
-        for index in range(200):
-            archive.writestr(str(index), bytes([index]) * 20_000)
-    with zipfile.ZipFile(tmp_path / "records.zip", "a") as archive:
-        dataset = Computed(lambda index: archive.read(str(index))[-1], 200)
-        assert flatten(seqloader.DataLoader(dataset, num_workers=3)) == list(range(200))
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_zip_file_opened_to_append_gives_the_right_records(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "records.zip", "w") as archive:
+        archive.writestr("member", bytes(range(200)))
+    with open(path, "r+b", 0) as file, zipfile.ZipFile(file, "a"):
+        assert read_in_step(file) == list(path.read_bytes()[:40])
 
 
 def test_a_file_that_is_read_where_it_might_be_written_is_named_once(tmp_path):

@@ -47,7 +47,7 @@ def next_with_ctrl_c(iterator, moment, seen):
 
 
 def interrupted_epochs(make, stride=1):
-    """A new iterable for each moment of its last item, its iterator, and what that delivered."""
+    """A new iterable for each moment of its second and last item, its iterator, and what that delivered."""
     for moment in itertools.count(0, stride):
         iterator = iter(iterable := make())
         seen = [next(iterator)]
