@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import marshal
-import struct
 import multiprocessing.process
+import struct
 import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler

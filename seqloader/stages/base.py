@@ -216,8 +216,7 @@ def iterate(sequence: Any, positions: Indices | None) -> Iterator[Any]:
         and len(sequence)
         and reads_ahead(sequence)
     ):
-        whole: Iterator[Any] = iter(sequence)
-        return whole
+        return Applying(lambda item: item, iter(sequence))  # Ctrl-C would end seqtools' generator
     return Applying(sequence.__getitem__, each(positions, sequence))
 
 

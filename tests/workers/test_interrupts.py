@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import seqtools
 from torch.utils import data
 
 from seqloader import DataLoader, Pipeline
@@ -47,7 +48,7 @@ def next_with_ctrl_c(iterator, moment, seen):
 
 
 def interrupted_epochs(make, stride=1):
-    """A new iterable for each moment of its second and last item, its iterator, and what that delivered."""
+    """A new iterable for each moment of its last item, its iterator, and what that delivered."""
     for moment in itertools.count(0, stride):
         iterator = iter(iterable := make())
         seen = [next(iterator)]
@@ -96,6 +97,7 @@ PIPELINES = {
     "zip": lambda: Pipeline(range(2)).zip(range(2)),
     "batch": lambda: Pipeline(numbers(4)).batch(2),
     "prefetch": lambda: Pipeline(numbers(2)).prefetch(1, method="thread"),
+    "seqtools": lambda: Pipeline(seqtools.smap(int, PIPELINES["prefetch"]())),
     "a loader's": lambda: DataLoader(numbers(4), 2).pipeline,
 }
 
