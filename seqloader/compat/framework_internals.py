@@ -38,8 +38,30 @@ def train_loaders(trainer: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
-def train_iterators(trainer: Any) -> list[Any]:
-    return list(trainer.fit_loop._combined_loader._iterator.iterators)
+def iterate_again(trainer: Any, ended: list[int]) -> list[Any]:
+    """Make new iterators over the loaders, but empty ones for those numbers, and return them."""
+    combined = trainer.fit_loop._combined_loader
+    loaders = combined.flattened
+    combined.flattened = [() if number in ended else each for number, each in enumerate(loaders)]
+    iter(fetcher_of(trainer))
+    combined.flattened = loaders
+    return list(combined._iterator.iterators)
+
+
+def mode_of(trainer: Any) -> str:
+    """How Lightning combines its training loaders."""
+    return str(trainer.fit_loop._combined_loader._mode)
+
+
+def cycled_loaders(trainer: Any) -> list[bool]:
+    """Which of the loaders have come to their end and started again in this epoch."""
+    return list(getattr(trainer.fit_loop._combined_loader._iterator, "_consumed", []))
+
+
+def mark_cycled(trainer: Any, cycled: list[bool]) -> None:
+    flags = getattr(trainer.fit_loop._combined_loader._iterator, "_consumed", [])
+    for number in range(min(len(flags), len(cycled))):
+        flags[number] |= cycled[number]
 
 
 def fetcher_of(trainer: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 # Accelerate asks a loader for this before it replaces it, and leaves it alone if it is true.
 IS_PREPARED = "_is_accelerate_prepared"
 
@@ -32,6 +34,14 @@ def forget_loaded_state(parts: list[Any]) -> None:
 def is_split_by_rank(stream: Any) -> bool:
     """Whether it is a Hugging Face stream that `split_dataset_by_node` has made one rank's."""
     return getattr(attributes_of(stream).get("_distributed"), "world_size", 1) > 1
+
+
+def epoch_tensor_of(stream: Any) -> tuple[dict[str, Any], int] | None:
+    """The attributes of the tensor that holds a Hugging Face stream's epoch, and its writes."""
+    epoch = attributes_of(stream).get("_epoch")
+    if not isinstance(epoch, torch.Tensor) or epoch.is_inference():
+        return None
+    return vars(epoch), epoch._version
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

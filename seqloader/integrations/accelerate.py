@@ -18,6 +18,7 @@ from seqloader.loader.position import STATE_VERSION, check_version
 from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
 from seqloader.wrappers.base import LoaderWrapper, innermost, joined, passing_for, rewrapped
+from seqloader.wrappers.limit import reads_whole_epochs
 from seqloader.wrappers.resuming import (
     batches_left,
     deferred_state,
@@ -116,8 +117,9 @@ class Prepared(ReadAheadHook):
 
     def begin(self) -> None:
         super().begin()  # type: ignore[misc]
-        if _shards_itself(self.base_dataloader):
-            self.remainder = -1  # which keeps `gather_for_metrics` from cutting off real samples
+        # Its last batch is not the one that Accelerate pads, so `gather_for_metrics` must cut none.
+        if _shards_itself(self.base_dataloader) or not reads_whole_epochs(self.base_dataloader):
+            self.remainder = 0
 
     def before_reading_ahead(self) -> None:
         progress, loader = self.progress, self.base_dataloader

@@ -12,9 +12,17 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from seqloader.compat import entry_points
-from seqloader.compat.framework_internals import fetcher_of, train_iterators, train_loaders
+from seqloader.compat.framework_internals import (
+    cycled_loaders,
+    fetcher_of,
+    iterate_again,
+    mark_cycled,
+    mode_of,
+    train_loaders,
+)
+from seqloader.integrations import lightning_loop as counts
 from seqloader.integrations.checkpoints import load_or_warn
-from seqloader.loader.position import AFTER_EPOCH, MAX_LOOKBACK, State
+from seqloader.loader.position import AFTER_EPOCH, State
 from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import is_stateful, layers_of
@@ -26,11 +34,11 @@ from seqloader.wrappers.resuming import (
     deferred_state,
     follow_epoch,
     length_of,
+    take_outside_epoch,
     tracker_of,
 )
 
-_KEY = "seqloader"  # of a checkpoint: for each rank, or for rank 0 alone, the loaders' states
-_BATCHES = "epoch_loop.batch_progress"
+_KEY = "seqloader"  # of a checkpoint. It has the loaders' states for each rank, or for rank 0.
 
 
 def for_lightning() -> Any:
@@ -61,7 +69,7 @@ class ResumeLoaders:
     package: str
 
     def __init__(self) -> None:
-        self._states: list[list[Any]] = []  # from a checkpoint, until training starts
+        self._saved: State = {}  # from a checkpoint, until training starts
         self._loop: State | None = None  # Lightning's counts, likewise
         self._lead = 0  # of the loader's epoch over Lightning's
         self._has_failed = False
@@ -74,86 +82,106 @@ class ResumeLoaders:
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: State) -> None:
         loaders = list(filter(is_stateful, train_loaders(trainer)))
-        if self._states:
-            checkpoint[_KEY] = self._states
+        if self._saved:
+            checkpoint[_KEY] = self._saved
         elif any(map(tracker_of, loaders)):
-            loop, ahead = checkpoint["loops"]["fit_loop"], _calls_ahead(trainer)
+            loop, ahead = checkpoint["loops"]["fit_loop"], counts.calls_ahead(trainer)
             del loop["state_dict"]["combined_loader"]
-            loop[_BATCHES]["is_last_batch"] = ahead == AFTER_EPOCH
-            checkpoint[_KEY] = by_rank = [[deferred_state(each, ahead)() for each in loaders]]
+            loop[counts.BATCHES]["is_last_batch"] = ahead == AFTER_EPOCH
+            by_rank = [[deferred_state(each, ahead)() for each in loaders]]
             if is_distributed() and not self._has_failed and any(map(_differs_by_rank, loaders)):
-                ours, by_rank[:] = by_rank[0], [[]] * dist.get_world_size()
+                ours, by_rank = by_rank[0], [[]] * dist.get_world_size()
                 dist.all_gather_object(by_rank, ours)
+            cycled = [] if ahead == AFTER_EPOCH else cycled_loaders(trainer)
+            checkpoint[_KEY] = {"states": by_rank, "cycled": cycled}
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: State) -> None:
         if trainer.state.fn != "fit" or "fit_loop" not in checkpoint.get("loops", {}):
             return
-        self._loop = checkpoint["loops"]["fit_loop"]
-        self._states = checkpoint.get(_KEY, [])
-        if any(map(_is_ours, self._loop["state_dict"].get("combined_loader", []))):
-            self._states = [self._loop["state_dict"].pop("combined_loader")]
+        self._loop = loop = checkpoint["loops"]["fit_loop"]
+        self._saved = checkpoint.get(_KEY, {})
+        if any(map(_is_ours, loop["state_dict"].get("combined_loader", []))):  # as 0.1.0 left them
+            self._saved = {"states": [loop["state_dict"].pop("combined_loader")], "cycled": []}
+        if self._saved:
+            counts.reopen_stopped_epoch(loop)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        by_rank, loop, loaders = self._states, self._loop, train_loaders(trainer)
-        self._states, self._loop, self._lead, self._has_failed = [], None, 0, False
-        if not (by_rank or any(map(tracker_of, loaders))):
+        saved, loop = self._saved, self._loop
+        self._saved, self._loop, self._lead, self._has_failed = {}, None, 0, False
+        if not (saved or any(map(tracker_of, train_loaders(trainer)))):
             return
         trainer.fit_loop.setup_data()  # if new loaders are due, now rather than after we are done
         loaders = train_loaders(trainer)
-        if by_rank and loop:
-            states = by_rank[trainer.global_rank if len(by_rank) == trainer.world_size else 0]
-            self._resume(trainer, loaders, states, loop)
-            return
-        if loop and loop[_BATCHES]["current"]["processed"] and not _is_over(loop):
-            warn(
-                "This checkpoint is from the middle of an epoch and has no state of the loader, so "
-                "the rest of that epoch will repeat and miss samples."
-            )
-        epoch = trainer.current_epoch
-        behind = [each for each in loaders if _goes_by_epoch(each) and each.epoch != epoch]
-        if behind and not _will_iterate(trainer):
-            for loader in behind:
-                follow_epoch(loader, epoch)
-            iter(fetcher_of(trainer))
+        if saved and loop:
+            self._resume(trainer, loaders, saved, loop)
+        else:
+            _start_without_state(trainer, loaders, loop)
+        _keep_from_going_back(trainer, loaders)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         loaders, epoch = train_loaders(trainer), trainer.current_epoch + self._lead
-        for loader in filter(tracker_of, loaders) if _will_iterate(trainer) else ():
-            # The shorter of several loaders may go round more than once in an epoch.
-            if len(loaders) == 1 or loader.epoch < epoch:
-                follow_epoch(loader, epoch)
+        for loader in loaders if counts.will_iterate(trainer) else ():
+            if tracker := tracker_of(loader):
+                unread = 0
+                if len(loaders) > 1:  # the shorter ones may go round more than once in an epoch
+                    take_outside_epoch(loader)
+                    unread = loader.epoch + tracker.is_under_way
+                follow_epoch(loader, max(epoch, unread))
 
-    def _resume(self, trainer: Any, loaders: list[Any], states: list[Any], loop: State) -> None:
-        stateful, is_over = list(filter(is_stateful, loaders)), _is_over(loop)
-        epochs, is_restarting = loop["epoch_progress"]["current"], trainer.fit_loop.restarting
+    def _resume(self, trainer: Any, loaders: list[Any], saved: State, loop: State) -> None:
+        is_over, started = counts.is_over(loop), loop["epoch_progress"]["current"]["started"]
         # After some checkpoints, Lightning first goes through an empty rest of the last epoch.
-        is_closing = is_over and epochs["started"] > trainer.current_epoch
-        epoch, is_loaded = trainer.current_epoch + is_closing, len(states) == len(stateful)
-        if is_over and trainer.reload_dataloaders_every_n_epochs == 1:
-            is_loaded = False  # an unbroken run would have new loaders too
-        elif not is_loaded:
-            warn("This checkpoint is from other loaders, so its epoch may repeat or miss samples.")
-        for loader, state in zip(stateful, states if is_loaded else (), strict=False):
-            if tracker_of(loader) or (is_restarting and not is_over and not _is_ours(state)):
-                is_loaded &= load_or_warn(loader, state)
-        goes_on = is_loaded and is_restarting and not is_over
+        is_closing = is_over and started > trainer.current_epoch
+        epoch = trainer.current_epoch + is_closing
+        is_loaded = _load_states(trainer, loaders, saved["states"], is_over)
         for loader in filter(tracker_of, loaders):
-            if len(loaders) == 1 and (goes_on or (is_loaded and loader.epoch > epoch)):
+            if len(loaders) == 1 and is_loaded and (not is_over or loader.epoch > epoch):
                 self._lead = loader.epoch - epoch
-            elif not goes_on and (len(loaders) == 1 or loader.epoch < epoch):
+            elif len(loaders) == 1 or loader.epoch < epoch:
                 follow_epoch(loader, epoch)
         if is_closing:
-            _empty_the_epoch(trainer)
+            counts.empty_the_epoch(trainer)
             return
         if is_over:
-            _set_batches_done(trainer, 0)
-        elif goes_on and len(loaders) == 1:
+            counts.begin_next_epoch(trainer)
+        elif is_loaded and len(loaders) == 1:
             length, left = length_of(loaders[0]), batches_left(loaders[0])
             if length == trainer.num_training_batches and length and left is not None:
-                _set_batches_done(trainer, length - left)
+                counts.set_batches_done(trainer, length - left)
+        _restart_iterators(trainer, loaders, saved["cycled"])
+
+
+def _load_states(trainer: Any, loaders: list[Any], by_rank: list[Any], is_over: bool) -> bool:
+    """Give each loader its state, and return whether all of them took it."""
+    states = by_rank[trainer.global_rank if len(by_rank) == trainer.world_size else 0]
+    stateful = list(filter(is_stateful, loaders))
+    if is_over and trainer.reload_dataloaders_every_n_epochs == 1:
+        return False  # an unbroken run would have new loaders too
+    if len(states) != len(stateful):
+        warn("This checkpoint is from other loaders, so its epoch may repeat or miss samples.")
+        return False
+    # Another library's loader gets its state only in the middle of an epoch, as from Lightning.
+    pairs = zip(stateful, states, strict=True)
+    wanted = [
+        (each, state)
+        for each, state in pairs
+        if tracker_of(each) or not (is_over or _is_ours(state))
+    ]
+    return sum(load_or_warn(*pair) for pair in wanted) == len(wanted)
+
+
+def _start_without_state(trainer: Any, loaders: list[Any], loop: State | None) -> None:
+    if loop and loop[counts.BATCHES]["current"]["processed"] and not counts.is_over(loop):
+        warn(
+            "This checkpoint is from the middle of an epoch and has no state of the loader, so the "
+            "rest of that epoch will repeat and miss samples."
+        )
+    epoch = trainer.current_epoch
+    astray = [each for each in loaders if _goes_by_epoch(each) and each.epoch != epoch]
+    if astray and not counts.will_iterate(trainer):
+        for loader in astray:
+            follow_epoch(loader, epoch)
         iter(fetcher_of(trainer))
-        for batches in train_iterators(trainer):
-            start(batches)  # before Lightning sets the sampler to an epoch that may not be this one
 
 
 @cache
@@ -162,46 +190,24 @@ def _callback_class(package: str) -> type:
     return type("ResumeLoaders", bases, {"package": package})
 
 
-def _calls_ahead(trainer: Any) -> int:
-    """How many calls of `next()` have not been trained on, or `AFTER_EPOCH`."""
-    progress, fetcher = trainer.fit_loop.epoch_loop.batch_progress, fetcher_of(trainer)
-    trained, is_unsized = progress.current.processed, trainer.num_training_batches == float("inf")
-    untrained, ahead = progress.current.ready - trained, int(is_unsized)
-    if hasattr(fetcher, "batches"):
-        untrained = max(len(fetcher.batches), fetcher.fetched - trained)
-        ahead = int(fetcher.length is None and fetcher.done)  # the call that found the end
-    elif fetcher is not None:  # `training_step` takes the iterator, and reads for itself
-        untrained = ahead = 0
-    is_over = (progress.is_last_batch and not untrained) or trained >= trainer.num_training_batches
-    return AFTER_EPOCH if is_over else min(untrained + ahead, MAX_LOOKBACK)
+def _restart_iterators(trainer: Any, loaders: list[Any], cycled: list[bool]) -> None:
+    """Start Lightning's iterators anew, from where the loaders now stand."""
+    rests = mode_of(trainer) == "max_size" and len(loaders) > 1  # one that has ended waits
+    ended = [
+        number
+        for number, loader in enumerate(loaders)
+        if rests and tracker_of(loader) and loader.epoch > trainer.current_epoch
+    ]
+    for batches in iterate_again(trainer, ended):
+        start(batches)  # before Lightning sets the sampler to an epoch that may not be this one
+    mark_cycled(trainer, cycled)
 
 
-def _set_batches_done(trainer: Any, done: int) -> None:
-    """Put Lightning's count right, since it ends an epoch by that and not by the loader."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    if hasattr(fetcher_of(trainer), "batches"):
-        progress.current.increment_by(done - progress.current.processed)
-        progress.is_last_batch = False
-
-
-def _empty_the_epoch(trainer: Any) -> None:
-    """Keep Lightning from training on a batch as it ends an epoch again, or counting it twice."""
-    fetcher = fetcher_of(trainer)
-    fetcher.done = True
-    getattr(fetcher, "batches", []).clear()
-    for counts in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
-        counts.processed = counts.started - 1
-
-
-def _will_iterate(trainer: Any) -> bool:
-    """Whether Lightning calls `iter()` as this epoch starts, rather than having done so."""
-    is_resuming = getattr(trainer.fit_loop, "is_resuming", False) or trainer.fit_loop.restarting
-    return trainer.current_epoch > 0 and not is_resuming
-
-
-def _is_over(loop: State) -> bool:
-    counts = loop[_BATCHES]["current"]
-    return bool(loop[_BATCHES]["is_last_batch"] and counts["processed"] >= counts["ready"])
+def _keep_from_going_back(trainer: Any, loaders: list[Any]) -> None:
+    """Have a loader that goes round within this epoch take Lightning's number for its own next."""
+    for loader in map(innermost, loaders if len(loaders) > 1 else ()):
+        if (tracker := tracker_of(loader)) and tracker.is_under_way and _goes_by_epoch(loader):
+            tracker.lag = tracker.upcoming.epoch - trainer.current_epoch
 
 
 def _is_ours(state: Any) -> bool:

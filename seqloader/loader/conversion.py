@@ -68,7 +68,9 @@ def check_convertible(loader: Any) -> None:
     # Accelerate's wrapper and ours lie about their `__class__`, so `isinstance` will not do.
     cls = type(loader)
     if not issubclass(cls, DataLoader):
-        advice = " Pass its .loader." if hasattr(loader, "loader") else ""
+        advice = (
+            " Pass its .loader." if hasattr(loader, "loader") else " Build one from its dataset."
+        )
         advice = " Pass it to seqloader.adopt()." if hasattr(loader, "base_dataloader") else advice
         raise TypeError(f"from_torch() takes a torch DataLoader, not a {cls.__name__}.{advice}")
     if any(type(each).__name__ == "_RepeatSampler" for each in layers_of(loader)):

@@ -23,7 +23,9 @@ from seqloader.samplers.inspection import (
     layers_of,
     stateful_layer,
 )
+from seqloader.samplers.marks import is_epoch_marked, mark_epoch
 from seqloader.seeding import encode_states, restore_encoded
+from seqloader.stages.base import has_stages
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.reshuffling import mixed_counts, moves_with_the_epoch
 
@@ -41,6 +43,7 @@ class LoaderEpochs:
     _is_chosen = False  # whether the next epoch has been set on the loader itself
     _datasets_seen: tuple[int | None, ...] = ()  # their epochs, to notice a change
     _datasets_given: tuple[int | None, ...] = ()  # what they were last set to, without a seed
+    _marked: frozenset[int] = frozenset()  # the ids of those whose epochs this loader has marked
     _before_start: State | None = None  # `carried_over` as it was, until an epoch has begun
 
     def __init__(self, seed: int | None) -> None:
@@ -99,23 +102,27 @@ class LoaderEpochs:
     def note_samplers(self, sampler: Any) -> None:
         """Record the samplers' epochs, so that a later change shows as someone else's."""
         self._last_seen = _epochs_and_counts(sampler)
+        self._mark([each for each in layers_of(sampler) if hasattr(each, "set_epoch")])
 
     def note_datasets(self, dataset: Any) -> None:
+        parts = datasets_with_epochs(dataset)
         if self.seed is None:
-            self._datasets_given = tuple(self.dataset_epochs(dataset, 0))
-        self._datasets_seen = tuple(map(epoch_shown_by, datasets_with_epochs(dataset)))
+            self._datasets_given = tuple(self.dataset_epochs(dataset, 0)) if parts else ()
+        self._datasets_seen = tuple(map(epoch_shown_by, parts))
+        self._mark(parts)
 
     def set_from_outside(self, config: LoaderConfig) -> int | None:
         """The epoch that someone else has given a sampler, or else a dataset, since we looked."""
         layers, seen = layers_of(config.index_sampler), _epochs_and_counts(config.index_sampler)
         loaded = self.loaded["position"]["sampler_epochs"] if self.loaded else ()
-        for layer, now, then in zip(
-            layers, seen, chain(self._last_seen, repeat((0, 0))), strict=False
-        ):
+        last_seen = chain(self._last_seen, repeat((0, 0)))
+        for layer, (epoch, count), then in zip(layers, seen, last_seen, strict=False):
+            if epoch is None or epoch < 0:
+                continue
             # Ours move on by themselves at each pass, so only their counts tell.
-            is_set = now[1] != then[1] if isinstance(layer, EpochSampler) else now != then
-            if is_set and now[0] is not None and now[0] >= 0:
-                return None if now[0] in loaded else now[0]
+            is_ours = isinstance(layer, EpochSampler)
+            if count != then[1] if is_ours else epoch != then[0] or self._was_set_again(layer):
+                return None if epoch in loaded else epoch
         changed = () if self._is_chosen else self._datasets_set(config.dataset)
         return next((epoch for epoch in changed if epoch is not None and epoch >= 0), None)
 
@@ -189,7 +196,9 @@ class LoaderEpochs:
 
     def __getstate__(self) -> State:
         state = {**vars(self), "tracker": copy.copy(self.tracker), "latest": None}
-        return {name: value for name, value in state.items() if name != "_first_states"}
+        return {
+            name: value for name, value in state.items() if name not in ("_first_states", "_marked")
+        }
 
     def _pass_on(self, sampler: Any, epoch: int, to_all: bool) -> None:
         is_told = (to_all or isinstance(layer, EpochSampler) for layer in layers_of(sampler))
@@ -197,9 +206,22 @@ class LoaderEpochs:
 
     def _datasets_set(self, dataset: Any) -> list[int | None]:
         """For each dataset, the epoch that someone else has given it since we looked."""
-        shown = list(map(epoch_shown_by, datasets_with_epochs(dataset)))
-        pairs = zip(shown, chain(self._datasets_seen, repeat(0)), strict=False)
-        return [now if now != then else None for now, then in pairs]
+        found = []
+        last_seen = chain(self._datasets_seen, repeat(0))
+        for part, then in zip(datasets_with_epochs(dataset), last_seen, strict=False):
+            now = epoch_shown_by(part)
+            # Another loader over the same dataset, such as one for validation, is nobody's choice.
+            is_set = (now != then and not is_epoch_marked(part)) or self._was_set_again(part)
+            found.append(now if is_set else None)
+        return found
+
+    def _mark(self, holders: list[Any]) -> None:
+        for holder in holders:
+            mark_epoch(holder)
+        self._marked |= set(map(id, holders))
+
+    def _was_set_again(self, holder: Any) -> bool:
+        return id(holder) in self._marked and is_epoch_marked(holder) is False
 
     def _warn_if_unchanged(self, sampler: Any, previous: Progress) -> None:
         was_a_peek = previous.stats.batches < 2 and not previous.has_ended
@@ -222,6 +244,8 @@ def waits_to_be_set(layer: Any) -> bool:
 
 
 def _warn_of_pipeline(config: LoaderConfig) -> None:
+    if not has_stages(config.dataset):
+        return
     sampler = layers_of(config.index_sampler)[-1]
     by_index, name = goes_by_index(sampler), type(sampler).__name__
     if by_index is None and moves_with_the_epoch(config.dataset):

@@ -111,6 +111,11 @@ class StreamProgress(Progress):
             details["next_worker"] = checkpoint.next_worker
             if self.config.keeps_its_datasets:
                 details[EARLIER_KEY] = _as_state(checkpoint.earlier)
+        elif self._is_stateful:
+            warn(
+                "Could not take the dataset's state_dict(), or pickle it, so resuming from this "
+                "state will read the epoch again from its start."
+            )
         else:
             details["digests"] = [
                 [n, digest] for n, digest in list(self._digests.items()) if n <= batches
@@ -170,7 +175,7 @@ class StreamProgress(Progress):
             warn(
                 "Reading this stream again did not give the batches that it gave before, so the "
                 "rest of this epoch may repeat or miss samples. Give it state_dict() and "
-                "load_state_dict(), or seed all its shuffles and pass seed= to the loader."
+                "load_state_dict(), or make its order depend only on set_epoch(), and pass seed=."
             )
 
     def _count(self, batch: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from seqloader.compat.library_internals import attributes_of
+from seqloader.samplers.inspection import is_stateful
 from seqloader.seeding import (
     Seeds,
     SeedStream,
@@ -24,8 +25,8 @@ from seqloader.sources.reachable import reachable
 _GLOBALS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _AUGMENTERS = ("albumentations.", "monai.")
 
-# By id, each generator and a checksum of the state in which it was first seen.
-FirstStates = dict[int, tuple[Any, int]]
+# By id, each generator and the state in which it was first seen.
+FirstStates = dict[int, tuple[Any, Any]]
 
 
 class BatchGenerators:
@@ -66,28 +67,31 @@ def generators_in(**holders: Any) -> list[Any]:
 
 
 def generators_of_stream(stream: Any, collate_fn: Any) -> tuple[list[Any], list[Any]]:
-    """Those that only augment, and those from which the stream may draw its order.
+    """Those to seed for each batch, as they only augment, and those to seed for each epoch.
 
-    Workers and ranks may have to agree on the latter, which a seed for each batch would undo.
+    The stream may draw its order from the latter, and workers and ranks have to agree on that.
     """
     parts = [value for _, value in reachable(dataset=stream)]
     augmenters = (each for each in parts if str(type(each).__module__).startswith(_AUGMENTERS))
-    theirs = {id(value) for each in augmenters for value in attributes_of(each).values()}
-    ordering = [each for each in _own_generators(parts) if id(each) not in theirs]
+    augmenting = {id(value) for each in augmenters for value in attributes_of(each).values()}
+    ordering = {id(each): each for each in _own_generators(parts) if id(each) not in augmenting}
     everything = generators_in(dataset=stream, collate_fn=collate_fn)
-    return [each for each in everything if not any(each is o for o in ordering)], ordering
+    by_batch = [each for each in everything if id(each) not in ordering]
+    seeds_itself = is_stateful(stream) or any(hasattr(type(each), "set_epoch") for each in parts)
+    return by_batch, [] if seeds_itself else list(ordering.values())
 
 
 def seed_for_epoch(generators: list[Any], seeds: Seeds, first_states: FirstStates) -> None:
     """Give each generator a state that depends only on its first one and the epoch.
 
-    So copies that were alike stay alike. In epoch 0 a new generator is left as it is.
+    So copies that were alike stay alike. In epoch 0 it is that first state.
     """
     for generator in generators:
-        is_new = id(generator) not in first_states
-        _, checksum = first_states.setdefault(id(generator), (generator, _checksum(generator)))
-        if seeds.epoch or not is_new:
-            seed_generator(generator, seeds.for_all_ranks().number(SeedStream.OWNED, checksum))
+        _, first = first_states.setdefault(id(generator), (generator, state_of(generator)))
+        restore_state(generator, first)
+        if seeds.epoch:
+            seed = seeds.for_all_ranks().number(SeedStream.OWNED, _checksum(generator))
+            seed_generator(generator, seed)
 
 
 def _own_generators(values: Iterable[Any]) -> list[Any]:

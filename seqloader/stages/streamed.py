@@ -8,7 +8,7 @@ from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
 from seqloader.compat.library_internals import forget_loaded_state, has_shuffle_buffer
-from seqloader.reports import add_note, warn
+from seqloader.reports import add_note
 from seqloader.samplers.inspection import is_stateful
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 from seqloader.sources.reachable import reachable
@@ -103,8 +103,7 @@ class StreamBatch(BatchStage):
         if self._seeds is not None:
             augmenting, ordering = generators_of_stream(self.sequence, self.collate_fn)
             self._generators = BatchGenerators(augmenting)
-            if not self._takes_checkpoints:
-                seed_for_epoch(ordering, self._seeds, self._first_states)
+            seed_for_epoch(ordering, self._seeds, self._first_states)
         checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
         if checkpoint is not None and checkpoint.state is not None:
             self._restore(checkpoint, checkpoint.state, context)
@@ -189,13 +188,8 @@ class StreamBatch(BatchStage):
         state, start = None, time.perf_counter()
         if start < self._next_checkpoint_time and self._samples is not None:
             return self._made - self._checkpointed_at
-        try:
+        with suppress(Exception):  # which must not stop a run that will never be resumed
             state = pickle.dumps(self.sequence.state_dict())
-        except Exception as error:  # which must not stop a run that will never be resumed
-            warn(
-                f"Could not take the dataset's state_dict() ({error!r}), so resuming would read "
-                "the epoch again from its start."
-            )
         seconds, self._checkpointed_at = time.perf_counter() - start, self._made
         cost, self._checkpoint_seconds = (
             min(seconds, self._checkpoint_seconds),

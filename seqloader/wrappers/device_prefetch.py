@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from seqloader.arguments import is_count, is_integer
+from seqloader.compat.library_internals import attributes_of
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
 from seqloader.loader.progress import EpochStats
+from seqloader.reports import warn
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.resuming import batches_left, deferred_state, follow_epoch, tracker_of
@@ -50,6 +52,12 @@ class DevicePrefetch(LoaderWrapper):
             raise ValueError(f"depth must be a positive integer, not {depth!r}")
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        if "base_dataloader" in attributes_of(loader):
+            warn(
+                "Reading ahead of a loader that Accelerate has prepared makes it mistake the last "
+                "batch of an epoch, in gradient accumulation and gather_for_metrics. Wrap the "
+                "loader first, and prepare it with an adopted accelerator."
+            )
         self.device = _checked_device(device)
         self.depth = int(depth)
         self.dtype = dtype

@@ -218,6 +218,17 @@ class BatchLimit(LoaderWrapper):
         return copy.deepcopy(self._kept[position.batches % count])
 
 
+def reads_whole_epochs(loader: Any) -> bool:
+    """Whether an epoch of a loader and its wrappers is known to be one of the loader itself."""
+    if not isinstance(loader, LoaderWrapper):
+        return True
+    if isinstance(loader, BatchLimit):
+        length = length_of(loader.loader)
+        if loader.mode != "first" or length is None or len(loader) < length:
+            return False
+    return reads_whole_epochs(loader.loader)
+
+
 @follow_epoch.register(BatchLimit)
 def _follow_epoch_of_limit(limit: BatchLimit, epoch: int) -> None:
     if limit.mode == "first":

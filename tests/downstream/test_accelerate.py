@@ -184,3 +184,15 @@ def test_an_interrupt_in_the_read_ahead_loses_no_batch(is_stream, at):
         seen.extend(loader)
     resumed.load_state_dict(loader.state_dict())
     assert flatten([*seen, *resumed]) == flatten(prepared(False))
+
+
+@pytest.mark.parametrize("mode", ["first", "repeat", "continue"])
+def test_gathering_cuts_nothing_from_a_limits_last_batch(mode):
+    accelerator = adopt(Accelerator(cpu=True))
+    loader = accelerator.prepare(BatchLimit(seqloader.DataLoader(range(17), 4), 2, mode))
+    assert {len(accelerator.gather_for_metrics(batch)) for batch in loader} == {4}
+
+
+def test_reading_ahead_of_a_prepared_loader_warns():
+    with pytest.warns(UserWarning, match="Wrap the loader first"):
+        seqloader.DevicePrefetch(Accelerator(cpu=True).prepare(noisy()), "cpu")

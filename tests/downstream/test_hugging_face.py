@@ -179,3 +179,12 @@ def test_the_trainers_own_loader_finishes_every_epoch_on_other_ranks(ranks, per_
     before = train(ranks[0], None)[: 2 * per_update * 2 * ranks[0]]
     seen = before + train(ranks[1], "run/checkpoint-2")
     assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))
+
+
+def test_a_streams_own_epoch_is_followed_after_a_peek():
+    stream = table().to_iterable_dataset(4).shuffle(seed=0)
+    next(iter(loader := seqloader.DataLoader(stream, 24, seed=0)))
+    for epoch in range(3):
+        stream.set_epoch(epoch)
+        expected = [row["index"] for row in stream]
+        assert next(iter(loader))["index"].tolist() == expected

@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 import seqloader
@@ -41,7 +42,8 @@ class Steps:
     def training_step(self, batch):
         if self.global_step == self.fails_at:
             raise ArithmeticError
-        self.seen.append(torch.cat(batch).tolist() if isinstance(batch, list) else batch.tolist())
+        parts = batch if isinstance(batch, list) else [batch]
+        self.seen.append([n for part in parts if part is not None for n in part.tolist()])
         return self.weight.sum()
 
     def configure_optimizers(self):
@@ -111,11 +113,11 @@ def test_a_step_that_failed_is_taken_again(tmp_path, loader, step):
 
 
 @pytest.mark.parametrize("loader", ["weighted", "stream"])
-def test_a_run_that_stopped_at_max_steps_can_be_extended(tmp_path, loader):
+@pytest.mark.parametrize("options", [{"max_steps": 16, "max_epochs": None}, {"max_epochs": 3}])
+def test_a_run_that_stopped_at_max_steps_can_be_extended(tmp_path, loader, options):
     trainer = lightning_trainer(max_steps=6)
     trainer.fit(Model(LOADERS[loader]))
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    options = {"max_steps": 16, "max_epochs": None}
     assert (
         fit(Model(LOADERS[loader]), path, **options) == fit(Model(LOADERS[loader]), **options)[6:]
     )
@@ -126,14 +128,30 @@ def test_a_peek_before_fit_changes_nothing():
     assert fit(Model(lambda: peeked)) == fit(Model(weighted))
 
 
-def test_several_loaders_resume_together(tmp_path):
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+@pytest.mark.parametrize("longer", ["weighted", "stream"])
+def test_several_loaders_resume_together(tmp_path, mode, longer):
     def make():
-        return [weighted(), DataLoader(range(3), 1, shuffle=True, seed=1)]
+        shorter = DataLoader(range(60), 40 if longer == "weighted" else 20, shuffle=True, seed=1)
+        return CombinedLoader([LOADERS[longer](), shorter], mode)
 
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
-    whole = fit(Model(make), saver=saver, max_epochs=1)
-    for step in (1, 2, 3):
-        assert fit(Model(make), tmp_path / f"step={step}.ckpt", max_epochs=1) == whole[step:]
+    whole = fit(Model(make), saver=saver)
+    shorters = [tuple(batch[2:]) for batch in whole if batch[2:]]
+    assert len(set(shorters)) == len(shorters)
+    for step in range(1, len(whole)):
+        assert fit(Model(make), tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
+@pytest.mark.parametrize("loader", ["weighted", "stream"])
+def test_a_run_that_was_resumed_at_an_epochs_end_resumes_again(tmp_path, loader):
+    def run(checkpoint, name):
+        saver = ModelCheckpoint(tmp_path, name + "{step}", save_top_k=-1, **SAVING["steps"])
+        path = checkpoint and tmp_path / checkpoint
+        return fit(Model(LOADERS[loader]), path, saver, limit_train_batches=3)
+
+    whole = run(None, "a")
+    assert (run("astep=3.ckpt", "b"), run("bstep=4.ckpt", "c")) == (whole[3:], whole[4:])
 
 
 @pytest.mark.parametrize(

@@ -92,3 +92,23 @@ def test_a_mix_that_cannot_move_on_says_so():
     thinned = seqloader.mix([range(100), range(5)], [1, 1], length=10)
     with pytest.warns(UserWarning, match="never be read"):
         iter(DataLoader(thinned, sampler=seqloader.SortishSampler([1] * 10, 1)))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("where", ["sampler", "dataset"])
+def test_setting_the_same_epoch_again_runs_it_again(where, seed):
+    """As a loop does after a peek, which one rank alone may have taken."""
+    pipeline = Pipeline(dataset := Epochal()).shuffle()
+    sampler = data.DistributedSampler(pipeline, 1, 0, shuffle=False)
+    next(iter(loader := DataLoader(pipeline, 6, sampler=sampler, seed=seed)))
+    for epoch in (0, 1, 1, 300, 300):
+        (sampler if where == "sampler" else dataset).set_epoch(epoch)
+        assert flatten(loader) == list(pipeline.epoch(epoch))
+    assert type(sampler.epoch) is type(dataset.epoch) is int
+
+
+def test_another_loader_over_the_same_dataset_does_not_set_the_epoch():
+    training, validation = (DataLoader(each, 6, seed=0) for each in [Epochal()] * 2)
+    for epoch in range(3):
+        assert flatten(training)[0] == 100 * epoch
+        list(validation), list(validation)

@@ -27,6 +27,7 @@ class Transform:
 
 class Augmented:
     lazy = None
+    of_the_class = Transform()
 
     def __init__(self):
         self.transforms = [Transform()]
@@ -36,7 +37,14 @@ class Augmented:
 
     def __getitem__(self, index):
         self.lazy = self.lazy or np.random.default_rng()
-        return np.array([*self.transforms[0](), self.lazy.random(), MODULE_LEVEL.random()])
+        return np.array(
+            [
+                *self.transforms[0](),
+                self.of_the_class()[1],
+                self.lazy.random(),
+                MODULE_LEVEL.random(),
+            ]
+        )
 
 
 def test_they_resume_and_do_not_depend_on_the_workers():
@@ -45,7 +53,7 @@ def test_they_resume_and_do_not_depend_on_the_workers():
 
     assert_resumes_everywhere(lambda: DataLoader(Augmented(), 2, seed=0), on_workers, 1, step=2)
     loader = on_workers()
-    assert len(torch.cat([*loader, *loader]).unique()) == 2 * 6 * 5
+    assert len(torch.cat([*loader, *loader]).unique()) == 2 * 6 * 6
 
 
 def test_a_collates_and_a_pipelines_count_too():
@@ -87,5 +95,18 @@ def test_a_streams_own_is_seeded_for_the_epoch_and_alike_on_all_workers(options)
     loader = make()
     first, second = flatten(loader), flatten(loader)
     assert first != second
+    loader.set_epoch(0)
+    assert flatten(loader) == first
     assert sorted(first) == sorted(second) == list(range(12))
     assert_resumes_everywhere(make, step=3)
+
+
+def test_a_stream_that_seeds_itself_keeps_its_order():
+    class Seeding(ShuffledThenSplit):
+        def set_epoch(self, epoch):
+            self.generator.seed(epoch)
+
+    loader, by_hand = DataLoader(Seeding(), 3, seed=0), Seeding()
+    for epoch in range(3):
+        by_hand.set_epoch(epoch)
+        assert flatten(loader) == list(by_hand)
