@@ -167,31 +167,33 @@ class _Epoch(EpochIterator):
     def __init__(self, owner: DevicePrefetch) -> None:
         self._owner = owner
         self._reader: ReadAhead | None = None
-        self._has_ended = False
+        self._has_ended = self._is_interrupted = False
 
     def __next__(self) -> Any:
-        if self._has_ended:
-            raise StopIteration
-        asked_at = perf_counter()
-        fetched = self._begin().take()
-        self._owner._stats.waited_since(max(asked_at, self._owner._stats.start))
-        if fetched is None:
-            raise RuntimeError(
-                "This DevicePrefetch epoch was stopped, by close(), an interrupt or a newer epoch. "
-                "Call iter() again to start a new one."
-            )
-        if fetched.error is None:
-            batch = self._transfer.receive(fetched.sent)
-            epoch, batches, _ = self._position
-            self._position = Position(epoch, batches + 1, fetched.state)
-            self._history.append(self._position)
-            return batch
-        if isinstance(fetched.error, StopIteration):
-            self.finish()
         try:
+            if self._has_ended:
+                raise StopIteration
+            asked_at = perf_counter()
+            fetched = None if self._is_interrupted else self._begin().take()
+            self._owner._stats.waited_since(max(asked_at, self._owner._stats.start))
+            if fetched is None:
+                raise RuntimeError(
+                    "This DevicePrefetch epoch was stopped, by close(), an interrupt or a newer "
+                    "epoch. Call iter() again to start a new one."
+                )
+            if fetched.error is None:
+                batch = self._transfer.receive(fetched.sent)
+                epoch, batches, _ = self._position
+                self._position = Position(epoch, batches + 1, fetched.state)
+                self._history += (self._position,)  # after `append`, Python would look for Ctrl-C
+                return batch
+            if isinstance(fetched.error, StopIteration):
+                self.finish()
             raise fetched.error
-        finally:
-            del fetched  # its traceback holds this frame, and so the thread
+        except BaseException as error:
+            self._is_interrupted |= not isinstance(error, Exception)
+            fetched = None  # its traceback holds this frame, and so the thread
+            raise
 
     def start(self) -> None:
         self._begin()

@@ -20,6 +20,7 @@ from seqloader.loader.position import (
     end_epoch,
 )
 from seqloader.reports import type_name
+from seqloader.workers.jobs import INTERRUPTED
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.resuming import (
     batches_left,
@@ -261,21 +262,25 @@ class _Epoch(EpochIterator):
         self._batches: Iterator[Any] | None = None  # the loader's, under "first"
 
     def __next__(self) -> Any:
-        history, limit = self._begin(), self._limit
         try:
+            history, limit = self._begin(), self._limit
             number = next(self._numbers)
             if self._batches is not None:
                 batch = next(self._batches)
             else:
-                batch = (limit._repeat if limit.mode == "repeat" else limit._continue)(
-                    self._position._replace(batches=number)
-                )
+                read = limit._repeat if limit.mode == "repeat" else limit._continue
+                batch = read(self._position._replace(batches=number))
+            self._position = Position(self._position.epoch, number + 1, limit._checkpoint())
+            history += (self._position,)  # not `append`, after which Python looks for Ctrl-C
+            return batch
         except StopIteration:
             self.finish()
             raise
-        self._position = Position(self._position.epoch, number + 1, limit._checkpoint())
-        history.append(self._position)
-        return batch
+        except Exception:
+            raise
+        except BaseException:
+            self._numbers = INTERRUPTED
+            raise
 
     def start(self) -> None:
         self._begin()

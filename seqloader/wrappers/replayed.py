@@ -20,6 +20,7 @@ from seqloader.loader.position import (
 from seqloader.reports import type_name, warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.stages.pipeline import Pipeline, epoch_of
+from seqloader.workers.jobs import INTERRUPTED
 from seqloader.wrappers.resuming import follow_epoch, tracker_of
 
 
@@ -98,12 +99,17 @@ class _Counting(EpochIterator):
     def __next__(self) -> Any:
         try:
             item = next(self._items)
+            self._position = Position(self._position.epoch, self._position.batches + 1)
+            self._history += (self._position,)  # not `append`, after which Python looks for Ctrl-C
+            return item
         except StopIteration:
             self.finish()
             raise
-        self._position = Position(self._position.epoch, self._position.batches + 1)
-        self._history.append(self._position)
-        return item
+        except Exception:
+            raise
+        except BaseException:
+            self._items = INTERRUPTED
+            raise
 
     def finish(self) -> bool:
         end_epoch(self._history)

@@ -10,7 +10,7 @@ import pytest
 import seqtools
 from torch.utils import data
 
-from seqloader import DataLoader, Pipeline
+from seqloader import BatchLimit, DataLoader, DevicePrefetch, Pipeline
 from tests.support import Computed, flatten, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -77,6 +77,10 @@ LOADERS = {
     "arrays": lambda: DataLoader(np.arange(4), 2, num_workers=1),
     "threads": lambda: DataLoader(numbers(4), 2, num_workers=1, worker_method="thread"),
     "processes": lambda: DataLoader(numbers(4), 2, num_workers=1),
+    "limit": lambda: BatchLimit(DataLoader(numbers(8), 2), 2),
+    "limit, continuing": lambda: BatchLimit(DataLoader(numbers(8), 2), 2, "continue"),
+    "limit of a pipeline": lambda: BatchLimit(Pipeline(numbers(8)).batch(2), 2),
+    "device prefetch": lambda: DevicePrefetch(DataLoader(numbers(4), 2), "cpu"),
 }
 
 
