@@ -19,6 +19,7 @@ from seqloader.batches.dispatch import (
 )
 from seqloader.batches.memory import (
     HEAP,
+    STAY_IN_NUMPY,
     TORCH_DTYPES,
     Memory,
     is_dense,
@@ -187,7 +188,7 @@ def _stack_arrays(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
     shape, dtype = samples[0].shape, native(samples[0].dtype)
     if dtype.names:
         return _stack_records(samples, memory)
-    if dtype.kind in "mMSUTO":
+    if dtype.kind in STAY_IN_NUMPY or dtype.hasobject:
         return _stack_in_numpy(samples, memory)
     # numpy casts and promotes by other rules than torch, so it only gets the uniform case.
     is_plain = shape and dtype in TORCH_DTYPES and all(map(is_plain_array, set(map(type, samples))))

@@ -16,6 +16,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     )
 }
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
+STAY_IN_NUMPY = "mMSUT"  # the kinds of durations, dates and strings, which no tensor can hold
 # Up to this size, numpy takes longer to set up an array's copy than a second copy takes.
 _SMALL_BYTES = 4096
 

@@ -12,7 +12,7 @@ import torch
 from seqloader.arguments import is_count
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
-from seqloader.batches.memory import HEAP, Memory
+from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import Padding
 from seqloader.compat.tags import stored_as
 from seqloader.reports import add_note
@@ -127,6 +127,8 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
 
 def _pad(options: _Options, values: Sequence[Any], memory: Memory) -> _Padded | None:
     if not isinstance(values[0], torch.Tensor | np.ndarray | list):
+        return None
+    if isinstance(values[0], np.ndarray) and values[0].dtype.kind in STAY_IN_NUMPY:
         return None
     padding = Padding(*options[:4])
     if (result := padding.pad(values, memory)) is None:

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from seqloader.batches.memory import TORCH_DTYPES, native
 from seqloader.compat.tags import stored_as
 from seqloader.sources.columns import ArrayRows
-from seqloader.sources.hdf5_chunks import SliceReader, is_chunked
+from seqloader.sources.hdf5 import SliceReader
 from seqloader.sources.tables import Column, FetchedTable, NotATable, Rows, Table
 
 # netCDF's C library is not thread-safe, even across files, and netCDF4 calls it without the GIL.
@@ -35,7 +35,7 @@ class ForeignRows(ArrayRows):
         self._array = array
         self._length = len(array) if hasattr(array, "__len__") else int(array.shape[0])
         self._adviser = None
-        if _is_from(array, "h5py") and is_chunked(array):
+        if _is_from(array, "h5py"):
             self._slices = SliceReader(array)
 
     def _copy(self, rows: Rows) -> NDArray[Any]:
@@ -43,7 +43,7 @@ class ForeignRows(ArrayRows):
         first, last = min(numbers, default=0), max(numbers, default=-1)
         if last - first < len(numbers):  # everyone reads a slice more quickly
             return self._get(slice(first, last + 1))[rows - first]
-        if self._slices is not None:
+        if self._slices is not None and self._slices.beats_a_list_of(len(numbers)):
             return self._slices.read(numbers)
         wanted = np.unique(rows)  # h5py takes only rising indices
         return self._get(wanted)[wanted.searchsorted(rows)]

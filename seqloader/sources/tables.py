@@ -18,6 +18,7 @@ from seqloader.batches.containers import children
 from seqloader.batches.memory import (
     HEAP,
     NUMPY_DTYPES,
+    STAY_IN_NUMPY,
     TORCH_DTYPES,
     Memory,
     integers_like,
@@ -34,7 +35,6 @@ Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
 Drawn = NDArray[np.int64] | None  # for each row, an integer below each of a table's `ranges`
 OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects, which get collated
-_STAY_IN_NUMPY = "mMSU"  # the kinds of durations, dates and strings, which no tensor can hold
 _ROWS_WORTH_A_TABLE = 16
 _POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
 
@@ -324,7 +324,7 @@ def array_table(array: NDArray[Any]) -> Table | None:
     if row_type in (np.str_, np.bytes_):
         column = Column(row_type, (), OBJECTS)
         return FetchedTable(lambda rows: list(array[rows]), column, len(array), is_cheap)
-    if dtype not in TORCH_DTYPES and dtype.kind not in _STAY_IN_NUMPY:
+    if dtype.hasobject or not (dtype in TORCH_DTYPES or dtype.kind in STAY_IN_NUMPY):
         return None
     return ArrayTable(np.asarray(array), Column(row_type, array.shape[1:], dtype), is_cheap)
 
@@ -364,7 +364,7 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     if isinstance(layout, Column):
         if layout.dtype is OBJECTS:
             return collate_into(group(next(arrays)), memory)
-        if layout.dtype.kind in _STAY_IN_NUMPY:
+        if layout.dtype.kind in STAY_IN_NUMPY:
             return next(arrays)
         tensor = torch.from_numpy(next(arrays))
         return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)

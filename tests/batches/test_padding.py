@@ -159,3 +159,10 @@ def test_lists_that_it_cannot_pad_are_named():
     with pytest.raises(RuntimeError, match=r'(?s)lists of numbers.*field \["words"\]'):
         PadCollate()([{"words": ["a"]}, {"words": ["a", "b"]}])
     assert PadCollate()([[1], np.array([1, 2])]).tolist() == [[1, 0], [1, 2]]
+
+
+def test_dates_and_rows_of_strings_are_stacked_beside_what_is_padded():
+    days, words = np.arange(2).astype("M8[D]"), np.array(["a", "bc"])
+    padded, *stacked = PadCollate()([([1], days, words), ([2, 3], days, words)])
+    assert padded.tolist() == [[1, 0], [2, 3]]
+    assert [each.tolist() for each in stacked] == [[days.tolist()] * 2, [["a", "bc"]] * 2]

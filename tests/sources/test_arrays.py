@@ -84,6 +84,13 @@ def test_a_sum_keeps_the_fast_path(tmp_path):
     assert_epochs_match_torch(total, batch_size=6, shuffle=True)
 
 
+@pytest.mark.parametrize("dtype", ["T", object])
+def test_strings_of_any_length_are_batched(dtype, make_loader):
+    rows = np.array([NAMES, NAMES[::-1]], dtype).T
+    [batch] = make_loader(ArrayDataset(rows, rows[:, 0]), 20)
+    assert_same(batch, [rows, tuple(NAMES)])
+
+
 def test_a_subclass_keeps_its_own_getitem():
     class Noisy(ArrayDataset):
         def __getitem__(self, index):

@@ -1,4 +1,4 @@
-"""Reading scattered rows of a chunked HDF5 dataset.
+"""Reading scattered rows of an HDF5 dataset.
 
 HDF5 matches a list of rows to its chunks element by element, which takes dozens of times as long
 as a call for each row.
@@ -12,11 +12,8 @@ from numpy.typing import NDArray
 
 _BYTES_WORTH_A_CALL = 2048  # h5py reads this much more in less time than another call takes
 _MAX_SLICE_BYTES = 1 << 28
-
-
-def is_chunked(dataset: Any) -> bool:
-    """Whether it is, or may be: a view such as `asstr()` and a virtual dataset do not say."""
-    return bool(getattr(dataset, "chunks", True) or dataset.is_virtual)
+# Without chunks, a list is quicker from this many rows on, if they are small.
+_MIN_LISTED_ROWS, _MAX_LISTED_ROW_BYTES = 16, 4096
 
 
 class SliceReader:
@@ -25,14 +22,19 @@ class SliceReader:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._row_shape, self._dtype = dataset.shape[1:], dataset.dtype
-        self._height = (getattr(dataset, "chunks", None) or (1,))[0]
+        chunks = getattr(dataset, "chunks", (1,))  # a view such as `asstr()` does not say
+        self._height = chunks[0] if chunks else 1
         row_bytes = max(1, math.prod(self._row_shape) * self._dtype.itemsize)
+        self._takes_lists = not (chunks or dataset.is_virtual or row_bytes > _MAX_LISTED_ROW_BYTES)
         self._max_step = min(self._height, 1 + _BYTES_WORTH_A_CALL // row_bytes)
         self._joins_whole_chunks = False
         if self._height > 1 and dataset.compression:
             # If a row's chunks overflow the cache, each call decompresses them again.
             _, cache_bytes, _ = dataset.id.get_access_plist().get_chunk_cache()
             self._joins_whole_chunks = cache_bytes < self._height * row_bytes <= _MAX_SLICE_BYTES
+
+    def beats_a_list_of(self, count: int) -> bool:
+        return not self._takes_lists or count < _MIN_LISTED_ROWS
 
     def read(self, rows: list[int]) -> NDArray[Any]:
         out = np.empty((len(rows), *self._row_shape), self._dtype)
