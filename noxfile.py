@@ -18,6 +18,7 @@ BENCHMARKS = {
     "pipelines",
     "workers",
     "storage",
+    "growth",
     "lengths",
     "seeding",
     "faults",
