@@ -38,7 +38,29 @@ class _Heap:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 
+class _HeldHeap(_Heap):
+    """The same, for a batch that is made in place of a worker's, and must be as safe to move."""
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if dtype not in NUMPY_DTYPES:  # it has no numpy views to spoil
+            return super().tensor(shape, dtype)
+        return held_tensor(self.array(shape, NUMPY_DTYPES[dtype]))
+
+
 HEAP: Memory = _Heap()
+HELD_HEAP: Memory = _HeldHeap()
+HEAPS = HEAP, HELD_HEAP
+
+
+def held_tensor(array: NDArray[Any], tensor: torch.Tensor | None = None) -> torch.Tensor:
+    """A tensor over an array's memory, made to keep that for as long as any view of it lives.
+
+    A queue, like `share_memory_()`, moves a tensor and lets go of its old memory, though a
+    `.numpy()` view still points there. A batch of torch's workers is shared already, and stays put.
+    """
+    tensor = torch.from_numpy(array) if tensor is None else tensor
+    tensor.untyped_storage().memory = array  # type: ignore[attr-defined]
+    return tensor
 
 
 def join_small(arrays: Sequence[Any], ragged: bool = False) -> NDArray[Any] | None:

@@ -17,10 +17,13 @@ from seqloader.batches.collate import collate_into, follows_stock_rules, has_own
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
     HEAP,
+    HEAPS,
+    HELD_HEAP,
     NUMPY_DTYPES,
     STAY_IN_NUMPY,
     TORCH_DTYPES,
     Memory,
+    held_tensor,
     integers_like,
     is_dense,
     native,
@@ -100,7 +103,7 @@ class ArrayTable(Table):
         array = self.array
         if self._adviser is not None:
             self._adviser.expect(from_start(rows, self.length))
-        if memory is HEAP and self._can_take:
+        if memory in HEAPS and self._can_take:
             return [array.take(rows, 0)]
         out = memory.array((len(rows), *array.shape[1:]), self.layout.dtype)
         if self._can_take:
@@ -128,7 +131,7 @@ class TensorTable(ArrayTable):
             # `share_memory_()` moves a tensor and frees the memory that our array points to.
             self._pointer = self._tensor.data_ptr()
             self.array = np.from_dlpack(self._tensor)
-        if memory is HEAP and self._can_take:
+        if memory in HEAPS and self._can_take:
             return [self.array.take(rows, 0)]
         return super().read(rows, memory)
 
@@ -188,9 +191,9 @@ class ZippedTable(Table):
     def batch(self, rows: Rows, memory: Memory) -> Any:
         if not self._is_flat:
             return super().batch(rows, memory)
-        tensors = []
+        tensors, to_tensor = [], held_tensor if memory is HELD_HEAP else torch.from_numpy
         for table in self._tables:  # quicker than a comprehension, which shows on small batches
-            tensors.append(torch.from_numpy(table.read(rows, memory)[0]))
+            tensors.append(to_tensor(table.read(rows, memory)[0]))
         if type(self.layout) is tuple:
             return tensors
         return dict(zip(self.layout, tensors, strict=True))
@@ -366,7 +369,7 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
             return collate_into(group(next(arrays)), memory)
         if layout.dtype.kind in STAY_IN_NUMPY:
             return next(arrays)
-        tensor = torch.from_numpy(next(arrays))
+        tensor = (held_tensor if memory is HELD_HEAP else torch.from_numpy)(next(arrays))
         return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
     if type(layout) is tuple:
         return [assemble(part, arrays, memory, tuple) for part in layout]

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
+from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
 from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.scheduler import Scheduler, snapshot
-from seqloader.workers.serialization import as_if_delivered
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
 
@@ -130,8 +130,9 @@ class PoolExecutor(InlineExecutor):
 
     def run(self, task: Task) -> Run:
         if self._persistent is None and not self.uses_workers(task.producer):
-            run = _InlineRun if self.settings.threads else _RunForWorkers
-            return run(task, self.settings.depth)
+            return _InlineRun(
+                task, self.settings.depth, HEAP if self.settings.threads else HELD_HEAP
+            )
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
         if self._persistent is None or not self.is_reusable():
@@ -169,9 +170,9 @@ class PoolExecutor(InlineExecutor):
 class _InlineRun:
     """A `Run` that computes each item in the caller."""
 
-    def __init__(self, task: Task, depth: int) -> None:
+    def __init__(self, task: Task, depth: int, memory: Memory = HEAP) -> None:
         self.taken = 0
-        self._context = WorkerContext()
+        self._context = WorkerContext(memory)
         self._compute = task.producer.compute
         task.producer.begin(self._context)
         requests = iter(task.requests)
@@ -190,15 +191,6 @@ class _InlineRun:
         except BaseException:
             self._requests = INTERRUPTED
             raise
-
-
-class _RunForWorkers(_InlineRun):
-    """The same, where worker processes were asked for and are not worth starting."""
-
-    def __init__(self, task: Task, depth: int) -> None:
-        super().__init__(task, depth)
-        compute = self._compute
-        self._compute = lambda request, context: as_if_delivered(compute(request, context))
 
 
 class _PulledAhead:

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.containers import map_children
-from seqloader.batches.memory import is_dense, is_plain_array
+from seqloader.batches.memory import held_tensor, is_dense, is_plain_array
 from seqloader.workers import pickling
 from seqloader.workers.arena import (
     ALIGNMENT,
@@ -131,7 +130,7 @@ def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
 
 def _view(region: NDArray[np.uint8], offset: int, shape: tuple[int, ...], dtype: Any) -> Leaf:
     if type(dtype) is str:
-        return _holding(view_tensor(region, offset, shape, _DTYPES[dtype]), region)
+        return held_tensor(region, view_tensor(region, offset, shape, _DTYPES[dtype]))
     return view_array(region, offset, shape, dtype)
 
 
@@ -144,33 +143,7 @@ def _copy(
     own = np.empty(size + ALIGNMENT, np.uint8)
     start = -address_of(own) % ALIGNMENT
     own.data[start : start + size] = region.data[offset : offset + size]
-    return _holding(view_tensor(own, start, shape, _DTYPES[dtype]), own)
-
-
-def as_if_delivered(batch: Any) -> Any:
-    """A batch that was made here in place of a worker, with tensors that are as safe to move."""
-    if type(batch) is torch.Tensor:
-        try:
-            return _holding(torch.from_numpy(array := batch.numpy()), array)
-        except (TypeError, RuntimeError):  # it has no numpy views to spoil
-            return batch
-    if type(batch) in (list, tuple) and batch and isinstance(batch[0], (str, bytes)):
-        return batch  # a column of strings
-    if type(batch) is list:
-        return list(map(as_if_delivered, batch))
-    if type(batch) is dict:
-        return dict(zip(batch, map(as_if_delivered, batch.values()), strict=True))
-    return map_children(as_if_delivered, batch)
-
-
-def _holding(tensor: torch.Tensor, memory: NDArray[Any]) -> torch.Tensor:
-    """A tensor over an array's memory, made to keep that for as long as any view of it lives.
-
-    A queue, like `share_memory_()`, moves a tensor and lets go of its old memory, though a
-    `.numpy()` view still points there. A batch of torch's workers is shared already, and stays put.
-    """
-    tensor.untyped_storage().memory = memory  # type: ignore[attr-defined]
-    return tensor
+    return held_tensor(own, view_tensor(own, start, shape, _DTYPES[dtype]))
 
 
 def _reduce_tensor(tensor: torch.Tensor, leaves: list[Leaf]) -> Any:
