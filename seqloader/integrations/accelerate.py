@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.compat.framework_internals import ReadAheadHook, prepared_loaders
@@ -112,6 +113,7 @@ class Prepared(ReadAheadHook):
                 "position. Save the state on the main process."
             )
         else:
+            _give_generator_back(self.base_dataloader, state)
             self.base_dataloader.load_state_dict(state)
             self._stand_before(self.base_dataloader.epoch)
 
@@ -242,6 +244,18 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
     for number, loader in enumerate(prepared_loaders(accelerator)):
         if isinstance(loader, Prepared) and loader.is_saved:
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
+
+
+def _give_generator_back(loader: Any, state: Any) -> None:
+    """Version 1 of a seeded state may have the generator that Accelerate had given the sampler."""
+    details, sampler = state.get("position"), layers_of(loader)[-1]
+    if state["version"] == 1 and isinstance(details, dict):
+        drawn = details.get("generators", {}), *details.get("draws", {}).values()
+        if (
+            any("generator 0" in each for each in drawn)
+            and getattr(sampler, "generator", 0) is None
+        ):
+            sampler.generator = torch.Generator()
 
 
 def _is_stream(loader: Any) -> bool:

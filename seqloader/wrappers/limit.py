@@ -232,13 +232,15 @@ def reads_whole_epochs(loader: Any) -> bool:
 
 @follow_epoch.register(BatchLimit)
 def _follow_epoch_of_limit(limit: BatchLimit, epoch: int) -> None:
+    upcoming = limit._tracker.upcoming
+    is_in_turn = epoch in (upcoming.epoch, upcoming.epoch + bool(upcoming.batches))
     if limit.mode == "first":
         limit._tracker.set_epoch(epoch)
         follow_epoch(limit._source, epoch)
-    elif epoch != limit._tracker.upcoming.epoch or take_outside_epoch(limit._source) is not None:
-        limit.set_epoch(epoch)
+    elif is_in_turn and take_outside_epoch(limit._source) is None:
+        limit._tracker.set_epoch(epoch)  # and the loader's passes go on by their own count
     else:
-        limit._tracker.set_epoch(epoch)
+        limit.set_epoch(epoch)
 
 
 @batches_left.register(BatchLimit)

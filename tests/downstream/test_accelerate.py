@@ -196,3 +196,12 @@ def test_gathering_cuts_nothing_from_a_limits_last_batch(mode):
 def test_reading_ahead_of_a_prepared_loader_warns():
     with pytest.warns(UserWarning, match="Wrap the loader first"):
         seqloader.DevicePrefetch(Accelerator(cpu=True).prepare(noisy()), "cpu")
+
+
+def test_a_first_release_state_with_accelerates_generator_resumes():
+    def prepared(generator):
+        sampler = torch.utils.data.WeightedRandomSampler([1] * 9, 9, generator=generator)
+        return adopt(Accelerator(cpu=True)).prepare(noisy(shuffle=None, sampler=sampler))
+
+    events, states = run(prepared(torch.Generator()), 2)
+    assert_same(resumed(lambda: prepared(None), {**states[2], "version": 1}, 2)[0], events[2:])
