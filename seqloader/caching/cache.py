@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from seqloader.arguments import check_sequence, integer
-from seqloader.caching.attributes import encode_attributes
+from seqloader.caching.attributes import encode_attributes, lend_attributes
 from seqloader.caching.building import Build
-from seqloader.caching.cached import CachedDataset, has_random_samples, open_manifest
+from seqloader.caching.cached import (
+    CachedDataset,
+    has_random_samples,
+    is_from_first_release,
+    open_manifest,
+)
 from seqloader.caching.chunks import Chunk, Chunks, Replaced, compute_locally
 from seqloader.caching.cluster import compute_on_cluster
 from seqloader.caching.directory import (
@@ -74,6 +79,8 @@ def cache(
                 chunks = Chunks(dataset, len(build), size, max_errors)
                 _complete(build, chunks, identity, num_workers, client, progress)
                 cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
+    if is_from_first_release(cached):
+        lend_attributes(cached, dataset)
     _report_errors(cached, path, max_errors)
     if has_random_samples(cached):
         warn(

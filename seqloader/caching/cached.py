@@ -110,12 +110,11 @@ class CachedDataset(SourceView):
 
     def _attribute(self, name: str) -> Any:
         if name not in self._attributes:
-            is_old = self._manifest["version"] == 1
             raise AttributeError(
                 f"The cache in {self._path} has no {name}, as "
                 + (
-                    "seqloader 0.1.0 kept none. Delete it, and call cache() again."
-                    if is_old
+                    "seqloader 0.1.0 kept none. Open it with cache() and its dataset."
+                    if is_from_first_release(self)
                     else "the dataset that it was built from had none that could be stored."
                 )
             )
@@ -153,6 +152,10 @@ def open_manifest(
     path: Path, manifest: Json, classes: Mapping[str, type], verify: bool = False
 ) -> CachedDataset:
     return CachedDataset(path, manifest, classes, float("inf") if verify else _ALWAYS_CHECKED_BYTES)
+
+
+def is_from_first_release(cached: CachedDataset) -> bool:
+    return bool(cached._manifest["version"] == 1)
 
 
 def has_random_samples(cached: CachedDataset) -> bool:

@@ -3,10 +3,11 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from seqloader.caching.file_stamps import FileStamper
-from seqloader.caching.hashing import PLAIN, Aliases, MappedFile, parts_of
+from seqloader.caching.hashing import PLAIN, Aliases, HiddenFile, MappedFile, parts_of
 from seqloader.caching.mapped_edits import write_back
 from seqloader.compat.tags import retired_parts
 from seqloader.reports import add_note
@@ -24,12 +25,14 @@ class Fingerprint(NamedTuple):
     of_files: Parts  # the parts that are files, with their lock files as version 1 had them
     files: FileStamper
     generators: list[Any]
+    hidden: dict[str, list[str]]  # the files behind handles, by their part's name
 
 
 def fingerprint(dataset: Any) -> Fingerprint:
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     of_files: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     mapped: set[MappedFile] = set()
+    hidden: defaultdict[str, list[str]] = defaultdict(list)
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()
     stamper, aliases = FileStamper(), Aliases()
@@ -50,6 +53,8 @@ def fingerprint(dataset: Any) -> Fingerprint:
                 aliases.update(value)
             elif cls is MappedFile:
                 mapped.add(value)
+            elif cls is HiddenFile:
+                hidden[f"the file that {path} has open"].append(value.path)
             elif cls in (bytes, memoryview):
                 hashes[path].update(b"%d:" % len(value))
                 hashes[path].update(value)
@@ -63,11 +68,15 @@ def fingerprint(dataset: Any) -> Fingerprint:
                 break
         else:
             unvisited.pop()
+    for name, paths in hidden.items():
+        for _, stamp, _ in chain.from_iterable(map(stamper.stamps, paths)):
+            hashes[name].update(stamp)
+            of_files[name].update(stamp)
     stamper.writable.update(file.path for file in mapped if file.is_writable)
     for file_path in {file.path for file in mapped}:
         write_back(file_path)
     generators = [value for _, value in seen.values() if is_generator(value)]
-    return Fingerprint(_digests(hashes), _digests(of_files), stamper, generators)
+    return Fingerprint(_digests(hashes), _digests(of_files), stamper, generators, hidden)
 
 
 def changed_parts(old: Parts, new: Parts) -> list[str]:

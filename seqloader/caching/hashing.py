@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
+from seqloader.caching import handles
 from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.samplers.orders import Order
@@ -48,6 +49,12 @@ class MappedFile(NamedTuple):
 
     path: str
     is_writable: bool
+
+
+class HiddenFile(NamedTuple):
+    """A file that a handle reads, and no string of the dataset need name."""
+
+    path: str
 
 
 def parts_of(value: Any) -> Iterator[Step]:
@@ -168,10 +175,10 @@ def _stage(stage: Any) -> Iterator[Step]:
 def _object(value: Any) -> Iterator[Step]:
     cls = type(value)
     yield "", cls
-    for held in vars(value).values() if issubclass(cls, Source) else [value]:
-        # An edit that HDF5 holds back has not changed the file's time yet.
-        if _is_in_hdf5_file(held) and held and held.file.mode != "r":
-            held.file.flush()
+    held = list(vars(value).values()) if issubclass(cls, Source) else [value]
+    for each in held:
+        handles.flush(each)
+        yield from _unnamed(map(HiddenFile, handles.files_behind(each)))
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
     if issubclass(cls, PurePath):
@@ -185,7 +192,7 @@ def _object(value: Any) -> Iterator[Step]:
         yield "", value.raw()
     elif issubclass(cls, _METHODS):
         yield from _unnamed(getattr(value, name, None) for name in ("__func__", "fget", "func"))
-    elif _is_in_hdf5_file(value):
+    elif handles.is_in_hdf5_file(value):
         yield from _unnamed([value.file.filename, value.name.encode()] if value else [])
     elif hasattr(cls, "__dask_graph__") and hasattr(value, "dask"):
         # Dask's own names leave out the files that a graph reads, and some are random.
@@ -194,18 +201,18 @@ def _object(value: Any) -> Iterator[Step]:
         yield "", Aliases({name: f"task {number}" for number, name in enumerate(names)})
         yield from (("a Dask array", part) for part in (value.chunks, *graph.values()))
     else:
-        yield from _as_pickled(value)
+        # A column over netCDF pickles by path, which version 1 does not have.
+        yield from _as_pickled(
+            value, by_attributes=issubclass(cls, Source) and any(map(handles.is_netcdf, held))
+        )
 
 
-def _is_in_hdf5_file(value: Any) -> bool:
-    return str(type(value).__module__).startswith("h5py.") and hasattr(value, "file")
-
-
-def _as_pickled(value: Any) -> Iterator[Step]:
+def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
     """The parts that pickle would store of an object."""
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
-        reduced: Any = value.__reduce_ex__(4) if reducer is None else reducer(value)
+        reduce = partial(object.__reduce_ex__, value) if by_attributes else value.__reduce_ex__
+        reduced: Any = reduce(4) if reducer is None else reducer(value)
     except Exception:  # an open file, a connection, a lock
         path = getattr(value, "name", None)
         reduced = None, (path if isinstance(path, str) else None,), getattr(value, "__dict__", None)

@@ -27,7 +27,7 @@ class Identity:
         self._length = len(dataset)
         self._key = key
         self._first = (
-            fingerprint(dataset) if key is None else Fingerprint({}, {}, FileStamper(), [])
+            fingerprint(dataset) if key is None else Fingerprint({}, {}, FileStamper(), [], {})
         )
         self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
         self._probed = shallow_copies(dataset) if has_workers else dataset
@@ -65,7 +65,7 @@ class Identity:
             return f"the key has changed from {recorded['key']!r} to {self._key!r}"
         if recorded["length"] != self._length:
             return f"the dataset's length has changed from {recorded['length']} to {self._length}"
-        if changed := self._changed_parts(recorded):
+        if changed := self._changed_parts(recorded, build):
             has_files = any(name in self._first.of_files for name in changed)
             files = self.files.changes_since(build) if has_files else []
             which = f": {_some_of(files)}" if files else ""
@@ -84,13 +84,15 @@ class Identity:
     def _after_probe(self) -> list[Parts]:
         return self.after_use()
 
-    def _changed_parts(self, recorded: Json) -> list[str]:
+    def _changed_parts(self, recorded: Json, build: Path) -> list[str]:
         """What differs between the closest two of its fingerprints and ours."""
         theirs, ours = [recorded.get("fingerprint", {})], [self._first.parts]
         if "after_use" in recorded:
             theirs += recorded["after_use"]
-        else:  # version 1
-            ours.append(self._first.parts | self._first.of_files)
+        else:  # version 1, which knew nothing of the files behind handles
+            parts = self._first.parts | self._first.of_files
+            unchanged = {n for n, paths in self._first.hidden.items() if _are_older(paths, build)}
+            ours.append({name: part for name, part in parts.items() if name not in unchanged})
 
         def closest() -> list[str]:
             return min((changed_parts(old, new) for old in theirs for new in ours), key=len)
@@ -98,6 +100,11 @@ class Identity:
         if closest():  # only now is it worth taking a second fingerprint
             ours += self._after_probe
         return closest()
+
+
+def _are_older(paths: list[str], build: Path) -> bool:
+    files = [path for path in map(Path, paths) if path.exists()]
+    return build.exists() and all(each.stat().st_mtime <= build.stat().st_mtime for each in files)
 
 
 def _some_of(names: list[str]) -> str:

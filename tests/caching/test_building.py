@@ -162,3 +162,17 @@ def test_a_cluster_builds_it_although_a_worker_is_killed(cache, directory, tmp_p
     assert (tmp_path / "troubled").exists()
     assert os.getpid() not in {reader for _, reader in dataset.reads()}
     assert {path.suffix for path in directory.glob("*/*")} == {".npy"}
+
+
+@pytest.mark.parametrize("targets", [range(4), dict(enumerate(range(4)))])
+def test_targets_of_other_types_follow_a_replacement(tmp_path, targets):
+    class Labelled:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return 1 // (index - 1)
+
+    (dataset := Labelled()).targets = targets
+    kept = seqloader.cache(dataset, tmp_path, max_errors=1, progress=False).targets
+    assert [kept[index] for index in range(4)] == [0, 2, 2, 3]
