@@ -1,7 +1,37 @@
 """A faster drop-in DataLoader for PyTorch, made of lazy seqtools stages.
 
-The names in `__all__` and in `stages.__all__` are the whole public interface.
+The names in `__all__` and in `stages.__all__` are the whole public interface. Every other public
+name of `torch.utils.data` can be imported from here too, and is torch's own object.
 """
+
+from seqloader.launcher import command
+
+# Before torch is imported: that takes seconds, and can bind the process to one core.
+if command.is_launching():
+    command.main()
+
+from typing import TYPE_CHECKING
+
+import torch.utils.data
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    StackDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_convert,
+    get_worker_info,
+    random_split,
+)
 
 from seqloader import stages
 from seqloader.batches import dispatch
@@ -32,21 +62,37 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrayDataset",
     "BatchLimit",
+    "BatchSampler",
     "CachedDataset",
+    "ChainDataset",
     "ChunkSampler",
+    "ConcatDataset",
     "DataLoader",
+    "Dataset",
     "DevicePrefetch",
+    "DistributedSampler",
+    "IterableDataset",
     "PadCollate",
     "Pipeline",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
     "ShardSampler",
     "SortSampler",
     "SortishSampler",
+    "StackDataset",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
     "TokenBatchSampler",
+    "WeightedRandomSampler",
     "adopt",
     "cache",
     "default_collate",
+    "default_convert",
     "diagnose",
     "from_storable",
+    "get_worker_info",
     "into_tensors",
     "mix",
     "open_array",
@@ -54,6 +100,7 @@ __all__ = [
     "pack",
     "pin_memory",
     "prefetch",
+    "random_split",
     "stages",
     "take",
     "to_device",
@@ -70,3 +117,11 @@ dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
 dispatch.PLUGINS["torchvision."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 released.install({name: globals()[name] for name in __all__})
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        """The rest of torch's names, which come and go with its versions."""
+        if name not in torch.utils.data.__all__:
+            raise AttributeError(f"module 'seqloader' has no attribute {name!r}")
+        return getattr(torch.utils.data, name)

@@ -17,8 +17,8 @@ MODULES = {
 }
 # From the top down. `DataLoader` and `Pipeline` are facades, and so lie above their packages.
 LAYERS = [
-    "__init__",
-    "vision integrations diagnostics.diagnose",
+    "__init__ __main__",
+    "launcher vision integrations diagnostics.diagnose",
     "wrappers",
     "loader.dataloader stages.pipeline",
     "diagnostics",

@@ -1,0 +1,1 @@
+"""`python -m seqloader`, which runs an unchanged script on our loader."""
