@@ -119,7 +119,7 @@ def _array(array: NDArray[Any]) -> Iterator[Step]:
 
 
 def _decoded(block: NDArray[np.bytes_]) -> NDArray[np.str_]:
-    return np.strings.decode(block, "utf-8", "surrogateescape")
+    return np.char.decode(block, "utf-8", "surrogateescape")
 
 
 def _definition(value: Any) -> Iterator[Step]:

@@ -11,6 +11,7 @@ from torch.utils.data import (
     default_convert,
 )
 
+from seqloader.compat import versions
 from seqloader.compat.torch_internals import iterator_module
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of
@@ -24,7 +25,7 @@ _UNDERSTOOD_MODULES = (
 _FOR_WORKERS_ONLY = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "timeout")
 _ALWAYS = (
     *("dataset", "num_workers", "collate_fn", "pin_memory", "pin_memory_device"),
-    *("worker_init_fn", "generator", "in_order"),
+    *("worker_init_fn", "generator"),
 )
 
 
@@ -32,6 +33,7 @@ def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) ->
     """Arguments that make the same loader, but for `overrides` and what those rule out."""
     check_convertible(loader)
     arguments = {name: getattr(loader, name) for name in _ALWAYS} | own
+    arguments["in_order"] = versions.in_order_of(loader)
     if "dataset" in overrides:
         raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
     if "batch_sampler" not in overrides:

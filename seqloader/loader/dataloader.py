@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from seqloader.arguments import integer, non_negative
+from seqloader.compat import versions
 from seqloader.compat.entry_points import warn_if_lightning_lacks_callback
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
@@ -110,6 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.worker_method = worker_method
         self.max_errors = max_errors
         self.vectorize = vectorize
+        self.in_order = in_order
         non_negative("max_errors", max_errors)
         if seed is not None:
             seed = integer("seed", seed, 0)
@@ -136,7 +138,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
+            **versions.in_order_argument(in_order),
         )
         config_of(self).check()
         for layer in layers_of(batch_sampler):
