@@ -1,6 +1,10 @@
 import copy
 import gc
 import multiprocessing
+import os
+import pickle
+import sys
+import traceback
 
 import pytest
 import torch
@@ -8,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import seqloader
 from seqloader.compat import torch_internals
+from tests import setting
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -21,9 +26,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix: needs fork, POSIX signals or resource limits")
+    config.addinivalue_line("markers", "linux: needs /proc, or something else of Linux's")
+    config.addinivalue_line("markers", "descriptors: needs the transport that passes descriptors")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    if item.get_closest_marker("descriptors") and setting.IS_PORTABLE:
+        pytest.skip("needs the transport that passes descriptors")
+    if os.name != "posix":
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        forks = any(type(value) is str and value in ("fork", "forkserver") for value in values)
+        if forks or item.get_closest_marker("posix"):
+            pytest.skip("needs fork or POSIX signals")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Without fork, skip what torch's loader cannot pickle, and the reports that need a fork."""
+    try:
+        return (yield)
+    except (pickle.PicklingError, AttributeError, NotImplementedError) as error:
+        files = {os.path.normpath(f.filename) for f in traceback.extract_tb(error.__traceback__)}
+        is_torchs = torch.utils.data.dataloader.__file__ in files and "Can't " in str(error)
+        if os.name != "posix" and (is_torchs or "needs fork" in str(error)):
+            pytest.skip("needs fork")
+        raise
 
 
 @pytest.fixture(autouse=True)

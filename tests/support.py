@@ -12,9 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 import seqloader
+
+if os.name == "posix":
+    import resource
+else:
+    resource = None  # the tests that use it are marked `posix`
 
 ROOT = Path(__file__).parent.parent
 TorchLoader = torch.utils.data.DataLoader
@@ -116,7 +122,7 @@ def assert_epochs_match_torch(dataset, epochs=2, **options):
 def start_script(directory, source, *arguments, **options):
     """Start a Python program in a process group of its own."""
     path = directory / "script.py"
-    path.write_text(textwrap.dedent(source))
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
     return subprocess.Popen(
         [sys.executable, str(path), *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT)},
@@ -157,8 +163,15 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
+def proc_file(name):
+    """The text of a file in /proc. Where there is none, it skips the test."""
+    if sys.platform != "linux":
+        pytest.skip("needs /proc")
+    return Path("/proc", name).read_text()
+
+
 def mapped_segment_bytes():
     """How much of our shared memory this process has mapped."""
-    lines = Path("/proc/self/maps").read_text().splitlines()
+    lines = proc_file("self/maps").splitlines()
     spans = [line.split()[0].split("-") for line in lines if "memfd:seqloader" in line]
     return sum(int(end, 16) - int(start, 16) for start, end in spans)

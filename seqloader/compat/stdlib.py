@@ -8,7 +8,6 @@ import struct
 import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from multiprocessing.shared_memory import SharedMemory
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -29,10 +28,6 @@ def reset_after_fork(lock: Any) -> None:
 def forget_child(process: Any) -> None:
     """Keep multiprocessing from terminating a process when this one exits."""
     getattr(multiprocessing.process, "_children", set()).discard(process)
-
-
-def descriptor_of(memory: SharedMemory) -> int:
-    return memory._fd  # type: ignore[attr-defined,no-any-return]
 
 
 def registered_reducer(cls: type) -> Callable[[Any], Any] | None:

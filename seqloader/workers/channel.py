@@ -7,8 +7,10 @@ import pickle
 import select
 import socket
 import struct
+import sys
 from array import array
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from seqloader.workers.serialization import SerializedBatch
 from seqloader.workers.shared_memory import Segment
 from seqloader.workers.spawning import PickledConfig
 
-# Each worker's cursor is an int64 with a cache line to itself.
+# Each worker's cursor is two int64s with a cache line to itself.
 CURSOR_STRIDE = 64
 
 
@@ -57,15 +59,18 @@ class Fatal(NamedTuple):
 
 
 def cursor_of(cursors: Segment, worker: int) -> memoryview:
-    """A worker's cursor: the shared integer that says which sample it is reading."""
+    """A worker's cursor: which sample it is reading, and how many jobs it has answered."""
     start = worker * CURSOR_STRIDE
-    return memoryview(cursors.buffer)[start : start + 8].cast("q")
+    return memoryview(cursors.buffer)[start : start + 16].cast("q")
 
 
 _HEADER = struct.Struct("QI")  # bytes in the pickle, segments beside it
 _MAX_SEGMENTS = 16
 # A program that has restored SIGPIPE's default must not die with its worker.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+_SO_NOSIGPIPE = 0x1022  # how macOS says the same
+_MAX_SEND = 1 << 30  # macOS refuses 2 GB in one call
+READABLE, WRITABLE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
 
 
 class Channel:
@@ -73,6 +78,11 @@ class Channel:
 
     def __init__(self, connection: socket.socket, blocking: bool) -> None:
         connection.setblocking(blocking)
+        if sys.platform == "darwin":
+            with suppress(OSError):  # the other end has already gone
+                connection.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
+                for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):  # 8 KB would stall a worker
+                    connection.setsockopt(socket.SOL_SOCKET, option, 1 << 18)
         self._socket = connection
         self._outbox: deque[tuple[memoryview, list[Segment]]] = deque()
         self._inbox = bytearray()
@@ -93,12 +103,16 @@ class Channel:
         self._outbox.append((memoryview(_HEADER.pack(len(body), len(segments)) + body), segments))
         self.flush()
 
+    def send_last(self, message: Any) -> None:
+        """Send a message that must arrive although this end is about to close."""
+        self.send(message)
+
     def flush(self) -> None:
         """Send as much as the socket takes. If the other end is gone, `receive` will say so."""
         while self._outbox:
             data, segments = self._outbox[0]
             try:
-                sent = self._socket.sendmsg([data], _ancillary_data(segments), _SEND_FLAGS)
+                sent = self._write(data, segments)
             except BlockingIOError:
                 return
             except ConnectionError:
@@ -106,7 +120,7 @@ class Channel:
                 return
             if sent == len(data):
                 self._outbox.popleft()
-            else:
+            elif sent:
                 self._outbox[0] = data[sent:], []
 
     def receive(self) -> list[Any]:
@@ -120,7 +134,7 @@ class Channel:
                 break
             body = self._inbox[_HEADER.size : end]
             del self._inbox[:end]
-            messages.append(self._load_with_segments(body) if count else pickle.loads(body))
+            messages.append(loads(body, self._next_segment) if count else pickle.loads(body))
         return messages
 
     def wait_until_read(self) -> None:
@@ -135,7 +149,8 @@ class Channel:
                     return
 
     def has_hung_up(self) -> bool:
-        return has_hung_up(self._socket)
+        """Whether the other end has closed while this one is open."""
+        return self._socket.fileno() >= 0 and has_hung_up(self._socket)
 
     def hang_up(self) -> None:
         """End the connection, even if a forked process still holds a copy of this end."""
@@ -149,10 +164,22 @@ class Channel:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _load_with_segments(self, body: bytearray) -> Any:
-        unpickler = _Unpickler(io.BytesIO(body))
-        unpickler.descriptors = self._descriptors
-        return unpickler.load()
+    def _next_segment(self, size: int, token: bytes) -> Segment:
+        return Segment(self._descriptors.popleft(), size, token)
+
+    def _write(self, data: memoryview, segments: list[Segment]) -> int:
+        try:
+            return self._socket.sendmsg([data[:_MAX_SEND]], _ancillary_data(segments), _SEND_FLAGS)
+        except OSError as error:
+            if error.errno == errno.ENOTCONN:  # macOS, while the other end is closing
+                raise BrokenPipeError from None
+            if error.errno != errno.EMSGSIZE:
+                raise
+        # That is how macOS says that descriptors do not fit yet, even on a blocking socket.
+        if not self._socket.getblocking():
+            raise BlockingIOError
+        _poll(self._socket, WRITABLE, None)
+        return 0
 
     def _read(self) -> None:
         try:
@@ -163,12 +190,16 @@ class Channel:
             return
         except ConnectionError:
             raise EOFError from None
+        except OSError as error:
+            if error.errno in (errno.EMSGSIZE, errno.EMFILE):  # macOS's MSG_CTRUNC
+                raise _too_many_files() from None
+            raise
         for _, _, data in rights:
             for descriptor in array("i", data):
                 os.set_inheritable(descriptor, False)
                 self._descriptors.append(descriptor)
         if flags and flags & socket.MSG_CTRUNC:
-            raise OSError(errno.EMFILE, "Too many open files. Raise the limit with `ulimit -n`")
+            raise _too_many_files()
         if not size:
             raise EOFError
         self._inbox += self._scratch[:size]
@@ -176,9 +207,17 @@ class Channel:
 
 def has_hung_up(connection: Any, wait_ms: int = 0) -> bool:
     """Whether the other end of a socket or a pipe is closed."""
+    return _poll(connection, select.POLLHUP, wait_ms)
+
+
+def _poll(connection: Any, events: int, wait_ms: int | None) -> bool:
     poller = select.poll()
-    poller.register(connection, select.POLLHUP)
+    poller.register(connection, events)
     return bool(poller.poll(wait_ms))
+
+
+def _too_many_files() -> OSError:
+    return OSError(errno.EMFILE, "Too many open files. Raise the limit with `ulimit -n`")
 
 
 def dumps(message: Any) -> tuple[bytes, list[Segment]]:
@@ -189,8 +228,15 @@ def dumps(message: Any) -> tuple[bytes, list[Segment]]:
     return stream.getvalue(), pickler.segments
 
 
+def loads(body: bytes | bytearray, next_segment: Callable[[int, bytes], Segment]) -> Any:
+    """The message that `dumps` pickled. `next_segment(size, token)` gives each segment in turn."""
+    unpickler = _Unpickler(io.BytesIO(body))
+    unpickler.next_segment = next_segment
+    return unpickler.load()
+
+
 class _Pickler(pickle.Pickler):
-    """Pickles a message, and collects its segments to be sent as descriptors."""
+    """Pickles a message, and collects its segments to be sent beside it."""
 
     segments: list[Segment]
 
@@ -202,10 +248,10 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    descriptors: deque[int]
+    next_segment: Callable[[int, bytes], Segment]
 
     def persistent_load(self, size_and_token: tuple[int, bytes]) -> Segment:
-        return Segment(self.descriptors.popleft(), *size_and_token)
+        return self.next_segment(*size_and_token)
 
 
 def _reduce_order(order: Order) -> Any:

@@ -1,9 +1,11 @@
 """Where a prefetch stage computes its items: inline, or on a pool of workers."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
@@ -11,10 +13,13 @@ from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
 from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
+from seqloader.workers.portable_pool import PortablePool
 from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.scheduler import Scheduler, snapshot
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
+
+PROCESS_POOL = PortablePool if sys.platform == "win32" else ProcessPool
 
 
 @stored_as("ExecutorSettings")
@@ -39,8 +44,15 @@ class Run(Protocol):
     def taken(self) -> int:
         """How many items it has delivered, or raised the error of."""
 
+    def poll(self) -> bool:
+        """Take the workers' replies, from any thread and without waiting. True if more are due."""
+
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Executor(Protocol):
@@ -56,6 +68,9 @@ class Executor(Protocol):
     def is_reusable(self) -> bool:
         """Whether another `run` would carry on with the same workers."""
 
+    def close_with_workers(self, helper: Closable) -> None:
+        """Have something that serves a run closed whenever all the workers are."""
+
     def close(self) -> None:
         """Stop the persistent workers. Others stop with their run."""
 
@@ -66,20 +81,24 @@ class PoolRegistry:
     def __init__(self) -> None:
         self._slots = Slots()
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
-        self._pools: list[weakref.ref[WorkerPool]] = []
+        self._pools: list[weakref.ref[Closable]] = []
 
     def start(self, settings: ExecutorSettings, config: WorkerConfig) -> WorkerPool:
         size, context = settings.num_workers, settings.multiprocessing_context
         pool: WorkerPool = (
             ThreadPool(size, config)
             if settings.threads
-            else ProcessPool(size, config, context, self._slots)
+            else PROCESS_POOL(size, config, context, self._slots)
         )
-        self._pools.append(weakref.ref(pool))
+        self.add(pool)
+        return pool
+
+    def add(self, running: Closable) -> None:
+        """Close this along with the pools, if it is still there then."""
+        self._pools.append(weakref.ref(running))
         for gone in [reference for reference in self._pools if reference() is None]:
             with suppress(ValueError):  # another thread got there first
                 self._pools.remove(gone)
-        return pool
 
     def close(self) -> None:
         for reference in list(self._pools):
@@ -108,6 +127,9 @@ class InlineExecutor:
 
     def is_reusable(self) -> bool:
         return True
+
+    def close_with_workers(self, helper: Closable) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -150,6 +172,9 @@ class PoolExecutor(InlineExecutor):
         scheduler = self._persistent
         return self.settings.persistent and (scheduler is None or scheduler.pool.is_healthy())
 
+    def close_with_workers(self, helper: Closable) -> None:
+        self._registry.add(helper)
+
     def close(self) -> None:
         self._stop_persistent()
         if self._owns_registry:
@@ -176,7 +201,18 @@ class _InlineRun:
         self._compute = task.producer.compute
         task.producer.begin(self._context)
         requests = iter(task.requests)
+        if (hand_over := task.hand_over) is not None:  # a request becomes its outcome when pulled
+            compute, context = self._compute, self._context
+
+            def outcome_of(request: Any) -> Any:
+                return hand_over(partial(compute, snapshot(request), context))
+
+            requests = map(outcome_of, requests)
+            self._compute = lambda request, context: request()
         self._requests = _PulledAhead(requests, depth) if depth else requests
+
+    def poll(self) -> bool:
+        return False
 
     def __iter__(self) -> Self:
         return self

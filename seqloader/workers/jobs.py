@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol, Self
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.sources.take import NO_SAMPLE, Cursor
 
+Outcome = Callable[[], Any]  # returns an item, or raises its error
+
 
 class Exhausted(StopIteration):
     """Raised by a producer that reads a stream, when it has reached the end."""
@@ -73,6 +75,8 @@ class Task(NamedTuple):
     requests: Iterable[Any]
     factory: ProducerFactory
     epoch_state: Any
+    # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
+    hand_over: Callable[[Outcome], Outcome] | None = None
 
 
 class WorkerConfig(NamedTuple):

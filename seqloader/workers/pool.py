@@ -1,7 +1,6 @@
 """A running set of workers, as the scheduler sees it, whether they are processes or threads."""
 
 import os
-import signal
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from seqloader.workers import signals
 from seqloader.workers.jobs import Producer
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
@@ -68,7 +68,7 @@ class WorkerPool(ABC):
         self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
         self._lock = threading.RLock()  # another thread may call `close` at any time
         self._stop = stop
-        self._finaliser = weakref.finalize(self, _stop_abandoned, stop, self._owner)
+        self._finaliser = weakref.finalize(self, stop_abandoned, stop, self._owner)
 
     def begin(self, epoch_state: Any) -> None:
         """Start the next epoch. Jobs submitted earlier still see their own."""
@@ -141,14 +141,14 @@ class WorkerPool(ABC):
     def _status(self, worker: int) -> WorkerStatus: ...
 
 
-def _stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
+def stop_abandoned(stop: Callable[[float], None], owner: int) -> None:
     """Stop the workers of a pool that was garbage-collected without being closed."""
     try:
         if os.getpid() == owner:
             stop(STOP_TIMEOUT)
     except KeyboardInterrupt:
         # Raised from a finaliser, it would be printed and forgotten.
-        threading.Timer(0.01, os.kill, (owner, signal.SIGINT)).start()
+        threading.Timer(0.01, signals.interrupt_main_thread).start()
 
 
 def _stopped() -> Exception:

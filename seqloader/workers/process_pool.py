@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -14,12 +15,14 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
-from seqloader.compat import stdlib
+from seqloader.compat import stdlib, systems
 from seqloader.reports import add_note
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.channel import (
     CURSOR_STRIDE,
+    READABLE,
+    WRITABLE,
     BeginEpoch,
     Channel,
     DropSlots,
@@ -37,12 +40,13 @@ from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
-from seqloader.workers.worker import ProcessArgs, serve
+from seqloader.workers.worker import ProcessArgs, attach, serve
 
 _UNWINDING_SECONDS = 0.25
 _KILL_SECONDS = 5.0
 # The exit code of a worker whose status someone else has taken. No real one is so high.
-_STATUS_LOST = 256
+_STATUS_LOST = 1 << 32
+_WINDOWS_ERRORS = 0xC0000000  # from here up, such as 0xC0000005 for a bad address
 # What multiprocessing reports for every child of a fork server that has died.
 _SERVER_LOST = 255
 
@@ -50,15 +54,17 @@ _SERVER_LOST = 255
 class WorkerProcess:
     """The parent's handle on one worker: its process, its connections and its slots."""
 
+    _attach = staticmethod(attach)
+
     def __init__(self, slots: Slots, pool_lock: "threading.RLock") -> None:
         self._slots = slots
         self._pool_lock = pool_lock
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
+        self.replies = 0
         self.process: Any = None
         with _no_fork:
-            connection, child_connection = socket.socketpair()
-            self.channel = Channel(connection, blocking=False)
+            self.channel, child_connection = self._connect()
             child_pipe, self._parent_pipe = Pipe(duplex=False)
             self._stacks, child_stacks = Pipe(duplex=False)
             self._child_ends: list[Any] = [child_connection, child_pipe, child_stacks]
@@ -74,9 +80,11 @@ class WorkerProcess:
         files: list[open_files.OpenFile],
     ) -> None:
         connection, parent_pipe, stacks = self._child_ends
+        if sys.platform == "win32":
+            connection = systems.InheritedSocket(connection)
         args = ProcessArgs(number, total, connection, parent_pipe, stacks, config, files, inherited)
         name = signals.SignalIgnoringName(f"seqloader-worker-{number}")
-        process = context.Process(target=serve, args=(args,), name=name, daemon=True)
+        process = context.Process(target=serve, args=(self._attach, args), name=name, daemon=True)
         try:
             with signals.interrupts_blocked(signals.FOR_THE_TRAINER):
                 process.start()
@@ -84,7 +92,7 @@ class WorkerProcess:
             self._is_our_child = context.get_start_method() != "forkserver"
             # It disregards SIGTERM, and multiprocessing terminates and waits for it at exit.
             stdlib.popen_of(process).terminate = process.kill
-            signals.kill_on_close(parent_pipe, process.pid)
+            self._end_with_us(parent_pipe)
         finally:
             while self._child_ends:
                 self._child_ends.pop().close()
@@ -110,15 +118,24 @@ class WorkerProcess:
                 if self.is_alive():  # the sentinel is that of a dead fork server
                     time.sleep(0.001)
 
-    def send_signal(self, number: int) -> None:
+    def hang_up(self) -> None:
+        """Tell it to stop once it has finished its batch."""
+        self.channel.hang_up()
+
+    def interrupt(self) -> None:
+        """Have it write its stack, and unwind if it has been told to stop."""
         if self.is_alive():
-            self._signal(number)
+            self._signal(signals.stack_signal())
+
+    def kill(self) -> None:
+        if self.is_alive():
+            self._signal(signal.SIGKILL)
 
     def stack(self) -> str:
         """The worker's Python stack, now or when it crashed. Empty if it does not respond."""
         if self.is_alive():
             self._read_stacks(0)
-            self.send_signal(signals.stack_signal())
+            self.interrupt()
             wait([self._stacks], 0.5)
         return self._read_stacks(0.02)
 
@@ -146,12 +163,21 @@ class WorkerProcess:
     def release(self) -> None:
         """Free everything that the process had, now that it has ended."""
         if self.process is not None and not self.is_alive():
+            systems.remove_openmp_files(self.process.pid)
             self.process.close()
         self.process = None
         self.disconnect()
         self.leases.clear()
         self.mapped.clear()
         self._slots.forget(self)
+
+    def _connect(self) -> tuple[Channel, socket.socket]:
+        """Our channel, and the socket at its other end."""
+        ours, theirs = socket.socketpair()
+        return Channel(ours, blocking=False), theirs
+
+    def _end_with_us(self, parent_pipe: Any) -> None:
+        signals.kill_on_close(parent_pipe, self.process.pid)
 
     def _signal(self, number: int) -> bool:
         """Send a signal, or with 0 none, and return whether the process exists."""
@@ -163,8 +189,9 @@ class WorkerProcess:
 
     def _read_stacks(self, pause: float) -> str:
         text = b""
-        while self._stacks.poll(pause) and (chunk := os.read(self._stacks.fileno(), 1 << 16)):
-            text += chunk
+        with suppress(EOFError, BrokenPipeError):  # how a pipe ends on Windows
+            while self._stacks.poll(pause) and (chunk := systems.read_pipe(self._stacks)):
+                text += chunk
         return text.decode(errors="replace")
 
 
@@ -179,13 +206,13 @@ def stop_all(workers: list[WorkerProcess], timeout: float) -> None:
 
 def _end_processes(workers: list[WorkerProcess], timeout: float) -> None:
     for worker in workers:
-        worker.channel.hang_up()
+        worker.hang_up()
     _join_all(workers, timeout)
     for worker in workers:
-        worker.send_signal(signals.stack_signal())
+        worker.interrupt()
     _join_all(workers, _UNWINDING_SECONDS)
     for worker in workers:
-        worker.send_signal(signal.SIGKILL)
+        worker.kill()
     _join_all(workers, _KILL_SECONDS)
 
 
@@ -223,16 +250,13 @@ _LIVENESS_CHECK_SECONDS = 0.25
 class ProcessPool(WorkerPool):
     """A pool of processes, each with a socket for messages and a slot for each of its jobs."""
 
+    _worker_class = WorkerProcess
+
     def __init__(self, size: int, config: WorkerConfig, context: Any, slots: Slots) -> None:
-        if os.name != "posix":
-            raise NotImplementedError(
-                'Worker processes need Linux or macOS. Pass worker_method="thread" or '
-                "num_workers=0."
-            )
         self._workers: list[WorkerProcess] = []
         super().__init__(size, partial(stop_all, self._workers))
         self._slots = slots
-        self._poller = select.poll()
+        self._poller = self._make_poller()
         self._next_liveness_check = 0.0
         self._cursors = _create_cursors(size)
         try:
@@ -269,10 +293,10 @@ class ProcessPool(WorkerPool):
         answered: list[Job] = []
         for descriptor, events in self._poller.poll(timeout * 1000):
             number = self._numbers[descriptor]
-            if events & select.POLLOUT:
+            if events & WRITABLE:
                 self._workers[number].channel.flush()
                 self._watch(self._workers[number])
-            if events & ~select.POLLOUT:
+            if events & ~WRITABLE:
                 answered += self._receive(number)
         if answered and self._logs:
             open_files.warn_of_shared_reads(self._logs)
@@ -284,6 +308,9 @@ class ProcessPool(WorkerPool):
                         pass
                     self._raise_worker_died(number)
         return answered
+
+    def _make_poller(self) -> Any:
+        return select.poll()
 
     def _start(self, config: WorkerConfig, context: Any) -> None:
         forks = context.get_start_method() == "fork"
@@ -297,12 +324,12 @@ class ProcessPool(WorkerPool):
         self._logs = [file for file in files if file.may_be_a_log()]
         for number in range(self.size):
             with signals.interrupts_deferred():
-                worker = WorkerProcess(self._slots, self._lock)
+                worker = self._worker_class(self._slots, self._lock)
                 self._workers.append(worker)
                 worker.start(
                     context, number, self.size, config if forks else None, inherited, files
                 )
-            self._poller.register(worker.channel, select.POLLIN)
+            self._poller.register(worker.channel, READABLE)
             self._send(worker, Setup(self._cursors, pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
 
@@ -322,8 +349,8 @@ class ProcessPool(WorkerPool):
             self._watch(worker)
 
     def _watch(self, worker: WorkerProcess) -> None:
-        writable = select.POLLOUT if worker.channel.has_backlog else 0
-        self._poller.modify(worker.channel, select.POLLIN | writable)
+        writable = WRITABLE if worker.channel.has_backlog else 0
+        self._poller.modify(worker.channel, READABLE | writable)
 
     def _receive(self, number: int) -> list[Job]:
         try:
@@ -339,6 +366,7 @@ class ProcessPool(WorkerPool):
             self._fail(message.failure.rebuild)
         worker = self._workers[number]
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
+        worker.replies += 1
         result, grown = message
         if grown is not None:
             lease.replace(grown, worker)
@@ -354,6 +382,9 @@ class ProcessPool(WorkerPool):
     def _raise_worker_died(self, number: int) -> NoReturn:
         worker = self._workers[number]
         worker.join(time.monotonic() + 0.3)
+        if self._cursors is not None:  # on Windows, its last replies may have gone with it
+            for _ in range(cursor_of(self._cursors, number)[1] - worker.replies):
+                self.unanswered[number].popleft()
         message = (
             f"DataLoader worker {number} (pid {worker.process.pid}) exited unexpectedly: "
             f"{_exit_cause(worker.process.exitcode)}. {self.report(number, 'was')}"
@@ -393,7 +424,7 @@ def _start_helper_processes(method: str) -> None:
 
     if method == "forkserver":
         forkserver.ensure_running()
-    elif method == "spawn" or not hasattr(os, "memfd_create"):
+    elif method == "spawn" and sys.platform != "win32":
         resource_tracker.ensure_running()
 
 
@@ -402,6 +433,8 @@ def _exit_cause(exit_code: int | None) -> str:
         return "it closed its connection"
     if exit_code == _STATUS_LOST:
         return "its exit status is unknown, as this program ignores or handles SIGCHLD"
+    if exit_code >= _WINDOWS_ERRORS:
+        return f"it crashed with status 0x{exit_code:X}"
     if exit_code >= 0:
         return f"it ended with exit code {exit_code}; anything that it printed is above"
     name = next((s.name for s in signal.Signals if s == -exit_code), str(-exit_code))

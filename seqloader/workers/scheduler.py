@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +46,8 @@ class Scheduler:
         """Start an epoch, once the jobs of an abandoned one have been answered."""
         self._has_warned = False
         try:
+            with self._lock:  # after which nobody polls for the run before
+                self._latest = lambda: None
             self._wait_until(lambda: not any(self.pool.unanswered))
             requests = iter(task.requests)
             self.pool.begin(task.epoch_state)
@@ -80,6 +83,21 @@ class Scheduler:
         if run.then_close:
             self.pool.close()
         return next(run.ending)
+
+    def poll(self, run: "_PoolRun") -> bool:
+        """Collect replies for a run, unless a delivery is doing so. Return whether more are due."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            if self._latest() is not run or self.pool.closed or not any(self.pool.unanswered):
+                return False
+            self._collect(0)
+            return any(self.pool.unanswered)
+        except Exception as error:
+            self.pool.close(0, partial(copy.copy, error))  # for the next delivery to raise
+            return False
+        finally:
+            self._lock.release()
 
     def _take_answered(self, run: "_PoolRun") -> Job:
         if run.epoch != self.pool.epoch:
@@ -138,7 +156,11 @@ class Scheduler:
         self._in_transit = True
         answered = self.pool.collect(timeout)
         if answered and (run := self._latest()) is not None:
-            run.answered += [job for job in answered if job.epoch == run.epoch]
+            current = [job for job in answered if job.epoch == run.epoch]
+            for job in current:
+                if run.hand_over is not None and job.outcome is not exhausted:
+                    job.outcome = run.hand_over(job.outcome)
+            run.answered += current
         self._in_transit = False
         return bool(answered)
 
@@ -156,6 +178,7 @@ class _PoolRun:
         self.taken = 0
         self.epoch = scheduler.pool.epoch
         self.producer = task.producer
+        self.hand_over = task.hand_over
         self.requests = requests
         self.then_close = then_close  # whether the pool ends with this epoch
         self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
@@ -169,6 +192,9 @@ class _PoolRun:
 
     def __next__(self) -> Any:
         return self._scheduler.deliver(self)
+
+    def poll(self) -> bool:
+        return self._scheduler.poll(self)
 
 
 def snapshot(request: Any) -> Any:

@@ -1,28 +1,29 @@
-"""Shared memory: segments that have no name, and the reusable slots that batches lie in."""
+"""Shared memory: segments that end with their processes, and the slots that batches lie in."""
 
 import ctypes
 import functools
 import io
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.compat import stdlib
+from seqloader.compat import systems
 from seqloader.reports import warn
 
 # Mapping every page at once spares a fault for each.
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _MAP_FIXED = 0x10  # MAP_FIXED, which Python does not name
+_MFD_CLOEXEC = 1
 
 
 class _DescriptorOwner(io.FileIO):
@@ -32,24 +33,33 @@ class _DescriptorOwner(io.FileIO):
 
 
 class Segment:
-    """Shared memory that passes between processes as a file descriptor, which it owns."""
+    """Shared memory that passes between processes as a file descriptor, which it owns.
 
-    def __init__(self, descriptor: int, size: int, token: bytes) -> None:
+    On Windows it has no descriptor. It is mapped from the start, under a name made from its token.
+    """
+
+    def __init__(
+        self, descriptor: int, size: int, token: bytes, buffer: mmap.mmap | None = None
+    ) -> None:
         self.descriptor = descriptor
-        self._owner = _DescriptorOwner(descriptor)
+        self._owner = _DescriptorOwner(descriptor) if buffer is None else None
         self.size = size
         self.token = token  # the same in every process that holds the segment
-        self._buffer: mmap.mmap | None = None
+        self._buffer = buffer
         self._address = 0
 
     @classmethod
     def create(cls, size: int) -> Self:
         """Reserve `size` bytes, or raise `OSError` if shared memory has run out."""
-        size = max(size, 1)
-        segment = cls(_open_unnamed(size), size, os.urandom(8))
+        size, token = max(size, 1), os.urandom(8)
+        if sys.platform == "win32":
+            return cls(-1, size, token, systems.map_named_memory(token, size, exists=False))
+        segment = cls(_open_unnamed(), size, token)
         if hasattr(os, "posix_fallocate"):
             # Without a reservation, exhaustion would be a SIGBUS at the first write.
             os.posix_fallocate(segment.descriptor, 0, size)
+        else:
+            os.ftruncate(segment.descriptor, size)  # which macOS allows only once
         return segment
 
     @property
@@ -70,11 +80,19 @@ class Segment:
         with suppress(OSError):  # whoever needs the memory will try again, and report it
             self.buffer  # noqa: B018
             self.descriptor = -1
-            self._owner.close()
+            if self._owner is not None:
+                self._owner.close()
 
     def map_privately(self) -> mmap.mmap:
-        """A copy-on-write view: it shares the pages, but keeps its own changes to itself."""
-        return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
+        """A view that keeps its changes to itself: copy-on-write, or failing that a copy."""
+        try:
+            if sys.platform == "win32":
+                return systems.map_named_memory(self.token, self.size, True, mmap.ACCESS_COPY)
+            return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
+        except OSError:  # macOS maps shared memory only as shared
+            copy = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)
+            copy.write(self.buffer)
+            return copy
 
 
 def _map_shared(descriptor: int, size: int) -> mmap.mmap:
@@ -99,16 +117,22 @@ def address_of(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-def _open_unnamed(size: int) -> int:
+def _open_unnamed() -> int:
+    """Empty shared memory. Unlike /dev/shm, a memfd does not count against a container's 64 MB."""
     if hasattr(os, "memfd_create"):
-        # Unlike a file in /dev/shm, this does not count against a container's 64 MB.
-        return os.memfd_create("seqloader")
-    memory = SharedMemory(create=True, size=size)
-    try:
-        memory.unlink()
-        return os.dup(stdlib.descriptor_of(memory))
-    finally:
-        memory.close()
+        with suppress(OSError):  # an old kernel or a sandbox may refuse
+            return os.memfd_create("seqloader")
+    elif (create := _libc_memfd_create()) is not None:
+        descriptor: int = create(b"seqloader", _MFD_CLOEXEC)
+        if descriptor >= 0:
+            return descriptor
+    return systems.open_unnamed_memory()
+
+
+@functools.cache
+def _libc_memfd_create() -> Any:
+    """libc's function, if it has one. conda's Python is built without, whatever libc it runs on."""
+    return getattr(ctypes.CDLL(None), "memfd_create", None)
 
 
 # Once users hold this many slots, batches are copied out instead, so that `list(loader)` works.

@@ -12,9 +12,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from seqloader.compat import systems
+
 # A terminal or a job scheduler sends these to every process, and the trainer alone is to answer.
 # It may set its handlers at any time, so workers always disregard them, and end when it does.
-FOR_THE_TRAINER = (signal.SIGINT, signal.SIGTERM)
+# Windows has Ctrl-Break where the others have SIGTERM.
+FOR_THE_TRAINER = (signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM))
 
 
 def stack_signal() -> int:
@@ -23,6 +26,14 @@ def stack_signal() -> int:
     Job schedulers have no use for it, and by default it is ignored.
     """
     return signal.SIGURG
+
+
+def interrupt_main_thread() -> None:
+    """Send SIGINT to this process alone, in a way that wakes its main thread from a sleep."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)  # there `os.kill` would end the process
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 @contextmanager
@@ -45,6 +56,9 @@ def interrupts_deferred() -> Iterator[None]:
 @contextmanager
 def interrupts_blocked(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
     """Block signals, so that a process that is started meanwhile begins with them blocked too."""
+    if sys.platform == "win32":
+        yield
+        return
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
@@ -55,8 +69,8 @@ def interrupts_blocked(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[No
 class SignalIgnoringName(str):
     """A process name whose unpickling turns SIGINT and SIGTERM off.
 
-    A fork server's child does not inherit our signal mask, and spends seconds on imports before
-    it runs our code. Its name is the first thing that it unpickles.
+    A fork server's child does not inherit our signal mask, and Windows has none. Such a worker
+    spends seconds on imports before it runs our code. Its name is the first thing it unpickles.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,26 +91,38 @@ def install_worker_handlers(stacks: Connection, is_stopping: Callable[[], bool])
     """In a worker, replace the handlers inherited from the trainer.
 
     A crash or `stack_signal` writes the Python stack to `stacks`. That signal also unwinds a
-    worker that has been told to stop, so that it lets go of any locks before it is killed.
+    worker that has been told to stop.
     """
+    descriptor = systems.nonblocking_descriptor(stacks)
+    faulthandler.enable(descriptor, all_threads=False)
+    disregard_trainers_signals()
+    exit_on(stack_signal(), is_stopping)
+    faulthandler.register(stack_signal(), descriptor, all_threads=True, chain=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {stack_signal()})
+
+
+def disregard_trainers_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in FOR_THE_TRAINER:
+        # Not SIG_IGN, which the programs that a dataset runs would inherit.
+        signal.signal(number, lambda *_: None)
+    if sys.platform != "win32":
+        for number in FOR_THE_TRAINER:
+            signal.siginterrupt(number, False)
+        # Nor must a process that the dataset forks be deaf to whoever terminates it.
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, FOR_THE_TRAINER)
+
+
+def exit_on(number: int, is_stopping: Callable[[], bool]) -> None:
+    """Have a signal unwind a stopping worker, so that it frees its locks before it is killed."""
 
     def exit_if_stopping(*_: object) -> None:
         if is_stopping():
             sys.unraisablehook = lambda _: None  # this may be inside someone's finaliser
             raise SystemExit
 
-    signal.set_wakeup_fd(-1)
-    for number in FOR_THE_TRAINER:
-        # Not SIG_IGN, which the programs that a dataset runs would inherit.
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
-    # Nor must a process that the dataset forks be deaf to whoever terminates it.
-    os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
-    signal.signal(stack_signal(), exit_if_stopping)
-    os.set_blocking(stacks.fileno(), False)
-    faulthandler.enable(stacks.fileno(), all_threads=False)
-    faulthandler.register(stack_signal(), stacks.fileno(), all_threads=True, chain=True)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*FOR_THE_TRAINER, stack_signal()})
+    signal.signal(number, exit_if_stopping)
 
 
 def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:

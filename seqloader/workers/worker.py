@@ -4,7 +4,7 @@ import gc
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from seqloader.batches.memory import HEAP
-from seqloader.compat import torch_internals
+from seqloader.compat import systems, torch_internals
 from seqloader.reports import add_note
 from seqloader.seeding import seed_worker
 from seqloader.sources.take import NO_SAMPLE
@@ -52,21 +52,25 @@ class ProcessArgs(NamedTuple):
     inherited: list[Any]  # under other methods, the locks and such that the config refers to
 
 
-def serve(args: ProcessArgs) -> None:
+def attach(args: ProcessArgs) -> Channel:
+    """Open a worker's channel, and have it answer its parent's signals and end when that does."""
+    channel = Channel(args.connection, blocking=True)
+    signals.watch_parent(args.parent_pipe)
+    signals.install_worker_handlers(args.stacks, channel.has_hung_up)
+    return channel
+
+
+def serve(attach: Callable[[ProcessArgs], Channel], args: ProcessArgs) -> None:
     """Run a worker process until its channel closes."""
     # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
-    channel = Channel(args.connection, blocking=True)
-    working = True
-    signals.watch_parent(args.parent_pipe)
-    signals.install_worker_handlers(args.stacks, lambda: working and channel.has_hung_up())
+    channel = attach(args)
     open_files.reopen(args.files)
     try:
         _Worker(args, channel).work()
     finally:
-        working = False
-        torch_internals.clear_worker_info()
         channel.close()
+        torch_internals.clear_worker_info()
     vars(sys)["_seqloader_exit"] = _FastExit(args.parent_pipe, args.stacks)
 
 
@@ -94,18 +98,20 @@ class _Worker:
         self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = self._segments_sent = 0
+        self._cursor: Any = [NO_SAMPLE, 0]
 
     def work(self) -> None:
         for message in self._messages():
             if type(message) is tuple:
                 self._send(self._reply_to(message))
+                self._cursor[1] += 1
                 if self._channel.has_hung_up():
                     return
                 continue
             try:
                 self._prepare(message)
             except BaseException as error:
-                self._channel.send(Fatal(Failure.capture(error, self._where)))
+                self._channel.send_last(Fatal(Failure.capture(error, self._where)))
                 return
 
     def _messages(self) -> Iterator[Any]:
@@ -129,8 +135,9 @@ class _Worker:
     def _start(self, setup: Setup) -> WorkerConfig:
         worker, config = self._args.worker, self._args.config
         torch.set_num_threads(1)
+        systems.remove_openmp_files(os.getpid())  # now, in case we are killed with our parent
         if setup.cursors is not None:
-            self._context.cursor = cursor_of(setup.cursors, worker)  # type: ignore[assignment]
+            self._context.cursor = self._cursor = cursor_of(setup.cursors, worker)
         if config is None:
             assert setup.pickled_config is not None
             config = spawning.receive(setup.pickled_config, self._args.inherited)

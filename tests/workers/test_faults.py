@@ -6,7 +6,6 @@ import gc
 import multiprocessing
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -23,6 +22,7 @@ import pytest
 
 import seqloader
 from seqloader.workers import scheduler
+from tests.setting import IS_PORTABLE
 from tests.support import (
     ROOT,
     Computed,
@@ -32,8 +32,11 @@ from tests.support import (
     mapped_segment_bytes,
     numbers,
     pid,
+    resource,
     wait_until,
 )
+
+pytestmark = pytest.mark.posix  # test_transports.py has the faults that need no fork
 
 PERSISTENT = pytest.mark.parametrize("persistent", [False, True])
 METHODS = pytest.mark.parametrize("method", ["multiprocessing", "thread"])
@@ -118,9 +121,11 @@ def test_persistent_workers_that_die_between_epochs_are_replaced():
 @PERSISTENT
 @pytest.mark.parametrize("fault", [lambda: time.sleep(600), hold_the_gil], ids=["sleep", "gil"])
 def test_a_stuck_worker_at_the_timeout(fault, persistent):
+    # On the portable transport, the thread that writes the stack needs the GIL.
+    stack = "" if IS_PORTABLE and fault is hold_the_gil else "risky_read"
     options = {"num_workers": 2, "timeout": 1, "persistent_workers": persistent}
     loader = seqloader.DataLoader(once_at(13, fault), 4, **options)
-    with pytest.raises(RuntimeError, match=r"(?s)timed out.*worker 1.*index 13 .*risky_read"):
+    with pytest.raises(RuntimeError, match=f"(?s)timed out.*worker 1.*index 13 .*{stack}"):
         list(loader)
     assert flatten(loader) == list(range(40))
 
@@ -228,6 +233,7 @@ def test_a_busy_worker_lets_go_of_its_locks_when_stopped():
     assert lock.acquire(block=False)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("limit", [16, 1 << 16], ids=["none at all", "too little"])
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_running_out_of_shared_memory_warns_once_and_goes_on(limit, context, monkeypatch):
@@ -255,8 +261,13 @@ def test_running_out_of_shared_memory_warns_once_and_goes_on(limit, context, mon
 SMALL_SHM = """
 import os, sys, warnings, torch, seqloader
 
+from seqloader.workers import shared_memory
+from tests import setting
+
+if sys.argv[1] != "with memfd":
+    vars(os).pop("memfd_create", None)
 if sys.argv[1] == "without memfd":
-    del os.memfd_create
+    shared_memory._libc_memfd_create = lambda: None
 
 class Images:
     def __len__(self):
@@ -271,7 +282,10 @@ print(whole == list(range(64 * 6)), sum(w.category is RuntimeWarning for w in ca
 """
 
 
-@pytest.mark.parametrize(("mode", "warned"), [("with memfd", 0), ("without memfd", 1)])
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("mode", "warned"), [("with memfd", 0), ("as under conda", 0), ("without memfd", 1)]
+)
 def test_batches_of_38_mb_with_64_mb_of_dev_shm(mode, warned):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
@@ -282,6 +296,7 @@ def test_batches_of_38_mb_with_64_mb_of_dev_shm(mode, warned):
     assert finish(subprocess.Popen(command, cwd=ROOT, **pipes)) == f"True {warned}\n"
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("buffering", [0, -1])
 def test_each_worker_has_its_own_offset_in_a_file_opened_earlier(tmp_path, buffering):
     path = tmp_path / "records"
@@ -324,6 +339,7 @@ def read_in_step(file):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.linux
 @pytest.mark.parametrize("mode", ["r+b", "a+b"])
 def test_a_file_opened_for_update_gives_the_right_records(tmp_path, mode):
     (tmp_path / "records").write_bytes(bytes(range(200)))
@@ -331,6 +347,7 @@ def test_a_file_opened_for_update_gives_the_right_records(tmp_path, mode):
         assert read_in_step(file) == list(range(40))
 
 
+@pytest.mark.linux
 def test_a_rewound_temporary_file_gives_the_right_records():
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(bytes(range(200)))
@@ -339,6 +356,7 @@ def test_a_rewound_temporary_file_gives_the_right_records():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.linux
 def test_a_zip_file_opened_to_append_gives_the_right_records(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "records.zip", "w") as archive:
         archive.writestr("member", bytes(range(200)))
@@ -346,6 +364,7 @@ def test_a_zip_file_opened_to_append_gives_the_right_records(tmp_path):
         assert read_in_step(file) == list(path.read_bytes()[:40])
 
 
+@pytest.mark.linux
 def test_a_file_that_is_read_where_it_might_be_written_is_named_once(tmp_path):
     with open(tmp_path / "records", "w+b", 0) as file:
         file.write(bytes(range(200)))

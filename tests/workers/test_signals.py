@@ -10,21 +10,27 @@ import pytest
 
 from tests.support import finish, is_running, start_script, wait_until
 
+if os.name != "posix":
+    pytest.skip("test_transports.py has what needs no POSIX signals", allow_module_level=True)
+
 STUCK_TRAINER = """
     import ctypes, os, sys, time, numpy, seqloader
+    from seqloader.workers import shared_memory
+
+    if sys.argv[2] == "other":
+        import fcntl
+        vars(fcntl).pop("F_SETSIG", None), vars(os).pop("memfd_create", None)
+        shared_memory._libc_memfd_create = lambda: None
 
     class Dataset:
         def __len__(self):
             return 99
         def __getitem__(self, index):
             while index >= 2:
-                time.sleep(600) if sys.argv[2] == "portable" else ctypes.PyDLL(None).pause()
+                time.sleep(600) if sys.argv[2] == "other" else ctypes.PyDLL(None).pause()
             return numpy.zeros(100_000), os.getpid()
 
     if __name__ == "__main__":
-        if sys.argv[2] == "portable":
-            import fcntl
-            del fcntl.F_SETSIG, os.memfd_create
         loader = seqloader.DataLoader(Dataset(), num_workers=2, multiprocessing_context=sys.argv[1])
         iterator = iter(loader)
         workers = [next(iterator)[1].item() for _ in range(2)]
@@ -41,11 +47,12 @@ STUCK_TRAINER = """
     [
         ("fork", "linux", signal.SIGTERM),
         ("fork", "linux", signal.SIGKILL),
-        ("fork", "portable", signal.SIGKILL),
+        ("fork", "other", signal.SIGKILL),
         ("spawn", "linux", signal.SIGKILL),
         ("forkserver", "linux", signal.SIGKILL),
     ],
 )
+@pytest.mark.linux
 def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
     tmp_path, method, platform, number
 ):
@@ -64,7 +71,7 @@ def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
 
 
 WARNED_JOB = """
-    import os, signal, sys, time, seqloader
+    import os, signal, sys, time, seqloader, tests.setting
 
     class Dataset:
         def __len__(self):
@@ -99,7 +106,7 @@ def test_workers_outlast_a_sigterm_to_the_job_that_the_trainer_handles(tmp_path,
 
 def test_a_trainer_that_is_itself_a_child_process_exits_with_busy_workers(tmp_path):
     script = """
-        import multiprocessing, time, seqloader, seqtools
+        import multiprocessing, time, seqloader, seqtools, tests.setting
 
         def train():
             global iterator
@@ -116,6 +123,7 @@ def test_a_trainer_that_is_itself_a_child_process_exits_with_busy_workers(tmp_pa
 
 STORM = """
     import multiprocessing, os, random, signal, subprocess, sys, time, numpy, seqloader
+    import tests.setting
 
     class Dataset:
         def __len__(self):
@@ -161,7 +169,7 @@ def test_ctrl_c_at_any_moment(tmp_path, options):
 
 
 WAITING = """
-    import os, sys, time, seqloader
+    import os, sys, time, seqloader, tests.setting
 
     class Dataset:
         def __len__(self):
@@ -199,7 +207,7 @@ def test_ctrl_c_while_a_worker_is_stuck_or_still_importing(tmp_path, method):
 
 def test_a_program_that_ends_with_busy_workers_exits_quietly(tmp_path):
     script = """
-        import time, seqloader, seqtools
+        import time, seqloader, seqtools, tests.setting
         dataset = seqtools.smap(lambda n: time.sleep(600 * n) or n, range(9))
         iterators = [
             iter(seqloader.DataLoader(dataset, num_workers=2, worker_method=method))
@@ -210,6 +218,7 @@ def test_a_program_that_ends_with_busy_workers_exits_quietly(tmp_path):
     assert finish(start_script(tmp_path, script)) == "[0, 0]\n"
 
 
+@pytest.mark.linux
 def test_a_worker_that_is_still_importing_dies_with_the_trainer(tmp_path):
     script = """
         import multiprocessing, time, seqloader
@@ -227,7 +236,7 @@ def test_a_worker_that_is_still_importing_dies_with_the_trainer(tmp_path):
 
 def test_a_forked_child_that_exits_normally_spares_the_workers(tmp_path):
     script = """
-        import os, sys, seqloader
+        import os, sys, seqloader, tests.setting
         iterator = iter(seqloader.DataLoader(range(20), num_workers=2))
         if os.fork() == 0:
             sys.exit()

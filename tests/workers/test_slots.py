@@ -3,9 +3,7 @@
 import io
 import multiprocessing
 import os
-import resource
 import signal
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,7 +12,16 @@ import torch
 
 import seqloader
 from seqloader.workers.shared_memory import MAX_HELD, Segment, Slots
-from tests.support import Computed, TorchLoader, image, mapped_segment_bytes, run_script, wait_until
+from tests.support import (
+    Computed,
+    TorchLoader,
+    image,
+    mapped_segment_bytes,
+    proc_file,
+    resource,
+    run_script,
+    wait_until,
+)
 
 IMAGE_BYTES = image(0).nbytes
 
@@ -51,6 +58,7 @@ def test_a_view_of_a_numpy_batch_keeps_it():
     assert_intact([batch[0, 1:][::2] for batch in images(30, collate_fn=np.stack)])
 
 
+@pytest.mark.posix
 def test_five_thousand_batches_fit_under_the_usual_limit_on_open_files():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
@@ -87,6 +95,7 @@ def test_held_slots_stop_at_a_budget():
     assert len(kept) == 100
 
 
+@pytest.mark.posix
 def test_a_forked_child_can_go_on_reading_a_batch_that_the_parent_drops():
     iterator = iter(images(40))
     batch = next(iterator)
@@ -111,17 +120,6 @@ def test_a_leaf_is_an_ordinary_aligned_tensor_of_its_own():
         assert leaf.data_ptr() % 64 == 0
         assert leaf.is_contiguous()
         assert leaf.detach_().add_(1).min() >= 1
-
-
-def test_shared_memory_without_memfd(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    names = set(os.listdir("/dev/shm"))
-    loader = images(30, shuffle=True)
-    kept = sorted(loader, key=lambda batch: batch.max())
-    with open("/proc/self/maps") as maps:
-        assert "/dev/shm/psm_" in maps.read()
-    assert set(os.listdir("/dev/shm")) <= names
-    assert_intact(kept)
 
 
 def test_a_numpy_view_survives_its_tensor_moving_to_shared_memory():
@@ -182,6 +180,7 @@ def test_one_outsized_batch_does_not_inflate_the_slots_for_good():
     assert mapped_segment_bytes() - before < 20 * IMAGE_BYTES
 
 
+@pytest.mark.linux
 def test_many_idle_loaders_hold_few_descriptors():
     loaders = [images(8, shuffle=True) for _ in range(12)]
     descriptors = []
@@ -192,7 +191,7 @@ def test_many_idle_loaders_hold_few_descriptors():
 
 
 def slots_mapped_by(process_id):
-    lines = Path(f"/proc/{process_id}/maps").read_text().splitlines()
+    lines = proc_file(f"{process_id}/maps").splitlines()
     spans = [line.split()[0].split("-") for line in lines if "memfd:seqloader" in line]
     return sum(int(end, 16) - int(start, 16) >= IMAGE_BYTES for start, end in spans)
 
@@ -213,7 +212,7 @@ def test_idle_persistent_workers_let_go_of_their_slots_and_can_work_again():
 
 
 DEEP_PREFETCH = """
-    import ctypes, multiprocessing, resource, sys, time, numpy, seqloader
+    import ctypes, multiprocessing, resource, sys, time, numpy, seqloader, tests.setting
 
     # Without capabilities, root too is limited in the descriptors that lie unread in sockets.
     ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
@@ -239,11 +238,14 @@ DEEP_PREFETCH = """
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.linux
+@pytest.mark.descriptors
 def test_a_prefetch_that_is_deeper_than_the_limit_on_open_files(tmp_path, persistent):
     assert run_script(tmp_path, DEEP_PREFETCH, persistent) == "True\nTrue\n"
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.linux
 def test_a_deep_prefetch_reuses_its_slots_and_leaves_none_behind(persistent):
     descriptors, before = psutil.Process().num_fds(), slots_mapped_by(os.getpid())
     with images(600, prefetch_factor=60, persistent_workers=persistent) as loader:
@@ -253,6 +255,7 @@ def test_a_deep_prefetch_reuses_its_slots_and_leaves_none_behind(persistent):
     assert psutil.Process().num_fds() <= descriptors
 
 
+@pytest.mark.posix
 def test_a_signal_handler_may_clear_the_slots_in_the_middle_of_a_job():
     class Interrupting:
         def __contains__(self, _):

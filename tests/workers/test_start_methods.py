@@ -18,6 +18,7 @@ import torch
 from torch.utils import data
 
 import seqloader
+from seqloader.sources import mapped_files
 from tests.support import (
     ROOT,
     Computed,
@@ -33,6 +34,7 @@ from tests.support import (
 METHODS = pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 
 
+@pytest.mark.posix
 @METHODS
 def test_lambdas_closures_and_starmap_give_torchs_batches(method):
     offset = torch.arange(3)[1:]
@@ -109,7 +111,7 @@ def test_registrations_local_classes_and_local_keys(method, torch_collate_map):
 
 
 NOTEBOOK = """
-import dataclasses, seqloader
+import dataclasses, multiprocessing, seqloader, tests.setting
 
 SCALE = 10
 
@@ -125,7 +127,7 @@ class Dataset:
     def __getitem__(self, index):
         return Sample(index + SCALE)
 
-for method in ["fork", "forkserver", "spawn"]:
+for method in multiprocessing.get_all_start_methods():
     SCALE = 10
     [batch] = seqloader.DataLoader(Dataset(), 2, num_workers=1, multiprocessing_context=method)
     SCALE = 2
@@ -136,12 +138,12 @@ for method in ["fork", "forkserver", "spawn"]:
 def test_classes_defined_in_a_notebook():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     output = finish(subprocess.Popen([sys.executable, "-c", NOTEBOOK], cwd=ROOT, **pipes))
-    assert output == "True [20, 22]\n" * 3
+    assert output == "True [20, 22]\n" * len(multiprocessing.get_all_start_methods())
 
 
 def test_a_scripts_own_definitions_share_its_globals(tmp_path):
     script = """
-        import atexit, sys, threading, torch, seqloader
+        import atexit, sys, threading, torch, seqloader, tests.setting
 
         LOCK = threading.Lock()  # would not pickle
         shard = None
@@ -186,6 +188,7 @@ def test_the_dataset_is_serialised_once_for_all_workers():
     assert CountsPickling.pickled == 1
 
 
+@pytest.mark.linux
 def test_mapped_files_travel_by_reference(tmp_path):
     path = tmp_path / "rows.npy"
     written = np.lib.format.open_memmap(path, "w+", np.int32, (50_000, 1000))
@@ -207,7 +210,11 @@ def test_mapped_files_travel_by_reference(tmp_path):
     assert all(in_file for in_file, *_ in arrived)
 
 
-def test_mapped_data_that_its_path_would_not_give_is_copied(tmp_path):
+@pytest.mark.posix  # Windows lets no mapped file be replaced
+@pytest.mark.parametrize("has_proc", [True, False])
+def test_mapped_data_that_its_path_would_not_give_is_copied(tmp_path, has_proc, monkeypatch):
+    if not has_proc:
+        monkeypatch.setattr(mapped_files, "_MAPS", str(tmp_path / "missing"))
     for name in ("replaced", "deleted", "edited", "other"):
         np.save(tmp_path / name, np.full(3, len(name)))
     replaced, deleted = (np.load(tmp_path / f"{n}.npy", "r") for n in ("replaced", "deleted"))
@@ -215,9 +222,10 @@ def test_mapped_data_that_its_path_would_not_give_is_copied(tmp_path):
     edited[:] = -1
     os.replace(tmp_path / "other.npy", tmp_path / "replaced.npy")
     os.remove(tmp_path / "deleted.npy")
-    dataset = seqtools.smap(np.sum, [replaced, deleted, edited])
+    again = np.load(tmp_path / "replaced.npy", "r")
+    dataset = seqtools.smap(np.sum, [replaced, deleted, edited, again])
     loader = seqloader.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")
-    assert flatten(loader) == [24, 21, -3]
+    assert flatten(loader) == [24, 21, -3, 15]
 
 
 def test_what_will_not_pickle_is_named():
