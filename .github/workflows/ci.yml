@@ -10,20 +10,25 @@ permissions:
 
 jobs:
   nox:
-    name: ${{ matrix.session }} on Python ${{ matrix.python }}
-    runs-on: ubuntu-latest
-    timeout-minutes: 40
+    name: ${{ matrix.session }} on ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11"]
-        session: [tests, lint, docs, package, downstream]
+        os: [ubuntu-latest]
+        session: [tests, lint, docs, package, downstream, versions(oldest), versions(newest)]
         include:
-          - { python: "3.13", session: tests }
+          - { os: macos-latest, session: tests }
+          - { os: macos-latest, session: package }
+          - { os: windows-latest, session: tests }
+          - { os: windows-latest, session: package }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
-      - run: python -m venv .venv && .venv/bin/pip install -q nox
-      - run: .venv/bin/nox -s ${{ matrix.session }}
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        if: startsWith(matrix.session, 'versions')
+      - run: python -m pip install -q nox
+      - run: python -m nox -s "${{ matrix.session }}"
