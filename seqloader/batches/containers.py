@@ -31,6 +31,17 @@ def children(value: Any) -> dict[Any, Any] | None:
     return None if groups is None else {key: group[0] for key, group in groups.items()}
 
 
+def contents(value: Any) -> dict[Any, Any] | None:
+    """`children`, but a mapping's are all that its `keys` or `items` gives.
+
+    torch's collate goes by `__iter__`, which in some mappings gives values or rows.
+    """
+    if not isinstance(value, Mapping):
+        return children(value)
+    has_own_keys = type(value).keys is not Mapping.keys
+    return {key: value[key] for key in value.keys()} if has_own_keys else dict(value.items())  # noqa: SIM118
+
+
 def rebuild(like: Any, new_children: dict[Any, Any]) -> Any:
     """A container of the same type as `like`, or a dict or list if that type cannot be made."""
     if type(like) is dict:
@@ -48,7 +59,7 @@ def rebuild(like: Any, new_children: dict[Any, Any]) -> Any:
 
 def map_children(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to each child. A leaf, or a container left unchanged, is returned as is."""
-    old = children(value)
+    old = contents(value)
     if old is None:
         return value
     new = {key: function(child) for key, child in old.items()}
@@ -76,7 +87,7 @@ def _rebuild_mapping(like: Any, items: dict[Any, Any]) -> Any:
     try:
         if not isinstance(like, MutableMapping):
             return type(like)(items)
-        clone = _refillable_copy(like)
+        clone = refillable_copy(like)
         clone.update(items)
     except TypeError:
         return items
@@ -89,7 +100,7 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
     try:
         if not isinstance(like, MutableSequence):
             return type(like)(items)
-        clone = _refillable_copy(like)
+        clone = refillable_copy(like)
         for position, item in enumerate(items):
             clone[position] = item
     except TypeError:
@@ -97,7 +108,7 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
     return clone
 
 
-def _refillable_copy(container: Any) -> Any:
+def refillable_copy(container: Any) -> Any:
     """A copy of a container that can be refilled without changing the original.
 
     A plain copy of a class that wraps a dict or a list would share that with the original.

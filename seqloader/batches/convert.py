@@ -1,6 +1,8 @@
 """Converters that visit every leaf of a nested batch and keep its containers."""
 
-from functools import singledispatch
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import PackedSequence
 
-from seqloader.batches.containers import map_children
+from seqloader.batches.containers import contents, map_children, refillable_copy
 from seqloader.batches.dispatch import extension_point, user_handler
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense, native
+from seqloader.compat import accelerators
 from seqloader.compat.tags import stored_as
+from seqloader.reports import add_note, type_name
 
 
 @extension_point
@@ -75,6 +79,8 @@ def pin_memory(batch: Any) -> Any:
         return batch
     if isinstance(batch, torch.Tensor) and is_dense(batch) and 0 in batch.stride():
         batch = batch.contiguous()  # pinning keeps the strides, and cannot write to such a copy
+    if isinstance(batch, torch.Tensor):
+        return accelerators.pin(batch)
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
     return map_children(pin_memory, batch)
@@ -85,7 +91,8 @@ def pin_memory(batch: Any) -> Any:
 def to_device(batch: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> Any:
     """Move a batch's tensors and numpy arrays to a device, casting floating-point ones to `dtype`.
 
-    A structured array becomes a dict of its fields. Other leaves pass through.
+    An object with a `to()` method moves itself. A structured array becomes a dict of its fields.
+    Other leaves pass through.
 
     >>> to_device([np.zeros(1), np.arange(2), "text"], "cpu", torch.half)
     [tensor([0.], dtype=torch.float16), tensor([0, 1]), 'text']
@@ -95,7 +102,58 @@ def to_device(batch: Any, device: torch.device | str, dtype: torch.dtype | None 
     if isinstance(batch, np.ndarray | np.generic):
         converted = into_tensors(batch)
         return batch if converted is batch else to_device(converted, *arguments)
+    if moves_itself(batch):
+        moved = _moved_by_itself(batch, device)
+        return moved if dtype is None else _cast(moved, dtype)
     return map_children(lambda child: to_device(child, *arguments), batch)
+
+
+def moves_itself(value: Any) -> bool:
+    """Whether `to_device` leaves an object to its own `to()` method.
+
+    A mapping is walked instead, which also reaches its numpy arrays, unless it has a device of its
+    own, to which it would move back whatever is put in it.
+    """
+    if not callable(getattr(type(value), "to", None)):
+        return False
+    return not isinstance(value, Mapping) or hasattr(type(value), "device")
+
+
+def _moved_by_itself(value: Any, device: torch.device | str) -> Any:
+    value = _copy_if_possible(value)  # many move in place, and the dataset may hold this one
+    try:
+        moved = value.to(device)
+    except Exception as error:
+        name = type_name(value)
+        add_note(error, f"To move a {name} in another way, use seqloader.to_device.register.")
+        raise
+    return _arrays_to_device(device, value if moved is None else moved)
+
+
+def _arrays_to_device(device: torch.device | str, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return to_device(value, device)
+    return map_children(partial(_arrays_to_device, device), value)
+
+
+def _cast(value: Any, dtype: torch.dtype, owners: tuple[int, ...] = ()) -> Any:
+    """Cast the floating-point tensors in an object, whose `to()` may take no dtype, or cast all."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if id(value) in owners:
+        return value
+    cast = partial(_cast, dtype=dtype, owners=(*owners, id(value)))
+    if contents(value) is not None or not (moves_itself(value) and hasattr(value, "__dict__")):
+        return map_children(cast, value)
+    clone = _copy_if_possible(value)
+    vars(clone).update(map_children(cast, vars(clone)))
+    return clone
+
+
+def _copy_if_possible(value: Any) -> Any:
+    with suppress(Exception):
+        return refillable_copy(value)
+    return value
 
 
 @to_device.register(torch.Tensor)
@@ -135,11 +193,3 @@ def _tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 @to_numpy.register(PackedSequence)
 def _keep_packed(packed: PackedSequence) -> PackedSequence:
     return packed  # it can hold only tensors
-
-
-def why_not_pin() -> str | None:
-    """What keeps this machine from pinning memory, in the words of torch's own warning."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return "no accelerator is found"
-    return "not supported on MPS" if accelerator.type == "mps" else None

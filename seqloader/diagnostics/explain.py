@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from seqloader.batches.collate import follows_stock_rules, writer_of
-from seqloader.batches.convert import why_not_pin
+from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start

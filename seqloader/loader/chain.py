@@ -19,7 +19,8 @@ from seqloader.sources.composites import types_in, walk
 from seqloader.stages.base import SamplerGather, Stage, at_epoch
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
 from seqloader.stages.generators import FirstStates
-from seqloader.stages.mapping import LoaderTensors, Map
+from seqloader.stages.mapping import LoaderTensors, Unpack
+from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
@@ -126,9 +127,9 @@ def build_chain(
     batches: Stage = factory(plan)  # gather → batch
     batches = Prefetch(batches, executor, factory, plan)
     if record is not None:
-        batches = Map(record, [batches], "checkpoints" if config.is_stream else "max_errors")
+        batches = Unpack(record, [batches], "checkpoints" if config.is_stream else "max_errors")
     batches = LoaderTensors(batches)
-    return Map(pin_memory, [batches], "pin") if config.should_pin() else batches
+    return Pin(pin_memory, batches) if config.should_pin() else batches
 
 
 def executor_for(

@@ -8,8 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from seqloader.arguments import non_negative
-from seqloader.batches.convert import why_not_pin
-from seqloader.compat import torch_internals
+from seqloader.compat import accelerators, torch_internals
 from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import is_frameworks, is_ordinary, ranks_of, without_skipping
@@ -79,7 +78,7 @@ class LoaderConfig(NamedTuple):
         return 0 if is_frameworks(self.dataset, "IterableDatasetShard") else self.ranks()[1]
 
     def should_pin(self) -> bool:
-        return self.pin_memory and why_not_pin() is None
+        return self.pin_memory and accelerators.loader_pins(self.pin_memory_device)
 
     def check(self) -> None:
         """Refuse bad values of the options that torch's loader does not have."""
@@ -115,9 +114,11 @@ class LoaderConfig(NamedTuple):
         """`check`, and then the warnings and errors that torch's loader keeps for `iter()`."""
         self.check()
         # These start as torch's warnings do, so that users' filters for those still match.
-        if self.pin_memory and self.pin_memory_device:
+        if self.pin_memory and self.pin_memory_device and accelerators.IGNORES_PIN_MEMORY_DEVICE:
             warn(f"pin_memory_device is deprecated, so {self.pin_memory_device!r} is ignored.")
-        if self.pin_memory and (obstacle := why_not_pin()):
+        # With a device named, an old torch raises an error instead.
+        may_warn = accelerators.WARNS_IF_NOT_PINNING or self.pin_memory_device
+        if self.pin_memory and may_warn and (obstacle := accelerators.why_not_pin()):
             warn(f"'pin_memory' argument is set as true but {obstacle}, so batches are not pinned.")
         if self.timeout and not self.num_workers:
             raise AssertionError(

@@ -17,7 +17,8 @@ from seqloader.arguments import (
     integer,
 )
 from seqloader.batches.collate import default_collate
-from seqloader.batches.convert import into_tensors, pin_memory, why_not_pin
+from seqloader.batches.convert import into_tensors, pin_memory
+from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.tags import stored_as
 from seqloader.reports import name_of, warn
 from seqloader.samplers.orders import Order
@@ -28,6 +29,7 @@ from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip
 from seqloader.stages.mapping import Map, RandomMap, StarMap
+from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
 from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
@@ -196,9 +198,11 @@ def batch(
 
 def prefetch(
     sequence: Any,
-    nworkers: int,
-    method: Literal["sharedmem", "thread"] = "sharedmem",
+    nworkers: int | None = None,
+    method: Literal["sharedmem", "thread"] | None = None,
     *,
+    num_workers: int | None = None,
+    worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
 ) -> Prefetch:
@@ -209,18 +213,19 @@ def prefetch(
 
     Args:
         nworkers: how many processes or threads. With 0, items are computed in the caller.
+        method: `"sharedmem"` for processes, which is the default, or `"thread"`.
+        num_workers: the loader's name for `nworkers`.
+        worker_method: the loader's name for `method`, with `"multiprocessing"` for processes.
         max_buffered: how many items may be ready or under way, by default two for each worker.
         start_hook: called with no arguments in each worker as it starts.
     """
-    nworkers = integer("nworkers", nworkers, 0)
-    if method not in ("sharedmem", "thread"):
-        raise ValueError(f'method must be "sharedmem" or "thread", not {method!r}')
+    nworkers, kind = _worker_count(nworkers, num_workers), _worker_kind(method, worker_method)
     if start_hook is not None:
         check_callable("start_hook", start_hook)
     depth = integer(
         "max_buffered", 2 * nworkers if max_buffered is None else max_buffered, nworkers
     )
-    return Prefetch(_source(sequence), prefetch_executor(nworkers, method, depth, start_hook))
+    return Prefetch(_source(sequence), prefetch_executor(nworkers, kind, depth, start_hook))
 
 
 def tensors(sequence: Any) -> Stage:
@@ -234,7 +239,35 @@ def tensors(sequence: Any) -> Stage:
 
 def pin(sequence: Any) -> Stage:
     """Each item with its tensors pinned. Without an accelerator it warns and changes nothing."""
-    return Map(_pin_if_possible, [_source(sequence)], "pin", calling_line())
+    return Pin(_pin_if_possible, _source(sequence), calling_line())
+
+
+def _worker_count(nworkers: Any, num_workers: Any) -> int:
+    given = {"nworkers": nworkers, "num_workers": num_workers}
+    counts = {integer(name, value, 0) for name, value in given.items() if value is not None}
+    if not counts:
+        raise TypeError("prefetch needs a number of workers. Pass nworkers or num_workers.")
+    if len(counts) > 1:
+        raise ValueError(
+            f"nworkers={nworkers} and num_workers={num_workers} are two names for one setting. "
+            "Pass only one."
+        )
+    return counts.pop()
+
+
+def _worker_kind(method: Any, worker_method: Any) -> str:
+    if method not in (None, "sharedmem", "thread"):
+        raise ValueError(f'method must be "sharedmem" or "thread", not {method!r}')
+    if worker_method not in (None, "multiprocessing", "thread"):
+        raise ValueError(
+            f'worker_method must be "multiprocessing" or "thread", not {worker_method!r}'
+        )
+    if method and worker_method and (method == "thread") != (worker_method == "thread"):
+        raise ValueError(
+            f"method={method!r} and worker_method={worker_method!r} are two names for one setting. "
+            "Pass only one."
+        )
+    return "thread" if "thread" in (method, worker_method) else "sharedmem"
 
 
 @stored_as("prefetch_executor")

@@ -48,6 +48,10 @@ class Map(Stage, MapView):
         clone.sequences = tuple(sources)
         return clone
 
+    def with_function(self, function: Callable[..., Any]) -> "Map":
+        """A plain map of that function, with this one's sources and its name in errors."""
+        return Map(function, self.sequences, self.label, self._made_at)
+
     def parameters(self) -> Sequence[Any]:
         return self.f, self.label
 
@@ -128,6 +132,14 @@ class RandomMap(Map):
         return self.f(items[0], random)
 
 
+@stored_as("Unpack")
+class Unpack(Map):
+    """Each batch without what came with it: its bad samples, or a stream's checkpoint."""
+
+    def iterate(self, positions: Indices | None) -> Iterator[Any]:
+        return self.with_function(self.f).iterate(positions)
+
+
 @stored_as("LoaderTensors")
 class LoaderTensors(Map):
     """Each batch, with the types that users have registered with `into_tensors` converted.
@@ -146,7 +158,7 @@ class LoaderTensors(Map):
 
 
 class _MapIterator:
-    """Iterates a plain map of one sequence. Over a prefetch, it is a `Run` as that one's is."""
+    """Iterates a plain map of one sequence. Over a prefetch, it passes on `Run.taken`."""
 
     def __init__(self, stage: Map, places: Iterator[int], items: Iterator[Any]) -> None:
         self._stage = stage

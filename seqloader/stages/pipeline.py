@@ -107,16 +107,24 @@ class Pipeline(Wrapper, Sequence[Any]):
 
     def prefetch(
         self,
-        nworkers: int,
-        method: Literal["sharedmem", "thread"] = "sharedmem",
+        nworkers: int | None = None,
+        method: Literal["sharedmem", "thread"] | None = None,
         *,
+        num_workers: int | None = None,
+        worker_method: Literal["multiprocessing", "thread"] | None = None,
         max_buffered: int | None = None,
         start_hook: Callable[[], object] | None = None,
     ) -> Pipeline:
         """The same items, computed ahead by workers when iterated."""
         return self._then(
             stages.prefetch(
-                self, nworkers, method, max_buffered=max_buffered, start_hook=start_hook
+                self,
+                nworkers,
+                method,
+                num_workers=num_workers,
+                worker_method=worker_method,
+                max_buffered=max_buffered,
+                start_hook=start_hook,
             )
         )
 
@@ -223,9 +231,11 @@ def mix(
 
 def prefetch(
     sequence: Any,
-    nworkers: int,
-    method: Literal["sharedmem", "thread"] = "sharedmem",
+    nworkers: int | None = None,
+    method: Literal["sharedmem", "thread"] | None = None,
     *,
+    num_workers: int | None = None,
+    worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
 ) -> Pipeline:
@@ -235,5 +245,10 @@ def prefetch(
     [0, 1, 2]
     """
     return Pipeline(sequence).prefetch(
-        nworkers, method, max_buffered=max_buffered, start_hook=start_hook
+        nworkers,
+        method,
+        num_workers=num_workers,
+        worker_method=worker_method,
+        max_buffered=max_buffered,
+        start_hook=start_hook,
     )

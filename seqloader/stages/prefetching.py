@@ -1,7 +1,7 @@
 """The prefetch stage: it has an executor compute the items of the stage below, ahead of time."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from seqloader.samplers.computed import Indices
 from seqloader.stages.base import Identity, at_epoch, each, reads_ahead
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.iterators import stray_stop
+from seqloader.stages.pin_thread import PinnedRun
 from seqloader.workers.executors import Executor, make_executor
 from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContext
 
@@ -22,6 +23,8 @@ class Prefetch(Identity):
     A worker makes its own copy of `sequence`, as `factory(epoch_state)`. A loader passes those
     two. For a pipeline they are the sequence as it was given, and the number of the epoch.
     """
+
+    _on_pin_thread: Callable[[Any], Any] | None = None
 
     def __init__(
         self,
@@ -42,8 +45,8 @@ class Prefetch(Identity):
         )
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
-        if not (self.has_fixed_epoch or self.uses_workers()) and reads_ahead(self.sequence):
-            return super().iterate(positions)  # so that an earlier prefetch still does its work
+        if self.defers_to_source():
+            return super().iterate(positions)
         producer = _producer_of(self.sequence)
         if not isinstance(producer, BatchStage):
             requests: Any = each(positions, self)
@@ -51,7 +54,20 @@ class Prefetch(Identity):
             requests = producer.requests()
         else:
             requests = map(producer.request_for, each(positions, self))
-        return self.executor.run(Task(producer, requests, self._factory, self._epoch_state))
+        task = Task(producer, requests, self._factory, self._epoch_state)
+        if self._on_pin_thread is None:
+            return self.executor.run(task)
+        return PinnedRun(self.executor, task, self._on_pin_thread)
+
+    def defers_to_source(self) -> bool:
+        """Whether it only iterates its source, so that an earlier prefetch still does its work."""
+        return not (self.has_fixed_epoch or self.uses_workers()) and reads_ahead(self.sequence)
+
+    def with_pin_thread(self, function: Callable[[Any], Any]) -> Self:
+        """A copy on the same workers, whose iterators pass each item through `function` ahead."""
+        clone = copy.copy(self)
+        clone._on_pin_thread = function
+        return clone
 
     def uses_workers(self) -> bool:
         return self.executor.uses_workers(_producer_of(self.sequence))

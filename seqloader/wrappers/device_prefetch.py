@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from seqloader.arguments import is_count, is_integer
+from seqloader.compat import accelerators
 from seqloader.compat.library_internals import attributes_of
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
@@ -110,6 +111,8 @@ class DevicePrefetch(LoaderWrapper):
         """End the epoch and wait for its thread, as two must never use the loader at once."""
         if self._thread is not None:
             self._thread.stop(timeout=None)
+        if self._transfer is not None:
+            self._transfer.release_source()
         self._tracker.load(Position())
 
 
@@ -149,6 +152,7 @@ class _Fetched(NamedTuple):
 
 def _fetch(source: Any, batches: Iterator[Any], transfer: Transfer) -> tuple[_Fetched, bool]:
     try:
+        transfer.release_source()
         return _Fetched(transfer.send(next(batches)), _state_now(source)), False
     except StopIteration:
         return _Fetched(error=StopIteration()), True
@@ -217,21 +221,21 @@ class _Epoch(EpochIterator):
             self._position = Position(epoch if is_integer(epoch) else 0, 0, _state_now(source))
             self._history = owner._tracker.begin(self._position)
             fetch = partial(_fetch, source, self._batches, self._transfer)
-            self._reader = ReadAhead(fetch, owner.depth)
+            self._reader = ReadAhead(
+                fetch, owner.depth, accelerators.device_for_reading(owner.device)
+            )
             owner._thread = self._reader.thread
         return self._reader
 
 
 def _checked_device(given: Any) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
-        device = torch.device((accelerator or "cpu") if given is None else given)
+        device = torch.device((accelerators.available() or "cpu") if given is None else given)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device={given!r} is not a device of this machine: {error}") from None
-    count = (
-        torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    )
-    if device.type in ("cuda", "mps", "xpu") and (device.index or 0) >= count:
+    if device.type not in ("cuda", "mps", "xpu"):
+        return device  # even asking about CUDA keeps forked workers from using it
+    if (device.index or 0) >= (count := accelerators.count(device.type)):
         raise ValueError(
             f"device={given!r} is not available: torch finds {count} of that type. Leave device "
             "out to use the best there is."

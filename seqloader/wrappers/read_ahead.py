@@ -1,29 +1,24 @@
 """Running an iterator a few items ahead, on a thread that ends when its reader is dropped."""
 
-import os
-import threading
-import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from seqloader.seeding import BackgroundThread
-
-# How long a reader that has stopped waits for the item under way, in seconds.
-_STOP_TIMEOUT = 5.0
+from seqloader.stages.background import StoppableThread
 
 
 class ReadAhead:
     """Calls `produce` on a thread, and keeps up to `depth` results ready.
 
-    `produce` returns a result, and whether that is the last.
+    `produce` returns a result, and whether that is the last. The thread first calls `set_device`.
     """
 
-    def __init__(self, produce: Callable[[], tuple[Any, bool]], depth: int) -> None:
+    def __init__(
+        self, produce: Callable[[], tuple[Any, bool]], depth: int, set_device: Callable[[], object]
+    ) -> None:
         self._results: SimpleQueue[Any] = SimpleQueue()
         self.thread = _Thread(produce, depth, self._results)
-        self.thread.start()
-        weakref.finalize(self, self.thread.stop, _STOP_TIMEOUT)
+        self.thread.start_for(self, set_device)
 
     def take(self) -> Any:
         """The next result, or None once it has been stopped."""
@@ -34,41 +29,30 @@ class ReadAhead:
         except BaseException:
             self.thread.stop(0)  # a Ctrl-C must not wait for a read that is stuck
             raise
-        self.thread.permits.put(True)
+        self.thread.inbox.put(True)
         return result
 
 
-class _Thread(BackgroundThread):
-    """The thread of a `ReadAhead`. It takes a permit for each result that it produces."""
+class _Thread(StoppableThread):
+    """The thread of a `ReadAhead`. It takes a permit from its inbox for each result."""
 
     def __init__(
         self, produce: Callable[[], tuple[Any, bool]], depth: int, results: SimpleQueue[Any]
     ) -> None:
-        super().__init__(name="seqloader-read-ahead", daemon=True)
-        self.is_stopped = False
-        # Unlike a semaphore, this queue is safe to use from a finaliser.
-        self.permits: SimpleQueue[bool] = SimpleQueue()
+        super().__init__("seqloader-read-ahead")
         for _ in range(depth):
-            self.permits.put(True)
+            self.inbox.put(True)
         self._produce = produce
         self._results = results
-        self._owner = os.getpid()
 
     def run(self) -> None:
         is_last = False
         try:
-            while not is_last and self.permits.get() and not self.is_stopped:
+            self.set_device()
+            while not is_last and self.inbox.get() and not self.is_stopped:
                 result, is_last = self._produce()
                 self._results.put(result)
                 del result
         finally:
             self._results.put(None)
             del self._produce, self._results  # and with them the iterator and its workers
-
-    def stop(self, timeout: float | None) -> None:
-        """Stop the thread. Only the first call waits for it, or a later one with no timeout."""
-        was_stopped, self.is_stopped = self.is_stopped, True
-        self.permits.put(False)
-        can_wait = os.getpid() == self._owner and self is not threading.current_thread()
-        if can_wait and (timeout is None or not was_stopped):
-            self.join(timeout)

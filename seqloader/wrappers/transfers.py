@@ -1,16 +1,18 @@
 """Getting a batch to its device: sent on the reading thread, and received on the training one."""
 
-from collections.abc import Iterator
+from collections import deque
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from seqloader.batches.containers import children
-from seqloader.batches.convert import into_tensors, pin_memory, to_device
+from seqloader.batches.containers import contents
+from seqloader.batches.convert import into_tensors, moves_itself, pin_memory, to_device
 from seqloader.batches.dispatch import user_handler
 from seqloader.compat import torch_internals
 
 _OBJECT_DEPTH = 6
+_PLAIN = {str, bytes, int, float, bool, type(None)}
 
 
 class Transfer:
@@ -22,6 +24,9 @@ class Transfer:
 
     def send(self, batch: Any) -> Any:
         return to_device(batch, *self._arguments)
+
+    def release_source(self) -> None:
+        """Wait until the batch that was sent last has been read, as its source may refill it."""
 
     def receive(self, sent: Any) -> Any:
         return sent
@@ -44,16 +49,25 @@ class CudaTransfer(Transfer):
         super().__init__(device, dtype)
         # Always the same one: torch keeps freed memory apart for each stream.
         self._stream = torch.cuda.Stream(device)
+        self._unfinished: torch.cuda.Event | None = None
 
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
         with torch.cuda.device(self.device):
             pinned = pin_memory(into_tensors(batch))
-            if already_there := list(self._tensors_in(pinned)):
+            if already_there := self._tensors_in(pinned):
                 self._stream.wait_stream(torch.cuda.current_stream())
                 for tensor in already_there:
                     tensor.record_stream(self._stream)
             with torch.cuda.stream(self._stream):
-                return super().send(pinned), self._stream.record_event()
+                moved, copied = super().send(pinned), self._stream.record_event()
+        if moved is not pinned or len(self._tensors_in(moved)) > len(already_there):
+            self._unfinished = copied
+        return moved, copied
+
+    def release_source(self) -> None:
+        copied, self._unfinished = self._unfinished, None
+        if copied is not None:
+            copied.synchronize()
 
     def receive(self, sent: tuple[Any, torch.cuda.Event]) -> Any:
         batch, copied = sent
@@ -64,15 +78,34 @@ class CudaTransfer(Transfer):
             tensor.record_stream(stream)
         return batch
 
-    def _tensors_in(self, value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-        """A value's tensors on our device, even inside objects that a user's function moves."""
-        if isinstance(value, torch.Tensor):
-            yield from dense_parts(value) if value.device == self.device else ()
-            return
-        depth = _OBJECT_DEPTH if not depth and user_handler(to_device, type(value)) else depth
-        attributes = getattr(value, "__dict__", {}) if depth > 1 else {}
-        for part in (children(value) or attributes).values():
-            yield from self._tensors_in(part, max(1, depth - 1) if depth else 0)
+    def _tensors_in(self, batch: Any) -> list[torch.Tensor]:
+        """A batch's tensors on our device, even inside objects that other code moves."""
+        found: list[torch.Tensor] = []
+        seen: dict[int, Any] = {}  # it holds the values, or their ids could be used again
+        # With each value, how many levels of attributes are left. It is 0 outside such objects.
+        waiting = deque([(batch, 0)])
+        while waiting:
+            value, depth = waiting.popleft()
+            if type(value) in _PLAIN or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if isinstance(value, torch.Tensor):
+                found += dense_parts(value) if value.device == self.device else ()
+                continue
+            if not depth and (moves_itself(value) or user_handler(to_device, type(value))):
+                depth = _OBJECT_DEPTH
+            waiting += [(part, depth) for part in (contents(value) or {}).values()]
+            waiting += [(part, depth - 1) for part in _attributes(value)] if depth > 1 else ()
+        return found
+
+
+def _attributes(value: Any) -> list[Any]:
+    """The values in an object's `__dict__` and `__slots__`."""
+    if isinstance(value, type | ModuleType):
+        return []
+    state = object.__getstate__(value)
+    groups: Any = state if isinstance(state, tuple) else [state]
+    return [each for group in groups if group for each in group.values()]
 
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

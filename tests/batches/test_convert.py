@@ -1,4 +1,5 @@
 import dataclasses
+from collections import UserDict
 from collections.abc import MutableMapping
 
 import numpy as np
@@ -127,3 +128,87 @@ def test_a_mapping_that_wraps_a_dict_is_left_as_it_was():
     converted = into_tensors(record := Record(x=np.ones(2)))
     assert (type(converted), type(converted["x"])) == (Record, torch.Tensor)
     assert type(record["x"]) is np.ndarray
+
+
+class MovesInPlace:
+    """Like PyG's `Batch`: its tensors lie in a store, and its `to` takes no dtype."""
+
+    def __init__(self):
+        self.store = {"x": torch.ones(1), "edges": torch.arange(2)}
+        self.owner = self
+
+    def to(self, device):
+        self.store.update({name: value.to(device) for name, value in self.store.items()})
+        return self
+
+
+def test_an_object_moves_itself_and_is_cast_on_a_copy():
+    graph = MovesInPlace()
+    [moved] = DevicePrefetch([nest(graph)], "meta", dtype=torch.half)
+    kinds = [(value.device.type, value.dtype) for value in moved["c"].content.store.values()]
+    assert kinds == [("meta", torch.half), ("meta", torch.int64)]
+    assert_same(graph.store, MovesInPlace().store)
+
+
+def test_a_containers_own_to_decides_where_its_tensors_go():
+    class Padded(Pair):
+        def to(self, device):
+            return Padded(self.left.to(device), self.right)
+
+    moved = to_device(Padded(torch.ones(1), [torch.ones(1), np.ones(1)]), "meta")
+    assert [each.is_meta for each in (moved.left, *moved.right)] == [True, False, True]
+    assert to_device(Mail("someone"), "meta") == Mail("someone")
+
+
+@dataclasses.dataclass
+class Mail:
+    to: str = ""
+
+
+def test_a_to_that_fails_says_what_to_do():
+    class Length:
+        def to(self, unit):
+            raise KeyError(unit)
+
+    with pytest.raises(KeyError, match=r"to_device\.register"):
+        to_device(Length(), "meta")
+
+
+class IteratesValues(UserDict):
+    def __iter__(self):
+        return iter(self.data.values())
+
+    def __copy__(self):
+        return type(self)(self.data)
+
+
+class WithKeys(IteratesValues):
+    def keys(self):
+        return self.data.keys()
+
+
+class WithItems(IteratesValues):
+    def items(self):
+        return self.data.items()
+
+
+class OnADevice(UserDict):
+    """Like a `TensorDict`, which moves whatever is put in it to its own device."""
+
+    device = "cpu"
+
+    def __setitem__(self, key, value):
+        self.data[key] = torch.empty_like(value, device=self.device)
+
+    def to(self, device):
+        moved = OnADevice()
+        moved.device = device
+        moved.update(self)
+        return moved
+
+
+@pytest.mark.parametrize("cls", [WithKeys, WithItems, OnADevice])
+def test_any_mapping_is_moved(cls):
+    moved = to_device(batch := cls({"x": torch.ones(2)}), "meta", torch.half)
+    assert (type(moved), moved["x"].is_meta, moved["x"].dtype) == (cls, True, torch.half)
+    assert batch["x"].is_cpu

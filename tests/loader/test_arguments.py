@@ -10,6 +10,7 @@ import torch
 from torch.utils import data
 
 import seqloader
+from seqloader.compat import accelerators
 from tests.support import TorchLoader, assert_matches_torch, flatten, numbers
 
 
@@ -120,14 +121,24 @@ def test_too_many_workers_warn_but_threads_do_not():
         seqloader.DataLoader(range(4), num_workers=999, worker_method="thread")
 
 
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without one")
+@pytest.mark.skipif(accelerators.available() is not None, reason="needs a machine without one")
 def test_pin_memory_without_an_accelerator_warns_at_iter(make_loader):
     loader = make_loader(numbers(4), 2, pin_memory=True, pin_memory_device="cuda")
     with pytest.warns(UserWarning, match="pin_memory") as caught:
         assert flatten(loader) == [0, 1, 2, 3]
     messages = " ".join(str(warning.message) for warning in caught)
     assert "no accelerator is found" in messages
-    assert "pin_memory_device is deprecated" in messages
+    assert ("pin_memory_device is deprecated" in messages) == accelerators.IGNORES_PIN_MEMORY_DEVICE
+
+
+def test_pin_memory_warns_only_where_torchs_loader_does():
+    counts = []
+    for loader_class in (seqloader.DataLoader, TorchLoader):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(loader_class(numbers(2), pin_memory=True))
+        counts.append(sum("pin_memory" in str(warning.message) for warning in caught))
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.gpu

@@ -103,6 +103,7 @@ def test_workers_draw_different_random_numbers():
     assert len(set(prefetch(Computed(lambda _: np.random.rand(), 8), 2))) == 8
 
 
+@pytest.mark.posix
 def test_it_recovers_from_a_dead_worker():
     with Pipeline(Computed(pid, 2)).prefetch(2) as pipeline:
         first = list(pipeline)
@@ -123,3 +124,26 @@ def test_a_used_pipeline_pickles_and_can_be_a_loaders_dataset():
         with pickle.loads(pickle.dumps(pipeline)) as twin:
             assert flatten(twin) == expected
         assert flatten(seqloader.DataLoader(pipeline, None, num_workers=2)) == expected
+
+
+@pytest.mark.parametrize("function", [prefetch, seqloader.stages.prefetch, Pipeline.prefetch])
+def test_it_takes_the_loaders_spellings(function):
+    def label(*args, **options):
+        return repr(function(Pipeline(range(3)), *args, **options))
+
+    assert label(num_workers=2) == label(2, worker_method="multiprocessing") == label(2)
+    assert label(num_workers=2, worker_method="thread") == label(2, "thread") != label(2)
+    assert label(0, "thread", num_workers=0, worker_method="thread") == label(0, "thread")
+    for options, error, message in [
+        ({}, TypeError, "Pass nworkers or num_workers"),
+        ({"num_workers": -1}, ValueError, "num_workers must be at least 0"),
+        ({"nworkers": 0, "num_workers": 2}, ValueError, "two names for one setting"),
+        (
+            {"nworkers": 1, "method": "sharedmem", "worker_method": "thread"},
+            ValueError,
+            "two names",
+        ),
+        ({"nworkers": 1, "worker_method": "sharedmem"}, ValueError, "worker_method must be"),
+    ]:
+        with pytest.raises(error, match=message):
+            label(**options)
