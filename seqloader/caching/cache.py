@@ -25,6 +25,7 @@ from seqloader.caching.directory import (
     DamagedCacheError,
     builds_in,
     clear,
+    delete_manifest,
     read_manifest,
 )
 from seqloader.caching.identity import Identity
@@ -159,7 +160,7 @@ def _locked(path: Path) -> Iterator[None]:
 def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_errors: int) -> Build:
     """This dataset's unfinished build, or a new one. The rest is deleted, the manifest first."""
     builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
-    (path / MANIFEST).unlink(missing_ok=True)
+    delete_manifest(path)
     resumed = None
     for folder, build in builds.items():
         mismatch = identity.mismatch_with(build.identity, folder) if build is not None else None

@@ -4,10 +4,13 @@ import json
 import os
 import re
 import secrets
+import sys
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from seqloader.compat.systems import when_not_in_use
 
 FORMAT, VERSION = "seqloader-cache", 2
 MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"
@@ -38,7 +41,7 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
     """The manifest, or None if there is none. Another program's or a later release's raises."""
     path = directory / MANIFEST
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(when_not_in_use(path.read_bytes))
     except FileNotFoundError:
         return None
     except ValueError:
@@ -82,7 +85,11 @@ def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
         json.dump(with_checksum({"format": FORMAT, "version": VERSION, **manifest}), file, indent=1)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(build.parent / MANIFEST)
+    when_not_in_use(lambda: draft.replace(build.parent / MANIFEST))
+
+
+def delete_manifest(directory: Path) -> None:
+    when_not_in_use(lambda: (directory / MANIFEST).unlink(missing_ok=True))
 
 
 def builds_in(directory: Path) -> list[Path]:
@@ -112,7 +119,11 @@ def clear(build: Path, keep: set[str]) -> None:
     """Delete our files but those in `keep`, and the folder if that leaves it empty."""
     for path in build.iterdir():
         if _OUR_FILE.fullmatch(path.name) and path.name not in keep:
-            path.unlink(missing_ok=True)
+            try:
+                path.unlink(missing_ok=True)
+            except PermissionError:
+                if sys.platform != "win32":  # where a mapped file has to wait for the next rebuild
+                    raise
     if not keep:
         with suppress(OSError):
             build.rmdir()

@@ -16,6 +16,8 @@ from seqloader.caching.mapped_edits import mapped_for_writing
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"[{*?[%]")
 _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
+# Windows drops the spaces at the end of a path, so to it ". " is the working directory.
+_SEPARATING = "./\\ " if os.name == "nt" else "./"
 _LOCK_ENDINGS = ("-lock", ".lock", "-shm")
 
 
@@ -40,8 +42,8 @@ class FileStamper:
             for path in mapped_for_writing()
             if (status := _status(path))
         }
-        self._walked: set[tuple[int, int, str]] = set()
-        self._listings: dict[tuple[int, int], list[str]] = {}
+        self._walked: set[tuple[int, int | str, str]] = set()
+        self._listings: dict[tuple[int, int | str], list[str]] = {}
         self._log = bytearray()  # every stamp, to tell later which file has changed
 
     def stamps(self, text: str) -> Iterator[Stamp]:
@@ -49,11 +51,12 @@ class FileStamper:
         if len(text) > _MAX_PATH:
             return
         folder, prefix, status = text, "", _status(text)
-        if status is None and "/" in text:  # such as "images/{}.png", "images/*" or "images/a_"
+        # Such as "images/{}.png", "images/*" or "images/a_".
+        if status is None and ("/" in text or os.sep in text):
             folder, prefix = os.path.split(_PLACEHOLDER.split(text, 1)[0])
             status = _status(folder)
         # Dots and slashes alone are separators, far more often than they are a dataset's root.
-        if status is None or not folder.strip("./"):
+        if status is None or not folder.strip(_SEPARATING):
             return
         root = os.path.expanduser(folder)
         if stat.S_ISREG(status.st_mode):
@@ -89,7 +92,8 @@ class FileStamper:
     def _under(
         self, root: str, folder: str, status: os.stat_result, prefix: str = ""
     ) -> Iterator[tuple[str, os.stat_result]]:
-        inode = status.st_dev, status.st_ino
+        # Some of Windows's network drives give every folder the number 0.
+        inode = status.st_dev, status.st_ino or os.path.realpath(os.path.join(root, folder))
         if (*inode, prefix) in self._walked:
             return
         self._walked.add((*inode, prefix))
@@ -110,7 +114,7 @@ def _is_lock(path: str) -> bool:
     """Whether it is a file that mere readers write to, as LMDB's, SQLite's and filelock's do."""
     if path.endswith(_LOCK_ENDINGS):
         return any(os.path.exists(path[: -len(end)]) for end in _LOCK_ENDINGS if path.endswith(end))
-    return path.endswith("/lock.mdb")
+    return path.endswith(("/lock.mdb", f"{os.sep}lock.mdb"))
 
 
 def _by_path(log: bytes | bytearray) -> dict[str, str]:
@@ -134,6 +138,6 @@ def _listing(folder: str) -> list[str]:
 
 def _status(path: str) -> os.stat_result | None:
     try:
-        return os.stat(os.path.expanduser(path) if path.startswith("~/") else path)
+        return os.stat(os.path.expanduser(path) if path[:2] in ("~/", f"~{os.sep}") else path)
     except (OSError, ValueError):
         return None

@@ -3,7 +3,9 @@
 import errno
 import hashlib
 import os
+import sys
 from contextlib import suppress
+from io import FileIO
 
 _BLOCK_BYTES = 1 << 20
 
@@ -21,7 +23,8 @@ def write_back(path: str) -> None:
 
     The kernel sets the time only when a clean page is written to.
     """
-    with suppress(OSError), open(path, "rb") as file:
+    mode = "r+b" if sys.platform == "win32" else "rb"  # Windows flushes only for a writer
+    with suppress(OSError), open(path, mode) as file:
         os.fsync(file.fileno())
 
 
@@ -30,11 +33,21 @@ def digest_of(path: str) -> str | None:
     digest, position = hashlib.sha256(), 0
     try:
         with open(path, "rb", buffering=0) as file:
-            while True:
-                position = file.seek(position, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
-                block = os.pread(file.fileno(), _BLOCK_BYTES, position)
+            while (position := _next_data(file, position)) >= 0:
+                file.seek(position)
+                if not (block := file.read(_BLOCK_BYTES)):
+                    break
                 if block != bytes(len(block)):  # a hole that has been read may be one no longer
                     digest.update(b"%d:" % position + block)
                 position += _BLOCK_BYTES
-    except OSError as error:
-        return digest.hexdigest()[:16] if error.errno == errno.ENXIO else None
+    except OSError:
+        return None
+    return digest.hexdigest()[:16]
+
+
+def _next_data(file: FileIO, position: int) -> int:
+    """Where the next block that is not a hole begins, or -1 if there is none."""
+    try:
+        return file.seek(position, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
+    except (AttributeError, OSError) as error:  # Windows and some of macOS's disks do not tell
+        return -1 if getattr(error, "errno", None) == errno.ENXIO else position

@@ -2,7 +2,10 @@
 
 import mmap
 import os
+import stat
+import sys
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from seqloader.compat import versions
 from seqloader.compat.tags import stored_as
 
 MAX_HEADER = 1 << 20  # numpy's own limit refuses records of a few hundred fields
+_MAPS = "/proc/self/maps"
 
 
 @stored_as("MappedArray")
@@ -119,16 +123,33 @@ def _is_still_at_its_path(root: np.memmap[Any, Any]) -> bool:
     """Whether a map's path still leads to its file, which may have been deleted or replaced."""
     if root.filename is None or not os.path.isfile(root.filename):
         return False
-    if not os.path.exists("/proc/self/maps"):
+    if sys.platform == "win32":  # where neither can happen to a mapped file
         return True
+    if not os.path.exists(_MAPS):
+        return _is_open_at_its_path(root)
     address = root.ctypes.data
-    with open("/proc/self/maps", "rb") as maps:
+    with open(_MAPS, "rb") as maps:
         for line in maps:
             span, *_, path = line.rstrip(b"\n").split(maxsplit=5)
             start, end = (int(bound, 16) for bound in span.split(b"-"))
             if start <= address < end:
                 return os.path.exists(path) and os.path.samefile(path, root.filename)
     return False
+
+
+def _is_open_at_its_path(root: Any) -> bool:
+    """The same on macOS, from our descriptors, of which an `mmap` keeps one without saying which.
+
+    So the file at the path must be open, and no deleted file of the map's size may be.
+    """
+    size, candidates = root.base.size(), []
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if stat.S_ISREG((status := os.fstat(int(name))).st_mode) and status.st_size == size:
+                candidates.append(status)
+    at_path = os.stat(root.filename)
+    is_open = any(os.path.samestat(status, at_path) for status in candidates)
+    return is_open and all(status.st_nlink for status in candidates)
 
 
 def _signature(path: Any, offset: int) -> tuple[int, int]:

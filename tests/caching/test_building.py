@@ -1,20 +1,21 @@
 """Builds that are cut short, that race each other, or that run on a cluster."""
 
 import errno
+import gc
 import multiprocessing
 import os
-import resource
 import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
 import seqloader
 from seqloader import open_cache
 from tests.caching.test_classes import make_point_class
-from tests.support import assert_same
+from tests.support import assert_same, resource
 
 
 class Logged:
@@ -54,7 +55,7 @@ def check(cached):
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def in_processes(count, function):
@@ -86,6 +87,7 @@ def garble_the_journal(directory):
     ("then", "restart"),
     [(id, 50), (tear_the_journal, 40), (garble_the_journal, 30), (lose_power, 20)],
 )
+@pytest.mark.posix
 def test_a_killed_build_resumes(cache, directory, tmp_path, then, restart):
     dataset = Logged(tmp_path, die)
     assert in_processes(1, lambda: cache(dataset, key=1, chunk_size=10)) == [-signal.SIGKILL]
@@ -98,6 +100,7 @@ def test_a_killed_build_resumes(cache, directory, tmp_path, then, restart):
     check(open_cache(directory, verify=True))
 
 
+@pytest.mark.posix
 def test_a_full_disk_loses_no_finished_chunk(cache, directory, tmp_path):
     dataset, limits = Logged(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     cache([0], key=0)
@@ -121,10 +124,20 @@ def test_chunks_of_another_dataset_are_not_resumed(cache, tmp_path):
     assert list(cache(range(100), key=1)) == list(range(100))
 
 
+@pytest.mark.posix
 def test_one_process_builds_while_the_others_wait(cache, tmp_path):
     dataset = Logged(tmp_path, lambda: time.sleep(0.5))
     assert in_processes(3, lambda: check(cache(dataset, key=1))) == [0, 0, 0]
     assert sorted(index for index, _ in dataset.reads()) == sorted(set(range(100)) - PROBED)
+
+
+def test_a_rebuild_leaves_an_open_cache_readable_and_a_later_one_clears_it_away(cache, directory):
+    old = cache(list(np.arange(3)))
+    assert (list(cache([5])), list(old)) == ([5], [0, 1, 2])
+    del old
+    gc.collect()
+    assert list(cache([6])) == [6]
+    assert len(list(directory.glob("seqloader-*"))) == 1
 
 
 def test_it_deletes_only_what_it_wrote(cache, directory):

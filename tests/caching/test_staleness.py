@@ -254,6 +254,7 @@ def test_the_datasets_own_generators_are_left_as_they_were(cache):
         lambda labels: Computed(lambda n, path=labels.filename: np.fromfile(path, "i8")[n], 50),
     ],
 )
+@pytest.mark.linux
 def test_an_edit_through_a_writable_map_is_noticed(why_rebuilt, tmp_path, make):
     labels = np.memmap(path := tmp_path / "labels.bin", np.int64, "w+", shape=(50,))
     labels[:] = 1
@@ -264,6 +265,22 @@ def test_an_edit_through_a_writable_map_is_noticed(why_rebuilt, tmp_path, make):
     assert f"{path} has been edited through a memory map" in why_rebuilt(make(labels))
 
 
+def test_an_edit_through_a_map_is_noticed_where_holes_cannot_be_found(
+    why_rebuilt, tmp_path, monkeypatch
+):
+    labels = np.memmap(path := tmp_path / "labels.bin", np.int64, "w+", shape=(500_000,))
+    dataset = Pipeline(labels[::10_000]).map(int)
+    os.utime(path, (1, 1))
+    monkeypatch.setattr(os, "SEEK_DATA", 99, raising=False)  # refused, as on some of macOS's disks
+    assert why_rebuilt(dataset) == ""
+    monkeypatch.delattr(os, "SEEK_DATA")  # as on Windows
+    assert why_rebuilt(dataset) == ""
+    labels[-1] = 2
+    os.utime(path, (1, 1))
+    assert "edited through a memory map" in why_rebuilt(dataset)
+
+
+@pytest.mark.linux
 def test_an_edit_is_noticed_after_its_map_is_closed(why_rebuilt, tmp_path):
     with open(path := tmp_path / "sparse.bin", "w+b") as file:
         file.truncate(1 << 34)

@@ -107,6 +107,7 @@ def test_several_threads_iterate_one_loader():
         assert list(threads.map(epoch, range(6))) == [ALL] * 6
 
 
+@pytest.mark.posix
 def test_a_forked_copy_of_a_loader_leaves_the_original_alone():
     loader = seqloader.DataLoader(Computed(image, 20), num_workers=2, persistent_workers=True)
     iterator = iter(loader)
@@ -122,6 +123,7 @@ def test_a_forked_copy_of_a_loader_leaves_the_original_alone():
     assert flatten(batch[:, 0, 0] for batch in [first, *iterator]) == ALL[:20]
 
 
+@pytest.mark.posix
 def test_a_fork_is_safe_while_another_thread_is_drawing_an_order():
     drawing, release = threading.Event(), threading.Event()
 

@@ -52,6 +52,7 @@ def torchrun(folder, ranks):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.posix
 def test_an_epoch_killed_on_two_ranks_ends_on_three(tmp_path):
     def counts(pattern):
         return Counter(int(n) for log in tmp_path.glob(pattern) for n in log.read_text().split())

@@ -148,6 +148,7 @@ def advice_on(path):
     return set(re.search("VmFlags:(.*)", entry)[1].split()) & {"rr", "sr"}
 
 
+@pytest.mark.linux
 def test_the_kernel_is_told_how_a_huge_file_is_read(tmp_path):
     (path := tmp_path / "sparse.bin").touch()
     os.truncate(path, 1 << 40)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import seqloader
-from tests.support import Computed, assert_same
+from tests.support import Computed, assert_same, proc_file
 
 
 def cross(make):
@@ -19,8 +19,8 @@ def cross(make):
 
 
 def is_in_a_slot(address):
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "memfd:seqloader" in line]
+    maps = proc_file("self/maps").splitlines()
+    spans = [line.split()[0].split("-") for line in maps if "memfd:seqloader" in line]
     return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
 
 

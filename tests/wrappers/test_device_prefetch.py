@@ -76,6 +76,7 @@ def test_a_new_epoch_ends_the_old_one():
             next(old)
 
 
+@pytest.mark.posix
 def test_ctrl_c_does_not_wait_for_a_stuck_read():
     release = threading.Event()
 
