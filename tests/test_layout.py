@@ -12,7 +12,7 @@ from tests.support import flatten, numbers
 
 PACKAGE = Path(seqloader.__file__).parent
 MODULES = {
-    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in PACKAGE.rglob("*.py")
 }
 # From the top down. `DataLoader` and `Pipeline` are facades, and so lie above their packages.
