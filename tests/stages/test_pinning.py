@@ -213,6 +213,7 @@ def test_persistent_workers_outlive_an_abandoned_epoch(pins):
 
 
 @pytest.mark.posix
+@pytest.mark.posix
 def test_ctrl_c_does_not_wait_for_a_stuck_pin(pins):
     release, asked = threading.Event(), threading.Event()
     pins.before = lambda _: (asked.wait(), os.kill(os.getpid(), signal.SIGINT), release.wait())
@@ -258,6 +259,7 @@ def test_a_pinned_batch_gives_its_slot_back(pins):
     assert loader._seqloader.pools._slots._held() == []
 
 
+@pytest.mark.posix
 @pytest.mark.posix
 def test_a_forked_child_cannot_take_the_parents_batches(pins):
     def child():
