@@ -3,6 +3,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import traceback
 
@@ -27,6 +28,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     config.addinivalue_line("markers", "posix: needs fork, POSIX signals or resource limits")
     config.addinivalue_line("markers", "linux: needs /proc, or something else of Linux's")
     config.addinivalue_line("markers", "descriptors: needs the transport that passes descriptors")

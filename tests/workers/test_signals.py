@@ -66,8 +66,9 @@ def test_workers_die_with_the_trainer_even_in_the_middle_of_a_read(
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(trainer.pid, signal.SIGKILL)
-    # Semaphores are those of other programs: we make none.
-    assert {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")} <= names
+    # Other programs make files there too. Ours would be shared memory, or OpenMP's for a worker.
+    ours = ("psm_", *(f"__KMP_REGISTERED_LIB_{worker}_" for worker in workers))
+    assert {name for name in os.listdir("/dev/shm") if name.startswith(ours)} <= names
 
 
 WARNED_JOB = """
