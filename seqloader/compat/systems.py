@@ -18,7 +18,8 @@ Result = TypeVar("Result")
 
 def open_unnamed_memory() -> int:
     """The descriptor of some POSIX shared memory, which is empty and has lost its name."""
-    import _posixshmem  # `SharedMemory` would take a lock that a fork can inherit while it is held
+    # `SharedMemory` would take the resource tracker's lock, which a fork can inherit while held.
+    import _posixshmem  # type: ignore[import-not-found]
 
     name = f"/psm_{os.urandom(8).hex()}"  # macOS allows 31 characters
     descriptor: int = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)

@@ -137,7 +137,8 @@ class _Worker:
         torch.set_num_threads(1)
         systems.remove_openmp_files(os.getpid())  # now, in case we are killed with our parent
         if setup.cursors is not None:
-            self._context.cursor = self._cursor = cursor_of(setup.cursors, worker)
+            self._cursor = cursor_of(setup.cursors, worker)
+        self._context.cursor = self._cursor
         if config is None:
             assert setup.pickled_config is not None
             config = spawning.receive(setup.pickled_config, self._args.inherited)

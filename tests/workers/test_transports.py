@@ -15,6 +15,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import seqloader
@@ -37,7 +38,10 @@ from tests.support import (
     wait_until,
 )
 
-pytestmark = pytest.mark.timeout(60 if os.name == "posix" else 300)
+pytestmark = [
+    pytest.mark.timeout(60 if os.name == "posix" else 300),
+    pytest.mark.filterwarnings("ignore:DataLoader has spent"),  # on imports, on a busy machine
+]
 PORTABLE = pytest.mark.skipif(sys.platform == "darwin", reason="needs Windows, or /proc")
 
 
@@ -109,8 +113,8 @@ def test_persistent_workers_are_kept_after_a_break_and_replaced_after_a_death():
         first = set(flatten(loader))
         next(iter(loader))
         assert set(flatten(loader)) == first
-        (victim := multiprocessing.active_children()[0]).kill()
-        wait_until(lambda: not is_running(victim.pid))
+        psutil.Process(min(first)).kill()
+        wait_until(lambda: len(multiprocessing.active_children()) == 1)
         assert len(first | set(flatten(loader))) == 4
 
 
@@ -178,7 +182,7 @@ def hold_the_gil():
         ctypes.PyDLL(None).pause() if os.name == "posix" else ctypes.PyDLL("kernel32").Sleep(-1)
 
 
-def test_a_worker_that_holds_the_gil_is_named_and_killed():
+def test_a_worker_that_holds_the_gil_is_killed_when_stopped():
     dataset = Computed(lambda index: hold_the_gil() if index else os.getpid(), 2)
     with seqloader.DataLoader(dataset, num_workers=1) as loader:
         iterator = iter(loader)
