@@ -100,7 +100,7 @@ def test_a_dataset_may_refill_one_buffer(cache):
 
 
 def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     seqloader.cache([1], "~/cache", progress=False)
     assert list(open_cache(tmp_path / "cache")) == list(open_cache("~/cache")) == [1]
 
@@ -177,6 +177,7 @@ def test_version_1_opens_whole():
     assert_same(list(open_cache(FIXTURE, verify=True)), [varied(n) for n in range(5)])
 
 
+@pytest.mark.posix  # it holds a PosixPath
 def test_version_2_opens_whole():
     cached = open_cache(FIXTURE.with_name("version_2"), verify=True)
     assert exactly(list(cached)) == exactly([registered(n) for n in (0, 2, 2)])
