@@ -88,8 +88,8 @@ def versions(session: nox.Session, end: str) -> None:
         channel = "--override-channels", "--channel", "conda-forge"
         session.run(*create, *channel, *VERSIONS[end], "torchvision", "pip")
     its_python = str(prefix / ("python.exe" if sys.platform == "win32" else INTERPRETER))
-    # Without this, pip would upgrade numpy for the sake of some library that the tests use.
-    kept = [f"{each.replace('=', '==')}.*" for each in VERSIONS[end] if "numpy=" in each]
+    # pip would upgrade numpy for some library's sake, and pyarrow 26 needs it without saying so.
+    kept = ["numpy<2", "pyarrow<26"] if end == "oldest" else []
     session.run(its_python, *PIP_INSTALL, "--editable", ".", *kept, *requirements_of("tests"))
     session.run(its_python, "-m", "pytest", *session.posargs)
 

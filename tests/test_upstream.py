@@ -1,6 +1,5 @@
 """Pins on what we know of torch's and seqtools' insides, so that an upgrade fails loudly."""
 
-import dataclasses
 
 import seqtools
 import torch
@@ -20,7 +19,8 @@ def test_torchs_collate_map_is_the_one_that_we_reproduce():
 def test_worker_info_can_be_set():
     torch_internals.set_worker_info(1, 2, 3, "dataset")
     try:
-        assert dataclasses.astuple(data.get_worker_info())[:4] == (1, 2, 3, "dataset")
+        info = data.get_worker_info()
+        assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "dataset")
     finally:
         torch_internals.clear_worker_info()
     assert data.get_worker_info() is None

@@ -14,6 +14,18 @@ def fill_of(transform: Any, cls: type) -> Any:
     return transform.fill if by_type is None else by_type.get(cls, by_type.get("others", ...))
 
 
+def drawn_parameters(transform: Any, image: Any) -> dict[str, Any]:
+    """What a v2 transform draws for an image. The method became public in torchvision 0.21."""
+    draw = getattr(transform, "make_params", None) or transform._get_params
+    parameters: dict[str, Any] = draw([image])
+    return parameters
+
+
+def with_parameters(transform: Any, image: Any, parameters: dict[str, Any]) -> Any:
+    """What a v2 transform gives for an image, once it has drawn."""
+    return (getattr(transform, "transform", None) or transform._transform)(image, parameters)
+
+
 def row_numbers_of(dataset: Any) -> Any:
     """The Arrow column that says which rows of its table a `Dataset` has, or None for all."""
     return None if dataset._indices is None else dataset._indices.table.column(0)

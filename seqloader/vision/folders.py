@@ -17,6 +17,7 @@ from torchvision.datasets import folder
 from torchvision.transforms import v2
 
 from seqloader.batches.memory import Memory
+from seqloader.compat.library_internals import drawn_parameters, with_parameters
 from seqloader.sources.composites import label_of
 from seqloader.sources.draws import draw_integers
 from seqloader.sources.recognition import Recognition
@@ -66,7 +67,7 @@ class _FolderTable(Table):
     def _draw_place(self, picture: Image.Image) -> Any:
         crop = self._crop
         if isinstance(crop, v2.Transform):
-            return crop.make_params([picture])
+            return drawn_parameters(crop, picture)
         return crop.get_params(picture, crop.scale, crop.ratio)
 
     def _cropped(self, picture: Image.Image, place: Any) -> Any:
@@ -76,7 +77,7 @@ class _FolderTable(Table):
             raise ValueError("The picture's header does not give its size.")
         picture = picture if picture.mode == "RGB" else picture.convert("RGB")
         if isinstance(crop, v2.Transform):
-            return crop.transform(picture, place)
+            return with_parameters(crop, picture, place)
         how = crop.size, crop.interpolation, crop.antialias
         return v1.functional.resized_crop(picture, *place, *how)
 

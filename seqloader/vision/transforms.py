@@ -39,7 +39,10 @@ Handler = Callable[[Any, Column], list[Step]]
 _BYTE = np.dtype(np.uint8)
 _TENSORS = (torch.Tensor, tv_tensors.Image)
 _IMAGES = (*_TENSORS, Image.Image)
-_METHODS = ("__call__", "forward", "get_params", "make_params", "transform", "check_inputs")
+_METHODS = (
+    *("__call__", "forward", "get_params", "make_params", "transform", "check_inputs"),
+    *("_get_params", "_transform", "_check_inputs"),  # until torchvision 0.21
+)
 # What the transforms call, by the module in which they look it up.
 _FUNCTIONS = {
     v1.functional: "center_crop convert_image_dtype crop hflip normalize pad pil_to_tensor "

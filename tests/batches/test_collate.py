@@ -13,6 +13,7 @@ import seqloader
 from seqloader import default_collate
 from tests.structures import SAMPLES
 from tests.support import Computed, assert_epochs_match_torch, assert_same
+from tests.versions import STRING_DTYPES
 
 
 @given(SAMPLES, st.integers(1, 5))
@@ -140,7 +141,7 @@ def test_dates_of_several_units_get_the_finest_or_an_error():
         default_collate([np.datetime64("3000-01-01"), moment])
 
 
-@pytest.mark.parametrize("dtype", ["U", "T", object])
+@pytest.mark.parametrize("dtype", ["U", *STRING_DTYPES, object])
 def test_rows_of_strings_are_stacked_whole(dtype):
     rows = [["a", "b"], ["longer", ""]]
     assert_same(default_collate([np.array(row, dtype) for row in rows]), np.array(rows, dtype))

@@ -12,8 +12,10 @@ from seqloader.workers.arena import Arena
 from seqloader.workers.shared_memory import Segment
 from tests.storage.samples import Pair
 from tests.support import TorchLoader, assert_same
+from tests.versions import needs_torch
 
 
+@needs_torch("2.5")
 @given(
     st.lists(st.integers(0, 5), min_size=1, max_size=4),
     st.sampled_from([(), (2,), (2, 3)]),

@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 from seqloader import DataLoader, from_storable, open_cache, to_storable
 from tests.storage.samples import boxes, exactly
 from tests.support import Computed, run_script
+from tests.versions import needs_torch
 
 
 def make_point_class(way_back=True):
@@ -58,6 +59,7 @@ def test_images_may_all_differ_in_their_info(cache):
     assert exactly(list(cache(images))) == exactly(images)
 
 
+@needs_torch("2.8")
 def test_cached_boxes_are_flipped_with_their_image(cache):
     points = tv_tensors.KeyPoints([[1, 2]], canvas_size=(20, 32))
     sample = tv_tensors.Image(torch.rand(3, 20, 32)), {"boxes": boxes(2), "points": points}

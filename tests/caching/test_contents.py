@@ -26,6 +26,7 @@ from tests.storage.samples import (
     varied,
 )
 from tests.support import Computed, TorchLoader, assert_same, pid
+from tests.versions import needs_torch
 
 FIXTURE = Path(__file__).parent / "version_1"
 
@@ -178,6 +179,7 @@ def test_version_1_opens_whole():
 
 
 @pytest.mark.posix  # it holds a PosixPath
+@needs_torch("2.8")  # its boxes have a `clamping_mode`
 def test_version_2_opens_whole():
     cached = open_cache(FIXTURE.with_name("version_2"), verify=True)
     assert exactly(list(cached)) == exactly([registered(n) for n in (0, 2, 2)])

@@ -101,8 +101,9 @@ def test_attributes_are_torchs():
     ours, theirs = (cls(dataset, 2, num_workers=1) for cls in (seqloader.DataLoader, TorchLoader))
     assert len(ours) == len(iter(ours)) == 3
     assert ours.dataset is dataset
-    for name in ("batch_size", "collate_fn", "prefetch_factor", "drop_last", "in_order"):
+    for name in ("batch_size", "collate_fn", "prefetch_factor", "drop_last"):
         assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.in_order is True
     with pytest.raises(ValueError, match="should not be set"):
         ours.batch_size = 3
 

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -12,9 +13,13 @@ import torch
 
 import seqloader
 from tests.releases import cases, record
+from tests.versions import HAS_NUMPY_2, needs_torch
 
 FIXTURE = Path(__file__).parent / "0.1.0.zip"
-EXPECTED = json.loads(zipfile.Path(FIXTURE, "expected.json").read_text())
+TEXT = zipfile.Path(FIXTURE, "expected.json").read_text()
+EXPECTED = json.loads(TEXT if HAS_NUMPY_2 else re.sub(r"np\.\w+\(([^()]*)\)", r"\1", TEXT))
+if not HAS_NUMPY_2:
+    del EXPECTED["pickles"]["varied pack"]  # numpy 1 cannot unpickle all of numpy 2's arrays
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +85,7 @@ def test_a_state_names_no_private_class(name, tag):
     assert state["position"]["settings"]["sampler"] == tag
 
 
+@needs_torch("2.6")
 def test_a_class_that_torch_load_is_allowed_still_loads():
     torch.save(seqloader.PadCollate(side="left"), file := io.BytesIO())
     with torch.serialization.safe_globals([seqloader.PadCollate]):

@@ -9,6 +9,7 @@ from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from seqloader import ArrayDataset, DataLoader, Pipeline, open_array, pack
 from tests.support import TorchLoader, assert_epochs_match_torch, assert_same
+from tests.versions import STRING_DTYPES
 
 X, Y = np.arange(60, dtype=np.float32).reshape(20, 3), np.arange(20)
 NAMES = [f"name {n}" for n in range(20)]
@@ -84,7 +85,7 @@ def test_a_sum_keeps_the_fast_path(tmp_path):
     assert_epochs_match_torch(total, batch_size=6, shuffle=True)
 
 
-@pytest.mark.parametrize("dtype", ["T", object])
+@pytest.mark.parametrize("dtype", [*STRING_DTYPES, object])
 def test_strings_of_any_length_are_batched(dtype, make_loader):
     rows = np.array([NAMES, NAMES[::-1]], dtype).T
     [batch] = make_loader(ArrayDataset(rows, rows[:, 0]), 20)

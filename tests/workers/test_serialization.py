@@ -11,6 +11,7 @@ from PIL import Image
 
 import seqloader
 from tests.support import Computed, assert_same, proc_file
+from tests.versions import STRING_DTYPES
 
 
 def cross(make):
@@ -52,7 +53,7 @@ BIG = torch.arange(60_000.0).reshape(2, 3, 100, 100)
         np.array(3.5),
         np.empty((0, 2)),
         np.array(["a", "bc"]),
-        np.array(["a", "bc" * 20], np.dtypes.StringDType()),
+        *(np.array(["a", "bc" * 20], dtype) for dtype in STRING_DTYPES),
         np.array([{"a": 1}, None]),
         np.array([(1, 2.0)], [("id", "u1"), ("score", "f8")]),
         np.arange(3).astype("M8[s]"),
