@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+if os.name != "posix":
+    pytest.skip("the benchmarks need fork", allow_module_level=True)
 
 from benchmarks import gpu
 

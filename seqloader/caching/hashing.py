@@ -37,6 +37,7 @@ Step = tuple[str, Any]
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
 _MAX_NAMED_ITEMS = 32
+_HERE = (".", "./", f".{os.sep}", "..", "../", f"..{os.sep}")
 _BLOCK_BYTES = 1 << 22
 
 
@@ -226,7 +227,7 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
         is_ours = type(value).__module__.startswith("seqloader.")  # and so its names mean nothing
         for name, part in sorted(state.items()):
             # As an attribute, unlike as a token or a separator, a dot is a directory.
-            is_here = type(part) is str and part in (".", "./", "..", "../")
+            is_here = type(part) is str and part in _HERE
             yield "" if is_ours else f".{name}", Path(part) if is_here else part
     else:
         yield "", state

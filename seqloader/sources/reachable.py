@@ -3,6 +3,7 @@
 import dis
 import gc
 import io
+import os
 import site
 import sys
 import sysconfig
@@ -31,7 +32,7 @@ from seqloader.sources.composites import (
     sources_of,
 )
 
-PACKAGE = f"{Path(__file__).parents[1]}/"
+PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 # Where the files of code that is not the user's begin.
 LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),

@@ -265,6 +265,7 @@ def test_an_edit_through_a_writable_map_is_noticed(why_rebuilt, tmp_path, make):
     assert f"{path} has been edited through a memory map" in why_rebuilt(make(labels))
 
 
+@pytest.mark.posix  # Windows sets no time on a mapped file
 def test_an_edit_through_a_map_is_noticed_where_holes_cannot_be_found(
     why_rebuilt, tmp_path, monkeypatch
 ):
@@ -411,4 +412,4 @@ def test_version_1_counted_lock_files_and_is_still_a_hit(why_rebuilt, directory,
 def test_the_file_that_changed_is_named(why_rebuilt, data, change, words):
     why_rebuilt([data])
     change(data)
-    assert f": {data}/{words}. If" in why_rebuilt([data])
+    assert f": {data / words}. If" in why_rebuilt([data])

@@ -134,6 +134,7 @@ def test_it_is_read_only_and_travels_by_path(tmp_path, monkeypatch):
     assert_same(pickle.loads(pickle.dumps(mapped[:3] + 1)), array[:3] + 1)
 
 
+@pytest.mark.posix  # Windows lets no mapped file be replaced
 def test_a_pickle_never_reads_another_file_as_its_own(tmp_path):
     mapped = open_array(path := save(tmp_path / "x.npy", VALUES))
     pickled = pickle.dumps(mapped)
@@ -166,7 +167,7 @@ def test_the_kernel_is_told_how_a_huge_file_is_read(tmp_path):
 
 
 def test_a_path_may_start_at_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     np.save(tmp_path / "a.npy", [1, 2])
     assert open_array("~/a.npy").tolist() == [1, 2]
 
