@@ -1,5 +1,6 @@
 """Project tasks. torch takes several GB, so the sessions share the one environment `.venv`."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -19,7 +20,10 @@ VERSIONS = {
     "oldest": ["python=3.11", "pytorch=2.4.0=cpu*", "numpy=1.26"],
     "newest": ["python=3.14", "pytorch=*=cpu*", "numpy"],
 }
-PIP_INSTALL = "-m", "pip", "install", "--quiet"
+# Compiling every installed module takes minutes, so Python keeps only those that it imports.
+PIP_INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+PYTEST = "-m", "pytest", "--numprocesses=2", "--dist=worksteal"
 BENCHMARKS = {
     "race",
     "parity",
@@ -58,13 +62,13 @@ def python(session: nox.Session, *arguments: str, group: str = "dev") -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests."""
-    python(session, "-m", "pytest", *session.posargs)
+    python(session, *PYTEST, *session.posargs)
 
 
 @nox.session
 def downstream(session: nox.Session) -> None:
     """Test with Lightning, Accelerate and the Hugging Face libraries."""
-    python(session, "-m", "pytest", "tests/downstream", *session.posargs, group="downstream")
+    python(session, *PYTEST, "tests/downstream", *session.posargs, group="downstream")
 
 
 @nox.session
@@ -72,7 +76,7 @@ def conformance(session: nox.Session) -> None:
     """Resume under every framework in every combination, of which `downstream` runs a selection."""
     session.env["SEQLOADER_CONFORMANCE"] = "all"
     test = "tests/downstream/test_conformance.py"
-    python(session, "-m", "pytest", test, *session.posargs, group="downstream")
+    python(session, *PYTEST, test, *session.posargs, group="downstream")
 
 
 @nox.session
@@ -91,7 +95,7 @@ def versions(session: nox.Session, end: str) -> None:
     # pip would upgrade numpy for some library's sake, and pyarrow 26 needs it without saying so.
     kept = ["numpy<2", "pyarrow<26"] if end == "oldest" else []
     session.run(its_python, *PIP_INSTALL, "--editable", ".", *kept, *requirements_of("tests"))
-    session.run(its_python, "-m", "pytest", *session.posargs)
+    session.run(its_python, *PYTEST, *session.posargs)
 
 
 @nox.session

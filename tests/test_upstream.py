@@ -1,6 +1,5 @@
 """Pins on what we know of torch's and seqtools' insides, so that an upgrade fails loudly."""
 
-
 import seqtools
 import torch
 from torch.utils import data

@@ -23,6 +23,7 @@ def run_example(directory, *flags, name="mnist"):
             [sys.executable, ROOT / "examples" / f"{name}.py", "--no-cuda", *flags],
             cwd=directory,
             env=os.environ
+            | {"OMP_NUM_THREADS": "1"}  # beside other tests, more threads would only spin
             | {"http_proxy": address, "https_proxy": address, "no_proxy": "", "PYTHONPATH": ROOT},
             capture_output=True,
             text=True,

@@ -159,6 +159,8 @@ def _class(cls: type) -> Iterator[Step]:
         return
     yield from _unnamed(cls.__bases__)
     for name, part in list(vars(cls).items()):
+        if name.startswith("__annotate"):  # Python 3.14's function for annotations
+            continue
         if callable(part) or isinstance(part, _METHODS) or not name.startswith(("__", "_abc_")):
             yield f"{cls.__name__}.{name}", part
 

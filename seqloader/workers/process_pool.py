@@ -86,7 +86,7 @@ class WorkerProcess:
         name = signals.SignalIgnoringName(f"seqloader-worker-{number}")
         process = context.Process(target=serve, args=(self._attach, args), name=name, daemon=True)
         try:
-            with signals.interrupts_blocked(signals.FOR_THE_TRAINER):
+            with _one_start_at_a_time, signals.interrupts_blocked(signals.FOR_THE_TRAINER):
                 process.start()
             self.process = process
             self._is_our_child = context.get_start_method() != "forkserver"
@@ -225,11 +225,14 @@ def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
 _connected: set[WorkerProcess] = set()
 # Held while descriptors are half opened or half closed, so that no fork sees them that way.
 _no_fork = threading.RLock()
+# Some versions of filelock raise from a fork that begins while another thread's is under way.
+_one_start_at_a_time = threading.RLock()
 
 
 def _drop_inherited_workers() -> None:
     # A copy of our end of a worker's `parent_pipe` would keep that worker alive after we exit.
     stdlib.reset_after_fork(_no_fork)
+    stdlib.reset_after_fork(_one_start_at_a_time)
     for worker in list(_connected):
         worker.disconnect()
         stdlib.forget_child(worker.process)

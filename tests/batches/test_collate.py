@@ -137,7 +137,7 @@ def test_dates_of_several_units_get_the_finest_or_an_error():
     days, moment = np.datetime64("2020-01-02"), np.datetime64(5, "ns")
     batch = default_collate([days, moment, np.datetime64("NaT", "D")])
     assert_same(batch, np.array([days, moment, "NaT"], "M8[ns]"))
-    with pytest.raises(OverflowError, match="3000-01-01 does not fit"):
+    with pytest.raises(OverflowError, match=r"3000-01-01 does not fit|Overflow when converting"):
         default_collate([np.datetime64("3000-01-01"), moment])
 
 

@@ -11,6 +11,7 @@ from tests.support import ROOT
 SCRIPT = """
 import os, pathlib, signal, sys
 import torch.distributed as dist
+import tests.setting
 from examples.distributed import train
 from seqloader import SortishSampler, TokenBatchSampler
 

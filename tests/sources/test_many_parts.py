@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import numpy as np
@@ -45,11 +46,13 @@ def test_batches_are_torchs(part, shuffle):
 def test_starting_makes_no_call_for_each_part(part, seed):
     def calls(count):
         loader, events = DataLoader(ConcatDataset(map(part, range(count))), 8, seed=seed), []
+        gc.disable()  # a collection calls other libraries' callbacks
         sys.setprofile(lambda _, event, __: events.append(event))
         try:
             next(iter(loader))
         finally:
             sys.setprofile(None)
+            gc.enable()
         return events.count("call")
 
     assert calls(2000) < calls(200) + 200
