@@ -31,6 +31,7 @@ BENCHMARKS = {
     "workers",
     "storage",
     "growth",
+    "images",
     "lengths",
     "seeding",
     "faults",

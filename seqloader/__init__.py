@@ -10,6 +10,7 @@ from seqloader.launcher import command
 if command.is_launching():
     command.main()
 
+import importlib
 from typing import TYPE_CHECKING
 
 import torch.utils.data
@@ -121,7 +122,9 @@ released.install({name: globals()[name] for name in __all__})
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        """The rest of torch's names, which come and go with its versions."""
+        """`vision`, which is slow to import, and torch's names that come and go with versions."""
+        if name == "vision":
+            return importlib.import_module("seqloader.vision")
         if name not in torch.utils.data.__all__:
             raise AttributeError(f"module 'seqloader' has no attribute {name!r}")
         return getattr(torch.utils.data, name)

@@ -71,7 +71,7 @@ def cache(
     cached, _ = _open_if_valid(path, identity)
     if cached is None:
         # A run must draw the same numbers whether or not it had to build.
-        with _locked(path), random_state_kept(identity.generators):
+        with locked(path), random_state_kept(identity.generators):
             cached, reason = _open_if_valid(path, identity)  # another process may have built it
             if cached is None:
                 workers = num_workers if client is None else sum(client.nthreads().values())
@@ -141,7 +141,8 @@ def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
+    """Be the one process that builds in a directory."""
     from filelock import FileLock, Timeout  # slow to import
 
     path.mkdir(parents=True, exist_ok=True)

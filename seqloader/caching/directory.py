@@ -127,3 +127,13 @@ def clear(build: Path, keep: set[str]) -> None:
     if not keep:
         with suppress(OSError):
             build.rmdir()
+
+
+def delete(directory: Path) -> None:
+    """Delete a cache's own files, and its directory if that leaves it empty."""
+    delete_manifest(directory)
+    for build in builds_in(directory):
+        clear(build, keep=set())
+    with suppress(OSError):
+        (directory / LOCK).unlink(missing_ok=True)
+        directory.rmdir()

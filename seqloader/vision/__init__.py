@@ -1,4 +1,17 @@
-"""torchvision's datasets and transforms, by the batch. It is imported once one of them is met."""
+"""Images: `ImageFolder` and `Decode`, and torchvision's datasets and transforms by the batch.
 
-# They register their handlers.
-from seqloader.vision import datasets, transforms, tv_tensors  # noqa: F401
+It needs the extra `vision`. The core imports it once it meets one of torchvision's objects.
+"""
+
+from seqloader.extras import import_extra
+
+import_extra("torchvision", "vision", "seqloader.vision")
+
+# The first three register their handlers.
+from seqloader.vision import datasets, transforms, tv_tensors  # noqa: E402, F401
+from seqloader.vision.decode import Decode  # noqa: E402
+from seqloader.vision.image_folder import ImageFolder  # noqa: E402
+
+__all__ = ["Decode", "ImageFolder"]
+
+Decode.__module__ = ImageFolder.__module__ = __name__  # as pickles and fingerprints name them

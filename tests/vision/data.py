@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from matplotlib import cbook
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torchvision import datasets
@@ -73,3 +74,26 @@ def assert_same_epochs(dataset, epochs=1, **options):
 
 def explained(dataset, **options):
     return " ".join(seqloader.DataLoader(dataset, 4, **options).explain().split())
+
+
+def photograph():
+    """Grace Hopper, in the US Navy's portrait that matplotlib ships: 512 × 600 pixels."""
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        return Image.open(file).convert("RGB")
+
+
+def mean_difference(ours, theirs):
+    """Of two images of the same type, dtype and shape, on a scale of 255 for floats from 0 to 1."""
+    assert type(ours) is type(theirs) or isinstance(ours, Image.Image)
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    scale = 1 if ours.dtype == np.uint8 else 255
+    return np.abs(ours.astype(float) - theirs).mean() * scale
+
+
+def assert_close_with_same_draws(ours, theirs, limit, seeds=range(3)):
+    for seed in seeds:
+        results = [(torch.manual_seed(seed), read(), torch.rand(1))[1:] for read in (ours, theirs)]
+        (our_image, our_next), (their_image, their_next) = results
+        assert mean_difference(our_image, their_image) <= limit
+        assert our_next == their_next

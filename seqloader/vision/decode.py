@@ -1,0 +1,149 @@
+"""`Decode`: decoding an image together with the crops and resizes that its transform starts with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from seqloader.reports import name_of, type_name
+from seqloader.sources.transforms import flattened, parts_of, why_unknown
+from seqloader.vision import geometry
+from seqloader.vision.codecs import jpeg_decoder, open_image
+from seqloader.vision.transforms import patch_of
+
+_TO_FLOAT = (v1.ToTensor, v2.ToTensor)
+_TO_TENSOR = (*_TO_FLOAT, v1.PILToTensor, v2.PILToTensor)
+_CASTS = (v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
+
+
+class Decode:
+    """Decodes an image and applies a torchvision transform, faster than one after the other.
+
+    The result is what `transform` gives for the image in RGB, with the same random draws, except
+    that pixels differ slightly. Call it with a path, a file's bytes, a PIL image, a uint8 array of
+    shape (H, W, C) or a uint8 tensor of shape (C, H, W).
+
+    >>> from torchvision.transforms import v2
+    >>> decode = Decode(v2.Compose([v2.RandomResizedCrop(8), v2.ToImage()]))
+    >>> decode(np.zeros((30, 40, 3), np.uint8)).shape
+    torch.Size([3, 8, 8])
+
+    Args:
+        transform: any callable that takes a PIL image. The crops, resizes and flips that a
+            `Compose` starts with are done while decoding. With None, the result is a PIL image.
+    """
+
+    def __init__(self, transform: Callable[[Any], Any] | None = None) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"transform must be callable, such as a Compose, not a {type_name(transform)}"
+            )
+        jpeg_decoder()
+        self.transform = transform
+        self._plan = _Plan.of(transform)
+
+    def __call__(self, image: Any) -> Any:
+        for step in self._steps():
+            image = step(image)
+        return image
+
+    def __repr__(self) -> str:
+        return f"Decode({self.transform!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
+
+    def _steps(self) -> list[Any]:
+        plan = getattr(self, "_plan", None)
+        if plan is None or not plan.is_for(self.transform):
+            plan = self._plan = _Plan.of(self.transform)
+        return plan.steps
+
+
+class Fused(NamedTuple):
+    """The first step of a `Decode`: from a source, through some transforms, to uint8 pixels."""
+
+    transforms: list[Any]
+    result_type: type
+
+    def __call__(self, source: Any) -> Any:
+        image = open_image(source)
+        for transform in self.transforms:
+            geometry.apply(transform, image)
+        if self.result_type is Image.Image:
+            return Image.fromarray(np.ascontiguousarray(image.array()))
+        tensor = torch.from_numpy(image.array().transpose(2, 0, 1).copy())
+        return tensor if self.result_type is torch.Tensor else tv_tensors.Image(tensor)
+
+
+class _Plan(NamedTuple):
+    """The steps that a transform comes to, and what it held when they were chosen."""
+
+    steps: list[Any]
+    transform: Any
+    containers: list[tuple[Any, Any]]
+
+    @classmethod
+    def of(cls, transform: Any) -> Self:
+        singles, containers = ([], []) if transform is None else flattened(transform)
+        composes = (each for each in containers if not isinstance(each, Decode))
+        held = [(each, list(each.transforms)) for each in composes]
+        return cls(_fuse(singles), transform, held)
+
+    def is_for(self, transform: Any) -> bool:
+        return transform is self.transform and all(
+            list(each.transforms) == parts for each, parts in self.containers
+        )
+
+
+def _fuse(singles: list[Any]) -> list[Any]:
+    """The transforms with their start fused. A cast to floats waits until after the resizes."""
+    fused: list[Any] = []
+    casts: list[Any] = []
+    kind: type = Image.Image
+    rest = list(singles)
+    while rest:
+        transform, on_tensor = rest[0], kind is not Image.Image
+        cls = type(transform)
+        if cls in (*_TO_TENSOR, v2.ToImage, *_CASTS) and patch_of(transform):
+            break
+        if geometry.is_geometric(transform, on_tensor):
+            fused.append(transform)
+        elif cls in _TO_TENSOR and not on_tensor:
+            kind = torch.Tensor
+            casts += [v1.ConvertImageDtype(torch.get_default_dtype())] if cls in _TO_FLOAT else []
+        elif cls is v2.ToImage and not casts:
+            kind = tv_tensors.Image
+        elif cls in _CASTS and on_tensor and not casts and _is_plain_cast(transform.dtype):
+            casts += [] if transform.dtype is torch.uint8 else [transform]
+        else:
+            break
+        if kind is tv_tensors.Image and not isinstance(transform, v2.Transform):
+            kind = torch.Tensor
+        del rest[0]
+    return [Fused(fused, kind), *casts, *rest]
+
+
+def _is_plain_cast(dtype: Any) -> bool:
+    return isinstance(dtype, torch.dtype) and (dtype is torch.uint8 or dtype.is_floating_point)
+
+
+def steps_of(decode: Decode) -> list[Any]:
+    """What a `Decode` applies in turn. The first is a `Fused`."""
+    return decode._steps()
+
+
+@parts_of.register(Decode)
+def _parts_of_decode(decode: Decode) -> Sequence[Any] | None:
+    return steps_of(decode) if type(decode) is Decode else None
+
+
+@why_unknown.register(Fused)
+def _why_decoding_is_by_sample(fused: Fused) -> str:
+    names = ", ".join(map(name_of, fused.transforms)) or "no crop or resize"
+    return f"each image is decoded together with {names}"

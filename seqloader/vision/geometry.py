@@ -1,0 +1,113 @@
+"""torchvision's crops, resizes and flips on a `LazyImage`, with torchvision's own random draws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from seqloader.arguments import is_integer
+from seqloader.compat.library_internals import drawn_parameters
+from seqloader.vision.lazy_image import LazyImage
+from seqloader.vision.transforms import patch_of
+
+_SMOOTH_METHODS = ("bilinear", "bicubic", "box", "hamming", "lanczos")
+_ONE_PIXEL = torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
+def is_geometric(transform: Any, on_tensor: bool) -> bool:
+    """Whether `apply` can do what this transform would do to a PIL image, or to a tensor."""
+    if (handler := _HANDLERS.get(type(transform))) is None or patch_of(transform):
+        return False
+    if handler is _flip:
+        return True
+    sides = _sides(transform)
+    if not (len(sides) in (1, 2) and all(is_integer(side) and side > 0 for side in sides)):
+        return False
+    if handler is _random_crop:
+        return transform.padding is None and not transform.pad_if_needed
+    if handler is _center_crop:
+        return True
+    if on_tensor:
+        return bool(transform.antialias) and _method(transform) in _SMOOTH_METHODS[:2]
+    return _method(transform) in _SMOOTH_METHODS
+
+
+def resizes(transform: Any) -> bool:
+    return _HANDLERS.get(type(transform)) in (_resize, _random_resized_crop)
+
+
+def apply(transform: Any, image: LazyImage) -> None:
+    _HANDLERS[type(transform)](transform, image)
+
+
+def _random_resized_crop(transform: Any, image: LazyImage) -> None:
+    if isinstance(transform, v2.Transform):
+        place = drawn_parameters(transform, _blank_like(image))
+        image.crop(place["top"], place["left"], place["height"], place["width"])
+    else:
+        image.crop(*transform.get_params(_blank_like(image), transform.scale, transform.ratio))
+    _resize(transform, image)
+
+
+def _resize(transform: Any, image: LazyImage) -> None:
+    sides, (_, _, height, width) = _sides(transform), image.box
+    if len(sides) == 1:
+        short, long = sides[0], int(sides[0] * max(height, width) / min(height, width))
+        if (limit := getattr(transform, "max_size", None)) is not None and long > limit:
+            short, long = int(limit * short / long), limit
+        sides = [long, short] if width <= height else [short, long]
+    image.resize(sides[0], sides[1], _method(transform))
+
+
+def _center_crop(transform: Any, image: LazyImage) -> None:
+    sides = _sides(transform)
+    height, width = sides[0], sides[-1]
+    tall, wide = max(0, height - image.box.height), max(0, width - image.box.width)
+    if tall or wide:
+        image.pad(tall // 2, wide // 2, (tall + 1) // 2, (wide + 1) // 2)
+    top, left = round((image.box.height - height) / 2), round((image.box.width - width) / 2)
+    image.crop(top, left, height, width)
+
+
+def _random_crop(transform: Any, image: LazyImage) -> None:
+    if isinstance(transform, v2.Transform):
+        place = drawn_parameters(transform, _blank_like(image))
+        image.crop(place["top"], place["left"], place["height"], place["width"])
+    else:
+        image.crop(*transform.get_params(_blank_like(image), transform.size))
+
+
+def _flip(transform: Any, image: LazyImage) -> None:
+    if torch.rand(1) < transform.p:
+        image.flip(1 if "Horizontal" in type(transform).__name__ else 0)
+
+
+def _blank_like(image: LazyImage) -> torch.Tensor:
+    """Something of the image's size for torchvision to draw for, which takes no memory."""
+    return _ONE_PIXEL.expand(3, image.box.height, image.box.width)
+
+
+def _sides(transform: Any) -> list[Any]:
+    size = transform.size
+    return list(size) if isinstance(size, list | tuple | np.ndarray) else [size]
+
+
+def _method(transform: Any) -> str:
+    return str(getattr(transform.interpolation, "value", transform.interpolation))
+
+
+_HANDLERS: dict[type, Callable[[Any, LazyImage], None]] = {
+    getattr(version, name): handler
+    for version in (v1, v2)
+    for name, handler in {
+        "RandomResizedCrop": _random_resized_crop,
+        "Resize": _resize,
+        "CenterCrop": _center_crop,
+        "RandomCrop": _random_crop,
+        "RandomHorizontalFlip": _flip,
+        "RandomVerticalFlip": _flip,
+    }.items()
+}

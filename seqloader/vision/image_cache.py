@@ -1,0 +1,186 @@
+"""Decoded images on disk, as a few ordinary caches. New and changed images go into a new one."""
+
+import errno
+import hashlib
+import logging
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from seqloader.caching import directory
+from seqloader.caching.cache import cache, locked
+from seqloader.caching.cached import CachedDataset, open_cache
+from seqloader.compat.tags import stored_as
+from seqloader.reports import format_bytes
+from seqloader.sources.take import take
+from seqloader.vision.codecs import open_image
+from seqloader.vision.lazy_image import LazyImage, Pixels
+
+_logger = logging.getLogger("seqloader")
+_MAX_PARTS = 16  # each keeps a few files open
+_MAX_THREADS = 32
+_HEADERS_READ = 200  # to estimate the size on disk
+
+# A stamp is a file's size, modification time and absolute path. A part's `targets` are its stamps.
+Stamp = str
+Place = tuple[CachedDataset, int]
+
+
+@stored_as("ImageCache")
+class ImageCache:
+    """The cached images of some files, by path. Making one caches those that are missing."""
+
+    def __init__(self, paths: Iterable[Any], folder: Path, short_side: int | None) -> None:
+        stamps = {path: _stamp_of(path) for path in paths}
+        parts = _Parts(folder, short_side)
+        if not all(stamp in parts.places for stamp in stamps.values()):
+            with locked(folder):
+                _Parts(folder, short_side).complete(list(dict.fromkeys(stamps.values())))
+                parts = _Parts(folder, short_side)
+        self._places = {path: parts.places[stamp] for path, stamp in stamps.items()}
+
+    def source_of(self, path: Any) -> Any:
+        """The cached image, or else the path: reading a bad file again raises its error."""
+        if (place := self._places.get(path)) is None:
+            return path
+        array, height, width = place[0][place[1]]
+        if not array.size:
+            return path
+        pixels = Pixels(array, array.shape[0] / height, array.shape[1] / width)
+        return LazyImage(height, width, lambda reduction: pixels)
+
+
+class _Parts:
+    """The caches that a folder has for one size of image."""
+
+    def __init__(self, folder: Path, short_side: int | None) -> None:
+        self._folder, self._short_side = folder, short_side
+        self._prefix = f"images-{short_side or 'full'}-"
+        self._complete: dict[Path, CachedDataset] = {}
+        self._others: list[Path] = []  # unfinished or damaged
+        for path in sorted(folder.glob(f"{self._prefix}*")):
+            if re.fullmatch("[0-9a-f]{16}", path.name.removeprefix(self._prefix)):
+                try:
+                    self._complete[path] = open_cache(path)
+                except (FileNotFoundError, directory.DamagedCacheError):
+                    self._others.append(path)
+        self.places: dict[Stamp, Place] = {
+            stamp: (part, row)
+            for part in self._complete.values()
+            for row, stamp in enumerate(part.targets)
+        }
+
+    def complete(self, stamps: list[Stamp]) -> None:
+        """Cache the images that are missing, and move those of untidy parts in beside them."""
+        missing = [stamp for stamp in stamps if stamp not in self.places]
+        if not missing:
+            return
+        untidy = self._untidy()
+        images = _Resized([*missing, *(s for kept in untidy.values() for s in kept)], self)
+        key = hashlib.sha256(os.fsencode("\0".join(images.targets))).hexdigest()[:16]
+        new = self._folder / f"{self._prefix}{key}"
+        for path in set(self._others) - {new}:
+            directory.delete(path)
+        self._check_room(images.targets, len(missing), new)
+        cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
+        self.places, self._complete = {}, {}  # Windows deletes no file that is mapped
+        for path in untidy:
+            directory.delete(path)
+
+    def read(self, stamp: Stamp) -> tuple[Any, int, int]:
+        """An image's pixels, and the original's height and width. A bad file has no pixels."""
+        if place := self.places.get(stamp):
+            return place[0][place[1]]  # type: ignore[no-any-return]
+        try:
+            image = open_image(_path_in(stamp))
+            _, _, height, width = image.box
+            image.resize(*self._cached_size(height, width), "lanczos")
+            return np.ascontiguousarray(image.array()), height, width
+        except MemoryError:
+            raise
+        except Exception as error:
+            _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
+            return np.empty((0, 0, 3), np.uint8), 0, 0
+
+    def _untidy(self) -> dict[Path, list[Stamp]]:
+        """The parts that are mostly out of date, or small and too many, with their valid stamps."""
+        by_size = sorted(self._complete, key=lambda path: -len(self._complete[path]))
+        small = by_size[_MAX_PARTS // 2 :] if len(by_size) >= _MAX_PARTS else []
+        untidy = {}
+        for path, part in self._complete.items():
+            valid = [stamp for stamp in part.targets if _is_current(stamp)]
+            if path in small or 2 * len(valid) <= len(part):
+                untidy[path] = valid
+        return untidy
+
+    def _cached_size(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(1, (self._short_side or height) / min(height, width))
+        return round(height * scale), round(width * scale)
+
+    def _check_room(self, stamps: list[Stamp], new_count: int, path: Path) -> None:
+        sizes = []
+        with warnings.catch_warnings(action="ignore"):  # decoding will give them
+            for stamp in stamps[:: -(-len(stamps) // _HEADERS_READ)]:
+                with suppress(Exception), Image.open(_path_in(stamp)) as image:
+                    height, width = self._cached_size(image.height, image.width)
+                    sizes.append(3 * height * width)
+        needed = sum(sizes) / max(1, len(sizes)) * len(stamps)
+        message = (
+            f"Caching {new_count:,} images in {self._folder} will take about {format_bytes(needed)}"
+        )
+        written = sum(file.stat().st_size for file in path.glob("*/*"))
+        if needed > (room := shutil.disk_usage(self._folder).free + written):
+            raise OSError(
+                errno.ENOSPC,
+                f"{message}, and only {format_bytes(room)} is free. Pass a smaller short_side, or "
+                "a cache_dir on another disk.",
+            )
+        _logger.warning("%s.", message)
+
+
+class _Resized:
+    """The dataset that one part is a cache of."""
+
+    def __init__(self, stamps: list[Stamp], parts: _Parts) -> None:
+        self.targets = stamps
+        self.threads = min(_MAX_THREADS, os.cpu_count() or 1)
+        self._parts = parts
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Any, int, int]:
+        return self._parts.read(self.targets[index])
+
+
+@take.register(_Resized)
+def _take_on_threads(images: _Resized, indices: Sequence[int]) -> list[Any]:
+    # Not processes: spawned ones would import the script again, and wait for its lock.
+    with ThreadPoolExecutor(images.threads) as pool:
+        return list(pool.map(images.__getitem__, indices))
+
+
+def _stamp_of(path: Any) -> Stamp:
+    try:
+        status = os.stat(path)
+        numbers = f"{status.st_size} {status.st_mtime_ns}"
+    except OSError:  # such as a broken link, which raises when its sample is read
+        numbers = "- -"
+    return f"{numbers} {os.path.abspath(os.fsdecode(path))}"
+
+
+def _path_in(stamp: Stamp) -> str:
+    return stamp.split(" ", 2)[2]
+
+
+def _is_current(stamp: Stamp) -> bool:
+    return _stamp_of(_path_in(stamp)) == stamp

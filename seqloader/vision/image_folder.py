@@ -1,0 +1,115 @@
+"""`ImageFolder`: torchvision's class on `Decode`, with a cache of decoded images."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchvision import datasets
+from torchvision.datasets.folder import default_loader, pil_loader
+
+from seqloader.arguments import integer
+from seqloader.reports import warn
+from seqloader.sources.composites import label_of, reads_like
+from seqloader.sources.recognition import Recognition, quicker_copy, table_of
+from seqloader.sources.tables import NotATable
+from seqloader.sources.transforms import flattened
+from seqloader.vision.decode import Decode, steps_of
+from seqloader.vision.geometry import resizes
+from seqloader.vision.image_cache import ImageCache
+
+_USUAL_LOADERS = (default_loader, pil_loader)
+
+
+class ImageFolder(datasets.ImageFolder):
+    """torchvision's `ImageFolder`, with each image read through `Decode`.
+
+    It has the same arguments, attributes and order, and makes the same random draws. Pixels differ
+    slightly. With a `loader` of your own, it reads just as torchvision's class does.
+
+    Args:
+        cache_dir: where to keep the decoded images. Those that are new or have changed are decoded
+            now. Several datasets may share one directory.
+        short_side: the length to which a cached image's shorter side is reduced. With None, images
+            are cached at their own size.
+    """
+
+    _deferring: Callable[[Any], Any] | None = None  # in a loader's copy, it stands in for `_decode`
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
+        loader: Callable[[str], Any] = default_loader,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        short_side: int | None = None,
+    ) -> None:
+        short_side = None if short_side is None else integer("short_side", short_side, 1)
+        folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        _check_caching(root, loader, folder, short_side)
+        self._decode = Decode(transform)
+        super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
+        self.cache_dir, self.short_side = cache_dir, short_side
+        self._cache = folder and ImageCache((path for path, _ in self.samples), folder, short_side)
+        self._warn_of_enlarging()
+
+    def __len__(self) -> int:
+        return len(self.samples)  # for `reads_like`, which takes another library's for a patch
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        if self.loader not in _USUAL_LOADERS:
+            return super().__getitem__(index)  # type: ignore[no-any-return]
+        path, target = self.samples[index]
+        source = self._cache.source_of(path) if self._cache else path
+        sample = (self._deferring or self._decoder())(source)
+        return sample, target if self.target_transform is None else self.target_transform(target)
+
+    def _decoder(self) -> Decode:
+        if self._decode.transform is not self.transform:  # people swap it between epochs
+            self._decode = Decode(self.transform)
+            self._warn_of_enlarging()
+        return self._decode
+
+    def _warn_of_enlarging(self) -> None:
+        fused = steps_of(self._decode)[0].transforms
+        if self.short_side and self.transform is not None and not any(map(resizes, fused)):
+            warn(
+                "This transform does not start with torchvision's Resize or RandomResizedCrop, so "
+                "each cached image is first enlarged to its original size, which is slow and "
+                "blurred. Put the resize first, or leave out short_side."
+            )
+
+
+def _check_caching(root: Any, loader: Any, folder: Path | None, short_side: int | None) -> None:
+    if folder is None:
+        if short_side is not None:
+            raise ValueError("short_side is the size of the cached images. Pass a cache_dir too.")
+    elif loader not in _USUAL_LOADERS:
+        raise ValueError(
+            "cache_dir keeps what torchvision's default loader gives. Leave out loader, or cache "
+            "your own loader's images with seqloader.cache()."
+        )
+    elif folder.resolve().is_relative_to(Path(root).expanduser().resolve()):
+        raise ValueError(
+            f"A cache_dir inside {root} would be taken for a class. Put it somewhere else."
+        )
+
+
+@table_of.register(ImageFolder)
+def _never_a_table(dataset: ImageFolder, found: Recognition) -> None:
+    raise NotATable(f"{label_of(dataset)} reads each image on its own")
+
+
+@quicker_copy.register(ImageFolder)
+def _with_deferred_tail(dataset: ImageFolder, found: Recognition, may_defer: bool) -> Any:
+    if not (may_defer and reads_like(dataset, ImageFolder)):
+        return dataset
+    found.watch(dataset, *flattened(dataset.transform)[1])
+    clone = copy.copy(dataset)
+    clone._deferring = found.deferring([clone._decoder()])
+    return clone

@@ -1,0 +1,206 @@
+"""`Decode`, with torchvision's loader and transforms as the oracle."""
+
+import io
+import pickle
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile, UnidentifiedImageError
+from torchvision import transforms as v1
+from torchvision.datasets.folder import pil_loader
+from torchvision.transforms import v2
+
+import seqloader
+from seqloader.vision import Decode
+from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
+
+MODES = v1.InterpolationMode
+TO_FLOAT = v2.ToDtype(torch.float32, scale=True)
+
+
+def chains(t):
+    """Each with how many of its transforms are done while decoding."""
+    flip, tensor = t.RandomHorizontalFlip(), v1.ToTensor()
+    return [
+        ([], 0),
+        ([t.RandomResizedCrop(64), flip, tensor], 2),
+        ([flip, t.RandomVerticalFlip(), t.RandomResizedCrop((48, 64)), t.PILToTensor()], 3),
+        ([t.Resize(72), t.CenterCrop(63), tensor, t.Normalize([0.5], [1.0])], 2),
+        ([t.Resize(90, max_size=100), flip, t.RandomCrop(64), flip], 4),
+        ([t.Resize((50, 70), MODES.BICUBIC), flip, t.CenterCrop((61, 45))], 3),
+        ([t.Resize([300], MODES.LANCZOS), t.RandomResizedCrop(64)], 2),
+        ([t.CenterCrop(301), t.Resize(700)], 2),
+        ([tensor, t.Resize(64, antialias=True), flip], 2),
+        ([tensor, t.Resize(64, antialias=False)], 0),
+        ([t.Resize(64, MODES.NEAREST)], 0),
+        ([t.Resize(72), t.RandomCrop(64, padding=4), tensor], 1),
+        ([t.RandomResizedCrop(64), t.ColorJitter(0.3, 0.3), t.RandomRotation(9), tensor], 1),
+        ([t.RandomResizedCrop(64), lambda image: image.rotate(90), tensor, t.RandomErasing()], 1),
+        ([t.ColorJitter(0.3), t.RandomResizedCrop(64)], 0),
+        ([t.Compose([t.Resize(64), t.Compose([flip])]), tensor], 2),
+        ([v2.ToImage(), v2.ToDtype(torch.uint8, True), t.RandomResizedCrop(64), TO_FLOAT], 1),
+        ([v2.ToImage(), TO_FLOAT, v2.Resize(64), v2.RandomHorizontalFlip()], 2),
+    ]
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@pytest.fixture
+def path(tmp_path):
+    photograph().save(tmp_path / "a.jpg", quality=90)
+    return tmp_path / "a.jpg"
+
+
+@pytest.mark.parametrize(
+    ("version", "parts", "fused"), [(t, *chain) for t in (v1, v2) for chain in chains(t)]
+)
+def test_it_gives_what_torchvision_gives_with_the_same_draws(path, version, parts, fused):
+    transform = version.Compose(parts) if parts else None
+    decode = Decode(transform)
+    assert_close_with_same_draws(
+        lambda: decode(path), lambda: (transform or Image.Image.copy)(pil_loader(path)), limit=4
+    )
+    assert len(decode._steps()[0].transforms) == fused
+
+
+def rotated(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(image, exif=exif)
+
+
+def with_alpha(image):
+    image.putalpha(image.convert("L"))
+    return encoded(image, "PNG")
+
+
+FILES = {
+    "grey": lambda image: encoded(image.convert("L")),
+    "CMYK": lambda image: encoded(image.convert("CMYK")),
+    "progressive": lambda image: encoded(image, progressive=True),
+    "4:4:4": lambda image: encoded(image, subsampling=0),
+    "4:2:2": lambda image: encoded(image, subsampling=1),
+    "RGB JPEG": lambda image: encoded(image, keep_rgb=True),
+    "EXIF": rotated,
+    "odd size": lambda image: encoded(image.crop((0, 0, 505, 593))),
+    "one pixel": lambda image: encoded(image.resize((1, 1))),
+    "one row": lambda image: encoded(image.resize((512, 1))),
+    "bytes at the end": lambda image: encoded(image) + b"motion photo",
+    "bytes between segments": lambda image: encoded(image).replace(b"\xff\xdb", b"\0\xff\xdb", 1),
+    "MPO": lambda image: encoded(image, "MPO", save_all=True, append_images=[image.rotate(90)]),
+    "alpha": with_alpha,
+    "palette": lambda image: encoded(image.convert("P"), "PNG"),
+    "16 bits": lambda image: encoded(
+        Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 2), "PNG"
+    ),
+    "1 bit": lambda image: encoded(image.convert("1"), "PNG"),
+    "WebP": lambda image: encoded(image, "WEBP"),
+    "TIFF": lambda image: encoded(image, "TIFF"),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_every_kind_of_file_whatever_its_name(tmp_path, kind):
+    (path := tmp_path / "фото 写真.JPG").write_bytes(FILES[kind](photograph()))
+    assert mean_difference(Decode()(path), pil_loader(path)) < 0.5
+    crop = v1.RandomResizedCrop(96)
+    assert_close_with_same_draws(lambda: Decode(crop)(path), lambda: crop(pil_loader(path)), 4)
+
+
+def test_every_kind_of_source(path):
+    data, image = path.read_bytes(), pil_loader(path)
+    array, decode = np.asarray(image), Decode(v1.Compose([v1.Resize(300), v1.PILToTensor()]))
+    tensor = torch.tensor(array).permute(2, 0, 1)
+    files = str(path), data, bytearray(data), memoryview(data), np.frombuffer(data, np.uint8)
+    for source in (*files, image, array, tensor, np.asarray(image.convert("RGBA"))):
+        assert mean_difference(decode(source), decode(path)) < 0.5
+    assert torch.equal(decode(array[..., 0]), decode(path)[:1].expand(3, -1, -1))
+    for wrong in (array / 255, array[None], (path, 0), array[:0], None):
+        with pytest.raises(TypeError, match="Decode takes one image"):
+            decode(wrong)
+
+
+@pytest.mark.parametrize("transform", [None, v1.PILToTensor(), v1.CenterCrop(4)])
+def test_the_result_does_not_share_the_sources_memory(transform):
+    array = np.ones((4, 4, 3), np.uint8)
+    result = Decode(transform)(array)
+    array[:] = 0
+    assert np.asarray(result).all()
+
+
+@pytest.mark.parametrize("size", [64, 400])
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda image: b"", UnidentifiedImageError, "it is empty"),
+        (lambda image: b"<html>", UnidentifiedImageError, "no format"),
+        (lambda image: encoded(image)[:20], OSError, ""),
+        (lambda image: encoded(image)[:-2000], OSError, "truncated"),
+        (lambda image: encoded(image, progressive=True)[:-2000], OSError, "truncated"),
+        (lambda image: encoded(image, "PNG")[:-2000], OSError, "truncated"),
+    ],
+)
+def test_a_bad_file_is_named(path, spoil, error, message, size):
+    path.write_bytes(spoil(photograph()))
+    with pytest.raises(error, match=rf"Cannot decode .*a\.jpg: .*{message}"):
+        Decode(v1.Resize(size))(path)
+
+
+def test_pillows_setting_for_truncated_files_holds(path, monkeypatch):
+    path.write_bytes(path.read_bytes()[:-2000])
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert mean_difference(Decode(v1.Resize(64))(path), v1.Resize(64)(pil_loader(path))) < 1
+
+
+def test_pillows_limit_on_pixels_holds_before_anything_is_allocated(path, monkeypatch):
+    data = path.read_bytes()
+    huge = data.replace(struct.pack(">HH", 600, 512), struct.pack(">HH", 60_000, 60_000), 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Image.DecompressionBombError, match="Cannot decode"):
+            Decode(v1.Resize(64))(huge)
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 600 * 512 - 1)
+    with pytest.warns(Image.DecompressionBombWarning):
+        Decode()(data)
+
+
+def test_it_follows_changes_to_its_transform(path):
+    transform = v1.Compose([v1.Resize(32), v1.ToTensor()])
+    decode = Decode(transform)
+    transform.transforms[0].size = 16, 16
+    assert decode(path).shape == (3, 16, 16)
+    transform.transforms.insert(1, v1.Grayscale())
+    assert pickle.loads(pickle.dumps(decode))(path).shape == decode(path).shape == (1, 16, 16)
+    decode.transform = None
+    assert decode(path).size == (512, 600)
+
+
+def test_a_subclass_or_a_hook_runs_as_it_is_written(path):
+    class Own(v1.Resize):
+        def forward(self, image):
+            return image.size
+
+    hooked = v1.Resize(8)
+    hooked.register_forward_hook(lambda *_: "hook")
+    assert (Decode(Own(8))(path), Decode(hooked)(path)) == ((512, 600), "hook")
+
+
+def test_in_a_pipeline_the_end_of_the_chain_is_done_by_the_batch(path):
+    decode = Decode(v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor(), v1.Normalize([1], [2])]))
+    batches = seqloader.Pipeline([path] * 3).map(decode).batch(3)
+    torch.manual_seed(0)
+    expected = torch.stack([decode(path) for _ in range(3)])
+    torch.manual_seed(0)
+    assert torch.equal(batches[0], expected)
+    assert "Normalize; each image is decoded together with RandomResizedCrop" in " ".join(
+        batches.explain().split()
+    )
