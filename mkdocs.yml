@@ -33,6 +33,7 @@ nav:
   - Guides:
       - loader.md
       - datasets.md
+      - images.md
       - migration.md
       - pipelines.md
       - large-data.md

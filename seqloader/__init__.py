@@ -1,7 +1,7 @@
 """A faster drop-in DataLoader for PyTorch, made of lazy seqtools stages.
 
-The names in `__all__` and in `stages.__all__` are the whole public interface. Every other public
-name of `torch.utils.data` can be imported from here too, and is torch's own object.
+The names in `__all__`, `stages.__all__` and `vision.__all__` are the whole public interface. Every
+other public name of `torch.utils.data` can be imported from here too, and is torch's own object.
 """
 
 from seqloader.launcher import command

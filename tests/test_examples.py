@@ -28,3 +28,10 @@ def test_text(run_example):
     shuffled, sortish = re.findall(r"(\d+)% padding.* (\d+)% accuracy", output)
     assert int(sortish[0]) < int(shuffled[0]) / 3
     assert int(sortish[1]) > 30
+
+
+def test_images(run_example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = run_example("images.py", "--no-cuda", "--cache-dir", "cache")
+    assert int(re.findall(r"(\d+)% right", output)[-1]) > 90
+    assert list(tmp_path.glob("cache/images-256-*"))
