@@ -43,6 +43,7 @@ nav:
       - resuming.md
       - frameworks.md
       - faults.md
+      - platforms.md
   - api.md
   - benchmarks.md
   - architecture.md
