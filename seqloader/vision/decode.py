@@ -1,4 +1,4 @@
-"""`Decode`: decoding an image together with the crops and resizes that its transform starts with."""
+"""`Decode`: decoding an image together with the crops and resizes that start its transform."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
