@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import simplejpeg
 import torch
 from PIL import Image
 from torchvision import datasets, transforms
@@ -20,7 +19,7 @@ from benchmarks.contestants import FORK, LOADERS, PEERS, WORKERS
 from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns
-from seqloader.vision import ImageFolder
+from seqloader.vision import ImageFolder, jpeg
 
 # By the longer side: how many files, in batches of how many, and the target without a cache.
 SIZES = {500: (1_024, 32, 2.5), 3_000: (96, 8, 2.8)}
@@ -43,28 +42,32 @@ def write_folder(root, photographs, side, count):
             first.with_stem(str(copy)).write_bytes(first.read_bytes())
 
 
-def decode_files(paths, side):
-    """At an eighth of the size where that still covers 224 pixels, as no crop can ask for less."""
-    for path in paths:
-        simplejpeg.decode_jpeg(Path(path).read_bytes(), min_factor=8 if side > 8 * 224 else 1)
-    return None, paths
+def decode_files(jobs):
+    for path, *needed in jobs:
+        jpeg.decode(Path(path).read_bytes(), *needed)
+    return None, jobs
 
 
 @contextmanager
-def decoder_alone(dataset, side):
-    shares = [[path for path, _ in dataset.samples[n::WORKERS]] for n in range(WORKERS)]
+def decoder_alone(dataset):
+    """Reading each file and decoding as much as a crop of the recipe needs, and nothing else."""
+    jobs, crop = [], TRAINING[0]
+    for path, _ in dataset.samples:
+        with Image.open(path) as image:
+            top, _, height, width = crop.get_params(image, crop.scale, crop.ratio)
+            jobs.append((path, image.size[::-1], min(height, width) / 224, top + height))
     with ProcessPoolExecutor(WORKERS, FORK) as pool:
-        yield lambda: pool.map(partial(decode_files, side=side), shares)
+        yield lambda: pool.map(decode_files, [jobs[n::WORKERS] for n in range(WORKERS)])
 
 
-def entrants(root, side, size, with_peers):
+def entrants(root, size, with_peers):
     theirs, ours = datasets.ImageFolder(root, RECIPE), ImageFolder(root, RECIPE)
     cached = ImageFolder(root, RECIPE, cache_dir=root.with_name("cache"), short_side=SHORT_SIDE)
     entries = {
         (TORCH, ""): partial(LOADERS["torch", "2 persistent"], theirs, size),
         (OURS, ""): partial(LOADERS["seqloader", "2 persistent"], ours, size),
         (CACHED, ""): partial(LOADERS["seqloader", "2 persistent"], cached, size),
-        (LIMIT, ""): partial(decoder_alone, ours, side),
+        (LIMIT, ""): partial(decoder_alone, ours),
     }
     peers = {name: PEERS[name] for name in PEERS if with_peers and name[0] in ("SPDL", "Grain")}
     return entries | {name: partial(enter, theirs, size) for name, enter in peers.items()}
@@ -86,10 +89,8 @@ def turn(enter, count):
 def mean_difference(root, geometry, count, **options):
     """From torchvision's pixels with the same seed, on a scale of 255."""
     recipe = transforms.Compose([*geometry, transforms.PILToTensor()])
-    both, differences = (
-        (datasets.ImageFolder(root, recipe), ImageFolder(root, recipe, **options)),
-        [],
-    )
+    both = datasets.ImageFolder(root, recipe), ImageFolder(root, recipe, **options)
+    differences = []
     for index in range(count):
         theirs, ours = ((torch.manual_seed(index), each[index][0].float())[1] for each in both)
         differences.append((ours - theirs).abs().mean().item())
@@ -98,7 +99,7 @@ def mean_difference(root, geometry, count, **options):
 
 def measure(root, side, rounds, with_peers):
     count, size, target = SIZES[side]
-    entries, seconds = entrants(root, side, size, with_peers), defaultdict(list)
+    entries, seconds = entrants(root, size, with_peers), defaultdict(list)
     for name in in_turns(entries, rounds):
         if (median := in_isolation(partial(turn, entries[name], count))) is not None:
             seconds[name].append(median)

@@ -55,6 +55,10 @@ class Source(Dataset[Any]):
         """The samples. A subclass defines this, `_item`, or both."""
         return [self._item(row) for row in rows.tolist()]
 
+    def _view(self, position: int) -> Any:
+        """A sample whose arrays may be read-only views of what is stored."""
+        return self._item(position)
+
     def _select(self, rows: Rows) -> Any:
         """What indexing with several rows gives."""
         return self._read(rows)
@@ -74,6 +78,9 @@ class Records(Source):
 
     def _item(self, position: int) -> Any:
         return self._arrange([column._item(position) for column in self._columns])
+
+    def _view(self, position: int) -> Any:
+        return self._arrange([column._view(position) for column in self._columns])
 
     def _read(self, rows: Rows) -> list[Any]:
         if not self._columns:
@@ -96,6 +103,9 @@ class SourceView(Source):
 
     def _item(self, position: int) -> Any:
         return self._root._item(position)
+
+    def _view(self, position: int) -> Any:
+        return self._root._view(position)
 
     def _read(self, rows: Rows) -> list[Any]:
         return self._root._read(rows)
@@ -149,6 +159,10 @@ class ArrayRows(Source):
 
 def read_rows(source: Source, rows: Rows) -> list[Any]:
     return source._read(rows)
+
+
+def view_row(source: Source, position: int) -> Any:
+    return source._view(position)
 
 
 def select_rows(source: Source, rows: Rows) -> Any:

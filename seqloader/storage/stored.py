@@ -52,6 +52,12 @@ class Fixed(Source):
             return [block[n, ...] for n in range(len(rows))]
         return list(block) if issubclass(self.row_type, np.generic) else block.tolist()
 
+    def _view(self, position: int) -> Any:
+        if self.row_type is np.ndarray:
+            return np.asarray(self.values)[position, ...]
+        is_builtin = self.row_type in (bool, int, float)
+        return self.values.item(position) if is_builtin else self._item(position)
+
     def _table(self) -> Table | None:
         values = np.asarray(self.values)
         if values.dtype not in TORCH_DTYPES or self.row_type is complex:
@@ -84,10 +90,15 @@ class Ragged(_Spans):
         self._dtype = dtype  # None for numpy arrays
 
     def _item(self, position: int) -> Any:
-        array = self._span(position).copy()
-        if self._shapes is not None:
-            array = array.reshape(self._shapes[position])
+        array = self._array(position).copy()
         return array if self._dtype is None else _as_tensor(array, self._dtype)
+
+    def _view(self, position: int) -> Any:
+        return self._array(position) if self._dtype is None else self._item(position)
+
+    def _array(self, position: int) -> NDArray[Any]:
+        span = self._span(position)
+        return span if self._shapes is None else span.reshape(np.asarray(self._shapes)[position])
 
 
 @stored_as("Texts")

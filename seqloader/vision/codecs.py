@@ -3,26 +3,17 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
 
-from seqloader.extras import import_extra
 from seqloader.reports import add_note
 from seqloader.sources.verification import describe
+from seqloader.vision import jpeg
 from seqloader.vision.lazy_image import LazyImage, Pixels
-
-_JPEG_START = b"\xff\xd8\xff"
-# libjpeg has vectorised code for these alone.
-_REDUCTIONS = (8, 4, 2)
-
-
-def jpeg_decoder() -> Any:
-    return import_extra("simplejpeg", "vision", "Decoding images")
 
 
 def open_image(source: Any) -> LazyImage:
@@ -53,25 +44,16 @@ def open_image(source: Any) -> LazyImage:
 
 
 def _open_encoded(data: bytes, name: str) -> LazyImage:
-    if data.startswith(_JPEG_START):
-        with suppress(ValueError, KeyError):  # the second is for an unusual chroma subsampling
-            height, width, colours, _ = jpeg_decoder().decode_jpeg_header(data)
-            limit = Image.MAX_IMAGE_PIXELS
-            # Pillow has its own way with CMYK, and it is what warns of a huge image or refuses it.
-            if colours not in ("CMYK", "YCCK") and (limit is None or height * width <= limit):
-                return LazyImage(height, width, partial(_read_jpeg, data, name, height, width))
-    return LazyImage.of(_read_with_pillow(data, name))
+    size, limit = jpeg.size_of(data), Image.MAX_IMAGE_PIXELS
+    # Pillow is what warns of a huge image, or refuses it.
+    if size is None or (limit is not None and size[0] * size[1] > limit):
+        return LazyImage.of(_read_with_pillow(data, name))
 
+    def read(reduction: float, rows: int) -> Pixels:
+        # Pillow decides whether a flaw is one to put up with, as it does for torchvision.
+        return jpeg.decode(data, size, reduction, rows) or Pixels(_read_with_pillow(data, name))
 
-def _read_jpeg(data: bytes, name: str, height: int, width: int, reduction: float) -> Pixels:
-    factor = next((each for each in _REDUCTIONS if each <= reduction), 1)
-    size = -(-height // factor), -(-width // factor)
-    with suppress(ValueError):
-        array = jpeg_decoder().decode_jpeg(data, min_height=size[0], min_width=size[1])
-        if array.shape[:2] == size:
-            return Pixels(array, 1 / factor, 1 / factor)
-    # Pillow decides whether the flaw is one to put up with, as it does for torchvision.
-    return Pixels(_read_with_pillow(data, name))
+    return LazyImage(*size, read)
 
 
 def _read_with_pillow(data: bytes, name: str) -> Any:

@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 
 from seqloader.reports import name_of, type_name
 from seqloader.sources.transforms import flattened, parts_of, why_unknown
-from seqloader.vision import geometry
-from seqloader.vision.codecs import jpeg_decoder, open_image
+from seqloader.vision import geometry, jpeg
+from seqloader.vision.codecs import open_image
 from seqloader.vision.transforms import patch_of
 
 _TO_FLOAT = (v1.ToTensor, v2.ToTensor)
@@ -43,7 +43,7 @@ class Decode:
             raise TypeError(
                 f"transform must be callable, such as a Compose, not a {type_name(transform)}"
             )
-        jpeg_decoder()
+        jpeg.decoder()
         self.transform = transform
         self._plan = _Plan.of(transform)
 

@@ -21,6 +21,7 @@ from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat.tags import stored_as
 from seqloader.reports import format_bytes
+from seqloader.sources.columns import view_row
 from seqloader.sources.take import take
 from seqloader.vision.codecs import open_image
 from seqloader.vision.lazy_image import LazyImage, Pixels
@@ -52,11 +53,11 @@ class ImageCache:
         """The cached image, or else the path: reading a bad file again raises its error."""
         if (place := self._places.get(path)) is None:
             return path
-        array, height, width = place[0][place[1]]
+        array, height, width = view_row(*place)
         if not array.size:
             return path
         pixels = Pixels(array, array.shape[0] / height, array.shape[1] / width)
-        return LazyImage(height, width, lambda reduction: pixels)
+        return LazyImage(height, width, lambda reduction, rows: pixels)
 
 
 class _Parts:

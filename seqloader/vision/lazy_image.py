@@ -34,17 +34,18 @@ class Box(NamedTuple):
 class LazyImage:
     """An image with crops and flips that have been noted, but not yet applied.
 
-    `read(reduction)` gives its pixels, and may make them up to that many times fewer along a side.
+    `read(reduction, rows)` gives its pixels. It may make them up to `reduction` times fewer along a
+    side, and leave out those below the original's first `rows`.
     """
 
-    def __init__(self, height: int, width: int, read: Callable[[float], Pixels]) -> None:
+    def __init__(self, height: int, width: int, read: Callable[[float, int], Pixels]) -> None:
         self.box = Box(0, 0, height, width)
         self._read = read
         self._is_flipped = [False, False]  # top to bottom, and left to right
 
     @classmethod
     def of(cls, array: Array) -> Self:
-        return cls(array.shape[0], array.shape[1], lambda reduction: Pixels(array))
+        return cls(array.shape[0], array.shape[1], lambda reduction, rows: Pixels(array))
 
     def flip(self, axis: int) -> None:
         self._is_flipped[axis] ^= True
@@ -60,7 +61,7 @@ class LazyImage:
         """Resample it with antialiasing, by a method as `InterpolationMode` names it."""
         least_height, least_width = max(height, _LEAST_SIDE), max(width, _LEAST_SIDE)
         reduction = min(self.box.height / least_height, self.box.width / least_width)
-        self._become(_resized(self._read(reduction), self.box, height, width, method))
+        self._become(_resized(self._pixels(reduction), self.box, height, width, method))
 
     def pad(self, top: int, left: int, bottom: int, right: int) -> None:
         self._become(np.pad(self.array(), ((top, bottom), (left, right), (0, 0))))
@@ -68,11 +69,15 @@ class LazyImage:
 
     def array(self) -> Array:
         """The pixels as (H, W, 3). It may be a view of what was read."""
-        array = _resized(self._read(1), self.box, self.box.height, self.box.width, "bilinear")
+        array = _resized(self._pixels(1), self.box, self.box.height, self.box.width, "bilinear")
         return array[:: -1 if self._is_flipped[0] else 1, :: -1 if self._is_flipped[1] else 1]
 
+    def _pixels(self, reduction: float) -> Pixels:
+        return self._read(reduction, self.box.top + self.box.height)
+
     def _become(self, array: Array) -> None:
-        self.box, self._read = Box(0, 0, *array.shape[:2]), lambda reduction: Pixels(array)
+        self.box = Box(0, 0, *array.shape[:2])
+        self._read = lambda reduction, rows: Pixels(array)
 
 
 def _resized(pixels: Pixels, box: Box, height: int, width: int, method: str) -> Array:

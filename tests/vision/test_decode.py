@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 import seqloader
-from seqloader.vision import Decode
+from seqloader.vision import Decode, jpeg
 from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
 
 MODES = v1.InterpolationMode
@@ -111,6 +112,41 @@ def test_every_kind_of_file_whatever_its_name(tmp_path, kind):
     assert mean_difference(Decode()(path), pil_loader(path)) < 0.5
     crop = v1.RandomResizedCrop(96)
     assert_close_with_same_draws(lambda: Decode(crop)(path), lambda: crop(pil_loader(path)), 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_crop_of_a_sound_jpeg_is_exact_and_needs_no_pillow(options, monkeypatch):
+    data = encoded(photograph(), **options)
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    monkeypatch.delattr(Image, "open")
+    for rows in (1, 15, 16, 300, 598):
+        crop = v1.RandomCrop((rows, 64))
+        assert_close_with_same_draws(partial(Decode(crop), data), partial(crop, image), 0.01)
+
+
+def test_rows_below_a_crop_are_not_decoded():
+    data, size = encoded(photograph()), (600, 512)
+    whole, top = (jpeg.decode(data, size, 2, rows).array for rows in (600, 100))
+    assert len(top) < 60
+    assert np.array_equal(top[:50], whole[:50])
+
+
+def test_a_damaged_jpeg_gives_pillows_crop_or_its_error():
+    generator, crop, outcomes = np.random.default_rng(0), v1.CenterCrop(100), set()
+    for _ in range(60):
+        data = bytearray(encoded(photograph()))
+        start = generator.integers(700, len(data) - 100)
+        data[start : start + 50] = generator.bytes(50)
+        try:
+            expected = crop(Image.open(io.BytesIO(data)).convert("RGB"))
+        except OSError:
+            with pytest.raises(OSError, match="Cannot decode"):
+                Decode(crop)(data)
+            outcomes.add("error")
+        else:
+            assert mean_difference(Decode(crop)(data), expected) < 0.5
+            outcomes.add("crop")
+    assert outcomes == {"error", "crop"}
 
 
 def test_every_kind_of_source(path):
