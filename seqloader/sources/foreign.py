@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,7 +17,7 @@ from seqloader.sources.hdf5 import SliceReader
 from seqloader.sources.tables import Column, FetchedTable, NotATable, Rows, Table
 
 # netCDF's C library is not thread-safe, even across files, and netCDF4 calls it without the GIL.
-_netcdf_lock = threading.Lock()
+_netcdf_lock = threading.RLock()  # a file may be collected during a read
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_netcdf_lock.acquire,
@@ -105,8 +106,16 @@ def _open_netcdf(path: str, name: bytes, mask: bool, scale: bool, strings: bool)
     import netCDF4
 
     with _netcdf_lock:
-        variable = netCDF4.Dataset(path)[name.decode()]
+        variable = (file := netCDF4.Dataset(path))[name.decode()]
         variable.set_auto_mask(mask)
         variable.set_auto_scale(scale)
         variable.set_auto_chartostring(strings)
-        return ForeignRows(variable)
+        rows = ForeignRows(variable)
+    # Left to the collector, it would be closed without the lock.
+    weakref.finalize(rows, _close_netcdf, file)
+    return rows
+
+
+def _close_netcdf(file: Any) -> None:
+    with _netcdf_lock:
+        file.close()

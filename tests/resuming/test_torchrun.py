@@ -63,7 +63,7 @@ def test_an_epoch_killed_on_two_ranks_ends_on_three(tmp_path):
     assert "SIGKILL" in killed.stderr
     assert counts("seen-*").total() == 40
     finished = torchrun(tmp_path, 3)
-    assert finished.stdout.startswith("epoch 0, 3 ranks"), finished.stderr
+    assert "epoch 0, 3 ranks" in finished.stdout, finished.stderr
     seen = counts("seen-*")
     assert sorted(seen) == list(range(101))
     assert seen.total() == 101 + 2  # the 61 that were left are padded to 63

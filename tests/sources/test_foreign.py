@@ -1,5 +1,5 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import h5py
 import netCDF4
@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloader import ArrayDataset, DataLoader, default_collate, take
+from seqloader.sources import foreign
 from tests.support import TorchLoader, assert_same
 
 X = np.arange(120, dtype=np.float32).reshape(40, 3) / 4
@@ -128,6 +129,19 @@ def test_netcdf_is_pickled_by_path_with_its_switches(netcdf, scale):
     pickled = pickle.dumps(ArrayDataset(netcdf["scaled"]))
     assert len(pickled) < X.nbytes + 200
     assert_same(pickle.loads(pickled)[:][0], X if scale else (X * 4 - 4).astype("i2"))
+
+
+def test_an_unpickled_netcdf_file_is_closed_between_reads(netcdf):
+    copies = [pickle.loads(pickle.dumps(foreign.ForeignRows(netcdf["scaled"])))]
+    file = copies[0]._array.group()
+    file = file.parent or file
+    with ThreadPoolExecutor(1) as thread:
+        with foreign._netcdf_lock:
+            dropped = thread.submit(copies.clear)
+            wait([dropped], timeout=0.1)
+            assert file.isopen()
+        dropped.result()
+    assert not file.isopen()
 
 
 def test_netcdf_is_read_by_one_thread_at_a_time(netcdf):

@@ -55,6 +55,7 @@ def test_starting_makes_no_call_for_each_part(part, seed):
             gc.enable()
         return events.count("call")
 
+    calls(200)  # fills the caches of each type
     assert calls(2000) < calls(200) + 200
 
 
