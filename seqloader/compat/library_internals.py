@@ -21,6 +21,12 @@ def drawn_parameters(transform: Any, image: Any) -> dict[str, Any]:
     return parameters
 
 
+def kept_log_ratios(transform: Any) -> list[float] | None:
+    """The logarithms of its `ratio` that v2's `RandomResizedCrop` took when it was made."""
+    kept = vars(transform).get("_log_ratio")
+    return None if kept is None else kept.tolist()[:2]
+
+
 def with_parameters(transform: Any, image: Any, parameters: dict[str, Any]) -> Any:
     """What a v2 transform gives for an image, once it has drawn."""
     return (getattr(transform, "transform", None) or transform._transform)(image, parameters)

@@ -1,5 +1,7 @@
-"""torchvision's crops, resizes and flips on a `LazyImage`, with torchvision's own random draws."""
+"""torchvision's crops, resizes and flips on a `LazyImage`, with the same random draws."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +11,12 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from seqloader.arguments import is_integer
-from seqloader.compat.library_internals import drawn_parameters
-from seqloader.vision.lazy_image import LazyImage
+from seqloader.compat.library_internals import drawn_parameters, kept_log_ratios
+from seqloader.vision.lazy_image import Box, LazyImage
 from seqloader.vision.transforms import patch_of
 
 _SMOOTH_METHODS = ("bilinear", "bicubic", "box", "hamming", "lanczos")
+_ATTEMPTS = 10  # at a random crop that fits, before the centre is taken
 _ONE_PIXEL = torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
@@ -44,12 +47,35 @@ def apply(transform: Any, image: LazyImage) -> None:
 
 
 def _random_resized_crop(transform: Any, image: LazyImage) -> None:
-    if isinstance(transform, v2.Transform):
-        place = drawn_parameters(transform, _blank_like(image))
-        image.crop(place["top"], place["left"], place["height"], place["width"])
-    else:
-        image.crop(*transform.get_params(_blank_like(image), transform.scale, transform.ratio))
+    image.crop(*_draw_crop(transform, image.box.height, image.box.width))
     _resize(transform, image)
+
+
+def _draw_crop(transform: Any, height: int, width: int) -> Box:
+    """The crop that `RandomResizedCrop` draws, in half of the time that its own code takes.
+
+    The arithmetic in single precision is left to torch, as another library might round otherwise.
+    """
+    number = torch.empty(1)
+    log_ratios = kept_log_ratios(transform) or _logarithms(number.dtype, *transform.ratio)
+    for _ in range(_ATTEMPTS):
+        area = height * width * number.uniform_(*transform.scale[:2]).item()
+        ratio = number.uniform_(*log_ratios).exp_().item()
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = (int(torch.randint(n + 1, ())) for n in (height - rows, width - columns))
+            return Box(top, left, rows, columns)
+    rows, columns, ratio = height, width, width / height
+    if ratio < min(transform.ratio):
+        rows = round(width / min(transform.ratio))
+    elif ratio > max(transform.ratio):
+        columns = round(height * max(transform.ratio))
+    return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+
+@functools.lru_cache
+def _logarithms(dtype: torch.dtype, *ratios: float) -> list[float]:
+    return torch.tensor(ratios, dtype=dtype).log()[:2].tolist()
 
 
 def _resize(transform: Any, image: LazyImage) -> None:
@@ -81,7 +107,7 @@ def _random_crop(transform: Any, image: LazyImage) -> None:
 
 
 def _flip(transform: Any, image: LazyImage) -> None:
-    if torch.rand(1) < transform.p:
+    if torch.empty(1).uniform_().item() < float(np.float32(transform.p)):  # as torch compares
         image.flip(1 if "Horizontal" in type(transform).__name__ else 0)
 
 

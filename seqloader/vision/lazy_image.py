@@ -96,8 +96,8 @@ def _resized(pixels: Pixels, box: Box, height: int, width: int, method: str) -> 
         size, resampling = (width, height), Image.Resampling[method.upper()]
         return np.asarray(Image.fromarray(part).resize(size, resampling))
     # torch's fast kernel needs channels last, which it tells by every stride, the batch's too.
-    part = np.require(part, requirements=["C", "W"])
-    batch: Any = torch.from_numpy(part.reshape(1, *part.shape)).permute(0, 3, 1, 2)
+    part = part if part.flags.carray else part.copy()
+    batch: Any = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))
     batch = torch.nn.functional.interpolate(batch, (height, width), mode=method, antialias=True)
     resized: Array = batch.numpy()[0].transpose(1, 2, 0)
     return resized

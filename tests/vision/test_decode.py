@@ -15,7 +15,8 @@ from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 import seqloader
-from seqloader.vision import Decode, jpeg
+from seqloader.compat.library_internals import drawn_parameters
+from seqloader.vision import Decode, geometry, jpeg
 from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
 
 MODES = v1.InterpolationMode
@@ -68,6 +69,26 @@ def test_it_gives_what_torchvision_gives_with_the_same_draws(path, version, part
         lambda: decode(path), lambda: (transform or Image.Image.copy)(pil_loader(path)), limit=4
     )
     assert len(decode._steps()[0].transforms) == fused
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+@pytest.mark.parametrize("options", [{}, {"scale": (0.9, 1), "ratio": [1, 2]}, {"ratio": (1, 1)}])
+def test_random_crops_are_torchvisions_to_the_pixel(version, options):
+    crop = version.RandomResizedCrop(8, **options)
+    crop.ratio = crop.ratio[0], 1.25  # which only v1 goes on to draw from
+
+    def draw_as_torchvision(height, width):
+        blank = torch.zeros(1).expand(3, height, width)
+        if version is v1:
+            return crop.get_params(blank, crop.scale, crop.ratio)
+        return tuple(drawn_parameters(crop, blank).values())
+
+    sizes = np.exp(np.random.default_rng(0).uniform(0, 9, (500, 2))).astype(int).tolist()
+    outcomes = []
+    for draw in (draw_as_torchvision, partial(geometry._draw_crop, crop)):
+        torch.manual_seed(0)
+        outcomes.append(([draw(*size) for size in sizes], torch.rand(1).item()))
+    assert outcomes[0] == outcomes[1]
 
 
 def rotated(image):
