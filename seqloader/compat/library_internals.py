@@ -27,6 +27,12 @@ def kept_log_ratios(transform: Any) -> list[float] | None:
     return None if kept is None else kept.tolist()[:2]
 
 
+def is_classification_preset(transform: Any) -> bool:
+    """Whether it is what `transforms()` gives for the weights of a classifier of torchvision's."""
+    name = f"{type(transform).__module__}.{type(transform).__name__}"
+    return name == "torchvision.transforms._presets.ImageClassification"
+
+
 def with_parameters(transform: Any, image: Any, parameters: dict[str, Any]) -> Any:
     """What a v2 transform gives for an image, once it has drawn."""
     return (getattr(transform, "transform", None) or transform._transform)(image, parameters)

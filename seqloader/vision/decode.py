@@ -1,5 +1,6 @@
 """`Decode`: decoding an image together with the crops and resizes that start its transform."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from seqloader.compat.library_internals import is_classification_preset
 from seqloader.reports import name_of, type_name
 from seqloader.sources.transforms import flattened, parts_of, why_unknown
 from seqloader.vision import geometry, jpeg
@@ -86,19 +88,34 @@ class _Plan(NamedTuple):
 
     steps: list[Any]
     transform: Any
-    containers: list[tuple[Any, Any]]
+    holders: list[tuple[Any, list[Any]]]
 
     @classmethod
     def of(cls, transform: Any) -> Self:
         singles, containers = ([], []) if transform is None else flattened(transform)
-        composes = (each for each in containers if not isinstance(each, Decode))
-        held = [(each, list(each.transforms)) for each in composes]
-        return cls(_fuse(singles), transform, held)
+        holders = [each for each in containers if not isinstance(each, Decode)]
+        if singles and is_classification_preset(singles[0]) and not patch_of(singles[0]):
+            holders.append(singles[0])
+            singles = [*_spelled_out(singles[0]), *singles[1:]]
+        return cls(_fuse(singles), transform, [(each, _held_by(each)) for each in holders])
 
     def is_for(self, transform: Any) -> bool:
         return transform is self.transform and all(
-            list(each.transforms) == parts for each, parts in self.containers
+            len(now := _held_by(each)) == len(held) and all(map(operator.is_, now, held))
+            for each, held in self.holders
         )
+
+
+def _held_by(holder: Any) -> list[Any]:
+    return list(holder.transforms if hasattr(holder, "transforms") else vars(holder).values())
+
+
+def _spelled_out(transform: Any) -> list[Any]:
+    """The transforms that a classifier's preset applies to a PIL image."""
+    resize = v1.Resize(transform.resize_size, transform.interpolation, None, transform.antialias)
+    normalize = v1.Normalize(transform.mean, transform.std)
+    to_floats = v1.PILToTensor(), v1.ConvertImageDtype(torch.float32)
+    return [resize, v1.CenterCrop(transform.crop_size), *to_floats, normalize]
 
 
 def _fuse(singles: list[Any]) -> list[Any]:

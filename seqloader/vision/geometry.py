@@ -38,8 +38,11 @@ def is_geometric(transform: Any, on_tensor: bool) -> bool:
     return _method(transform) in _SMOOTH_METHODS
 
 
-def resizes(transform: Any) -> bool:
-    return _HANDLERS.get(type(transform)) in (_resize, _random_resized_crop)
+def resizes_first(transforms: list[Any]) -> bool:
+    """Whether the first of some geometric transforms that is no flip is a resize."""
+    handlers = (_HANDLERS[type(each)] for each in transforms)
+    first = next((each for each in handlers if each is not _flip), None)
+    return first in (_resize, _random_resized_crop)
 
 
 def apply(transform: Any, image: LazyImage) -> None:

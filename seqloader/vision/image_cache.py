@@ -20,7 +20,7 @@ from seqloader.caching import directory
 from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat.tags import stored_as
-from seqloader.reports import format_bytes
+from seqloader.reports import format_bytes, warn
 from seqloader.sources.columns import view_row
 from seqloader.sources.take import take
 from seqloader.vision.codecs import open_image
@@ -29,7 +29,7 @@ from seqloader.vision.lazy_image import LazyImage, Pixels
 _logger = logging.getLogger("seqloader")
 _MAX_PARTS = 16  # each keeps a few files open
 _MAX_THREADS = 32
-_HEADERS_READ = 200  # to estimate the size on disk
+_SAMPLE_SIZE = 200  # images looked at for an estimate
 
 # A stamp is a file's size, modification time and absolute path. A part's `targets` are its stamps.
 Stamp = str
@@ -41,13 +41,33 @@ class ImageCache:
     """The cached images of some files, by path. Making one caches those that are missing."""
 
     def __init__(self, paths: Iterable[Any], folder: Path, short_side: int | None) -> None:
-        stamps = {path: _stamp_of(path) for path in paths}
-        parts = _Parts(folder, short_side)
-        if not all(stamp in parts.places for stamp in stamps.values()):
+        self._stamps = {path: _stamp_of(path) for path in paths}
+        self._folder, self._short_side = folder, short_side
+        stamps, parts = list(dict.fromkeys(self._stamps.values())), _Parts(folder, short_side)
+        if parts.missing(stamps):
             with locked(folder):
-                _Parts(folder, short_side).complete(list(dict.fromkeys(stamps.values())))
+                _Parts(folder, short_side).complete(stamps)
                 parts = _Parts(folder, short_side)
-        self._places = {path: parts.places[stamp] for path, stamp in stamps.items()}
+        self._places = {path: parts.places[stamp] for path, stamp in self._stamps.items()}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._stamps, self._folder, self._short_side  # parts may be merged in the meantime
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._stamps, self._folder, self._short_side = state
+        places = _Parts(self._folder, self._short_side).places
+        self._places = {path: places[s] for path, s in self._stamps.items() if s in places}
+        if lost := len(self._stamps) - len(self._places):
+            warn(
+                f"{lost:,} images are no longer cached in {self._folder}, so they are read from "
+                "their files. Make the dataset again to cache them."
+            )
+
+    def has_reduced_images(self) -> bool:
+        """Whether it has fewer pixels than the originals, going by some of them."""
+        places = list(self._places.values())
+        rows = (view_row(*place) for place in places[:: 1 + len(places) // _SAMPLE_SIZE])
+        return any(len(array) < height for array, height, _ in rows)
 
     def source_of(self, path: Any) -> Any:
         """The cached image, or else the path: reading a bad file again raises its error."""
@@ -68,32 +88,46 @@ class _Parts:
         self._prefix = f"images-{short_side or 'full'}-"
         self._complete: dict[Path, CachedDataset] = {}
         self._others: list[Path] = []  # unfinished or damaged
+        self._logged: set[Stamp] = set()
         for path in sorted(folder.glob(f"{self._prefix}*")):
             if re.fullmatch("[0-9a-f]{16}", path.name.removeprefix(self._prefix)):
                 try:
                     self._complete[path] = open_cache(path)
                 except (FileNotFoundError, directory.DamagedCacheError):
                     self._others.append(path)
-        self.places: dict[Stamp, Place] = {
-            stamp: (part, row)
-            for part in self._complete.values()
-            for row, stamp in enumerate(part.targets)
-        }
+        self.places: dict[Stamp, Place] = {}
+        self._failed: dict[Stamp, Place] = {}
+        for part in self._complete.values():
+            for row, (stamp, height) in enumerate(zip(part.targets, part.lengths(0), strict=True)):
+                (self.places if height else self._failed)[stamp] = part, row
+        self._failed = {s: place for s, place in self._failed.items() if s not in self.places}
+        self.places |= self._failed
+
+    def missing(self, stamps: list[Stamp]) -> list[Stamp]:
+        """Those that are not cached, or that failed for a cause that has gone away."""
+        return [s for s in stamps if s not in self.places or (s in self._failed and _decodes(s))]
 
     def complete(self, stamps: list[Stamp]) -> None:
         """Cache the images that are missing, and move those of untidy parts in beside them."""
-        missing = [stamp for stamp in stamps if stamp not in self.places]
+        missing = self.missing(stamps)
         if not missing:
             return
+        for stamp in missing:
+            self.places.pop(stamp, None)
         untidy = self._untidy()
         images = _Resized([*missing, *(s for kept in untidy.values() for s in kept)], self)
-        key = hashlib.sha256(os.fsencode("\0".join(images.targets))).hexdigest()[:16]
+        names = [*images.targets, *(path.name for path in self._complete)]  # a retry is a new part
+        key = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:16]
         new = self._folder / f"{self._prefix}{key}"
         for path in set(self._others) - {new}:
             directory.delete(path)
         self._check_room(images.targets, len(missing), new)
         cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
-        self.places, self._complete = {}, {}  # Windows deletes no file that is mapped
+        self.places, self._failed, self._complete = (
+            {},
+            {},
+            {},
+        )  # Windows deletes no file that is mapped
         for path in untidy:
             directory.delete(path)
 
@@ -109,7 +143,9 @@ class _Parts:
         except MemoryError:
             raise
         except Exception as error:
-            _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
+            if stamp not in self._logged:  # `cache` reads some samples more than once
+                self._logged.add(stamp)
+                _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
             return np.empty((0, 0, 3), np.uint8), 0, 0
 
     def _untidy(self) -> dict[Path, list[Stamp]]:
@@ -118,7 +154,8 @@ class _Parts:
         small = by_size[_MAX_PARTS // 2 :] if len(by_size) >= _MAX_PARTS else []
         untidy = {}
         for path, part in self._complete.items():
-            valid = [stamp for stamp in part.targets if _is_current(stamp)]
+            held = (s for row, s in enumerate(part.targets) if self.places.get(s) == (part, row))
+            valid = list(filter(_is_current, held))
             if path in small or 2 * len(valid) <= len(part):
                 untidy[path] = valid
         return untidy
@@ -130,7 +167,7 @@ class _Parts:
     def _check_room(self, stamps: list[Stamp], new_count: int, path: Path) -> None:
         sizes = []
         with warnings.catch_warnings(action="ignore"):  # decoding will give them
-            for stamp in stamps[:: -(-len(stamps) // _HEADERS_READ)]:
+            for stamp in stamps[:: -(-len(stamps) // _SAMPLE_SIZE)]:
                 with suppress(Exception), Image.open(_path_in(stamp)) as image:
                     height, width = self._cached_size(image.height, image.width)
                     sizes.append(3 * height * width)
@@ -181,6 +218,14 @@ def _stamp_of(path: Any) -> Stamp:
 
 def _path_in(stamp: Stamp) -> str:
     return stamp.split(" ", 2)[2]
+
+
+def _decodes(stamp: Stamp) -> bool:
+    try:
+        open_image(_path_in(stamp)).array()
+    except Exception:
+        return False
+    return True
 
 
 def _is_current(stamp: Stamp) -> bool:

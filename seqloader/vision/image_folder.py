@@ -15,8 +15,9 @@ from seqloader.sources.composites import label_of, reads_like
 from seqloader.sources.recognition import Recognition, quicker_copy, table_of
 from seqloader.sources.tables import NotATable
 from seqloader.sources.transforms import flattened
+from seqloader.vision import jpeg
 from seqloader.vision.decode import Decode, steps_of
-from seqloader.vision.geometry import resizes
+from seqloader.vision.geometry import resizes_first
 from seqloader.vision.image_cache import ImageCache
 
 _USUAL_LOADERS = (default_loader, pil_loader)
@@ -35,7 +36,10 @@ class ImageFolder(datasets.ImageFolder):
             are cached at their own size.
     """
 
-    _deferring: Callable[[Any], Any] | None = None  # in a loader's copy, it stands in for `_decode`
+    # Named so as not to clash with a subclass's, which may not even call `__init__`.
+    _seqloader_cache: ImageCache | None = None
+    _seqloader_decode: Decode | None = None
+    _seqloader_deferring: Callable[[Any], Any] | None = None  # a loader's stand-in for the `Decode`
 
     def __init__(
         self,
@@ -52,11 +56,14 @@ class ImageFolder(datasets.ImageFolder):
         short_side = None if short_side is None else integer("short_side", short_side, 1)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         _check_caching(root, loader, folder, short_side)
-        self._decode = Decode(transform)
+        jpeg.decoder()
         super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
         self.cache_dir, self.short_side = cache_dir, short_side
-        self._cache = folder and ImageCache((path for path, _ in self.samples), folder, short_side)
-        self._warn_of_enlarging()
+        if folder is not None:
+            paths = (path for path, _ in self.samples)
+            self._seqloader_cache = ImageCache(paths, folder, short_side)
+        if callable(transform):  # a subclass may have its own use for a list
+            _decoder_of(self)
 
     def __len__(self) -> int:
         return len(self.samples)  # for `reads_like`, which takes another library's for a patch
@@ -65,24 +72,24 @@ class ImageFolder(datasets.ImageFolder):
         if self.loader not in _USUAL_LOADERS:
             return super().__getitem__(index)  # type: ignore[no-any-return]
         path, target = self.samples[index]
-        source = self._cache.source_of(path) if self._cache else path
-        sample = (self._deferring or self._decoder())(source)
+        source = self._seqloader_cache.source_of(path) if self._seqloader_cache else path
+        sample = (self._seqloader_deferring or _decoder_of(self))(source)
         return sample, target if self.target_transform is None else self.target_transform(target)
 
-    def _decoder(self) -> Decode:
-        if self._decode.transform is not self.transform:  # people swap it between epochs
-            self._decode = Decode(self.transform)
-            self._warn_of_enlarging()
-        return self._decode
 
-    def _warn_of_enlarging(self) -> None:
-        fused = steps_of(self._decode)[0].transforms
-        if self.short_side and self.transform is not None and not any(map(resizes, fused)):
+def _decoder_of(dataset: ImageFolder) -> Decode:
+    decode, cache = dataset._seqloader_decode, dataset._seqloader_cache
+    if decode is None or decode.transform is not dataset.transform:  # people swap it between epochs
+        decode = dataset._seqloader_decode = Decode(dataset.transform)
+        is_resized = decode.transform is None or resizes_first(steps_of(decode)[0].transforms)
+        if not is_resized and cache and cache.has_reduced_images():
             warn(
-                "This transform does not start with torchvision's Resize or RandomResizedCrop, so "
-                "each cached image is first enlarged to its original size, which is slow and "
-                "blurred. Put the resize first, or leave out short_side."
+                "This transform works on each image at its original size, so the smaller cached "
+                "one is enlarged for it, which is slow and blurred. Start with torchvision's "
+                "Resize or RandomResizedCrop, with any interpolation but nearest, or leave out "
+                "short_side."
             )
+    return decode
 
 
 def _check_caching(root: Any, loader: Any, folder: Path | None, short_side: int | None) -> None:
@@ -111,5 +118,5 @@ def _with_deferred_tail(dataset: ImageFolder, found: Recognition, may_defer: boo
         return dataset
     found.watch(dataset, *flattened(dataset.transform)[1])
     clone = copy.copy(dataset)
-    clone._deferring = found.deferring([clone._decoder()])
+    clone._seqloader_deferring = found.deferring([_decoder_of(clone)])
     return clone

@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageFile, UnidentifiedImageError
 from torchvision import transforms as v1
 from torchvision.datasets.folder import pil_loader
+from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 import seqloader
@@ -42,6 +43,8 @@ def chains(t):
         ([t.RandomResizedCrop(64), t.ColorJitter(0.3, 0.3), t.RandomRotation(9), tensor], 1),
         ([t.RandomResizedCrop(64), lambda image: image.rotate(90), tensor, t.RandomErasing()], 1),
         ([t.ColorJitter(0.3), t.RandomResizedCrop(64)], 0),
+        ([ResNet50_Weights.DEFAULT.transforms(std=(1, 2, 1)), flip], 2),
+        ([tensor, ResNet50_Weights.DEFAULT.transforms()], 0),
         ([t.Compose([t.Resize(64), t.Compose([flip])]), tensor], 2),
         ([v2.ToImage(), v2.ToDtype(torch.uint8, True), t.RandomResizedCrop(64), TO_FLOAT], 1),
         ([v2.ToImage(), TO_FLOAT, v2.Resize(64), v2.RandomHorizontalFlip()], 2),
@@ -239,6 +242,10 @@ def test_it_follows_changes_to_its_transform(path):
     assert pickle.loads(pickle.dumps(decode))(path).shape == decode(path).shape == (1, 16, 16)
     decode.transform = None
     assert decode(path).size == (512, 600)
+    decode.transform = preset = ResNet50_Weights.DEFAULT.transforms()
+    assert decode(path).shape == (3, 224, 224)
+    preset.crop_size = [8]
+    assert decode(path).shape == (3, 8, 8)
 
 
 def test_a_subclass_or_a_hook_runs_as_it_is_written(path):

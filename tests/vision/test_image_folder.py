@@ -142,10 +142,55 @@ def test_bad_arguments(root, monkeypatch, options, message):
         ImageFolder(root, **options)
 
 
-def test_a_chain_that_would_enlarge_cached_images_warns_and_keeps_its_shapes(root):
-    with pytest.warns(UserWarning, match="Put the resize first"):
-        dataset = cached(root, v1.Compose([v1.ColorJitter(), v1.PILToTensor()]))
-    assert dataset[0][0].shape == (3, 300, 256)
+@pytest.mark.parametrize(
+    "start", [[v1.ColorJitter()], [v1.CenterCrop(99), v1.Resize(50)], [v1.Resize(50, 0)]]
+)
+def test_a_chain_that_would_enlarge_cached_images_warns_and_keeps_its_shapes(root, start):
+    transform = v1.Compose([*start, v1.PILToTensor()])
+    with pytest.warns(UserWarning, match="is enlarged for it"):
+        dataset = cached(root, transform)
+    assert dataset[0][0].shape == cached(root, transform, short_side=999)[0][0].shape
+
+
+def test_a_subclass_may_use_ordinary_names_and_its_own_kind_of_transform(root):
+    class Views(ImageFolder):
+        _cache = _decode = _decoder = "mine"
+
+        def __getitem__(self, index):
+            return [view(self.loader(self.samples[index][0])) for view in self.transform]
+
+    class Listed(ImageFolder):
+        def __init__(self, samples):
+            self.samples, self.loader = samples, datasets.folder.default_loader
+            self.transform, self.target_transform = FIXED, None
+
+    views = Views(root, [FIXED, RECIPE])
+    assert views._cache == views._decode == views._decoder == "mine"
+    assert [len(view[0]) for view in views[0]] == [20, 48]
+    assert_same(list(Listed(views.samples)), list(ImageFolder(root, FIXED)))
+
+
+def test_a_file_that_failed_is_cached_once_it_decodes(root, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+        cached(root), cached(root)
+    assert caplog.text.count("left out of the cache") == 6
+    dataset = cached(root)
+    assert len(list(root.parent.glob("cache/images-*"))) == 1
+    expected = list(dataset)
+    shutil.rmtree(root)
+    assert_same(list(dataset), expected)
+
+
+def test_a_pickle_outlives_the_merging_of_parts_and_warns_if_they_are_gone(root, monkeypatch):
+    monkeypatch.setattr(image_cache, "_MAX_PARTS", 1)
+    pickled = pickle.dumps(dataset := cached(root))
+    add_image(root, "new.png")
+    cached(root)
+    assert_same(list(pickle.loads(pickled)), list(dataset))
+    shutil.rmtree(root.parent / "cache")
+    with pytest.warns(UserWarning, match="6 images are no longer cached"):
+        assert len(list(pickle.loads(pickled))) == 6
 
 
 def test_without_short_side_the_cache_keeps_every_pixel(root):
