@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -88,6 +89,17 @@ def test_an_unchanged_script_gets_the_same_batches_from_our_loader(python):
     theirs, ours = json.loads(plain.stdout), json.loads(launched.stdout)
     assert (theirs.pop("engines"), ours.pop("engines")) == (["torch"], ["seqloader"])
     assert ours == theirs
+
+
+def test_a_pickled_loader_is_the_launchers_there_and_ours_elsewhere(python, tmp_path):
+    source = """
+    import pathlib, pickle
+    from torch.utils.data import DataLoader
+    pathlib.Path("loader").write_bytes(pickled := pickle.dumps(DataLoader([1])))
+    print(type(pickle.loads(pickled)) is DataLoader)
+    """
+    assert python("-m", "seqloader", "train.py", source=source).stdout == "True\n"
+    assert type(pickle.loads((tmp_path / "loader").read_bytes())) is seqloader.DataLoader
 
 
 def test_a_module_that_imports_seqloader_first_and_wraps_a_loader(python):

@@ -86,7 +86,7 @@ def _is_sequence(value: Any) -> bool:
 def _rebuild_mapping(like: Any, items: dict[Any, Any]) -> Any:
     try:
         if not isinstance(like, MutableMapping):
-            return type(like)(items)
+            return _made_from(like, items)
         clone = refillable_copy(like)
         clone.update(items)
     except TypeError:
@@ -99,7 +99,7 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
         return type(like)(*items)
     try:
         if not isinstance(like, MutableSequence):
-            return type(like)(items)
+            return _made_from(like, items)
         clone = refillable_copy(like)
         for position, item in enumerate(items):
             clone[position] = item
@@ -108,14 +108,26 @@ def _rebuild_sequence(like: Any, items: list[Any]) -> Any:
     return clone
 
 
+def _made_from(like: Any, items: Any) -> Any:
+    """`items` in a read-only class, unless its constructor takes them for one of its fields."""
+    made = type(like)(items)
+    parts = () if type(like) is tuple else (contents(made) or {}).values()
+    return items if any(part is items for part in parts) else made
+
+
 def refillable_copy(container: Any) -> Any:
     """A copy of a container that can be refilled without changing the original.
 
     A plain copy of a class that wraps a dict or a list would share that with the original.
     """
     clone = copy.copy(container)
-    if not isinstance(container, dict | list):
-        attributes = getattr(clone, "__dict__", {})
-        inner = {name: each for name, each in attributes.items() if isinstance(each, dict | list)}
-        attributes.update({name: copy.copy(each) for name, each in inner.items()})
+    if isinstance(container, dict):
+        if type(container).__dictoffset__ and vars(container) is container:  # items as attributes
+            object.__setattr__(clone, "__dict__", clone)
+    elif not isinstance(container, list):
+        state: Any = object.__getstate__(clone)
+        for attributes in state if isinstance(state, tuple) else [state]:  # and those in slots
+            for name, each in list((attributes or {}).items()):
+                if isinstance(each, dict | list):
+                    object.__setattr__(clone, name, copy.copy(each))
     return clone

@@ -30,7 +30,7 @@ class DataLoader(dataloader.DataLoader[T_co], metaclass=ABCMeta):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if type(self) is not DataLoader:
             return super().__reduce_ex__(protocol)
-        return object.__new__, (dataloader.DataLoader,), self.__getstate__()  # the public class
+        return dataloader.new_launched_loader, (), self.__getstate__()
 
 
 def patch_torch() -> None:

@@ -118,7 +118,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if batch_sampler is None and not isinstance(dataset, IterableDataset):
                 ours = seeded_sampler(dataset, shuffle, sampler, seed)
                 shuffle, sampler = (shuffle, sampler) if ours is None else (None, ours)
-        if seed is not None or not hasattr(self, "seed"):  # a subclass may have one of its own
+        # A subclass may have a seed of its own, and a `__getattr__` that does not work yet.
+        if seed is not None or not ("seed" in vars(self) or hasattr(type(self), "seed")):
             self.seed = seed
         self._seqloader = _Runtime(LoaderEpochs(seed))
         super().__init__(
@@ -249,6 +250,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
+        if "_seqloader" not in vars(self):  # a subclass that wraps a loader may skip `__init__`
+            return vars(self)
         return {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
 
     @_Overridable
@@ -272,6 +275,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return LoaderIterator(config_of(self), runtime.epochs, runtime.pools)
 
 
+@stored_as("new_launched_loader")
+def new_launched_loader() -> DataLoader[Any]:
+    """What pickle fills in for a loader of the launcher's, whose class it has if that is in use."""
+    cls: type = torch.utils.data.DataLoader
+    return object.__new__(cls if issubclass(cls, DataLoader) else DataLoader)
+
+
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
     """A loader's settings as they are now."""
     epochs = epochs_of(loader)
@@ -292,7 +302,7 @@ def own_options(loader: Any) -> dict[str, Any]:
 
 
 def _seed_of(loader: DataLoader[Any]) -> int | None:
-    runtime: _Runtime | None = getattr(loader, "_seqloader", None)
+    runtime: _Runtime | None = vars(loader).get("_seqloader")
     return None if runtime is None else runtime.epochs.seed
 
 

@@ -1,6 +1,6 @@
 import dataclasses
 from collections import UserDict
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 import pytest
@@ -212,3 +212,45 @@ def test_any_mapping_is_moved(cls):
     moved = to_device(batch := cls({"x": torch.ones(2)}), "meta", torch.half)
     assert (type(moved), moved["x"].is_meta, moved["x"].dtype) == (cls, True, torch.half)
     assert batch["x"].is_cpu
+
+
+def test_a_mapping_that_is_made_from_fields_becomes_a_dict():
+    class Fields(Mapping):
+        def __init__(self, x=None, y=None):
+            self.x, self.y = x, y
+
+        def __getitem__(self, key):
+            return vars(self)[key]
+
+        def __iter__(self):
+            return iter("xy")
+
+        def __len__(self):
+            return 2
+
+    moved = to_device(Fields(torch.ones(1), torch.ones(2)), "meta")
+    assert [(len(each), each.is_meta) for each in moved.values()] == [(1, True), (2, True)]
+
+
+def test_a_dict_whose_items_are_its_attributes_is_moved_as_both():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    moved = to_device(batch := Attributes(x=torch.ones(1)), "meta")
+    assert moved.x is moved["x"]
+    assert (moved.x.is_meta, batch.x.is_meta) == (True, False)
+
+
+def test_a_mapping_with_slots_is_left_as_it_was():
+    class Slotted(UserDict):
+        __slots__ = ("data",)
+
+        def __copy__(self):
+            clone = Slotted()
+            clone.data = self.data
+            return clone
+
+    moved = to_device(batch := Slotted(x=torch.ones(1)), "meta")
+    assert (moved["x"].is_meta, batch["x"].is_meta) == (True, False)

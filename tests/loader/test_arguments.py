@@ -219,3 +219,23 @@ def test_our_samplers_in_the_wrong_place_are_refused():
 def test_numpy_integers_count_as_integers():
     one = np.int64(1)
     assert flatten(seqloader.DataLoader(range(2), max_errors=one, seed=one)) == [0, 1]
+
+
+def test_a_subclass_may_forward_attributes_to_its_dataset():
+    class Forwarding(seqloader.DataLoader):
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+    loader = Forwarding([5, 6], 2)
+    assert ([batch.tolist() for batch in loader], loader.index(6)) == ([[5, 6]], 1)
+
+
+def test_a_subclass_that_skips_the_constructor_can_be_copied():
+    class Wrapper(seqloader.DataLoader):
+        def __init__(self, batches):
+            self.batches = batches
+
+        def __iter__(self):
+            return iter(self.batches)
+
+    assert list(iter(copy.deepcopy(Wrapper([1, 2])))) == [1, 2]
