@@ -124,6 +124,8 @@ def _device_prefetch(state: State) -> State:
 
 
 def _loader(state: State) -> State:
+    if "_timeline" not in state:  # a subclass that skips `__init__`
+        return {}
     old = vars(state["_timeline"])
     epochs, loaded = tags.LoaderEpochs(old["seed"]), old["loaded"]
     batches = loaded["position"].get("batches", 0) if loaded else 0

@@ -123,11 +123,8 @@ class _Parts:
             directory.delete(path)
         self._check_room(images.targets, len(missing), new)
         cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
-        self.places, self._failed, self._complete = (
-            {},
-            {},
-            {},
-        )  # Windows deletes no file that is mapped
+        # Windows deletes no file that is mapped.
+        self.places, self._failed, self._complete = {}, {}, {}
         for path in untidy:
             directory.delete(path)
 

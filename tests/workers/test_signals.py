@@ -123,7 +123,7 @@ def test_a_trainer_that_is_itself_a_child_process_exits_with_busy_workers(tmp_pa
 
 
 STORM = """
-    import multiprocessing, os, random, signal, subprocess, sys, time, numpy, seqloader
+    import multiprocessing, os, random, signal, subprocess, sys, time, traceback, numpy, seqloader
     import tests.setting
 
     class Dataset:
@@ -144,6 +144,17 @@ STORM = """
         os.killpg(0, signal.SIGINT)
     '''
     keyboard = subprocess.Popen([sys.executable, "-c", KEYBOARD], stdin=subprocess.PIPE, bufsize=0)
+
+    # Python drops one that lands in a finaliser before any code of ours can catch it.
+    def press_again(lost):
+        last = traceback.extract_tb(lost.exc_traceback)[-1]
+        is_pythons = "weakref" in last.filename or last.line.startswith(("def ", "try:"))
+        if lost.exc_type is KeyboardInterrupt and is_pythons:
+            keyboard.stdin.write(b"0.05\\n")
+        else:
+            sys.__unraisablehook__(lost)
+
+    sys.unraisablehook = press_again
     loader = seqloader.DataLoader(Dataset(), 4, shuffle=True, num_workers=2, **eval(sys.argv[1]))
     delays = random.Random(0)
     for _ in range(40):
