@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
+from seqloader.compat.library_internals import attributes_of
+
 
 def transpose(containers: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:
     """Group the children of alike containers by key, or return None if the first is a leaf.
@@ -122,7 +124,7 @@ def refillable_copy(container: Any) -> Any:
     """
     clone = copy.copy(container)
     if isinstance(container, dict):
-        if type(container).__dictoffset__ and vars(container) is container:  # items as attributes
+        if attributes_of(container) is container:  # its items are its attributes
             object.__setattr__(clone, "__dict__", clone)
     elif not isinstance(container, list):
         state: Any = object.__getstate__(clone)

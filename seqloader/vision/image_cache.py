@@ -95,13 +95,12 @@ class _Parts:
                     self._complete[path] = open_cache(path)
                 except (FileNotFoundError, directory.DamagedCacheError):
                     self._others.append(path)
-        self.places: dict[Stamp, Place] = {}
-        self._failed: dict[Stamp, Place] = {}
+        decoded: dict[Stamp, Place] = {}
+        failed: dict[Stamp, Place] = {}
         for part in self._complete.values():
             for row, (stamp, height) in enumerate(zip(part.targets, part.lengths(0), strict=True)):
-                (self.places if height else self._failed)[stamp] = part, row
-        self._failed = {s: place for s, place in self._failed.items() if s not in self.places}
-        self.places |= self._failed
+                (decoded if height else failed)[stamp] = part, row
+        self.places, self._failed = failed | decoded, failed.keys() - decoded.keys()
 
     def missing(self, stamps: list[Stamp]) -> list[Stamp]:
         """Those that are not cached, or that failed for a cause that has gone away."""
@@ -123,8 +122,7 @@ class _Parts:
             directory.delete(path)
         self._check_room(images.targets, len(missing), new)
         cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
-        # Windows deletes no file that is mapped.
-        self.places, self._failed, self._complete = {}, {}, {}
+        self.places, self._complete = {}, {}  # Windows deletes no file that is mapped
         for path in untidy:
             directory.delete(path)
 
