@@ -48,6 +48,8 @@ from seqloader.loader.dataloader import DataLoader
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.shuffling import ShardSampler
+from seqloader.shards.dataset import open_shards
+from seqloader.shards.decoding import decode_sample
 from seqloader.sources.array_files import open_array
 from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
@@ -89,6 +91,7 @@ __all__ = [
     "WeightedRandomSampler",
     "adopt",
     "cache",
+    "decode_sample",
     "default_collate",
     "default_convert",
     "diagnose",
@@ -98,6 +101,7 @@ __all__ = [
     "mix",
     "open_array",
     "open_cache",
+    "open_shards",
     "pack",
     "pin_memory",
     "prefetch",

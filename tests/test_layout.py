@@ -18,7 +18,7 @@ MODULES = {
 # From the top down. `DataLoader` and `Pipeline` are facades, and so lie above their packages.
 LAYERS = [
     "__init__ __main__",
-    "launcher vision integrations diagnostics.diagnose",
+    "launcher vision shards integrations diagnostics.diagnose",
     "wrappers",
     "loader.dataloader stages.pipeline",
     "diagnostics",
@@ -27,6 +27,7 @@ LAYERS = [
     "workers storage",
     "sources",
     "samplers",
+    "sources.composites",
     "batches",
     "arguments extras seeding compat",
     "reports",

@@ -19,6 +19,7 @@ from seqloader.batches.memory import integers_like, is_dense, is_plain_array
 from seqloader.caching import handles
 from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
+from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.orders import Order
 from seqloader.seeding import is_generator
 from seqloader.sources.columns import Source
@@ -187,6 +188,8 @@ def _object(value: Any) -> Iterator[Step]:
     if issubclass(cls, PurePath):
         is_only_dots = not (value.name.strip(".") or value.is_absolute())
         yield "", os.path.abspath(value) if is_only_dots else str(value)
+    elif issubclass(cls, BlockSource):
+        yield "", value.digest.encode()
     elif issubclass(cls, Order):
         yield "", value.select(None)
     elif issubclass(cls, Texts) and issubclass(value.row_type, str):

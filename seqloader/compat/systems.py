@@ -35,6 +35,18 @@ def remove_openmp_files(process_id: int) -> None:
                 os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{process_id}{ending}")
 
 
+def try_lock(file: Any, shared: bool) -> bool:
+    """Lock an open file until it is closed and unmapped. Windows guards such a file by itself."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
 def when_not_in_use(action: Callable[[], Result]) -> Result:
     """Read, replace or delete a file, which Windows refuses while another process is at it."""
     for _ in range(100 if sys.platform == "win32" else 0):

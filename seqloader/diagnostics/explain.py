@@ -15,6 +15,7 @@ from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
 from seqloader.loader.config import LoaderConfig
 from seqloader.reports import Report, name_of
+from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.inspection import is_planned, name_of_sampler
 from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import in_reading_order, label_of, sources_of, unwrapped, walk
@@ -33,7 +34,9 @@ def explain(chain: Any) -> Report:
     stages = [stage for _, stage in in_reading_order(chain)]
     findings: list[Finding] = []
     for stage in stages:
-        if isinstance(stage, BatchStage):
+        if isinstance(stage, BlockSource):
+            findings += stage.findings()
+        elif isinstance(stage, BatchStage):
             findings += _reading(stage)
         elif isinstance(stage, Prefetch):
             findings += _prefetching(stage, chain)
@@ -64,6 +67,8 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
     stage = batch_stage_of(config)
     if not config.is_stream:
         yield _order(config)
+    for part in walk(config.dataset):
+        yield from part.findings() if isinstance(part, BlockSource) else ()
     inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
     for batches in inner or [stage]:
         yield from _reading(batches)

@@ -15,7 +15,7 @@ from seqloader.compat import versions
 from seqloader.compat.torch_internals import iterator_module
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of
-from seqloader.samplers.shuffling import unseeded_sampler
+from seqloader.samplers.shuffling import BlockRandomSampler, unseeded_sampler
 
 _UNDERSTOOD_MODULES = (
     DataLoader.__module__,
@@ -59,7 +59,7 @@ def _sampling(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     if isinstance(loader.dataset, IterableDataset) or "shuffle" in overrides:
         return arguments
     sampler = unseeded_sampler(in_use.sampler)
-    if "generator" in overrides and type(sampler) is RandomSampler:
+    if "generator" in overrides and type(sampler) in (RandomSampler, BlockRandomSampler):
         sampler = copy.copy(sampler)
         sampler.generator = overrides["generator"]
     return arguments | {"sampler": sampler}

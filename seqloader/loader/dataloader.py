@@ -31,7 +31,7 @@ from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of, sharding_layers
 from seqloader.samplers.orders import Order
 from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.shuffling import seeded_sampler
+from seqloader.samplers.shuffling import block_sampler, seeded_sampler
 from seqloader.stages.replacement import BadSample, without_replacements
 from seqloader.workers.executors import PoolRegistry
 
@@ -115,9 +115,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         non_negative("max_errors", max_errors)
         if seed is not None:
             seed = integer("seed", seed, 0)
-            if batch_sampler is None and not isinstance(dataset, IterableDataset):
-                ours = seeded_sampler(dataset, shuffle, sampler, seed)
-                shuffle, sampler = (shuffle, sampler) if ours is None else (None, ours)
+        if batch_sampler is None and not isinstance(dataset, IterableDataset):
+            ours = None if seed is None else seeded_sampler(dataset, shuffle, sampler, seed)
+            ours = block_sampler(dataset, shuffle, sampler, generator) if ours is None else ours
+            shuffle, sampler = (shuffle, sampler) if ours is None else (None, ours)
         # A subclass may have a seed of its own, and a `__getattr__` that does not work yet.
         if seed is not None or not ("seed" in vars(self) or hasattr(type(self), "seed")):
             self.seed = seed

@@ -9,8 +9,10 @@ from seqloader.loader.position import State, check_fields, check_version
 from seqloader.loader.resharded import IS_RESHARDED
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, check_checkpoints
 from seqloader.reports import warn
-from seqloader.samplers.elastic import WholeOrder, describe, sharding_of
+from seqloader.samplers.blocks import checksum_of_blocks
+from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
 from seqloader.samplers.inspection import (
+    BLOCKS_SETTING,
     epochs_of,
     is_planned,
     layers_of,
@@ -45,6 +47,8 @@ def epoch_settings_of(config: LoaderConfig) -> State:
     settings = settings_of(sampler)
     if seeds := shuffling_seeds(config.dataset):
         settings[_SHUFFLE_SEEDS] = " ".join(map(str, seeds))
+        if (checksum := checksum_of_blocks(config.dataset)) is not None:
+            settings[BLOCKS_SETTING] = checksum
     if counts := mixed_counts(config.dataset):
         settings[_MIXED_COUNTS] = ", ".join(f"{count} of {size}" for count, size in counts)
     if not is_planned(sampler, config.batched):
@@ -119,12 +123,15 @@ def _rest_of_epoch(config: LoaderConfig, state: State) -> State:
 
 
 def _is_from_shard_sampler(details: State) -> bool:
-    return details["settings"]["sampler"] == "ShardSampler" and "samples" in details
+    """Whether it is, and its order is the same on any number of ranks."""
+    is_ours = details["settings"]["sampler"] == "ShardSampler" and "samples" in details
+    return is_ours and details["order"][0] not in IN_BLOCKS
 
 
 def _resharded(config: LoaderConfig, details: State) -> State:
     sampler, settings = config.index_sampler, epoch_settings_of(config)
-    _check_same(details["settings"], {n: settings.get(n) for n in (_SHUFFLE_SEEDS, _MIXED_COUNTS)})
+    names = _SHUFFLE_SEEDS, _MIXED_COUNTS, BLOCKS_SETTING
+    _check_same(details["settings"], {name: settings.get(name) for name in names})
     saved, ours = WholeOrder(*details["order"]), describe(sampler, epochs_of(sampler))
     if not saved.can_replace(ours):
         _check_same({"sampler": saved[:2]}, {"sampler": ours[:2]})

@@ -9,10 +9,18 @@ from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import State
 from seqloader.loader.progress import Progress, Start
+from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.elastic import WholeOrder, drawing_sampler, indices_of, sharding_of
+from seqloader.samplers.elastic import (
+    IN_BLOCKS,
+    WholeOrder,
+    drawing_sampler,
+    indices_of,
+    sharding_of,
+)
 from seqloader.samplers.epochs import EpochSampler, skip_epoch
-from seqloader.samplers.inspection import rng_snapshot_for
+from seqloader.samplers.inspection import drawn, rng_snapshot_for
+from seqloader.samplers.lanes import check_room
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, Seeds
 
@@ -38,8 +46,11 @@ class ReshardedProgress(Progress):
             batches = sharding.share_of_batches(self._order, taken)
             pulls = partial(_listed, batches)
             return self._plan_from(SamplerStart(sharding.source, pulls, self.first))
-        draw = partial(self.rng.run, FIRST_PULL, partial(np.fromiter, self._drawing, np.int64))
-        share = sharding.share(indices_of(self._order, sharding.source, draw), taken)
+        draw = partial(self.rng.run, FIRST_PULL, partial(drawn, self._drawing))
+        if is_in_blocks := self._order.kind in IN_BLOCKS:
+            check_room(self.config.dataset, sharding.ranks, self._order.ranks)
+        has_lanes = is_in_blocks or bool(fetched_sources(self.config.dataset))
+        share = sharding.share(indices_of(self._order, sharding.source, draw), taken, has_lanes)
         plan = Plan(Order.of(share), sharding.batch_size, sharding.drop_last, self.first)
         return self._plan_from(plan)
 

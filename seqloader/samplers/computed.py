@@ -64,7 +64,9 @@ def as_array(indices: Indices) -> Integers:
 
 def pick(indices: Indices, positions: Indices) -> Indices:
     """The indices at `positions`, which are in range. A huge order's share is not stored either."""
-    is_huge = len(indices) > MAX_STORED and not isinstance(indices, np.ndarray)
+    is_huge = isinstance(indices, ComputedIndices) or (
+        isinstance(indices, range) and len(indices) > MAX_STORED
+    )
     most_stored = BLOCK if is_huge else MAX_STORED
     if len(positions) > most_stored and not isinstance(positions, np.ndarray):
         return ComputedIndices(partial(_pick_some, indices, positions), range(len(positions)))

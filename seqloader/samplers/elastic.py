@@ -22,6 +22,7 @@ from torch.utils.data import (
 
 from seqloader.compat.tags import stored_as
 from seqloader.samplers import by_length
+from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
 from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler, peek_order
@@ -32,26 +33,35 @@ from seqloader.samplers.inspection import (
     settings_of,
     sharding_layers,
 )
+from seqloader.samplers.lanes import shuffle_of
 from seqloader.samplers.seeded import shuffled
-from seqloader.samplers.shuffling import SeededRandomSampler, SeededSequentialSampler, ShardSampler
+from seqloader.samplers.shuffling import (
+    BlockRandomSampler,
+    SeededRandomSampler,
+    SeededSequentialSampler,
+    ShardSampler,
+    shuffled_data,
+)
 
 # These orders take each sample once, and can be made again without the sampler that made them.
 _PLAIN = ("range", "shuffled", "random")
+# So can these, from the blocks of its dataset.
+IN_BLOCKS = _SHUFFLED_BLOCKS, _RANDOM_BLOCKS = "shuffled in blocks", "random in blocks"
 
 
 class WholeOrder(NamedTuple):
     """A description of the order that all ranks go through together in one epoch."""
 
-    kind: str  # one of `_PLAIN`, or the name and the settings of the sampler that makes it
+    kind: str  # one of those, or the name and the settings of the sampler that makes it
     length: int  # in batches for a `TokenBatchSampler`, and otherwise in samples
     seed: int = 0
     epoch: int = 0
-    ranks: int = 1  # the number for which a sampler by length arranged it
+    ranks: int = 1  # the number for which its lanes, or a sampler by length, arranged it
     permutation: int | None = None  # the seed of a `randperm` that is applied on top
 
     def can_replace(self, other: "WholeOrder") -> bool:
         """Whether the two are of the same samples, and that one's sampler can make this one."""
-        if self.kind in _PLAIN and other.kind in _PLAIN:
+        if any(self.kind in kinds and other.kind in kinds for kinds in (_PLAIN, IN_BLOCKS)):
             return self.length == other.length
         return self.kind == other.kind and (
             self.length == other.length or self.ranks != other.ranks
@@ -73,10 +83,13 @@ class Sharding(NamedTuple):
         steps, rest = divmod(self._share_size(order.length - taken), self.batch_size)
         return steps + (rest > 0 and not self.drop_last)
 
-    def share(self, order: Indices, taken: int) -> Indices:
-        """This rank's samples of what is left: whole batches in turn, and then single samples."""
+    def share(self, order: Indices, taken: int, has_lanes: bool) -> Indices:
+        """This rank's samples of what is left: whole batches in turn, and then single samples.
+
+        An order in lanes is shared out in single samples, so that each rank keeps to some lanes.
+        """
         left = max(0, len(order) - taken)
-        in_batches = left // (self.batch_size * self.ranks) * self.batch_size
+        in_batches = 0 if has_lanes else left // (self.batch_size * self.ranks) * self.batch_size
         place = partial(_place, len(order), taken, in_batches, *self[1:4])
         return pick(order, ComputedIndices(place, range(self._share_size(left))))
 
@@ -125,10 +138,20 @@ def sharding_of(index_sampler: Any, batched: bool) -> Sharding | None:
 def describe(index_sampler: Any, epochs: list[int | None]) -> WholeOrder:
     """The order of a sampler that `sharding_of` knows, with its layers at those epochs."""
     layers = layers_of(index_sampler)
-    order = _describe_source(layers[-1], epochs[-1] or 0)
+    *outer, source = layers
+    # torch's sampler is read in blocks only where the loader does not have to pull it.
+    is_pulled = type(source) is DistributedSampler and set(map(type, outer)) - {BatchSampler}
+    if is_pulled or not fetched_sources(data := shuffled_data(source)):
+        order = _describe_source(source, epochs[-1] or 0)
+    elif type(source) is BlockRandomSampler:
+        order = WholeOrder(_RANDOM_BLOCKS, len(data))
+    else:
+        ranks = getattr(source, "num_replicas", 1)
+        order = WholeOrder(_SHUFFLED_BLOCKS, len(data), source.seed, epochs[-1] or 0, ranks)
     for layer, epoch in zip(layers, epochs, strict=True):
         is_wrapper = is_frameworks(layer, "DistributedSamplerWrapper")
-        if (is_wrapper or type(layer) is DistributedSampler) and layer.shuffle:
+        is_plain = type(layer) is DistributedSampler and order.kind not in IN_BLOCKS
+        if (is_wrapper or is_plain) and layer.shuffle:
             order = order._replace(permutation=int(layer.seed) + (epoch or 0))
     return order
 
@@ -137,7 +160,9 @@ def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
     """A sampler that makes an order when its draws are replayed, or None if it draws nothing."""
     if order.kind == "random":
         sampler = RandomSampler(range(order.length))
-    elif order.kind not in _PLAIN and not isinstance(source, EpochSampler):
+    elif order.kind == _RANDOM_BLOCKS:
+        sampler = BlockRandomSampler(shuffled_data(source))
+    elif order.kind not in (*_PLAIN, *IN_BLOCKS) and not isinstance(source, EpochSampler):
         sampler = copy.copy(source)
     else:
         return None
@@ -146,16 +171,18 @@ def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
     return sampler
 
 
-def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Integers]) -> Indices:
+def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> Indices:
     """The samples of an order. `draw` gives those of its `drawing_sampler`."""
     indices: Indices
     if order.kind == "range":
         indices = range(order.length)
     elif order.kind == "shuffled":
         indices = shuffled(order.length, order.seed, order.epoch)
+    elif order.kind == _SHUFFLED_BLOCKS:
+        indices = shuffle_of(shuffled_data(source), order.seed, order.epoch, order.ranks)
     elif isinstance(source, SortishSampler):
         indices = by_length.order_of_all_ranks(source, order.epoch, order.ranks)
-    elif order.kind != "random" and isinstance(source, EpochSampler):
+    elif order.kind not in ("random", _RANDOM_BLOCKS) and isinstance(source, EpochSampler):
         indices = peek_order(source, order.epoch)
     else:
         indices = draw()
@@ -170,7 +197,7 @@ def _is_known(source: Any) -> bool:
         return not source.replacement and len(source) == len(source.data_source)
     return is_ordinary(source) or type(source) in (
         *(SequentialSampler, DistributedSampler, TokenBatchSampler),
-        *(WeightedRandomSampler, SubsetRandomSampler),
+        *(WeightedRandomSampler, SubsetRandomSampler, BlockRandomSampler),
     )
 
 

@@ -20,18 +20,25 @@ from torch.utils.data import (
 
 from seqloader.compat.library_internals import sampler_in_wrapper
 from seqloader.compat.tags import tag_of
+from seqloader.samplers.blocks import checksum_of_blocks
 from seqloader.samplers.by_length import ByLength, checksum_of_lengths
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
 from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.ranks import world_size_and_rank
-from seqloader.samplers.shuffling import ShardSampler
+from seqloader.samplers.shuffling import (
+    BlockRandomSampler,
+    ShardSampler,
+    order_in_blocks,
+    shuffled_data,
+)
 from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
 _MAX_LAYERS = 8  # in case one refers to itself
 _NEVER_DRAW = (BatchSampler, SequentialSampler, DistributedSampler, list, range, tuple, np.ndarray)
 _STOCK = (DistributedSampler, RandomSampler, WeightedRandomSampler)
+BLOCKS_SETTING = "checksum of the shards' blocks"
 # What decides the order of one of those or of ours, besides the epoch.
 _SETTINGS = (
     "seed",
@@ -116,6 +123,8 @@ def settings_of(sampler: Any) -> dict[str, Any]:
                 settings["checksum of the sampler's lengths"] = checksum_of_lengths(layer)
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
+    if (checksum := checksum_of_blocks(shuffled_data(layers[-1]))) is not None:
+        settings[BLOCKS_SETTING] = checksum
     return settings
 
 
@@ -130,7 +139,7 @@ def rng_snapshot_for(sampler: Any, seeds: Seeds | None, saved: dict[str, Any]) -
     """A snapshot that watches each generator from which the sampler may draw."""
     watched: tuple[str, ...] = ()
     for cls in map(type, layers_of(sampler)):
-        if cls in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+        if cls in (RandomSampler, BlockRandomSampler, SubsetRandomSampler, WeightedRandomSampler):
             watched = watched or ("torch",)
         elif not (cls in _NEVER_DRAW or cls.__module__.startswith("seqloader.")):
             watched = ALL_GLOBALS
@@ -232,6 +241,7 @@ def _decides_all_at_once(sampler: Any) -> bool:
         SequentialSampler,
         WeightedRandomSampler,
         DistributedSampler,
+        BlockRandomSampler,
     )
 
 
@@ -242,7 +252,15 @@ def _next_order(sampler: Any, start: int) -> Order:
         return _permutation(sampler, start)
     if type(sampler) is SequentialSampler:
         return Order(lambda: range(start, len(sampler)))
-    return Order(lambda: np.fromiter(sampler, np.int64)[start:])
+    return Order(lambda: drawn(sampler)[start:])
+
+
+def drawn(sampler: Any) -> Indices:
+    """The indices of a pass over a sampler."""
+    if type(sampler) is BlockRandomSampler:
+        return sampler.draw()
+    in_blocks = order_in_blocks(sampler) if type(sampler) is DistributedSampler else None
+    return np.fromiter(sampler, np.int64) if in_blocks is None else in_blocks
 
 
 def _unshuffled_order(sampler: Any) -> Order:

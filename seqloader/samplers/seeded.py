@@ -32,8 +32,27 @@ def shuffled(length: int, seed: int, epoch: int) -> Indices:
 
 def keyed_permutation(length: int, seed: int, epoch: int) -> ComputedIndices:
     """A permutation that is computed index by index, and so takes no memory."""
-    keys = _bits(SeedStream.SHUFFLE, seed, (epoch,)).random_raw(_ROUNDS)
+    keys = keys_for(SeedStream.SHUFFLE, seed, epoch)
     return ComputedIndices(partial(_permute, length, keys), range(length))
+
+
+def keys_for(stream: SeedStream, seed: int, *counters: int) -> NDArray[np.uint64]:
+    return _bits(stream, seed, counters).random_raw(_ROUNDS)
+
+
+def permute_each(
+    positions: Integers, lengths: Integers, keys: NDArray[np.uint64], salts: Integers
+) -> Integers:
+    """Each position through a permutation of its length, which the keys and its salt choose."""
+    bits = np.maximum(2, np.frexp(lengths - 1)[1]).astype(np.uint64)
+    salted = keys[:, None] + salts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    values = _encrypt(positions.astype(np.uint64), bits, salted).astype(np.int64)
+    outside = np.flatnonzero(values >= lengths)
+    while len(outside):
+        again = values[outside].astype(np.uint64)
+        values[outside] = _encrypt(again, bits[outside], salted[:, outside])
+        outside = outside[values[outside] >= lengths[outside]]
+    return values
 
 
 @stored_as("keyed_permutation")
@@ -48,7 +67,7 @@ def _permute(length: int, keys: NDArray[np.uint64], positions: Integers) -> Inte
     return values.astype(np.int64)
 
 
-def _encrypt(values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]) -> NDArray[Any]:
+def _encrypt(values: NDArray[np.uint64], bits: Any, keys: NDArray[np.uint64]) -> NDArray[Any]:
     """A Feistel network, which is a bijection on numbers of that many bits whatever it mixes in."""
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> right_bits, values & ((1 << right_bits) - 1)
@@ -57,7 +76,7 @@ def _encrypt(values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]) ->
         mixed = (mixed ^ (mixed >> 31)) * 0x94D049BB133111EB
         left, right = right, left ^ (mixed >> (64 - left_bits))
         left_bits, right_bits = right_bits, left_bits
-    return (left << right_bits) | right
+    return np.asarray((left << right_bits) | right)
 
 
 def _bits(stream: SeedStream, seed: int, counters: tuple[int, ...]) -> np.random.PCG64:

@@ -1,16 +1,19 @@
-"""The samplers of a seeded loader: all of the order, or one rank's shard of it."""
+"""The samplers that a loader shuffles by: all of the order, or one rank's shard of it."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from seqloader.compat.tags import stored_as
+from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
-from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.epochs import EpochSampler, peek_order
+from seqloader.samplers.lanes import check_room, shuffle_of
 from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.seeded import shuffled
+from seqloader.seeding import draw_seed
 
 
 @stored_as("shuffle=True")
@@ -20,9 +23,25 @@ class SeededRandomSampler(EpochSampler, RandomSampler):
     def __init__(self, data_source: Sized, seed: int) -> None:
         RandomSampler.__init__(self, data_source)
         EpochSampler.__init__(self, seed)
+        check_room(data_source)
 
     def _order(self, epoch: int) -> Indices:
-        return shuffled(len(self), self.seed, epoch)
+        return shuffle_of(self.data_source, self.seed, epoch)
+
+
+@stored_as("BlockRandomSampler")
+class BlockRandomSampler(RandomSampler):
+    """The sampler for `shuffle=True` with no seed, over a dataset that is fetched in blocks."""
+
+    def __init__(self, data_source: Sized, generator: torch.Generator | None = None) -> None:
+        super().__init__(data_source, generator=generator)
+        check_room(data_source)
+
+    def __iter__(self) -> Iterator[int]:
+        yield from map(int, self.draw())
+
+    def draw(self) -> Indices:
+        return shuffle_of(self.data_source, draw_seed(self.generator), 0)
 
 
 @stored_as("shuffle=False")
@@ -43,10 +62,23 @@ def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) 
         return (SeededRandomSampler if shuffle else SeededSequentialSampler)(dataset, seed)
     if type(sampler) is SequentialSampler and not shuffle:
         return SeededSequentialSampler(sampler.data_source, seed)
-    if type(sampler) is not RandomSampler or shuffle or sampler.replacement or sampler.generator:
+    if shuffle or not _is_plain_shuffle(sampler) or sampler.generator:
         return None
-    takes_all = len(sampler) == len(sampler.data_source)
-    return SeededRandomSampler(sampler.data_source, seed) if takes_all else None
+    return SeededRandomSampler(sampler.data_source, seed)
+
+
+def block_sampler(dataset: Any, shuffle: bool | None, sampler: Any, generator: Any) -> Any:
+    """Our sampler for a plain shuffle of a dataset that is fetched in blocks, or else None."""
+    if sampler is not None:
+        if shuffle or not _is_plain_shuffle(sampler):
+            return None
+        dataset, shuffle, generator = sampler.data_source, True, sampler.generator
+    return BlockRandomSampler(dataset, generator) if shuffle and fetched_sources(dataset) else None
+
+
+def _is_plain_shuffle(sampler: Any) -> bool:
+    is_random = type(sampler) in (RandomSampler, BlockRandomSampler)
+    return is_random and not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
 def unseeded_sampler(sampler: Any) -> Any:
@@ -59,7 +91,8 @@ def unseeded_sampler(sampler: Any) -> Any:
 class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
 
-    Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order.
+    Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order. Over
+    `open_shards`, that order gives each rank blocks of its own to fetch.
 
     >>> [list(ShardSampler("abcde", 2, rank, shuffle=False, tail="exact")) for rank in (0, 1)]
     [[0, 2, 4], [1, 3]]
@@ -95,6 +128,8 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         self.dataset = dataset  # type: ignore[assignment]
         self.shuffle = shuffle
         self.tail = "drop" if drop_last else tail
+        if shuffle:
+            check_room(dataset, num_replicas or 1)
 
     def __len__(self) -> int:
         return len(self._positions(0))
@@ -117,7 +152,10 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
     def _rest_of_order(self, epoch: int, start: int) -> Indices:
         """This rank's share of what is left once all ranks together have had `start` samples."""
         length = len(self.dataset)  # type: ignore[arg-type]
-        order = shuffled(length, self.seed, epoch) if self.shuffle else range(length)
+        order: Indices = range(length)
+        if self.shuffle:
+            check_room(self.dataset, self.num_replicas)
+            order = shuffle_of(self.dataset, self.seed, epoch, self.num_replicas)
         return pick(order, ComputedIndices(partial(_wrap_around, length), self._positions(start)))
 
     def _positions(self, start: int) -> range:
@@ -125,6 +163,25 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         left = max(0, len(self.dataset) - start)  # type: ignore[arg-type]
         tail = {"pad": -left % ranks, "drop": -(left % ranks), "exact": 0}[self.tail]
         return range(start + rank, start + left + tail, ranks)
+
+
+def shuffled_data(sampler: Any) -> Any:
+    """The dataset of a sampler that shuffles by `shuffle_of`, or else None."""
+    if type(sampler) in (SeededRandomSampler, BlockRandomSampler):
+        return sampler.data_source
+    if isinstance(sampler, ShardSampler) or type(sampler) is DistributedSampler:
+        return sampler.dataset if sampler.shuffle else None
+    return None
+
+
+def order_in_blocks(sampler: DistributedSampler[int]) -> Indices | None:
+    """What a loader reads in place of the order of torch's sampler, which Lightning puts in."""
+    if not fetched_sources(data := shuffled_data(sampler)):
+        return None
+    ranks = sampler.num_replicas, sampler.rank
+    return peek_order(
+        ShardSampler(data, *ranks, True, sampler.seed, sampler.drop_last), sampler.epoch
+    )
 
 
 @stored_as("wrap_around")

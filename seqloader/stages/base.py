@@ -44,6 +44,7 @@ class Stage(Node, Sequence[Any]):
     sequence: Any
     reads_ahead = False
     reshuffles = False  # whether its order changes with the epoch
+    is_shuffled_in_lanes = False  # whether that order follows the blocks of shards
     has_fixed_epoch = False  # whether it is one epoch of a loader, which only that can move on
 
     @abstractmethod

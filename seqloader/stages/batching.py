@@ -23,6 +23,7 @@ from seqloader.sources.tables import WrongBatchError
 from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import Collator
+from seqloader.stages.fetching import FetchAhead
 from seqloader.stages.file_names import file_of
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
@@ -89,6 +90,7 @@ class MapStyleBatch(BatchStage):
     options: BatchOptions
     _reading: _Reading | None = None
     _generators: BatchGenerators | None = None
+    _fetch_ahead: FetchAhead | None = None
 
     def begin(self, context: WorkerContext) -> None:
         self._reading = self._generators = None
@@ -101,7 +103,7 @@ class MapStyleBatch(BatchStage):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a table would be a copy of the data, cut off from the dataset's.
-        return {**vars(self), "_reading": None, "_generators": None}
+        return {**vars(self), "_reading": None, "_generators": None, "_fetch_ahead": None}
 
     def _look(self) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
@@ -240,6 +242,10 @@ class Batch(MapStyleBatch, BatchesView):
         plan = Plan(Order.of(range(len(self.sequence))), self.batch_size, self.drop_last)
         return self.batch_size, self.drop_last, self.pad, self.collate_fn, self.label, plan
 
+    def begin(self, context: WorkerContext) -> None:
+        super().begin(context)
+        self._fetch_ahead = FetchAhead.of(self.sequence)
+
     def requests(self) -> Iterator[int]:
         full, remainder = divmod(len(self.sequence), self.batch_size)
         yield from range(full)
@@ -254,6 +260,8 @@ class Batch(MapStyleBatch, BatchesView):
             if reading is None or (reading.found.is_watching and not reading.found.is_current()):
                 reading = self._look()
             start, found, number = request * size, reading.found, self.options.first + request
+            if self._fetch_ahead is not None:
+                self._fetch_ahead.reading(start, size)
             if (table := found.table) is not None:
                 try:
                     if not found.may_draw:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from seqloader.samplers.blocks import BlockSource
 from seqloader.sources.composites import (
     Forwarded,
     Gathered,
@@ -45,6 +46,8 @@ def _files_of(dataset: Any, index: Any) -> Iterator[str]:
     elif isinstance(structure, Forwarded | Mapped | Zipped):
         for source in structure.sources:
             yield from _files_of(source, index)
+    elif isinstance(dataset, BlockSource):
+        yield dataset.file_of(index)
     elif structure is None:
         yield from _listed_files(dataset, index)
 

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from seqloader.compat.tags import stored_as
+from seqloader.samplers.blocks import Blocks, blocks_of
+from seqloader.samplers.lanes import LANES, check_room, check_room_to_mix, in_lanes
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import permutation, shuffled
 from seqloader.seeding import SeedStream
@@ -50,15 +52,21 @@ class Shuffle(_PerEpoch):
     """All the items, in an order that depends on the seed and the epoch."""
 
     reshuffles = True
+    _blocks: Blocks | None = None
 
     def __init__(self, sequence: Any, seed: int) -> None:
         self.seed = seed
+        if (blocks := blocks_of(sequence)) is not None:
+            check_room(sequence)
+            self._blocks, self.is_shuffled_in_lanes = blocks, True
         super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
 
     def parameters(self) -> Sequence[Any]:
         return self.seed, *super().parameters()
 
     def _order(self, epoch: int) -> Order:
+        if self._blocks is not None:
+            return Order(partial(in_lanes, self._blocks, LANES, self.seed, epoch))
         return Order(partial(shuffled, len(self), self.seed, epoch))
 
 
@@ -72,6 +80,9 @@ class Mix(_PerEpoch):
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
         self.seed = seed
         self._draw = partial(_mix_order, sources.starts, counts, seed)
+        if any(blocks := list(map(blocks_of, sources.sources))):
+            check_room_to_mix(sources.sources)
+            self._draw, self.is_shuffled_in_lanes = partial(self._draw, blocks=blocks), True
         label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
         super().__init__(sources, sum(counts), label)
 
@@ -159,12 +170,27 @@ def _places_of(kept: Order, sequence: Any) -> NDArray[np.int64]:
 
 @stored_as("mix_order")
 def _mix_order(
-    starts: list[int], counts: Sequence[int], seed: int, epoch: int
+    starts: list[int],
+    counts: Sequence[int],
+    seed: int,
+    epoch: int,
+    blocks: Sequence[Blocks | None] = (),
 ) -> NDArray[np.int64]:
-    # Cycling through a permutation repeats no item of a source before all the others have come.
-    shares = [
-        start + np.resize(permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1), count)
-        for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True))
-    ]
+    shares = []
+    for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True)):
+        if blocks and (its := blocks[number]):
+            order = np.asarray(in_lanes(its, LANES, seed, epoch, number + 1)[:count], np.int64)
+        else:
+            order = permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1)
+        # Cycling through a permutation repeats no item of a source before all the others have come.
+        shares.append(start + np.resize(order, count))
     blend: NDArray[np.int64] = np.concatenate(shares)
-    return blend[permutation(len(blend), SeedStream.MIX, seed, epoch, 0)]
+    if not blocks:
+        return blend[permutation(len(blend), SeedStream.MIX, seed, epoch, 0)]
+    # Only the sources' turns are shuffled, so that each keeps its order in each lane.
+    for lane in range(LANES):
+        items = blend[lane::LANES]
+        owners = np.searchsorted(starts, items, "right")
+        turns = owners[permutation(len(items), SeedStream.MIX, seed, epoch, 0, lane)]
+        items[turns.argsort(kind="stable")] = items.copy()
+    return blend

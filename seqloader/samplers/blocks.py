@@ -1,0 +1,164 @@
+"""Datasets that are fetched a block at a time, and where their blocks lie in a composite."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Subset
+
+from seqloader.compat.tags import stored_as
+from seqloader.samplers.computed import MAX_STORED, Integers, as_array
+from seqloader.samplers.orders import Order, from_start
+from seqloader.sources.composites import (
+    Forwarded,
+    Gathered,
+    Joined,
+    Mapped,
+    Zipped,
+    structure_of,
+    types_in,
+    unwrapped,
+    walk,
+)
+
+
+@stored_as("Blocks")
+class Blocks(NamedTuple):
+    """How the samples of a dataset are grouped in storage."""
+
+    counts: Integers  # of the samples in each block
+    sizes: Integers  # in bytes, once fetched
+    members: Integers | None = None  # the samples block by block, unless that is their order
+    is_shuffled: bool = False  # whether a stage has shuffled them in lanes, and only `counts` holds
+
+
+class BlockSource(ABC):
+    """A dataset that is read in blocks, which may have to be fetched into a cache."""
+
+    blocks: Blocks
+    ends: Integers  # the index after each block's last sample
+    is_fetched: bool  # if not, every sample is as near as any other
+    cache_limit: int
+    checksum: int  # of `blocks`
+    digest: str  # of all that decides its samples
+
+    @abstractmethod
+    def fetch_ahead(self, numbers: Sequence[int]) -> None:
+        """Start fetching the blocks that are read next, in that order, and let go of others."""
+
+    @abstractmethod
+    def check_room(self, lanes: int, others: Sequence["BlockSource"]) -> None:
+        """Raise unless its cache can hold a shuffle in that many lanes, beside those of others."""
+
+    @abstractmethod
+    def findings(self) -> list[tuple[str, bool, str]]:
+        """Its lines in `explain()`."""
+
+    @abstractmethod
+    def file_of(self, index: int) -> str:
+        """The name of the file that a sample is in."""
+
+
+def fetched_sources(dataset: Any) -> list[BlockSource]:
+    """The parts of a dataset that have to be fetched, each once."""
+    if not any(BlockSource in cls.__mro__ for cls in types_in(dataset)):
+        return []
+    parts = (part for part in walk(dataset) if isinstance(part, BlockSource) and part.is_fetched)
+    return list({id(part): part for part in parts}.values())
+
+
+def checksum_of_blocks(dataset: Any) -> int | None:
+    """What a state checks in order to tell that a shuffle has the same blocks to go by."""
+    checksums = [source.checksum for source in fetched_sources(dataset)]
+    return zlib.crc32(repr(checksums).encode()) if checksums else None
+
+
+def blocks_of(dataset: Any) -> Blocks | None:
+    """A dataset's blocks, or None if it has none to fetch or there is no telling where they are."""
+    return _blocks_of(dataset, is_frozen=False) if fetched_sources(dataset) else None
+
+
+def reads_of(dataset: Any, positions: Integers) -> Iterator[tuple[BlockSource, Integers]]:
+    """The indices that reading these positions would ask of each fetched part, in their order."""
+    dataset = unwrapped(dataset)
+    if not len(positions):
+        return
+    if isinstance(dataset, BlockSource) and dataset.is_fetched:
+        yield dataset, from_start(positions, int(dataset.ends[-1]))
+    match structure_of(dataset):
+        case Gathered([inner], _, Order() as order):
+            yield from reads_of(inner, order.at(positions))
+        case Gathered([inner], _, indexes):
+            yield from reads_of(inner, np.array([int(indexes[p]) for p in positions.tolist()]))
+        case Joined(sources, _, ends):
+            owners = np.searchsorted(ends, positions, "right")
+            for owner in np.unique(owners).tolist():
+                start = ends[owner - 1] if owner else 0
+                yield from reads_of(sources[owner], positions[owners == owner] - start)
+        case Forwarded(sources) | Mapped(sources) | Zipped(sources):
+            for source in sources:
+                yield from reads_of(source, positions)
+
+
+def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
+    """`is_frozen` says that the stages' orders stay as they are now, as under a `Subset`."""
+    dataset = unwrapped(dataset)
+    if isinstance(dataset, BlockSource):
+        return dataset.blocks if dataset.is_fetched else None
+    structure, is_frozen = structure_of(dataset), is_frozen or isinstance(dataset, Subset)
+    if not isinstance(structure, Forwarded | Mapped | Zipped | Joined | Gathered):
+        return None
+    if not is_frozen and getattr(dataset, "is_shuffled_in_lanes", False):
+        return _shuffled(len(dataset))
+    parts = [_blocks_of(source, is_frozen) for source in structure.sources]
+    if (first := next(filter(None, parts), None)) is None:
+        return None
+    if isinstance(structure, Joined):
+        return _joined(parts, first, structure.ends)
+    if not isinstance(structure, Gathered):
+        return first
+    if first.is_shuffled:
+        return _shuffled(len(dataset))
+    indexes = structure.indexes
+    return _gathered(first, indexes.select(None) if isinstance(indexes, Order) else indexes)
+
+
+def _shuffled(length: int) -> Blocks:
+    return Blocks(np.array([length]), np.zeros(1, np.int64), is_shuffled=True)
+
+
+def _gathered(inner: Blocks, indices: Any) -> Blocks | None:
+    ends = inner.counts.cumsum()
+    if isinstance(indices, range) and indices.step > 0 and inner.members is None:
+        taken = np.clip(-((indices.start - ends) // indices.step), 0, len(indices))
+        return Blocks(np.diff(taken, prepend=0), inner.sizes)
+    if not len(indices) or (len(indices) > MAX_STORED and not hasattr(indices, "__setitem__")):
+        return None  # an order that is computed since it is too large to store
+    places = from_start(as_array(indices).astype(np.int64), int(ends[-1]))
+    if inner.members is not None:
+        places = inner.members.argsort()[places]
+    owners = ends.searchsorted(places, "right")
+    counts = np.bincount(owners, minlength=len(ends))
+    return Blocks(counts, inner.sizes, owners.argsort(kind="stable"))
+
+
+def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> Blocks | None:
+    """The blocks of several datasets. One that has none is cut into blocks like `model`."""
+    count, size = int(model.counts.max(initial=1)), int(model.sizes.max(initial=1))
+    found, spans = [], list(pairwise([0, *map(int, ends)]))
+    for part, (start, stop) in zip(parts, spans, strict=True):
+        counts = np.diff(np.append(np.arange(start, stop, count), stop))
+        found.append(part or Blocks(counts, counts * size // count))
+    if any(part.is_shuffled for part in found):
+        return None
+    members = None
+    if any(part.members is not None for part in found):
+        members = np.arange(ends[-1])
+        for part, (start, stop) in zip(found, spans, strict=True):
+            if part.members is not None:
+                members[start:stop] = start + part.members
+    counts, sizes = (np.concatenate([part[field] for part in found]) for field in (0, 1))
+    return Blocks(counts, sizes, members)

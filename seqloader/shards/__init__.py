@@ -1,0 +1,1 @@
+"""Datasets in tar, Parquet and JSON Lines files, on disk or on object storage."""

@@ -1,0 +1,89 @@
+"""What the index records of a file, and what each format does with one of its blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from seqloader.reports import format_bytes
+from seqloader.samplers.computed import Integers
+from seqloader.shards.cache import Cache, Create
+from seqloader.shards.file_systems import File
+from seqloader.shards.storage import Storage
+
+Columns = Sequence[str] | None
+Progress = Callable[[int], object]  # takes a number of bytes of the file that have been read
+
+# Changing this would change users' orders, and set indexes at odds with each other.
+BLOCK_BYTES = 4_000_000
+MAX_SAMPLE_BYTES = 1_000_000_000
+
+
+class Boundary(NamedTuple):
+    """The end of a block, as totals from the start of its file. It is one row of an index."""
+
+    samples: int = 0
+    offset: int = 0  # in bytes, once decompressed
+    crc: int = 0  # of those bytes. For Parquet, of the footer.
+    part: int = 0  # in lines. For Parquet, in row groups.
+
+
+class FileIndex(NamedTuple):
+    """What a scan of one version of a file has found."""
+
+    size: int
+    version: str
+    boundaries: Integers  # a `Boundary` for each block
+    columns: str = ""  # for Parquet, JSON with each one's share of the bytes
+
+
+class Block(NamedTuple):
+    """Some consecutive samples of a file, which are fetched together."""
+
+    file: File
+    start: Boundary
+    end: Boundary
+
+    @property
+    def length(self) -> int:
+        return self.end.samples - self.start.samples
+
+
+class Format(ABC):
+    """A kind of file."""
+
+    name: str
+    bytes_per_sample = 0  # that the cache holds, beyond the samples themselves
+
+    @abstractmethod
+    def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex: ...
+
+    @abstractmethod
+    def fetcher(
+        self, block: Block, columns: Columns, storage: Storage, cache: Cache
+    ) -> Callable[[Create], None]:
+        """What writes a block's entry in the cache. That runs under a lock, and may take none."""
+
+    @abstractmethod
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> Callable[[int], Any]:
+        """What gives each sample of a block, by its number in that block."""
+
+    def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
+        """The share of a file's bytes that is fetched for some columns."""
+        return 1.0
+
+    def is_read_in_place(self, file: File) -> bool:
+        return False
+
+
+def too_large(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is over {format_bytes(MAX_SAMPLE_BYTES)}, which is the most for one sample. If "
+        "the file is not damaged, keep such data in files of its own, and their names in the shard."
+    )
+
+
+def damaged(file: File) -> OSError:
+    return OSError(
+        f"{file.name} does not hold the bytes that its index describes. If an index has been "
+        "published beside it, that is out of date: delete it. Otherwise check the server or disk."
+    )

@@ -1,0 +1,222 @@
+"""The folder that holds fetched blocks and indexes, within one limit for all processes.
+
+An entry is written under another name, at its full size, and then renamed. Its time says when it
+was last wanted, and whoever has it mapped holds a shared lock, so that it is not deleted in use.
+"""
+
+import errno
+import mmap
+import os
+import re
+import secrets
+import struct
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from seqloader.compat.systems import try_lock, when_not_in_use
+from seqloader.reports import add_note, format_bytes
+
+Create = Callable[[int], IO[bytes]]  # gives a file to write that many bytes to
+
+# After each entry's contents: their CRC-32, and when that was last found to be right.
+_TRAILER = struct.Struct("<Id")
+TRAILER_BYTES = _TRAILER.size
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.(block|index|[0-9a-f]{8}\.part)")
+_ROOM, _ROOM_BYTES = "room", 64
+_INDEX_SECONDS = 30 * 24 * 3600  # how far ahead an index is dated, so that it outlasts blocks
+_WAIT_SECONDS = 120
+
+
+class NoRoomError(OSError):
+    """Raised when an entry cannot be added without going over the limit."""
+
+
+class Cache:
+    """A folder of entries, each called by 32 hex digits and `.block` or `.index`."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+        self._opened_at = time.time()
+        self._has_counted = False
+
+    def view(self, name: str) -> memoryview | None:
+        """An entry's contents, or None if it is missing. It stays until the view is dropped."""
+        path = os.path.join(self.folder, name)
+        try:
+            with open(path, "r+b", buffering=0) as file:
+                if not try_lock(file, shared=True) or not os.fstat(file.fileno()).st_nlink:
+                    return None
+                if (size := file.seek(0, os.SEEK_END) - TRAILER_BYTES) >= 0:
+                    whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                    crc, checked_at = _TRAILER.unpack(whole[size:])
+                    if self._opened_at <= checked_at <= time.time():
+                        return whole[:size]
+                    # Nothing is synced, so a loss of power may have spoilt an earlier run's entry.
+                    if zlib.crc32(whole[:size]) == crc and checked_at:
+                        file.seek(size)
+                        file.write(_TRAILER.pack(crc, time.time()))
+                        return whole[:size]
+                    del whole
+            os.unlink(path)
+        except FileNotFoundError:
+            pass
+        return None
+
+    def touch(self, name: str) -> bool:
+        """Mark an entry as wanted now, and return whether it is there."""
+        now = time.time() + (_INDEX_SECONDS if name.endswith(".index") else 0)
+        try:
+            os.utime(os.path.join(self.folder, name), (now, now))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def get(
+        self, name: str, make: Callable[[Create], object], let_go: Callable[[], object] = object
+    ) -> memoryview:
+        """An entry, which one process makes if need be. `let_go` is called if room is short."""
+        while (view := self.view(name)) is None:
+            with self.locked(name[:2]):
+                if not self.touch(name):
+                    self._add(name, make, let_go=let_go)
+        return view
+
+    def add_ahead(self, name: str, make: Callable[[Create], object], wanted_at: float) -> None:
+        """Make an entry unless another process is, or one that was wanted since then must go."""
+        with self.locked(name[:2], timeout=0):
+            if not self.touch(name):
+                self._add(name, make, older_than=wanted_at)
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace an entry by a function of it."""
+        with self.locked(name[:2]):
+            data = change(self.read(name))
+            self._add(name, lambda create: create(len(data)).write(data))
+
+    def read(self, name: str) -> bytes | None:
+        view = self.view(name) if self.touch(name) else None
+        return None if view is None else bytes(view)
+
+    def trim(self) -> int:
+        """Come within the limit, which may have been higher before, and return the bytes held."""
+        with self.locked(_ROOM):
+            return self.limit - self._free_up(0, float("inf"))
+
+    @contextmanager
+    def locked(self, name: str, timeout: float = -1) -> Iterator[None]:
+        """Hold a lock, or raise `TimeoutError`. It ends with its holder, however that ends."""
+        from filelock import FileLock  # slow to import
+
+        os.makedirs(self.folder / "locks", exist_ok=True)
+        with FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.002):
+            yield
+
+    def _add(self, name: str, make: Callable[[Create], object], **waiting: Any) -> None:
+        part = self.folder / f"{name[:32]}.{secrets.token_hex(4)}.part"
+        try:
+            with ExitStack() as stack:
+
+                def create(size: int) -> IO[bytes]:
+                    self._reserve(part, size + TRAILER_BYTES, **waiting)
+                    return stack.enter_context(open(part, "r+b"))
+
+                make(create)
+            with open(part, "r+b", buffering=0) as file:
+                size, crc = file.seek(0, os.SEEK_END) - TRAILER_BYTES, 0
+                for start in range(file.seek(0), size, 1 << 20):
+                    crc = zlib.crc32(file.read(min(1 << 20, size - start)), crc)
+                file.write(_TRAILER.pack(crc, time.time()))
+            with self.locked(_ROOM):  # or a count of the folder could miss both names
+                when_not_in_use(lambda: part.replace(self.folder / name))
+                self.touch(name)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                add_note(error, f"The disk of {self.folder} is full. Pass a lower cache_limit.")
+            raise
+        finally:
+            part.unlink(missing_ok=True)
+
+    def _reserve(
+        self, part: Path, size: int, older_than: float | None = None, let_go: Any = object
+    ) -> None:
+        """Create a file of that size, once there is room. With `older_than`, it does not wait."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while size + _ROOM_BYTES <= self.limit:
+            with self.locked(_ROOM):
+                if (free := self._known_room()) < size:
+                    free = self._free_up(size, older_than or float("inf"), part.name[:2])
+                if free >= size:
+                    self._note_room(free - size)
+                    with open(part, "xb") as file:
+                        file.truncate(size)
+                    return
+            if older_than is not None or time.monotonic() > deadline:
+                break
+            let_go()
+            time.sleep(0.01)
+        raise NoRoomError(
+            f"There is no room for {format_bytes(size)} in {self.folder}, beside what is being "
+            f"read. Pass a cache_limit higher than {format_bytes(max(self.limit, 2 * size))}."
+        )
+
+    def _known_room(self) -> int:
+        """Bytes that are sure to be free. The note is never raised but by counting the files."""
+        with suppress(OSError, ValueError):
+            limit, free = map(int, (self.folder / _ROOM).read_bytes().split())
+            return free + min(0, self.limit - limit) if self._has_counted else 0
+        return 0
+
+    def _note_room(self, free: int) -> None:
+        with open(os.open(self.folder / _ROOM, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(f"{self.limit} {free}".encode().ljust(_ROOM_BYTES))
+
+    def _free_up(self, size: int, older_than: float, own_lock: str = "") -> int:
+        """Delete entries, the oldest first, until there is room. Return how much there is."""
+        entries, now = [], time.time()
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                if _OUR_FILE.fullmatch(entry.name) and not self._was_abandoned(entry, own_lock):
+                    entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        free = self.limit - _ROOM_BYTES - sum(held for _, held, _ in entries)
+        in_indexes = sum(held for wanted_at, held, _ in entries if wanted_at > now)
+        if in_indexes + size + _ROOM_BYTES <= self.limit:
+            older_than = min(older_than, now)
+        # A little extra spares a large cache from being counted for every block.
+        wanted = size + self.limit // 100 if free < size else size
+        for wanted_at, held, path in sorted(entries):
+            if free < wanted and wanted_at < older_than and not path.endswith(".part"):
+                free += held * _delete_if_unused(path)
+        self._has_counted = True
+        self._note_room(free)
+        return free
+
+    def _was_abandoned(self, entry: os.DirEntry[str], own_lock: str) -> bool:
+        """Whether it is the part of a writer that has died, in which case it is deleted."""
+        if entry.name.endswith(".part"):
+            lock = entry.name[:2]
+            with (
+                suppress(TimeoutError),
+                nullcontext() if lock == own_lock else self.locked(lock, 0),
+            ):
+                os.unlink(entry.path)
+                return True
+        return False
+
+
+def _delete_if_unused(path: str) -> bool:
+    with suppress(FileNotFoundError, PermissionError):  # Windows refuses if it is mapped
+        with open(path, "r+b") as file:
+            if not try_lock(file, shared=False):
+                return False
+            if sys.platform != "win32":
+                os.unlink(path)
+                return True
+        os.unlink(path)
+        return True
+    return False

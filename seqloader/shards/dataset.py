@@ -1,0 +1,304 @@
+"""`open_shards`, and the dataset that it returns."""
+
+import hashlib
+import json
+import math
+import operator
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from seqloader.arguments import as_indices, is_count
+from seqloader.compat.tags import stored_as
+from seqloader.reports import add_note, format_bytes, type_name, warn
+from seqloader.samplers.blocks import Blocks, BlockSource
+from seqloader.samplers.computed import Integers
+from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
+from seqloader.shards import indexing
+from seqloader.shards.cache import Cache, NoRoomError
+from seqloader.shards.file_systems import File
+from seqloader.shards.formats import common_format
+from seqloader.shards.listing import as_urls, list_files
+from seqloader.shards.parquet import Parquet
+from seqloader.shards.reader import BlockReader
+from seqloader.shards.storage import Storage
+from seqloader.shards.table import ParquetTable
+from seqloader.shards.urls import key_of, shown
+from seqloader.sources.recognition import Recognition, table_of
+from seqloader.sources.tables import NotATable, Table
+from seqloader.stages.base import Identity
+from seqloader.stages.fetching import FetchAhead
+
+_DEFAULT_LIMIT = 20_000_000_000
+_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_OVERHEAD_BYTES = 4096  # of an entry in the cache, at most
+_WASTE_TO_WARN_OF = 20  # bytes fetched for each byte used
+
+
+class _Arguments(NamedTuple):
+    """What `open_shards` was given. A pickle holds these in place of the data."""
+
+    urls: list[str]
+    columns: tuple[str, ...] | None
+    cache_dir: str
+    cache_limit: int | None
+    storage_options: dict[str, Any]
+
+
+@stored_as("Shards")
+class Shards(BlockSource, Dataset[Any], Sequence[Any]):
+    """The samples of tar, Parquet or JSON Lines files, as one sequence. `open_shards` makes it."""
+
+    def __init__(self, arguments: _Arguments, digest: str | None = None) -> None:
+        self._arguments = urls, columns, folder, limit, options = arguments
+        self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
+        _check_writable(self._cache)
+        self._files = _stored_listing(self._cache, digest) or list_files(urls, self._storage)
+        self._format = common_format(self._files)
+        self._indexes = indexing.indexes_of(self._files, self._format, self._storage, self._cache)
+        self._reader = BlockReader(
+            self._files, self._indexes, self._format, columns, self._storage, self._cache
+        )
+        counts, sizes = self._reader.counts, self._reader.sizes
+        self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
+        self.is_fetched = self._reader.is_fetched
+        self.checksum = zlib.crc32(sizes.astype("<i8").data, zlib.crc32(counts.astype("<i8").data))
+        listing = [(file.name, *file[1:]) for file in self._files]
+        self.digest = hashlib.sha256(json.dumps([listing, columns]).encode()).hexdigest()[:32]
+        if digest not in (None, self.digest):
+            raise ValueError(
+                f"The files at {shown(urls[0])} have changed since this dataset was opened. Call "
+                "open_shards() again."
+            )
+        if limit is None:
+            self._cache.limit = max(_DEFAULT_LIMIT, 2 * self._room_to_shuffle(LANES))
+        self.cache_limit = self._cache.limit
+        # A cache that holds everything wastes nothing, and the start of a shuffle proves nothing.
+        self._used_bytes, self._waste_bytes = 0.0, math.inf
+        if self.is_fetched and sizes.sum() > self.cache_limit:
+            self._waste_bytes = 2 * min(self.cache_limit, max(10**9, self._room_to_shuffle(LANES)))
+        largest = (sizes if self.is_fetched else 8 * counts).max(initial=0)
+        self._check_limit(2 * int(largest) + self._room_for_index(), "Reading")
+        if digest is None:
+            self._cache.trim()
+
+    def __len__(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice | list | range) or getattr(key, "ndim", 0) > 0:
+            return Identity(self)[key]
+        return self.__getitems__([operator.index(key)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        samples: list[Any] = [None] * len(wanted := as_indices(indices, len(self)))
+
+        def fill(read: Callable[[int], Any], places: list[int], rows: list[int]) -> None:
+            for place, row in zip(places, rows, strict=True):
+                samples[place] = read(row)
+
+        self.visit(wanted, fill)
+        return samples
+
+    def __iter__(self) -> Iterator[Any]:
+        ahead = FetchAhead.of(self)
+        for number, (count, end) in enumerate(zip(self.blocks.counts, self.ends, strict=True)):
+            for row in range(count):
+                if ahead is not None and not row % 16:
+                    ahead.reading(int(end - count + row), 16)
+                yield self._reader.open(number)(row)
+
+    def __repr__(self) -> str:
+        size = format_bytes(sum(file.size for file in self._files))
+        files = f"{len(self._files):,} {self._format.name} file{'s' * (len(self._files) != 1)}"
+        return f"<{len(self):,} samples in {files}, {size}, at {shown(self._arguments.urls[0])}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With this, a worker need not list the files again. One that holds credentials must.
+        name = f"{key_of(self.digest)}.block"
+        if not self._cache.touch(name) and all(file.url == file.name for file in self._files):
+            with suppress(NoRoomError):
+                listing = zlib.compress(json.dumps(self._files).encode())
+                self._cache.update(name, lambda _: listing)
+        return _reopen_shards, (tuple(self._arguments), self.digest)
+
+    @property
+    def files(self) -> list[str]:
+        """The paths or URLs of the files in their order, without any credentials."""
+        return [file.name for file in self._files]
+
+    def file_of(self, index: int) -> str:
+        """The path or URL of the file that a sample is in."""
+        numbers = self.ends.searchsorted(as_indices([index], len(self)), "right")
+        return self._reader.block(int(numbers[0])).file.name
+
+    def publish_index(self) -> list[str]:
+        """Write the index into each of the shards' folders, and return where it now lies.
+
+        Whoever opens those folders, or copies of them, then need not scan the files.
+        """
+        return indexing.publish(self._indexes, self._storage)
+
+    def visit(self, indices: Integers, use: Callable[[Any, list[int], list[int]], None]) -> None:
+        """Call `use` with each open block, the places of its indices and their rows in it."""
+        numbers, (counts, sizes) = self.ends.searchsorted(indices, "right"), self.blocks[:2]
+        rows = indices - self.ends[numbers] + counts[numbers]
+        groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for place, (number, row) in enumerate(zip(numbers.tolist(), rows.tolist(), strict=True)):
+            its_places, its_rows = groups[number]
+            its_places.append(place)
+            its_rows.append(row)
+        self._reader.fetch_together(groups)
+        for number, group in groups.items():
+            use(self._reader.open(number), *group)
+        self._used_bytes += (sizes[numbers] / counts[numbers]).sum()
+        if self._reader.fetched_bytes > max(
+            self._waste_bytes, _WASTE_TO_WARN_OF * self._used_bytes
+        ):
+            self._warn_of_waste()
+
+    def as_table(self) -> Table:
+        if not (isinstance(self._format, Parquet) and len(self)):
+            raise NotATable(f"{self._format.name} shards are read by sample")
+        context = self._arguments.columns, self._storage, self._cache
+        return ParquetTable(self, self._format.fields(self._reader.block(0), *context))
+
+    def fetch_ahead(self, numbers: Sequence[int]) -> None:
+        self._reader.fetch_ahead(numbers)
+
+    def check_room(self, lanes: int, others: Sequence[BlockSource]) -> None:
+        sharing = [each for each in others if isinstance(each, Shards)]
+        sharing = [self, *(each for each in sharing if each._cache.folder == self._cache.folder)]
+        needed = sum(each._room_to_shuffle(lanes) for each in sharing)
+        self._check_limit(needed, "Mixing" if len(sharing) > 1 else "Shuffling")
+
+    def findings(self) -> list[tuple[str, bool, str]]:
+        held = f"{format_bytes(self._cache.trim())} of {format_bytes(self.cache_limit)}"
+        if not self.is_fetched:
+            return [
+                ("shards read in place", True, "these are on disk, so they get a full shuffle"),
+                ("cache of shards", True, f"{held} in {self._cache.folder}, for offsets only"),
+            ]
+        mean = float(self.blocks.sizes.mean()) if len(self) else 1
+        window = (
+            f"a shuffle has at least {LANES} lanes, each with a window of about "
+            f"{format_bytes(max(WINDOW_BYTES, mean))}, over {len(self.ends):,} blocks of about "
+            f"{format_bytes(mean)}"
+        )
+        needs = f"a shuffle needs {format_bytes(self._room_to_shuffle(LANES))}"
+        return [
+            ("shards fetched by block", True, window),
+            ("cache of shards", True, f"{held} in {self._cache.folder}; {needs}"),
+        ]
+
+    def _room_for_index(self) -> int:
+        return _OVERHEAD_BYTES * 4 + 200 * len(self._files) + 16 * len(self.ends)
+
+    def _room_to_shuffle(self, lanes: int) -> int:
+        return working_set(self.blocks.sizes + _OVERHEAD_BYTES, lanes) + self._room_for_index()
+
+    def _check_limit(self, needed: int, purpose: str) -> None:
+        if needed > self.cache_limit:
+            shuffling = self._room_to_shuffle(LANES) if self.is_fetched else 0
+            more = f", or {_rounded_up(shuffling)} to shuffle them" if shuffling > needed else ""
+            raise ValueError(
+                f"{purpose} the shards at {shown(self._arguments.urls[0])} needs a cache_limit of "
+                f"at least {_rounded_up(needed)}{more}, and it is {format_bytes(self.cache_limit)}."
+            )
+
+    def _warn_of_waste(self) -> None:
+        self._waste_bytes = math.inf
+        warn(
+            f"Reading {format_bytes(self._used_bytes)} of {self!r} has fetched "
+            f"{format_bytes(self._reader.fetched_bytes)}, since this order jumps from block to "
+            "block. Use shuffle=True or sampler=ShardSampler(shards), transform with "
+            "Pipeline(shards).map(), or give the cache room for all of the data."
+        )
+
+
+def open_shards(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    columns: Iterable[str] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Shards:
+    """Open tar, Parquet or JSON Lines files, on disk or on object storage, as a sequence of dicts.
+
+    The first call scans the files for their index. Shuffling then keeps to a few blocks at a time,
+    which are fetched ahead into a cache.
+
+    Args:
+        paths: a file, a folder, a glob or a brace range such as `{000..127}.tar`, as a path or a
+            URL, or a list of those.
+        columns: the only columns, fields or suffixes that a sample is to have.
+        cache_dir: where the index and the fetched blocks are kept. By default `seqloader/shards`
+            in `$XDG_CACHE_HOME` or `~/.cache`.
+        cache_limit: the most that the cache may hold, in bytes or as a string such as `"20GB"`,
+            which is the default unless a shuffle needs more.
+        storage_options: passed to fsspec's file system, for credentials and the like.
+    """
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "seqloader", "shards")
+    folder = os.path.abspath(os.path.expanduser(default if cache_dir is None else cache_dir))
+    limit = None if cache_limit is None else _as_bytes(cache_limit)
+    options = dict(storage_options or {})
+    return Shards(_Arguments(as_urls(paths), _as_columns(columns), folder, limit, options))
+
+
+@table_of.register(Shards)
+def _table_of_shards(shards: Shards, found: Recognition) -> Table:
+    return shards.as_table()
+
+
+@stored_as("reopen_shards")
+def _reopen_shards(arguments: tuple[Any, ...], digest: str) -> Shards:
+    return Shards(_Arguments(*arguments), digest)
+
+
+def _stored_listing(cache: Cache, digest: str | None) -> list[File] | None:
+    data = digest and cache.read(f"{key_of(digest)}.block")
+    return [File(*each) for each in json.loads(zlib.decompress(data))] if data else None
+
+
+def _check_writable(cache: Cache) -> None:
+    try:
+        with cache.locked("room"):
+            pass
+    except OSError as error:
+        add_note(error, f"The cache in {cache.folder} cannot be written. Pass another cache_dir.")
+        raise
+
+
+def _as_columns(columns: Any) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    names = [] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of one or more names, not {columns!r}")
+    return tuple(dict.fromkeys(sorted(names) if isinstance(columns, set) else names))
+
+
+def _as_bytes(limit: Any) -> int:
+    size = int(limit) if isinstance(limit, float) and np.isfinite(limit) else limit
+    if isinstance(limit, str) and (found := _SIZE.fullmatch(limit)):
+        power = " kmgt".index((found[2] or " ").lower())
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    if not is_count(size):
+        raise ValueError(f'cache_limit must be bytes, or a string such as "20GB", not {limit!r}')
+    return int(size)
+
+
+def _rounded_up(size: int) -> str:
+    unit = 10 ** max(0, len(str(size)) - 3)
+    return format_bytes(-(-size // unit) * unit if size < 1e9 else -(-size // 10**8) * 10**8)

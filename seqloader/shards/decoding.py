@@ -1,0 +1,79 @@
+"""`decode_sample`: from the bytes of a tar's members to values, by their suffixes."""
+
+import gzip
+import io
+import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqloader.extras import import_extra
+from seqloader.reports import add_note, type_name
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, too_large
+
+
+def decode_sample(sample: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
+    """A sample of a tar with its usual suffixes decoded. Others, pickles among them, stay bytes.
+
+    Text becomes a string, `cls` an integer, JSON its value, `npy` an array, `npz` a dict of arrays
+    and an image a PIL image in RGB. Any of them may be followed by `.gz`.
+
+    >>> decode_sample({"__key__": "a", "cls": b"7", "meta.json": b"[1]", "bin": b"?"})
+    {'__key__': 'a', 'cls': 7, 'meta.json': [1], 'bin': b'?'}
+
+    Args:
+        keep: the suffixes to leave as bytes, such as those that `vision.Decode` is to decode.
+    """
+    if not isinstance(sample, Mapping):
+        raise TypeError(
+            f"decode_sample takes one sample, not a {type_name(sample)}. For all of them, use "
+            "Pipeline(shards).map(decode_sample)."
+        )
+    decoded = dict(sample)
+    for name, value in sample.items():
+        if type(value) is bytes and name not in ([keep] if isinstance(keep, str) else keep):
+            try:
+                decoded[name] = _decoded(name.lower(), value)
+            except Exception as error:
+                add_note(error, f"Raised while decoding {name!r} of {sample.get('__key__')!r}.")
+                raise
+    return decoded
+
+
+def _decoded(name: str, data: bytes) -> Any:
+    suffix = name.removesuffix(".gz").rpartition(".")[2]
+    if suffix not in _DECODERS:
+        return data
+    if name.endswith(".gz"):
+        with gzip.open(io.BytesIO(data)) as stream:
+            if stream.seek(MAX_SAMPLE_BYTES + 1) > MAX_SAMPLE_BYTES:
+                raise too_large("Once decompressed, it")
+        data = gzip.decompress(data)
+    return _DECODERS[suffix](data)
+
+
+def _image(data: bytes) -> Any:
+    with import_extra("PIL.Image", "vision", "Decoding an image").open(io.BytesIO(data)) as image:
+        return image.convert("RGB")
+
+
+def _arrays(data: bytes) -> Any:
+    loaded = np.load(io.BytesIO(data), allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    with loaded:
+        if sum(member.file_size for member in loaded.zip.infolist()) > MAX_SAMPLE_BYTES:
+            raise too_large("Once decompressed, it")
+        return dict(loaded)
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["txt", "text", "transcript"], lambda data: data.decode("utf-8-sig")),
+    **dict.fromkeys(["cls", "cls2", "class", "index", "id"], int),
+    **dict.fromkeys(["json", "jsn"], json.loads),
+    **dict.fromkeys(["npy", "npz"], _arrays),
+    **dict.fromkeys(
+        ["jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"], _image
+    ),
+}

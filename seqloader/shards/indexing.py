@@ -1,0 +1,155 @@
+"""Finding each file's index: in the cache, published beside the file, or else by a scan."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from seqloader.shards import index_file
+from seqloader.shards.blocks import FileIndex, Format, Progress
+from seqloader.shards.cache import Cache, Create, NoRoomError
+from seqloader.shards.file_systems import File
+from seqloader.shards.listing import is_remote, join_name, split_name
+from seqloader.shards.storage import Storage
+from seqloader.shards.threads import map_in_threads
+from seqloader.shards.urls import key_of, shown
+
+Indexes = dict[File, FileIndex]
+
+_SAVE_EVERY_SECONDS = 30
+_logger = logging.getLogger("seqloader")
+
+
+def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
+    """Each file's index. Of the processes that share a cache, one scans while the others wait."""
+    found = _cached(files, cache)
+    missing = [file for file in dict.fromkeys(files) if file not in found]
+    folders = _by_folder(missing).items()
+    look = partial(_published, storage=storage, cache=cache)
+    for published in map_in_threads(lambda each: look(*each), folders, is_remote(dict(folders))):
+        found |= published
+    if missing := [file for file in missing if file not in found]:
+        with ExitStack() as stack:
+            lock = f"scan-{key_of(split_name(files[0].url)[0])[:2]}"
+            try:
+                stack.enter_context(cache.locked(lock, timeout=5))
+            except TimeoutError:
+                _logger.warning("Waiting for another process to index %s.", missing[0].name)
+                stack.enter_context(cache.locked(lock))
+            found |= _cached(missing, cache)
+            found |= _scan([file for file in missing if file not in found], form, storage, cache)
+    return found
+
+
+def publish(indexes: Indexes, storage: Storage) -> list[str]:
+    """Write each folder's index beside its shards, keeping what is there of other files."""
+    written = []
+    for folder, files in _by_folder(list(indexes)).items():
+        url, key, kept = join_name(folder, index_file.PUBLISHED_NAME), _place_of(folder), {}
+        with suppress(FileNotFoundError, ValueError):
+            if (old := storage.stat(url)) is not None:
+                made_in, others = index_file.decode(storage.read(old, 0, old.size))
+                kept = others if made_in == key else {}
+        ours = {name: indexes[file]._replace(version=file.version) for name, file in files.items()}
+        storage.write(url, index_file.encode(key, kept | ours))
+        written.append(shown(url))
+    return written
+
+
+def _by_folder(files: Sequence[File]) -> dict[str, dict[str, File]]:
+    folders: dict[str, dict[str, File]] = defaultdict(dict)
+    for file in files:
+        folder, name = split_name(file.url)
+        folders[folder][name] = file
+    return folders
+
+
+def _place_of(folder: str) -> str:
+    return key_of(shown(folder))
+
+
+def _cached(files: Sequence[File], cache: Cache) -> Indexes:
+    found: Indexes = {}
+    for folder, named in _by_folder(files).items():
+        found |= _matching(named, _decoded(cache.read(f"{key_of(folder)}.index")), True)
+    return found
+
+
+def _decoded(data: bytes | None) -> dict[str, FileIndex]:
+    with suppress(ValueError):
+        return index_file.decode(data)[1] if data else {}
+    return {}
+
+
+def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: Cache) -> Indexes:
+    def fetch(create: Create) -> None:
+        assert file is not None
+        create(file.size).write(storage.read(file, 0, file.size))
+
+    try:
+        file = storage.retrying_for(10).stat(join_name(folder, index_file.PUBLISHED_NAME))
+    except OSError:  # where listing is forbidden, or URLs are signed, a missing file is forbidden
+        return {}
+    try:
+        data = b"" if file is None else bytes(cache.get(f"{key_of(*file)}.index", fetch))
+        made_in, indexes = index_file.decode(data)
+    except (ValueError, NoRoomError) as error:
+        _logger.warning("The index in %s cannot be used (%s).", shown(folder), error)
+        return {}
+    # A copy has other versions than its original, so it goes by size. Reads check the checksums.
+    return _matching(named, indexes, by_version=made_in == _place_of(folder))
+
+
+def _matching(
+    named: Mapping[str, File], indexes: Mapping[str, FileIndex], by_version: bool
+) -> Indexes:
+    pairs = ((file, indexes[name]) for name, file in named.items() if name in indexes)
+    return {
+        file: index
+        for file, index in pairs
+        if index.size == file.size and (index.version == file.version or not by_version)
+    }
+
+
+def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
+    """Scan the files. What has been found is saved as it goes, in case it is cut short."""
+    from tqdm import tqdm  # slow to import
+
+    found: Indexes = {}
+    unsaved: list[File] = []
+    lock, saved_at = threading.Lock(), time.monotonic()
+
+    def save() -> None:
+        nonlocal saved_at
+        with lock, suppress(NoRoomError):  # the check of the limit says how much is needed
+            done, saved_at = [unsaved.pop() for _ in range(len(unsaved))], time.monotonic()
+            for folder, named in _by_folder(done).items():
+                new = {name: found[file] for name, file in named.items()}
+                cache.update(f"{key_of(folder)}.index", partial(_updated, _place_of(folder), new))
+
+    def scan(progress: Progress, file: File) -> None:
+        try:
+            index = form.scan(file, storage, progress)
+        except ValueError:
+            storage.check_unchanged(file)
+            raise
+        storage.check_unchanged(file)
+        found[file] = index
+        unsaved.append(file)
+        if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+            save()
+
+    total = sum(file.size for file in files)
+    with tqdm(desc="index", total=total, unit="B", unit_scale=True, disable=not files) as bar:
+        try:
+            map_in_threads(partial(scan, bar.update), files)
+        finally:
+            save()
+    return found
+
+
+def _updated(place: str, new: Mapping[str, FileIndex], old: bytes | None) -> bytes:
+    return index_file.encode(place, {**_decoded(old), **new})

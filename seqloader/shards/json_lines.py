@@ -1,0 +1,78 @@
+"""JSON Lines: a sample for each line that is not blank."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, too_large
+from seqloader.shards.records import CHUNK_BYTES, RecordFormat
+
+_BLANK = re.compile(rb"[ \t\r]*(?:\n|\Z)")
+_MISTAKES = {
+    rb"\xff\xfe|\xfe\xff": "is in UTF-16. Save it as UTF-8",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is compressed. Add .gz or .zst to its name",
+    rb"\s*[\[{][ \t\r]*\n": "holds one JSON value over many lines. Save each sample on one line",
+    rb"[^\r\n]+\r[\[{]": "ends its lines with CR alone. Save it with LF or CRLF",
+}
+
+
+class JsonLines(RecordFormat):
+    name = "JSON Lines"
+    has_lines = True
+
+    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
+        offset = last_start = lines = last_line = 0
+        is_in_sample = False  # whether the line that a chunk begins in has had its start
+        while chunk := stream.read(CHUNK_BYTES):
+            if not offset:
+                chunk = _checked_start(chunk, name if is_whole else None)
+            data = np.frombuffer(chunk, np.uint8)
+            begins = np.flatnonzero(data == ord("\n")) + 1
+            found = begins if is_in_sample else np.append(0, begins)
+            found = found[found < len(data)]
+            doubtful = np.flatnonzero(data[found] <= ord(" ")).tolist()
+            found = np.delete(found, [n for n in doubtful if _BLANK.match(chunk, found[n])])
+            if offset + (found[0] if len(found) else len(data)) - last_start > MAX_SAMPLE_BYTES:
+                raise too_large(f"{name}, line {last_line + 1}")
+            if len(found):
+                last_start = offset + int(found[-1])
+                last_line = lines + int(begins.searchsorted(found[-1], "right"))
+            lines += len(begins)
+            is_in_sample = (is_in_sample or len(found) > 0) and last_line == lines
+            yield from (found + offset).tolist()
+            offset += len(data)
+
+    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+        try:
+            sample = json.loads(bytes(record))
+        except (ValueError, RecursionError) as error:
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            raise ValueError(
+                f"{where()} is not JSON in UTF-8 ({cause}). Correct the line, or pass max_errors "
+                "to the loader."
+            ) from None
+        if columns is None:
+            return sample
+        try:
+            return {name: sample[name] for name in columns}
+        except (KeyError, TypeError):
+            has = list(sample) if isinstance(sample, dict) else []
+            raise ValueError(
+                f"{where()} has the fields {has}, and columns asks for {list(columns)}. Ask only "
+                "for fields that every line has."
+            ) from None
+
+
+def _checked_start(chunk: bytes, name: str | None) -> bytes:
+    """The first chunk with its BOM blanked out. With a name, a mistaken file is refused."""
+    chunk = b"   " + chunk[3:] if chunk.startswith(codecs.BOM_UTF8) else chunk
+    for pattern, mistake in _MISTAKES.items() if name else ():
+        if re.match(pattern, chunk):
+            raise ValueError(f"{name} {mistake}.")
+    return chunk

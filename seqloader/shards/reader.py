@@ -1,0 +1,126 @@
+"""Reading the blocks of some indexed files through the cache, and fetching others ahead."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from seqloader.shards.blocks import Block, Boundary, Columns, Format
+from seqloader.shards.cache import Cache, Create
+from seqloader.shards.file_systems import File
+from seqloader.shards.indexing import Indexes
+from seqloader.shards.open_blocks import OPEN
+from seqloader.shards.records import RecordFormat
+from seqloader.shards.storage import Storage
+from seqloader.shards.threads import JobQueue
+from seqloader.shards.urls import key_of
+
+_OFFSETS_KEPT_BYTES = 64_000_000  # in each process, for files that are read in place
+_AHEAD_RETRY_SECONDS = 3  # after which it is left to whoever needs the block
+_owners = itertools.count()
+
+
+class BlockReader:
+    """The blocks of some files, numbered from the first file's first."""
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        indexes: Indexes,
+        form: Format,
+        columns: Columns,
+        storage: Storage,
+        cache: Cache,
+    ) -> None:
+        self._files, self._format, self._columns = files, form, columns
+        self._storage, self._cache = storage, cache
+        self._boundaries = [indexes[file].boundaries for file in files]
+        per_file = np.array(list(map(len, self._boundaries)))
+        self._firsts = per_file.cumsum() - per_file
+        self.counts = self._differences(0)
+        shares = [form.share_of(file, indexes[file], columns) for file in files]
+        self.sizes = (self._differences(1) * np.repeat(shares, per_file)).astype(np.int64)
+        self.sizes += form.bytes_per_sample * self.counts
+        self.is_fetched = not all(map(form.is_read_in_place, files))
+        self.fetched_bytes = 0  # by this process
+        self._owner = next(_owners)
+        self._queues: dict[int, JobQueue] = {}  # by process
+        self.name_of = lru_cache(4096)(self._name_of)
+        most = _OFFSETS_KEPT_BYTES // (1000 + 8 * int(self.counts.max(initial=0)))
+        self._in_place = lru_cache(max(1, most))(self._open_in_place)
+
+    def block(self, number: int) -> Block:
+        owner = int(self._firsts.searchsorted(number, "right")) - 1
+        rows, own = self._boundaries[owner], number - int(self._firsts[owner])
+        start = Boundary(*rows[own - 1].tolist()) if own else Boundary()
+        return Block(self._files[owner], start, Boundary(*rows[own].tolist()))
+
+    def open(self, number: int) -> Callable[[int], Any]:
+        """What gives each sample of a block. Hold only one at a time, or room may never come."""
+        if not self.is_fetched:
+            return self._in_place(number)
+        key = self._owner, number
+        return OPEN.recent.get(key) or OPEN.get(key, partial(self._open, number))  # type: ignore[no-any-return]
+
+    def fetch_together(self, numbers: Iterable[int]) -> None:
+        """Start fetching those that are missing of the blocks that one read needs."""
+        if self.is_fetched:
+            self._fetch_first([n for n in numbers if (self._owner, n) not in OPEN], False)
+
+    def fetch_ahead(self, numbers: Sequence[int]) -> None:
+        wanted = set(numbers)
+        OPEN.close(lambda key: key[0] == self._owner and key[1] not in wanted)
+        self._fetch_first(numbers, drop_others=True)
+
+    def _fetch_first(self, numbers: Sequence[int], drop_others: bool) -> None:
+        now = time.time()
+        missing = [number for number in numbers if not self._cache.touch(self.name_of(number))]
+        if len(missing) > 1 or drop_others:
+            jobs = {number: partial(self._fetch_ahead, number, now) for number in missing}
+            self._queues.setdefault(os.getpid(), JobQueue()).put_first(jobs, drop_others)
+
+    def _fetch_ahead(self, number: int, wanted_at: float) -> None:
+        if not self._cache.touch(name := self.name_of(number)):
+            storage = self._storage.retrying_for(_AHEAD_RETRY_SECONDS)
+            self._cache.add_ahead(name, self._fetcher(number, storage), wanted_at)
+
+    def _entry(self, number: int) -> memoryview:
+        name = self.name_of(number)
+        if (entry := self._cache.view(name)) is None:
+            entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
+        return entry
+
+    def _open(self, number: int) -> Callable[[int], Any]:
+        block = self.block(number)
+        if self._format.is_read_in_place(block.file):
+            return self._in_place(number)
+        return self._format.open(self._entry(number), block, self._columns)
+
+    def _open_in_place(self, number: int) -> Callable[[int], Any]:
+        assert isinstance(self._format, RecordFormat)
+        offsets = bytes(self._entry(number))
+        return self._format.open_in_place(offsets, self.block(number), self._columns)
+
+    def _fetcher(self, number: int, storage: Storage) -> Callable[[Create], None]:
+        fetch = self._format.fetcher(self.block(number), self._columns, storage, self._cache)
+
+        def counted(create: Create) -> None:
+            fetch(create)
+            self.fetched_bytes += int(self.sizes[number])
+
+        return counted
+
+    def _name_of(self, number: int) -> str:
+        file, start, end = self.block(number)
+        columns = None if isinstance(self._format, RecordFormat) else self._columns
+        return f"{key_of(*file, *start, *end, columns)}.block"
+
+    def _differences(self, field: int) -> Any:
+        totals = np.concatenate([rows[:, field] for rows in self._boundaries])
+        firsts, differences = self._firsts[self._firsts < len(totals)], np.diff(totals, prepend=0)
+        differences[firsts] = totals[firsts]
+        return differences

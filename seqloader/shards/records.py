@@ -1,0 +1,235 @@
+"""The formats in which each sample is one stretch of bytes, and the files may be compressed.
+
+A block's entry in the cache is its bytes, and then where each sample starts. For an uncompressed
+file on disk, it is only the latter.
+"""
+
+import io
+import os
+import sys
+import zlib
+from abc import abstractmethod
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from seqloader.extras import import_extra
+from seqloader.shards.blocks import (
+    BLOCK_BYTES,
+    Block,
+    Boundary,
+    Columns,
+    FileIndex,
+    Format,
+    Progress,
+    damaged,
+)
+from seqloader.shards.cache import Cache, Create
+from seqloader.shards.file_systems import File
+from seqloader.shards.storage import Storage, changed
+from seqloader.shards.threads import check_cancelled
+from seqloader.shards.urls import server_of
+
+CHUNK_BYTES = 1 << 20  # the most that a scan reads at once, and that it may find a start behind
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+DECOMPRESSORS = {".gz": "gzip", ".tgz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}
+DECOMPRESSORS |= {".bz2": "bz2", ".xz": "lzma"}
+
+
+class RecordFormat(Format):
+    """The base of tar and JSON Lines."""
+
+    bytes_per_sample = 8
+    has_lines = False
+
+    @abstractmethod
+    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
+        """Where each sample starts. A whole file, unlike a block of one, is also checked."""
+
+    @abstractmethod
+    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+        """The sample in the bytes from its start to the next one's. `where` names their place."""
+
+    def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
+        boundaries, count, cut_at = [], 0, float("inf") if _decompressor(file) else BLOCK_BYTES
+        with _reading(file, storage, 0, file.size, progress) as stream:
+            tally = _Tally(stream, 0, self.has_lines)
+            for count, start in enumerate(self.starts(tally.buffered(), file.name, True), 1):
+                if start >= cut_at and count > 1:
+                    boundaries.append(tally.up_to(start)._replace(samples=count - 1))
+                    cut_at = start + BLOCK_BYTES
+            if count:
+                boundaries.append(tally.up_to(sys.maxsize)._replace(samples=count))
+        return FileIndex(file.size, file.version, np.array(boundaries, np.int64).reshape(-1, 4))
+
+    def is_read_in_place(self, file: File) -> bool:
+        return not (server_of(file.url) or _decompressor(file))
+
+    def fetcher(
+        self, block: Block, columns: Columns, storage: Storage, cache: Cache
+    ) -> Callable[[Create], None]:
+        return partial(self._fetch, block, storage)
+
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> Callable[[int], Any]:
+        data_bytes = len(entry) - 8 * (block.length + 1)
+        starts = entry[data_bytes:].cast("q")
+
+        def where(row: int) -> str:
+            return self._place(block, lambda: bytes(entry[: starts[row]]))
+
+        def read(row: int) -> Any:
+            return self.parse(entry[starts[row] : starts[row + 1]], columns, partial(where, row))
+
+        return read
+
+    def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> Callable[[int], Any]:
+        """`open` for a file on disk. It is opened for each read, so that a change shows."""
+        starts, file, offset = memoryview(entry).cast("q"), block.file, block.start.offset
+
+        def between(start: int, stop: int) -> bytes:
+            with open(file.url, "rb", buffering=0) as opened:
+                opened.seek(offset + start)
+                data, status = opened.read(stop - start), os.fstat(opened.fileno())
+            if (status.st_size, str(status.st_mtime_ns), len(data)) != (*file[1:], stop - start):
+                raise changed(file)
+            return data
+
+        def where(row: int) -> str:
+            return self._place(block, partial(between, 0, starts[row]))
+
+        def read(row: int) -> Any:
+            return self.parse(between(starts[row], starts[row + 1]), columns, partial(where, row))
+
+        return read
+
+    def _place(self, block: Block, before: Callable[[], bytes]) -> str:
+        if not self.has_lines:
+            return block.file.name
+        line = block.start.part + before().count(b"\n") + 1
+        return f"{block.file.name}, line {line}"
+
+    def _fetch(self, block: Block, storage: Storage, create: Create) -> None:
+        file, start, end = block
+        size, is_copied = end.offset - start.offset, not self.is_read_in_place(file)
+        entry = create(size * is_copied + 8 * (block.length + 1))
+        span = (0, file.size) if _decompressor(file) else (start.offset, end.offset)
+        for is_last_try in (False, True):
+            entry.seek(0)
+            try:
+                with _reading(file, storage, *span) as stream:
+                    copy = entry.write if is_copied else None
+                    tally = _Tally(stream, start.crc, copy_to=copy, most=size)
+                    starts = array("q", self.starts(tally.buffered(), file.name, False))
+                if (len(starts), *tally.up_to(size)[1:3]) == (block.length, size, end.crc):
+                    entry.write(starts + array("q", [size]))
+                    return
+            except ValueError:
+                pass  # its scan found nothing wrong, so these are other bytes
+            storage.check_unchanged(file)
+            if is_last_try:
+                raise damaged(file)
+
+
+def _decompressor(file: File) -> str | None:
+    return DECOMPRESSORS.get(os.path.splitext(file.name)[1].lower())
+
+
+@contextmanager
+def _reading(
+    file: File, storage: Storage, start: int, stop: int, progress: Progress = int
+) -> Iterator[Callable[[int], bytes]]:
+    """Gives a function that reads up to some number of bytes of a file, decompressed."""
+    source = _Fetched(storage, file, start, stop, progress)
+    if (module := _decompressor(file)) is None:
+        yield source.read
+        return
+    stream = import_extra(module, "shards", f"Reading {file.name}").open(source)
+
+    def decompress(size: int) -> bytes:
+        try:
+            return stream.read(size)  # type: ignore[no-any-return]
+        except Exception as error:
+            if source.has_failed:
+                raise
+            raise ValueError(
+                f"{file.name} is cut short, damaged or not compressed as its name says ({error}). "
+                "Copy it again, or correct its suffix."
+            ) from error
+
+    with stream:
+        yield decompress
+
+
+class _Fetched:
+    """A range of a file, which is requested in large pieces however it is read."""
+
+    has_failed = False
+
+    def __init__(
+        self, storage: Storage, file: File, start: int, stop: int, progress: Progress
+    ) -> None:
+        self._read = partial(storage.read, file)
+        self._position, self._stop, self._progress = start, stop, progress
+        self._piece = io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        if not (data := self._piece.read(size)) and size:
+            start, self.has_failed = self._position, True
+            check_cancelled()
+            self._position = min(self._stop, start + 2 * BLOCK_BYTES)
+            self._piece = io.BytesIO(self._read(start, self._position))
+            self._progress(self._position - start)
+            data, self.has_failed = self._piece.read(size), False
+        # gzip takes a short read in a header for the end.
+        return data + self.read(size - len(data)) if 0 < len(data) < size else data
+
+
+class _Tally(io.RawIOBase):
+    """Passes chunks on, and can give the checksum and the lines up to any recent offset."""
+
+    def __init__(
+        self,
+        next_chunk: Callable[[int], bytes],
+        crc: int,
+        has_lines: bool = False,
+        copy_to: Callable[[bytes], object] | None = None,
+        most: int = sys.maxsize,
+    ) -> None:
+        self._next_chunk, self._has_lines, self._copy_to = next_chunk, has_lines, copy_to
+        self._total, self._most, self._read = Boundary(crc=crc), most, 0
+        self._untallied: deque[bytes] = deque()
+
+    def buffered(self) -> IO[bytes]:
+        return io.BufferedReader(self, CHUNK_BYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._next_chunk(min(len(buffer), CHUNK_BYTES))
+        self._read += len(chunk)
+        if self._read > self._most:
+            raise ValueError("there are more bytes than were indexed")
+        if self._copy_to is not None:
+            self._copy_to(chunk)
+        self._untallied.append(chunk)
+        self.up_to(self._read - 4 * CHUNK_BYTES)
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+    def up_to(self, wanted: int) -> Boundary:
+        _, offset, crc, lines = self._total
+        while offset < wanted and self._untallied:
+            chunk = self._untallied.popleft()
+            if len(chunk) > wanted - offset:
+                self._untallied.appendleft(chunk[wanted - offset :])
+                chunk = chunk[: wanted - offset]
+            offset, crc = offset + len(chunk), zlib.crc32(chunk, crc)
+            lines += chunk.count(b"\n") if self._has_lines else 0
+        self._total = Boundary(0, offset, crc, lines)
+        return self._total

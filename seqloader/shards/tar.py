@@ -1,0 +1,181 @@
+"""Tar files in WebDataset's convention: a sample is the adjacent members that share a key.
+
+`tarfile` takes ten times as long over a header, which is most of the time for small samples.
+"""
+
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, too_large
+from seqloader.shards.records import CHUNK_BYTES, RecordFormat
+
+_HEADER = 512
+_END = bytes(_HEADER)
+# The kinds of header.
+_FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"3456", b"xXLKg"
+_PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
+_logger = logging.getLogger("seqloader")
+
+Member = tuple[int, str, int]  # where its first header starts, its name and its size
+
+
+class Tar(RecordFormat):
+    name = "tar"
+
+    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
+        key, suffixes, sample_start = None, set[str](), 0
+        earlier: dict[str | None, set[str]] = {}
+        unnamed = []
+        for start, path, size in _members(stream, name, is_whole):
+            its_key, suffix = _split(path)
+            if suffix and its_key != key:
+                _check_adjacent(name, key, suffixes, earlier if is_whole else {})
+                key, suffixes, sample_start = its_key, set(), start
+                yield start
+            if start + size - sample_start > MAX_SAMPLE_BYTES:
+                raise too_large(f"{path!r} in {name}")
+            if suffix in suffixes:
+                raise ValueError(
+                    f"{name} has two members {path!r} in a row. Give each sample its own key."
+                )
+            if suffix:
+                suffixes.add(suffix)
+            elif suffix is not None:
+                unnamed.append(path)
+        _check_adjacent(name, key, suffixes, earlier)
+        if unnamed and is_whole:
+            _logger.warning(
+                "%s has %d file(s) with no suffix, such as %r, which belong to no sample.",
+                *(name, len(unnamed), unnamed[0]),
+            )
+
+    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+        sample: dict[str, Any] = {}
+        for path, data in _contents(record):
+            key, suffix = _split(path)
+            if suffix:
+                sample.setdefault("__key__", key)
+                if columns is None or suffix in columns:
+                    sample[suffix] = bytes(data)
+        if columns is not None and (missing := [name for name in columns if name not in sample]):
+            raise ValueError(
+                f"The sample {sample['__key__']!r} in {where()} has no {missing[0]!r}. Ask in "
+                "columns only for suffixes that every sample has."
+            )
+        return sample
+
+
+def _split(path: str) -> tuple[str, str | None]:
+    """A member's key and its suffix, which is None for a hidden file such as macOS's `._` ones."""
+    base = path.rfind("/") + 1
+    if (dot := path.find(".", base)) < 0:
+        return path, ""
+    return path[:dot], None if dot == base else path[dot + 1 :].lower()
+
+
+def _check_adjacent(
+    name: str, key: str | None, suffixes: set[str], earlier: dict[str | None, set[str]]
+) -> None:
+    """Refuse a sample that looks like the rest of an earlier one. A whole key may come twice."""
+    if key is not None and earlier.setdefault(key, suffixes).isdisjoint(suffixes):
+        raise ValueError(
+            f"The members of the sample {key!r} are not next to each other in {name}. Make the "
+            "file again with `tar --sort=name`."
+        )
+
+
+def _members(stream: IO[bytes], name: str, is_whole: bool) -> Iterator[Member]:
+    """The files in a stream, each before its data is read. It goes on past an end mark."""
+    start = offset = 0
+    extended: dict[bytes, bytes] = {}
+    header = last = b""
+    while len(header := stream.read(_HEADER)) == _HEADER:
+        last, offset = header, offset + _HEADER
+        if header == _END:
+            start = offset
+            continue
+        kind, path, size = _checked(header, extended, name, offset - _HEADER)
+        padded = size + -size % _HEADER
+        if kind in _EXTENSIONS:
+            extended |= _extension(kind, stream.read(padded)[:size])
+            offset += padded
+            continue
+        if kind in _FILES and not path.endswith("/"):
+            yield start, path, size
+        for done in range(0, padded, CHUNK_BYTES):
+            if not stream.read(min(CHUNK_BYTES, padded - done)):
+                break
+        start = offset = offset + padded
+        extended = {}
+    if is_whole and (last != _END or header.strip(b"\0")):
+        raise ValueError(f"{name} is cut short: it has no tar's end mark. Copy it again.")
+
+
+def _checked(
+    header: bytes, extended: dict[bytes, bytes], name: str, offset: int
+) -> tuple[int, str, int]:
+    """`_fields` of a header that may be damaged, or of a kind that we cannot read."""
+    try:
+        # Adler-32 holds the sum of the bytes, modulo 65521, and is many times quicker than `sum`.
+        total = zlib.adler32(header[156:], zlib.adler32(header[:148])) % 65536 - 1 + 8 * ord(" ")
+        is_intact = (total - _number(header[148:156])) % 65521 == 0
+        kind, path, size = _fields(header, extended)
+    except ValueError:
+        is_intact = False
+    if not is_intact or size < 0 or (kind in _EXTENSIONS and size > CHUNK_BYTES // 4):
+        raise ValueError(
+            f"{name} has no tar header at byte {offset:,}. It is damaged, or is not what its "
+            "suffix says."
+        )
+    if size > MAX_SAMPLE_BYTES:
+        raise too_large(f"{path!r} in {name}")
+    is_sparse = extended and any(field.startswith(b"GNU") for field in extended)
+    if (is_sparse or kind in _LINKS_AND_SPARSE) and _split(path)[1]:
+        raise ValueError(
+            f"{path!r} in {name} is a link or a sparse file. Make the shard again with `tar "
+            "--dereference --hard-dereference`, and without --sparse."
+        )
+    return kind, path, size
+
+
+def _contents(record: Any) -> Iterator[tuple[str, Any]]:
+    """The name and the data of each file in some bytes that have passed a scan."""
+    offset, extended = 0, dict[bytes, bytes]()
+    while offset + _HEADER <= len(record):
+        header = bytes(record[offset : (offset := offset + _HEADER)])
+        if header != _END:
+            kind, path, size = _fields(header, extended)
+            data = record[offset : offset + size]
+            offset += size + -size % _HEADER
+            if kind in _EXTENSIONS:
+                extended |= _extension(kind, bytes(data))
+                continue
+            if kind in _FILES and not path.endswith("/"):
+                yield path, data
+            extended = {}
+
+
+def _fields(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, str, int]:
+    """A header's kind, name and size, with what the extensions before it say."""
+    kind, size = header[156], _number(header[124:136])
+    if kind in _EXTENSIONS:
+        return kind, "", size
+    path = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        path = header[345:500].partition(b"\0")[0] + b"/" + path
+    if extended:
+        path, size = extended.get(b"path", path), int(extended.get(b"size", size))
+    return kind, path.decode("utf-8", "surrogateescape"), 0 if kind in _WITHOUT_DATA else size
+
+
+def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:
+    if kind == ord("L"):
+        return {b"path": data.partition(b"\0")[0]}
+    return dict(_PAX_FIELD.findall(data)) if kind in b"xX" else {}
+
+
+def _number(field: bytes) -> int:
+    return int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.strip(b" \0") or b"0", 8)

@@ -1,0 +1,59 @@
+"""Taking URLs apart, and keeping their credentials out of whatever is shown or stored."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+_SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/?]*")
+_LOGIN = re.compile(r"(?<=://)[^/:@\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+_HARMLESS_OPTIONS = re.compile("endpoint|region|host|project|profile")
+
+
+def server_of(url: str) -> str:
+    """The scheme, login and host of a URL. It is empty for a local path."""
+    return found[0] if (found := _SERVER.match(url)) else ""
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """A URL, and its query with the question mark. Only HTTP has one."""
+    path, mark, query = url.partition("?") if is_http(url) else (url, "", "")
+    return path, mark + query
+
+
+def shown(url: str) -> str:
+    """A URL or a path without its password and its query, which may hold a signature."""
+    return _LOGIN.sub("", split_query(url)[0], count=1) if server_of(url) else url
+
+
+def key_of(url: str, *more: object) -> str:
+    """A name for the cache, which tells nothing of the URL."""
+    parts = shown(url), split_query(url)[1], *more
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def without_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Another library's message, without the credentials of a URL or of storage options."""
+    text = _QUERY.sub(r"\1", _LOGIN.sub("", text))
+    login = server_of(url).partition("://")[2].rpartition("@")[0]
+    own = login.partition(":")[2], *re.findall(r"=([^&]{8,})", split_query(url)[1])
+    for secret in sorted({*own, *map(unquote, own), *_secrets_in(options)}, key=len, reverse=True):
+        text = text.replace(secret, "***") if len(secret) > 3 else text
+    return text
+
+
+def _secrets_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value, value.rpartition(" ")[2])  # as in "Bearer ..."
+    elif isinstance(value, Mapping):
+        for name, part in value.items():
+            yield from () if _HARMLESS_OPTIONS.search(str(name)) else _secrets_in(part)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _secrets_in(part)

@@ -1,0 +1,260 @@
+import bz2
+import datetime
+import decimal
+import gzip
+import io
+import json
+import lzma
+import pickle
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import seqloader
+from seqloader.shards import decoding, json_lines, records, tar
+from seqloader.vision import Decode
+from tests.shards.files import FORMATS, ids, tar_bytes, write, write_many
+from tests.support import TorchLoader, assert_same
+
+pytestmark = pytest.mark.usefixtures("small_blocks")
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_it_is_a_sequence(form, is_remote, folder, server, open_shards):
+    numbers = write_many(folder, form)
+    shards = open_shards(server.url if is_remote else folder)
+    assert (len(shards), ids(shards)) == (200, numbers)
+    assert ids([shards[-1], shards[np.int32(77)]]) == [199, 77]
+    assert ids(shards[195::2]) == ids(seqloader.take(shards, [195, -3, 199]))
+    assert shards.file_of(50).endswith(f"001.{form}")
+    assert list(open_shards(shards.files, columns=["id"])[3])[-1:] == ["id"]
+    with pytest.raises(IndexError, match="index 200 is out of range for 200"):
+        shards[200]
+    with pytest.raises(ValueError, match=f"000.{form}.*'nope'"):
+        open_shards(shards.files, columns=["id", "nope"])[0]
+
+
+@pytest.mark.parametrize("form", ["tar", "jsonl"])
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_are_read_whole_or_refused(form, suffix, folder, open_shards):
+    write(plain := folder / f"a.{form}", range(60))
+    data, path = plain.read_bytes(), folder / f"b.{form}.{suffix}"
+    path.write_bytes(both := COMPRESSORS[suffix](data[:999]) + COMPRESSORS[suffix](data[999:]))
+    assert list(open_shards([path, plain])) == list(open_shards(plain)) * 2
+    for spoilt in (both[:-9], data):
+        path.write_bytes(spoilt)
+        with pytest.raises(ValueError, match=f"{path.name} is cut short, damaged or not compr"):
+            open_shards(path)
+
+
+def special(name, kind):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, "a.txt" if kind != tarfile.DIRTYPE else ""
+    return info
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
+def test_a_tar_follows_webdatasets_convention(form, folder, open_shards, caplog):
+    deep = "v1.0/" + "é" * 45 + "/" + "n" * 90
+    members = [special("d.x", tarfile.DIRTYPE), ("d.x/._a.JPG", b"mac"), ("d.x/a.JPG", b"1")]
+    members += [("d.x/._a.seg.png", b"mac"), ("d.x/a.seg.png", b""), ("README", b"r")]
+    members += [(".DS_Store", b"s"), (f"{deep}.bin", bytes(5000)), ("../../up.txt", b"u")]
+    (folder / "a.tar").write_bytes(tar_bytes(members, form) + tar_bytes([("z.txt", b"z")]))
+    assert list(open_shards(folder)) == [
+        {"__key__": "d.x/a", "jpg": b"1", "seg.png": b""},
+        {"__key__": deep, "bin": bytes(5000)},
+        {"__key__": "../../up", "txt": b"u"},
+        {"__key__": "z", "txt": b"z"},
+    ]
+    assert "'README', which belong to no sample" in caplog.text
+    assert not list(folder.parent.parent.glob("up*"))
+
+
+WHOLE = tar_bytes([("a.txt", b"a" * 600), ("b.txt", b"b")])
+HUGE = tarfile.TarInfo("huge.bin")
+HUGE.size = 1 << 40
+BAD_TARS = {
+    "in data": (WHOLE[:900], "cut short"),
+    "between members": (WHOLE[:1536], "cut short"),
+    "in a header": (WHOLE[:1600], "cut short"),
+    "empty": (b"", "cut short"),
+    "a changed name": (WHOLE[:1536] + b"c" + WHOLE[1537:], "no tar header at byte 1,536"),
+    "a web page": (b"<html>" * 200, "no tar header at byte 0"),
+    "twice": (tar_bytes([("a.txt", b""), ("a.TXT", b"")]), "two members"),
+    "apart": (tar_bytes([("a.x", b""), ("b.x", b""), ("a.y", b"")]), "--sort=name"),
+    "a link": (tar_bytes([("a.txt", b""), special("b.txt", tarfile.LNKTYPE)]), "dereference"),
+    "huge": (HUGE.tobuf(tarfile.GNU_FORMAT), "over 1.0 GB"),
+    "huge by pax": (HUGE.tobuf(tarfile.PAX_FORMAT), "over 1.0 GB"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_TARS)
+def test_a_bad_tar_is_refused_by_name(case, folder, open_shards):
+    write(folder / "a.tar", range(3))
+    (folder / "bad.tar").write_bytes(BAD_TARS[case][0])
+    with pytest.raises(ValueError, match=BAD_TARS[case][1]) as caught:
+        open_shards(folder)
+    assert "bad.tar" in str(caught.value)
+
+
+VALUES = st.dictionaries(st.text(max_size=3), st.integers() | st.text(max_size=30), max_size=2)
+GAPS = st.sampled_from(["\n", "\r\n", "\n\n", " \n \t\r\n  ", "\n" + " " * 40])
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(VALUES, GAPS)), st.sampled_from(["", "\ufeff", "\ufeff\n"]), st.booleans()
+)
+def test_json_lines_are_what_json_gives(tmp_path_factory, lines, start, is_ended):
+    text = "".join(json.dumps(value, ensure_ascii=False) + gap for value, gap in lines)
+    folder = tmp_path_factory.mktemp("lines")
+    (folder / "a.ndjson").write_bytes((start + (text if is_ended else text.rstrip())).encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_lines, "CHUNK_BYTES", 17)
+        patch.setattr(records, "BLOCK_BYTES", 50)
+        shards = seqloader.open_shards(folder, cache_dir=folder / ".cache")
+        assert list(shards) == [value for value, _ in lines]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json.gz"])
+@pytest.mark.parametrize("bad", [b'{"id": 7', b'{"id": "\xe9"}', b"[" * 100_000])
+def test_a_bad_line_is_named_and_can_be_replaced(name, bad, folder, open_shards):
+    lines = [b'{"id": %d, "pad": "%s"}' % (number, b"." * 200) for number in range(99)]
+    data = b"\n\n".join([*lines[:70], bad, *lines[71:]])
+    (folder / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    shards = open_shards(folder)
+    with pytest.raises(ValueError, match=f"{name}, line 141 is not JSON"):
+        shards[70]
+    loader = seqloader.DataLoader(shards, 10, max_errors=1)
+    assert (len(list(loader)), [each.index for each in loader.errors]) == (10, [70])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ('{"a": 1}\n'.encode("utf-16"), "UTF-16"),
+        (json.dumps([{"a": 1}], indent=1).encode(), "many lines"),
+        (gzip.compress(b"{}"), "is compressed"),
+        (b"{}\r{}\r", "CR alone"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_not_json_lines_says_what_it_is(data, cause, folder, open_shards):
+    (folder / "a.jsonl").write_bytes(data)
+    with pytest.raises(ValueError, match=f"a.jsonl .*{cause}"):
+        open_shards(folder)
+
+
+def test_a_sample_past_the_limit_is_refused(folder, open_shards, monkeypatch):
+    for module in (json_lines, tar, decoding):
+        monkeypatch.setattr(module, "MAX_SAMPLE_BYTES", 2_000_000)
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"1\n\n2\n" + b"3" * 4_000_000))
+    with pytest.raises(ValueError, match=r"a.jsonl.gz, line 4 is over"):
+        open_shards(folder / "a.jsonl.gz")
+    (folder / "a.tar").write_bytes(tar_bytes([(f"a.{n}", bytes(800_000)) for n in range(3)]))
+    with pytest.raises(ValueError, match=r"'a.2' in .*a.tar is over"):
+        open_shards(folder / "a.tar")
+    with pytest.raises(ValueError, match="decompressed, it is over"):
+        seqloader.decode_sample({"txt.gz": gzip.compress(bytes(3_000_000))})
+
+
+def listed(value):
+    if isinstance(value, dict):
+        return {name: listed(part) for name, part in value.items()}
+    return (
+        list(map(listed, value))
+        if isinstance(value, list)
+        else getattr(value, "tolist", lambda: value)()
+    )
+
+
+def test_parquet_gives_pyarrows_values_with_arrays(folder, open_shards):
+    columns = {
+        "n": pa.array([1, 2, 3], pa.uint8()),
+        "maybe": [1.5, None, 2],
+        "s": pa.array(["a", "b\0", "a"]).dictionary_encode(),
+        "when": [datetime.datetime(2020, 1, 2)] * 3,
+        "cost": [decimal.Decimal("1.10")] * 3,
+        "ids": pa.array([[1, 2], [], [3]], pa.list_(pa.int32())),
+        "holes": [[1, None], None, [2]],
+        "pair": pa.array([[1, 2]] * 3, pa.list_(pa.float32(), 2)),
+        "audio": [{"array": [0.5], "path": "p"}] * 3,
+        "audio.x": [[[1], [2, 3]]] * 3,
+        "map": pa.array([[("k", 1)]] * 3, pa.map_(pa.string(), pa.int8())),
+        "last": [True, False, True],
+    }
+    pq.write_table(table := pa.table(columns), folder / "a.parquet", 2)
+    pq.write_table(table[:0], folder / "b.parquet")
+    shards = open_shards(folder)
+    assert listed(list(shards)) == table.to_pylist()
+    first = shards[0]
+    assert (first["ids"].dtype, first["pair"].dtype) == (np.int32, np.float32)
+    assert type(first["audio"]["array"]) is type(first["audio.x"][1]) is np.ndarray
+    first["ids"][:] = 0
+    assert shards[0]["ids"].tolist() == [1, 2]
+    assert list(open_shards(folder, columns=["last", "map"])[1].items()) == [
+        ("last", False),
+        ("map", [("k", 1)]),
+    ]
+
+
+@pytest.mark.parametrize("batch_size", [3, 64])
+def test_parquet_is_read_by_column_into_torchs_batches(batch_size, folder, open_shards):
+    for file, kind in enumerate([pa.float32(), pa.float32(), pa.float64()]):
+        numbers = np.arange(50) + 50 * file
+        columns = {"id": numbers.astype("u2"), "x": pa.array(numbers / 7, kind), "b": numbers > 9}
+        columns |= {"row": list(numbers.repeat(3).reshape(-1, 3).astype("i4"))}
+        columns |= {"s": list(map(str, numbers)), "d": [{"k": int(n)} for n in numbers]}
+        pq.write_table(pa.table(columns), folder / f"{file}.parquet", 20)
+    loader = seqloader.DataLoader(shards := open_shards(folder), batch_size)
+    assert_same(list(loader), list(TorchLoader(shards, batch_size)))
+    assert "one copy per column" in loader.explain()
+
+
+def test_only_the_columns_asked_for_are_fetched(folder, server, open_shards):
+    images = [np.random.default_rng(n).bytes(20_000) for n in range(100)]
+    pq.write_table(pa.table({"id": range(100), "image": images}), folder / "a.parquet", 25)
+    assert ids(open_shards(server.url, columns=["id"])) == list(range(100))
+    assert server.bytes_sent() < 60_000
+
+
+@pytest.mark.parametrize("place", ["end", "footer", "page"])
+def test_damaged_parquet_is_named(place, folder, open_shards):
+    write(path := folder / "a.parquet", range(9))
+    data = path.read_bytes()
+    spoilt = {"end": data[:-3], "footer": data[:4] + bytes(len(data) - 12) + data[-8:]}
+    path.write_bytes(spoilt.get(place, data[:4] + b"\xff" * 30 + data[34:]))
+    with pytest.raises(ValueError, match=r"a\.parquet (is damaged|does not end)"):
+        open_shards(path)[0]
+
+
+def test_decoding_never_unpickles():
+    def saved(save):
+        save(buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    jpeg, pickled = saved(lambda to: Image.new("L", (8, 6)).save(to, "jpeg")), pickle.dumps([1])
+    sample = {"__key__": "k", "jpg": jpeg, "cls": b"3\n", "txt.gz": gzip.compress("é".encode())}
+    sample |= {
+        "npy": saved(lambda to: np.save(to, [1])),
+        "npz": saved(lambda to: np.savez(to, a=2)),
+    }
+    decoded = seqloader.decode_sample(sample | dict.fromkeys(["pkl", "pyd", "pth"], pickled))
+    assert (decoded.pop("jpg").mode, decoded.pop("npy"), decoded.pop("npz")) == ("RGB", 1, {"a": 2})
+    assert list(decoded.values()) == ["k", 3, "é", pickled, pickled, pickled]
+    assert Decode()(seqloader.decode_sample(sample, keep=["jpg"])["jpg"]).size == (8, 6)
+    with pytest.raises(ValueError, match="decoding 'npy' of 'k'"):
+        seqloader.decode_sample(sample | {"npy": saved(lambda to: np.save(to, [{}]))})
