@@ -33,6 +33,7 @@ BENCHMARKS = {
     "growth",
     "images",
     "lengths",
+    "text",
     "seeding",
     "faults",
     "soak",

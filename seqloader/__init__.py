@@ -53,9 +53,10 @@ from seqloader.sources.arrays import ArrayDataset
 from seqloader.sources.take import take
 from seqloader.sources.transforms import transform_batch
 from seqloader.sources.vectorized import vectorized
-from seqloader.stages.pipeline import Pipeline, mix, prefetch
+from seqloader.stages.pipeline import Pipeline, mix, pack_sequences, prefetch, windows
 from seqloader.storage.conversions import from_storable, to_storable
 from seqloader.storage.packing import pack
+from seqloader.text.padding_free import PaddingFreeCollate
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit
 
@@ -74,6 +75,7 @@ __all__ = [
     "DistributedSampler",
     "IterableDataset",
     "PadCollate",
+    "PaddingFreeCollate",
     "Pipeline",
     "RandomSampler",
     "Sampler",
@@ -99,6 +101,7 @@ __all__ = [
     "open_array",
     "open_cache",
     "pack",
+    "pack_sequences",
     "pin_memory",
     "prefetch",
     "random_split",
@@ -109,6 +112,7 @@ __all__ = [
     "to_storable",
     "transform_batch",
     "vectorized",
+    "windows",
 ]
 
 # Pipelines hold these functions, and so their pickles name them.

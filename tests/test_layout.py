@@ -21,7 +21,7 @@ LAYERS = [
     "launcher vision integrations diagnostics.diagnose",
     "wrappers",
     "loader.dataloader stages.pipeline",
-    "diagnostics",
+    "diagnostics text",
     "loader caching",
     "stages",
     "workers storage",

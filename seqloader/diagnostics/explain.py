@@ -17,13 +17,19 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.reports import Report, name_of
 from seqloader.samplers.inspection import is_planned, name_of_sampler
 from seqloader.seeding import random_state_kept
-from seqloader.sources.composites import in_reading_order, label_of, sources_of, unwrapped, walk
+from seqloader.sources.composites import (
+    Regrouped,
+    in_reading_order,
+    label_of,
+    sources_of,
+    structure_of,
+    unwrapped,
+    walk,
+)
 from seqloader.sources.recognition import Recognition, spread_rows
-from seqloader.stages.base import Reordering, Stage, reads_ahead
+from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
-
-Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
 
 _BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy than to send"
@@ -31,7 +37,7 @@ _NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy 
 
 def explain(chain: Any) -> Report:
     stages = [stage for _, stage in in_reading_order(chain)]
-    findings: list[Finding] = []
+    findings = _own_findings(chain)
     for stage in stages:
         if isinstance(stage, BatchStage):
             findings += _reading(stage)
@@ -64,6 +70,7 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
     stage = batch_stage_of(config)
     if not config.is_stream:
         yield _order(config)
+    yield from _own_findings(config.dataset)
     inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
     for batches in inner or [stage]:
         yield from _reading(batches)
@@ -83,6 +90,10 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
             yield _into_slot(config.collate_fn)
     if config.pin_memory:
         yield _pinning()
+
+
+def _own_findings(chain: Any) -> list[Finding]:
+    return [each for part in walk(chain) if isinstance(part, Stage) for each in part.findings()]
 
 
 def _as_report(findings: list[Finding]) -> Report:
@@ -161,6 +172,8 @@ def _indexer_of(stage: Prefetch, outer: Any, whole: bool) -> Any:
     if outer is stage:
         return None
     if isinstance(outer, Prefetch) and outer.uses_workers():
+        return outer
+    if isinstance(structure_of(outer), Regrouped):
         return outer
     if not isinstance(outer, Stage) and not (whole and iterates_its_sources(outer)):
         return outer

@@ -6,6 +6,8 @@ from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
@@ -27,6 +29,9 @@ from seqloader.sources.tables import (
     check_collates,
 )
 from seqloader.sources.verification import verify
+from seqloader.text.documents import TOKENS, viewed
+from seqloader.text.fields import LABELS
+from seqloader.text.lengths import stored_lengths
 
 _NAME = "the Hugging Face Dataset"
 # What both formats cast to, by numpy's kind.
@@ -167,6 +172,44 @@ def _with_quick_rows(dataset: Any, found: Recognition, may_defer: bool) -> Any:
         return dataset
     found.remarks["rows straight from Arrow"] = True, "each column is read once for each batch"
     return quick
+
+
+@stored_lengths.register(datasets.Dataset)
+def _lengths_of_dataset(dataset: Any) -> Any:
+    if TOKENS not in _lists_of_numbers(dataset):
+        return None
+    if (column := dataset.data.table.column(TOKENS)).null_count:
+        return None  # reading them names the document
+    lengths, numbers = pc.list_value_length(column).to_numpy(), row_numbers_of(dataset)
+    return lengths if numbers is None else lengths[numbers.to_numpy()]
+
+
+@viewed.register(datasets.Dataset)
+def _viewed_dataset(dataset: Any) -> Any:
+    kinds = _lists_of_numbers(dataset)
+    has_nulls = any(dataset.data.table.column(name).null_count for name in kinds)
+    has_odd_labels = LABELS in dataset.column_names and LABELS not in kinds
+    if TOKENS not in kinds or has_nulls or has_odd_labels or pa.float64() in kinds.values():
+        return dataset  # the numpy format would round those doubles
+    try:
+        return Dataset(_Reader(dataset.with_format("numpy", columns=list(kinds))))
+    except NotATable:
+        return dataset
+
+
+def _lists_of_numbers(dataset: Any) -> dict[str, Any]:
+    """The type of the numbers in each such column that a row has, unless a user's code makes it."""
+    form = dataset.format
+    is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
+    if not is_plain or form["type"] not in (None, "torch", "numpy") or form["format_kwargs"]:
+        return {}
+    names = dataset.column_names if form["output_all_columns"] else form["columns"]
+    kinds = {f.name: getattr(f.type, "value_type", None) for f in dataset.data.table.schema}
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if name in names and kind is not None and pa.types.is_primitive(kind)
+    }
 
 
 def _column(dataset: Any, name: str) -> ArrowColumn:

@@ -250,8 +250,8 @@ def _warn_of_pipeline(config: LoaderConfig) -> None:
     by_index, name = goes_by_index(sampler), type(sampler).__name__
     if by_index is None and moves_with_the_epoch(config.dataset):
         warn(
-            "This pipeline's shuffle or mix puts other samples at its indices in each epoch. If "
-            f"the {name} that picks them goes by their weights, lengths or "
+            "This pipeline's shuffle, mix or packing puts other samples at its indices in each "
+            f"epoch. If the {name} that picks them goes by their weights, lengths or "
             "classes, take the shuffle out, or hold the order still with "
             "torch.utils.data.Subset(pipeline, range(len(pipeline)))."
         )

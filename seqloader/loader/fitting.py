@@ -19,13 +19,14 @@ from seqloader.samplers.inspection import (
     shard_sampler_in,
     sharding_layers,
 )
-from seqloader.stages.reshuffling import mixed_counts, shuffling_seeds
+from seqloader.stages.reshuffling import mixed_counts, shuffling_seeds, stage_settings
 
 # The parts of a position that hold only for the rank that saved them.
 _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", "digests"}
 # These too, unless the ranks share one order, which they must all have drawn alike.
 _DRAWN_KEYS = {"generators", "draws", "seeds"}
 _SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
+_STAGES = "way of making rows"
 
 
 def identity_of(config: LoaderConfig) -> State:
@@ -47,6 +48,8 @@ def epoch_settings_of(config: LoaderConfig) -> State:
         settings[_SHUFFLE_SEEDS] = " ".join(map(str, seeds))
     if counts := mixed_counts(config.dataset):
         settings[_MIXED_COUNTS] = ", ".join(f"{count} of {size}" for count, size in counts)
+    if stages := stage_settings(config.dataset):
+        settings[_STAGES] = stages
     if not is_planned(sampler, config.batched):
         size = getattr(sampler, "batch_size", None)
         settings["batch_size"] = size if isinstance(size, int) else None
@@ -125,6 +128,7 @@ def _is_from_shard_sampler(details: State) -> bool:
 def _resharded(config: LoaderConfig, details: State) -> State:
     sampler, settings = config.index_sampler, epoch_settings_of(config)
     _check_same(details["settings"], {n: settings.get(n) for n in (_SHUFFLE_SEEDS, _MIXED_COUNTS)})
+    _check_same(details["settings"], {_STAGES: settings.get(_STAGES)})
     saved, ours = WholeOrder(*details["order"]), describe(sampler, epochs_of(sampler))
     if not saved.can_replace(ours):
         _check_same({"sampler": saved[:2]}, {"sampler": ours[:2]})

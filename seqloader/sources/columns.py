@@ -169,6 +169,10 @@ def select_rows(source: Source, rows: Rows) -> Any:
     return source._select(rows)
 
 
+def root_of(source: Source) -> Source:
+    return source._root if isinstance(source, SourceView) else source
+
+
 def table_of_source(source: Source) -> Table | None:
     return source._table()
 

@@ -62,6 +62,14 @@ class Joined(Composite):
     ends: Sequence[int]
 
 
+@dataclass(slots=True)
+class Regrouped(Composite):
+    """Each item is cut or joined from any items of the one source, and is best read with others."""
+
+    read: Callable[[Any], list[Any]]  # the items at an array of positions
+    table: Callable[[], Any]  # the whole as a table, unless it raises `NotATable`
+
+
 class Node:
     """A composite that describes itself, as our stages do."""
 

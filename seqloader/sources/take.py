@@ -9,7 +9,7 @@ from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import singledispatch
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from seqloader.sources.composites import (
     Joined,
     Mapped,
     Node,
+    Regrouped,
     Wrapper,
     Zipped,
     label_of,
@@ -57,6 +58,7 @@ from seqloader.sources.tables import (
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
 READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
+_READ_IN_BULK = (*READABLE, Regrouped)
 
 
 @extension_point
@@ -96,7 +98,9 @@ class TableBuilder:
         if isinstance(dataset, TensorDataset) and reads_like(dataset, TensorDataset):
             tables = [self._of(tensor) for tensor in dataset.tensors]
             return zipped_table(tables, None, len(dataset), label_of(dataset))
-        if not isinstance(structure := structure_of(dataset), READABLE):
+        if isinstance(structure := structure_of(dataset), Regrouped):
+            return cast(Table, structure.table())
+        if not isinstance(structure, READABLE):
             if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
                 import_plugin(type(dataset))  # even if we have no use for it, forked workers will
             return self._of_leaf(dataset)
@@ -231,7 +235,7 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
     """`stream_samples` for a composite or one of our datasets, or None if it has to be indexed."""
     if reads_like(source, Source):
         return iter(Source.__getitems__(source, keys))
-    if (structure := structure_of(source)) is None or not isinstance(structure, READABLE):
+    if (structure := structure_of(source)) is None or not isinstance(structure, _READ_IN_BULK):
         return None
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
     if (positions := _positions(keys, len(source), not isinstance(source, Dataset))) is None:
@@ -243,6 +247,8 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
             return stream_samples(inner, order.at(np.array(positions)).tolist(), in_bulk)
         case Gathered([inner], _, indexes):
             return stream_samples(inner, [indexes[position] for position in positions], in_bulk)
+        case Regrouped(_, _, read):
+            return iter(read(np.array(positions)))
         case Mapped(sources, _, apply):
             return apply(positions, *[stream_samples(each, positions, in_bulk) for each in sources])
         case Zipped(sources, _, names):

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.arguments import as_indices
-from seqloader.compat.seqtools_views import GatherView, iterates_its_sources
+from seqloader.compat.seqtools_views import VIEW_TYPES, GatherView, iterates_its_sources
 from seqloader.compat.tags import stored_as
 from seqloader.reports import Report
 from seqloader.samplers.computed import Indices
@@ -19,11 +19,15 @@ from seqloader.sources.composites import (
     Composite,
     Forwarded,
     Gathered,
+    Joined,
+    Mapped,
     Node,
     Wrapper,
+    Zipped,
     in_reading_order,
     label_of,
     sources_of,
+    structure_of,
     types_in,
     unwrapped,
     walk,
@@ -33,6 +37,7 @@ from seqloader.sources.take import Cursor, read_samples
 from seqloader.stages.iterators import Applying
 
 Origin = tuple[int, ...]
+Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
 
 
 class Stage(Node, Sequence[Any]):
@@ -44,6 +49,7 @@ class Stage(Node, Sequence[Any]):
     sequence: Any
     reads_ahead = False
     reshuffles = False  # whether its order changes with the epoch
+    regroups = False  # whether that also moves samples between its items, though nobody shuffled
     has_fixed_epoch = False  # whether it is one epoch of a loader, which only that can move on
 
     @abstractmethod
@@ -73,6 +79,14 @@ class Stage(Node, Sequence[Any]):
 
     def parameters(self) -> Sequence[Any]:
         """What decides its items, other than its sources. Caches hash it, so it must not change."""
+        return ()
+
+    def settings(self) -> str:
+        """What decides its items that a state from the middle of an epoch has no other note of."""
+        return ""
+
+    def findings(self) -> Sequence[Finding]:
+        """Its own lines in `explain()`."""
         return ()
 
     def for_epoch(self, epoch: int) -> Self:
@@ -240,16 +254,22 @@ def reads_ahead(sequence: Any) -> bool:
     return any(isinstance(part, Stage) and part.reads_ahead for part in walk(sequence))
 
 
-def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True) -> Any:
+def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True, regroup: bool = True) -> Any:
     """The chain with every seeded stage set to `epoch`. Whatever has none is shared, not copied."""
     if _has_fixed_epoch(sequence) or not has_stages(sequence):
         return sequence
+    reshuffle = reshuffle and (regroup or not _regroups(sequence))
     # Reshuffling under the parts of a `random_split` would move samples from one to another.
     below = reshuffle and not isinstance(sequence, Subset)
-    sources = [at_epoch(source, epoch, below) for source in sources_of(sequence)]
+    # So would regrouping under two slices.
+    is_held = _may_take_a_part(sequence) and any(map(_regroups, walk(sequence)))
+    sources = [
+        at_epoch(source, epoch, below, regroup and not is_held) for source in sources_of(sequence)
+    ]
     rebuilt = with_sources(sequence, sources)
     if isinstance(rebuilt, Stage) and (reshuffle or not rebuilt.reshuffles):
-        return rebuilt.for_epoch(epoch)
+        # The workers of a prefetch would not know to hold the stages below it still.
+        return rebuilt.for_epoch(epoch) if regroup else rebuilt.added_at(epoch)
     return rebuilt
 
 
@@ -276,6 +296,19 @@ def outline(sequence: Any) -> Report:
 
 def _has_fixed_epoch(sequence: Any) -> bool:
     return isinstance(sequence, Stage) and sequence.has_fixed_epoch
+
+
+def _regroups(sequence: Any) -> bool:
+    return isinstance(sequence, Stage) and sequence.regroups
+
+
+def _may_take_a_part(sequence: Any) -> bool:
+    """Whether it is a slice or the like. Shards are not: together they are read as one epoch."""
+    if isinstance(sequence, Gather):
+        return not sequence.label.startswith("shard(")
+    return type(sequence) in VIEW_TYPES and not isinstance(
+        structure_of(sequence), Mapped | Zipped | Joined
+    )
 
 
 def _length(sequence: Any) -> str:

@@ -18,6 +18,8 @@ from seqloader.stages import functions as stages
 from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
 from seqloader.stages.piping import call_with
 from seqloader.stages.prefetching import Prefetch
+from seqloader.text.packing import Overflow, PackedRows
+from seqloader.text.windows import Windows, mapped_if_path
 
 Function = Callable[..., Any]
 
@@ -96,6 +98,29 @@ class Pipeline(Wrapper, Sequence[Any]):
     def filter(self, predicate: Function, *, progress: bool = True) -> Pipeline:
         """The items that pass. It reads every item now, once, to build its index."""
         return self._then(stages.sfilter(predicate, self, progress=progress))
+
+    def pack_sequences(
+        self,
+        length: int,
+        *,
+        lengths: Any = None,
+        overflow: Overflow = "error",
+        pad_value: int = 0,
+        seed: int = 0,
+    ) -> Pipeline:
+        """These documents in rows of `length` tokens, as `seqloader.pack_sequences` packs them."""
+        return self._then(PackedRows(self._wrapped, length, lengths, overflow, pad_value, seed))
+
+    def windows(
+        self,
+        length: int,
+        stride: int | None = None,
+        *,
+        separator: float | None = None,
+        lengths: Any = None,
+    ) -> Pipeline:
+        """The whole windows of this series or these documents, as `seqloader.windows` cuts them."""
+        return self._then(Windows(self._wrapped, length, stride, separator, lengths))
 
     def batch(
         self, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
@@ -227,6 +252,65 @@ def mix(
     sequences = list(sequences)
     blend = stages.mix(sequences, weights, seed=seed, length=length)
     return Pipeline(sequences[0])._then(blend, *sequences)
+
+
+def pack_sequences(
+    documents: Any,
+    length: int,
+    *,
+    lengths: Any = None,
+    overflow: Overflow = "error",
+    pad_value: int = 0,
+    seed: int = 0,
+) -> Pipeline:
+    """Documents packed into rows of `length` tokens, for `model(**batch, use_cache=False)`.
+
+    Each row is a dict of int64 `input_ids`, `labels` and `position_ids`. The seed and the epoch
+    decide the order of the rows and which documents share one, but not how many rows there are.
+    To hold a list in buffers that workers share, use `pack` instead.
+
+    Args:
+        documents: sequences of tokens, or dicts with `input_ids`. Their `labels` and other
+            per-token fields are packed too. `attention_mask`, text and single numbers are not.
+        lengths: the number of tokens in each document. A cache or an Arrow dataset knows them.
+            Without them, any other dataset is read through once, now.
+        overflow: whether a document longer than a row is an error, loses its end, or is split
+            into pieces that are packed as documents.
+        pad_value: the token that fills the rest of a row.
+
+    >>> row = pack_sequences([[5, 6, 7], [8, 9]], 6)[0]
+    >>> row["input_ids"].tolist(), row["position_ids"].tolist()
+    ([8, 9, 5, 6, 7, 0], [0, 1, 0, 1, 2, 0])
+    """
+    return Pipeline(documents).pack_sequences(
+        length, lengths=lengths, overflow=overflow, pad_value=pad_value, seed=seed
+    )
+
+
+def windows(
+    tokens: Any,
+    length: int,
+    stride: int | None = None,
+    *,
+    separator: float | None = None,
+    lengths: Any = None,
+) -> Pipeline:
+    """The whole windows of `length` steps in a series, or in documents joined end to end.
+
+    Integers come as int64, and floats keep their dtype. Only what a batch needs is copied.
+
+    Args:
+        tokens: a series, which is an array or a tensor along its first axis, the path of a `.npy`
+            file, or a sequence of numbers. Or documents, as `pack_sequences` takes them.
+        stride: the steps from the start of one window to that of the next. By default, `length`.
+        separator: a token to put after each document.
+        lengths: the number of tokens in each document, as for `pack_sequences`.
+
+    >>> [window.tolist() for window in windows([[1, 2, 3], [4, 5]], 3, 2, separator=0)]
+    [[1, 2, 3], [3, 0, 4], [4, 5, 0]]
+    """
+    source = Pipeline(mapped_if_path(tokens))
+    return source.windows(length, stride, separator=separator, lengths=lengths)
 
 
 def prefetch(

@@ -107,13 +107,18 @@ def check_selectable(sequence: Any, verb: str) -> None:
         if not _keeps_its_items(sequence):
             raise ValueError(
                 f"Cannot {verb} after {label_of(sequence)}, which holds other items in each epoch. "
-                f"{verb.capitalize()} before the shuffle or the mix."
+                f"{verb.capitalize()} before the shuffle, the mix or the packing."
             )
         [sequence] = sources_of(sequence)
 
 
 def shuffling_seeds(sequence: Any) -> list[int]:
     return [part.seed for part in walk(sequence) if isinstance(part, Shuffle | Mix)]
+
+
+def stage_settings(sequence: Any) -> str:
+    stages = (part for part in walk(sequence) if isinstance(part, Stage))
+    return "; ".join(filter(None, (stage.settings() for stage in stages)))
 
 
 def mixed_counts(sequence: Any) -> list[tuple[int, int]]:
@@ -141,20 +146,20 @@ def _keeps_its_items(stage: Any) -> bool:
     return isinstance(stage, Map) and len(stage.sources) == 1
 
 
-def _identities(sequence: Any) -> NDArray[np.int64]:
+def identities(sequence: Any) -> NDArray[np.int64]:
     """For each item, its position before any shuffle."""
     if not _is_reshuffled(sequence):
         return np.arange(len(sequence))
-    inner = _identities(sources_of(sequence)[0])
+    inner = identities(sources_of(sequence)[0])
     return inner[np.asarray(sequence.indexes)] if isinstance(sequence, Reordering) else inner
 
 
 def _identities_at(positions: Order, sequence: Any) -> NDArray[np.int64]:
-    return _identities(sequence)[np.asarray(positions)]
+    return identities(sequence)[np.asarray(positions)]
 
 
 def _places_of(kept: Order, sequence: Any) -> NDArray[np.int64]:
-    return np.isin(_identities(sequence), kept, kind="table").nonzero()[0]
+    return np.isin(identities(sequence), kept, kind="table").nonzero()[0]
 
 
 @stored_as("mix_order")

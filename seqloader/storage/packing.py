@@ -28,6 +28,8 @@ def pack(items: Iterable[Any]) -> Sequence[Any]:
     it. Strings, bytes, numbers, arrays, tensors and containers of them are stored as they are, and
     other objects pickled. Each read returns a fresh copy.
 
+    To pack documents into rows of tokens for a language model, use `pack_sequences`.
+
     >>> pack([("cat.jpg", 0), ("dog.jpg", 1)])[-1]
     ('dog.jpg', 1)
     """

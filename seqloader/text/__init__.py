@@ -1,0 +1,1 @@
+"""Data for language models: documents packed into rows, and windows of tokens."""

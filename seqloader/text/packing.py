@@ -1,0 +1,156 @@
+"""The stage that packs whole documents into rows of one length."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import numpy as np
+
+from seqloader.arguments import integer
+from seqloader.compat.tags import stored_as
+from seqloader.samplers.computed import Integers
+from seqloader.samplers.orders import spans
+from seqloader.samplers.seeded import permutation
+from seqloader.seeding import SeedStream
+from seqloader.sources.tables import NotATable, Rows, Table
+from seqloader.stages.base import Finding
+from seqloader.text.base import TokenStage
+from seqloader.text.best_fit import BestFit
+from seqloader.text.documents import TOKENS, DocumentReader
+from seqloader.text.fields import IGNORED, LABELS, POSITIONS, Fields, fields_of, joined
+from seqloader.text.lengths import DocumentLengths
+
+Overflow = Literal["error", "truncate", "split"]
+
+
+class _Epoch(NamedTuple):
+    """Where one epoch has its pieces. A piece is a document, or as much of one as fits a row."""
+
+    documents: DocumentReader
+    bounds: Integers  # the number of each document's first piece, and then the number of pieces
+    pieces: Integers  # by rank in the plan
+    rows: Integers  # the plan's row at each position
+
+
+@stored_as("PackedRows")
+class PackedRows(TokenStage):
+    """Rows of documents, by one plan in which pieces of equal length trade places in each epoch.
+
+    documents:  aaa b cc dd eeee
+    rows:       baaa ccdd eeee
+    """
+
+    reshuffles = regroups = True
+
+    def __init__(
+        self, documents: Any, length: int, lengths: Any, overflow: str, pad_value: int, seed: int
+    ) -> None:
+        if overflow not in get_args(Overflow):
+            raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {overflow!r}")
+        self.sequence = documents
+        self._length, self._overflow = integer("length", length, 1), overflow
+        self._pad_value = integer("pad_value", pad_value, np.iinfo(np.int64).min)
+        self._seed, self._epoch = integer("seed", seed, 0), 0
+        self.label = f"pack_sequences({length}, seed={seed})"
+        self._lengths = DocumentLengths.of(documents, lengths, "pack")
+        lengths = self._lengths.in_order_of(documents)
+        if overflow == "error" and len(too_long := (lengths > length).nonzero()[0]):
+            raise ValueError(
+                f"{len(too_long):,} document(s) do not fit a row of {length:,} tokens. The first "
+                f"is document {too_long[0]}, and the longest has {lengths.max():,}. Pass "
+                'overflow="split" or overflow="truncate", or a greater length.'
+            )
+        sizes, _ = self._pieces(lengths)
+        self._plan, self._tokens = BestFit(sizes, self._length), int(sizes.sum())
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def parameters(self) -> Sequence[Any]:
+        return self.settings(), self._pad_value, self._epoch
+
+    def settings(self) -> str:
+        return (
+            f"pack_sequences({self._length}, overflow={self._overflow}, seed={self._seed}) of "
+            f"lengths with checksum {self._lengths.checksum:08x}"
+        )
+
+    def findings(self) -> Sequence[Finding]:
+        padding = 1 - self._tokens / (len(self) * self._length) if len(self) else 0
+        summary = f"{len(self.sequence):,} documents in {len(self):,} rows, {padding:.2%} padding"
+        if lost := int(self._lengths.values.sum()) - self._tokens:
+            summary += f", {lost:,} tokens truncated"
+        findings = [("packing", True, summary)]
+        if self._lengths.were_read:
+            why = "every document was read for its length; cache them, or pass lengths="
+            findings.append(("stored lengths", False, why))
+        return findings
+
+    def for_epoch(self, epoch: int) -> Self:
+        if epoch == self._epoch:
+            return self
+        clone = copy.copy(self)
+        clone._epoch = epoch
+        return clone
+
+    def table(self) -> Table:
+        raise NotATable(f"{self.label} builds a batch's rows from one read of their documents")
+
+    def read(self, rows: Rows) -> list[Any]:
+        epoch: _Epoch = self._opened()
+        ranks, places = self._plan.ranks_in(epoch.rows[rows])
+        pieces = epoch.pieces[ranks]
+        numbers = epoch.bounds.searchsorted(pieces, side="right") - 1
+        starts = (pieces - epoch.bounds[numbers]) * self._length
+        sizes = np.minimum(epoch.documents.lengths[numbers] - starts, self._length)
+        documents = {n: _fields(each, n) for n, each in epoch.documents.read(numbers).items()}
+        parts = [
+            {name: values[start : start + self._length] for name, values in documents[n].items()}
+            for n, start in zip(numbers.tolist(), starts.tolist(), strict=True)
+        ]
+        fields = joined(parts, numbers.tolist())
+        fields[LABELS][sizes.cumsum() - sizes] = IGNORED
+        fields[POSITIONS] = spans(np.zeros_like(sizes), sizes)
+        return self._padded(fields, np.bincount(places, sizes).astype(np.int64))
+
+    def _padded(self, fields: Fields, used: Integers) -> list[Fields]:
+        """Rows of so many tokens each. To a model, the padding is one more document."""
+        into_padding = np.arange(self._length) - used[:, None]
+        is_used = into_padding < 0
+        fills = {TOKENS: self._pad_value, LABELS: IGNORED, POSITIONS: into_padding}
+        blocks = []
+        for name, values in fields.items():
+            blocks.append(np.full(is_used.shape, fills.get(name, 0), values.dtype))
+            blocks[-1][is_used] = values
+        return [dict(zip(fields, row, strict=True)) for row in zip(*blocks, strict=True)]
+
+    def _pieces(self, lengths: Integers) -> tuple[Integers, Integers]:
+        """The size of each piece, and the number of each document's first piece."""
+        if self._overflow != "split":
+            counts = lengths > 0
+            return np.minimum(lengths[counts], self._length), np.append(0, counts.cumsum())
+        bounds = np.append(0, (-(-lengths // self._length)).cumsum())
+        sizes, rests = np.full(bounds[-1], self._length), lengths % self._length
+        sizes[bounds[1:][rests > 0] - 1] = rests[rests > 0]
+        return sizes, bounds
+
+    def _new_reader(self) -> _Epoch:
+        lengths = self._lengths.in_order_of(self.sequence)
+        sizes, bounds = self._pieces(lengths)
+        draws = SeedStream.PACKING, self._seed, self._epoch
+        pieces = permutation(len(sizes), *draws, 0)
+        # numpy sorts integers of up to 16 bits by radix, which is several times quicker.
+        keys = (self._length - sizes).astype(np.min_scalar_type(self._length))[pieces]
+        pieces = pieces[keys.argsort(kind="stable")]
+        rows = permutation(len(self), *draws, 1)
+        return _Epoch(DocumentReader(self.sequence, lengths), bounds, pieces, rows)
+
+
+def _fields(document: Any, number: int) -> Fields:
+    fields = fields_of(document, number)
+    if (own := fields.pop(POSITIONS, None)) is not None and (own != np.arange(len(own))).any():
+        raise ValueError(
+            f"Document {number} has {POSITIONS} that do not count up from 0, and packing would "
+            "replace them. Remove that field. Rows that are packed cannot be packed again."
+        )
+    return fields

@@ -1,0 +1,184 @@
+"""The stage that cuts a series, or documents joined end to end, into windows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.arguments import integer, is_integer
+from seqloader.batches.memory import HEAP, is_plain_array
+from seqloader.compat.tags import stored_as
+from seqloader.reports import add_note
+from seqloader.samplers.orders import Order
+from seqloader.sources.array_files import open_array
+from seqloader.sources.columns import Source
+from seqloader.sources.composites import (
+    Forwarded,
+    Gathered,
+    Joined,
+    reads_like,
+    sources_of,
+    structure_of,
+    unwrapped,
+    walk,
+)
+from seqloader.sources.mapped_files import by_reference
+from seqloader.sources.tables import NotATable, Rows, Table
+from seqloader.sources.take import has_registered_reader
+from seqloader.text.base import TokenStage
+from seqloader.text.documents import PASSING, DocumentReader, is_sequence, tokens_of
+from seqloader.text.lengths import DocumentLengths
+from seqloader.text.window_tables import (
+    DocumentWindows,
+    SeriesWindows,
+    array_windows,
+    column_like,
+    stacked,
+)
+
+
+@stored_as("Windows")
+class Windows(TokenStage):
+    """Item i is the `length` steps from step `i * stride`. Steps that fill no window are left out.
+
+    tokens:   a b c d e f
+    windows:  (a b c) (c d e), for a length of 3 and a stride of 2
+    """
+
+    def __init__(
+        self, tokens: Any, length: int, stride: int | None, separator: Any, lengths: Any
+    ) -> None:
+        length = integer("length", length, 1)
+        self._stride = length if stride is None else integer("stride", stride, 1)
+        self._lengths = None
+        if _is_series(tokens):
+            if separator is not None or lengths is not None:
+                raise ValueError(
+                    "separator= and lengths= are for documents, and this is one series, along its "
+                    "first axis. If its rows are documents, pass list(array)."
+                )
+            if type(tokens) in (list, tuple):  # whose first number does not tell the others' type
+                tokens = stacked(list(tokens))
+            steps = len(tokens)
+            first = tokens[:1] if _is_array(tokens) else stacked([tokens[0] if steps else 0])
+        else:
+            self._lengths = DocumentLengths.of(tokens, lengths, "cut windows")
+            lengths = self._lengths.in_order_of(tokens)
+            steps = int(lengths.sum()) + (0 if separator is None else len(lengths))
+            number = int((lengths > 0).argmax()) if lengths.any() else None
+            first = [0] if number is None else tokens_of(tokens[number], number)
+        self.sequence = by_reference(tokens)
+        self._column = column_like(first, length)
+        self._count = max(0, (steps - length) // self._stride + 1)
+        has_floats = self._column.dtype.kind == "f" or self._column.view_dtype is not None
+        is_number = is_integer(separator) or (has_floats and isinstance(separator, Real))
+        if not (separator is None or is_number):
+            raise TypeError(f"separator must be one token's id, not {separator!r}")
+        self._separator = separator
+        options = "" if separator is None else f", separator={separator}"
+        self.label = f"windows({length}, stride={self._stride}{options})"
+
+    def __len__(self) -> int:
+        return self._count
+
+    def parameters(self) -> Sequence[Any]:
+        return (self.settings(),)
+
+    def settings(self) -> str:
+        if self._lengths is None:
+            return self.label
+        return f"{self.label} of lengths with checksum {self._lengths.checksum:08x}"
+
+    def table(self) -> Table:
+        if not self._count:
+            raise NotATable(f"{self.label} is empty")
+        # A user's code may draw random numbers, which only the read by sample seeds.
+        if not all(map(_runs_no_users_code, walk(self.sequence))):
+            raise NotATable(f"{self.label} builds a batch's windows from one read of its source")
+        table: Table = self._opened()
+        return table
+
+    def read(self, rows: Rows) -> list[Any]:
+        table = self._opened()
+        is_tensor = self._column.row_type is torch.Tensor
+        return list(table.batch(rows, HEAP) if is_tensor else table.read(rows, HEAP)[0])
+
+    def _new_reader(self) -> Table:
+        layout = self._column, self._stride, self._count
+        if self._lengths is not None:
+            reader = DocumentReader(self.sequence, self._lengths.in_order_of(self.sequence))
+            return DocumentWindows(reader, *layout, self._separator)
+        if (arrays := _arrays_in(self.sequence)) is None:
+            return SeriesWindows(self.sequence, *layout)
+        if len(arrays) == 1:
+            return array_windows(arrays[0], self._column, self._stride)
+        reader = DocumentReader(arrays, np.array(list(map(len, arrays))))
+        return DocumentWindows(reader, *layout, None)
+
+
+def mapped_if_path(tokens: Any) -> Any:
+    if not isinstance(tokens, str | os.PathLike):
+        return tokens
+    try:
+        return open_array(tokens)
+    except (OSError, ValueError) as error:
+        add_note(
+            error,
+            "windows takes a string as the path of a .npy file. For a raw file, pass it "
+            "seqloader.open_array(path, dtype=...). Text has to be tokenised first.",
+        )
+        raise
+
+
+def _is_series(tokens: Any) -> bool:
+    """Whether each item is one step: a number, or a row of an array."""
+    if _is_array(tokens):
+        return True
+    if not len(tokens) or isinstance(first := tokens[0], str | bytes | Mapping):
+        return False
+    leaves = (part for part in walk(tokens) if not sources_of(part))
+    return not is_sequence(first) or all(
+        _is_array(leaf) and leaf.ndim == getattr(first, "ndim", 1) + 1 for leaf in leaves
+    )
+
+
+def _is_array(value: Any) -> bool:
+    if is_plain_array(type(value)):
+        return not value.dtype.hasobject
+    return type(value) is torch.Tensor
+
+
+def _arrays_in(series: Any) -> list[Any] | None:
+    """The arrays that a series is made of, end to end, if it only slices and joins some."""
+    if has_registered_reader(series := unwrapped(series)):
+        return None
+    if _is_array(series):
+        return [series]
+    if not isinstance(structure := structure_of(series), PASSING):
+        return None
+    parts = list(map(_arrays_in, structure.sources))
+    if any(part is None for part in parts):
+        return None
+    arrays = [array for part in parts for array in part or () if len(array)]
+    if isinstance(structure, Forwarded | Joined):
+        return arrays
+    assert isinstance(structure, Gathered)
+    kept = structure.indexes
+    kept = kept.select(None) if isinstance(kept, Order) else kept
+    if not isinstance(kept, range) or kept.step != 1 or kept.start < 0:
+        return None
+    starts = np.cumsum([0, *map(len, arrays)]).tolist()
+    slices = (
+        array[max(0, kept.start - start) : max(0, kept.stop - start)]
+        for array, start in zip(arrays, starts, strict=False)
+    )
+    return [array for array in slices if len(array)]
+
+
+def _runs_no_users_code(part: Any) -> bool:
+    is_data = type(part) in (list, tuple) or _is_array(part) or reads_like(part, Source)
+    is_plain = is_data or isinstance(structure_of(part), PASSING) or unwrapped(part) is not part
+    return is_plain and not has_registered_reader(part)
