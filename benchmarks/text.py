@@ -98,6 +98,7 @@ def judge_windows():
                 windows_speed_up(path, length, size),
                 at_least=10,
             )
+            # The longer a window, the more of both sides' time goes to copying its tokens.
             for length, size in [(128, 256), (256, 64), (1024, 32)]
         ]
 

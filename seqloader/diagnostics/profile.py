@@ -15,7 +15,14 @@ from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.reports import Report, name_of
 from seqloader.samplers.inspection import next_plan
-from seqloader.sources.composites import label_of, sources_of, unwrapped, with_sources
+from seqloader.sources.composites import (
+    Regrouped,
+    label_of,
+    sources_of,
+    structure_of,
+    unwrapped,
+    with_sources,
+)
 from seqloader.sources.recognition import Recognition
 from seqloader.sources.tables import Column
 from seqloader.sources.take import NO_SAMPLE, read_samples, reads_in_bulk
@@ -61,7 +68,7 @@ class _TimedSequence:
     def __init__(self, sequence: Any, clock: _Clock) -> None:
         self._sequence = sequence
         self._clock = clock
-        if reads_in_bulk(sequence):
+        if reads_in_bulk(sequence) or isinstance(structure_of(sequence), Regrouped):
             self.__getitems__ = lambda keys: clock.time(read_samples, sequence, keys, [NO_SAMPLE])
 
     def __len__(self) -> int:
@@ -130,6 +137,8 @@ class _Profiler:
         """The same chain, with a clock on every stage."""
         sequence = unwrapped(sequence)
         label, sources = label_of(sequence), sources_of(sequence)
+        if isinstance(structure_of(sequence), Regrouped):  # a clock would change how it reads
+            return _TimedSequence(sequence, self.clock(f"{label}, with its source", workers))
         if isinstance(sequence, Batch):
             found = self.recognised(
                 sequence.sequence, sequence.collate_fn, sequence.options, workers
@@ -232,7 +241,7 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
         if found.table is None:
             dataset = profiler.timed_stages(found.dataset, workers)
         else:
-            label, dataset = f"{label_of(dataset)}, by column", found.dataset
+            label, dataset = f"{label_of(unwrapped(dataset))}, by column", found.dataset
     sampler, making = config.index_sampler, profiler.clock(label, workers)
     start: Any = StreamStart() if config.is_stream else next_plan(sampler, config.batched)
     factory = replace(BatchesFactory.of(config), dataset=dataset)

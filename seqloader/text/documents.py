@@ -5,6 +5,7 @@ from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqloader.batches.dispatch import import_plugin
 from seqloader.caching.cached import CachedDataset
@@ -75,6 +76,13 @@ def is_sequence(value: Any) -> bool:
     if hasattr(value, "ndim"):
         return bool(value.ndim)
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def within_int64(array: NDArray[Any]) -> NDArray[Any]:
+    """The array, unless numpy would wrap one of its values round in casting it to int64."""
+    if array.itemsize == 8 and array.dtype.kind == "u" and int(array.max(initial=0)) >> 63:
+        raise OverflowError(f"{array.max()} does not fit int64. Store the values as another dtype.")
+    return array
 
 
 def with_views(documents: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.text.documents import TOKENS, is_sequence, tokens_of
+from seqloader.text.documents import TOKENS, is_sequence, tokens_of, within_int64
 
 Fields = dict[str, NDArray[Any]]
 LABELS, POSITIONS, _MASK = "labels", "position_ids", "attention_mask"
@@ -56,7 +56,7 @@ def joined(pieces: Sequence[Fields], numbers: Sequence[int]) -> Fields:
             )
     fields: Fields = {}
     for name in dict.fromkeys([TOKENS, LABELS, *pieces[0]]):
-        arrays = [piece[name] for piece in pieces]
+        arrays = [within_int64(piece[name]) for piece in pieces]
         are_integers = all(array.dtype.kind in "iu" for array in arrays)
         fields[name] = np.concatenate(arrays, dtype=np.int64 if are_integers else None)
     return fields

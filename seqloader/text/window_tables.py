@@ -12,7 +12,7 @@ from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
 from seqloader.reports import type_name
 from seqloader.samplers.orders import from_start, spans
 from seqloader.sources.tables import Column, Drawn, Rows, Table, array_table, tensor_table
-from seqloader.text.documents import DocumentReader, read_documents, tokens_of
+from seqloader.text.documents import DocumentReader, read_documents, tokens_of, within_int64
 
 _INT64 = np.dtype(np.int64)
 
@@ -58,7 +58,7 @@ class _Widened(Table):
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         out = memory.array((len(rows), *self.layout.row_shape), self.layout.dtype)
-        [out[...]] = self._table.read(rows, HEAP)
+        out[...] = within_int64(self._table.read(rows, HEAP)[0])
         return [out]
 
 
@@ -91,7 +91,7 @@ class SeriesWindows(Table):
         if isinstance(values, torch.Tensor) and values.dtype == layout.view_dtype:
             array, fits = values.view(TORCH_DTYPES[layout.dtype]).numpy(), True
         else:
-            array = np.asarray(values)
+            array = within_int64(np.asarray(values))
             are_integers = array.dtype.kind in "iu" and layout.dtype == _INT64
             fits = layout.view_dtype is None and (
                 are_integers or np.can_cast(array.dtype, layout.dtype)

@@ -112,8 +112,10 @@ class Windows(TokenStage):
             reader = DocumentReader(self.sequence, self._lengths.in_order_of(self.sequence))
             return DocumentWindows(reader, *layout, self._separator)
         if (arrays := _arrays_in(self.sequence)) is None:
-            return SeriesWindows(self.sequence, *layout)
-        if len(arrays) == 1:
+            if not _axes(self.sequence):
+                return SeriesWindows(self.sequence, *layout)
+            arrays = [self.sequence]  # such as an HDF5 dataset, which is best read by slices
+        elif len(arrays) == 1:
             return array_windows(arrays[0], self._column, self._stride)
         reader = DocumentReader(arrays, np.array(list(map(len, arrays))))
         return DocumentWindows(reader, *layout, None)
@@ -141,8 +143,13 @@ def _is_series(tokens: Any) -> bool:
         return False
     leaves = (part for part in walk(tokens) if not sources_of(part))
     return not is_sequence(first) or all(
-        _is_array(leaf) and leaf.ndim == getattr(first, "ndim", 1) + 1 for leaf in leaves
+        _axes(leaf) == getattr(first, "ndim", 1) + 1 for leaf in leaves
     )
+
+
+def _axes(value: Any) -> int:
+    """How many axes an array of any library has, or 0 for anything else."""
+    return getattr(value, "ndim", 0) if hasattr(value, "dtype") else 0
 
 
 def _is_array(value: Any) -> bool:

@@ -131,6 +131,13 @@ def test_a_tensor_may_move_to_shared_memory():
     assert found[1].tolist() == [5, 6, 7, 8]
 
 
+def test_another_librarys_array_is_a_series(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "series.h5", "w") as file:
+        stored = file.create_dataset("series", data=SERIES)
+        assert_windows(windows(stored, 4, 3), sliced(SERIES, 4, 3))
+        assert_windows(Pipeline(stored)[:9].windows(4), sliced(SERIES[:9], 4, 4))
+
+
 def test_a_window_is_a_copy():
     windows(tokens := np.arange(8), 4)[0][:] = 9
     assert tokens.tolist() == list(range(8))
@@ -157,6 +164,7 @@ def test_a_state_needs_the_same_windows():
         ([SERIES, SERIES[:, :1]], {}, r"Document 1: .* shape \(1,\)"),
         (Computed([1, 2.5].__getitem__, 2), {}, "Steps 0 to 1: values of dtype float64"),
         ([[1, 2, 3]], {"lengths": [2]}, "Document 0 has 3 tokens"),
+        (np.array([2**63, 1], np.uint64), {}, "does not fit int64"),
         (["some text"], {}, "Tokenise"),
         ("some text", {}, "tokenised first"),
         (np.array(["a", "b"]), {}, "needs numbers"),
@@ -165,5 +173,5 @@ def test_a_state_needs_the_same_windows():
     ],
 )
 def test_bad_input_is_refused(source, options, message):
-    with pytest.raises((OSError, TypeError, ValueError), match=message):
+    with pytest.raises((OSError, OverflowError, TypeError, ValueError), match=message):
         list(DataLoader(windows(source, 2, **options), 2))
