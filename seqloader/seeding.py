@@ -45,6 +45,7 @@ class SeedStream(IntEnum):
     STREAM = 10
     OWNED = 11
     BLOCKS = 12
+    PACKING = 14
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
