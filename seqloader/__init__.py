@@ -39,6 +39,7 @@ from seqloader.batches import dispatch
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
 from seqloader.batches.pad_collate import PadCollate
+from seqloader.caching.batched_map import map_to_cache
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat import released
@@ -95,6 +96,7 @@ __all__ = [
     "from_storable",
     "get_worker_info",
     "into_tensors",
+    "map_to_cache",
     "mix",
     "open_array",
     "open_cache",

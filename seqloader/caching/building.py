@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from seqloader.caching import directory
-from seqloader.caching.chunks import Replaced
+from seqloader.caching.chunks import Chunk, Replaced
 from seqloader.caching.files import FileStore
 from seqloader.storage.encoding import Field
 from seqloader.storage.joining import ChunkWriter, Json
@@ -25,6 +25,7 @@ class Build:
         self.path = path
         self.identity = identity
         self.replaced: list[Replaced] = []
+        self.inputs = self.checksum = 0  # as its last chunk has them
         self._files = FileStore(path)
         self._writer = ChunkWriter(self._files)
         self._journal_size = 0
@@ -58,14 +59,15 @@ class Build:
             self._files = FileStore(self.path, line["files"])
             self._writer, self._journal_size = ChunkWriter(self._files, line["fields"]), end
             self.replaced += map(Replaced._make, line["replaced"])
+            self.inputs, self.checksum = line.get("inputs", (len(self), 0))
         arrays = (f"{name}.npy" for name in self._files.state)
         directory.clear(self.path, {directory.JOURNAL, directory.STAMPS, *arrays})
 
-    def add(self, chunk: Field, replaced: list[Replaced]) -> None:
-        self._writer.add(chunk)
-        self._record(
-            {"files": self._files.state, "fields": self._writer.state, "replaced": replaced}
-        )
+    def add(self, chunk: Chunk, replaced: list[Replaced]) -> None:
+        self._writer.add(chunk.samples)
+        self.inputs, self.checksum = chunk.inputs, chunk.checksum
+        written = {"files": self._files.state, "fields": self._writer.state}
+        self._record({**written, "replaced": replaced, "inputs": (self.inputs, self.checksum)})
         self.replaced += replaced
 
     def finish(self, attributes: Iterable[tuple[str, Field]]) -> None:

@@ -3,10 +3,10 @@
 import errno
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from seqloader.arguments import check_sequence, integer
 from seqloader.caching.attributes import encode_attributes, lend_attributes
@@ -17,7 +17,7 @@ from seqloader.caching.cached import (
     is_from_first_release,
     open_manifest,
 )
-from seqloader.caching.chunks import Chunk, Chunks, Replaced, compute_locally
+from seqloader.caching.chunks import Chunk, DatasetChunks, Replaced, Work, compute_locally
 from seqloader.caching.cluster import compute_on_cluster
 from seqloader.caching.directory import (
     LOCK,
@@ -28,7 +28,8 @@ from seqloader.caching.directory import (
     delete_manifest,
     read_manifest,
 )
-from seqloader.caching.identity import Identity
+from seqloader.caching.identity import Identity, check_key
+from seqloader.caching.probing import shallow_copies
 from seqloader.reports import add_note, warn
 from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import unwrapped
@@ -64,25 +65,71 @@ def cache(
         max_errors: how many samples may fail to read. Each is logged, listed in the result's
             `errors` and replaced by the next good one. One more raises.
     """
-    _check_arguments(dataset, key, num_workers, chunk_size, client)
-    max_errors = integer("max_errors", max_errors, 0)
-    dataset, path = unwrapped(dataset), Path(directory).expanduser().absolute()
-    identity = Identity(dataset, key, bool(num_workers or client), max_errors)
+    check_sequence(dataset, "cache()")
+    check_key(key)
+    options = BuildOptions(num_workers, client, progress, max_errors).checked()
+    if chunk_size is not None:
+        integer("chunk_size", chunk_size, 1)
+    dataset = unwrapped(dataset)
+    identity = Identity(dataset, key, len(dataset))
+    probed = shallow_copies(dataset) if options.has_workers else dataset
+    identity.probe_with(probed, max_errors=options.max_errors)
+
+    def work_for(build: Build) -> Work:
+        workers = num_workers if client is None else sum(client.nthreads().values())
+        size, everything = chunk_size or identity.probe.chunk_size(workers), range(len(dataset))
+        spans = (everything[n : n + size] for n in everything[build.inputs :: size])
+        return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
+
+    cached = open_or_build(directory, identity, work_for, options)
+    if is_from_first_release(cached):
+        lend_attributes(cached, dataset)
+    return cached
+
+
+class BuildOptions(NamedTuple):
+    """The arguments that say how a cache is built, rather than what it holds."""
+
+    num_workers: int
+    client: Any
+    progress: bool
+    max_errors: int = 0
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.num_workers) or self.client is not None
+
+    def checked(self) -> Self:
+        num_workers, client = integer("num_workers", self.num_workers, 0), self.client
+        if client is not None and not (hasattr(client, "submit") and hasattr(client, "nthreads")):
+            name = type(client).__name__
+            raise TypeError(f"client must be a dask.distributed.Client, not a {name}")
+        if client is not None and num_workers:
+            raise ValueError(
+                "Pass either client or num_workers: with a client, its workers compute."
+            )
+        max_errors = integer("max_errors", self.max_errors, 0)
+        return self._replace(num_workers=num_workers, max_errors=max_errors)
+
+
+def open_or_build(
+    directory: str | os.PathLike[str],
+    identity: Identity,
+    work_for: Callable[[Build], Work],
+    options: BuildOptions,
+) -> CachedDataset:
+    """The cache with this identity. If there is none, one process builds it and the others wait."""
+    path = Path(directory).expanduser().absolute()
     cached, _ = _open_if_valid(path, identity)
     if cached is None:
         # A run must draw the same numbers whether or not it had to build.
         with locked(path), random_state_kept(identity.generators):
             cached, reason = _open_if_valid(path, identity)  # another process may have built it
             if cached is None:
-                workers = num_workers if client is None else sum(client.nthreads().values())
-                size = chunk_size or identity.probe.chunk_size(workers)
-                build = _resume_or_begin(path, identity, reason, max_errors)
-                chunks = Chunks(dataset, len(build), size, max_errors)
-                _complete(build, chunks, identity, num_workers, client, progress)
+                build = _resume_or_begin(path, identity, reason, options.max_errors)
+                _complete(build, work_for(build), identity, options)
                 cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
-    if is_from_first_release(cached):
-        lend_attributes(cached, dataset)
-    _report_errors(cached, path, max_errors)
+    _report_errors(cached, path, options.max_errors)
     if has_random_samples(cached):
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
@@ -90,21 +137,6 @@ def cache(
             "random, check that reading a sample does not change the data in place."
         )
     return cached
-
-
-def _check_arguments(
-    dataset: Any, key: Any, num_workers: Any, chunk_size: Any, client: Any
-) -> None:
-    check_sequence(dataset, "cache()")
-    integer("num_workers", num_workers, 0)
-    if chunk_size is not None:
-        integer("chunk_size", chunk_size, 1)
-    if key is not None and not isinstance(key, str | int):
-        raise TypeError(f"key must be a string or an integer, not {key!r}")
-    if client is not None and not (hasattr(client, "submit") and hasattr(client, "nthreads")):
-        raise TypeError(f"client must be a dask.distributed.Client, not a {type(client).__name__}")
-    if client is not None and num_workers:
-        raise ValueError("Pass either client or num_workers: with a client, its workers compute.")
 
 
 def _report_errors(cached: CachedDataset, path: Path, max_errors: int) -> None:
@@ -186,32 +218,30 @@ def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_err
     return build
 
 
-def _complete(
-    build: Build, chunks: Chunks, identity: Identity, num_workers: int, client: Any, progress: bool
-) -> None:
+def _complete(build: Build, work: Work, identity: Identity, options: BuildOptions) -> None:
     """Compute and write the remaining chunks, and then the manifest."""
     from tqdm import tqdm  # slow to import
 
     computed = (
-        compute_locally(chunks, num_workers)
-        if client is None
-        else compute_on_cluster(chunks, client, build.path)
+        compute_locally(work, options.num_workers)
+        if options.client is None
+        else compute_on_cluster(work, options.client, build.path)
     )
-    bar = tqdm(desc="cache", total=len(chunks.dataset), initial=chunks.start, disable=not progress)
+    bar = tqdm(desc="cache", total=work.total, initial=build.inputs, disable=not options.progress)
     try:
         with closing(computed), bar:
             for chunk in computed:
-                build.add(chunk.samples, _admit(chunk, len(build.replaced), chunks.max_errors))
-                bar.update(len(chunk.samples.tags))
-        if client is None and not num_workers:  # or it is copies that have been used
+                bar.update(chunk.inputs - build.inputs)
+                build.add(chunk, _admit(chunk, len(build.replaced), options.max_errors))
+        if work.is_read_here or not options.has_workers:  # or it is copies that have been used
             build.identity["after_use"] += identity.after_use()
-        build.finish(encode_attributes(chunks.dataset, build.replaced))
+        build.finish(encode_attributes(work.described, build.replaced))
     except OSError as error:
         if error.errno in _OUT_OF_SPACE:
             add_note(
                 error,
                 f"There is no room for the cache in {build.path.parent}. Free some space and call "
-                "cache() again: it keeps the chunks that it has finished.",
+                f"{identity.maker}() again: it keeps the chunks that it has finished.",
             )
         raise
 

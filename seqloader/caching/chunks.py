@@ -1,19 +1,20 @@
 """Computing and encoding a dataset a chunk at a time, here or in workers."""
 
 import functools
-from collections.abc import Generator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.batches.mismatch import name_keys
 from seqloader.compat.seqtools_views import original_error
 from seqloader.reports import add_note
 from seqloader.sources.take import stream_samples
 from seqloader.stages.file_names import file_of
-from seqloader.stages.functions import prefetch
+from seqloader.stages.functions import prefetch_executor
 from seqloader.storage.conversions import snapshot
 from seqloader.storage.encoding import Encoder, Field
 from seqloader.storage.kinds import UnstorableError
 from seqloader.workers.failures import Failure
+from seqloader.workers.jobs import Task, WorkerContext
 
 
 class Replaced(NamedTuple):
@@ -29,6 +30,31 @@ class Chunk(NamedTuple):
 
     samples: Field
     bad: list[tuple[Replaced, Failure]]
+    inputs: int  # how many of the dataset's items this chunk and those before it have used
+    checksum: int = 0  # of those items, if they are a stream's
+
+
+class ChunkMaker(Protocol):
+    """Computes the chunk that a request stands for. Each worker gets a copy."""
+
+    @property
+    def dataset(self) -> Any:
+        """The user's objects in it, for an error about pickling to name."""
+
+    def compute(self, request: Any, /) -> Chunk: ...
+
+    def locate(self, request: Any, /) -> str:
+        """What a request is for, in words."""
+
+
+class Work(NamedTuple):
+    """What is left to do for a build."""
+
+    maker: ChunkMaker
+    requests: Iterable[Any]
+    total: int | None  # the number of inputs, those that are done included
+    described: Any = None  # the dataset whose `targets` and `classes` the cache keeps
+    is_read_here: bool = False  # whether the caller reads the inputs even if it has workers
 
 
 def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int = 0) -> Chunk:
@@ -55,7 +81,7 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int =
                 line += f", in {file}"
             bad.append((Replaced(index, good, line), Failure.capture(error, "in the dataset")))
         samples.append(read(good))
-    return Chunk(_encode(samples, indices, encoder), bad)
+    return Chunk(_encode(samples, indices, encoder), bad, indices.stop)
 
 
 def is_readable(dataset: Any, index: int) -> bool:
@@ -101,40 +127,48 @@ def _encode(samples: list[Any], indices: range, encoder: Encoder) -> Field:
         raise
 
 
-class Chunks(NamedTuple):
-    """The chunks of a dataset from `start` on."""
+class DatasetChunks(NamedTuple):
+    """The `ChunkMaker` of a map-style dataset. A request is a range of its indices."""
 
     dataset: Any
-    start: int
-    size: int
     max_errors: int
-
-    def spans(self) -> list[range]:
-        everything = range(len(self.dataset))
-        return [everything[n : n + self.size] for n in everything[self.start :: self.size]]
 
     def compute(self, indices: range) -> Chunk:
         return read_chunk(self.dataset, indices, Encoder(), self.max_errors)
 
+    def locate(self, indices: range) -> str:
+        return f"dataset indices {indices[0]} to {indices[-1]}"
 
-def compute_locally(chunks: Chunks, num_workers: int) -> Generator[Chunk, None, None]:
-    stage = prefetch(_ChunkSequence(chunks), num_workers)
+
+def compute_locally(work: Work, num_workers: int) -> Generator[Chunk, None, None]:
+    executor = prefetch_executor(num_workers, "sharedmem", 2 * num_workers, None)
+    producer = _ChunkProducer(work.maker)
     try:
-        yield from stage
+        yield from executor.run(Task(producer, work.requests, producer, None))
     finally:
-        stage.close()
+        executor.close()
 
 
-class _ChunkSequence:
-    """The chunks as a sequence, for a prefetch stage to compute."""
+class _ChunkProducer:
+    """A `ChunkMaker` as an executor's `Producer`, and as its own factory."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        self.dataset = chunks.dataset  # so that an error about pickling names it plainly
-        self._chunks = chunks
-        self._spans = chunks.spans()
+    first_worker = 0
 
-    def __len__(self) -> int:
-        return len(self._spans)
+    def __init__(self, maker: ChunkMaker) -> None:
+        self.dataset = maker.dataset
+        self._maker = maker
 
-    def __getitem__(self, number: int) -> Chunk:
-        return self._chunks.compute(self._spans[number])
+    def __call__(self, epoch_state: None) -> Self:
+        return self
+
+    def compute(self, request: Any, context: WorkerContext) -> Chunk:
+        return self._maker.compute(request)
+
+    def locate(self, request: Any, position: int) -> str:
+        return self._maker.locate(request)
+
+    def begin(self, context: WorkerContext) -> None:
+        pass
+
+    def is_cheap(self) -> bool:
+        return False

@@ -14,13 +14,13 @@ import cloudpickle
 import numpy as np
 
 from seqloader.batches.dispatch import Registrations
-from seqloader.caching.chunks import Chunk, Chunks
+from seqloader.caching.chunks import Chunk, ChunkMaker, Work
 from seqloader.caching.directory import scratch_file
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers.pickle_errors import name_unpicklable
 
 # In a Dask worker: each thread's own copy of the dataset, which need not be thread-safe.
-_loaded: dict[tuple[Path, int], Chunks] = {}
+_loaded: dict[tuple[Path, int], ChunkMaker] = {}
 
 
 class _SpooledChunk(NamedTuple):
@@ -31,16 +31,18 @@ class _SpooledChunk(NamedTuple):
     sizes: list[int]
 
 
-def compute_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Chunk, None, None]:
+def compute_on_cluster(work: Work, client: Any, build: Path) -> Generator[Chunk, None, None]:
     # A task that is run again after its worker died can read a file, but not scattered data.
-    pickle_file, contents = scratch_file(build), _pickle_chunks(chunks)
+    pickle_file, contents = scratch_file(build), _pickle_maker(work.maker)
     pickle_file.write_bytes(contents)
     digest = hashlib.sha256(contents).digest()
     del contents
     futures: deque[Any] = deque()
     try:
-        for indices in chunks.spans():
-            futures.append(client.submit(_compute, pickle_file, digest, indices, pure=False))
+        for request in work.requests:
+            # Pickled, or Dask would search a stream's inputs for keys and tasks of its own.
+            arguments = pickle_file, digest, _dumps(request)
+            futures.append(client.submit(_compute, *arguments, pure=False))
             while len(futures) > 2 * max(1, sum(client.nthreads().values())):
                 yield _collect(futures.popleft().result())
         while futures:
@@ -52,7 +54,7 @@ def compute_on_cluster(chunks: Chunks, client: Any, build: Path) -> Generator[Ch
         pickle_file.unlink(missing_ok=True)
 
 
-def _compute(pickle_file: Path, digest: bytes, indices: range) -> _SpooledChunk:
+def _compute(pickle_file: Path, digest: bytes, request: bytes) -> _SpooledChunk:
     if (key := (pickle_file, threading.get_ident())) not in _loaded:
         contents = pickle_file.read_bytes() if pickle_file.exists() else b""
         if hashlib.sha256(contents).digest() != digest:
@@ -63,7 +65,8 @@ def _compute(pickle_file: Path, digest: bytes, indices: range) -> _SpooledChunk:
         _loaded[key], registrations = pickle.loads(contents)
         registrations.restore()
     buffers: list[pickle.PickleBuffer] = []
-    structure = pickle.dumps(_loaded[key].compute(indices), 5, buffer_callback=buffers.append)
+    chunk = _loaded[key].compute(pickle.loads(request))
+    structure = pickle.dumps(chunk, 5, buffer_callback=buffers.append)
     with open(path := scratch_file(pickle_file.parent), "xb") as file:
         return _SpooledChunk(path, structure, [file.write(buffer.raw()) for buffer in buffers])
 
@@ -97,11 +100,11 @@ def _dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def _pickle_chunks(chunks: Chunks) -> bytes:
+def _pickle_maker(maker: ChunkMaker) -> bytes:
     try:
-        return _dumps((chunks, Registrations.capture()))
+        return _dumps((maker, Registrations.capture()))
     except Exception as error:
-        cause = name_unpicklable(chunks.dataset, "dataset", _dumps)
+        cause = name_unpicklable(maker.dataset, "dataset", _dumps)
         raise pickle.PicklingError(
             f"Could not pickle the dataset for the cluster{cause}: {error}. Create that object "
             "on first use, or pass num_workers= instead of client=."

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
 from seqloader.caching import handles
+from seqloader.compat.library_internals import without_bookkeeping
 from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.samplers.orders import Order
@@ -225,6 +226,7 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
     function, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     yield from _unnamed([function, *(arguments or ()), *(items or ()), *(pairs or ())])
     if type(state) is dict and set(map(type, state)) <= {str}:
+        state = without_bookkeeping(type(value), state)
         yield "", " ".join(sorted(state)).encode()
         is_ours = type(value).__module__.startswith("seqloader.")  # and so its names mean nothing
         for name, part in sorted(state.items()):

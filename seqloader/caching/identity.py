@@ -8,7 +8,7 @@ from typing import Any
 from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.fingerprints import Fingerprint, Parts, changed_parts, fingerprint
 from seqloader.caching.mapped_edits import digest_of
-from seqloader.caching.probing import Probe, shallow_copies
+from seqloader.caching.probing import Probe
 from seqloader.storage.joining import Json
 
 _MAX_NAMED = 3
@@ -22,17 +22,28 @@ class Identity:
     """
 
     def __init__(
-        self, dataset: Any, key: str | int | None, has_workers: bool, max_errors: int
+        self, dataset: Any, key: str | int | None, length: int | None, settings: Json | None = None
     ) -> None:
-        self._length = len(dataset)
+        """Take the fingerprint. `settings` are the arguments that count even with a key."""
+        self._length = length
         self._key = key
+        self._settings = settings or {}
         self._first = (
             fingerprint(dataset) if key is None else Fingerprint({}, {}, FileStamper(), [], {})
         )
         self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
-        self._probed = shallow_copies(dataset) if has_workers else dataset
         self.files, self.generators = self._first.files, self._first.generators
-        self.probe = Probe(self._probed, self.generators, max_errors)
+        self.head: int | None = None  # the checksum of a stream's first inputs
+
+    def probe_with(self, dataset: Any, samples: Any = None, max_errors: int = 0) -> None:
+        """Read a few samples of the dataset, or of a sequence that stands for it."""
+        self._probed = dataset
+        self.probe = Probe(dataset if samples is None else samples, self.generators, max_errors)
+
+    @property
+    def maker(self) -> str:
+        """The name of the function that builds such a cache."""
+        return "map_to_cache" if self._settings else "cache"
 
     def as_json(self) -> Json:
         return {
@@ -43,6 +54,7 @@ class Identity:
             "contents": self._contents,
             "samples": self.probe.digests,
             "random": self.probe.is_random(),
+            **({"settings": self._settings, "head": self.head} if self._settings else {}),
         }
 
     def after_use(self) -> list[Parts]:
@@ -63,6 +75,9 @@ class Identity:
             return "it does not say what it was built from"
         if recorded["key"] != self._key:
             return f"the key has changed from {recorded['key']!r} to {self._key!r}"
+        settings = recorded.get("settings", {})
+        if bool(settings) != bool(self._settings):
+            return f"it was not built by {self.maker}()"
         if recorded["length"] != self._length:
             return f"the dataset's length has changed from {recorded['length']} to {self._length}"
         if changed := self._changed_parts(recorded, build):
@@ -76,6 +91,17 @@ class Identity:
         for path, digest in recorded.get("contents", {}).items():
             if digest != (self._contents.get(path) or digest_of(path)):
                 return f"{path} has been edited through a memory map"
+        if recorded.get("head") != self.head:
+            # To rebuild from what is left of a used iterator would lose samples unnoticed.
+            raise ValueError(
+                f"These inputs do not begin as did those of the cache in {build.parent}. If they "
+                "are an iterator that has been read from, make a new one. If they are shuffled or "
+                "differ between ranks, do that after the cache. If the data has changed, pass "
+                "another key= or delete the cache."
+            )
+        for name, value in self._settings.items():
+            if settings.get(name) != value:
+                return f"{name} has changed from {settings.get(name)!r} to {value!r}"
         if where := self.probe.difference_from(recorded.get("samples", {})):
             return f"{where} now comes out differently"
         return None
@@ -100,6 +126,11 @@ class Identity:
         if closest():  # only now is it worth taking a second fingerprint
             ours += self._after_probe
         return closest()
+
+
+def check_key(key: Any) -> None:
+    if key is not None and not isinstance(key, str | int):
+        raise TypeError(f"key must be a string or an integer, not {key!r}")
 
 
 def _are_older(paths: list[str], build: Path) -> bool:

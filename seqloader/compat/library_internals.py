@@ -6,6 +6,17 @@ import torch
 
 # Accelerate asks a loader for this before it replaces it, and leaves it alone if it is true.
 IS_PREPARED = "_is_accelerate_prepared"
+# By class, what a Hugging Face stream keeps that has no bearing on its items: its position, the
+# process's connections and credentials, and folders that every other dataset is downloaded to.
+_STREAM_BOOKKEEPING = {
+    "IterableDataset": {"_IterableDataset__hffs_cache", "_state_dict", "_token_per_repo_id"},
+    "_BaseExamplesIterable": {"_state_dict"},
+    "DatasetBuilder": {
+        *("_cache_dir", "_cache_dir_root", "_cache_downloaded_dir", "_output_dir", "_fs"),
+        *("cache_dir", "token", "storage_options"),
+    },
+    "DownloadConfig": {"cache_dir", "token", "storage_options"},
+}
 
 
 def fill_of(transform: Any, cls: type) -> Any:
@@ -53,6 +64,19 @@ def forget_loaded_state(parts: list[Any]) -> None:
     for part in parts:
         if "_starting_state_dict" in attributes_of(part):
             part.load_state_dict(None)
+
+
+def without_bookkeeping(cls: type, state: dict[str, Any]) -> dict[str, Any]:
+    """An object's state. If it is part of a Hugging Face stream, only what decides the items."""
+    for base in cls.__mro__:
+        if str(base.__module__).startswith("datasets.") and base.__name__ in _STREAM_BOOKKEEPING:
+            return {
+                # The rest of a `DatasetInfo` is filled in once the dataset has been downloaded.
+                name: getattr(part, "features", part) if name in ("info", "_info") else part
+                for name, part in state.items()
+                if name not in _STREAM_BOOKKEEPING[base.__name__]
+            }
+    return state
 
 
 def is_split_by_rank(stream: Any) -> bool:
