@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqloader.arguments import is_count
+from seqloader.arguments import is_count, is_integer
+from seqloader.batches.casting import cast, torch_dtype
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import Padding
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
+from seqloader.reports import add_note, warn
 
 
 @stored_as("PadCollate")
 @dataclass(frozen=True)
 class PadCollate:
-    """Like `default_collate`, but pads arrays, tensors and lists of numbers along their first axis.
+    """Like `default_collate`, but pads arrays, tensors and lists of numbers to one size.
 
     Each argument is one value for all fields, or a dict or tuple in the shape of a sample that sets
     it field by field. Fields that a dict leaves out get the default.
@@ -40,6 +41,11 @@ class PadCollate:
             plus `"_lengths"`, or under the string given here. Any other padded field becomes the
             tuple `(padded, lengths)`.
         mask: the same for a mask that is true where the data is real. It comes after the lengths.
+        axis: which axis of a field is padded, such as -1 for audio of shape (1, T). A tuple of
+            integers is several axes, as (1, 2) is for images, so set it per field with a dict or
+            a list. The lengths and the mask cover only these axes.
+        dtype: what a padded field is converted to, if not None. Floats may be rounded to other
+            floats. Any other change of a value is an error.
     """
 
     pad_value: Any = 0
@@ -49,10 +55,17 @@ class PadCollate:
     _: KW_ONLY
     lengths: Any = False
     mask: Any = False
+    axis: Any = 0
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         for name, (is_valid, expected) in _RULES.items():
             _check(name, getattr(self, name), is_valid, expected)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Caches hash this, and those from before there were these two must stay valid.
+        unset = {"axis": self.axis == 0, "dtype": self.dtype is None}
+        return {name: value for name, value in vars(self).items() if not unset.get(name)}
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self.collate_into(samples, HEAP)
@@ -71,11 +84,13 @@ class _Options(NamedTuple):
     multiple_of: Any = 1
     lengths: Any = False
     mask: Any = False
+    axis: Any = 0
+    dtype: Any = None
 
     def per_field(self) -> list[str]:
-        if _LEAVES.issuperset(map(type, self)):
+        if _SINGLE_OPTIONS.issuperset(map(type, self)):
             return []
-        return [name for name, each in self._asdict().items() if isinstance(each, _PER_FIELD)]
+        return [name for name, each in self._asdict().items() if _is_per_field(name, each)]
 
 
 class _Padded(NamedTuple):
@@ -93,9 +108,22 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "multiple_of": (is_count, "a positive integer"),
     "lengths": (lambda value: isinstance(value, bool | str), "True, False or a key"),
     "mask": (lambda value: isinstance(value, bool | str), "True, False or a key"),
+    "axis": (lambda value: is_integer(value) or _are_axes(value), "an integer or a tuple of them"),
+    "dtype": (
+        lambda value: value is None or torch_dtype(value) is not None,
+        "a dtype of torch's or numpy's, such as torch.int64",
+    ),
 }
-_PER_FIELD = (dict, list, tuple)
 _LEAVES = {bool, int, float, str}
+_SINGLE_OPTIONS = {*_LEAVES, type(None), torch.dtype}
+
+
+def _are_axes(given: Any) -> bool:
+    return isinstance(given, tuple) and bool(given) and all(map(is_integer, given))
+
+
+def _is_per_field(name: str, given: Any) -> bool:
+    return isinstance(given, dict | list | tuple) and not (name == "axis" and _are_axes(given))
 
 
 def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
@@ -117,10 +145,14 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     for key, inner in _split(options, per_field, first, list(groups)).items():
         try:
             fields[key] = _collate(inner, groups[key], memory)
+            if "dtype" in per_field and isinstance(fields[key], torch.Tensor):
+                fields[key] = cast(fields[key], torch_dtype(inner.dtype))  # named, if not padded
         except Exception as error:
             add_note(error, f"Raised in field {path_step(first, key)}.")
             raise
     if isinstance(first, Mapping):
+        if "pad_value" not in per_field and options.pad_value:
+            _warn_of_filled_masks(fields, options.pad_value)
         return regroup(first, _side_by_side(fields))
     return regroup(first, {key: _alone(field) for key, field in fields.items()})
 
@@ -130,7 +162,7 @@ def _pad(options: _Options, values: Sequence[Any], memory: Memory) -> _Padded | 
         return None
     if isinstance(values[0], np.ndarray) and values[0].dtype.kind in STAY_IN_NUMPY:
         return None
-    padding = Padding(*options[:4])
+    padding = Padding._make((*options[:4], options.axis, torch_dtype(options.dtype)))
     if (result := padding.pad(values, memory)) is None:
         return None
     padded, lengths = _Padded(result[0], []), result[1]
@@ -139,6 +171,15 @@ def _pad(options: _Options, values: Sequence[Any], memory: Memory) -> _Padded | 
     if options.mask:
         padded.extras.append(("mask", options.mask, padding.mask(lengths)))
     return padded
+
+
+def _warn_of_filled_masks(fields: dict[Any, Any], value: Any) -> None:
+    for key, field in fields.items():
+        if isinstance(field, _Padded) and str(key).endswith("attention_mask"):
+            warn(
+                f"pad_value={value!r} fills {key!r} too, so a model would attend to the padding. "
+                f'Set it for each field, as in pad_value={{"input_ids": {value!r}}}.'
+            )
 
 
 def _split(options: _Options, per_field: list[str], sample: Any, keys: list[Any]) -> Any:
@@ -183,7 +224,7 @@ def _side_by_side(fields: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _check(name: str, given: Any, is_valid: Callable[[Any], bool], expected: str) -> None:
-    if isinstance(given, _PER_FIELD):
+    if _is_per_field(name, given):
         for inner in given.values() if isinstance(given, dict) else given:
             _check(name, inner, is_valid, expected)
     elif not is_valid(given):

@@ -1,4 +1,4 @@
-"""Stacking the values of one field, which differ in length along their first axis."""
+"""Stacking the values of one field, which differ in length along some axes."""
 
 import functools
 import math
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.casting import cast
 from seqloader.batches.collate import collate_into
 from seqloader.batches.convert import into_tensors
 from seqloader.batches.memory import (
     HEAP,
+    NUMPY_DTYPES,
     TORCH_DTYPES,
     Memory,
     is_dense,
@@ -39,65 +41,117 @@ class Padding(NamedTuple):
     side: str
     batch_first: bool
     multiple_of: int
+    axis: int | tuple[int, ...]
+    dtype: torch.dtype | None
 
     def pad(self, values: Sequence[Any], memory: Memory) -> tuple[Any, Lengths] | None:
-        """The padded tensor and each value's length, or None if these are not sequences."""
+        """The padded tensor and each value's length, or None if these are not sequences.
+
+        Under a tuple of axes, a value has a row of lengths.
+        """
         first = values[0]
         if isinstance(first, list):  # it may stand for an array, above all for an empty one
             first = next((value for value in values if not isinstance(value, list)), first)
         if isinstance(first, torch.Tensor | np.ndarray) and first.ndim:
-            joined = _join_arrays(values)
+            is_first_axis = self._is_first_axis(first.ndim)
+            joined = _join_arrays(values) if is_first_axis else None
         elif not isinstance(first, list) or (joined := _join_numbers(values)) is None:
             return None
+        else:
+            is_first_axis = self._is_first_axis(1)
         if joined is None:
             return self._one_by_one([_as_tensor(value) for value in values], memory)
         flat, lengths = joined
+        if not is_first_axis or not (self.dtype is None or self.dtype in NUMPY_DTYPES):
+            return self._one_by_one(torch.from_numpy(flat).split(lengths.tolist()), memory)
+        if self.dtype is not None:
+            flat = cast(torch.from_numpy(flat), self.dtype).numpy()
         _check_fits(self.value, TORCH_DTYPES[flat.dtype])
         is_real = self._is_real(lengths)
-        padded = memory.array(self._shape(is_real.shape, flat.shape[1:]), flat.dtype)
+        padded = memory.array(self._in_order((*is_real.shape, *flat.shape[1:])), flat.dtype)
         padded.fill(self.value)
         (padded if self.batch_first else padded.swapaxes(0, 1))[is_real] = flat
         return torch.from_numpy(padded), lengths
 
     def mask(self, lengths: Lengths) -> torch.Tensor:
-        is_real = self._is_real(lengths)
-        return torch.from_numpy(is_real if self.batch_first else is_real.T.copy())
+        """Where the data is real, along the batch and the padded axes."""
+        is_real, *others = map(self._is_real, lengths.reshape(len(lengths), -1).T)
+        for other in others:
+            is_real = is_real[..., None] & np.expand_dims(other, tuple(range(1, is_real.ndim)))
+        return torch.from_numpy(is_real if self.batch_first else is_real.swapaxes(0, 1).copy())
+
+    def _is_first_axis(self, ndim: int) -> bool:
+        return self.axis == 0 or self.axis == -ndim
+
+    def _axes(self, shape: tuple[int, ...]) -> list[int]:
+        given = self.axis if isinstance(self.axis, tuple) else (self.axis,)
+        axes = [axis % len(shape) for axis in given if -len(shape) <= axis < len(shape)]
+        if len(axes) < len(given) or axes != sorted(set(axes)):
+            raise ValueError(
+                f"axis={self.axis} does not suit a field of shape {shape}. Name axes that it has, "
+                'once each and in order, or set them field by field, as in axis={"image": (1, 2)}.'
+            )
+        if axes[0] and not self.batch_first:
+            raise ValueError(
+                f"batch_first=False puts the batch after the first axis, which axis={self.axis} "
+                "does not pad. Leave it out for this field, or make time the first axis."
+            )
+        return axes
 
     def _width(self, lengths: Lengths) -> int:
         return -(-int(lengths.max()) // self.multiple_of) * self.multiple_of
 
-    def _shape(self, outer: Sequence[int], inner: Sequence[int]) -> tuple[int, ...]:
-        return *(outer if self.batch_first else outer[::-1]), *inner
+    def _in_order(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.batch_first else (shape[1], shape[0], *shape[2:])
 
     def _is_real(self, lengths: Lengths) -> NDArray[np.bool_]:
         steps = np.arange(self._width(lengths))
         return (steps if self.side == "right" else steps[::-1]) < lengths[:, None]
 
     def _one_by_one(self, parts: Sequence[torch.Tensor], memory: Memory) -> tuple[Any, Lengths]:
-        # An empty array made without care is float64 and flat, so it must not decide the dtype.
-        decisive = [part for part in parts if not part.ndim or len(part)]
-        decisive = decisive or [max(parts, key=lambda part: part.ndim)]
-        if len({(part.shape[1:], part.dtype, part.ndim > 0) for part in decisive}) > 1:
-            found = {(part.shape[1:], part.dtype): tuple(part.shape) for part in decisive}
-            listing = ", ".join(f"{shape} {dtype}" for (_, dtype), shape in found.items())
-            raise RuntimeError(
-                "PadCollate pads only the first axis, so the other axes and the dtype of a field "
-                f"must agree. Found {listing}."
-            )
-        dtype, lengths = decisive[0].dtype, _integers(map(len, parts))
-        _check_fits(self.value, dtype)
-        shape = self._shape((len(parts), self._width(lengths)), decisive[0].shape[1:])
+        parts = [cast(part, self.dtype) for part in parts]
+        model = self._model(parts)
+        axes, shape = self._axes(tuple(model.shape)), list(model.shape)
+        lengths = np.array(
+            [[p.shape[axis] if p.ndim == model.ndim else 0 for axis in axes] for p in parts],
+            np.int64,
+        )
+        for axis, column in zip(axes, lengths.T, strict=True):
+            shape[axis] = self._width(column)
+        _check_fits(self.value, model.dtype)
+        whole = self._in_order((len(parts), *shape))
         if memory is HEAP or any(part.requires_grad or not part.is_cpu for part in parts):
-            padded = torch.empty(shape, dtype=dtype, device=decisive[0].device)
+            padded = torch.empty(whole, dtype=model.dtype, device=model.device)
         else:
-            padded = memory.tensor(shape, dtype)
+            padded = memory.tensor(whole, model.dtype)
         padded.fill_(self.value)
         rows = padded if self.batch_first else padded.transpose(0, 1)
-        for row, (part, length) in enumerate(zip(parts, lengths.tolist(), strict=True)):
-            if length:
-                start = 0 if self.side == "right" else rows.shape[1] - length
-                rows[row, start : start + length] = part
-        return padded, lengths
+        place: list[Any] = [slice(None)] * (axes[-1] + 1)
+        for row, (part, sizes) in enumerate(zip(parts, lengths.tolist(), strict=True)):
+            if all(sizes):
+                for axis, size in zip(axes, sizes, strict=True):
+                    place[axis] = slice(size) if self.side == "right" else slice(-size, None)
+                rows[row][tuple(place)] = part
+        return padded, lengths if isinstance(self.axis, tuple) else lengths[:, 0].copy()
+
+    def _model(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A part whose dtype and unpadded axes are those of them all."""
+        # An empty array made without care is float64 and flat, so it must not decide either.
+        decisive = [part for part in parts if not part.ndim or len(part)]
+        decisive = decisive or [max(parts, key=lambda part: part.ndim)]
+        axes = self._axes(tuple(max(decisive, key=lambda part: part.ndim).shape))
+        found = {
+            (part.dtype, *(None if n in axes else size for n, size in enumerate(part.shape))): part
+            for part in decisive
+        }
+        if len(found) > 1:
+            listing = ", ".join(f"{tuple(part.shape)} {part.dtype}" for part in found.values())
+            raise RuntimeError(
+                f"PadCollate pads only {'the first axis' if axes == [0] else f'axis={self.axis}'}, "
+                f"so the other axes and the dtype of a field must agree. Found {listing}. To pad "
+                "others, pass axis=, such as -1 or (1, 2). To convert them, pass dtype=."
+            )
+        return decisive[0]
 
 
 def _is_number(cls: type) -> bool:
@@ -161,7 +215,7 @@ def _check_fits(value: float, dtype: torch.dtype) -> None:
     if not fits:
         raise ValueError(
             f"pad_value={value!r} does not fit a field of dtype {dtype}. Choose a value that does, "
-            "set pad_value for each field, or give the field a wider dtype."
+            "set pad_value for each field, or pass a wider dtype=."
         )
 
 

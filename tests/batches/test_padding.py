@@ -168,3 +168,93 @@ def test_dates_and_rows_of_strings_are_stacked_beside_what_is_padded():
     padded, *stacked = PadCollate()([([1], days, words), ([2, 3], days, words)])
     assert padded.tolist() == [[1, 0], [2, 3]]
     assert [each.tolist() for each in stacked] == [[days.tolist()] * 2, [["a", "bc"]] * 2]
+
+
+@pytest.mark.parametrize("length", [2, 30_000])
+@pytest.mark.parametrize("dtype", [torch.int64, np.int32, torch.float32, torch.bfloat16])
+def test_a_dtype_is_applied_before_the_pad_value(dtype, length):
+    samples = [np.full(length, 200, "u2"), np.array([7], "u1")]
+    padded = PadCollate(-100, dtype=dtype)(samples)
+    assert padded.dtype == (torch.int32 if dtype is np.int32 else dtype)
+    assert padded[:, :2].tolist() == [[200, 200], [7, -100]]
+    assert PadCollate(dtype=dtype)([[1, 2], []]).dtype == padded.dtype
+
+
+def test_a_dtype_for_each_field():
+    samples = [{"ids": np.ones(n, "u2"), "wave": np.ones(n), "y": np.int8(n)} for n in (1, 2)]
+    batch = PadCollate(dtype={"ids": torch.int64, "y": torch.int64})(samples)
+    assert [each.dtype for each in batch.values()] == [torch.int64, torch.float64, torch.int64]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([300], torch.uint8),
+        (np.array([-1], "i2"), torch.uint16),
+        (np.array([2**63], "u8"), torch.int64),
+        ([30_001], torch.float16),
+        ([2], torch.bool),
+        ([1.0], torch.int64),
+        (np.ones(1, "c8"), torch.float64),
+    ],
+)
+def test_a_dtype_that_would_change_a_value(values, dtype):
+    with pytest.raises(ValueError, match="cannot hold"):
+        PadCollate(dtype=dtype)([values])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("axis", "shapes"),
+    [
+        (-1, [(1, 3), (1, 5), (1, 0)]),
+        (1, [(2, 3, 2), (2, 1, 2)]),
+        (-2, [(3, 2), (1, 2)]),
+        ((1, 2), [(3, 2, 5), (3, 3, 1)]),
+        ((0, 1), [(2, 5, 3), (3, 1, 3)]),
+        ((0,), [(2,), (3,)]),
+    ],
+)
+def test_other_axes_are_padded_as_numpy_would(axis, shapes, side):
+    arrays = [np.arange(1, 1 + np.prod(shape)).reshape(shape) for shape in shapes]
+    axes = np.atleast_1d(axis) % len(shapes[0])
+    whole = np.max(shapes, axis=0)
+    whole[axes] += whole[axes] % 2
+    gaps = [[(n, 0) if side == "left" else (0, n) for n in whole - shape] for shape in shapes]
+    expected = torch.tensor(np.stack(list(map(np.pad, arrays, gaps))))
+    collate = PadCollate(0, side, multiple_of=2, axis=axis, lengths=True, mask=True)
+    padded, lengths, mask = collate.collate_into(arrays, Arena(Segment.create(1 << 16)))
+    assert_same(padded, expected)
+    assert lengths.tolist() == np.take(shapes, axis, axis=1).tolist()
+    others = tuple(n + 1 for n in range(len(whole)) if n not in axes)
+    assert mask.tolist() == (expected.numpy() > 0).any(axis=others).tolist()
+
+
+def test_a_tuple_of_axes_is_for_every_field_and_a_list_for_each():
+    samples = [(torch.ones(3, n, 4 - n), torch.ones(n, 4 - n)) for n in (1, 2)]
+    assert [x.shape for x in PadCollate(axis=(-2, -1))(samples)] == [(2, 3, 2, 3), (2, 2, 3)]
+    samples = [(torch.ones(1, n), [1] * n) for n in (1, 2)]
+    assert [x.shape for x in PadCollate(axis=[1, 0])(samples)] == [(2, 1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"axis": 2}, "does not suit a field of shape"),
+        ({"axis": (1, -1)}, "once each"),
+        ({"axis": 1, "batch_first": False}, "batch_first=False"),
+        ({"axis": "last"}, "axis must be"),
+        ({"dtype": "long"}, "dtype must be"),
+    ],
+)
+def test_axes_and_dtypes_that_make_no_sense(options, message):
+    with pytest.raises(ValueError, match=message):
+        PadCollate(**options)([np.ones((1, 2))])
+
+
+def test_one_pad_value_for_an_attention_mask_too_is_warned_of():
+    samples = [{"input_ids": [5] * n, "attention_mask": [1] * n} for n in (1, 2)]
+    with pytest.warns(UserWarning, match="fills 'attention_mask' too"):
+        PadCollate(1)(samples)
+    for collate in (PadCollate(), PadCollate({"input_ids": 1})):
+        assert collate(samples)["attention_mask"].tolist() == [[1, 0], [1, 1]]
