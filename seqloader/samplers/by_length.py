@@ -1,24 +1,23 @@
 """Samplers that put sequences of similar length together, so that little of a batch is padding."""
 
+import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from seqloader.arguments import integer
 from seqloader.compat.tags import stored_as
-from seqloader.reports import type_name
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.lengths import PARTS_OF_A_UNIT, Key, as_integers, bucketed, checked_lengths
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
-
-Key = Callable[[Any], int]
 
 # How many batches' worth are sorted together. More would pad less, and mix less.
 _POOL_BATCHES = 100
@@ -43,13 +42,14 @@ class SortSampler(ByLength):
     ([1, 2, 0], [2, 0, 1])
 
     Args:
-        lengths: each sample's length. With `key`, the samples themselves.
-        key: gives a sample's length. It is called on every sample now, once.
+        lengths: each sample's length or duration. With `key`, the samples themselves.
+        key: the name of a field that is a sample's length, or whose `len()` is. Or a function that
+            gives it, which is called on every sample now, once.
     """
 
     def __init__(self, lengths: Any, *, key: Key | None = None) -> None:
         super().__init__(seed=0)
-        self._set_lengths(_as_lengths(lengths, key))
+        self._set_lengths(as_integers(checked_lengths(lengths, key)))
 
     def __len__(self) -> int:
         return len(self._shortfalls)
@@ -70,9 +70,10 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
     [1, 3, 2, 0]
 
     Args:
-        lengths: each sample's length. With `key`, the samples themselves.
+        lengths: each sample's length or duration. With `key`, the samples themselves.
         batch_size: the same as the loader's.
-        key: gives a sample's length. It is called on every sample now, once.
+        key: the name of a field that is a sample's length, or whose `len()` is. Or a function that
+            gives it, which is called on every sample now, once.
         num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
         rank: which of them this is.
     """
@@ -89,7 +90,7 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
     ) -> None:
         RankedSampler.__init__(self, seed, num_replicas, rank)
         self.batch_size = integer("batch_size", batch_size, 1)
-        self._set_lengths(_as_lengths(lengths, key))
+        self._set_lengths(as_integers(checked_lengths(lengths, key)))
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._shortfalls), self.batch_size * self.num_replicas)
@@ -140,40 +141,44 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
     [[1], [2, 0, 3]]
 
     Args:
-        lengths: each sample's length. With `key`, the samples themselves.
-        max_tokens: the most that a batch's size times its longest length may be.
-        key: gives a sample's length. It is called on every sample now, once.
+        lengths: each sample's length or duration. With `key`, the samples themselves.
+        max_tokens: the most that a batch's size times its longest length may be. For
+            durations it is in their unit, such as seconds.
+        key: the name of a field that is a sample's length, or whose `len()` is. Or a function that
+            gives it, which is called on every sample now, once.
         multiple_of: the same as `PadCollate`'s, so that its padding counts too.
+        tolerance: lengths that differ by up to this fraction may count as equal, so that their
+            samples trade places between epochs. With 0.1, at most a tenth is added in padding.
         num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
         rank: which of them this is.
     """
 
+    # What pickles from before there was a tolerance lack.
+    tolerance: float = 0
+    _longest: int | None = None
+
     def __init__(
         self,
         lengths: Any,
-        max_tokens: int,
+        max_tokens: float,
         *,
         seed: int = 0,
         key: Key | None = None,
         multiple_of: int = 1,
+        tolerance: float = 0,
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
         RankedSampler.__init__(self, seed, num_replicas, rank)
-        self.max_tokens = integer("max_tokens", max_tokens, 1)
-        given = _as_lengths(lengths, key)
+        self.max_tokens = _amount("max_tokens", max_tokens)
         self.multiple_of = integer("multiple_of", multiple_of, 1)
-        padded = -(-given // multiple_of) * multiple_of
-        if len(too_long := np.flatnonzero(padded > max_tokens)):
-            first = too_long[0]
-            raise ValueError(
-                f"Sample {first} has a {'padded ' * (multiple_of > 1)}length of {padded[first]}, "
-                f"which is over max_tokens={max_tokens}. Raise max_tokens to {padded.max()}, or "
-                f"shorten or leave out such samples ({len(too_long)} in all)."
-            )
-        self._set_lengths(padded)
+        self.tolerance = _amount("tolerance", tolerance)
+        padded, budget = self._padded_and_budget(checked_lengths(lengths, key))
+        if self.tolerance and len(padded):
+            self._longest = int(padded.argmax())
+        self._set_lengths(padded := bucketed(padded, self.tolerance) if self.tolerance else padded)
         # They depend on the lengths alone, so every epoch has the same number of batches.
-        self._starts = _batch_starts(np.maximum(padded, 1), self.max_tokens)
+        self._starts = _batch_starts(np.maximum(padded, 1), budget)
 
     def __len__(self) -> int:
         return -(-len(self._starts) // self.num_replicas)
@@ -188,7 +193,30 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
 
     def _order(self, epoch: int) -> Integers:
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
+        if self._longest is not None:  # it shares its bucket, and must still be in the first batch
+            order[[0, (order == self._longest).argmax()]] = self._longest, order[0]
         return order[self._shortfalls[order].argsort(kind="stable")]
+
+    def _padded_and_budget(self, given: NDArray[Any]) -> tuple[Integers, int]:
+        """The lengths as padded, and `max_tokens`, as integers in one unit."""
+        step, are_durations = self.multiple_of, given.dtype.kind == "f"
+        if are_durations and step > 1:
+            raise ValueError(
+                f"multiple_of={step} needs whole lengths, and these are durations. Leave it out, "
+                "or give the lengths and max_tokens in frames."
+            )
+        padded = given if are_durations else -(-given // step) * step
+        if len(too_long := np.flatnonzero(padded > self.max_tokens)):
+            first = too_long[0]
+            raise ValueError(
+                f"Sample {first} has a {'padded ' * (step > 1)}length of {padded[first]}, which is "
+                f"over max_tokens={self.max_tokens}. Raise max_tokens to {padded.max()}, or "
+                f"shorten or leave out such samples ({len(too_long)} in all)."
+            )
+        budget = int(round(self.max_tokens * (PARTS_OF_A_UNIT if are_durations else 1), 6))
+        if not budget:
+            raise ValueError(f"max_tokens={self.max_tokens} leaves no room for a sample. Raise it.")
+        return np.minimum(as_integers(padded), budget), budget
 
     def _spans(self, epoch: int, ranks: int) -> Integers:
         """Where in the order the batches of all ranks lie, in turn."""
@@ -234,25 +262,23 @@ def count_of(sampler: ByLength) -> int:
     return len(sampler._shortfalls)
 
 
-def checksum_of_lengths(sampler: ByLength) -> int:
-    return sampler._checksum
+def settings_by_length(sampler: ByLength) -> dict[str, Any]:
+    """What decides its order, other than the integers among its attributes."""
+    settings: dict[str, Any] = {"checksum of the sampler's lengths": sampler._checksum}
+    if isinstance(sampler, TokenBatchSampler):
+        settings["sampler.max_tokens"] = sampler.max_tokens  # which may be a duration
+        if sampler.tolerance:  # or the states of earlier releases would lack it
+            settings["sampler.tolerance"] = sampler.tolerance
+    return settings
 
 
-def _as_lengths(given: Any, key: Key | None) -> Integers:
-    if key is not None:
-        given = [key(given[index]) for index in range(len(given))]
-    advice = "Pass one integer for each sample, or the dataset and a function of a sample as key=."
-    try:
-        lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
-    except ValueError:  # sequences, rather than their lengths
-        lengths = np.asarray(None)
-    if lengths.ndim != 1 or lengths.dtype.kind not in "iuf":
-        raise ValueError(f"lengths is a {type_name(given)} that is not of integers. {advice}")
-    is_whole = np.isfinite(lengths) & (lengths >= 0) & (lengths == np.round(lengths))
-    if not is_whole.all():
-        bad = is_whole.argmin()
-        raise ValueError(f"lengths has {lengths[bad]} for sample {bad}. {advice}")
-    return lengths.astype(np.int64)
+def _amount(name: str, value: Any) -> float:
+    """A finite number that is not negative, as an `int` if it is whole."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= (number := float(value)) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return int(number) if number.is_integer() else number
 
 
 def _batch_starts(lengths: Integers, max_tokens: int) -> Integers:

@@ -20,7 +20,7 @@ from torch.utils.data import (
 
 from seqloader.compat.library_internals import sampler_in_wrapper
 from seqloader.compat.tags import tag_of
-from seqloader.samplers.by_length import ByLength, checksum_of_lengths
+from seqloader.samplers.by_length import ByLength, settings_by_length
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
@@ -113,7 +113,7 @@ def settings_of(sampler: Any) -> dict[str, Any]:
             names = [name for name in _SETTINGS if hasattr(layer, name)]
             settings |= {f"sampler.{name}": int(getattr(layer, name)) for name in names}
             if isinstance(layer, ByLength):
-                settings["checksum of the sampler's lengths"] = checksum_of_lengths(layer)
+                settings |= settings_by_length(layer)
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
     return settings

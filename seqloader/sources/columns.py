@@ -178,6 +178,14 @@ def map_columns(function: Callable[[Source], Any], records: Records) -> Any:
     return records._arrange([function(column) for column in records._columns])
 
 
+def column_in(source: Source, name: str) -> Source | None:
+    """The column of the field with that name, if the samples are dicts made of columns."""
+    while isinstance(source, SourceView):
+        source = source._root
+    columns = map_columns(lambda column: column, source) if isinstance(source, Records) else None
+    return columns.get(name) if isinstance(columns, dict) else None
+
+
 def _by_field(block: NDArray[Any]) -> Any:
     if block.dtype.names:
         return {name: _by_field(block[name]) for name in block.dtype.names}

@@ -34,6 +34,11 @@ SAMPLINGS = {
             lengths, 9 * size, num_replicas=ranks, rank=rank
         )
     },
+    "varied tokens": lambda lengths, size, ranks, rank: {
+        "batch_sampler": seqloader.TokenBatchSampler(
+            lengths, 9 * size, tolerance=0.5, num_replicas=ranks, rank=rank
+        )
+    },
 }
 
 
@@ -68,7 +73,7 @@ def test_ranks_may_change_again_and_again(sampling, seed):
                 assert steps is not None or len(taken) == left
                 counts.add(len(taken))
                 seen.update(index for batch in taken for index in batch.tolist())
-                if sampling == "tokens":
+                if "tokens" in sampling:
                     assert all(len(b) * max(lengths[i] for i in b) <= 9 * size for b in taken)
             assert len(counts) == 1
             state = through_a_file(rng.choice(loaders).state_dict())

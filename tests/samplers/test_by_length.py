@@ -1,5 +1,6 @@
 from collections import Counter
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler
 
-from seqloader import SortishSampler, SortSampler, TokenBatchSampler
+import seqloader
+from seqloader import Pipeline, SortishSampler, SortSampler, TokenBatchSampler
+from seqloader.sources.columns import Records
+from seqloader.storage.stored import Ragged
 from tests.support import assert_matches_torch, numbers
 
 any_lengths = st.lists(st.integers(0, 20), max_size=50)
@@ -51,6 +55,89 @@ def test_token_batches_are_full_and_within_the_budget(lengths, budget, multiple)
     assert set(sorted(room)[:-1]) <= {0}
     assert min(room, default=0) >= 0
     assert widths[:1] == sorted(widths)[-1:]
+
+
+@given(any_lengths, st.integers(20, 60), st.sampled_from([0.1, 0.5, 100]))
+def test_a_tolerance_keeps_the_budget_and_the_number_of_batches(lengths, budget, tolerance):
+    sampler = TokenBatchSampler(lengths, budget, tolerance=tolerance)
+    for batches in (list(sampler), list(sampler)):
+        assert len(batches) == len(sampler)
+        assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
+        widths = [max(lengths[n] for n in batch) for batch in batches]
+        assert all(w * len(batch) <= budget for w, batch in zip(widths, batches, strict=True))
+        assert widths[:1] == sorted(widths)[-1:]
+
+
+def test_a_tolerance_varies_the_batches_for_little_padding():
+    def repeats_and_padding(tolerance):
+        sampler = TokenBatchSampler(lengths, 40_000, tolerance=tolerance)
+        first, second = ({frozenset(batch) for batch in sampler} for _ in range(2))
+        padded = sum(len(batch) * lengths[list(batch)].max() for batch in first)
+        return len(first & second) / len(first), padded / lengths.sum() - 1
+
+    lengths = np.random.default_rng(0).integers(1, 10_000, 2_000)
+    assert repeats_and_padding(0)[0] > 0.7
+    repeats, padding = repeats_and_padding(0.1)
+    assert repeats < 0.02
+    assert padding < 0.1
+
+
+@pytest.mark.parametrize("other", [{"max_tokens": 9.7}, {"tolerance": 0.1}])
+def test_a_state_is_refused_under_other_fractions(other):
+    def make(**changes):
+        sampler = TokenBatchSampler([1.5, 2.5, 9.0], **{"max_tokens": 9.2, **changes})
+        return seqloader.DataLoader(range(3), batch_sampler=sampler)
+
+    next(iter(first := make()))
+    with pytest.raises(ValueError, match=next(iter(other))):
+        make(**other).load_state_dict(first.state_dict())
+
+
+@given(st.lists(st.floats(0, 9.5), max_size=40), st.floats(9.5, 30))
+def test_durations_stay_within_a_budget_in_seconds(seconds, budget):
+    batches = list(TokenBatchSampler(seconds, budget))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(seconds)))
+    assert all(len(b) * (max(seconds[n] for n in b) - 1e-6) <= budget for b in batches)
+    assert (np.diff([seconds[index] for index in SortSampler(seconds)]) <= 1.001e-3).all()
+
+
+def test_the_error_in_a_float_costs_no_room():
+    assert list(map(len, TokenBatchSampler(np.full(6, 0.1, "f4"), 0.3))) == [3, 3]
+
+
+ROWS = [{"ids": np.ones(n, "i4"), "length": n, "seconds": n / 4} for n in (3, 1, 5, 2, 4)]
+COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
+HOLDERS = {
+    "list": lambda path: ROWS,
+    "cache": lambda path: seqloader.cache(ROWS, path, progress=False),
+    "pack": lambda path: seqloader.pack(ROWS),
+    "arrays": lambda path: seqloader.ArrayDataset(
+        **COLUMNS | {"length": torch.tensor(COLUMNS["length"])}
+    ),
+    "arrow": lambda path: datasets.Dataset.from_list(ROWS[::-1]).select([4, 3, 2, 1, 0]),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_key_names_a_field_whose_column_is_used(holder, tmp_path, monkeypatch):
+    dataset = HOLDERS[holder](tmp_path)
+    joined = torch.utils.data.Subset(Pipeline(dataset)[3:].concat(dataset), [0, 1, 2, 3, -3])
+    for cls, name in [(Records, "_read"), (Records, "_item"), (datasets.Dataset, "_getitem")]:
+        monkeypatch.setattr(cls, name, None)
+    for key in ("length", "seconds", "ids"):
+        assert list(SortSampler(dataset, key=key)) == [2, 4, 0, 3, 1]
+        assert list(SortSampler(joined, key=key)) == [4, 1, 2, 0, 3]
+    if holder == "cache":
+        monkeypatch.setattr(Ragged, "_read", None)
+        assert list(TokenBatchSampler(dataset, 99, key="ids")) == [[2, 4, 0, 3, 1]]
+
+
+def test_a_column_is_not_used_where_a_function_may_have_changed_it():
+    rows = datasets.Dataset.from_list(ROWS)
+    mapped = Pipeline(rows).map(lambda row: {"length": 9 - row["length"]})
+    changed = rows.with_transform(lambda batch: {"length": [9 - n for n in batch["length"]]})
+    for dataset in (mapped, changed):
+        assert list(SortSampler(dataset, key="length")) == [1, 3, 0, 4, 2]
 
 
 def shares(make, ranks):
@@ -111,7 +198,12 @@ def test_both_loaders_follow_the_seed_and_the_epoch(make):
         (lambda: SortishSampler([1], 1, num_replicas=2, rank=2), "rank must be less"),
         (lambda: len(SortishSampler([1], 1, num_replicas=2)), "needs a rank"),
         (lambda: SortSampler([1, -2]), "-2 for sample 1"),
-        (lambda: SortSampler([1.5]), "1.5 for sample 0"),
+        (lambda: SortSampler([1.5, np.nan]), "nan for sample 1"),
+        (lambda: TokenBatchSampler([1.5], 1.25), "length of 1.5.*max_tokens=1.25"),
+        (lambda: TokenBatchSampler([1.5], 9, multiple_of=2), "needs whole lengths"),
+        (lambda: TokenBatchSampler([1], 9, tolerance=-1), "tolerance"),
+        (lambda: SortSampler([{"a": 1}], key="length"), r"no field 'length'.*\['a'\]"),
+        (lambda: SortSampler([{"a": None}], key="a"), "not of numbers"),
         (lambda: SortSampler([[1], [1, 2]]), "lengths.*key="),
         (lambda: SortSampler(len), "lengths.*key="),
     ],
