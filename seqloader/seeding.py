@@ -44,6 +44,7 @@ class SeedStream(IntEnum):
     SET_EPOCH = 9
     STREAM = 10
     OWNED = 11
+    SEEDED_MAP = 16
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

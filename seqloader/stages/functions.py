@@ -28,10 +28,11 @@ from seqloader.sources.composites import unwrapped
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip
-from seqloader.stages.mapping import Map, RandomMap, StarMap
+from seqloader.stages.mapping import Map, RandomMap, SeededMap, StarMap
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
+from seqloader.stages.splitting import assign_parts
 from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
@@ -67,6 +68,21 @@ def random_map(function: Function, sequence: Any, *, seed: int = 0) -> Stage:
     check_callable("function", function)
     label = f"random_map({name_of(function)}, seed={seed})"
     return RandomMap(function, _source(sequence), integer("seed", seed, 0), label, calling_line())
+
+
+def seeded_map(function: Function, sequence: Any, *, seed: int = 0) -> Stage:
+    """Call `function(item)` with the global generators seeded by the seed, epoch and sample.
+
+    It makes transforms that draw from Python, numpy or torch reproducible, as torchvision's do.
+    The generators are put back after each call. It refuses to run on worker threads.
+
+    >>> noisy = seeded_map(lambda x: x + np.random.normal(), [0, 10], seed=1)
+    >>> noisy[1] == noisy[1] != 10
+    True
+    """
+    check_callable("function", function)
+    label = f"seeded_map({name_of(function)}, seed={seed})"
+    return SeededMap(function, _source(sequence), integer("seed", seed, 0), label, calling_line())
 
 
 def gather(sequence: Any, indices: Any) -> Stage:
@@ -119,18 +135,33 @@ def shard(sequence: Any, num_shards: int, index: int) -> Stage:
     return Gather(source, positions, f"shard({num_shards}, {index})", distinct=True)
 
 
-def split(sequence: Any, sizes: Iterable[float], *, seed: int = 0) -> list[Stage]:
+def split(
+    sequence: Any, sizes: Iterable[float], *, seed: int = 0, stratify: Any = None, group: Any = None
+) -> list[Stage]:
     """Disjoint random parts, by fractions or by counts, which keep their items in every epoch.
 
     >>> [len(part) for part in split(range(10), [0.8, 0.2])]
     [8, 2]
+    >>> ["".join(part) for part in split("aaaabb", [0.5, 0.5], stratify=str)]
+    ['aab', 'aab']
+
+    Args:
+        stratify: labels of which each part gets its share. Give a label for each item, the name of
+            a field, or a function of an item.
+        group: in the same way, labels whose items all go to one part, such as a patient's. The
+            parts' sizes are then only as near as whole groups allow.
     """
-    source = _source(sequence)
-    counts = _counts(sizes, len(source))
+    source, shares = _source(sequence), _amounts("sizes", sizes)
+    counts, seed = _counts(shares, len(source)), integer("seed", seed, 0)
     check_selectable(source, "split")
-    order = Order(
-        functools.partial(permutation, len(source), SeedStream.SPLIT, integer("seed", seed, 0))
-    )
+    if stratify is not None or group is not None:
+        assigned = assign_parts(source, counts, shares, seed, stratify, group)
+        places = [np.flatnonzero(assigned == number) for number in range(len(counts))]
+        return [
+            Selection(source, Order.of(each), len(each), f"split(seed={seed})[{number}]")
+            for number, each in enumerate(places)
+        ]
+    order = Order(functools.partial(permutation, len(source), SeedStream.SPLIT, seed))
     parts: list[Stage] = []
     for number, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
         positions = Order(functools.partial(order.block, start, stop))

@@ -1,6 +1,7 @@
 """The stages that call a function on each item."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, repeat
@@ -9,10 +10,10 @@ from typing import Any, NoReturn, Self
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
 from seqloader.compat.seqtools_views import MapView
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note, name_stage
+from seqloader.reports import add_note, name_stage, warn
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.seeded import generator_for
-from seqloader.seeding import SeedStream
+from seqloader.seeding import BackgroundThread, Seeds, SeedStream, random_state_kept
 from seqloader.sources.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, Stage, each, iterate, origin
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
@@ -125,11 +126,39 @@ class RandomMap(Map):
         return clone
 
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
+        counters = self._epoch, self._rank, *self._sample_at(position)
+        return self.f(items[0], generator_for(SeedStream.SAMPLE, self._seed, *counters))
+
+    def _sample_at(self, position: int) -> list[int]:
         sample = list(self.origin(position))
         while sample and not sample[-1]:  # a sample's first occurrence in a gather is the sample
             sample.pop()
-        random = generator_for(SeedStream.SAMPLE, self._seed, self._epoch, self._rank, *sample)
-        return self.f(items[0], random)
+        return sample
+
+
+@stored_as("SeededMap")
+class SeededMap(RandomMap):
+    """Item i is `function(item)`, under global generators that are seeded for that sample."""
+
+    def _call(self, position: int, items: tuple[Any, ...]) -> Any:
+        _check_thread()
+        with random_state_kept():
+            seeds = Seeds(self._seed, self._epoch, rank=0)
+            seeds.apply(SeedStream.SEEDED_MAP, self._rank, *self._sample_at(position))
+            return self.f(items[0])
+
+
+def _check_thread() -> None:
+    # In a forked worker, the thread that forked it is the main one, whatever its class.
+    if (thread := threading.current_thread()) is threading.main_thread():
+        return
+    cause = "Threads share the global random generators, so seeded_map"
+    cure = "Use worker processes, or random_map, which gives each sample its own generator."
+    if isinstance(thread, BackgroundThread):
+        raise RuntimeError(
+            f"{cause} cannot run on a worker thread, or on the thread of a DevicePrefetch. {cure}"
+        )
+    warn(f"{cause} is reproducible off the main thread only if no other draws meanwhile. {cure}")
 
 
 @stored_as("Unpack")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from seqloader.arguments import check_callable, check_sequence, integer
+from seqloader.caching.batched_map import map_to_cache
 from seqloader.caching.cache import cache
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.describe import describe
@@ -69,6 +70,10 @@ class Pipeline(Wrapper, Sequence[Any]):
         """Call `function(item, random)`, with a numpy Generator set by seed, epoch and sample."""
         return self._then(stages.random_map(function, self, seed=seed))
 
+    def seeded_map(self, function: Function, *, seed: int = 0) -> Pipeline:
+        """Call `function(item)` with the global generators seeded by seed, epoch and sample."""
+        return self._then(stages.seeded_map(function, self, seed=seed))
+
     def gather(self, indices: Any) -> Pipeline:
         """The items at these indices, or under this mask."""
         return self._then(stages.gather(self, indices))
@@ -89,9 +94,12 @@ class Pipeline(Wrapper, Sequence[Any]):
         """Every `num_shards`-th item, from `index`."""
         return self._then(stages.shard(self, num_shards, index))
 
-    def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Pipeline]:
-        """Disjoint random parts, by fractions or by counts."""
-        return [self._then(part) for part in stages.split(self, sizes, seed=seed)]
+    def split(
+        self, sizes: Iterable[float], *, seed: int = 0, stratify: Any = None, group: Any = None
+    ) -> list[Pipeline]:
+        """Disjoint random parts, by fractions or by counts, optionally stratified or by group."""
+        parts = stages.split(self, sizes, seed=seed, stratify=stratify, group=group)
+        return [self._then(part) for part in parts]
 
     def filter(self, predicate: Function, *, progress: bool = True) -> Pipeline:
         """The items that pass. It reads every item now, once, to build its index."""
@@ -151,6 +159,23 @@ class Pipeline(Wrapper, Sequence[Any]):
         work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
         work["max_errors"] = max_errors
         return self._then(cache(self, directory, key=key, progress=progress, **work))
+
+    def map_to_cache(
+        self,
+        function: Function,
+        directory: str | os.PathLike[str],
+        *,
+        batch_size: int = 1000,
+        dtype: Any = None,
+        key: str | int | None = None,
+        num_workers: int = 0,
+        client: Any = None,
+        progress: bool = True,
+    ) -> Pipeline:
+        """The samples that `function` makes of each list of items, by `seqloader.map_to_cache`."""
+        work = {"batch_size": batch_size, "num_workers": num_workers, "client": client}
+        work["progress"] = progress
+        return self._then(map_to_cache(function, self, directory, dtype=dtype, key=key, **work))
 
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
         """Apply a function from sequence to sequence, such as any of seqtools'.
