@@ -30,6 +30,19 @@ def padding_percent(lengths, batches):
     return 100 - 100 * lengths.sum() / sum(len(b) * lengths[b].max() for b in batches)
 
 
+def report_variety():
+    """How many batches come again in the next epoch, for clips of 1 to 30 s in batches of 120 s."""
+    seconds = np.random.default_rng(0).uniform(1, 30, 2000)
+    for tolerance in (0, 0.02, 0.1):
+        sampler = TokenBatchSampler(seconds, 120, tolerance=tolerance)
+        first, second = ({tuple(sorted(batch)) for batch in sampler} for _ in range(2))
+        padding = padding_percent(seconds, list(map(list, first)))
+        print(
+            f"  tolerance={tolerance}: {len(first & second)} of {len(first)} batches come again, "
+            f"with {padding:.1f}% padding"
+        )
+
+
 def pad_with_torch(samples, convert=None):
     tokens, labels = zip(*samples, strict=True)
     tokens = tokens if convert is None else list(map(convert, tokens))
@@ -76,6 +89,7 @@ def main():
     lengths, many = log_normal_lengths(100_000), log_normal_lengths(10_000_000)
     shuffled = padding_percent(lengths, BatchSampler(RandomSampler(lengths), BATCH_SIZE, False))
     print(f"  padding under plain shuffling: {shuffled:.1f}%")
+    report_variety()
     batchings = {
         "SortishSampler": BatchSampler(SortishSampler(lengths, BATCH_SIZE), BATCH_SIZE, False),
         "TokenBatchSampler": TokenBatchSampler(lengths, token_budget(lengths)),

@@ -47,7 +47,8 @@ def map_to_cache(
 
     Args:
         function: takes a list of inputs. It returns or yields any number of samples, or returns a
-            mapping with a column for each field, as a Hugging Face tokenizer does.
+            mapping with a column for each field, as a Hugging Face tokenizer does. It must keep
+            nothing from one call to the next.
         inputs: a sequence, or any other iterable.
         directory: where the cache is kept. Each needs its own.
         batch_size: how many inputs each call gets.

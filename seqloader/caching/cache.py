@@ -36,6 +36,11 @@ from seqloader.sources.composites import unwrapped
 
 _logger = logging.getLogger("seqloader")
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_IF_NOT_RANDOM = {
+    "cache": "reading a sample does not change the data in place",
+    "map_to_cache": "the function keeps nothing between calls, such as the texts that it has seen. "
+    "It is also called on a few inputs as a check, so such a cache may lack or repeat samples",
+}
 
 
 def cache(
@@ -134,7 +139,7 @@ def open_or_build(
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
             "gets the same ones. Shuffle and augment after the cache. If nothing in it should be "
-            "random, check that reading a sample does not change the data in place."
+            f"random, check that {_IF_NOT_RANDOM[identity.maker]}."
         )
     return cached
 

@@ -224,6 +224,17 @@ def test_a_hugging_face_stream_is_known_by_its_files(build, tmp_path, caplog, mo
     assert run() == [[5]]
 
 
+def test_a_function_that_remembers_earlier_batches_is_warned_of(build):
+    def unseen(batch):
+        new = [n for n in batch if n not in seen]
+        seen.update(new)
+        return new
+
+    seen = set()
+    with pytest.warns(UserWarning, match="keeps nothing between calls"):
+        build(unseen, range(30))
+
+
 def test_a_pipeline_goes_on_from_it_and_a_frozen_shuffle_is_warned_of(directory):
     with pytest.warns(UserWarning, match="samples are random"):
         cached = Pipeline(TEXTS).shuffle().map_to_cache(tokenize, directory, progress=False)

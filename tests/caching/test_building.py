@@ -171,6 +171,9 @@ def test_a_cluster_builds_it_although_a_worker_is_killed(cache, directory, tmp_p
         check(cache(dataset, key=1, chunk_size=5, client=client))
         points = [make_point_class()(1, 2)]
         [point] = seqloader.cache(points, tmp_path / "points", client=client, progress=False)
+        mapping = {"batch_size": 4, "key": 1, "client": client, "progress": False}
+        sums = seqloader.map_to_cache(lambda b: [sum(b)], iter(range(9)), tmp_path / "s", **mapping)
+    assert list(sums) == [6, 22, 8]
     assert vars(point) == vars(points[0])
     assert (tmp_path / "troubled").exists()
     assert os.getpid() not in {reader for _, reader in dataset.reads()}
