@@ -153,7 +153,7 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
         rank: which of them this is.
     """
 
-    # What pickles from before there was a tolerance lack.
+    # An instance has these only with a tolerance, so that older pickles and fingerprints hold.
     tolerance: float = 0
     _longest: int | None = None
 
@@ -172,11 +172,11 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
         RankedSampler.__init__(self, seed, num_replicas, rank)
         self.max_tokens = _amount("max_tokens", max_tokens)
         self.multiple_of = integer("multiple_of", multiple_of, 1)
-        self.tolerance = _amount("tolerance", tolerance)
         padded, budget = self._padded_and_budget(checked_lengths(lengths, key))
-        if self.tolerance and len(padded):
-            self._longest = int(padded.argmax())
-        self._set_lengths(padded := bucketed(padded, self.tolerance) if self.tolerance else padded)
+        if (tolerance := _amount("tolerance", tolerance)) and len(padded):
+            self.tolerance, self._longest = tolerance, int(padded.argmax())
+            padded = bucketed(padded, tolerance)
+        self._set_lengths(padded)
         # They depend on the lengths alone, so every epoch has the same number of batches.
         self._starts = _batch_starts(np.maximum(padded, 1), budget)
 
