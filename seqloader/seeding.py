@@ -46,6 +46,7 @@ class SeedStream(IntEnum):
     OWNED = 11
     BLOCKS = 12
     PACKING = 14
+    SEEDED_MAP = 16
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
