@@ -45,8 +45,9 @@ class SeedStream(IntEnum):
     STREAM = 10
     OWNED = 11
     BLOCKS = 12
+    MIXTURE = 13
     PACKING = 14
-    SEEDED_MAP = 16
+    SEEDED_MAP = 15
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -17,6 +17,7 @@ from seqloader.compat.library_internals import row_numbers_of
 from seqloader.samplers.orders import from_start
 from seqloader.sources.arrow import ArrowColumn, IrregularError, locate
 from seqloader.sources.composites import reads_like
+from seqloader.sources.fields import stored_column
 from seqloader.sources.recognition import Recognition, quicker_copy, spread_rows, table_of
 from seqloader.sources.tables import (
     OBJECTS,
@@ -31,7 +32,6 @@ from seqloader.sources.tables import (
 from seqloader.sources.verification import verify
 from seqloader.text.documents import TOKENS, viewed
 from seqloader.text.fields import LABELS
-from seqloader.text.lengths import stored_lengths
 
 _NAME = "the Hugging Face Dataset"
 # What both formats cast to, by numpy's kind.
@@ -174,14 +174,23 @@ def _with_quick_rows(dataset: Any, found: Recognition, may_defer: bool) -> Any:
     return quick
 
 
-@stored_lengths.register(datasets.Dataset)
-def _lengths_of_dataset(dataset: Any) -> Any:
-    if TOKENS not in _lists_of_numbers(dataset):
+@stored_column.register(datasets.Dataset)
+def _stored_column(dataset: Any, name: str | None, as_lengths: bool) -> NDArray[Any] | None:
+    is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
+    if not is_plain or name not in dataset.column_names:
         return None
-    if (column := dataset.data.table.column(TOKENS)).null_count:
-        return None  # reading them names the document
-    lengths, numbers = pc.list_value_length(column).to_numpy(), row_numbers_of(dataset)
-    return lengths if numbers is None else lengths[numbers.to_numpy()]
+    if dataset.format["type"] == "custom" and name in dataset[0]:
+        return None
+    column = dataset.data.column(name)
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    is_text = column.type in (pa.string(), pa.large_string())
+    if column.null_count or not (is_list or is_text or pa.types.is_primitive(column.type)):
+        return None
+    if as_lengths and (is_list or is_text):
+        column = pc.call_function("list_value_length" if is_list else "utf8_length", [column])
+    values: NDArray[Any] = column.to_numpy()
+    numbers = row_numbers_of(dataset)
+    return values if numbers is None else values[numbers.to_numpy()]
 
 
 @viewed.register(datasets.Dataset)

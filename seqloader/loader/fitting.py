@@ -21,6 +21,7 @@ from seqloader.samplers.inspection import (
     shard_sampler_in,
     sharding_layers,
 )
+from seqloader.stages.mixing import ContinuousMix, describe_mixes, final_stage
 from seqloader.stages.reshuffling import mixed_counts, shuffling_seeds, stage_settings
 
 # The parts of a position that hold only for the rank that saved them.
@@ -28,7 +29,7 @@ _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", 
 # These too, unless the ranks share one order, which they must all have drawn alike.
 _DRAWN_KEYS = {"generators", "draws", "seeds"}
 _SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
-_STAGES = "way of making rows"
+_STAGES, _MIX = "way of making rows", "continuous mix"
 
 
 def identity_of(config: LoaderConfig) -> State:
@@ -37,7 +38,10 @@ def identity_of(config: LoaderConfig) -> State:
         length = None if config.is_stream else len(config.dataset)
     except (TypeError, NotImplementedError):
         length = None
-    return {"dataset_length": length, "seed": config.seed}
+    identity: State = {"dataset_length": length, "seed": config.seed}
+    if mixes := describe_mixes(config.dataset):  # whose every epoch depends on those before it
+        identity[_MIX] = mixes
+    return identity
 
 
 def epoch_settings_of(config: LoaderConfig) -> State:
@@ -83,6 +87,7 @@ def check_whole(state: Mapping[str, Any]) -> None:
 
 def fitted(config: LoaderConfig, state: State) -> State:
     """A state's position for this loader, this number of ranks and this rank."""
+    _extend(config, state)
     _check_same(state, identity_of(config))
     ranks, rank = config.ranks()
     details: State = (
@@ -101,6 +106,30 @@ def fitted(config: LoaderConfig, state: State) -> State:
     if not are_ranks_same or state["rank"] != rank:
         details = {k: v for k, v in details.items() if k not in (CHECKPOINTS_KEY, EARLIER_KEY)}
     return details if state["rank"] == rank else _for_another_rank(config, state["rank"], details)
+
+
+def _extend(config: LoaderConfig, state: State) -> None:
+    """Fit a state to a continuous mix that has been extended, if what it has read is the same."""
+    if _MIX not in state or not isinstance(stage := final_stage(config.dataset), ContinuousMix):
+        return
+    details, length = state["position"], state["dataset_length"]
+    order = WholeOrder(*details["order"]) if "order" in details else None
+    is_in_order = order is not None and order.kind == "range" and order.permutation is None
+    taken = details["taken"] if is_in_order else length * ("batches" in details)
+    for earlier in stage.earlier_descriptions(state["epoch"] * length + taken):
+        if state[_MIX] == describe_mixes(config.dataset).replace(stage.description(), earlier):
+            state[_MIX] = describe_mixes(config.dataset)
+    if len(stage) == length:
+        return
+    if order is None or not is_in_order or state["epoch"] or taken > min(length, len(stage)):
+        raise ValueError(
+            f"This state is from a mix of length {length:,}, and here it is {len(stage):,}. The "
+            "length can change only within the first epoch of a loader that does not shuffle. "
+            f"Keep length={length} and run more epochs, which go on from where it stopped."
+        )
+    state["dataset_length"], details["order"] = len(stage), [*order._replace(length=len(stage))]
+    if "sampler's length" in details["settings"]:
+        details["settings"]["sampler's length"] = epoch_settings_of(config).get("sampler's length")
 
 
 def _rest_of_epoch(config: LoaderConfig, state: State) -> State:

@@ -76,9 +76,9 @@ def checksum_of_blocks(dataset: Any) -> int | None:
     return zlib.crc32(repr(checksums).encode()) if checksums else None
 
 
-def blocks_of(dataset: Any) -> Blocks | None:
+def blocks_of(dataset: Any, is_frozen: bool = False) -> Blocks | None:
     """A dataset's blocks, or None if it has none to fetch or there is no telling where they are."""
-    return _blocks_of(dataset, is_frozen=False) if fetched_sources(dataset) else None
+    return _blocks_of(dataset, is_frozen) if fetched_sources(dataset) else None
 
 
 def reads_of(dataset: Any, positions: Integers) -> Iterator[tuple[BlockSource, Integers]]:

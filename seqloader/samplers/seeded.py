@@ -55,6 +55,14 @@ def permute_each(
     return values
 
 
+def hashed(values: Integers, key: np.uint64) -> NDArray[np.uint64]:
+    """A random number for each value, and never the same for two. It is SplitMix64's."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return np.asarray(mixed ^ (mixed >> 31))
+
+
 @stored_as("keyed_permutation")
 def _permute(length: int, keys: NDArray[np.uint64], positions: Integers) -> Integers:
     """Encrypt each position, again and again if need be, until it is in range."""

@@ -15,6 +15,7 @@ class ArrowRows:
 
     def __init__(self, table: Any) -> None:
         self.matrices: dict[str, NDArray[Any]] = {}  # the columns of numbers of one shape
+        self.lengths: dict[str, NDArray[Any]] = {}  # of the lists in each column of such
         self.readers = {
             name: self._reader(name, column)
             for name, column in zip(table.column_names, table.columns, strict=True)
@@ -32,7 +33,8 @@ class ArrowRows:
         is_arrays = is_plain and is_list(column.type) and is_number(column.type.value_type)
         if is_arrays and not (flat := column.flatten()).null_count:
             values, offsets = flat.to_numpy(zero_copy_only=False), _offsets(column)
-            if (np.diff(offsets) == offsets[1]).all():
+            self.lengths[name] = np.diff(offsets)
+            if (self.lengths[name] == offsets[1]).all():
                 self.matrices[name] = values.reshape(len(column), offsets[1])
             return lambda row: values[offsets.item(row) : offsets.item(row + 1)].copy()
         if _holds_arrays(column.type):

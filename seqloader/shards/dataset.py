@@ -1,6 +1,7 @@
 """`open_shards`, and the dataset that it returns."""
 
 import hashlib
+import io
 import json
 import math
 import operator
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.arguments import as_indices, is_count
@@ -23,22 +25,24 @@ from seqloader.samplers.blocks import Blocks, BlockSource
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
 from seqloader.shards import indexing
+from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
 from seqloader.shards.file_systems import File
 from seqloader.shards.formats import common_format
 from seqloader.shards.listing import as_urls, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
-from seqloader.shards.storage import Storage
+from seqloader.shards.storage import Storage, changed
 from seqloader.shards.table import ParquetTable
 from seqloader.shards.urls import key_of, shown
+from seqloader.sources.fields import as_length, stored_column
 from seqloader.sources.recognition import Recognition, table_of
 from seqloader.sources.tables import NotATable, Table
 from seqloader.stages.base import Identity
-from seqloader.stages.fetching import FetchAhead
 
 _DEFAULT_LIMIT = 20_000_000_000
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_AHEAD_BYTES = 64_000_000  # of a read in order
 _OVERHEAD_BYTES = 4096  # of an entry in the cache, at most
 _WASTE_TO_WARN_OF = 20  # bytes fetched for each byte used
 
@@ -109,11 +113,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         return samples
 
     def __iter__(self) -> Iterator[Any]:
-        ahead = FetchAhead.of(self)
-        for number, (count, end) in enumerate(zip(self.blocks.counts, self.ends, strict=True)):
+        for number, count in self._blocks_in_order():
             for row in range(count):
-                if ahead is not None and not row % 16:
-                    ahead.reading(int(end - count + row), 16)
                 yield self._reader.open(number)(row)
 
     def __repr__(self) -> str:
@@ -171,6 +172,21 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         context = self._arguments.columns, self._storage, self._cache
         return ParquetTable(self, self._format.fields(self._reader.block(0), *context))
 
+    def lengths(self, name: str) -> NDArray[Any]:
+        """A field's lengths, or its values if they are numbers. The cache keeps them."""
+        entry = f"{key_of(self.digest, name, 'lengths')}.index"
+        if (data := self._cache.read(entry)) is not None:
+            return np.load(io.BytesIO(data))  # type: ignore[no-any-return]
+        narrow = Shards(self._arguments._replace(columns=(name,)))
+        if narrow._files != self._files:
+            raise changed(next((f for f in self._files if f not in narrow._files), self._files[0]))
+        lengths = narrow._read_lengths(name)
+        if lengths.dtype.kind in "iuf" and lengths.nbytes < self.cache_limit // 10:
+            np.save(buffer := io.BytesIO(), lengths)
+            with suppress(NoRoomError):
+                self._cache.update(entry, lambda _: buffer.getvalue())
+        return lengths
+
     def fetch_ahead(self, numbers: Sequence[int]) -> None:
         self._reader.fetch_ahead(numbers)
 
@@ -190,7 +206,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         mean = float(self.blocks.sizes.mean()) if len(self) else 1
         window = (
             f"a shuffle has at least {LANES} lanes, each with a window of about "
-            f"{format_bytes(max(WINDOW_BYTES, mean))}, over {len(self.ends):,} blocks of about "
+            f"{format_bytes(max(WINDOW_BYTES, mean))}, over {len(self.ends):,} "
+            f"block{'s' * (len(self.ends) != 1)} of about "
             f"{format_bytes(mean)}"
         )
         needs = f"a shuffle needs {format_bytes(self._room_to_shuffle(LANES))}"
@@ -198,6 +215,27 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             ("shards fetched by block", True, window),
             ("cache of shards", True, f"{held} in {self._cache.folder}; {needs}"),
         ]
+
+    def _blocks_in_order(self) -> Iterator[tuple[int, int]]:
+        """Each block's number and length, with the next few being fetched."""
+        sizes = self.blocks.sizes.cumsum()
+        lasts = sizes.searchsorted(sizes + min(self.cache_limit // 4, _AHEAD_BYTES), "right")
+        for number, count in enumerate(self.blocks.counts.tolist()):
+            if self.is_fetched:
+                self.fetch_ahead(range(number, lasts[number]))
+            yield number, count
+
+    def _read_lengths(self, name: str) -> NDArray[Any]:
+        from tqdm import tqdm  # slow to import
+
+        def of_block(number: int, count: int) -> Any:
+            rows = self._reader.open(number)
+            if isinstance(rows, ArrowRows) and name in rows.lengths:
+                return rows.lengths[name]
+            return [as_length(rows(row)[name]) for row in range(count)]
+
+        blocks = tqdm(self._blocks_in_order(), f"lengths of {name}", len(self.ends), delay=3)
+        return np.concatenate([of_block(*block) for block in blocks])
 
     def _room_for_index(self) -> int:
         return _OVERHEAD_BYTES * 4 + 200 * len(self._files) + 16 * len(self.ends)
@@ -259,6 +297,12 @@ def open_shards(
 @table_of.register(Shards)
 def _table_of_shards(shards: Shards, found: Recognition) -> Table:
     return shards.as_table()
+
+
+@stored_column.register(Shards)
+def _stored_column(shards: Shards, name: str | None, as_lengths: bool) -> Any:
+    has_field = as_lengths and isinstance(first := shards[0], dict) and name in first
+    return shards.lengths(name) if name and has_field else None
 
 
 @stored_as("reopen_shards")

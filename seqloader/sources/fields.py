@@ -1,6 +1,7 @@
 """One field of every sample, taken from a column where the dataset has one."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import singledispatch
 from itertools import chain
 from typing import Any
 
@@ -8,33 +9,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.compat.library_internals import row_numbers_of
+from seqloader.batches.dispatch import import_plugin
 from seqloader.reports import type_name
 from seqloader.sources.columns import Source, column_in, select_rows
 from seqloader.sources.composites import (
     Forwarded,
     Gathered,
     Joined,
+    Zipped,
     reads_like,
     structure_of,
     unwrapped,
 )
-from seqloader.sources.take import stream_samples
+from seqloader.sources.take import has_registered_reader, stream_samples
 
 _BLOCK = 256
-_HUGGING_FACE = "datasets.arrow_dataset", "Dataset"
 
 
 def values_of(dataset: Any, name: str) -> Any:
     """Each sample's field of that name, as a list or an array."""
-    column = _column(dataset, name, False)
-    return list(_fields(dataset, name)) if column is None else column
+    column = stored_field(dataset, name, False)
+    return list(read_field(samples_of(dataset), name)) if column is None else column
 
 
 def lengths_of(dataset: Any, name: str) -> Any:
     """Each sample's field of that name if it is a number, and otherwise that field's length."""
-    column = _column(dataset, name, True)
-    return list(map(_as_length, _fields(dataset, name))) if column is None else column
+    column = stored_field(dataset, name, True)
+    if column is None:
+        return list(map(as_length, read_field(samples_of(dataset), name)))
+    return column
 
 
 def samples_of(dataset: Any) -> Iterator[Any]:
@@ -44,8 +47,8 @@ def samples_of(dataset: Any) -> Iterator[Any]:
     return chain.from_iterable(stream_samples(dataset, block, in_bulk=True) for block in blocks)
 
 
-def _fields(dataset: Any, name: str) -> Iterator[Any]:
-    for index, sample in enumerate(samples_of(dataset)):
+def read_field(samples: Iterable[Any], name: str) -> Iterator[Any]:
+    for index, sample in enumerate(samples):
         is_mapping = isinstance(sample, Mapping)
         names = list(sample) if is_mapping else getattr(sample, "__match_args__", ())
         if name not in names:
@@ -61,59 +64,55 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0
 
 
-def _as_length(value: Any) -> Any:
+def as_length(value: Any) -> Any:
     if _is_sequence(value):
         return len(value)
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def _column(dataset: Any, name: str, as_lengths: bool) -> Any:
-    """The field or its lengths, or None if that takes reading the samples."""
-    match structure_of(dataset := unwrapped(dataset)):
+def stored_field(dataset: Any, name: str | None, as_lengths: bool) -> Any:
+    """A field or its lengths, or None if that takes a read. With no name, the whole sample's."""
+    if has_registered_reader(dataset := unwrapped(dataset)):
+        return None
+    match structure_of(dataset):
         case Forwarded([inner]):
-            return _column(inner, name, as_lengths)
-        case Gathered([inner], _, indexes):
-            column = _column(inner, name, as_lengths)
+            return stored_field(inner, name, as_lengths)
+        case Gathered([inner], _, indexes) if not hasattr(indexes, "iloc"):  # which goes by label
+            column = stored_field(inner, name, as_lengths)
             return None if column is None else _at(column, np.asarray(indexes, np.int64))
+        case Zipped(sources, _, names) if names and name in names:
+            return stored_field(sources[names.index(name)], None, as_lengths)
         case Joined(parts):
-            columns = [_column(part, name, as_lengths) for part in parts if len(part)]
+            columns = [stored_field(part, name, as_lengths) for part in parts if len(part)]
             if any(column is None for column in columns):
                 return None
+            if columns and all(getattr(each, "dtype", None) == np.int64 for each in columns):
+                return np.concatenate(columns)
             return [value for column in columns for value in _listed(column)]
-    if reads_like(dataset, Source) and len(dataset):
-        return _of_source(dataset, name, as_lengths)
-    is_arrow = (type(dataset).__module__, type(dataset).__name__) == _HUGGING_FACE
-    return _of_arrow(dataset, name, as_lengths) if is_arrow and len(dataset) else None
+    import_plugin(type(dataset))
+    return stored_column(dataset, name, as_lengths) if len(dataset) else None
 
 
-def _of_source(source: Source, name: str, as_lengths: bool) -> Any:
-    if (column := column_in(source, name)) is None:
+@singledispatch
+def stored_column(dataset: Any, name: str | None, as_lengths: bool) -> Any:
+    """`stored_field` for a dataset that is neither empty nor a composite."""
+    return None
+
+
+@stored_column.register(Source)
+def _of_source(source: Source, name: str | None, as_lengths: bool) -> Any:
+    if not reads_like(source, Source):
         return None
-    if not _is_sequence(column[0]):
+    if (column := source if name is None else column_in(source, name)) is None:
+        return None
+    if isinstance(first := column[0], Mapping):
+        return None
+    if not _is_sequence(first):
         values = select_rows(column, np.arange(len(column)))
         return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
     if as_lengths and hasattr(source, "lengths"):  # a cache has them as offsets
-        return source.lengths(name)
-    return list(map(_as_length, samples_of(column)) if as_lengths else samples_of(column))
-
-
-def _of_arrow(dataset: Any, name: str, as_lengths: bool) -> NDArray[Any] | None:
-    import pyarrow as pa  # which the dataset has imported already
-    import pyarrow.compute as pc
-
-    is_transformed = dataset.format["type"] == "custom" and name in dataset[0]
-    if name not in dataset.column_names or is_transformed:
-        return None
-    column = dataset.data.column(name)
-    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    is_text = column.type in (pa.string(), pa.large_string())
-    if column.null_count or not (is_list or is_text or pa.types.is_primitive(column.type)):
-        return None
-    if as_lengths and (is_list or is_text):
-        column = pc.call_function("list_value_length" if is_list else "utf8_length", [column])
-    values: NDArray[Any] = column.to_numpy()
-    numbers = row_numbers_of(dataset)
-    return values if numbers is None else values[numbers.to_numpy()]
+        return source.lengths() if name is None else source.lengths(name)
+    return list(map(as_length, samples_of(column)) if as_lengths else samples_of(column))
 
 
 def _at(column: Any, rows: NDArray[np.int64]) -> Any:

@@ -51,6 +51,7 @@ class Stage(Node, Sequence[Any]):
     reshuffles = False  # whether its order changes with the epoch
     is_shuffled_in_lanes = False  # whether that order follows the blocks of shards
     regroups = False  # whether that also moves samples between its items, though nobody shuffled
+    holds_its_sources = False  # whether their orders must stay as they are in every epoch
     has_fixed_epoch = False  # whether it is one epoch of a loader, which only that can move on
 
     @abstractmethod
@@ -264,6 +265,8 @@ def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True, regroup: bool = 
     below = reshuffle and not isinstance(sequence, Subset)
     # So would regrouping under two slices.
     is_held = _may_take_a_part(sequence) and any(map(_regroups, walk(sequence)))
+    if isinstance(sequence, Stage) and sequence.holds_its_sources:
+        below, is_held = False, True
     sources = [
         at_epoch(source, epoch, below, regroup and not is_held) for source in sources_of(sequence)
     ]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from seqloader.batches.convert import into_tensors, pin_memory
 from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.tags import stored_as
 from seqloader.reports import name_of, warn
+from seqloader.samplers.mixture import Schedule
 from seqloader.samplers.orders import Order
 from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
@@ -29,6 +30,7 @@ from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip
 from seqloader.stages.mapping import Map, RandomMap, SeededMap, StarMap
+from seqloader.stages.mixing import ContinuousMix
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
@@ -36,6 +38,7 @@ from seqloader.stages.splitting import assign_parts
 from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
+Weights = Iterable[float] | Mapping[int, Iterable[float]]
 
 
 def smap(function: Function, *sequences: Any) -> Stage:
@@ -187,7 +190,12 @@ def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Sta
 
 
 def mix(
-    sequences: Iterable[Any], weights: Iterable[float], *, seed: int = 0, length: int | None = None
+    sequences: Iterable[Any],
+    weights: Weights,
+    *,
+    seed: int = 0,
+    length: int | None = None,
+    continuous: bool = False,
 ) -> Stage:
     """A shuffled blend in which each source's share of the items follows its weight.
 
@@ -196,19 +204,22 @@ def mix(
 
     >>> sorted(mix(["a", "bbb"], [3, 1]))
     ['a', 'a', 'a', 'b']
+
+    Args:
+        weights: one for each sequence. A continuous mix also takes a schedule, which is a dict from
+            a number of items to the weights from then on, such as `{0: [9, 1], 10**6: [1, 1]}`.
+        continuous: make the epochs stretches of one endless blend, which goes through all of a
+            source before it starts on it again. Its order takes no memory, and its start stays the
+            same if it is given a greater `length` or a longer schedule.
     """
-    sources, shares = concat(*sequences), _amounts("weights", weights)
+    sources, seed = concat(*sequences), integer("seed", seed, 0)
     assert isinstance(sources, Concat)
-    if len(shares) != len(sources.sources) or not any(shares):
-        raise ValueError(
-            f"mix needs one weight for each of its {len(sources.sources)} sequences, and not all "
-            f"of them zero. It got {shares}."
-        )
-    for number, (source, share) in enumerate(zip(sources.sources, shares, strict=True)):
-        if share and not len(source):
-            raise ValueError(f"Sequence {number} is empty. Leave it out, or give it weight 0.")
     total = len(sources) if length is None else integer("length", length, 0)
-    return Mix(sources, _apportion(shares, total), integer("seed", seed, 0))
+    if continuous:
+        return ContinuousMix(sources, _schedule(weights, sources.sources), total, seed)
+    if isinstance(weights, Mapping):
+        raise ValueError("A schedule of weights needs continuous=True. Or pass a list of weights.")
+    return Mix(sources, _apportion(_weights(weights, sources.sources), total), seed)
 
 
 def batch(
@@ -345,6 +356,32 @@ def _amounts(name: str, given: Any) -> list[Any]:
     if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in amounts):
         raise ValueError(f"{name} must be a list of numbers, none of them negative, not {given!r}")
     return amounts
+
+
+def _weights(given: Any, sources: Sequence[Any]) -> list[Any]:
+    shares = _amounts("weights", given)
+    if len(shares) != len(sources) or not any(shares):
+        raise ValueError(
+            f"mix needs one weight for each of its {len(sources)} sequences, and not all of them "
+            f"zero. It got {shares}."
+        )
+    for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
+        if share and not len(source):
+            raise ValueError(f"Sequence {number} is empty. Leave it out, or give it weight 0.")
+    return shares
+
+
+def _schedule(given: Weights, sources: Sequence[Any]) -> Schedule:
+    phases = given if isinstance(given, Mapping) else {0: given}
+    if 0 not in phases:
+        raise ValueError(
+            "A schedule maps a number of items to the weights from then on, and starts at 0, as in "
+            f"{{0: [9, 1], 1000: [1, 1]}}. This one has the keys {list(phases)}."
+        )
+    return sorted(
+        (integer("a key of the schedule", start, 0), list(map(float, _weights(weights, sources))))
+        for start, weights in phases.items()
+    )
 
 
 def _counts(sizes: Iterable[float], total: int) -> list[int]:

@@ -17,6 +17,7 @@ from seqloader.diagnostics.show import show
 from seqloader.sources.composites import Wrapper, unwrapped, walk
 from seqloader.stages import functions as stages
 from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
+from seqloader.stages.mixing import source_counts
 from seqloader.stages.piping import call_with
 from seqloader.stages.prefetching import Prefetch
 from seqloader.text.packing import Overflow, PackedRows
@@ -87,6 +88,22 @@ class Pipeline(Wrapper, Sequence[Any]):
     def concat(self, *others: Any) -> Pipeline:
         """These items, then those of other sequences."""
         return self._then(stages.concat(self, *others), *others)
+
+    def mix(
+        self,
+        *others: Any,
+        weights: stages.Weights,
+        seed: int = 0,
+        length: int | None = None,
+        continuous: bool = False,
+    ) -> Pipeline:
+        """A shuffled blend of these items and those of other sequences. Our weight comes first."""
+        return mix([self, *others], weights, seed=seed, length=length, continuous=continuous)
+
+    def source_counts(self, stop: int | None = None) -> list[int]:
+        """How many items of a mix, or of its first `stop`, are from each source in this epoch."""
+        stop = len(self) if stop is None else min(len(self), integer("stop", stop, 0))
+        return source_counts(self, stop)
 
     def shuffle(self, *, seed: int = 0) -> Pipeline:
         """The items in an order that depends only on the seed and the epoch."""
@@ -267,7 +284,12 @@ def epoch_of(pipeline: Pipeline) -> int:
 
 
 def mix(
-    sequences: Iterable[Any], weights: Iterable[float], *, seed: int = 0, length: int | None = None
+    sequences: Iterable[Any],
+    weights: stages.Weights,
+    *,
+    seed: int = 0,
+    length: int | None = None,
+    continuous: bool = False,
 ) -> Pipeline:
     """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
 
@@ -275,7 +297,7 @@ def mix(
     ['a', 'a', 'a', 'b']
     """
     sequences = list(sequences)
-    blend = stages.mix(sequences, weights, seed=seed, length=length)
+    blend = stages.mix(sequences, weights, seed=seed, length=length, continuous=continuous)
     return Pipeline(sequences[0])._then(blend, *sequences)
 
 
@@ -297,8 +319,9 @@ def pack_sequences(
     Args:
         documents: sequences of tokens, or dicts with `input_ids`. Their `labels` and other
             per-token fields are packed too. `attention_mask`, text and single numbers are not.
-        lengths: the number of tokens in each document. A cache or an Arrow dataset knows them.
-            Without them, any other dataset is read through once, now.
+        lengths: the number of tokens in each document, or the name of a field that has it. A cache
+            or an Arrow dataset knows them, and shards keep them once found. Without them, any
+            other dataset is read through once, now.
         overflow: whether a document longer than a row is an error, loses its end, or is split
             into pieces that are packed as documents.
         pad_value: the token that fills the rest of a row.

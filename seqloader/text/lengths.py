@@ -1,29 +1,18 @@
 """The number of tokens in each document, found without reading the tokens where that can be."""
 
 import zlib
-from collections.abc import Mapping
-from functools import singledispatch
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from seqloader.batches.dispatch import import_plugin
-from seqloader.caching.cached import CachedDataset
 from seqloader.compat.tags import stored_as
 from seqloader.reports import type_name
 from seqloader.samplers.computed import Integers
-from seqloader.sources.columns import Source, view_row
 from seqloader.sources.composites import (
-    Forwarded,
-    Gathered,
-    Joined,
-    Zipped,
-    reads_like,
-    structure_of,
     unwrapped,
 )
-from seqloader.sources.take import has_registered_reader
+from seqloader.sources.fields import lengths_of, stored_field
 from seqloader.stages.reshuffling import check_selectable, identities, moves_with_the_epoch
 from seqloader.text.documents import TOKENS, DocumentReader, read_documents, tokens_of, with_views
 
@@ -43,6 +32,7 @@ class DocumentLengths(NamedTuple):
     def of(cls, documents: Any, given: Any, verb: str) -> Self:
         if are_shuffled := moves_with_the_epoch(documents):
             check_selectable(documents, verb)
+        given = lengths_of(documents, given) if isinstance(given, str) else given
         found = _stored(documents) if given is None else _checked(given, len(documents))
         values = lengths = _by_reading(documents) if found is None else found
         if given is not None:  # no row will ever read those that are said to be empty
@@ -57,46 +47,16 @@ class DocumentLengths(NamedTuple):
         return self.values[identities(documents)] if self.are_shuffled else self.values
 
 
-@singledispatch
-def stored_lengths(documents: Any) -> Any:
-    """An array of the length of each document, or of its `input_ids`. None if it takes a read."""
-    match None if has_registered_reader(documents) else structure_of(documents):
-        case Forwarded([inner]):
-            return _stored(inner)
-        case Gathered([inner], _, indexes):
-            lengths = _stored(inner)
-            is_positional = not hasattr(indexes, "iloc")
-            if lengths is not None and is_positional:
-                return lengths[np.asarray(indexes).astype(np.int64, copy=False)]
-        case Zipped(sources, _, names) if names and TOKENS in names:
-            return _stored(sources[names.index(TOKENS)])
-        case Joined(sources):
-            parts: list[Any] = list(map(_stored, sources))
-            if all(part is not None for part in parts):
-                return np.concatenate([np.empty(0, np.int64), *parts])
-    return None
-
-
-@stored_lengths.register(list)
-@stored_lengths.register(tuple)
-def _of_list(documents: Any) -> Any:
-    if type(documents) not in (list, tuple) or has_registered_reader(documents):
-        return None
-    return [len(tokens_of(document, number)) for number, document in enumerate(documents)]
-
-
-@stored_lengths.register(CachedDataset)
-def _of_cache(cached: CachedDataset) -> Any:
-    if not (len(cached) and reads_like(cached, Source)) or has_registered_reader(cached):
-        return None
-    tokens_of(first := view_row(cached, 0), 0)
-    return cached.lengths(TOKENS) if isinstance(first, Mapping) else cached.lengths()
-
-
 def _stored(documents: Any) -> Integers | None:
-    import_plugin(type(documents := unwrapped(documents)))
-    lengths = stored_lengths(documents)
-    return None if lengths is None else np.ascontiguousarray(lengths, np.int64)
+    """The lengths, unless finding them takes a read of the documents."""
+    if type(documents := unwrapped(documents)) in (list, tuple) or not len(documents):
+        return _by_reading(documents)  # which costs nothing
+    for name in (TOKENS, None):
+        if (lengths := stored_field(documents, name, True)) is not None:
+            [first] = read_documents(with_views(documents), [0])
+            tokens_of(first, 0)  # which raises if those are not the lengths of tokens
+            return np.ascontiguousarray(lengths, np.int64)
+    return None
 
 
 def _by_reading(documents: Any) -> Integers:

@@ -224,3 +224,13 @@ def test_an_order_that_ignores_the_blocks_warns(written, open_shards, small_bloc
     shards = open_shards(written, cache_limit=200_000)
     with pytest.warns(UserWarning, match="jumps from block to block"):
         assert len(ids(shards[::PER_BLOCK][:120])) == 120
+
+
+def test_a_continuous_mix_keeps_the_locality(shards):
+    schedule = {0: [3, 1], 1003: [1, 1]}
+    blend = seqloader.mix([shards[:3600], shards[3600:]], schedule, length=2000, continuous=True)
+    loaders = [DataLoader(blend, 250, sampler=ShardSampler(blend, 4, n, False)) for n in range(4)]
+    shares = [ids_in(loader) + ids_in(loader) for loader in loaders]
+    assert len(set(np.concatenate(shares))) == 4000
+    assert sum(map(count_blocks, shares)) < 330  # against 1,460 for a full shuffle
+    assert most_blocks_open(shares[0]) < 40

@@ -1,0 +1,146 @@
+"""The endless order of a continuous mix. Users rely on it never changing.
+
+A phase of the schedule is cut into periods. Each period has a whole number of rows for each source,
+by rounding its running total. A row has a place in each lane, and each lane shuffles its own turns.
+The nth item that is drawn of a source is the nth of its shuffled passes, laid end to end.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.compat.tags import stored_as
+from seqloader.samplers.blocks import Blocks
+from seqloader.samplers.computed import Indices, Integers, as_array, pick
+from seqloader.samplers.lanes import LANES, in_lanes
+from seqloader.samplers.seeded import hashed, keys_for, permute_each
+from seqloader.seeding import SeedStream
+
+Schedule = Sequence[tuple[int, Sequence[float]]]  # weights, and the position from which they hold
+
+_ROWS = 32
+_PERIOD = _ROWS * LANES
+_PERIODS_AT_A_TIME = 256
+_SOURCE_BITS = 24  # of the number that tells the passes of all sources apart
+
+
+@stored_as("MixturePhase")
+class _Phase(NamedTuple):
+    start: int
+    weights: NDArray[np.float64]
+    drawn: Integers  # before it, by source and lane
+
+
+@stored_as("Mixture")
+class Mixture:
+    """Gives the index into the sources, laid end to end, at any position."""
+
+    def __init__(
+        self, starts: Sequence[int], blocks: Sequence[Blocks | None], schedule: Schedule, seed: int
+    ) -> None:
+        self._starts, self._sizes = np.array(starts, np.int64), np.diff(starts)
+        self._blocks = {source: its for source, its in enumerate(blocks) if its is not None}
+        self._seed, self._keys = seed, keys_for(SeedStream.MIXTURE, seed)
+        self._passes: dict[int, tuple[int, Indices]] = {}  # the latest of each source with blocks
+        self._phases: list[_Phase] = []
+        for start, weights in schedule:
+            drawn = self._drawn_before(start) if start else np.zeros((len(blocks), LANES), np.int64)
+            self._phases.append(_Phase(start, np.array(weights, np.float64), drawn))
+
+    def counts(self, stop: int) -> Integers:
+        """How many of the positions before `stop` each source has."""
+        return np.asarray(self._drawn_before(stop).sum(axis=1))
+
+    def __call__(self, positions: Integers) -> Integers:
+        indices = np.empty(len(positions), np.int64)
+        for phase, places in self._pieces(positions):
+            indices[places] = self._indices(*self._draws(phase, positions[places]))
+        return indices
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_passes": {}}
+
+    def _pieces(self, positions: Integers) -> Iterator[tuple[_Phase, Integers]]:
+        """The places of the positions, in groups of one phase and a bounded number of periods."""
+        places = positions.argsort(kind="stable")
+        cuts = positions[places].searchsorted([phase.start for phase in self._phases[1:]])
+        for phase, its in zip(self._phases, np.split(places, cuts), strict=True):
+            if len(its):
+                firsts = np.diff((positions[its] - phase.start) // _PERIOD, prepend=-1).nonzero()[0]
+                for piece in np.split(its, firsts[_PERIODS_AT_A_TIME::_PERIODS_AT_A_TIME]):
+                    yield phase, piece
+
+    def _draws(self, phase: _Phase, positions: Integers) -> tuple[Integers, Integers]:
+        """The source at each position, and the number of that draw among the source's."""
+        periods, offsets = np.divmod(positions - phase.start, _PERIOD)
+        periods, which = np.unique(periods, return_inverse=True)
+        rows_before, turns = self._periods(phase, periods)
+        sources = turns.reshape(-1, _PERIOD)[which, offsets]
+        rows = rows_before[which, sources]
+        earlier = _earlier_alike(turns.reshape(-1, _PERIOD))[which, offsets]
+        draws = phase.drawn.sum(axis=1)[sources] + rows * LANES + earlier
+        if self._blocks:  # a lane of ours then reads one lane of the source, and so its own blocks
+            lanes = positions % LANES
+            earlier = _earlier_alike(turns.swapaxes(1, 2))[which, offsets % LANES, offsets // LANES]
+            in_lane = (phase.drawn[sources, lanes] + rows + earlier) * LANES + lanes
+            draws = np.where(np.isin(sources, list(self._blocks)), in_lane, draws)
+        return sources, draws
+
+    def _indices(self, sources: Integers, draws: Integers) -> Integers:
+        passes, places = np.divmod(draws, sizes := self._sizes[sources])
+        indices = permute_each(places, sizes, self._keys, (passes << _SOURCE_BITS) + sources)
+        for source in self._blocks:
+            for number in np.unique(passes[sources == source]).tolist():
+                its = (sources == source) & (passes == number)
+                indices[its] = as_array(pick(self._pass_in_lanes(source, number), places[its]))
+        return np.asarray(self._starts[sources] + indices)
+
+    def _pass_in_lanes(self, source: int, number: int) -> Indices:
+        latest = self._passes.get(source)
+        if latest is None or latest[0] != number:
+            order = in_lanes(self._blocks[source], LANES, self._seed, number, source + 1)
+            latest = self._passes[source] = number, order
+        return latest[1]
+
+    def _periods(self, phase: _Phase, periods: Integers) -> tuple[Integers, Integers]:
+        """Each source's rows before each period, and the source by period, row and column."""
+        before, after = (_shared_out((periods + n) * _ROWS, phase.weights) for n in (0, 1))
+        sources = np.tile(np.arange(len(phase.weights)), len(periods))
+        rows = sources.repeat((after - before).ravel()).reshape(-1, _ROWS, 1)
+        positions = phase.start + periods[:, None] * _PERIOD + np.arange(_PERIOD)
+        shuffles = hashed(positions, self._keys[0]).reshape(-1, _ROWS, LANES).argsort(axis=1)
+        return before, np.take_along_axis(rows, shuffles, axis=1)
+
+    def _drawn_before(self, position: int) -> Integers:
+        phase = next(phase for phase in reversed(self._phases) if phase.start <= position)
+        period, offset = divmod(position - phase.start, _PERIOD)
+        [rows], turns = self._periods(phase, np.array([period]))
+        drawn: Integers = phase.drawn + rows[:, None]
+        np.add.at(drawn, (turns.ravel()[:offset], (phase.start + np.arange(offset)) % LANES), 1)
+        return drawn
+
+
+def _shared_out(totals: Integers, weights: NDArray[np.float64]) -> Integers:
+    """Each total in whole shares, none of which falls as the total rises.
+
+    The smallest weight takes its share first, and the others share what is left in the same way.
+    """
+    shares, left = np.zeros((len(totals), len(weights)), np.int64), totals.copy()
+    order = weights.argsort(kind="stable")
+    parts = weights[order] / weights[order][::-1].cumsum()[::-1]
+    for source, part in zip(order.tolist(), parts.tolist(), strict=True):
+        shares[:, source] = np.floor(left * part + 0.5)
+        left -= shares[:, source]
+    return shares
+
+
+def _earlier_alike(values: Integers) -> Integers:
+    """For each value, how many equal ones come before it along the last axis."""
+    order = values.argsort(kind="stable")
+    steps = np.arange(values.shape[-1])
+    is_first = np.diff(np.take_along_axis(values, order, -1), prepend=-1) != 0
+    counts = np.empty_like(order)
+    np.put_along_axis(counts, order, steps - np.maximum.accumulate(is_first * steps, -1), -1)
+    return counts

@@ -1,0 +1,121 @@
+"""The mix that goes on from epoch to epoch, and how many items a mix takes of each source."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from seqloader.compat.tags import stored_as
+from seqloader.samplers.blocks import blocks_of
+from seqloader.samplers.computed import ComputedIndices
+from seqloader.samplers.lanes import check_room_to_mix
+from seqloader.samplers.mixture import Mixture, Schedule
+from seqloader.samplers.orders import Order
+from seqloader.sources.composites import (
+    Forwarded,
+    Mapped,
+    label_of,
+    structure_of,
+    types_in,
+    unwrapped,
+    walk,
+)
+from seqloader.stages.base import Finding, Origin, Reordering
+from seqloader.stages.joining import Concat
+from seqloader.stages.reshuffling import Mix
+
+
+@stored_as("ContinuousMix")
+class ContinuousMix(Reordering):
+    """Epoch n is the nth stretch of one endless blend, which takes each source in whole passes.
+
+    sources:  a b c    x y
+    blend:    b x a y c y | a x c x b y | ...
+    """
+
+    distinct = False
+    reshuffles = holds_its_sources = True
+
+    def __init__(self, sources: Concat, schedule: Schedule, length: int, seed: int) -> None:
+        self.sequence = sources
+        self._schedule, self._length, self._seed = schedule, length, seed
+        if any(blocks := [blocks_of(source, is_frozen=True) for source in sources.sources]):
+            check_room_to_mix(sources.sources)
+            self.is_shuffled_in_lanes = True
+        self._mixture = Mixture(sources.starts, blocks, schedule, seed)
+        self.label = f"mix(continuous; seed={seed})"
+        self._start_at(0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def parameters(self) -> Sequence[Any]:
+        return self.description(), self._length, self._start
+
+    def description(self) -> str:
+        """All that decides the endless blend."""
+        return self._described(self._schedule)
+
+    def earlier_descriptions(self, position: int) -> list[str]:
+        """The descriptions of shorter schedules that have the same items before `position`."""
+        needed = max(1, sum(start < position for start, _ in self._schedule))
+        counts = range(needed, len(self._schedule) + 1)
+        return [self._described(self._schedule[:count]) for count in counts]
+
+    def counts(self, stop: int) -> list[int]:
+        before, after = (self._mixture.counts(self._start + each) for each in (0, stop))
+        return list(map(int, after - before))
+
+    def findings(self) -> Sequence[Finding]:
+        sizes = map(len, self.sequence.sources)
+        return [
+            (f"source {n} of the mix", count > 0, f"{count:,} items, {count / size:.2f} passes")
+            for n, (count, size) in enumerate(zip(self.counts(len(self)), sizes, strict=True))
+            if size
+        ]
+
+    def for_epoch(self, epoch: int) -> Self:
+        clone = copy.copy(self)
+        clone._start_at(epoch * self._length)
+        return clone
+
+    def origin(self, position: int) -> Origin:
+        return (self._start + position,)
+
+    def _start_at(self, start: int) -> None:
+        self._start, positions = start, range(start, start + self._length)
+        self.indexes = Order(partial(ComputedIndices, self._mixture, positions))
+
+    def _described(self, schedule: Schedule) -> str:
+        sizes = list(map(len, self.sequence.sources))
+        return f"{self.label} of sources of {sizes} items with weights {dict(schedule)}"
+
+
+def describe_mixes(sequence: Any) -> str:
+    if ContinuousMix not in types_in(sequence):
+        return ""
+    return "; ".join(part.description() for part in walk(sequence) if type(part) is ContinuousMix)
+
+
+def final_stage(sequence: Any) -> Any:
+    """The last stage that decides which item comes where."""
+    match structure_of(sequence := unwrapped(sequence)):
+        case Forwarded([inner]) | Mapped([inner]):
+            return final_stage(inner)
+    return sequence
+
+
+def source_counts(sequence: Any, stop: int) -> list[int]:
+    """How many of a mix's first `stop` items are from each source."""
+    if isinstance(stage := final_stage(sequence), ContinuousMix):
+        return stage.counts(stop)
+    if not isinstance(stage, Mix):
+        raise TypeError(
+            f"This pipeline ends in {label_of(stage)}. Call source_counts() on a mix, or on a map "
+            "of one."
+        )
+    starts = stage.sequence.starts
+    owners = np.searchsorted(starts, stage.indexes.block(0, stop), "right") - 1
+    return list(map(int, np.bincount(owners, minlength=len(starts) - 1)))
