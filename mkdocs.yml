@@ -37,8 +37,10 @@ nav:
       - migration.md
       - pipelines.md
       - large-data.md
+      - shards.md
       - cache.md
       - sequences.md
+      - language-models.md
       - wrappers.md
       - resuming.md
       - frameworks.md

@@ -34,6 +34,8 @@ BENCHMARKS = {
     "images",
     "lengths",
     "text",
+    "shards",
+    "many_shards",
     "seeding",
     "faults",
     "soak",

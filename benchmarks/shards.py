@@ -4,6 +4,7 @@ import argparse
 import io
 import multiprocessing
 import os
+import queue
 import statistics
 import sys
 import tarfile
@@ -90,10 +91,12 @@ def hugging_face(url, cache, ranks, rank, workers):
 
 
 def litdata(url, cache, ranks, rank, workers):
-    os.environ.update(AWS_ENDPOINT_URL=url, AWS_ALLOW_HTTP="true")
+    os.environ.update(AWS_ENDPOINT_URL=url)
     os.environ.update(WORLD_SIZE=str(ranks), GLOBAL_RANK=str(rank), NNODES="1")
     import litdata
 
+    # It has no setting for a server without TLS.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     options = {
         "cache_dir": cache,
         "max_cache_size": LIMIT,
@@ -127,6 +130,14 @@ def read_epoch(make, arguments, state, stop_after, barrier, results):
         if len(batches) == stop_after:
             break
     results.put((time.monotonic() - start, batches, stop_after and loader.state_dict()))
+
+
+def report_of_a_rank(results, processes):
+    while True:
+        with suppress(queue.Empty):
+            return results.get(timeout=1)
+        if any(process.exitcode for process in processes):
+            sys.exit("A rank failed.")
 
 
 def size_of(folder):
@@ -168,13 +179,14 @@ def run(make, server, ranks, workers, is_shared=True, state=None, stop_after=Non
         barrier.wait(300)
         (watcher := threading.Thread(target=watch)).start()
         try:
-            seconds, batches, states = zip(*(results.get(timeout=600) for _ in caches), strict=True)
+            reports = [report_of_a_rank(results, processes) for _ in caches]
         finally:
             done.set()
             watcher.join()
             for process in processes:
                 process.join(10)
                 process.kill()
+    seconds, batches, states = zip(*reports, strict=True)
     batches = [batch for each in batches for batch in each]
     return {
         "ids": [number for batch in batches for number in batch],

@@ -1,5 +1,6 @@
-"""Data for language models: how tight and how quick packing is, and how quick windows are."""
+"""Data for language models: packing's padding and time, windows' rate, and a mix's memory."""
 
+import resource
 import sys
 import tempfile
 import time
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import psutil
 import pyarrow as pa
 import torch
 from trl import pack_dataset
 
 import seqloader
+from benchmarks.isolation import in_isolation
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import best_against_best
 
@@ -103,10 +106,27 @@ def judge_windows():
         ]
 
 
+def judge_mix():
+    """What a mix of a billion items adds to a new process, by its first batch."""
+
+    def measure():
+        before, start = psutil.Process().memory_info().rss, time.perf_counter()
+        sources = [range(700_000_000), range(250_000_000), range(1_000_000)]
+        blend = seqloader.mix(sources, [6, 3, 1], length=10**9, continuous=True)
+        next(iter(seqloader.DataLoader(blend, 256)))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return peak - before, time.perf_counter() - start
+
+    gained, seconds = in_isolation(measure)
+    label = f"a mix of a billion items, which starts in {seconds * 1000:.0f} ms"
+    return judge(label, gained / 1e6, at_most=100, unit=" MB")
+
+
 def main():
     print(describe_machine())
     datasets.disable_progress_bars()
     verdicts = [
+        judge_mix(),
         *map(judge_padding, [100, 400]),
         *judge_windows(),
         *map(judge_plan, [1_000_000, 10_000_000]),

@@ -30,6 +30,12 @@ def test_text(run_example):
     assert int(sortish[1]) > 30
 
 
+def test_shards(run_example, tmp_path):
+    assert "epoch 0: 1,500 of 5,000" in run_example("shards.py", str(tmp_path), "--steps", "30")
+    rest = run_example("shards.py", str(tmp_path), "--epochs", "1")
+    assert int(re.fullmatch(r"epoch 0: 3,500 of 5,000 samples, (\d+)% right\n", rest)[1]) > 85
+
+
 def test_images(run_example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = run_example("images.py", "--no-cuda", "--cache-dir", "cache")

@@ -21,10 +21,8 @@ from typing import IO, Any
 from seqloader.compat.systems import try_lock, when_not_in_use
 from seqloader.reports import add_note, format_bytes
 
-Create = Callable[[int], IO[bytes]]  # gives a file to write that many bytes to
-
-# After each entry's contents: their CRC-32, and when that was last found to be right.
-_TRAILER = struct.Struct("<Id")
+# After each entry's contents: the start and the end of their CRC-32, and when it was last right.
+_TRAILER = struct.Struct("<IId")
 TRAILER_BYTES = _TRAILER.size
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(block|index|[0-9a-f]{8}\.part)")
 _ROOM, _ROOM_BYTES = "room", 64
@@ -34,6 +32,30 @@ _WAIT_SECONDS = 120
 
 class NoRoomError(OSError):
     """Raised when an entry cannot be added without going over the limit."""
+
+
+class EntryWriter:
+    """Writes an entry, and keeps its checksum. That may go on from one of the bytes before it."""
+
+    closed = False  # pyarrow asks
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._first_crc = self.crc = 0
+
+    def restart(self, crc: int = 0) -> None:
+        self._file.seek(0)
+        self._first_crc = self.crc = crc
+
+    def write(self, data: Any) -> None:
+        self.crc = zlib.crc32(data, self.crc)
+        self._file.write(data)
+
+    def finish(self) -> None:
+        self._file.write(_TRAILER.pack(self._first_crc, self.crc, time.time()))
+
+
+Create = Callable[[int], EntryWriter]  # gives a place to write that many bytes to
 
 
 class Cache:
@@ -54,13 +76,13 @@ class Cache:
                     return None
                 if (size := file.seek(0, os.SEEK_END) - TRAILER_BYTES) >= 0:
                     whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-                    crc, checked_at = _TRAILER.unpack(whole[size:])
+                    first, crc, checked_at = _TRAILER.unpack(whole[size:])
                     if self._opened_at <= checked_at <= time.time():
                         return whole[:size]
                     # Nothing is synced, so a loss of power may have spoilt an earlier run's entry.
-                    if zlib.crc32(whole[:size]) == crc and checked_at:
+                    if zlib.crc32(whole[:size], first) == crc and checked_at:
                         file.seek(size)
-                        file.write(_TRAILER.pack(crc, time.time()))
+                        file.write(_TRAILER.pack(first, crc, time.time()))
                         return whole[:size]
                     del whole
             os.unlink(path)
@@ -122,16 +144,13 @@ class Cache:
         try:
             with ExitStack() as stack:
 
-                def create(size: int) -> IO[bytes]:
+                def create(size: int) -> EntryWriter:
                     self._reserve(part, size + TRAILER_BYTES, **waiting)
-                    return stack.enter_context(open(part, "r+b"))
+                    writer = EntryWriter(stack.enter_context(open(part, "r+b")))
+                    stack.callback(writer.finish)
+                    return writer
 
                 make(create)
-            with open(part, "r+b", buffering=0) as file:
-                size, crc = file.seek(0, os.SEEK_END) - TRAILER_BYTES, 0
-                for start in range(file.seek(0), size, 1 << 20):
-                    crc = zlib.crc32(file.read(min(1 << 20, size - start)), crc)
-                file.write(_TRAILER.pack(crc, time.time()))
             with self.locked(_ROOM):  # or a count of the folder could miss both names
                 when_not_in_use(lambda: part.replace(self.folder / name))
                 self.touch(name)
@@ -187,8 +206,8 @@ class Cache:
         in_indexes = sum(held for wanted_at, held, _ in entries if wanted_at > now)
         if in_indexes + size + _ROOM_BYTES <= self.limit:
             older_than = min(older_than, now)
-        # A little extra spares a large cache from being counted for every block.
-        wanted = size + self.limit // 100 if free < size else size
+        # A little extra spares the cache from being counted for every block.
+        wanted = size + self.limit // 16 if free < size else size
         for wanted_at, held, path in sorted(entries):
             if free < wanted and wanted_at < older_than and not path.endswith(".part"):
                 free += held * _delete_if_unused(path)

@@ -116,9 +116,13 @@ def _fetch(block: Block, columns: Columns, storage: Storage, footer: bytes, crea
         table = (table if columns is None else table.select(list(columns))).combine_chunks()
     if table.num_rows != block.length:
         raise damaged(file)
-    with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), table.schema) as writer:
+    _write(table, counter := pyarrow.MockOutputStream())
+    _write(table, pyarrow.PythonFile(create(counter.size()), mode="w"))
+
+
+def _write(table: Any, sink: Any) -> None:
+    with _library("pyarrow").ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    create(len(stream := sink.getvalue())).write(stream)
 
 
 def _footer_of(block: Block, storage: Storage, cache: Cache) -> bytes:

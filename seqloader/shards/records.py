@@ -12,7 +12,7 @@ from abc import abstractmethod
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -29,7 +29,7 @@ from seqloader.shards.blocks import (
     Progress,
     damaged,
 )
-from seqloader.shards.cache import Cache, Create
+from seqloader.shards.cache import Cache, Create, EntryWriter
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage, changed
 from seqloader.shards.threads import check_cancelled
@@ -51,14 +51,18 @@ class RecordFormat(Format):
     def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
         """Where each sample starts. A whole file, unlike a block of one, is also checked."""
 
+    def starts_in(self, data: bytes) -> Iterator[int]:
+        """`starts` for a block that is known to be as it was scanned."""
+        return self.starts(io.BytesIO(data), "", False)
+
     @abstractmethod
     def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
         """The sample in the bytes from its start to the next one's. `where` names their place."""
 
     def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
         boundaries, count, cut_at = [], 0, float("inf") if _decompressor(file) else BLOCK_BYTES
-        with _reading(file, storage, 0, file.size, progress) as stream:
-            tally = _Tally(stream, 0, self.has_lines)
+        with _reading(file, storage, progress) as stream:
+            tally = _Tally(stream, self.has_lines)
             for count, start in enumerate(self.starts(tally.buffered(), file.name, True), 1):
                 if start >= cut_at and count > 1:
                     boundaries.append(tally.up_to(start)._replace(samples=count - 1))
@@ -115,24 +119,36 @@ class RecordFormat(Format):
 
     def _fetch(self, block: Block, storage: Storage, create: Create) -> None:
         file, start, end = block
-        size, is_copied = end.offset - start.offset, not self.is_read_in_place(file)
-        entry = create(size * is_copied + 8 * (block.length + 1))
-        span = (0, file.size) if _decompressor(file) else (start.offset, end.offset)
-        for is_last_try in (False, True):
-            entry.seek(0)
-            try:
-                with _reading(file, storage, *span) as stream:
-                    copy = entry.write if is_copied else None
-                    tally = _Tally(stream, start.crc, copy_to=copy, most=size)
-                    starts = array("q", self.starts(tally.buffered(), file.name, False))
-                if (len(starts), *tally.up_to(size)[1:3]) == (block.length, size, end.crc):
+        size = end.offset - start.offset
+        entry = create(size * (not self.is_read_in_place(file)) + 8 * (block.length + 1))
+        copy = self._decompress if _decompressor(file) else self._copy
+        for _ in range(2):
+            entry.restart(start.crc)
+            with suppress(ValueError):  # its scan found nothing wrong, so these are other bytes
+                if len(starts := copy(block, storage, entry)) == block.length:
                     entry.write(starts + array("q", [size]))
                     return
-            except ValueError:
-                pass  # its scan found nothing wrong, so these are other bytes
             storage.check_unchanged(file)
-            if is_last_try:
-                raise damaged(file)
+        raise damaged(file)
+
+    def _copy(self, block: Block, storage: Storage, entry: EntryWriter) -> "array[int]":
+        """Write a block unless it is read in place. Return its starts, or none if it is wrong."""
+        file, start, end = block
+        data = storage.read(file, start.offset, end.offset)
+        if self.is_read_in_place(file):
+            crc = zlib.crc32(data, start.crc)
+        else:
+            entry.write(data)
+            crc = entry.crc
+        return array("q", self.starts_in(data) if crc == end.crc else ())
+
+    def _decompress(self, block: Block, storage: Storage, entry: EntryWriter) -> "array[int]":
+        """`_copy` for a compressed file, which is one block and may be too large for memory."""
+        file, _, end = block
+        with _reading(file, storage) as stream:
+            tally = _Tally(stream, copy_to=entry.write, most=end.offset)
+            starts = array("q", self.starts(tally.buffered(), file.name, False))
+        return starts if tally.up_to(end.offset)[1:3] == end[1:3] else array("q")
 
 
 def _decompressor(file: File) -> str | None:
@@ -141,10 +157,10 @@ def _decompressor(file: File) -> str | None:
 
 @contextmanager
 def _reading(
-    file: File, storage: Storage, start: int, stop: int, progress: Progress = int
+    file: File, storage: Storage, progress: Progress = int
 ) -> Iterator[Callable[[int], bytes]]:
     """Gives a function that reads up to some number of bytes of a file, decompressed."""
-    source = _Fetched(storage, file, start, stop, progress)
+    source = _Fetched(storage, file, progress)
     if (module := _decompressor(file)) is None:
         yield source.read
         return
@@ -166,15 +182,13 @@ def _reading(
 
 
 class _Fetched:
-    """A range of a file, which is requested in large pieces however it is read."""
+    """A file, which is requested in large pieces however it is read."""
 
     has_failed = False
 
-    def __init__(
-        self, storage: Storage, file: File, start: int, stop: int, progress: Progress
-    ) -> None:
+    def __init__(self, storage: Storage, file: File, progress: Progress) -> None:
         self._read = partial(storage.read, file)
-        self._position, self._stop, self._progress = start, stop, progress
+        self._position, self._stop, self._progress = 0, file.size, progress
         self._piece = io.BytesIO()
 
     def read(self, size: int) -> bytes:
@@ -195,13 +209,12 @@ class _Tally(io.RawIOBase):
     def __init__(
         self,
         next_chunk: Callable[[int], bytes],
-        crc: int,
         has_lines: bool = False,
         copy_to: Callable[[bytes], object] | None = None,
         most: int = sys.maxsize,
     ) -> None:
         self._next_chunk, self._has_lines, self._copy_to = next_chunk, has_lines, copy_to
-        self._total, self._most, self._read = Boundary(crc=crc), most, 0
+        self._total, self._most, self._read = Boundary(), most, 0
         self._untallied: deque[bytes] = deque()
 
     def buffered(self) -> IO[bytes]:

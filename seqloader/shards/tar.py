@@ -52,14 +52,22 @@ class Tar(RecordFormat):
                 *(name, len(unnamed), unnamed[0]),
             )
 
+    def starts_in(self, data: bytes) -> Iterator[int]:
+        key = None
+        for start, path, _, _ in _contents(data):
+            its_key, suffix = _split(path)
+            if suffix and its_key != key:
+                key = its_key
+                yield start
+
     def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
         sample: dict[str, Any] = {}
-        for path, data in _contents(record):
+        for _, path, start, stop in _contents(record):
             key, suffix = _split(path)
             if suffix:
                 sample.setdefault("__key__", key)
                 if columns is None or suffix in columns:
-                    sample[suffix] = bytes(data)
+                    sample[suffix] = bytes(record[start:stop])
         if columns is not None and (missing := [name for name in columns if name not in sample]):
             raise ValueError(
                 f"The sample {sample['__key__']!r} in {where()} has no {missing[0]!r}. Ask in "
@@ -141,21 +149,24 @@ def _checked(
     return kind, path, size
 
 
-def _contents(record: Any) -> Iterator[tuple[str, Any]]:
-    """The name and the data of each file in some bytes that have passed a scan."""
-    offset, extended = 0, dict[bytes, bytes]()
-    while offset + _HEADER <= len(record):
-        header = bytes(record[offset : (offset := offset + _HEADER)])
-        if header != _END:
-            kind, path, size = _fields(header, extended)
-            data = record[offset : offset + size]
-            offset += size + -size % _HEADER
-            if kind in _EXTENSIONS:
-                extended |= _extension(kind, bytes(data))
-                continue
-            if kind in _FILES and not path.endswith("/"):
-                yield path, data
-            extended = {}
+def _contents(record: Any) -> Iterator[tuple[int, str, int, int]]:
+    """Each file in bytes that have passed a scan: its first header, name and data's span."""
+    first = offset = 0
+    extended: dict[bytes, bytes] = {}
+    last = len(record) - _HEADER
+    while offset <= last:
+        header = bytes(record[offset : (start := offset + _HEADER)])
+        if header == _END:
+            first = offset = start
+            continue
+        kind, path, size = _fields(header, extended)
+        offset = start + size + -size % _HEADER
+        if kind in _EXTENSIONS:
+            extended |= _extension(kind, bytes(record[start : start + size]))
+            continue
+        if kind in _FILES and not path.endswith("/"):
+            yield first, path, start, start + size
+        first, extended = offset, {}
 
 
 def _fields(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, str, int]:

@@ -29,7 +29,8 @@ def split_query(url: str) -> tuple[str, str]:
 
 def shown(url: str) -> str:
     """A URL or a path without its password and its query, which may hold a signature."""
-    return _LOGIN.sub("", split_query(url)[0], count=1) if server_of(url) else url
+    may_hold_secrets = ("@" in url or "?" in url) and server_of(url)
+    return _LOGIN.sub("", split_query(url)[0], count=1) if may_hold_secrets else url
 
 
 def key_of(url: str, *more: object) -> str:
