@@ -156,12 +156,14 @@ def size_of(folder):
     return sum(min(first[file], second[file]) for file in first.keys() & second.keys())
 
 
-def run(make, server, ranks, workers, is_shared=True, state=None, stop_after=None):
+def run(
+    make, server, ranks, workers, is_shared=True, state=None, stop_after=None, watch_every=0.05
+):
     """An epoch on all ranks, from an empty cache: one for all of them, or one for each."""
     barrier, results, peaks, done = SPAWN.Barrier(ranks + 1), SPAWN.Queue(), [0], threading.Event()
 
     def watch():
-        while not done.wait(0.05):
+        while not done.wait(watch_every):
             peaks.append(max(map(size_of, set(caches))))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -239,7 +241,8 @@ def check_rates(server, ranks, rounds):
     files = {}
     for name in in_turns(CONTESTANTS, rounds):
         for workers in sorted({0, max(1, 2 // ranks)}):
-            found = run(CONTESTANTS[name], server, ranks, workers)
+            # Counting a cache takes CPU from the contestant.
+            found = run(CONTESTANTS[name], server, ranks, workers, watch_every=1)
             rates[name].setdefault(workers, []).append(found["rate"])
             peaks[name], files[name] = max(peaks[name], found["peak"]), np.mean(found["files"])
     print(f"Samples a second on {ranks} rank(s), by workers on each")

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Read = Callable[[int], Any]
 
+_OFFSET_CODES = {"binary": "i4", "string": "i4", "large_binary": "i8", "large_string": "i8"}
+
 
 class ArrowRows:
     """Gives a row as a dict. Nothing in it refers to the table, which may be mapped."""
@@ -37,9 +39,21 @@ class ArrowRows:
             if (self.lengths[name] == offsets[1]).all():
                 self.matrices[name] = values.reshape(len(column), offsets[1])
             return lambda row: values[offsets.item(row) : offsets.item(row + 1)].copy()
+        if is_plain and (code := _OFFSET_CODES.get(str(column.type))):
+            return _strings(column, code)
         if _holds_arrays(column.type):
             return lambda row: _value(column[row])
         return lambda row: column[row].as_py()
+
+
+def _strings(column: Any, code: str) -> Read:
+    """Reads text or bytes from Arrow's buffers, which is quicker than making a scalar."""
+    _, offsets, data = (memoryview(b"" if each is None else each) for each in column.buffers())
+    starts = np.frombuffer(offsets, code, len(column) + 1, column.offset * np.dtype(code).itemsize)
+    ends = starts[1:]
+    if "string" in str(column.type):
+        return lambda row: str(data[starts.item(row) : ends.item(row)], "utf-8")
+    return lambda row: data[starts.item(row) : ends.item(row)].tobytes()
 
 
 def _offsets(column: Any) -> NDArray[Any]:

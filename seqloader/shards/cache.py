@@ -13,12 +13,12 @@ import struct
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from seqloader.compat.systems import try_lock, when_not_in_use
+from seqloader.compat.systems import file_lock, try_lock, when_not_in_use
 from seqloader.reports import add_note, format_bytes
 
 # After each entry's contents: the start and the end of their CRC-32, and when it was last right.
@@ -130,14 +130,11 @@ class Cache:
         with self.locked(_ROOM):
             return self.limit - self._free_up(0, float("inf"))
 
-    @contextmanager
-    def locked(self, name: str, timeout: float = -1) -> Iterator[None]:
+    def locked(self, name: str, timeout: float = -1) -> AbstractContextManager[None]:
         """Hold a lock, or raise `TimeoutError`. It ends with its holder, however that ends."""
-        from filelock import FileLock  # slow to import
-
-        os.makedirs(self.folder / "locks", exist_ok=True)
-        with FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.002):
-            yield
+        if not os.path.isdir(folder := os.path.join(self.folder, "locks")):
+            os.makedirs(folder, exist_ok=True)
+        return file_lock(os.path.join(folder, name), timeout)
 
     def _add(self, name: str, make: Callable[[Create], object], **waiting: Any) -> None:
         part = self.folder / f"{name[:32]}.{secrets.token_hex(4)}.part"

@@ -17,6 +17,8 @@ _END = bytes(_HEADER)
 # The kinds of header.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"3456", b"xXLKg"
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
+# The name and the size in the usual header, which is a file's and has no prefix to its name.
+_PLAIN_FILE = re.compile(rb"(?s)(?=([^\0]{1,99})(?<!/)\0).{124}([0-7]{11})[ \0].{20}0.{188}\0")
 _logger = logging.getLogger("seqloader")
 
 Member = tuple[int, str, int]  # where its first header starts, its name and its size
@@ -155,7 +157,13 @@ def _contents(record: Any) -> Iterator[tuple[int, str, int, int]]:
     extended: dict[bytes, bytes] = {}
     last = len(record) - _HEADER
     while offset <= last:
-        header = bytes(record[offset : (start := offset + _HEADER)])
+        start = offset + _HEADER
+        if not extended and (plain := _PLAIN_FILE.match(record, offset)):
+            stop = start + int(plain[2], 8)
+            yield first, plain[1].decode("utf-8", "surrogateescape"), start, stop
+            first = offset = stop + -stop % _HEADER
+            continue
+        header = bytes(record[offset:start])
         if header == _END:
             first = offset = start
             continue
