@@ -258,3 +258,10 @@ def test_decoding_never_unpickles():
     assert Decode()(seqloader.decode_sample(sample, keep=["jpg"])["jpg"]).size == (8, 6)
     with pytest.raises(ValueError, match="decoding 'npy' of 'k'"):
         seqloader.decode_sample(sample | {"npy": saved(lambda to: np.save(to, [{}]))})
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()])
+@pytest.mark.parametrize("values", [["", "é漢", "a\0b", ""], ["", ""]])
+def test_parquets_text_and_bytes_are_pyarrows(kind, values, folder, open_shards):
+    pq.write_table(table := pa.table({"x": pa.array(values).cast(kind)}), folder / "a.parquet", 3)
+    assert list(open_shards(folder)) == table.to_pylist()
