@@ -44,7 +44,8 @@ def main():
     digits, huge = Digits(60_000), range(10**10)
     cost = percent_cost_of_a_seed(digits, num_workers=2, persistent_workers=True)
     verdicts = [judge("a seed on digits with 2 workers", cost, at_most=15, unit="%")]
-    print(f"  and without workers: {percent_cost_of_a_seed(digits):.0f}%")
+    cost = percent_cost_of_a_seed(digits)
+    verdicts.append(judge("and without workers", cost, at_most=10, unit="%"))
     print(f"  state_dict(): {microseconds_per_state(digits):.0f} µs")
     for name, make in {
         "DataLoader": lambda: seqloader.DataLoader(huge, 64, True, num_workers=2, seed=0),

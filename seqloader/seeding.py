@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from itertools import count, repeat
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data.graph_settings import apply_random_seed
 
+from seqloader.compat.mersenne import Restore, save_numpy, save_python
 from seqloader.compat.tags import stored_as
 from seqloader.reports import warn
 
@@ -87,12 +89,17 @@ def seed_datapipe(pipe: Any, seed: int) -> None:
 @contextmanager
 def random_state_kept(others: Sequence[Any] = ()) -> Iterator[None]:
     """Put the three global generators, and any others, back as they were when the block began."""
-    states = [(each, state_of(each)) for each in (*GLOBAL_GENERATORS.values(), *others)]
+    restores = [*_save_globals(), *(partial(restore_state, e, state_of(e)) for e in others)]
     try:
         yield
     finally:
-        for generator, state in states:
-            restore_state(generator, state)
+        for restore in restores:
+            restore()
+
+
+def _save_globals() -> tuple[Restore, ...]:
+    generator = torch.default_generator
+    return save_python(), save_numpy(), partial(generator.set_state, generator.get_state())
 
 
 def global_states() -> list[Any]:
@@ -158,9 +165,13 @@ class Seeds(NamedTuple):
         if owner is None:
             self.apply(*step)
         elif may_seed_generators(owner):
-            with random_state_kept():
+            restores = _save_globals()  # `random_state_kept` would add a tenth to the cost
+            try:
                 self.apply(*step)
                 return work(*args)
+            finally:
+                for restore in restores:
+                    restore()
         return work(*args)
 
     def for_all_ranks(self) -> "Seeds":
@@ -169,9 +180,10 @@ class Seeds(NamedTuple):
     def apply(self, stream: SeedStream, *counters: int) -> None:
         """Seed the global generators."""
         # A word each: with one seed, numpy and torch would draw the very same bits.
-        words = self._words(stream, counters)
-        for generator, word in zip(GLOBAL_GENERATORS.values(), words, strict=True):
-            seed_generator(generator, word)
+        for_python, for_numpy, for_torch = self._words(stream, counters)
+        random.seed(for_python)
+        np.random.seed(for_numpy >> 32)
+        torch.default_generator.manual_seed(for_torch)
 
     def _words(self, stream: SeedStream, counters: tuple[int, ...]) -> tuple[int, ...]:
         # A hash, as a SeedSequence is too slow to make for every batch.

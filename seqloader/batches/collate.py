@@ -27,6 +27,7 @@ from seqloader.batches.memory import (
     join_small,
     native,
 )
+from seqloader.batches.recycling import MIN_BYTES
 from seqloader.compat.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
@@ -169,13 +170,19 @@ def _stack_tensors(samples: Sequence[torch.Tensor], memory: Memory = HEAP) -> to
         )
     dtype = first.dtype
     if (
-        memory is not HEAP
-        and is_dense(first)
+        is_dense(first)
+        and (memory is not HEAP or _is_worth_recycling(first, len(samples)))
         and all(type(t) is torch.Tensor and t.dtype is dtype for t in samples)
         and not any(t.requires_grad for t in samples)
     ):
         return torch.stack(tuple(samples), out=memory.tensor((len(samples), *first.shape), dtype))
     return torch.stack(tuple(samples))
+
+
+def _is_worth_recycling(first: torch.Tensor, count: int) -> bool:
+    # torch lays out a stack of permuted samples as they are laid out.
+    is_large = type(first) is torch.Tensor and count * first.nbytes >= MIN_BYTES
+    return is_large and first.is_contiguous() and not has_function_mode()
 
 
 @_stack.register(np.ndarray)

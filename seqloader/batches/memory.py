@@ -1,11 +1,14 @@
 """Where a collate writes its result."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
+
+from seqloader.batches.recycling import MIN_BYTES, recycler
 
 # The dtypes that numpy and torch both have, in native byte order.
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
@@ -29,12 +32,17 @@ class Memory(Protocol):
 
 
 class _Heap:
-    """Ordinary memory, for a batch that stays in the process that makes it."""
+    """Ordinary memory, for a batch that stays in the process that makes it. Large is recycled."""
 
     def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        return np.empty(tuple(shape), dtype)
+        array = np.empty(tuple(shape), dtype)  # no page of a large one is touched
+        if array.nbytes < MIN_BYTES or array.dtype not in TORCH_DTYPES:
+            return array
+        return recycler().allocate(array.nbytes).view(array.dtype).reshape(array.shape)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if dtype in NUMPY_DTYPES and math.prod(shape) * dtype.itemsize >= MIN_BYTES:
+            return torch.from_numpy(self.array(shape, NUMPY_DTYPES[dtype]))
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 

@@ -206,3 +206,24 @@ def test_an_assignment_that_would_be_ignored_is_refused(name, cure):
         setattr(DataLoader(range(4), seed=0), name, 5)
     setattr(as_for_torch := DataLoader(range(4)), name, 5)
     assert getattr(as_for_torch, name) == 5
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2])
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_the_loops_generators_are_left_whole(normals, bits):
+    """Each keeps the second of a pair of normals apart from the rest of its state."""
+
+    def draw(_=None):
+        return [random.gauss(), np.random.randn(), torch.randn(()).item(), random.random()]
+
+    def loop(batches):
+        np.random.set_bit_generator(bits(0))
+        seed_everything(0)
+        return [draw() for _ in range(normals)] + [draw() for _ in batches]
+
+    first = np.random.get_bit_generator()
+    try:
+        loader = DataLoader(Pipeline(range(3)).map(draw), seed=0)
+        assert loop(loader) == loop(range(3))
+    finally:
+        np.random.set_bit_generator(first)
