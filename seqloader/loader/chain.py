@@ -149,6 +149,7 @@ def executor_for(
         in_order=config.in_order or config.seed is not None,
         timeout=config.timeout,
         multiprocessing_context=config.multiprocessing_context,
+        any_worker=config.suits_any_worker,
     )
     return make_executor(settings, pools)
 

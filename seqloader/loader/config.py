@@ -65,6 +65,11 @@ class LoaderConfig(NamedTuple):
         return self.worker_method == "thread" and self.num_workers > 0
 
     @property
+    def suits_any_worker(self) -> bool:
+        """Whether a batch is the same whichever worker makes it."""
+        return self.seed is not None and not (self.is_stream or self.is_datapipe)
+
+    @property
     def keeps_its_datasets(self) -> bool:
         """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
         return self.persistent_workers or not self.num_workers

@@ -22,7 +22,7 @@ from seqloader.workers.serialization import SerializedBatch
 from seqloader.workers.shared_memory import Segment
 from seqloader.workers.spawning import PickledConfig
 
-# Each worker's cursor is two int64s with a cache line to itself.
+# Each worker's cursor is a few int64s with a cache line to itself.
 CURSOR_STRIDE = 64
 
 
@@ -48,7 +48,8 @@ class DropSlots(NamedTuple):
 # These two messages go with every batch, so they are plain tuples, which pickle far faster.
 # The request; and the slot, or its token if the worker has it mapped, or None if it is empty.
 JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None]
-# A `SerializedBatch` as a tuple, or None at a stream's end; and the slot's memory, if it has grown.
+# A `SerializedBatch` as a tuple, or None at a stream's end and for a job that was withdrawn; and
+# the slot's memory, if it has grown.
 Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
 
 
@@ -59,9 +60,9 @@ class Fatal(NamedTuple):
 
 
 def cursor_of(cursors: Segment, worker: int) -> memoryview:
-    """A worker's cursor: which sample it is reading, and how many jobs it has answered."""
+    """A worker's cursor: which sample it is reading, and where it is in its jobs."""
     start = worker * CURSOR_STRIDE
-    return memoryview(cursors.buffer)[start : start + 16].cast("q")
+    return memoryview(cursors.buffer)[start : start + CURSOR_STRIDE].cast("q")
 
 
 _HEADER = struct.Struct("QI")  # bytes in the pickle, segments beside it

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
+from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.portable_pool import PortablePool
@@ -35,6 +36,7 @@ class ExecutorSettings(NamedTuple):
     in_order: bool = True
     timeout: float = 0  # 0 for none
     multiprocessing_context: Any = None
+    any_worker: bool = False  # whether an item is the same whichever worker computes it
 
 
 class Run(Protocol):
@@ -185,7 +187,8 @@ class PoolExecutor(InlineExecutor):
         if seed is None:
             seed = 0 if settings.threads else draw_seed(None)
         pool = self._registry.start(settings, WorkerConfig(task.factory, settings.start_hook, seed))
-        return Scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+        scheduler = BalancingScheduler if settings.any_worker else Scheduler
+        return scheduler(pool, settings.depth, settings.in_order, settings.timeout)
 
     def _stop_persistent(self) -> None:
         if self._persistent is not None:

@@ -11,6 +11,28 @@ from seqloader.sources.take import NO_SAMPLE, Cursor
 Outcome = Callable[[], Any]  # returns an item, or raises its error
 
 
+# The integers of a worker's cursor, after the position of the sample that it is reading.
+ANSWERED = 1  # how many jobs it has answered
+SKIPPED = 2  # which jobs it is to skip, from `pack_range`
+CURSOR_LENGTH = 3
+_RANGE_BITS = 20
+
+
+def pack_range(jobs: range) -> int:
+    """A range as one integer, so that a worker never reads half of a change."""
+    return jobs.start << _RANGE_BITS | min(len(jobs), (1 << _RANGE_BITS) - 1)
+
+
+def unpack_range(packed: int) -> range:
+    start, length = divmod(packed, 1 << _RANGE_BITS)
+    return range(start, start + length)
+
+
+def is_next_skipped(cursor: Cursor) -> bool:
+    """Whether the job that a worker is about to start has been withdrawn."""
+    return cursor[ANSWERED] in unpack_range(cursor[SKIPPED])
+
+
 class Exhausted(StopIteration):
     """Raised by a producer that reads a stream, when it has reached the end."""
 

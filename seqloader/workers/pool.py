@@ -6,16 +6,19 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from seqloader.sources.take import Cursor
 from seqloader.workers import signals
-from seqloader.workers.jobs import Producer
+from seqloader.workers.jobs import ANSWERED, SKIPPED, Producer, pack_range, unpack_range
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 STOP_TIMEOUT = 0.5
 # What a worker's cursor reads until it is ready for its first job.
 STARTING = -2
+# The epoch of a job that has been withdrawn, whose reply nobody wants.
+WITHDRAWN = -1
 
 Result = TypeVar("Result")
 
@@ -64,6 +67,7 @@ class WorkerPool(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
+        self._replies = [0] * size  # how many have been collected from each worker
         self._exit_error: Callable[[], Exception] | None = None
         self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
         self._lock = threading.RLock()  # another thread may call `close` at any time
@@ -82,6 +86,25 @@ class WorkerPool(ABC):
     def collect(self, timeout: float) -> list[Job]:
         """The newly answered jobs. It may wait up to `timeout` for one, or raise a fatal error."""
         return self._while_open(self._gather, timeout)
+
+    def withdraw(self, worker: int, place: int) -> bool:
+        """Take back the job at that place in a worker's queue, unless the worker has reached it.
+
+        The worker may reach it at this very instant. It then makes the item in vain, so the job
+        leaves a copy in the queue, which keeps its slot until the worker has answered.
+        """
+        cursor, turn = self._cursor_of(worker), self._replies[worker] + place
+        if cursor is None or (cursor[ANSWERED] >= turn and cursor[0] != STARTING):
+            return False
+        queue, skipped = self.unanswered[worker], unpack_range(cursor[SKIPPED])
+        queue[place] = replace(queue[place], epoch=WITHDRAWN)
+        first = skipped.start if skipped.stop == turn else turn
+        cursor[SKIPPED] = pack_range(range(max(first, self._replies[worker]), turn + 1))
+        return True
+
+    def is_starting(self, worker: int) -> bool:
+        cursor = self._cursor_of(worker)
+        return cursor is not None and cursor[0] == STARTING
 
     @property
     def closed(self) -> bool:
@@ -127,6 +150,10 @@ class WorkerPool(ABC):
     def _fail(self, exit_error: Callable[[], Exception]) -> NoReturn:
         self.close(0, exit_error)
         raise exit_error()
+
+    def _cursor_of(self, worker: int) -> Cursor | None:
+        """A worker's cursor, if there is memory that both can reach."""
+        return None
 
     @abstractmethod
     def _begin_epoch(self, epoch_state: Any) -> None: ...

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from seqloader.compat import stdlib, systems
 from seqloader.reports import add_note
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.sources.take import NO_SAMPLE, Cursor
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.channel import (
     CURSOR_STRIDE,
@@ -35,7 +35,7 @@ from seqloader.workers.channel import (
     has_hung_up,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import WorkerConfig
+from seqloader.workers.jobs import ANSWERED, WorkerConfig
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
@@ -61,7 +61,6 @@ class WorkerProcess:
         self._pool_lock = pool_lock
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
-        self.replies = 0
         self.process: Any = None
         with _no_fork:
             self.channel, child_connection = self._connect()
@@ -369,7 +368,7 @@ class ProcessPool(WorkerPool):
             self._fail(message.failure.rebuild)
         worker = self._workers[number]
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
-        worker.replies += 1
+        self._replies[number] += 1
         result, grown = message
         if grown is not None:
             lease.replace(grown, worker)
@@ -385,8 +384,8 @@ class ProcessPool(WorkerPool):
     def _raise_worker_died(self, number: int) -> NoReturn:
         worker = self._workers[number]
         worker.join(time.monotonic() + 0.3)
-        if self._cursors is not None:  # on Windows, its last replies may have gone with it
-            for _ in range(cursor_of(self._cursors, number)[1] - worker.replies):
+        if cursor := self._cursor_of(number):  # on Windows, its last replies may have gone with it
+            for _ in range(cursor[ANSWERED] - self._replies[number]):
                 self.unanswered[number].popleft()
         message = (
             f"DataLoader worker {number} (pid {worker.process.pid}) exited unexpectedly: "
@@ -395,9 +394,11 @@ class ProcessPool(WorkerPool):
         self._fail(partial(RuntimeError, message))
 
     def _status(self, worker: int) -> WorkerStatus:
-        stack = self._workers[worker].stack()
-        position = NO_SAMPLE if self._cursors is None else cursor_of(self._cursors, worker)[0]
-        return WorkerStatus(position, stack)
+        stack, cursor = self._workers[worker].stack(), self._cursor_of(worker)
+        return WorkerStatus(NO_SAMPLE if cursor is None else cursor[0], stack)
+
+    def _cursor_of(self, worker: int) -> Cursor | None:
+        return None if self._cursors is None else cursor_of(self._cursors, worker)
 
 
 def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> Any:

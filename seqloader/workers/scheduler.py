@@ -36,26 +36,24 @@ class Scheduler:
         self._in_order = in_order
         self._timeout = timeout
         # Weak, so that dropping an iterator frees the slots of its jobs.
-        self._latest: Callable[[], _PoolRun | None] = lambda: None
+        self._latest: Callable[[], PoolRun | None] = lambda: None
         self._has_warned = False
         self._lock = threading.RLock()  # several threads may share one iterator
         # True while an exception, such as one from a signal handler, could lose a message.
         self._in_transit = False
 
-    def run(self, task: Task, then_close: bool) -> "_PoolRun":
+    def run(self, task: Task, then_close: bool) -> "PoolRun":
         """Start an epoch, once the jobs of an abandoned one have been answered."""
         self._has_warned = False
         try:
             with self._lock:  # after which nobody polls for the run before
                 self._latest = lambda: None
-            self._wait_until(lambda: not any(self.pool.unanswered))
+            self._finish_earlier_jobs()
             requests = iter(task.requests)
             self.pool.begin(task.epoch_state)
-            run = _PoolRun(self, task, requests, then_close)
+            run = PoolRun(self, task, requests, then_close)
             self._latest = weakref.ref(run)
-            first = task.producer.first_worker
-            for turn in range(first, first + self._depth):
-                self._submit(run, turn % self.pool.size)
+            self._submit_first(run)
         except BaseException:
             self.pool.close(timeout=0)
             raise
@@ -66,7 +64,7 @@ class Scheduler:
         run = self._latest()
         return run is not None and bool(run.outstanding)
 
-    def deliver(self, run: "_PoolRun") -> Any:
+    def deliver(self, run: "PoolRun") -> Any:
         """A run's next item. It raises that item's error, or `StopIteration` at the end."""
         try:
             with self._lock:
@@ -84,7 +82,7 @@ class Scheduler:
             self.pool.close()
         return next(run.ending)
 
-    def poll(self, run: "_PoolRun") -> bool:
+    def poll(self, run: "PoolRun") -> bool:
         """Collect replies for a run, unless a delivery is doing so. Return whether more are due."""
         if not self._lock.acquire(blocking=False):
             return False
@@ -99,7 +97,15 @@ class Scheduler:
         finally:
             self._lock.release()
 
-    def _take_answered(self, run: "_PoolRun") -> Job:
+    def _finish_earlier_jobs(self) -> None:
+        self._wait_until(lambda: not any(self.pool.unanswered))
+
+    def _submit_first(self, run: "PoolRun") -> None:
+        first = run.producer.first_worker
+        for turn in range(first, first + self._depth):
+            self._submit(run, turn % self.pool.size)
+
+    def _take_answered(self, run: "PoolRun") -> Job:
         if run.epoch != self.pool.epoch:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
         queue = run.outstanding if self._in_order else run.answered
@@ -114,16 +120,17 @@ class Scheduler:
         job = queue[0]
         # The job stays queued until the sampler has answered, in case that raises.
         if job.outcome is not exhausted:
-            self._submit(run, job.worker)
+            self._submit_next(run, job.worker)
         self._in_transit = True
         run.outstanding.remove(job)
         run.answered.remove(job)
         self._in_transit = False
         return job
 
-    def _submit(self, run: "_PoolRun", worker: int) -> None:
+    def _submit(self, run: "PoolRun", worker: int) -> bool:
+        """Give a worker the run's next request, and return whether there was one."""
         if (request := next(run.requests, _END)) is _END:
-            return
+            return False
         job = Job(run.epoch, next(run.numbers), worker, run.producer, snapshot(request))
         self._in_transit = True
         run.outstanding.append(job)
@@ -131,6 +138,10 @@ class Scheduler:
         if job.outcome is not pending:  # it could not be sent
             run.answered.append(job)
         self._in_transit = False
+        return True
+
+    # Called as a job of that worker's is about to be delivered.
+    _submit_next = _submit
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:
         timeout = self._timeout
@@ -169,7 +180,7 @@ class Scheduler:
         return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
 
 
-class _PoolRun:
+class PoolRun:
     """One epoch's jobs on a scheduler, as an iterator that survives the errors of single items."""
 
     def __init__(

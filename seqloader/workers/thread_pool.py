@@ -11,10 +11,19 @@ from typing import Any, NamedTuple
 
 from seqloader.compat import stdlib
 from seqloader.seeding import BackgroundThread, random_state_kept
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.sources.take import NO_SAMPLE, Cursor
 from seqloader.workers import signals
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
+from seqloader.workers.jobs import (
+    ANSWERED,
+    CURSOR_LENGTH,
+    SKIPPED,
+    Exhausted,
+    Producer,
+    WorkerConfig,
+    WorkerContext,
+    is_next_skipped,
+)
 from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
 
 # How long `iter()` waits for the start hooks. After that, the timeout and the stall warning apply.
@@ -32,7 +41,8 @@ class _Worker(BackgroundThread):
     def __init__(self, number: int, config: WorkerConfig, replies: SimpleQueue[_Reply]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
-        self.context = WorkerContext(cursor=[STARTING if config.start_hook else NO_SAMPLE])
+        self.context = WorkerContext(cursor=[0] * CURSOR_LENGTH)
+        self.context.cursor[0] = STARTING if config.start_hook else NO_SAMPLE
         self.is_stopping = False
         self._number = number
         self._start_hook = config.start_hook
@@ -50,6 +60,7 @@ class _Worker(BackgroundThread):
             while (message := self.inbox.get()) is not None and not self.is_stopping:
                 if isinstance(message, Job):
                     self._replies.put(_Reply(self._number, self._compute(message.request)))
+                    self.context.cursor[ANSWERED] += 1
                 else:
                     self._producer = message()
                     self._producer.begin(self.context)
@@ -57,6 +68,8 @@ class _Worker(BackgroundThread):
             self._replies.put(_Reply(self._number, Failure.capture(error, self._where)))
 
     def _compute(self, request: Any) -> Callable[[], Any]:
+        if self.context.cursor[SKIPPED] and is_next_skipped(self.context.cursor):
+            return exhausted
         try:
             item = self._producer.compute(request, self.context)
         except Exhausted:
@@ -71,8 +84,8 @@ class ThreadPool(WorkerPool):
 
     def __init__(self, size: int, config: WorkerConfig) -> None:
         self._factory = config.factory
-        self._replies: SimpleQueue[_Reply] = SimpleQueue()
-        self._workers = [_Worker(number, config, self._replies) for number in range(size)]
+        self._inbox: SimpleQueue[_Reply] = SimpleQueue()
+        self._workers = [_Worker(number, config, self._inbox) for number in range(size)]
         super().__init__(size, partial(_stop_all, self._workers))
         # A hook that seeds "its" generators would reset everyone's, to the same state each epoch.
         with random_state_kept() if config.start_hook else nullcontext():
@@ -92,22 +105,26 @@ class ThreadPool(WorkerPool):
 
     def _gather(self, timeout: float) -> list[Job]:
         try:
-            replies = [self._replies.get(timeout=timeout)]
+            replies = [self._inbox.get(timeout=timeout)]
         except Empty:
             return []
-        replies += [self._replies.get() for _ in range(self._replies.qsize())]
+        replies += [self._inbox.get() for _ in range(self._inbox.qsize())]
         return [self._record_reply(reply) for reply in replies]
 
     def _record_reply(self, reply: _Reply) -> Job:
         if isinstance(reply.outcome, Failure):
             self._fail(reply.outcome.rebuild)
         job = self.unanswered[reply.worker].popleft()
+        self._replies[reply.worker] += 1
         job.outcome = reply.outcome
         return job
 
     def _begin_epoch(self, epoch_state: Any) -> None:
         for worker in self._workers:
             worker.inbox.put(partial(self._factory, epoch_state))
+
+    def _cursor_of(self, worker: int) -> Cursor:
+        return self._workers[worker].context.cursor
 
     def _status(self, worker: int) -> WorkerStatus:
         thread = self._workers[worker]

@@ -29,7 +29,16 @@ from seqloader.workers.channel import (
     cursor_of,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
+from seqloader.workers.jobs import (
+    ANSWERED,
+    CURSOR_LENGTH,
+    SKIPPED,
+    Exhausted,
+    Producer,
+    WorkerConfig,
+    WorkerContext,
+    is_next_skipped,
+)
 from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
@@ -98,13 +107,13 @@ class _Worker:
         self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = self._segments_sent = 0
-        self._cursor: Any = [NO_SAMPLE, 0]
+        self._cursor: Any = [0] * CURSOR_LENGTH
 
     def work(self) -> None:
         for message in self._messages():
             if type(message) is tuple:
                 self._send(self._reply_to(message))
-                self._cursor[1] += 1
+                self._cursor[ANSWERED] += 1
                 if self._channel.has_hung_up():
                     return
                 continue
@@ -157,9 +166,11 @@ class _Worker:
             slot.close_descriptor()
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._context.memory = Arena(segment, self._last_size)
-        result = self._compute(request, arena)
-        self._context.cursor[0] = NO_SAMPLE
-        self._last_size = arena.used
+        result = None
+        if not (self._cursor[SKIPPED] and is_next_skipped(self._cursor)):
+            result = self._compute(request, arena)
+            self._context.cursor[0] = NO_SAMPLE
+            self._last_size = arena.used
         if arena.grown and segment is not None:
             self._slots.pop(segment.token, None)
         if arena.segment is not None:
