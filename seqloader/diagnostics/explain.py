@@ -14,6 +14,7 @@ from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.next_epoch import why_epochs_start_cold
 from seqloader.reports import Report, name_of
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.inspection import is_planned, name_of_sampler
@@ -89,8 +90,19 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
         yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
         if not config.has_threads:
             yield _into_slot(config.collate_fn)
+        yield from _scheduling(config)
     if config.pin_memory:
         yield _pinning()
+
+
+def _scheduling(config: LoaderConfig) -> Iterator[Finding]:
+    if config.suits_any_worker:
+        yield "work goes to idle workers", True, "with a seed, any worker makes the same batch"
+    else:
+        why = "there is no seed" if config.seed is None else "each worker reads a share of its own"
+        yield "work goes to idle workers", False, why
+    obstacle = why_epochs_start_cold(config)
+    yield "warm epochs", not obstacle, obstacle or "the first batches are made as the last one ends"
 
 
 def _own_findings(chain: Any) -> list[Finding]:

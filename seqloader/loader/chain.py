@@ -25,6 +25,7 @@ from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
 from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
+from seqloader.workers.jobs import Guess
 
 
 @stored_as("SamplerStart")
@@ -119,13 +120,14 @@ def build_chain(
     plan: EpochPlan,
     executor: Executor,
     record: Callable[[Any], Any] | None,
+    guess_next: Callable[[], Guess | None] | None = None,
 ) -> Stage:
     """One epoch of a loader, as a lazy sequence of batches. Building it starts nothing.
 
     `record` takes off what a batch may come with: its bad samples, or a stream's checkpoint.
     """
-    batches: Stage = factory(plan)  # gather → batch
-    batches = Prefetch(batches, executor, factory, plan)
+    prefetch = Prefetch(factory(plan), executor, factory, plan)  # gather → batch → prefetch
+    batches: Stage = prefetch if guess_next is None else prefetch.followed_by(guess_next)
     if record is not None:
         batches = Unpack(record, [batches], "checkpoints" if config.is_stream else "max_errors")
     batches = LoaderTensors(batches)

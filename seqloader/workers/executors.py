@@ -159,12 +159,14 @@ class PoolExecutor(InlineExecutor):
             )
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
-        if self._persistent is None or not self.is_reusable():
-            self._stop_persistent()
-            self._persistent = self._start(task)
-        elif self._persistent.is_busy():
-            # Two iterators over a list are independent, so the second gets workers of its own.
-            return self._start(task).run(task, then_close=True)
+        if self._persistent is not None and self.is_reusable():
+            if self._persistent.is_busy():
+                # Two iterators over a list are independent, so the second gets workers of its own.
+                return self._start(task).run(task, then_close=True)
+            if self._persistent.can_run(task):
+                return self._persistent.run(task, then_close=False)
+        self._stop_persistent()
+        self._persistent = self._start(task)
         return self._persistent.run(task, then_close=False)
 
     def uses_workers(self, producer: Producer) -> bool:

@@ -67,6 +67,8 @@ class WorkerPool(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
+        self.is_speculating = False  # whether the latest epoch may never be asked for
+        self.lost: set[int] = set()  # the workers that such an epoch has ended
         self._replies = [0] * size  # how many have been collected from each worker
         self._exit_error: Callable[[], Exception] | None = None
         self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
@@ -74,9 +76,10 @@ class WorkerPool(ABC):
         self._stop = stop
         self._finaliser = weakref.finalize(self, stop_abandoned, stop, self._owner)
 
-    def begin(self, epoch_state: Any) -> None:
+    def begin(self, epoch_state: Any, is_speculative: bool = False) -> None:
         """Start the next epoch. Jobs submitted earlier still see their own."""
         self.epoch += 1
+        self.is_speculating = is_speculative
         self._while_open(self._begin_epoch, epoch_state)
 
     def submit(self, job: Job) -> None:
@@ -112,7 +115,7 @@ class WorkerPool(ABC):
 
     def is_healthy(self) -> bool:
         """Whether these workers can be trusted with another epoch."""
-        return not (self.closed or self.timed_out)
+        return not (self.closed or self.timed_out or self.lost)
 
     def close(
         self, timeout: float = STOP_TIMEOUT, exit_error: Callable[[], Exception] | None = None

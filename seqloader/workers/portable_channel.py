@@ -115,6 +115,9 @@ class SelectPoller:
     def register(self, channel: Channel, events: int) -> None:
         self._channels.append(channel)
 
+    def unregister(self, channel: Channel) -> None:
+        self._channels.remove(channel)
+
     def modify(self, channel: Channel, events: int) -> None:
         """Each `poll` sees for itself which channels have something to send."""
 

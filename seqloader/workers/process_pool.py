@@ -37,7 +37,7 @@ from seqloader.workers.channel import (
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import ANSWERED, WorkerConfig
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
+from seqloader.workers.pool import STARTING, WITHDRAWN, Job, WorkerPool, WorkerStatus, exhausted
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
 from seqloader.workers.worker import ProcessArgs, attach, serve
@@ -306,9 +306,11 @@ class ProcessPool(WorkerPool):
             self._next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
             for number, worker in enumerate(self._workers):
                 if not worker.is_alive():
-                    while self._receive(number):  # so that the error names the job that it died on
-                        pass
-                    self._raise_worker_died(number)
+                    # So that the error names the job that it died on.
+                    while number not in self.lost and (last := self._receive(number)):
+                        answered += last
+                    if not self._may_lose(number):
+                        self._raise_worker_died(number)
         return answered
 
     def _make_poller(self) -> Any:
@@ -360,12 +362,27 @@ class ProcessPool(WorkerPool):
         except EOFError:
             messages = None  # raised below, so that the user's error is not chained to this one
         if messages is None:
+            if self._may_lose(number):
+                return []
             self._raise_worker_died(number)
-        return [self._record_reply(number, message) for message in messages]
+        fatal = messages.pop() if messages and isinstance(messages[-1], Fatal) else None
+        answered = [self._record_reply(number, message) for message in messages]
+        if fatal is not None and not self._may_lose(number):
+            self._fail(fatal.failure.rebuild)
+        return answered
 
-    def _record_reply(self, number: int, message: Reply | Fatal) -> Job:
-        if isinstance(message, Fatal):
-            self._fail(message.failure.rebuild)
+    def _may_lose(self, number: int) -> bool:
+        """Go on without a worker that has failed, if only a speculative epoch needed it."""
+        jobs = self.unanswered[number]
+        if not self.is_speculating or any(job.epoch not in (self.epoch, WITHDRAWN) for job in jobs):
+            return False
+        if number not in self.lost:
+            self.lost.add(number)
+            self._poller.unregister(self._workers[number].channel)
+            jobs.clear()
+        return True
+
+    def _record_reply(self, number: int, message: Reply) -> Job:
         worker = self._workers[number]
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
         self._replies[number] += 1

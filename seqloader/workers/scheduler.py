@@ -59,6 +59,10 @@ class Scheduler:
             raise
         return run
 
+    def can_run(self, task: Task) -> bool:
+        """Whether these workers are fit for that task, which is to be run next."""
+        return True
+
     def is_busy(self) -> bool:
         """Whether someone still holds the latest run, and it has items left."""
         run = self._latest()
@@ -106,7 +110,7 @@ class Scheduler:
             self._submit(run, turn % self.pool.size)
 
     def _take_answered(self, run: "PoolRun") -> Job:
-        if run.epoch != self.pool.epoch:
+        if self._latest() is not run:
             raise RuntimeError("These persistent workers have moved on to a newer iterator.")
         queue = run.outstanding if self._in_order else run.answered
 
@@ -167,16 +171,13 @@ class Scheduler:
         self._in_transit = True
         answered = self.pool.collect(timeout)
         if answered and (run := self._latest()) is not None:
-            current = [job for job in answered if job.epoch == run.epoch]
-            for job in current:
-                if run.hand_over is not None and job.outcome is not exhausted:
-                    job.outcome = run.hand_over(job.outcome)
-            run.answered += current
+            run.accept(answered)
         self._in_transit = False
         return bool(answered)
 
     def _describe_stall(self) -> str:
-        oldest = min((jobs[0] for jobs in self.pool.unanswered if jobs), key=lambda j: j.number)
+        running = (jobs[0] for jobs in self.pool.unanswered if jobs)
+        oldest = min(running, key=lambda job: (job.epoch, job.number))
         return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
 
 
@@ -190,6 +191,7 @@ class PoolRun:
         self.epoch = scheduler.pool.epoch
         self.producer = task.producer
         self.hand_over = task.hand_over
+        self.guess_next = None if then_close else task.guess_next
         self.requests = requests
         self.then_close = then_close  # whether the pool ends with this epoch
         self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
@@ -206,6 +208,14 @@ class PoolRun:
 
     def poll(self) -> bool:
         return self._scheduler.poll(self)
+
+    def accept(self, answered: list[Job]) -> None:
+        """Make ready for delivery those of the answered jobs that are this epoch's."""
+        for job in answered:
+            if job.epoch == self.epoch:
+                if self.hand_over is not None and job.outcome is not exhausted:
+                    job.outcome = self.hand_over(job.outcome)
+                self.answered.append(job)
 
 
 def snapshot(request: Any) -> Any:

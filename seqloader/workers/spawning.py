@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
             self.copied.append(value)
             return super().reducer_override(value)
-        if _must_be_inherited(value):
+        if must_be_inherited(value):
             return pickling.reduce_out_of_band(value, self.inherited)
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
@@ -113,7 +113,7 @@ def _must_be_copied(definition: Any) -> bool:
     return not pickling.is_importable(definition)
 
 
-def _must_be_inherited(value: Any) -> bool:
+def must_be_inherited(value: Any) -> bool:
     """Whether only multiprocessing can pass this on, and only as it starts each process."""
     if isinstance(value, torch.Tensor):
         return value.is_cuda or (is_dense(value) and value.is_shared())

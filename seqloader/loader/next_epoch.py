@@ -1,0 +1,103 @@
+"""Guessing the next epoch's plan, so that its first batches can be made while this one ends."""
+
+import copy
+import threading
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from seqloader.loader.chain import BatchesFactory, EpochPlan
+from seqloader.loader.config import LoaderConfig
+from seqloader.reports import type_name
+from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.inspection import (
+    generators_of,
+    is_planned,
+    layers_of,
+    name_of_sampler,
+    next_plan,
+    rng_snapshot_for,
+)
+from seqloader.samplers.orders import Order, Plan
+from seqloader.seeding import FIRST_PULL, may_seed_generators
+from seqloader.sources.reachable import reachable, steps_into
+from seqloader.workers.jobs import Guess, Task
+from seqloader.workers.spawning import must_be_inherited
+
+_DRAWING_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_MAX_ITEMS = 100  # a longer container holds data
+
+
+def why_epochs_start_cold(config: LoaderConfig) -> str | None:
+    """What keeps a loader from making the next epoch's first batches early, if anything does."""
+    sampler = config.index_sampler
+    if config.seed is None:
+        return "there is no seed"
+    if not config.suits_any_worker:
+        return "each worker reads a share of its own"
+    if not config.persistent_workers:
+        return "persistent_workers is False"
+    if config.has_threads:
+        return "threads would read the dataset before you could change it for the next epoch"
+    if not is_planned(sampler, config.batched) or generators_of(sampler):
+        return f"the next order of a {name_of_sampler(layers_of(sampler)[-1])} is not known ahead"
+    return _shared_state(dataset=config.dataset, collate_fn=config.collate_fn)
+
+
+def guess_next_epoch(
+    config: LoaderConfig, factory: BatchesFactory, current: EpochPlan
+) -> Guess | None:
+    """The epoch after the current one, if nobody steps in. It leaves the loader as it is."""
+    epoch = current.epoch + 1
+    try:
+        if why_epochs_start_cold(config) or (start := _start_of(config, factory, epoch)) is None:
+            return None
+        producer = factory(EpochPlan(epoch, start))  # without setting our own datasets' epochs
+        requests = range(len(producer))
+    except Exception:  # it will be raised again if that epoch is asked for
+        return None
+    plan = EpochPlan(epoch, start, [epoch] * len(current.dataset_epochs))
+    holds_for = partial(_starts_alike, plan, config.max_errors)
+    # Only new workers can undo whatever a dataset's `set_epoch` has done.
+    return Guess(Task(producer, requests, factory, plan), holds_for, not plan.dataset_epochs)
+
+
+def _start_of(config: LoaderConfig, factory: BatchesFactory, epoch: int) -> Plan | None:
+    sampler = source = copy.copy(config.index_sampler)
+    if type(sampler) is BatchSampler:
+        sampler.sampler = source = copy.copy(sampler.sampler)
+    if hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+    draws = isinstance(source, _DRAWING_SAMPLERS) and not isinstance(source, EpochSampler)
+    plan = next_plan(sampler, config.batched)
+    if plan is None or (draws and not may_seed_generators(threading.current_thread())):
+        return None
+    rng = rng_snapshot_for(sampler, factory.seeds(epoch), {})
+    return plan._replace(order=Order.of(rng.run(FIRST_PULL, partial(plan.order.select, None))))
+
+
+def _starts_alike(guessed: EpochPlan, max_errors: int, real: EpochPlan, batches: int) -> bool:
+    ours, theirs = guessed.start, real.start
+    if not (isinstance(ours, Plan) and isinstance(theirs, Plan)):
+        return False
+    samples = batches * ours.batch_size + max_errors + 1  # a bad batch borrows from the next
+    return (
+        (guessed.epoch, list(guessed.dataset_epochs)) == (real.epoch, list(real.dataset_epochs))
+        and (ours[1:], len(ours.order)) == (theirs[1:], len(theirs.order))
+        and np.array_equal(ours.order.block(0, samples), theirs.order.block(0, samples))
+    )
+
+
+def _shared_state(**holders: Any) -> str | None:
+    """Names something through which the training loop could change what persistent workers read."""
+    for path, value in reachable(**holders):
+        is_data = isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS
+        for step, part in [("", value), *([] if is_data else steps_into(value))]:
+            is_writable_file = isinstance(part, np.memmap) and part.mode in ("r+", "w+")
+            if is_writable_file or must_be_inherited(part):
+                return (
+                    f"{path}{step} is a shared {type_name(part)}, which may change between epochs"
+                )
+    return None
