@@ -1,6 +1,5 @@
 """`diagnose`: worker settings chosen by measurement, and the silent traps."""
 
-import os
 import time
 import warnings
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
+from seqloader.compat import resources
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.traps import find_traps
@@ -20,10 +20,12 @@ from seqloader.sources.composites import sources_of, walk
 from seqloader.sources.recognition import Recognition
 from seqloader.sources.take import reads_in_bulk
 from seqloader.sources.vectorized import checked_table
+from seqloader.workers.tuning import is_worth_a_worker, workers_to_keep_up
 
 _TRIAL_SECONDS = 0.5
 # More workers must be this much faster to be worth their memory and their start-up.
 _WORTHWHILE = 1.15
+_LEAST_STEPS = 5
 _PROCESSES, _THREADS = "multiprocessing", "thread"
 
 
@@ -57,18 +59,14 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
         )
     converted: DataLoader[Any] = DataLoader.from_torch(loader)
     trials = list(_trials(converted))
-    best = trials[0]
-    for trial in trials:
-        best = trial if trial.rate > best.rate * _WORTHWHILE else best
-    if best.error is not None:
-        raise best.error
+    best, why = _choose(trials, _step_of(loader))
     is_advised = best.num_workers and best.method == _PROCESSES
     traps = (
         find_traps(config_of(converted))
         if is_advised or converted.worker_method == _PROCESSES
         else []
     )
-    advice = f'Use num_workers={best.num_workers}, worker_method="{best.method}".'
+    advice = f'Use num_workers={best.num_workers}, worker_method="{best.method}".{why}'
     if best.method == _THREADS:
         advice += " That needs a dataset that is safe to read from several threads."
     rows = [(str(t.num_workers), t.method if t.num_workers else "", _outcome(t)) for t in trials]
@@ -80,6 +78,43 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     report = Diagnosis("Trials", [">num_workers", "worker_method", ">batches/s"], rows, remarks)
     report.num_workers, report.worker_method, report.traps = best.num_workers, best.method, traps
     return report
+
+
+def _choose(trials: list[_Trial], step: float | None) -> tuple[_Trial, str]:
+    """The setting to advise, and why if it is not simply the fastest."""
+    alone, best, why = trials[0], _fastest(trials), ""
+    if best.error is not None:
+        raise best.error
+    if alone.error is not None:
+        return best, why
+    # The trials have no training step, and so do not show what overlapping with one gains.
+    relieving = [
+        trial
+        for trial in trials[1:]
+        if trial.rate and is_worth_a_worker(1 / alone.rate, trial.cpu_share / trial.rate)
+    ]
+    if best is alone and relieving:
+        best = _fastest(relieving)
+        why = " They were no faster here, but they make batches during the training step."
+    if step is not None and (needed := workers_to_keep_up(1 / alone.rate, step)) < best.num_workers:
+        best = best._replace(num_workers=needed) if needed else alone
+        why = f" That keeps up with the latest epoch's step of {step * 1000:,.3g} ms."
+    return best, why
+
+
+def _fastest(trials: list[_Trial]) -> _Trial:
+    best = trials[0]
+    for trial in trials:
+        best = trial if trial.rate > best.rate * _WORTHWHILE else best
+    return best
+
+
+def _step_of(loader: Any) -> float | None:
+    """The seconds that the training loop has spent on each batch, if the loader has seen one."""
+    stats = DataLoader.stats(loader) if "_seqloader" in vars(loader) else None
+    if stats is None or stats.batches < _LEAST_STEPS:
+        return None
+    return stats.seconds * (1 - stats.waiting_share) / stats.batches
 
 
 def _vectorizable(dataset: Any) -> Iterator[str]:
@@ -110,9 +145,7 @@ def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
     yield alone
     if skips_workers(config_of(loader)):
         return  # none would start
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = max(1, int(resources.usable_cores().share))
     # More workers than cores help only a dataset that waits.
     waits = alone.error is None and alone.cpu_share < 0.5
     ladders = {_PROCESSES: _doubling(cores)}

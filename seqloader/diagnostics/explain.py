@@ -32,9 +32,10 @@ from seqloader.sources.recognition import Recognition, spread_rows
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
+from seqloader.workers.auto import CHEAP
 
 _BY_THE_BATCH = "transforms by the batch"
-_NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy than to send"
+_NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
 
 
 def explain(chain: Any) -> Report:
@@ -54,8 +55,9 @@ def explain(chain: Any) -> Report:
     return _as_report(findings)
 
 
-def explain_loader(config: LoaderConfig) -> Report:
-    return _as_report(list(_loader_findings(config)))
+def explain_loader(config: LoaderConfig, workers: int, reason: str) -> Report:
+    """`workers` is how many it uses now, and `reason` why, if it has chosen that itself."""
+    return _as_report(list(_loader_findings(config, workers, reason)))
 
 
 def batch_stage_of(config: LoaderConfig) -> BatchStage:
@@ -68,7 +70,7 @@ def skips_workers(config: LoaderConfig) -> bool:
     return config.worker_init_fn is None and batch_stage_of(config).is_cheap()
 
 
-def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
+def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterator[Finding]:
     stage = batch_stage_of(config)
     if not config.is_stream:
         yield _order(config)
@@ -82,10 +84,13 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
         yield "workers", False, "num_workers is 0"
     elif config.worker_init_fn is None and stage.is_cheap():
         yield "workers", False, _NO_WORKERS_NEEDED
+    elif not workers:
+        yield "workers", False, f'"auto" chose none, as {reason}'
     else:
         kind = "threads" if config.has_threads else "processes"
         remark = ", which only worker_init_fn makes necessary" if stage.is_cheap() else ""
-        yield "workers", True, f"{config.num_workers} {kind}{remark}"
+        remark += f', which "auto" chose as {reason}' if reason else ""
+        yield "workers", True, f"{workers} {kind}{remark}"
         kept = config.persistent_workers
         yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
         if not config.has_threads:

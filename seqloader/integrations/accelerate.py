@@ -1,6 +1,7 @@
 """Running Accelerate's prepared loaders on ours. Left alone, Accelerate builds torch's instead."""
 
 import copy
+import importlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.utils.data import IterableDataset
 from seqloader.compat.framework_internals import ReadAheadHook, prepared_loaders
 from seqloader.compat.library_internals import IS_PREPARED, is_split_by_rank
 from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.loader.automatic import DrawnSeed, implied_seed, is_auto
 from seqloader.loader.conversion import check_convertible
 from seqloader.loader.dataloader import DataLoader, epochs_of, own_options
 from seqloader.loader.position import STATE_VERSION, check_version
@@ -167,6 +169,8 @@ def prepare(
         )
     options, given = _kept(loader) | options, copy.copy(loader)
     vars(given)[IS_PREPARED] = False
+    if accelerator.num_processes > 1:
+        options |= _shared_seed(loader, options)
     no_generator = [each for each in layers_of(loader)[1:] if getattr(each, "generator", 0) is None]
     prepared = convert(method(accelerator, given, *args, **kwargs), options)
     if options.get("seed") is not None:
@@ -244,6 +248,17 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
     for number, loader in enumerate(prepared_loaders(accelerator)):
         if isinstance(loader, Prepared) and loader.is_saved:
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
+
+
+def _shared_seed(loader: Any, options: Options) -> Options:
+    """Rank 0's seed in place of one that each rank draws, since all must shard the same order."""
+    seed = options.get("seed")
+    if seed is None and is_auto(options.get("num_workers", loader.num_workers)):
+        seed = implied_seed(loader.generator)
+    if not isinstance(seed, DrawnSeed):
+        return {}
+    [seed] = importlib.import_module("accelerate.utils").broadcast_object_list([int(seed)])
+    return {"seed": DrawnSeed(seed)}
 
 
 def _give_generator_back(loader: Any, state: Any) -> None:

@@ -12,7 +12,7 @@ from seqloader.batches.convert import pin_memory
 from seqloader.compat.tags import stored_as
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
-from seqloader.samplers.inspection import goes_by_index, layers_of, unshuffled_plan
+from seqloader.samplers.inspection import goes_by_index, is_planned, layers_of, unshuffled_plan
 from seqloader.samplers.orders import Plan
 from seqloader.seeding import Seeds, SeedStream
 from seqloader.sources.composites import types_in, walk
@@ -24,8 +24,12 @@ from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
+from seqloader.workers.auto import AutoExecutor
 from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
 from seqloader.workers.jobs import Guess
+
+# With "auto", a sampler that has to be pulled is pulled as it would be for this many workers.
+_AUTO_LOOKAHEAD = 16
 
 
 @stored_as("SamplerStart")
@@ -142,7 +146,7 @@ def executor_for(
     if config.is_datapipe:
         hook = datapipes.prepare_sharding(config, pipe_seed)
     settings = ExecutorSettings(
-        num_workers=config.num_workers,
+        num_workers=int(config.num_workers),
         depth=config.num_workers * (config.prefetch_factor or 0),
         threads=config.has_threads,
         persistent=config.persistent_workers,
@@ -153,7 +157,20 @@ def executor_for(
         multiprocessing_context=config.multiprocessing_context,
         any_worker=config.suits_any_worker,
     )
+    if config.is_auto and config.suits_any_worker:
+        is_pulled = not is_planned(config.index_sampler, config.batched)
+        lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
+        return AutoExecutor(settings, pools, lookahead)
     return make_executor(settings, pools)
+
+
+def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]:
+    """How many workers the loader uses now, and why if it has chosen that itself."""
+    if not config.is_auto:
+        return config.num_workers, ""
+    if not config.suits_any_worker:
+        return int(config.num_workers), "this dataset's batches would depend on the number"
+    return pools.tuner.count, pools.tuner.reason
 
 
 def unshuffled_start(config: LoaderConfig) -> Plan | SamplerStart | StreamStart:

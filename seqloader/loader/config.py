@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from seqloader.arguments import non_negative
 from seqloader.compat import accelerators, torch_internals
+from seqloader.loader.automatic import AutoWorkers
 from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import is_frameworks, is_ordinary, ranks_of, without_skipping
@@ -68,6 +69,10 @@ class LoaderConfig(NamedTuple):
     def suits_any_worker(self) -> bool:
         """Whether a batch is the same whichever worker makes it."""
         return self.seed is not None and not (self.is_stream or self.is_datapipe)
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.num_workers, AutoWorkers)
 
     @property
     def keeps_its_datasets(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
@@ -15,10 +16,12 @@ from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
 from seqloader.loader import checkpoints
+from seqloader.loader.automatic import DrawnSeed, auto_workers, implied_seed, is_auto
 from seqloader.loader.chain import (
     BatchesFactory,
     EpochPlan,
     build_chain,
+    chosen_workers,
     executor_for,
     unshuffled_start,
 )
@@ -30,8 +33,13 @@ from seqloader.loader.progress import IndexedProgress, Stats
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of, sharding_layers
 from seqloader.samplers.orders import Order
-from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.shuffling import block_sampler, seeded_sampler
+from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
+from seqloader.samplers.shuffling import (
+    SeededRandomSampler,
+    SeededSequentialSampler,
+    block_sampler,
+    seeded_sampler,
+)
 from seqloader.stages.replacement import BadSample, without_replacements
 from seqloader.workers.executors import PoolRegistry
 
@@ -71,6 +79,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     [[0, 1], [2, 3], [4]]
 
     Args:
+        num_workers: `"auto"` uses the fewest that keep the training loop from waiting, and adjusts
+            that as it runs. It implies a seed, which is drawn from torch's generator if need be.
         worker_method: `"thread"` runs the workers as threads, for map-style datasets that wait on
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
@@ -89,7 +99,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -113,8 +123,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.vectorize = vectorize
         self.in_order = in_order
         non_negative("max_errors", max_errors)
-        if seed is not None:
+        if seed is not None and not isinstance(seed, DrawnSeed):
             seed = integer("seed", seed, 0)
+        if is_auto(num_workers):
+            num_workers = auto_workers(dataset)
+            seed = implied_seed(generator) if seed is None else seed
         if batch_sampler is None and not isinstance(dataset, IterableDataset):
             ours = None if seed is None else seeded_sampler(dataset, shuffle, sampler, seed)
             ours = block_sampler(dataset, shuffle, sampler, generator) if ours is None else ours
@@ -129,7 +142,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=cast(int, num_workers),
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -198,9 +211,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
-        if state_dict != {}:
-            warn_if_lightning_lacks_callback()
+        if state_dict == {}:
+            return
+        warn_if_lightning_lacks_callback()
+        ours = _seed_of(self)
+        theirs = state_dict.get("seed") if isinstance(state_dict, Mapping) else None
+        if isinstance(ours, DrawnSeed) and isinstance(theirs, int) and theirs != ours:
+            _replace_drawn_seed(self, theirs)
+        try:
             checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
+        except Exception:
+            if ours is not None and _seed_of(self) != ours:
+                _replace_drawn_seed(self, ours)
+            raise
 
     @_Overridable
     def pipeline(self) -> Sequence[Any]:
@@ -220,17 +243,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return list(latest.budget.errors) if latest and latest.budget else []
 
     def stats(self) -> Stats:
-        """The latest epoch so far: its rate, and the share of its time spent waiting."""
-        latest = self._seqloader.epochs.latest
-        return Stats() if latest is None else latest.stats.summary(latest.samples())
+        """The latest epoch so far: its rate, the share of its time spent waiting, its workers."""
+        if (latest := self._seqloader.epochs.latest) is None:
+            return Stats()
+        count, reason = chosen_workers(latest.config, self._seqloader.pools)
+        return replace(latest.stats.summary(latest.samples()), num_workers=count, reason=reason)
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
-        return explain_loader(config_of(self))
+        config = config_of(self)
+        return explain_loader(config, *chosen_workers(config, self._seqloader.pools))
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
-        return profile_loader(config_of(self), integer("n", n, 1))
+        count, _ = chosen_workers(config := config_of(self), self._seqloader.pools)
+        return profile_loader(config._replace(num_workers=count), integer("n", n, 1))
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
@@ -248,6 +275,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         is_seeded = name in _CURES and _seed_of(self) is not None
         if is_seeded and type(self) is DataLoader:
             raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
+        if name == "num_workers" and isinstance(value, str) and is_auto(value):
+            if _seed_of(self) is None:
+                raise ValueError('num_workers="auto" needs a seed. Pass it to the constructor.')
+            value, self.prefetch_factor = auto_workers(self.dataset), self.prefetch_factor or 2
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -262,6 +293,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             warn(
                 "This loader's sampler shards the data already. If Accelerate shards it again, "
                 "most samples are never read. Call seqloader.adopt(accelerator) before prepare()."
+            )
+        elif isinstance(_seed_of(self), DrawnSeed) and world_size_and_rank()[0] > 1:
+            warn(
+                'Each rank has drawn a seed for num_workers="auto". If those differ, Accelerate '
+                "repeats and misses samples. Pass seed=, or call seqloader.adopt(accelerator)."
             )
         return False
 
@@ -307,6 +343,16 @@ def _seed_of(loader: DataLoader[Any]) -> int | None:
     return None if runtime is None else runtime.epochs.seed
 
 
+def _replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
+    loader.close()  # persistent workers have the old one
+    loader._seqloader.epochs.seed = drawn = DrawnSeed(seed)
+    if isinstance(vars(loader).get("seed"), DrawnSeed):
+        vars(loader)["seed"] = drawn
+    for layer in layers_of(config_of(loader).index_sampler):
+        if type(layer) in (SeededRandomSampler, SeededSequentialSampler):
+            layer.seed = int(seed)
+
+
 def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
     """The chain of the latest epoch, on workers of its own and cut off from the sampler."""
     config, epochs, pools = config_of(loader), loader._seqloader.epochs, loader._seqloader.pools
@@ -318,6 +364,7 @@ def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
     else:
         plan = EpochPlan(epoch, unshuffled_start(config))
     base_seed = 0 if latest is None else latest.worker_seeds[0]
-    executor = executor_for(config._replace(persistent_workers=False), pools, base_seed, None)
+    fixed = config._replace(persistent_workers=False, num_workers=int(config.num_workers))
+    executor = executor_for(fixed, pools, base_seed, None)
     record = without_replacements if config.max_errors else None
     return build_chain(config, BatchesFactory.of(config), plan, executor, record)

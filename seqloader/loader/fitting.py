@@ -37,13 +37,13 @@ def identity_of(config: LoaderConfig) -> State:
         length = None if config.is_stream else len(config.dataset)
     except (TypeError, NotImplementedError):
         length = None
-    return {"dataset_length": length, "seed": config.seed}
+    return {"dataset_length": length, "seed": None if config.seed is None else int(config.seed)}
 
 
 def epoch_settings_of(config: LoaderConfig) -> State:
     """The further settings that a state from the middle of an epoch must agree with."""
     if config.is_stream:
-        return {"num_workers": max(1, config.num_workers), "batch_size": config.batch_size}
+        return {"num_workers": max(1, int(config.num_workers)), "batch_size": config.batch_size}
     sampler = config.index_sampler
     settings = settings_of(sampler)
     if seeds := shuffling_seeds(config.dataset):

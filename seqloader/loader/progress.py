@@ -29,11 +29,14 @@ class Stats:
     seconds: float = 0.0
     samples_per_second: float = 0.0
     waiting_share: float = 0.0  # of `seconds`, spent inside `iter()` and `next()`
+    num_workers: int = 0
+    reason: str = ""  # why that many, with num_workers="auto"
 
     def __str__(self) -> str:
+        choice = f"; {self.num_workers} worker(s), as {self.reason}" if self.reason else ""
         return (
             f"{self.samples:,} samples in {self.seconds:.2f} s: {self.samples_per_second:,.0f} per "
-            f"second, with {self.waiting_share:.0%} of the time spent waiting for batches"
+            f"second, with {self.waiting_share:.0%} of the time spent waiting for batches{choice}"
         )
 
 

@@ -32,6 +32,26 @@ class BalancingScheduler(Scheduler):
         self._guessed_requests: Any = None
         self._guessed_jobs: list[Job] = []
         self._wrong_guesses = 0
+        self._size = pool.size  # any workers beyond this get no jobs, and stop when they are idle
+
+    def resize(self, run: PoolRun, size: int, depth: int) -> None:
+        """Change the number of workers. With none, a run ends after its outstanding jobs."""
+        try:
+            with self._lock:
+                self._size, self._depth = size, depth
+                if not self.pool.is_healthy():
+                    return  # the next delivery will say why
+                self._top_up(run, min(1, depth))
+                if size > self.pool.size and run.outstanding:
+                    self.pool.grow(size)
+                self._top_up(run, depth)
+        except BaseException:
+            self.pool.close(timeout=0)
+            raise
+
+    def is_resizing(self) -> bool:
+        """Whether the latest worker to be added has yet to start."""
+        return self.pool.is_starting(self.pool.size - 1)
 
     def can_run(self, task: Task) -> bool:
         guess, self._guess = self._guess, None
@@ -40,7 +60,7 @@ class BalancingScheduler(Scheduler):
         try:
             with self._lock:
                 self._latest = lambda: None
-            if guess.holds_for(task.epoch_state, self._depth):
+            if guess.holds_for(task.epoch_state, max(1, len(self._guessed_jobs))):
                 self._wrong_guesses = 0
                 return True
             self._wrong_guesses += 1
@@ -83,6 +103,11 @@ class BalancingScheduler(Scheduler):
     def _submit_next(self, run: PoolRun, worker: int) -> bool:
         self._top_up(run, self._depth + 1)  # one of the outstanding jobs is about to be delivered
         self._move_queued_jobs()
+        pool = self.pool
+        while pool.size > max(1, self._size) and not (pool.unanswered[-1] or pool.lost):
+            self._in_transit = True
+            pool.remove_last()
+            self._in_transit = False
         return True
 
     def _top_up(self, run: PoolRun, count: int) -> None:
@@ -113,7 +138,7 @@ class BalancingScheduler(Scheduler):
             self._in_transit = False
 
     def _least_busy(self) -> int:
-        lengths = list(map(len, self.pool.unanswered))
+        lengths = list(map(len, self.pool.unanswered[: self._size]))
         return lengths.index(min(lengths))
 
     def _collect(self, timeout: float) -> bool:
@@ -129,7 +154,7 @@ class BalancingScheduler(Scheduler):
         pool = self.pool
         if all(pool.unanswered) or pool.lost:
             return
-        for idle, queue in enumerate(pool.unanswered):
+        for idle, queue in enumerate(pool.unanswered[: self._size]):
             if queue or pool.is_starting(idle):
                 continue
             if (found := self._earliest_queued()) is None:

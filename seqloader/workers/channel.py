@@ -49,8 +49,8 @@ class DropSlots(NamedTuple):
 # The request; and the slot, or its token if the worker has it mapped, or None if it is empty.
 JobMessage = tuple[int | SerializedBatch | None, Segment | bytes | None]
 # A `SerializedBatch` as a tuple, or None at a stream's end and for a job that was withdrawn; and
-# the slot's memory, if it has grown.
-Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None]
+# the slot's memory, if it has grown; and what the job took, if it was timed.
+Reply = tuple[tuple[Any, ...] | Failure | None, Segment | None, tuple[Any, ...] | None]
 
 
 class Fatal(NamedTuple):

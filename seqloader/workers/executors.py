@@ -16,9 +16,10 @@ from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, Wo
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.portable_pool import PortablePool
 from seqloader.workers.process_pool import ProcessPool
-from seqloader.workers.scheduler import Scheduler, snapshot
+from seqloader.workers.scheduler import PoolRun, Scheduler, snapshot
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
+from seqloader.workers.tuning import Tuner
 
 PROCESS_POOL = PortablePool if sys.platform == "win32" else ProcessPool
 
@@ -82,8 +83,15 @@ class PoolRegistry:
 
     def __init__(self) -> None:
         self._slots = Slots()
+        self._tuner: Tuner | None = None
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
         self._pools: list[weakref.ref[Closable]] = []
+
+    @property
+    def tuner(self) -> Tuner:
+        """What has been learned about the number of workers, which outlasts any pool."""
+        self._tuner = self._tuner or Tuner()
+        return self._tuner
 
     def start(self, settings: ExecutorSettings, config: WorkerConfig) -> WorkerPool:
         size, context = settings.num_workers, settings.multiprocessing_context
@@ -122,7 +130,7 @@ class InlineExecutor:
         self.settings = settings
 
     def run(self, task: Task) -> Run:
-        return _InlineRun(task, self.settings.depth)
+        return InlineRun(task, self.settings.depth)
 
     def uses_workers(self, producer: Producer) -> bool:
         return False
@@ -154,9 +162,12 @@ class PoolExecutor(InlineExecutor):
 
     def run(self, task: Task) -> Run:
         if self._persistent is None and not self.uses_workers(task.producer):
-            return _InlineRun(
+            return InlineRun(
                 task, self.settings.depth, HEAP if self.settings.threads else HELD_HEAP
             )
+        return self._run_on_workers(task)
+
+    def _run_on_workers(self, task: Task) -> PoolRun:
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
         if self._persistent is not None and self.is_reusable():
@@ -197,7 +208,7 @@ class PoolExecutor(InlineExecutor):
             self._persistent.pool.close()
 
 
-class _InlineRun:
+class InlineRun:
     """A `Run` that computes each item in the caller."""
 
     def __init__(self, task: Task, depth: int, memory: Memory = HEAP) -> None:

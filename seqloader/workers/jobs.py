@@ -100,6 +100,7 @@ class Task(NamedTuple):
     # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
     hand_over: Callable[[Outcome], Outcome] | None = None
     guess_next: "Callable[[], Guess | None] | None" = None
+    first: int = 0  # the number of the first request, for messages
 
 
 class Guess(NamedTuple):
@@ -117,3 +118,4 @@ class WorkerConfig(NamedTuple):
     factory: ProducerFactory
     start_hook: Callable[[int], object] | None
     base_seed: int
+    is_tuned: bool = False  # whether workers may be added, and must time their jobs

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from seqloader.sources.take import Cursor
 from seqloader.workers import signals
 from seqloader.workers.jobs import ANSWERED, SKIPPED, Producer, pack_range, unpack_range
+from seqloader.workers.usage import Usage
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 STOP_TIMEOUT = 0.5
@@ -69,6 +70,7 @@ class WorkerPool(ABC):
         self.timed_out = False
         self.is_speculating = False  # whether the latest epoch may never be asked for
         self.lost: set[int] = set()  # the workers that such an epoch has ended
+        self.usages: deque[Usage] = deque()  # of the timed jobs, until someone takes them
         self._replies = [0] * size  # how many have been collected from each worker
         self._exit_error: Callable[[], Exception] | None = None
         self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
@@ -104,6 +106,20 @@ class WorkerPool(ABC):
         first = skipped.start if skipped.stop == turn else turn
         cursor[SKIPPED] = pack_range(range(max(first, self._replies[worker]), turn + 1))
         return True
+
+    def grow(self, size: int) -> None:
+        """Add workers to a tuned pool. They begin at the latest epoch."""
+        self._while_open(self._grow, size)
+
+    def remove_last(self) -> None:
+        """Stop the last worker, which must be idle."""
+        self._while_open(self._stop_worker, self.size - 1)
+        self.size -= 1
+        del self.unanswered[-1], self._replies[-1]
+
+    def memory_per_worker(self) -> float:
+        """How many bytes one more worker is likely to take, or 0 if that is not known."""
+        return 0.0
 
     def is_starting(self, worker: int) -> bool:
         cursor = self._cursor_of(worker)
@@ -153,6 +169,19 @@ class WorkerPool(ABC):
     def _fail(self, exit_error: Callable[[], Exception]) -> NoReturn:
         self.close(0, exit_error)
         raise exit_error()
+
+    def _grow(self, size: int) -> None:
+        numbers = range(self.size, size)
+        self.unanswered += [deque() for _ in numbers]
+        self._replies += [0] * len(numbers)
+        self.size = size
+        self._add_workers(numbers)
+
+    def _add_workers(self, numbers: range) -> None:
+        raise NotImplementedError
+
+    def _stop_worker(self, worker: int) -> None:
+        raise NotImplementedError
 
     def _cursor_of(self, worker: int) -> Cursor | None:
         """A worker's cursor, if there is memory that both can reach."""

@@ -13,9 +13,9 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from seqloader.compat import stdlib, systems
+from seqloader.compat import resources, stdlib, systems
 from seqloader.reports import add_note
 from seqloader.sources.take import NO_SAMPLE, Cursor
 from seqloader.workers import open_files, signals, spawning
@@ -35,11 +35,21 @@ from seqloader.workers.channel import (
     has_hung_up,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import ANSWERED, WorkerConfig
+from seqloader.workers.jobs import ANSWERED, SKIPPED, WorkerConfig
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.pool import STARTING, WITHDRAWN, Job, WorkerPool, WorkerStatus, exhausted
+from seqloader.workers.pool import (
+    STARTING,
+    STOP_TIMEOUT,
+    WITHDRAWN,
+    Job,
+    WorkerPool,
+    WorkerStatus,
+    exhausted,
+)
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
+from seqloader.workers.tuning import MAX_WORKERS
+from seqloader.workers.usage import Usage
 from seqloader.workers.worker import ProcessArgs, attach, serve
 
 _UNWINDING_SECONDS = 0.25
@@ -249,6 +259,15 @@ if hasattr(os, "register_at_fork"):
 _LIVENESS_CHECK_SECONDS = 0.25
 
 
+class _Launch(NamedTuple):
+    """What starting a worker takes. A forked one gets the config, and any other its pickle."""
+
+    context: Any
+    config: WorkerConfig | None
+    pickled_config: spawning.PickledConfig | None
+    inherited: list[Any]
+
+
 class ProcessPool(WorkerPool):
     """A pool of processes, each with a socket for messages and a slot for each of its jobs."""
 
@@ -260,7 +279,8 @@ class ProcessPool(WorkerPool):
         self._slots = slots
         self._poller = self._make_poller()
         self._next_liveness_check = 0.0
-        self._cursors = _create_cursors(size)
+        self._cursors = _create_cursors(MAX_WORKERS if config.is_tuned else size)
+        self._is_tuned = config.is_tuned
         try:
             self._start(config, context or multiprocessing.get_context())
         except BaseException:
@@ -269,6 +289,10 @@ class ProcessPool(WorkerPool):
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
+
+    def memory_per_worker(self) -> float:
+        with self._lock:
+            return max((resources.memory_of(each.process.pid) for each in self._workers), default=0)
 
     def _assign(self, job: Job) -> None:
         request = job.request
@@ -324,18 +348,34 @@ class ProcessPool(WorkerPool):
             (None, [], []) if forks else spawning.send(config)
         )
         _start_helper_processes(context.get_start_method())
-        files = open_files.files_being_read() if forks else []
+        launch = _Launch(context, config if forks else None, pickled_config, inherited)
+        self._launch_workers(range(self.size), launch)
+        if self._is_tuned:  # otherwise its shared memory is freed once the workers have it
+            self._launch = launch
+
+    def _launch_workers(self, numbers: range, launch: _Launch) -> None:
+        context, config, pickled_config, inherited = launch
+        files = [] if config is None else open_files.files_being_read()
         self._logs = [file for file in files if file.may_be_a_log()]
-        for number in range(self.size):
+        for number in numbers:
+            if cursor := self._cursor_of(number):
+                cursor[0], cursor[ANSWERED], cursor[SKIPPED] = STARTING, 0, 0
             with signals.interrupts_deferred():
                 worker = self._worker_class(self._slots, self._lock)
                 self._workers.append(worker)
-                worker.start(
-                    context, number, self.size, config if forks else None, inherited, files
-                )
+                worker.start(context, number, self.size, config, inherited, files)
             self._poller.register(worker.channel, READABLE)
             self._send(worker, Setup(self._cursors, pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
+
+    def _add_workers(self, numbers: range) -> None:
+        self._launch_workers(numbers, self._launch)
+        self._send_epoch(self._workers[numbers.start :], self._epoch_message)
+
+    def _stop_worker(self, worker: int) -> None:
+        self._poller.unregister(self._workers[worker].channel)
+        with signals.interrupts_deferred():
+            stop_all([self._workers.pop(worker)], STOP_TIMEOUT)
 
     def _begin_epoch(self, epoch_state: Any) -> None:
         self._slots.mark_active()
@@ -343,7 +383,14 @@ class ProcessPool(WorkerPool):
             for worker in list(_connected):
                 worker.drop_freed_slots_if_idle()
         message = dumps(BeginEpoch(epoch_state))  # once, so that all share one order
-        for worker in self._workers:
+        self._send_epoch(self._workers, message)
+        if self._is_tuned:
+            self._epoch_message = message
+
+    def _send_epoch(
+        self, workers: list[WorkerProcess], message: tuple[bytes, list[Segment]]
+    ) -> None:
+        for worker in workers:
             worker.channel.send_pickled(*message)
             self._watch(worker)
 
@@ -386,7 +433,9 @@ class ProcessPool(WorkerPool):
         worker = self._workers[number]
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
         self._replies[number] += 1
-        result, grown = message
+        result, grown, usage = message
+        if usage is not None:
+            self.usages.append(Usage(*usage))
         if grown is not None:
             lease.replace(grown, worker)
             worker.mapped.add(grown.token)
@@ -433,8 +482,7 @@ def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> A
 def _create_cursors(size: int) -> Segment | None:
     with suppress(OSError):  # without them, messages name a batch's indices rather than one
         cursors = Segment.create(size * CURSOR_STRIDE)
-        for worker in range(size):
-            cursor_of(cursors, worker)[0] = STARTING
+        cursors.buffer  # noqa: B018  # mapping can fail too
         return cursors
     return None
 

@@ -195,19 +195,19 @@ class PoolRun:
         self.requests = requests
         self.then_close = then_close  # whether the pool ends with this epoch
         self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
-        self.numbers = itertools.count()
+        self.numbers = itertools.count(task.first)
         self.outstanding: deque[Job] = deque()
         self.answered: deque[Job] = deque()
-        self._scheduler = scheduler
+        self.scheduler = scheduler
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return self._scheduler.deliver(self)
+        return self.scheduler.deliver(self)
 
     def poll(self) -> bool:
-        return self._scheduler.poll(self)
+        return self.scheduler.poll(self)
 
     def accept(self, answered: list[Job]) -> None:
         """Make ready for delivery those of the answered jobs that are this epoch's."""

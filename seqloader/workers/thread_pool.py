@@ -24,7 +24,8 @@ from seqloader.workers.jobs import (
     WorkerContext,
     is_next_skipped,
 )
-from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
+from seqloader.workers.pool import STARTING, STOP_TIMEOUT, Job, WorkerPool, WorkerStatus, exhausted
+from seqloader.workers.usage import JobTimer, Usage
 
 # How long `iter()` waits for the start hooks. After that, the timeout and the stall warning apply.
 _HOOK_SECONDS = 1.0
@@ -33,6 +34,7 @@ _HOOK_SECONDS = 1.0
 class _Reply(NamedTuple):
     worker: int
     outcome: Callable[[], Any] | Failure  # a failure here is fatal
+    usage: Usage | None = None
 
 
 class _Worker(BackgroundThread):
@@ -46,6 +48,7 @@ class _Worker(BackgroundThread):
         self.is_stopping = False
         self._number = number
         self._start_hook = config.start_hook
+        self._is_timed = config.is_tuned
         self._replies = replies
         self._where = f"in DataLoader worker thread {number}"
 
@@ -57,9 +60,10 @@ class _Worker(BackgroundThread):
             if self._start_hook is not None:
                 self._start_hook(self._number)
                 self.context.cursor[0] = NO_SAMPLE
+            timer = JobTimer(has_own_process=False) if self._is_timed else None
             while (message := self.inbox.get()) is not None and not self.is_stopping:
                 if isinstance(message, Job):
-                    self._replies.put(_Reply(self._number, self._compute(message.request)))
+                    self._replies.put(self._reply_to(message.request, timer))
                     self.context.cursor[ANSWERED] += 1
                 else:
                     self._producer = message()
@@ -67,9 +71,14 @@ class _Worker(BackgroundThread):
         except BaseException as error:
             self._replies.put(_Reply(self._number, Failure.capture(error, self._where)))
 
-    def _compute(self, request: Any) -> Callable[[], Any]:
+    def _reply_to(self, request: Any, timer: JobTimer | None) -> _Reply:
         if self.context.cursor[SKIPPED] and is_next_skipped(self.context.cursor):
-            return exhausted
+            return _Reply(self._number, exhausted)
+        if timer is None:
+            return _Reply(self._number, self._compute(request))
+        return _Reply(self._number, *timer.time(self._compute, request))
+
+    def _compute(self, request: Any) -> Callable[[], Any]:
         try:
             item = self._producer.compute(request, self.context)
         except Exhausted:
@@ -83,14 +92,19 @@ class ThreadPool(WorkerPool):
     """A pool of threads, which share the dataset and hand over their batches uncopied."""
 
     def __init__(self, size: int, config: WorkerConfig) -> None:
-        self._factory = config.factory
+        self._config = config
         self._inbox: SimpleQueue[_Reply] = SimpleQueue()
-        self._workers = [_Worker(number, config, self._inbox) for number in range(size)]
+        self._workers = list[_Worker]()
         super().__init__(size, partial(_stop_all, self._workers))
+        self._start_workers(range(size))
+
+    def _start_workers(self, numbers: range) -> None:
+        config = self._config
+        self._workers += [_Worker(number, config, self._inbox) for number in numbers]
         # A hook that seeds "its" generators would reset everyone's, to the same state each epoch.
         with random_state_kept() if config.start_hook else nullcontext():
             with signals.interrupts_deferred():
-                for worker in self._workers:
+                for worker in self._workers[numbers.start :]:
                     worker.start()
             deadline = time.monotonic() + _HOOK_SECONDS
             while time.monotonic() < deadline and any(w.is_starting() for w in self._workers):
@@ -116,12 +130,23 @@ class ThreadPool(WorkerPool):
             self._fail(reply.outcome.rebuild)
         job = self.unanswered[reply.worker].popleft()
         self._replies[reply.worker] += 1
+        if reply.usage is not None:
+            self.usages.append(reply.usage)
         job.outcome = reply.outcome
         return job
 
     def _begin_epoch(self, epoch_state: Any) -> None:
+        self._make_producer = partial(self._config.factory, epoch_state)
         for worker in self._workers:
-            worker.inbox.put(partial(self._factory, epoch_state))
+            worker.inbox.put(self._make_producer)
+
+    def _add_workers(self, numbers: range) -> None:
+        self._start_workers(numbers)
+        for worker in self._workers[numbers.start :]:
+            worker.inbox.put(self._make_producer)
+
+    def _stop_worker(self, worker: int) -> None:
+        _stop_all([self._workers.pop(worker)], STOP_TIMEOUT)
 
     def _cursor_of(self, worker: int) -> Cursor:
         return self._workers[worker].context.cursor

@@ -43,6 +43,7 @@ from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment
+from seqloader.workers.usage import JobTimer
 
 # Linux counts the descriptors that lie unread in all of a user's sockets against `ulimit -n`.
 _MAX_UNREAD_SEGMENTS = 16
@@ -107,6 +108,7 @@ class _Worker:
         self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = self._segments_sent = 0
+        self._timer: JobTimer | None = None
         self._cursor: Any = [0] * CURSOR_LENGTH
 
     def work(self) -> None:
@@ -157,6 +159,7 @@ class _Worker:
         )
         if config.start_hook is not None:
             config.start_hook(worker)
+        self._timer = JobTimer(has_own_process=True) if config.is_tuned else None
         self._context.cursor[0] = NO_SAMPLE
         return config
 
@@ -166,9 +169,12 @@ class _Worker:
             slot.close_descriptor()
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._context.memory = Arena(segment, self._last_size)
-        result = None
+        result = usage = None
         if not (self._cursor[SKIPPED] and is_next_skipped(self._cursor)):
-            result = self._compute(request, arena)
+            if self._timer is None:
+                result = self._compute(request, arena)
+            else:
+                result, usage = self._timer.time(self._compute, request, arena)
             self._context.cursor[0] = NO_SAMPLE
             self._last_size = arena.used
         if arena.grown and segment is not None:
@@ -176,7 +182,11 @@ class _Worker:
         if arena.segment is not None:
             self._slots[arena.segment.token] = arena.segment
         grown = arena.segment if arena.grown else None
-        return (tuple(result) if type(result) is SerializedBatch else result), grown
+        return (
+            (tuple(result) if type(result) is SerializedBatch else result),
+            grown,
+            usage and tuple(usage),
+        )
 
     def _send(self, reply: Reply) -> None:
         if (grown := reply[1]) is None:

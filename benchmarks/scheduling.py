@@ -1,0 +1,155 @@
+"""Measure balanced workers, warm epochs, `num_workers="auto"` and a Dask cluster.
+
+Except in the race, samples sleep, so that the number of cores does not matter.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import seqloader
+from benchmarks.contestants import SETTINGS
+from benchmarks.isolation import in_isolation, prepare_to_fork
+from benchmarks.report import describe_machine, judge
+from benchmarks.timing import in_turns, median_seconds, time_epoch
+from benchmarks.workloads import WORKLOADS
+
+AUTO = {
+    "auto, persistent": {"num_workers": "auto", "persistent_workers": True},
+    "auto": {"num_workers": "auto"},
+}
+
+
+class Sleeping:
+    """Sample i is i, after a sleep. The sleeps go round."""
+
+    def __init__(self, length, *seconds):
+        self.length, self.seconds = length, seconds
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds[index % len(self.seconds)])
+        return index
+
+
+def check_order(loader):
+    if [batch.item() for batch in loader] != list(range(len(loader))):
+        sys.exit("the batches are not in order")
+
+
+def train(loader, step):
+    """One epoch's wait for its first batch, and the share of its time that the loop was busy."""
+    start, first_wait, busy = time.perf_counter(), None, 0.0
+    for _ in loader:
+        got_at = time.perf_counter()
+        first_wait = got_at - start if first_wait is None else first_wait
+        time.sleep(step)
+        busy += time.perf_counter() - got_at
+    return first_wait, busy / (time.perf_counter() - start)
+
+
+def skew(arguments):
+    print("Every fourth batch takes 120 ms and the others 5 ms; 4 workers, prefetch_factor=4")
+    dataset = Sleeping(128, 0.005, 0.005, 0.005, 0.12)
+    options = {"num_workers": 4, "prefetch_factor": 4, "persistent_workers": True}
+    with seqloader.DataLoader(dataset, seed=0, **options) as ours:
+        loaders = {"ours": ours, "torch": torch.utils.data.DataLoader(dataset, **options)}
+        for loader in loaders.values():
+            check_order(loader)
+        seconds = median_seconds(loaders, arguments.rounds)
+    return [judge("our rate against torch's", seconds["torch"] / seconds["ours"], at_least=2.8)]
+
+
+def warm(arguments):
+    print("A batch takes 100 ms and a step 30 ms; 4 persistent workers")
+    dataset, waits = Sleeping(24, 0.1), {}
+    options = {"shuffle": True, "num_workers": 4, "persistent_workers": True}
+    for name, loader in {
+        "torch": torch.utils.data.DataLoader(dataset, **options),
+        "ours": seqloader.DataLoader(dataset, seed=0, **options),
+    }.items():
+        _, *later = (train(loader, 0.03)[0] for _ in range(1 + arguments.rounds))
+        waits[name] = statistics.median(later) / 0.1
+    print(f"  torch's wait for a later epoch's first batch: {waits['torch']:.2f}× a batch's time")
+    return [judge("ours", waits["ours"], at_most=0.2)]
+
+
+def busy(arguments):
+    print("A batch takes 100 ms and a step 20 ms, which takes five workers; 60 batches an epoch")
+    verdicts = []
+    for name, options in AUTO.items():
+        shares, counts = [], []
+        for _ in range(arguments.rounds):
+            with seqloader.DataLoader(Sleeping(60, 0.1), shuffle=True, **options) as loader:
+                train(loader, 0.02)
+                shares.append(train(loader, 0.02)[1])
+                counts.append(loader.stats().num_workers)
+        label = f"{name}, on {counts} workers, busy in the second epoch"
+        verdicts.append(judge(label, 100 * statistics.median(shares), at_least=80, unit="%"))
+    return verdicts
+
+
+def race(arguments):
+    print("Samples per second with no training step, all with a seed; "auto" is timed after 2 s")
+    verdicts = []
+    for name in arguments.workloads:
+        rates, counts = race_on(WORKLOADS[name], arguments.rounds)
+        print(f"  {name}:", "; ".join(f"{setting} {rate:,.0f}" for setting, rate in rates.items()))
+        # Each is compared with the settings that keep their workers no longer than it does.
+        for auto, options in AUTO.items():
+            rivals = [s for s in SETTINGS if "persistent_workers" in options or "persist" not in s]
+            label = f"  {auto}, on {counts[auto]} workers, against the best fixed setting"
+            verdicts.append(judge(label, rates[auto] / max(map(rates.get, rivals)), at_least=0.85))
+    return verdicts
+
+
+def race_on(workload, rounds):
+    def epochs_for(seconds, loader):
+        times = []
+        while sum(times) < seconds:
+            times.append(time_epoch(loader))
+        return statistics.mean(times)
+
+    def turn(options):
+        with seqloader.DataLoader(dataset, workload.batch_size, True, seed=0, **options) as loader:
+            epochs_for(2 if options.get("num_workers") == "auto" else 0.1, loader)
+            return epochs_for(1, loader), loader.stats().num_workers
+
+    settings = SETTINGS | AUTO
+    seconds, counts = defaultdict(list), defaultdict(list)
+    with tempfile.TemporaryDirectory() as directory:
+        dataset = workload.make(Path(directory))
+        for name in in_turns(settings, rounds):
+            mean, count = in_isolation(partial(turn, settings[name]))
+            seconds[name].append(mean)
+            counts[name].append(count)
+        return {name: len(dataset) / statistics.median(seconds[name]) for name in settings}, counts
+
+
+PARTS = {"skew": skew, "warm": warm, "busy": busy, "race": race}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print(describe_machine())
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    prepare_to_fork()
+    sys.exit(not all([met for name in arguments.only for met in PARTS[name](arguments)]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Timing the workers and the training loop, for a loader that chooses its number of workers."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from seqloader.compat import resources
+
+Result = TypeVar("Result")
+
+_MEASURED_SECONDS, _FIRST_SECONDS = 0.2, 0.05
+_MEASURED_BATCHES, _FIRST_BATCHES = 8, 3
+_ROUNDS = 4  # batches per worker. Workers deliver in bursts, so only whole rounds give a true rate.
+
+
+class Usage(NamedTuple):
+    """One job's seconds. Neither figure includes time spent waiting for a free core."""
+
+    cpu: float
+    io: float  # asleep, as on a disk, a socket or a lock
+    keeps_files_open: bool  # whether the worker's jobs have left files or connections open
+
+
+class JobTimer:
+    """Times the jobs of the thread that made it."""
+
+    def __init__(self, has_own_process: bool) -> None:
+        self._cpu_clock = time.process_time if has_own_process else time.thread_time
+        self._files = resources.count_open_files() if has_own_process else None
+        self._jobs = 0
+        self._delay = resources.seconds_waiting_for_a_core()
+
+    def time(self, job: Callable[..., Result], *arguments: Any) -> tuple[Result, Usage]:
+        start, start_cpu = time.perf_counter(), self._cpu_clock()
+        result = job(*arguments)
+        elapsed, cpu = time.perf_counter() - start, self._cpu_clock() - start_cpu
+        io = max(0.0, elapsed - cpu)
+        if io > cpu / 10:  # or else the answer is not worth a system call
+            before, self._delay = self._delay, resources.seconds_waiting_for_a_core()
+            io = max(0.0, io - (self._delay - before))
+        self._jobs += 1
+        is_due = self._files is not None and not self._jobs & (self._jobs - 1)
+        has_opened = is_due and resources.count_open_files() > (self._files or 0)
+        return result, Usage(cpu, io, has_opened)
+
+
+class Measurement(NamedTuple):
+    """The mean seconds per batch, over some batches."""
+
+    step: float  # in the training loop
+    fetch: float  # in `next()`
+    receive: float = 0.0  # the part of that which was not waiting for a worker
+    cpu: float = 0.0  # in a worker
+    io: float = 0.0  # in a worker
+    startup: float = 0.0  # a share of what starting the epoch's workers took
+
+    @property
+    def period(self) -> float:
+        return self.step + self.fetch + self.startup
+
+    @property
+    def work(self) -> float:
+        return self.cpu + self.io
+
+
+class Meter:
+    """Adds up the times of deliveries and jobs, across epochs, until they make a measurement."""
+
+    def __init__(self) -> None:
+        self._delivered = 0  # in this epoch
+        self._epoch_length = 0  # of the last one
+        self._first_wait = 0.0
+        self._skipped_at_start = 1
+        self.restart(1, 0)
+        self._is_first = True  # which is brief, so that a poor start does not last
+
+    def restart(self, workers: int, skipped: int) -> None:
+        """Begin a measurement with that many workers, after that many deliveries."""
+        self.is_full = self._is_first = False
+        self._wanted, self._skipped = max(_MEASURED_BATCHES, _ROUNDS * workers), skipped
+        self._batches = self._jobs = 0
+        self._step = self._fetch = self._receive = self._cpu = self._io = self._seconds = 0.0
+        self._needs_jobs = workers > 0
+
+    def begin_epoch(self, workers: int) -> None:
+        self._epoch_length, self._delivered = self._delivered, 0
+        self._skipped_at_start = max(1, min(workers, self._epoch_length // 2))
+
+    def add(self, step: float, fetch: float, receive: float, startup: float) -> None:
+        """Count a delivery, of an epoch whose `iter()` took `startup` seconds."""
+        self._delivered += 1
+        if self._delivered == 1:
+            self._first_wait = startup + fetch
+            self._seconds += startup + fetch
+        if self._skipped:
+            self._skipped -= 1
+        elif self._delivered > self._skipped_at_start:
+            self._batches += 1
+            self._step += step
+            self._fetch += fetch
+            self._receive += receive
+            self._seconds += step + fetch
+            if self._is_first:
+                is_long = self._batches >= _FIRST_BATCHES and self._seconds >= _FIRST_SECONDS
+                is_full = is_long or self._batches >= self._wanted
+            else:
+                is_full = self._seconds >= _MEASURED_SECONDS and self._batches >= self._wanted
+            self.is_full = is_full and (self._jobs > 0 or not self._needs_jobs)
+
+    def add_usage(self, usage: Usage) -> None:
+        # A worker's first jobs pay for its imports and its page faults.
+        if self._delivered and not self._skipped:
+            self._jobs += 1
+            self._cpu += usage.cpu
+            self._io += usage.io
+
+    def measurement(self) -> Measurement:
+        batches, jobs, startup = self._batches, max(1, self._jobs), 0.0
+        cpu, io = self._cpu / jobs, self._io / jobs
+        if self._epoch_length and self._needs_jobs:
+            startup = max(0.0, self._first_wait - cpu - io) / self._epoch_length
+        step, fetch, receive = (each / batches for each in (self._step, self._fetch, self._receive))
+        return Measurement(step, fetch, receive, cpu, io, startup)

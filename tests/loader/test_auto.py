@@ -1,0 +1,180 @@
+"""`num_workers="auto"` on real workers. The tuner's choices are in tests/workers/test_tuning.py."""
+
+import copy
+import itertools
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+from seqloader import DataLoader, DevicePrefetch
+from seqloader.workers import executors, usage
+from seqloader.workers.portable_pool import PortablePool
+from seqloader.workers.tuning import Tuner
+from tests.support import Computed, assert_same, flatten, numbers, pid, random_draws
+
+AUGMENTED = Computed(random_draws, 150)
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    """Have the tuner change the number every few batches. It gives the numbers that were chosen."""
+    counts, chosen = itertools.cycle([3, 1, 0, 2, 0, 4, 2]), []
+
+    def observe(tuner, *_):
+        chosen.append(max(next(counts), bool(tuner.needs_a_worker)))
+        tuner.settle(chosen[-1], "the test says so")
+
+    monkeypatch.setattr(Tuner, "observe", observe)
+    for name, value in {"_MEASURED_SECONDS": 0, "_MEASURED_BATCHES": 2, "_ROUNDS": 1}.items():
+        monkeypatch.setattr(usage, name, value)
+    return chosen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"persistent_workers": True}, {"sampler": list(range(149, 0, -1))}, "portable"],
+    ids=["fresh", "persistent", "pulled", "portable"],
+)
+def test_batches_and_states_do_not_depend_on_the_choice(restless, options, monkeypatch):
+    if options == "portable":
+        options = monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool) or {}
+    order = {"sampler": options["sampler"]} if "sampler" in options else {"shuffle": True}
+    here = DataLoader(AUGMENTED, 2, seed=1, **order)
+    with DataLoader(AUGMENTED, 2, num_workers="auto", seed=1, **order | options) as loader:
+        for _ in range(12):
+            for ours, theirs in zip(loader, here, strict=True):
+                assert_same(ours, theirs)
+                assert loader.state_dict() == here.state_dict()
+            if len(restless) > 6:
+                break
+    assert len(restless) > 6
+
+
+@pytest.mark.filterwarnings("ignore:.*workers are threads")
+def test_threads_come_and_go_too(restless):
+    loader = DataLoader(numbers(300), num_workers="auto", worker_method="thread")
+    assert flatten(loader) == list(range(300))
+    assert {0, 3} <= set(restless)
+
+
+def slow_pid(_):
+    time.sleep(0.005)
+    return os.getpid()
+
+
+def test_a_worker_is_added_under_spawn(monkeypatch):
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: tuner.settle(2, "the test says so"))
+    options = {"num_workers": "auto", "multiprocessing_context": "spawn"}
+    makers = set()
+    with DataLoader(Computed(slow_pid, 10**6), **options) as loader:
+        for batch in loader:
+            makers.add(batch.item())
+            if len(makers) == 2:
+                break
+    assert os.getpid() not in makers
+
+
+def test_a_sampler_is_pulled_as_far_ahead_whatever_the_choice(restless):
+    delivered = []
+    sampler = (len(delivered) for _ in range(200))
+    for batch in DataLoader(numbers(200), sampler=sampler, num_workers="auto"):
+        delivered.append(batch.item())
+    assert delivered == [0] * 32 + list(range(168))
+    assert {0, 3} <= set(restless)
+
+
+def test_a_background_thread_never_makes_the_batches_itself(restless):
+    ours, here = (DataLoader(AUGMENTED, seed=1, num_workers=n) for n in ("auto", 0))
+    assert_same(list(DevicePrefetch(ours, "cpu")), list(here))
+
+
+def test_the_caller_never_opens_what_later_workers_would_share(restless):
+    class Connecting(Computed):
+        def __getitem__(self, index):
+            self.function = self.function or socket.socketpair()
+            return index
+
+    loader = DataLoader(dataset := Connecting(None, 200), num_workers="auto")
+    assert flatten(loader) == list(range(200))
+    assert dataset.function is None
+    assert len(restless) > 3
+
+
+def test_data_that_waits_gets_more_workers_than_cores(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")
+    loader = DataLoader(Computed(lambda n: time.sleep(0.03) or n, 40), num_workers="auto")
+    assert loader.num_workers == 1
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    assert flatten(loader) == list(range(40))
+    stats = loader.stats()
+    assert stats.num_workers > 2
+    assert stats.reason in str(stats)
+    assert (
+        f'{stats.num_workers} processes, which "auto" chose as {stats.reason}' in loader.explain()
+    )
+
+
+def test_cheap_data_gets_none():
+    loader = DataLoader(np.arange(8), 2, num_workers="auto")
+    batches = iter(loader)
+    assert not multiprocessing.active_children()
+    assert (flatten(batches), loader.stats().num_workers) == (list(range(8)), 0)
+    makers = DataLoader(Computed(pid, 10**5), num_workers="auto")
+    assert os.getpid() in (batch.item() for batch in makers)
+
+
+def test_a_stream_gets_one_worker():
+    class Unsplit(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+    loader = DataLoader(Unsplit(), 2, num_workers="auto")
+    assert (flatten(loader), loader.num_workers) == (list(range(6)), 1)
+    assert "depend on the number" in loader.stats().reason
+
+
+def test_the_seed_is_drawn_and_gives_way_to_a_states():
+    def make(seed):
+        torch.manual_seed(seed)
+        return DataLoader(Computed(random_draws, 9), 2, shuffle=True, num_workers="auto")
+
+    assert make(0).seed == make(0).seed != make(1).seed
+    batches = iter(loader := make(0))
+    next(batches)
+    state = loader.state_dict()
+    assert type(state["seed"]) is int
+    with pytest.raises(ValueError, match="dataset_length"):
+        (restarted := make(1)).load_state_dict(state | {"dataset_length": 8})
+    assert restarted.seed == restarted.sampler.seed == make(1).seed
+    restarted.load_state_dict(state)
+    assert_same([list(restarted), list(restarted)], [list(batches), list(loader)])
+    with pytest.raises(ValueError, match="seed"):
+        DataLoader(loader.dataset, 2, True, num_workers="auto", seed=3).load_state_dict(state)
+
+
+def test_it_survives_being_rebuilt_from_its_attributes():
+    loader = DataLoader(numbers(4), num_workers="auto")
+    assert isinstance(loader.num_workers, int)
+    for rebuilt in (
+        DataLoader(loader.dataset, num_workers=loader.num_workers, seed=loader.seed),
+        DataLoader.from_torch(loader),
+        pickle.loads(pickle.dumps(loader)),
+        copy.deepcopy(loader),
+    ):
+        assert (rebuilt.seed, '"auto"' in rebuilt.explain()) == (loader.seed, True)
+    loader.num_workers = 2
+    assert '"auto"' not in loader.explain()
+
+
+def test_bad_values_are_named():
+    with pytest.raises(ValueError, match='an integer or "auto"'):
+        DataLoader(range(3), num_workers="many")
+    with pytest.raises(ValueError, match="needs a seed"):
+        DataLoader(range(3)).num_workers = "auto"
