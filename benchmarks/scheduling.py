@@ -100,7 +100,7 @@ def busy(arguments):
 
 
 def race(arguments):
-    print("Samples per second with no training step, all with a seed; "auto" is timed after 2 s")
+    print("Samples per second with no training step, all with a seed; auto is timed after 2 s")
     verdicts = []
     for name in arguments.workloads:
         rates, counts = race_on(WORKLOADS[name], arguments.rounds)
