@@ -35,6 +35,7 @@ BENCHMARKS = {
     "lengths",
     "text",
     "seeding",
+    "scheduling",
     "faults",
     "soak",
     "chart",

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from distributed import Client, LocalCluster
 
 import seqloader
 from benchmarks.contestants import SETTINGS
@@ -136,7 +137,25 @@ def race_on(workload, rounds):
         return {name: len(dataset) / statistics.median(seconds[name]) for name in settings}, counts
 
 
-PARTS = {"skew": skew, "warm": warm, "busy": busy, "race": race}
+def cluster(arguments):
+    print("A batch takes 100 ms; Dask workers of one thread each, which are kept between epochs")
+    rates = {}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=0, **options) as workers, Client(workers) as client:
+        for count in (1, 8):
+            workers.scale(count)
+            client.wait_for_workers(count)
+            dataset = Sleeping(24 * count, 0.1)
+            options = {"seed": 0, "client": client, "persistent_workers": True}
+            with seqloader.DataLoader(dataset, **options) as loader:
+                check_order(loader)
+                seconds = median_seconds({count: loader}, arguments.rounds)[count]
+            rates[count] = len(dataset) / seconds
+            print(f"  {count} worker(s): {rates[count]:.1f} batches per second")
+    return [judge("eight workers against one", rates[8] / rates[1], at_least=6)]
+
+
+PARTS = {"skew": skew, "warm": warm, "busy": busy, "race": race, "cluster": cluster}
 
 
 def main():
@@ -148,7 +167,8 @@ def main():
     print(describe_machine())
     warnings.filterwarnings("ignore", "This DataLoader will create")
     prepare_to_fork()
-    sys.exit(not all([met for name in arguments.only for met in PARTS[name](arguments)]))
+    verdicts = [met for name in arguments.only for met in PARTS[name](arguments)]
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from seqloader.caching.probing import shallow_copies
 from seqloader.reports import add_note, warn
 from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import unwrapped
+from seqloader.workers.cluster import check_client, count_workers, refuse_workers_beside_client
 
 _logger = logging.getLogger("seqloader")
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -81,7 +82,7 @@ def cache(
     identity.probe_with(probed, max_errors=options.max_errors)
 
     def work_for(build: Build) -> Work:
-        workers = num_workers if client is None else sum(client.nthreads().values())
+        workers = num_workers if client is None else count_workers(client)
         size, everything = chunk_size or identity.probe.chunk_size(workers), range(len(dataset))
         spans = (everything[n : n + size] for n in everything[build.inputs :: size])
         return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
@@ -106,13 +107,9 @@ class BuildOptions(NamedTuple):
 
     def checked(self) -> Self:
         num_workers, client = integer("num_workers", self.num_workers, 0), self.client
-        if client is not None and not (hasattr(client, "submit") and hasattr(client, "nthreads")):
-            name = type(client).__name__
-            raise TypeError(f"client must be a dask.distributed.Client, not a {name}")
-        if client is not None and num_workers:
-            raise ValueError(
-                "Pass either client or num_workers: with a client, its workers compute."
-            )
+        if client is not None:
+            check_client(client)
+            refuse_workers_beside_client(num_workers)
         max_errors = integer("max_errors", self.max_errors, 0)
         return self._replace(num_workers=num_workers, max_errors=max_errors)
 

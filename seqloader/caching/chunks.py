@@ -13,6 +13,7 @@ from seqloader.stages.functions import prefetch_executor
 from seqloader.storage.conversions import snapshot
 from seqloader.storage.encoding import Encoder, Field
 from seqloader.storage.kinds import UnstorableError
+from seqloader.workers.executors import Executor
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Task, WorkerContext
 
@@ -142,14 +143,19 @@ class DatasetChunks(NamedTuple):
 
 def compute_locally(work: Work, num_workers: int) -> Generator[Chunk, None, None]:
     executor = prefetch_executor(num_workers, "sharedmem", 2 * num_workers, None)
-    producer = _ChunkProducer(work.maker)
+    return compute_with(executor, ChunkProducer(work.maker), work.requests)
+
+
+def compute_with(
+    executor: Executor, producer: "ChunkProducer", requests: Iterable[Any]
+) -> Generator[Any, None, None]:
     try:
-        yield from executor.run(Task(producer, work.requests, producer, None))
+        yield from executor.run(Task(producer, requests, producer, None))
     finally:
         executor.close()
 
 
-class _ChunkProducer:
+class ChunkProducer:
     """A `ChunkMaker` as an executor's `Producer`, and as its own factory."""
 
     first_worker = 0
@@ -161,7 +167,7 @@ class _ChunkProducer:
     def __call__(self, epoch_state: None) -> Self:
         return self
 
-    def compute(self, request: Any, context: WorkerContext) -> Chunk:
+    def compute(self, request: Any, context: WorkerContext) -> Any:
         return self._maker.compute(request)
 
     def locate(self, request: Any, position: int) -> str:

@@ -1,5 +1,7 @@
 """The private names of other libraries that we use. None of them is imported here."""
 
+import random
+import sys
 from typing import Any
 
 import torch
@@ -100,3 +102,16 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def sampler_in_wrapper(wrapper: Any) -> Any:
     """The sampler that Lightning's `DistributedSamplerWrapper` shards."""
     return wrapper.dataset._sampler
+
+
+def give_dask_its_own_generator() -> None:
+    """Stop Dask's background threads from drawing from Python's global generator.
+
+    They do so for most messages, which would disturb a seeded sampler in the middle of a shuffle.
+    """
+    for name in ("dask.sizeof", "distributed.comm.core", "distributed.utils_comm"):
+        if getattr(module := sys.modules.get(name), "random", None) is random:
+            vars(module)["random"] = random.Random()
+    compression = sys.modules.get("distributed.protocol.compression")
+    if getattr(compression, "randint", None) == random.randint:
+        vars(compression)["randint"] = random.Random().randint

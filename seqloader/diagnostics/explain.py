@@ -33,6 +33,7 @@ from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.auto import CHEAP
+from seqloader.workers.cluster import count_workers
 
 _BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
@@ -84,6 +85,9 @@ def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterato
         yield "workers", False, "num_workers is 0"
     elif config.worker_init_fn is None and stage.is_cheap():
         yield "workers", False, _NO_WORKERS_NEEDED
+    elif config.cluster is not None:
+        yield "workers", workers > 0, f"the Dask cluster has {workers} thread(s)"
+        yield from _scheduling(config)
     elif not workers:
         yield "workers", False, f'"auto" chose none, as {reason}'
     else:
@@ -174,6 +178,9 @@ def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
         yield "workers", False, _NO_WORKERS_NEEDED if settings.num_workers else "nworkers is 0"
     elif outer is not None:
         yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
+    elif settings.cluster is not None:
+        count = count_workers(settings.cluster.client)
+        yield "workers", count > 0, f"the Dask cluster has {count} thread(s)"
     elif settings.threads:
         yield "workers", True, f"{settings.num_workers} threads"
     else:

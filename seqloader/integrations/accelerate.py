@@ -253,7 +253,8 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
 def _shared_seed(loader: Any, options: Options) -> Options:
     """Rank 0's seed in place of one that each rank draws, since all must shard the same order."""
     seed = options.get("seed")
-    if seed is None and is_auto(options.get("num_workers", loader.num_workers)):
+    implies_one = options.get("client") or is_auto(options.get("num_workers", loader.num_workers))
+    if seed is None and implies_one:
         seed = implied_seed(loader.generator)
     if not isinstance(seed, DrawnSeed):
         return {}

@@ -18,7 +18,10 @@ AUTO = "auto"
 
 @stored_as("AutoWorkers")
 class AutoWorkers(int):
-    """The `num_workers` of a loader that chooses for itself. It is the number of usable cores."""
+    """The `num_workers` of a loader that chooses for itself. It is the number of usable cores.
+
+    A loader on a cluster has 1, with which torch accepts the arguments that need workers.
+    """
 
 
 @stored_as("DrawnSeed")

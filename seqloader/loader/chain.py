@@ -25,10 +25,11 @@ from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
 from seqloader.workers.auto import AutoExecutor
+from seqloader.workers.cluster import count_workers
 from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
 from seqloader.workers.jobs import Guess
 
-# With "auto", a sampler that has to be pulled is pulled as it would be for this many workers.
+# With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
 _AUTO_LOOKAHEAD = 16
 
 
@@ -160,7 +161,12 @@ def executor_for(
     if config.is_auto and config.suits_any_worker:
         is_pulled = not is_planned(config.index_sampler, config.batched)
         lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
-        return AutoExecutor(settings, pools, lookahead)
+        if config.cluster is None:
+            return AutoExecutor(settings, pools, lookahead)
+        depth = lookahead or config.prefetch_factor or 1
+        settings = settings._replace(
+            cluster=config.cluster, depth=depth, is_depth_per_worker=not is_pulled
+        )
     return make_executor(settings, pools)
 
 
@@ -168,6 +174,8 @@ def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]
     """How many workers the loader uses now, and why if it has chosen that itself."""
     if not config.is_auto:
         return config.num_workers, ""
+    if config.cluster is not None:
+        return count_workers(config.cluster.client), "that is how many threads the cluster has"
     if not config.suits_any_worker:
         return int(config.num_workers), "this dataset's batches would depend on the number"
     return pools.tuner.count, pools.tuner.reason

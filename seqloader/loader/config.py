@@ -13,6 +13,7 @@ from seqloader.loader.automatic import AutoWorkers
 from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import is_frameworks, is_ordinary, ranks_of, without_skipping
+from seqloader.workers.cluster import Cluster
 
 
 class LoaderConfig(NamedTuple):
@@ -38,16 +39,26 @@ class LoaderConfig(NamedTuple):
     max_errors: int
     vectorize: bool
     seed: int | None
+    cluster: Cluster | None  # whose workers make the batches
     is_sole_reader: bool  # whether it reads for all ranks
     index_sampler: Any  # the batch sampler, or the sampler of a loader that does not batch
     skipped: int  # how many batches each epoch leaves out at its start
     reported_length: int | None  # what an iterable dataset claimed at the last `len(loader)`
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], seed: int | None, is_sole_reader: bool) -> Self:
+    def of(
+        cls,
+        loader: DataLoader[Any],
+        seed: int | None,
+        cluster: Cluster | None,
+        is_sole_reader: bool,
+    ) -> Self:
+        if not isinstance(loader.num_workers, AutoWorkers):  # a number has been assigned since
+            cluster = None
         sampling = without_skipping(torch_internals.index_sampler(loader))
         length = torch_internals.reported_length(loader)
-        return cls._make([*_public_attributes(loader), seed, is_sole_reader, *sampling, length])
+        own = seed, cluster, is_sole_reader
+        return cls._make([*_public_attributes(loader), *own, *sampling, length])
 
     @property
     def batched(self) -> bool:
@@ -98,6 +109,11 @@ class LoaderConfig(NamedTuple):
         if method == "thread" and self.multiprocessing_context is not None:
             raise ValueError(
                 'worker_method="thread" starts no processes. Drop multiprocessing_context.'
+            )
+        if self.cluster is not None and (self.is_stream or self.is_datapipe):
+            raise ValueError(
+                "client needs a map-style dataset, since any worker of a cluster must be able to "
+                "make any batch. Pass num_workers instead, or put the stream in a cache first."
             )
         if self.has_threads and (self.is_stream or self.is_datapipe):
             raise ValueError(

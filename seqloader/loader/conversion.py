@@ -13,6 +13,7 @@ from torch.utils.data import (
 
 from seqloader.compat import versions
 from seqloader.compat.torch_internals import iterator_module
+from seqloader.loader.automatic import is_auto
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.samplers.shuffling import BlockRandomSampler, unseeded_sampler
@@ -44,6 +45,10 @@ def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) ->
             arguments["collate_fn"] = None
     if overrides.get("num_workers", loader.num_workers):
         arguments |= {name: getattr(loader, name) for name in _FOR_WORKERS_ONLY}
+    if overrides.get("client") is not None:
+        arguments["num_workers"] = 0
+    elif not is_auto(overrides.get("num_workers", "auto")):
+        arguments.pop("client", None)
     if overrides.get("worker_method") == "thread":
         arguments["multiprocessing_context"] = None
     return arguments | overrides

@@ -16,7 +16,7 @@ from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
 from seqloader.loader import checkpoints
-from seqloader.loader.automatic import DrawnSeed, auto_workers, implied_seed, is_auto
+from seqloader.loader.automatic import AutoWorkers, DrawnSeed, auto_workers, implied_seed, is_auto
 from seqloader.loader.chain import (
     BatchesFactory,
     EpochPlan,
@@ -41,6 +41,7 @@ from seqloader.samplers.shuffling import (
     seeded_sampler,
 )
 from seqloader.stages.replacement import BadSample, without_replacements
+from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executors import PoolRegistry
 
 T_co = TypeVar("T_co", covariant=True)
@@ -63,12 +64,13 @@ class _Overridable(Generic[T_co]):
 class _Runtime:
     """What a loader keeps from one epoch to the next. A copy has its position, but no workers."""
 
-    def __init__(self, epochs: LoaderEpochs) -> None:
+    def __init__(self, epochs: LoaderEpochs, cluster: Cluster | None = None) -> None:
         self.epochs = epochs
+        self.cluster = cluster
         self.pools = PoolRegistry()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Runtime, (copy.copy(self.epochs),)
+        return _Runtime, (copy.copy(self.epochs), *([self.cluster] if self.cluster else []))
 
 
 @stored_as("DataLoader")
@@ -90,6 +92,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             A sampler or a stage that has a seed of its own keeps to that one.
         vectorize: with False, every sample is read and transformed by the dataset's own code, even
             if it could be done for a whole batch at once.
+        client: a `dask.distributed.Client`, whose workers make the batches of a map-style dataset
+            in place of `num_workers`. It implies a seed, as `"auto"` does.
     """
 
     def __init__(
@@ -116,6 +120,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         max_errors: int = 0,
         seed: int | None = None,
         vectorize: bool = True,
+        client: Any = None,
     ) -> None:
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
@@ -125,8 +130,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         non_negative("max_errors", max_errors)
         if seed is not None and not isinstance(seed, DrawnSeed):
             seed = integer("seed", seed, 0)
-        if is_auto(num_workers):
-            num_workers = auto_workers(dataset)
+        cluster = None
+        if client is not None:
+            self.client = client.client if isinstance(client, Cluster) else client
+            cluster = Cluster(self.client)
+            refuse_workers_beside_client(0 if is_auto(num_workers) else cast(int, num_workers))
+        if cluster or is_auto(num_workers):
+            num_workers = AutoWorkers(1) if cluster else auto_workers(dataset)
             seed = implied_seed(generator) if seed is None else seed
         if batch_sampler is None and not isinstance(dataset, IterableDataset):
             ours = None if seed is None else seeded_sampler(dataset, shuffle, sampler, seed)
@@ -135,7 +145,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # A subclass may have a seed of its own, and a `__getattr__` that does not work yet.
         if seed is not None or not ("seed" in vars(self) or hasattr(type(self), "seed")):
             self.seed = seed
-        self._seqloader = _Runtime(LoaderEpochs(seed))
+        self._seqloader = _Runtime(LoaderEpochs(seed), cluster)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -262,6 +272,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
         self._seqloader.pools.close()
+        if self._seqloader.cluster is not None:
+            self._seqloader.cluster.close()
         self._iterator = None
 
     def __enter__(self) -> Self:
@@ -275,6 +287,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         is_seeded = name in _CURES and _seed_of(self) is not None
         if is_seeded and type(self) is DataLoader:
             raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
+        if name == "client" and _cluster_of(self) is not None:
+            raise ValueError("Assigning to client would change nothing. Make a new loader.")
         if name == "num_workers" and isinstance(value, str) and is_auto(value):
             if _seed_of(self) is None:
                 raise ValueError('num_workers="auto" needs a seed. Pass it to the constructor.')
@@ -284,7 +298,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         if "_seqloader" not in vars(self):  # a subclass that wraps a loader may skip `__init__`
             return vars(self)
-        return {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
+        state = {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
+        # Unlike a client, a `Cluster` can be copied, and says why it cannot be pickled.
+        return state | ({"client": cluster} if (cluster := _cluster_of(self)) else {})
 
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
@@ -322,7 +338,7 @@ def new_launched_loader() -> DataLoader[Any]:
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
     """A loader's settings as they are now."""
     epochs = epochs_of(loader)
-    return LoaderConfig.of(loader, epochs.seed, epochs.is_sole_reader)
+    return LoaderConfig.of(loader, epochs.seed, loader._seqloader.cluster, epochs.is_sole_reader)
 
 
 def epochs_of(loader: DataLoader[Any]) -> LoaderEpochs:
@@ -334,8 +350,16 @@ def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, if this loader has them."""
     names = [name for name in ("worker_method", "max_errors", "vectorize") if hasattr(loader, name)]
     options = {name: getattr(loader, name) for name in names}
-    # Another library's `seed` attribute may mean anything.
-    return options | ({"seed": _seed_of(loader)} if isinstance(loader, DataLoader) else {})
+    if not isinstance(loader, DataLoader):  # another library's `seed` may mean anything
+        return options
+    if (cluster := _cluster_of(loader)) and is_auto(loader.num_workers):
+        options["client"] = cluster.client
+    return options | {"seed": _seed_of(loader)}
+
+
+def _cluster_of(loader: DataLoader[Any]) -> Cluster | None:
+    runtime: _Runtime | None = vars(loader).get("_seqloader")
+    return None if runtime is None else runtime.cluster
 
 
 def _seed_of(loader: DataLoader[Any]) -> int | None:
@@ -364,7 +388,8 @@ def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
     else:
         plan = EpochPlan(epoch, unshuffled_start(config))
     base_seed = 0 if latest is None else latest.worker_seeds[0]
-    fixed = config._replace(persistent_workers=False, num_workers=int(config.num_workers))
+    count = config.num_workers if config.cluster else int(config.num_workers)  # which is not tuned
+    fixed = config._replace(persistent_workers=False, num_workers=count)
     executor = executor_for(fixed, pools, base_seed, None)
     record = without_replacements if config.max_errors else None
     return build_chain(config, BatchesFactory.of(config), plan, executor, record)

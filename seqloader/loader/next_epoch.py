@@ -37,6 +37,8 @@ def why_epochs_start_cold(config: LoaderConfig) -> str | None:
         return "there is no seed"
     if not config.suits_any_worker:
         return "each worker reads a share of its own"
+    if config.cluster is not None:
+        return "the batches are made on a cluster"
     if not config.persistent_workers:
         return "persistent_workers is False"
     if config.has_threads:

@@ -35,6 +35,7 @@ from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
 from seqloader.stages.splitting import assign_parts
+from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
@@ -247,6 +248,7 @@ def prefetch(
     worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
+    client: Any = None,
 ) -> Prefetch:
     """The same items, computed ahead by workers when iterated. `close()` stops the workers.
 
@@ -260,10 +262,16 @@ def prefetch(
         worker_method: the loader's name for `method`, with `"multiprocessing"` for processes.
         max_buffered: how many items may be ready or under way, by default two for each worker.
         start_hook: called with no arguments in each worker as it starts.
+        client: a `dask.distributed.Client`, whose workers compute the items in place of `nworkers`.
     """
-    nworkers, kind = _worker_count(nworkers, num_workers), _worker_kind(method, worker_method)
+    kind = _worker_kind(method, worker_method)
     if start_hook is not None:
         check_callable("start_hook", start_hook)
+    if client is not None:
+        refuse_workers_beside_client(nworkers or num_workers)
+        limit = None if max_buffered is None else integer("max_buffered", max_buffered, 1)
+        return Prefetch(_source(sequence), cluster_executor(client, kind, limit, start_hook))
+    nworkers = _worker_count(nworkers, num_workers)
     depth = integer(
         "max_buffered", 2 * nworkers if max_buffered is None else max_buffered, nworkers
     )
@@ -288,7 +296,7 @@ def _worker_count(nworkers: Any, num_workers: Any) -> int:
     given = {"nworkers": nworkers, "num_workers": num_workers}
     counts = {integer(name, value, 0) for name, value in given.items() if value is not None}
     if not counts:
-        raise TypeError("prefetch needs a number of workers. Pass nworkers or num_workers.")
+        raise TypeError("prefetch needs a number of workers. Pass nworkers, num_workers or client.")
     if len(counts) > 1:
         raise ValueError(
             f"nworkers={nworkers} and num_workers={num_workers} are two names for one setting. "
@@ -316,6 +324,12 @@ def _worker_kind(method: Any, worker_method: Any) -> str:
 def prefetch_executor(nworkers: int, method: str, depth: int, start_hook: Any) -> Executor:
     hook = start_hook and functools.partial(_without_worker_id, start_hook)
     return make_executor(ExecutorSettings(nworkers, depth, method == "thread", True, hook))
+
+
+def cluster_executor(client: Any, method: str, depth: int | None, start_hook: Any) -> Executor:
+    """A prefetch's executor on a cluster. With no `depth`, it has two jobs for each worker."""
+    settings = prefetch_executor(1, method, depth or 2, start_hook).settings
+    return make_executor(settings._replace(cluster=Cluster(client), is_depth_per_worker=not depth))
 
 
 @stored_as("without_worker_id")

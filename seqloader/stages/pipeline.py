@@ -164,6 +164,7 @@ class Pipeline(Wrapper, Sequence[Any]):
         worker_method: Literal["multiprocessing", "thread"] | None = None,
         max_buffered: int | None = None,
         start_hook: Callable[[], object] | None = None,
+        client: Any = None,
     ) -> Pipeline:
         """The same items, computed ahead by workers when iterated."""
         return self._then(
@@ -175,6 +176,7 @@ class Pipeline(Wrapper, Sequence[Any]):
                 worker_method=worker_method,
                 max_buffered=max_buffered,
                 start_hook=start_hook,
+                client=client,
             )
         )
 
@@ -370,6 +372,7 @@ def prefetch(
     worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
+    client: Any = None,
 ) -> Pipeline:
     """`stages.prefetch` as a pipeline.
 
@@ -383,4 +386,5 @@ def prefetch(
         worker_method=worker_method,
         max_buffered=max_buffered,
         start_hook=start_hook,
+        client=client,
     )

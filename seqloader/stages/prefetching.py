@@ -41,9 +41,8 @@ class Prefetch(Identity):
         self._epoch_state = epoch_state
         settings = executor.settings
         self.reads_ahead = settings.num_workers > 0
-        self.label = (
-            f"prefetch({settings.num_workers}, {'thread' if settings.threads else 'sharedmem'})"
-        )
+        kind = f"{settings.num_workers}, {'thread' if settings.threads else 'sharedmem'}"
+        self.label = f"prefetch({'cluster' if settings.cluster else kind})"
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
         if self.defers_to_source():

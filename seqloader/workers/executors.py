@@ -1,6 +1,6 @@
-"""Where a prefetch stage computes its items: inline, or on a pool of workers."""
+"""Where a prefetch stage computes its items: inline, on a pool of workers or on a cluster."""
 
-import sys
+import multiprocessing
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,16 +12,15 @@ from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
 from seqloader.workers.balancing import BalancingScheduler
+from seqloader.workers.cluster import Cluster
+from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler
 from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
-from seqloader.workers.portable_pool import PortablePool
-from seqloader.workers.process_pool import ProcessPool
+from seqloader.workers.portable_pool import PROCESS_POOL
 from seqloader.workers.scheduler import PoolRun, Scheduler, snapshot
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
 from seqloader.workers.tuning import Tuner
-
-PROCESS_POOL = PortablePool if sys.platform == "win32" else ProcessPool
 
 
 @stored_as("ExecutorSettings")
@@ -38,6 +37,8 @@ class ExecutorSettings(NamedTuple):
     timeout: float = 0  # 0 for none
     multiprocessing_context: Any = None
     any_worker: bool = False  # whether an item is the same whichever worker computes it
+    cluster: Cluster | None = None  # whose workers stand in for those of `num_workers`
+    is_depth_per_worker: bool = False  # of that cluster, however many it has
 
 
 class Run(Protocol):
@@ -120,6 +121,8 @@ class PoolRegistry:
 @stored_as("make_executor")
 def make_executor(settings: ExecutorSettings, registry: PoolRegistry | None = None) -> Executor:
     """The executor for some settings. Without a `registry`, closing it frees its slots too."""
+    if settings.cluster is not None:
+        return ClusterExecutor(settings, registry)
     return PoolExecutor(settings, registry) if settings.num_workers else InlineExecutor(settings)
 
 
@@ -196,16 +199,33 @@ class PoolExecutor(InlineExecutor):
             self._registry.close()
 
     def _start(self, task: Task) -> Scheduler:
-        settings, seed = self.settings, self.settings.base_seed
-        if seed is None:
-            seed = 0 if settings.threads else draw_seed(None)
-        pool = self._registry.start(settings, WorkerConfig(task.factory, settings.start_hook, seed))
+        settings = self.settings
+        pool = self._registry.start(settings, self._config_for(task))
         scheduler = BalancingScheduler if settings.any_worker else Scheduler
         return scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+
+    def _config_for(self, task: Task) -> WorkerConfig:
+        if (seed := self.settings.base_seed) is None:
+            seed = 0 if self.settings.threads else draw_seed(None)
+        return WorkerConfig(task.factory, self.settings.start_hook, seed)
 
     def _stop_persistent(self) -> None:
         if self._persistent is not None:
             self._persistent.pool.close()
+
+
+class ClusterExecutor(PoolExecutor):
+    """Computes items on the workers of a Dask cluster."""
+
+    def _start(self, task: Task) -> Scheduler:
+        settings, config = self.settings, self._config_for(task)
+        assert settings.cluster is not None
+        context = settings.multiprocessing_context or multiprocessing.get_context()
+        method = None if settings.threads else context.get_start_method()
+        pool = ClusterPool(settings.cluster, config, settings.persistent, method)
+        self._registry.add(pool)
+        depth = settings.depth, settings.is_depth_per_worker
+        return ClusterScheduler(pool, *depth, settings.timeout)
 
 
 class InlineRun:

@@ -16,8 +16,8 @@ Reducer = Callable[[Any], Any]
 
 # In the parent: the classes and functions that workers may name by their id here.
 _definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# In a spawned worker: for each one that came by value, its id in the parent.
-_ids_in_parent: dict[Any, int] = {}
+# In a worker that was not forked: for each one that came by value, its id in the parent.
+_ids_in_parent: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class OutOfBand:
@@ -77,6 +77,12 @@ def forking_reducer(cls: type) -> Reducer | None:
     reducer = stdlib.registered_reducer(cls)
     is_stock = reducer is None or reducer.__module__.startswith(("multiprocessing.", "torch."))
     return None if is_stock else reducer
+
+
+def refuse_open_file(value: Any) -> None:
+    """cloudpickle would send a text file's text, in which its byte offsets mean other places."""
+    if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+        raise TypeError("cannot pickle an open file")
 
 
 def is_definition(value: Any) -> bool:

@@ -95,3 +95,6 @@ class PortablePool(ProcessPool):
 
     def _make_poller(self) -> Any:
         return SelectPoller()
+
+
+PROCESS_POOL = PortablePool if sys.platform == "win32" else ProcessPool

@@ -101,9 +101,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
             contents = (ctypes.c_ubyte * value.nbytes()).from_address(value.data_ptr())
             return _storage_over, (pickle.PickleBuffer(contents),)
-        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
-            # cloudpickle would send the text, in which the file's byte offsets mean other places.
-            raise TypeError("cannot pickle an open file")
+        pickling.refuse_open_file(value)
         return NotImplemented
 
 

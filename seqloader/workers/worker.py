@@ -206,14 +206,21 @@ class _Worker:
             return None
         except BaseException as error:
             return Failure.capture(error, self._where)
-        try:
-            return serialize(arena, reduce_by_identity, item)
-        except Exception as error:
-            cause = name_unpicklable(item, "batch", partial(serialize, None, reduce_by_identity))
-            add_note(
-                error,
-                f"The batch could not be pickled to leave its worker{cause}. It was made from "
-                f"{self._producer.locate(request, NO_SAMPLE)}. Return picklable objects, or pass "
-                'worker_method="thread".',
-            )
-            return Failure.capture(error, self._where)
+        return serialized_item(item, arena, self._producer, request, self._where)
+
+
+def serialized_item(
+    item: Any, arena: Arena | None, producer: Producer, request: Any, where: str
+) -> SerializedBatch | Failure:
+    """An item as it leaves a worker, or the failure that says why it cannot."""
+    try:
+        return serialize(arena, reduce_by_identity, item)
+    except Exception as error:
+        cause = name_unpicklable(item, "batch", partial(serialize, None, reduce_by_identity))
+        add_note(
+            error,
+            f"The batch could not be pickled to leave its worker{cause}. It was made from "
+            f"{producer.locate(request, NO_SAMPLE)}. Return picklable objects, or use threads of "
+            'this process, with worker_method="thread".',
+        )
+        return Failure.capture(error, where)
