@@ -10,7 +10,6 @@ import tempfile
 import time
 import warnings
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -121,20 +120,22 @@ def race_on(workload, rounds):
             times.append(time_epoch(loader))
         return statistics.mean(times)
 
-    def turn(options):
-        with seqloader.DataLoader(dataset, workload.batch_size, True, seed=0, **options) as loader:
-            epochs_for(2 if options.get("num_workers") == "auto" else 0.1, loader)
-            return epochs_for(1, loader), loader.stats().num_workers
+    def take_turns():
+        seconds = defaultdict(list)
+        loaders = {
+            name: seqloader.DataLoader(dataset, workload.batch_size, True, seed=0, **options)
+            for name, options in (SETTINGS | AUTO).items()
+        }
+        for name, loader in loaders.items():
+            epochs_for(2 if name in AUTO else 0.1, loader)
+        for name in in_turns(loaders, rounds):
+            seconds[name].append(epochs_for(0.3, loaders[name]))
+        rates = {name: len(dataset) / statistics.median(seconds[name]) for name in loaders}
+        return rates, {name: loaders[name].stats().num_workers for name in AUTO}
 
-    settings = SETTINGS | AUTO
-    seconds, counts = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as directory:
         dataset = workload.make(Path(directory))
-        for name in in_turns(settings, rounds):
-            mean, count = in_isolation(partial(turn, settings[name]))
-            seconds[name].append(mean)
-            counts[name].append(count)
-        return {name: len(dataset) / statistics.median(seconds[name]) for name in settings}, counts
+        return in_isolation(take_turns) or sys.exit("The turns took too long. Lower --rounds.")
 
 
 def cluster(arguments):

@@ -1,6 +1,8 @@
 """Choosing the fewest workers that keep the training loop from waiting."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,6 +14,8 @@ MAX_WORKERS = 64
 # Shares of the loop's time. They differ, so that noise does not move the number back and forth.
 _NEGLIGIBLE, _WAITING, _WAITING_WITHOUT_WORKERS = 0.02, 0.03, 0.05
 _MAX_GROWTH = 8
+# It goes by the median of this many measurements, since a busy machine can spoil any one of them.
+_REMEMBERED = 5
 # A change that did not help is not tried again for this many measurements, doubling each time.
 _FIRST_PAUSE, _LAST_PAUSE = 8, 256
 
@@ -70,6 +74,8 @@ class Tuner:
         self.reason = "nothing has been measured yet"
         self.meter = Meter()
         self._measurements = 0
+        self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED)
+        self._recent_count = self.count  # the number of workers that those were made with
         self.needs_a_worker = ""  # why the caller must not make the batches, if it must not
         self._trial: _Trial | None = None
         self._pauses: dict[_Change, _Pause] = {}
@@ -85,6 +91,13 @@ class Tuner:
     def observe(self, now: Measurement, ceiling: int, worker_memory: Callable[[], float]) -> None:
         """Take a measurement that was made with `count` workers, and perhaps change that."""
         self._measurements += 1
+        if self._recent_count != self.count:
+            self._recent_count = self.count
+            self._recent.clear()
+        self._recent.append(now)
+        if len(self._recent) == 2:  # of which neither can outvote the other
+            return
+        now = Measurement(*map(statistics.median, zip(*self._recent, strict=True)))
         if self._trial is not None and not self._judge(self._trial, now):
             return
         count, reason = self._with_workers(now) if self.count else self._without_workers(now)
@@ -139,7 +152,8 @@ class Tuner:
         """Whether the loop spends nearly as long on a batch as it would in making it."""
         if self.needs_a_worker or not self.count or self._is_paused(_Change.FEWER, now):
             return False
-        return now.work < 1.4 * (now.fetch + now.startup)
+        # Stopping the workers and starting them again is dear, so this waits for more evidence.
+        return len(self._recent) == _REMEMBERED and now.work < 1.2 * (now.fetch + now.startup)
 
     def _judge(self, trial: _Trial, now: Measurement) -> bool:
         """Keep the change, or undo some or all of it. Return whether it is kept."""

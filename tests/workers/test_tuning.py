@@ -71,6 +71,13 @@ def test_it_follows_a_change_of_pace(eight_cores):
     assert [usual_count(tuner, Model(step, cpu=95)) for step in steps] == [5, 2, 0, 3]
 
 
+def test_one_slow_spell_does_not_cost_it_its_workers(eight_cores):
+    tuner, model = Tuner(), Model(step=20, cpu=95)
+    for turn in range(40):
+        tuner.observe(model.measure(tuner.count, 8 if turn == 30 else 1), MAX_WORKERS, lambda: 1)
+        assert turn < 20 or tuner.count == 5
+
+
 def test_memory_limits_it(eight_cores):
     assert usual_count(tuner := Tuner(), Model(step=20, cpu=100), worker_memory=600e6) == 1
     assert "memory for no more" in tuner.reason
