@@ -32,6 +32,7 @@ nav:
   - tutorial.md
   - Guides:
       - loader.md
+      - tuning.md
       - datasets.md
       - images.md
       - migration.md

@@ -24,6 +24,10 @@ SETTINGS = [
     {},
     {"persistent_workers": True},
     {"persistent_workers": True, "in_order": False},
+    {"seed": 0},
+    {"seed": 0, "persistent_workers": True},
+    # With a timeout it keeps at least one worker, for `killed` to find.
+    {"seed": 0, "persistent_workers": True, "num_workers": "auto", "timeout": 60},
     {"worker_method": "thread"},
 ]
 # How far each may rise between the first tenth of the run and its end.
@@ -39,10 +43,14 @@ ALLOWED_GROWTH = {
 
 
 class Dataset:
+    """One sample is slow, so that with a seed the jobs behind it move to another worker."""
+
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
+        if index == 0:
+            time.sleep(0.005)
         return {"image": np.full((64, 256), index, np.float32), "index": index, "name": str(index)}
 
 
@@ -58,16 +66,16 @@ class Soak:
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.loaders = [
-            seqloader.DataLoader(Dataset(), BATCH_SIZE, True, num_workers=2, **options)
+            seqloader.DataLoader(Dataset(), BATCH_SIZE, True, **{"num_workers": 2} | options)
             for options in SETTINGS
         ]
+        self.tuned = self.loaders[-2]
         self.kept = deque(maxlen=20)
         self.counts = Counter()
 
     def run_epoch(self):
-        event = self.dice.choices(
-            [self.whole, self.broken, self.killed, self.interrupted], [6, 2, 1, 1]
-        )[0]
+        events = [self.whole, self.broken, self.killed, self.interrupted, self.redirected]
+        [event] = self.dice.choices(events, [6, 2, 1, 1, 2])
         self.counts[event.__name__] += 1
         event(self.dice.choice(self.loaders))
         for batch in self.kept:
@@ -88,6 +96,17 @@ class Soak:
 
     def broken(self, loader):
         self.consume(itertools.islice(loader, self.dice.randrange(len(loader))))
+
+    def redirected(self, _):
+        """Have a seeded loader give two epochs, of which it could have guessed only the second."""
+        loader = self.dice.choice([each for each in self.loaders if each.seed is not None])
+        here = seqloader.DataLoader(range(SAMPLES), BATCH_SIZE, True, seed=loader.seed)
+        epoch = self.dice.randrange(1000)
+        for each in (loader, here):
+            each.set_epoch(epoch)
+        for _ in range(2):
+            if self.consume(loader) != torch.cat(list(here)).tolist():
+                sys.exit("a seeded epoch was not in its order")
 
     def killed(self, _):
         loader = self.dice.choice(self.loaders[:-1])
@@ -123,6 +142,7 @@ class Soak:
         for loader in self.loaders:
             for _ in loader:
                 pass
+        self.tuned.close()  # whose number of workers varies
         trainer = psutil.Process()
         workers = trainer.children()
         segments = segment_descriptors(trainer)

@@ -16,10 +16,11 @@ from seqloader.compat.library_internals import IS_PREPARED, is_split_by_rank
 from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
 from seqloader.loader.automatic import DrawnSeed, implied_seed, is_auto
 from seqloader.loader.conversion import check_convertible
-from seqloader.loader.dataloader import DataLoader, epochs_of, own_options
+from seqloader.loader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
 from seqloader.loader.position import STATE_VERSION, check_version
 from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
+from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.wrappers.base import LoaderWrapper, innermost, joined, passing_for, rewrapped
 from seqloader.wrappers.limit import reads_whole_epochs
 from seqloader.wrappers.resuming import (
@@ -167,10 +168,9 @@ def prepare(
             "This stream is split by rank already, and Accelerate would split it again. Leave out "
             "split_dataset_by_node, or do not prepare the loader."
         )
-    options, given = _kept(loader) | options, copy.copy(loader)
+    options = _kept(loader) | _with_shared_seed(loader, options)
+    given = copy.copy(loader)
     vars(given)[IS_PREPARED] = False
-    if accelerator.num_processes > 1:
-        options |= _shared_seed(loader, options)
     no_generator = [each for each in layers_of(loader)[1:] if getattr(each, "generator", 0) is None]
     prepared = convert(method(accelerator, given, *args, **kwargs), options)
     if options.get("seed") is not None:
@@ -217,6 +217,8 @@ def convert(loader: Any, options: Options) -> Any:
     inner = innermost(loader.base_dataloader)
     if isinstance(loader, Prepared) and options.items() <= own_options(inner).items():
         return loader
+    if "seed" not in options and _kept(inner).get("seed") is None:
+        options = _with_shared_seed(inner, options)
     if not isinstance(loader, Prepared):
         _shard_once(loader)
         # Accelerate's class hides `__class__`.
@@ -250,16 +252,19 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
 
 
-def _shared_seed(loader: Any, options: Options) -> Options:
-    """Rank 0's seed in place of one that each rank draws, since all must shard the same order."""
-    seed = options.get("seed")
+def _with_shared_seed(loader: Any, options: Options) -> Options:
+    """The options, with rank 0's seed for one that each rank draws: all must shard one order."""
+    own = _kept(loader).get("seed")
+    seed = options.get("seed", own)
     implies_one = options.get("client") or is_auto(options.get("num_workers", loader.num_workers))
     if seed is None and implies_one:
         seed = implied_seed(loader.generator)
-    if not isinstance(seed, DrawnSeed):
-        return {}
-    [seed] = importlib.import_module("accelerate.utils").broadcast_object_list([int(seed)])
-    return {"seed": DrawnSeed(seed)}
+    if isinstance(seed, DrawnSeed) and world_size_and_rank()[0] > 1:
+        [first] = importlib.import_module("accelerate.utils").broadcast_object_list([int(seed)])
+        seed = DrawnSeed(first)
+    if isinstance(own, DrawnSeed) and seed not in (None, own):
+        replace_drawn_seed(loader, seed)  # its sampler is passed on as it is
+    return options if seed is None else options | {"seed": seed}
 
 
 def _give_generator_back(loader: Any, state: Any) -> None:

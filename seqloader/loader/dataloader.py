@@ -227,12 +227,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         ours = _seed_of(self)
         theirs = state_dict.get("seed") if isinstance(state_dict, Mapping) else None
         if isinstance(ours, DrawnSeed) and isinstance(theirs, int) and theirs != ours:
-            _replace_drawn_seed(self, theirs)
+            replace_drawn_seed(self, theirs)
         try:
             checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
         except Exception:
             if ours is not None and _seed_of(self) != ours:
-                _replace_drawn_seed(self, ours)
+                replace_drawn_seed(self, ours)
             raise
 
     @_Overridable
@@ -367,7 +367,8 @@ def _seed_of(loader: DataLoader[Any]) -> int | None:
     return None if runtime is None else runtime.epochs.seed
 
 
-def _replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
+def replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
+    """Give a loader and its sampler another seed in place of the one that it drew."""
     loader.close()  # persistent workers have the old one
     loader._seqloader.epochs.seed = drawn = DrawnSeed(seed)
     if isinstance(vars(loader).get("seed"), DrawnSeed):

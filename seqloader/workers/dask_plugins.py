@@ -16,7 +16,7 @@ class Holder(WorkerPlugin):
         self.loaded: Any = None
         self.runners: dict[int, Any] = {}  # by thread
 
-    async def teardown(self, worker: Any) -> None:  # type: ignore[override]
+    async def teardown(self, worker: Any) -> None:
         runners = list(self.runners.values())
         self.runners.clear()
         await asyncio.gather(*(asyncio.to_thread(runner.close) for runner in runners))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 from seqloader.compat import resources, stdlib, systems
 from seqloader.reports import add_note
@@ -464,7 +464,7 @@ class ProcessPool(WorkerPool):
         return WorkerStatus(NO_SAMPLE if cursor is None else cursor[0], stack)
 
     def _cursor_of(self, worker: int) -> Cursor | None:
-        return None if self._cursors is None else cursor_of(self._cursors, worker)
+        return None if self._cursors is None else cast(Cursor, cursor_of(self._cursors, worker))
 
 
 def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> Any:

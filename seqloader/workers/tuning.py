@@ -29,7 +29,7 @@ class _Trial(NamedTuple):
     """A change that is on trial, and how things were before it."""
 
     change: _Change
-    count: int
+    workers: int
     before: Measurement
 
 
@@ -73,7 +73,8 @@ class Tuner:
         self.count = 1
         self.reason = "nothing has been measured yet"
         self.meter = Meter()
-        self._measurements = 0
+        self._measurements = self._memory_measured_at = 0
+        self._worker_memory = 0.0
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED)
         self._recent_count = self.count  # the number of workers that those were made with
         self.needs_a_worker = ""  # why the caller must not make the batches, if it must not
@@ -137,16 +138,24 @@ class Tuner:
         ceiling: int,
         worker_memory: Callable[[], float],
     ) -> tuple[int, str]:
-        # Half is left, for workers that grow and for the training itself.
-        room = resources.free_memory() / 2 / max(1.0, worker_memory())
         most, why = min(
             most_workers(now.cpu, now.io) if self.count else most_workers(1, 0),
-            (self.count + int(min(room, MAX_WORKERS)), "there is memory for no more"),
             (ceiling, f"the sampler is pulled only {ceiling} batches ahead"),
             key=lambda limit: limit[0],
         )
+        if most > self.count:
+            # Half is left, for workers that grow and for the training itself.
+            room = resources.free_memory() / 2 / self._memory_of_a_worker(worker_memory)
+            if self.count + room < most:
+                most, why = self.count + int(room), "there is memory for no more"
         count = min(wanted, most, _MAX_GROWTH * max(1, self.count))
         return count, f"{reason}, and {why}" if count == most < wanted else reason
+
+    def _memory_of_a_worker(self, measure: Callable[[], float]) -> float:
+        """It is seldom measured, as that stalls a worker for as long as its pages take to count."""
+        if not self._worker_memory or self._measurements >= self._memory_measured_at + _LAST_PAUSE:
+            self._worker_memory, self._memory_measured_at = measure(), self._measurements
+        return max(1.0, self._worker_memory)
 
     def _may_do_without(self, now: Measurement) -> bool:
         """Whether the loop spends nearly as long on a batch as it would in making it."""
@@ -160,12 +169,16 @@ class Tuner:
         self._trial, gain = None, trial.before.period / now.period
         if trial.change is _Change.FEWER:
             is_kept = gain > 1 - _WAITING or (self.count > 0 and not _is_waiting(now))
-            count, why = trial.count, f"{self.count} worker(s) were slower"
+            count, why = trial.workers, f"{self.count} worker(s) were slower"
         else:
-            hoped = self.count / trial.count - 1 if trial.count else 0.2
+            hoped = self.count / trial.workers - 1 if trial.workers else 0.2
             has_helped = gain > 1 + min(0.1, hoped / 4)
-            is_kept = (gain > 1 + hoped / 2 or not _is_waiting(now)) if trial.count else has_helped
-            count = min(self.count, math.ceil(trial.count * gain)) if has_helped else trial.count
+            is_kept = (
+                (gain > 1 + hoped / 2 or not _is_waiting(now)) if trial.workers else has_helped
+            )
+            count = (
+                min(self.count, math.ceil(trial.workers * gain)) if has_helped else trial.workers
+            )
             why = f"{self.count} worker(s) were {'little' if has_helped else 'no'} faster"
         if is_kept or count == self.count:
             if trial.change is _Change.MORE:
@@ -173,7 +186,7 @@ class Tuner:
             elif not self.count:
                 self._pause(_Change.MORE, now)
             return True
-        self._pause(trial.change, trial.before if count == trial.count else now)
+        self._pause(trial.change, trial.before if count == trial.workers else now)
         self.count, self.reason = count, why
         return False
 

@@ -83,6 +83,14 @@ def test_memory_limits_it(eight_cores):
     assert "memory for no more" in tuner.reason
 
 
+@pytest.mark.parametrize("memory", [1e6, 600e6])
+def test_a_loop_that_always_waits_seldom_has_its_workers_memory_measured(eight_cores, memory):
+    tuner, model, calls = Tuner(), Model(step=1, cpu=100), []
+    for _ in range(100):
+        tuner.observe(model.measure(tuner.count, 1), MAX_WORKERS, lambda: calls.append(1) or memory)
+    assert len(calls) == 1
+
+
 def test_a_worker_that_is_needed_stays(eight_cores):
     (tuner := Tuner()).require_a_worker("of a hook")
     assert (usual_count(tuner, Model(step=0, cpu=0.1)), tuner.reason) == (1, "of a hook")
