@@ -75,6 +75,7 @@ class Tuner:
         self.meter = Meter()
         self._measurements = self._memory_measured_at = 0
         self._worker_memory = 0.0
+        self._receive = 0.0  # the least that receiving a batch took, when there last were workers
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED)
         self._recent_count = self.count  # the number of workers that those were made with
         self.needs_a_worker = ""  # why the caller must not make the batches, if it must not
@@ -96,6 +97,8 @@ class Tuner:
             self._recent_count = self.count
             self._recent.clear()
         self._recent.append(now)
+        if self.count:
+            self._receive = min(each.receive for each in self._recent)
         if len(self._recent) == 2:  # of which neither can outvote the other
             return
         now = Measurement(*map(statistics.median, zip(*self._recent, strict=True)))
@@ -116,6 +119,8 @@ class Tuner:
     def _without_workers(self, now: Measurement) -> tuple[int, str]:
         if now.fetch <= _WAITING_WITHOUT_WORKERS * now.period:
             return 0, _times(now.fetch, now.step)
+        if not is_worth_a_worker(now.fetch, self._receive):
+            return 0, f"a batch takes only {_milliseconds(now.fetch)} to make"
         return workers_to_keep_up(now.fetch, now.step), _times(now.fetch, now.step)
 
     def _with_workers(self, now: Measurement) -> tuple[int, str]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 from distributed import Client, LocalCluster
 from torch.utils import data
 
@@ -140,6 +141,7 @@ def test_the_dataset_is_sent_again_only_if_it_has_changed(client):
         return held(client), flatten(batches)
 
     dataset = Computed(abs, 6)
+    dataset.weights = torch.rand(5), np.arange(5), lambda: None
     with DataLoader(dataset, 2, client=client) as loader:
         (first, _), (second, _) = epoch(), epoch()
         dataset.function = lambda index: -index
@@ -290,6 +292,15 @@ def test_a_sampler_that_draws_is_not_disturbed_by_dasks_threads(client):
 
     with DataLoader(numbers(1000), sampler=Drawing(), seed=0, client=client) as loader:
         assert flatten(loader) == flatten(DataLoader(numbers(1000), sampler=Drawing(), seed=0))
+
+
+@pytest.mark.posix
+def test_a_batch_that_dask_gives_up_on_is_named(client, monkeypatch):
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)
+    dataset = Computed(lambda _: os.kill(os.getppid(), signal.SIGKILL) or time.sleep(60), 9)
+    with pytest.raises(RuntimeError, match="given batch 0, of dataset index 7 died"):
+        list(DataLoader(dataset, sampler=[7], client=client))
+    client.wait_for_workers(2)
 
 
 def test_a_cluster_without_workers_is_reported(empty, monkeypatch):

@@ -78,6 +78,13 @@ def test_one_slow_spell_does_not_cost_it_its_workers(eight_cores):
         assert turn < 20 or tuner.count == 5
 
 
+def test_workers_are_not_tried_again_for_batches_that_are_as_dear_to_receive(eight_cores):
+    tuner, model = Tuner(), Model(step=0, cpu=0.1)
+    for _ in range(50):
+        tuner.observe(model.measure(tuner.count, 1), MAX_WORKERS, lambda: 1)
+        assert tuner.count == 0
+
+
 def test_memory_limits_it(eight_cores):
     assert usual_count(tuner := Tuner(), Model(step=20, cpu=100), worker_memory=600e6) == 1
     assert "memory for no more" in tuner.reason
