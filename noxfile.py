@@ -37,6 +37,7 @@ BENCHMARKS = {
     "shards",
     "many_shards",
     "seeding",
+    "scheduling",
     "faults",
     "soak",
     "chart",

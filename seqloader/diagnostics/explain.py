@@ -14,6 +14,7 @@ from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.next_epoch import why_epochs_start_cold
 from seqloader.reports import Report, name_of
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.inspection import is_planned, name_of_sampler
@@ -31,9 +32,11 @@ from seqloader.sources.recognition import Recognition, spread_rows
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
+from seqloader.workers.auto import CHEAP
+from seqloader.workers.cluster import count_workers
 
 _BY_THE_BATCH = "transforms by the batch"
-_NO_WORKERS_NEEDED = "none start, as these arrays in memory are quicker to copy than to send"
+_NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
 
 
 def explain(chain: Any) -> Report:
@@ -53,8 +56,9 @@ def explain(chain: Any) -> Report:
     return _as_report(findings)
 
 
-def explain_loader(config: LoaderConfig) -> Report:
-    return _as_report(list(_loader_findings(config)))
+def explain_loader(config: LoaderConfig, workers: int, reason: str) -> Report:
+    """`workers` is how many it uses now, and `reason` why, if it has chosen that itself."""
+    return _as_report(list(_loader_findings(config, workers, reason)))
 
 
 def batch_stage_of(config: LoaderConfig) -> BatchStage:
@@ -67,7 +71,7 @@ def skips_workers(config: LoaderConfig) -> bool:
     return config.worker_init_fn is None and batch_stage_of(config).is_cheap()
 
 
-def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
+def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterator[Finding]:
     stage = batch_stage_of(config)
     if not config.is_stream:
         yield _order(config)
@@ -81,16 +85,33 @@ def _loader_findings(config: LoaderConfig) -> Iterator[Finding]:
         yield "workers", False, "num_workers is 0"
     elif config.worker_init_fn is None and stage.is_cheap():
         yield "workers", False, _NO_WORKERS_NEEDED
+    elif config.cluster is not None:
+        yield "workers", workers > 0, f"the Dask cluster has {workers} thread(s)"
+        yield from _scheduling(config)
+    elif not workers:
+        yield "workers", False, f'"auto" chose none, as {reason}'
     else:
         kind = "threads" if config.has_threads else "processes"
         remark = ", which only worker_init_fn makes necessary" if stage.is_cheap() else ""
-        yield "workers", True, f"{config.num_workers} {kind}{remark}"
+        remark += f', which "auto" chose as {reason}' if reason else ""
+        yield "workers", True, f"{workers} {kind}{remark}"
         kept = config.persistent_workers
         yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
         if not config.has_threads:
             yield _into_slot(config.collate_fn)
+        yield from _scheduling(config)
     if config.pin_memory:
         yield _pinning()
+
+
+def _scheduling(config: LoaderConfig) -> Iterator[Finding]:
+    if config.suits_any_worker:
+        yield "work goes to idle workers", True, "with a seed, any worker makes the same batch"
+    else:
+        why = "there is no seed" if config.seed is None else "each worker reads a share of its own"
+        yield "work goes to idle workers", False, why
+    obstacle = why_epochs_start_cold(config)
+    yield "warm epochs", not obstacle, obstacle or "the first batches are made as the last one ends"
 
 
 def _own_findings(chain: Any) -> list[Finding]:
@@ -157,6 +178,9 @@ def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
         yield "workers", False, _NO_WORKERS_NEEDED if settings.num_workers else "nworkers is 0"
     elif outer is not None:
         yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
+    elif settings.cluster is not None:
+        count = count_workers(settings.cluster.client)
+        yield "workers", count > 0, f"the Dask cluster has {count} thread(s)"
     elif settings.threads:
         yield "workers", True, f"{settings.num_workers} threads"
     else:

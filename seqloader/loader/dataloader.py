@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
@@ -15,10 +16,12 @@ from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
 from seqloader.loader import checkpoints
+from seqloader.loader.automatic import AutoWorkers, DrawnSeed, auto_workers, implied_seed, is_auto
 from seqloader.loader.chain import (
     BatchesFactory,
     EpochPlan,
     build_chain,
+    chosen_workers,
     executor_for,
     unshuffled_start,
 )
@@ -30,9 +33,15 @@ from seqloader.loader.progress import IndexedProgress, Stats
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of, sharding_layers
 from seqloader.samplers.orders import Order
-from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.shuffling import block_sampler, seeded_sampler
+from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
+from seqloader.samplers.shuffling import (
+    SeededRandomSampler,
+    SeededSequentialSampler,
+    block_sampler,
+    seeded_sampler,
+)
 from seqloader.stages.replacement import BadSample, without_replacements
+from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executors import PoolRegistry
 
 T_co = TypeVar("T_co", covariant=True)
@@ -55,12 +64,13 @@ class _Overridable(Generic[T_co]):
 class _Runtime:
     """What a loader keeps from one epoch to the next. A copy has its position, but no workers."""
 
-    def __init__(self, epochs: LoaderEpochs) -> None:
+    def __init__(self, epochs: LoaderEpochs, cluster: Cluster | None = None) -> None:
         self.epochs = epochs
+        self.cluster = cluster
         self.pools = PoolRegistry()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Runtime, (copy.copy(self.epochs),)
+        return _Runtime, (copy.copy(self.epochs), *([self.cluster] if self.cluster else []))
 
 
 @stored_as("DataLoader")
@@ -71,6 +81,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     [[0, 1], [2, 3], [4]]
 
     Args:
+        num_workers: `"auto"` uses the fewest that keep the training loop from waiting, and adjusts
+            that as it runs. It implies a seed, which is drawn from torch's generator if need be.
         worker_method: `"thread"` runs the workers as threads, for map-style datasets that wait on
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
@@ -80,6 +92,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             A sampler or a stage that has a seed of its own keeps to that one.
         vectorize: with False, every sample is read and transformed by the dataset's own code, even
             if it could be done for a whole batch at once.
+        client: a `dask.distributed.Client`, whose workers make the batches of a map-style dataset
+            in place of `num_workers`. It implies a seed, as `"auto"` does.
     """
 
     def __init__(
@@ -89,7 +103,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -106,6 +120,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         max_errors: int = 0,
         seed: int | None = None,
         vectorize: bool = True,
+        client: Any = None,
     ) -> None:
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
@@ -113,8 +128,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.vectorize = vectorize
         self.in_order = in_order
         non_negative("max_errors", max_errors)
-        if seed is not None:
+        if seed is not None and not isinstance(seed, DrawnSeed):
             seed = integer("seed", seed, 0)
+        cluster = None
+        if client is not None:
+            self.client = client.client if isinstance(client, Cluster) else client
+            cluster = Cluster(self.client)
+            refuse_workers_beside_client(0 if is_auto(num_workers) else cast(int, num_workers))
+        if cluster or is_auto(num_workers):
+            num_workers = AutoWorkers(1) if cluster else auto_workers(dataset)
+            seed = implied_seed(generator) if seed is None else seed
         if batch_sampler is None and not isinstance(dataset, IterableDataset):
             ours = None if seed is None else seeded_sampler(dataset, shuffle, sampler, seed)
             ours = block_sampler(dataset, shuffle, sampler, generator) if ours is None else ours
@@ -122,14 +145,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # A subclass may have a seed of its own, and a `__getattr__` that does not work yet.
         if seed is not None or not ("seed" in vars(self) or hasattr(type(self), "seed")):
             self.seed = seed
-        self._seqloader = _Runtime(LoaderEpochs(seed))
+        self._seqloader = _Runtime(LoaderEpochs(seed), cluster)
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=cast(int, num_workers),
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -198,9 +221,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
-        if state_dict != {}:
-            warn_if_lightning_lacks_callback()
+        if state_dict == {}:
+            return
+        warn_if_lightning_lacks_callback()
+        ours = _seed_of(self)
+        theirs = state_dict.get("seed") if isinstance(state_dict, Mapping) else None
+        if isinstance(ours, DrawnSeed) and isinstance(theirs, int) and theirs != ours:
+            replace_drawn_seed(self, theirs)
+        try:
             checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
+        except Exception:
+            if ours is not None and _seed_of(self) != ours:
+                replace_drawn_seed(self, ours)
+            raise
 
     @_Overridable
     def pipeline(self) -> Sequence[Any]:
@@ -220,21 +253,27 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return list(latest.budget.errors) if latest and latest.budget else []
 
     def stats(self) -> Stats:
-        """The latest epoch so far: its rate, and the share of its time spent waiting."""
-        latest = self._seqloader.epochs.latest
-        return Stats() if latest is None else latest.stats.summary(latest.samples())
+        """The latest epoch so far: its rate, the share of its time spent waiting, its workers."""
+        if (latest := self._seqloader.epochs.latest) is None:
+            return Stats()
+        count, reason = chosen_workers(latest.config, self._seqloader.pools)
+        return replace(latest.stats.summary(latest.samples()), num_workers=count, reason=reason)
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
-        return explain_loader(config_of(self))
+        config = config_of(self)
+        return explain_loader(config, *chosen_workers(config, self._seqloader.pools))
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
-        return profile_loader(config_of(self), integer("n", n, 1))
+        count, _ = chosen_workers(config := config_of(self), self._seqloader.pools)
+        return profile_loader(config._replace(num_workers=count), integer("n", n, 1))
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
         self._seqloader.pools.close()
+        if self._seqloader.cluster is not None:
+            self._seqloader.cluster.close()
         self._iterator = None
 
     def __enter__(self) -> Self:
@@ -248,12 +287,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         is_seeded = name in _CURES and _seed_of(self) is not None
         if is_seeded and type(self) is DataLoader:
             raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
+        if name == "client" and _cluster_of(self) is not None:
+            raise ValueError("Assigning to client would change nothing. Make a new loader.")
+        if name == "num_workers" and isinstance(value, str) and is_auto(value):
+            if _seed_of(self) is None:
+                raise ValueError('num_workers="auto" needs a seed. Pass it to the constructor.')
+            value, self.prefetch_factor = auto_workers(self.dataset), self.prefetch_factor or 2
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         if "_seqloader" not in vars(self):  # a subclass that wraps a loader may skip `__init__`
             return vars(self)
-        return {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
+        state = {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
+        # Unlike a client, a `Cluster` can be copied, and says why it cannot be pickled.
+        return state | ({"client": cluster} if (cluster := _cluster_of(self)) else {})
 
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
@@ -262,6 +309,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             warn(
                 "This loader's sampler shards the data already. If Accelerate shards it again, "
                 "most samples are never read. Call seqloader.adopt(accelerator) before prepare()."
+            )
+        elif isinstance(_seed_of(self), DrawnSeed) and world_size_and_rank()[0] > 1:
+            warn(
+                'Each rank has drawn a seed for num_workers="auto". If those differ, Accelerate '
+                "repeats and misses samples. Pass seed=, or call seqloader.adopt(accelerator)."
             )
         return False
 
@@ -286,7 +338,7 @@ def new_launched_loader() -> DataLoader[Any]:
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
     """A loader's settings as they are now."""
     epochs = epochs_of(loader)
-    return LoaderConfig.of(loader, epochs.seed, epochs.is_sole_reader)
+    return LoaderConfig.of(loader, epochs.seed, loader._seqloader.cluster, epochs.is_sole_reader)
 
 
 def epochs_of(loader: DataLoader[Any]) -> LoaderEpochs:
@@ -298,13 +350,32 @@ def own_options(loader: Any) -> dict[str, Any]:
     """The arguments that torch's loader lacks, if this loader has them."""
     names = [name for name in ("worker_method", "max_errors", "vectorize") if hasattr(loader, name)]
     options = {name: getattr(loader, name) for name in names}
-    # Another library's `seed` attribute may mean anything.
-    return options | ({"seed": _seed_of(loader)} if isinstance(loader, DataLoader) else {})
+    if not isinstance(loader, DataLoader):  # another library's `seed` may mean anything
+        return options
+    if (cluster := _cluster_of(loader)) and is_auto(loader.num_workers):
+        options["client"] = cluster.client
+    return options | {"seed": _seed_of(loader)}
+
+
+def _cluster_of(loader: DataLoader[Any]) -> Cluster | None:
+    runtime: _Runtime | None = vars(loader).get("_seqloader")
+    return None if runtime is None else runtime.cluster
 
 
 def _seed_of(loader: DataLoader[Any]) -> int | None:
     runtime: _Runtime | None = vars(loader).get("_seqloader")
     return None if runtime is None else runtime.epochs.seed
+
+
+def replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
+    """Give a loader and its sampler another seed in place of the one that it drew."""
+    loader.close()  # persistent workers have the old one
+    loader._seqloader.epochs.seed = drawn = DrawnSeed(seed)
+    if isinstance(vars(loader).get("seed"), DrawnSeed):
+        vars(loader)["seed"] = drawn
+    for layer in layers_of(config_of(loader).index_sampler):
+        if type(layer) in (SeededRandomSampler, SeededSequentialSampler):
+            layer.seed = int(seed)
 
 
 def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
@@ -318,6 +389,8 @@ def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
     else:
         plan = EpochPlan(epoch, unshuffled_start(config))
     base_seed = 0 if latest is None else latest.worker_seeds[0]
-    executor = executor_for(config._replace(persistent_workers=False), pools, base_seed, None)
+    count = config.num_workers if config.cluster else int(config.num_workers)  # which is not tuned
+    fixed = config._replace(persistent_workers=False, num_workers=count)
+    executor = executor_for(fixed, pools, base_seed, None)
     record = without_replacements if config.max_errors else None
     return build_chain(config, BatchesFactory.of(config), plan, executor, record)

@@ -1,6 +1,6 @@
-"""Where a prefetch stage computes its items: inline, or on a pool of workers."""
+"""Where a prefetch stage computes its items: inline, on a pool of workers or on a cluster."""
 
-import sys
+import multiprocessing
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,15 +11,16 @@ from typing import Any, NamedTuple, Protocol, Self
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
+from seqloader.workers.balancing import BalancingScheduler
+from seqloader.workers.cluster import Cluster
+from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler
 from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
 from seqloader.workers.pool import WorkerPool
-from seqloader.workers.portable_pool import PortablePool
-from seqloader.workers.process_pool import ProcessPool
-from seqloader.workers.scheduler import Scheduler, snapshot
+from seqloader.workers.portable_pool import PROCESS_POOL
+from seqloader.workers.scheduler import PoolRun, Scheduler, snapshot
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
-
-PROCESS_POOL = PortablePool if sys.platform == "win32" else ProcessPool
+from seqloader.workers.tuning import Tuner
 
 
 @stored_as("ExecutorSettings")
@@ -35,6 +36,9 @@ class ExecutorSettings(NamedTuple):
     in_order: bool = True
     timeout: float = 0  # 0 for none
     multiprocessing_context: Any = None
+    any_worker: bool = False  # whether an item is the same whichever worker computes it
+    cluster: Cluster | None = None  # whose workers stand in for those of `num_workers`
+    is_depth_per_worker: bool = False  # of that cluster, however many it has
 
 
 class Run(Protocol):
@@ -80,8 +84,15 @@ class PoolRegistry:
 
     def __init__(self) -> None:
         self._slots = Slots()
+        self._tuner: Tuner | None = None
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
         self._pools: list[weakref.ref[Closable]] = []
+
+    @property
+    def tuner(self) -> Tuner:
+        """What has been learned about the number of workers, which outlasts any pool."""
+        self._tuner = self._tuner or Tuner()
+        return self._tuner
 
     def start(self, settings: ExecutorSettings, config: WorkerConfig) -> WorkerPool:
         size, context = settings.num_workers, settings.multiprocessing_context
@@ -110,6 +121,8 @@ class PoolRegistry:
 @stored_as("make_executor")
 def make_executor(settings: ExecutorSettings, registry: PoolRegistry | None = None) -> Executor:
     """The executor for some settings. Without a `registry`, closing it frees its slots too."""
+    if settings.cluster is not None:
+        return ClusterExecutor(settings, registry)
     return PoolExecutor(settings, registry) if settings.num_workers else InlineExecutor(settings)
 
 
@@ -120,7 +133,7 @@ class InlineExecutor:
         self.settings = settings
 
     def run(self, task: Task) -> Run:
-        return _InlineRun(task, self.settings.depth)
+        return InlineRun(task, self.settings.depth)
 
     def uses_workers(self, producer: Producer) -> bool:
         return False
@@ -152,17 +165,22 @@ class PoolExecutor(InlineExecutor):
 
     def run(self, task: Task) -> Run:
         if self._persistent is None and not self.uses_workers(task.producer):
-            return _InlineRun(
+            return InlineRun(
                 task, self.settings.depth, HEAP if self.settings.threads else HELD_HEAP
             )
+        return self._run_on_workers(task)
+
+    def _run_on_workers(self, task: Task) -> PoolRun:
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
-        if self._persistent is None or not self.is_reusable():
-            self._stop_persistent()
-            self._persistent = self._start(task)
-        elif self._persistent.is_busy():
-            # Two iterators over a list are independent, so the second gets workers of its own.
-            return self._start(task).run(task, then_close=True)
+        if self._persistent is not None and self.is_reusable():
+            if self._persistent.is_busy():
+                # Two iterators over a list are independent, so the second gets workers of its own.
+                return self._start(task).run(task, then_close=True)
+            if self._persistent.can_run(task):
+                return self._persistent.run(task, then_close=False)
+        self._stop_persistent()
+        self._persistent = self._start(task)
         return self._persistent.run(task, then_close=False)
 
     def uses_workers(self, producer: Producer) -> bool:
@@ -181,18 +199,36 @@ class PoolExecutor(InlineExecutor):
             self._registry.close()
 
     def _start(self, task: Task) -> Scheduler:
-        settings, seed = self.settings, self.settings.base_seed
-        if seed is None:
-            seed = 0 if settings.threads else draw_seed(None)
-        pool = self._registry.start(settings, WorkerConfig(task.factory, settings.start_hook, seed))
-        return Scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+        settings = self.settings
+        pool = self._registry.start(settings, self._config_for(task))
+        scheduler = BalancingScheduler if settings.any_worker else Scheduler
+        return scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+
+    def _config_for(self, task: Task) -> WorkerConfig:
+        if (seed := self.settings.base_seed) is None:
+            seed = 0 if self.settings.threads else draw_seed(None)
+        return WorkerConfig(task.factory, self.settings.start_hook, seed)
 
     def _stop_persistent(self) -> None:
         if self._persistent is not None:
             self._persistent.pool.close()
 
 
-class _InlineRun:
+class ClusterExecutor(PoolExecutor):
+    """Computes items on the workers of a Dask cluster."""
+
+    def _start(self, task: Task) -> Scheduler:
+        settings, config = self.settings, self._config_for(task)
+        assert settings.cluster is not None
+        context = settings.multiprocessing_context or multiprocessing.get_context()
+        method = None if settings.threads else context.get_start_method()
+        pool = ClusterPool(settings.cluster, config, settings.persistent, method)
+        self._registry.add(pool)
+        depth = settings.depth, settings.is_depth_per_worker
+        return ClusterScheduler(pool, *depth, settings.timeout)
+
+
+class InlineRun:
     """A `Run` that computes each item in the caller."""
 
     def __init__(self, task: Task, depth: int, memory: Memory = HEAP) -> None:

@@ -11,6 +11,28 @@ from seqloader.sources.take import NO_SAMPLE, Cursor
 Outcome = Callable[[], Any]  # returns an item, or raises its error
 
 
+# The integers of a worker's cursor, after the position of the sample that it is reading.
+ANSWERED = 1  # how many jobs it has answered
+SKIPPED = 2  # which jobs it is to skip, from `pack_range`
+CURSOR_LENGTH = 3
+_RANGE_BITS = 20
+
+
+def pack_range(jobs: range) -> int:
+    """A range as one integer, so that a worker never reads half of a change."""
+    return jobs.start << _RANGE_BITS | min(len(jobs), (1 << _RANGE_BITS) - 1)
+
+
+def unpack_range(packed: int) -> range:
+    start, length = divmod(packed, 1 << _RANGE_BITS)
+    return range(start, start + length)
+
+
+def is_next_skipped(cursor: Cursor) -> bool:
+    """Whether the job that a worker is about to start has been withdrawn."""
+    return cursor[ANSWERED] in unpack_range(cursor[SKIPPED])
+
+
 class Exhausted(StopIteration):
     """Raised by a producer that reads a stream, when it has reached the end."""
 
@@ -77,6 +99,17 @@ class Task(NamedTuple):
     epoch_state: Any
     # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
     hand_over: Callable[[Outcome], Outcome] | None = None
+    guess_next: "Callable[[], Guess | None] | None" = None
+    first: int = 0  # the number of the first request, for messages
+
+
+class Guess(NamedTuple):
+    """The task that is likely to come next, whose first items persistent workers may make early."""
+
+    task: Task
+    # Whether that many of its first items are also those of the task with that epoch state.
+    holds_for: Callable[[Any, int], bool]
+    is_reversible: bool  # whether a worker that has begun it is fit for another instead
 
 
 class WorkerConfig(NamedTuple):
@@ -85,3 +118,4 @@ class WorkerConfig(NamedTuple):
     factory: ProducerFactory
     start_hook: Callable[[int], object] | None
     base_seed: int
+    is_tuned: bool = False  # whether workers may be added, and must time their jobs

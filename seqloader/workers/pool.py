@@ -6,16 +6,20 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from seqloader.sources.take import Cursor
 from seqloader.workers import signals
-from seqloader.workers.jobs import Producer
+from seqloader.workers.jobs import ANSWERED, SKIPPED, Producer, pack_range, unpack_range
+from seqloader.workers.usage import Usage
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 STOP_TIMEOUT = 0.5
 # What a worker's cursor reads until it is ready for its first job.
 STARTING = -2
+# The epoch of a job that has been withdrawn, whose reply nobody wants.
+WITHDRAWN = -1
 
 Result = TypeVar("Result")
 
@@ -64,15 +68,20 @@ class WorkerPool(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
+        self.is_speculating = False  # whether the latest epoch may never be asked for
+        self.lost: set[int] = set()  # the workers that such an epoch has ended
+        self.usages: deque[Usage] = deque()  # of the timed jobs, until someone takes them
+        self._replies = [0] * size  # how many have been collected from each worker
         self._exit_error: Callable[[], Exception] | None = None
         self._owner = os.getpid()  # a forked copy of the pool must leave the workers alone
         self._lock = threading.RLock()  # another thread may call `close` at any time
         self._stop = stop
         self._finaliser = weakref.finalize(self, stop_abandoned, stop, self._owner)
 
-    def begin(self, epoch_state: Any) -> None:
+    def begin(self, epoch_state: Any, is_speculative: bool = False) -> None:
         """Start the next epoch. Jobs submitted earlier still see their own."""
         self.epoch += 1
+        self.is_speculating = is_speculative
         self._while_open(self._begin_epoch, epoch_state)
 
     def submit(self, job: Job) -> None:
@@ -83,13 +92,46 @@ class WorkerPool(ABC):
         """The newly answered jobs. It may wait up to `timeout` for one, or raise a fatal error."""
         return self._while_open(self._gather, timeout)
 
+    def withdraw(self, worker: int, place: int) -> bool:
+        """Take back the job at that place in a worker's queue, unless the worker has reached it.
+
+        The worker may reach it at this very instant. It then makes the item in vain, so the job
+        leaves a copy in the queue, which keeps its slot until the worker has answered.
+        """
+        cursor, turn = self._cursor_of(worker), self._replies[worker] + place
+        if cursor is None or (cursor[ANSWERED] >= turn and cursor[0] != STARTING):
+            return False
+        queue, skipped = self.unanswered[worker], unpack_range(cursor[SKIPPED])
+        queue[place] = replace(queue[place], epoch=WITHDRAWN)
+        first = skipped.start if skipped.stop == turn else turn
+        cursor[SKIPPED] = pack_range(range(max(first, self._replies[worker]), turn + 1))
+        return True
+
+    def grow(self, size: int) -> None:
+        """Add workers to a tuned pool. They begin at the latest epoch."""
+        self._while_open(self._grow, size)
+
+    def remove_last(self) -> None:
+        """Stop the last worker, which must be idle."""
+        self._while_open(self._stop_worker, self.size - 1)
+        self.size -= 1
+        del self.unanswered[-1], self._replies[-1]
+
+    def memory_per_worker(self) -> float:
+        """How many bytes one more worker is likely to take, or 0 if that is not known."""
+        return 0.0
+
+    def is_starting(self, worker: int) -> bool:
+        cursor = self._cursor_of(worker)
+        return cursor is not None and cursor[0] == STARTING
+
     @property
     def closed(self) -> bool:
         return self._exit_error is not None or os.getpid() != self._owner
 
     def is_healthy(self) -> bool:
         """Whether these workers can be trusted with another epoch."""
-        return not (self.closed or self.timed_out)
+        return not (self.closed or self.timed_out or self.lost)
 
     def close(
         self, timeout: float = STOP_TIMEOUT, exit_error: Callable[[], Exception] | None = None
@@ -127,6 +169,23 @@ class WorkerPool(ABC):
     def _fail(self, exit_error: Callable[[], Exception]) -> NoReturn:
         self.close(0, exit_error)
         raise exit_error()
+
+    def _grow(self, size: int) -> None:
+        numbers = range(self.size, size)
+        self.unanswered += [deque() for _ in numbers]
+        self._replies += [0] * len(numbers)
+        self.size = size
+        self._add_workers(numbers)
+
+    def _add_workers(self, numbers: range) -> None:
+        raise NotImplementedError
+
+    def _stop_worker(self, worker: int) -> None:
+        raise NotImplementedError
+
+    def _cursor_of(self, worker: int) -> Cursor | None:
+        """A worker's cursor, if there is memory that both can reach."""
+        return None
 
     @abstractmethod
     def _begin_epoch(self, epoch_state: Any) -> None: ...

@@ -13,11 +13,11 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
-from seqloader.compat import stdlib, systems
+from seqloader.compat import resources, stdlib, systems
 from seqloader.reports import add_note
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.sources.take import NO_SAMPLE, Cursor
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.channel import (
     CURSOR_STRIDE,
@@ -35,11 +35,21 @@ from seqloader.workers.channel import (
     has_hung_up,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import WorkerConfig
+from seqloader.workers.jobs import ANSWERED, SKIPPED, WorkerConfig
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.pool import STARTING, Job, WorkerPool, WorkerStatus, exhausted
+from seqloader.workers.pool import (
+    STARTING,
+    STOP_TIMEOUT,
+    WITHDRAWN,
+    Job,
+    WorkerPool,
+    WorkerStatus,
+    exhausted,
+)
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
+from seqloader.workers.tuning import MAX_WORKERS
+from seqloader.workers.usage import Usage
 from seqloader.workers.worker import ProcessArgs, attach, serve
 
 _UNWINDING_SECONDS = 0.25
@@ -61,7 +71,6 @@ class WorkerProcess:
         self._pool_lock = pool_lock
         self.leases: deque[SlotLease] = deque()  # one per unanswered job, held until the end
         self.mapped: set[bytes] = set()  # the tokens of the slots that it has mapped
-        self.replies = 0
         self.process: Any = None
         with _no_fork:
             self.channel, child_connection = self._connect()
@@ -250,6 +259,15 @@ if hasattr(os, "register_at_fork"):
 _LIVENESS_CHECK_SECONDS = 0.25
 
 
+class _Launch(NamedTuple):
+    """What starting a worker takes. A forked one gets the config, and any other its pickle."""
+
+    context: Any
+    config: WorkerConfig | None
+    pickled_config: spawning.PickledConfig | None
+    inherited: list[Any]
+
+
 class ProcessPool(WorkerPool):
     """A pool of processes, each with a socket for messages and a slot for each of its jobs."""
 
@@ -261,7 +279,8 @@ class ProcessPool(WorkerPool):
         self._slots = slots
         self._poller = self._make_poller()
         self._next_liveness_check = 0.0
-        self._cursors = _create_cursors(size)
+        self._cursors = _create_cursors(MAX_WORKERS if config.is_tuned else size)
+        self._is_tuned = config.is_tuned
         try:
             self._start(config, context or multiprocessing.get_context())
         except BaseException:
@@ -270,6 +289,10 @@ class ProcessPool(WorkerPool):
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and all(worker.is_alive() for worker in self._workers)
+
+    def memory_per_worker(self) -> float:
+        with self._lock:
+            return max((resources.memory_of(each.process.pid) for each in self._workers), default=0)
 
     def _assign(self, job: Job) -> None:
         request = job.request
@@ -307,9 +330,11 @@ class ProcessPool(WorkerPool):
             self._next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
             for number, worker in enumerate(self._workers):
                 if not worker.is_alive():
-                    while self._receive(number):  # so that the error names the job that it died on
-                        pass
-                    self._raise_worker_died(number)
+                    # So that the error names the job that it died on.
+                    while number not in self.lost and (last := self._receive(number)):
+                        answered += last
+                    if not self._may_lose(number):
+                        self._raise_worker_died(number)
         return answered
 
     def _make_poller(self) -> Any:
@@ -323,18 +348,34 @@ class ProcessPool(WorkerPool):
             (None, [], []) if forks else spawning.send(config)
         )
         _start_helper_processes(context.get_start_method())
-        files = open_files.files_being_read() if forks else []
+        launch = _Launch(context, config if forks else None, pickled_config, inherited)
+        self._launch_workers(range(self.size), launch)
+        if self._is_tuned:  # otherwise its shared memory is freed once the workers have it
+            self._launch = launch
+
+    def _launch_workers(self, numbers: range, launch: _Launch) -> None:
+        context, config, pickled_config, inherited = launch
+        files = [] if config is None else open_files.files_being_read()
         self._logs = [file for file in files if file.may_be_a_log()]
-        for number in range(self.size):
+        for number in numbers:
+            if cursor := self._cursor_of(number):
+                cursor[0], cursor[ANSWERED], cursor[SKIPPED] = STARTING, 0, 0
             with signals.interrupts_deferred():
                 worker = self._worker_class(self._slots, self._lock)
                 self._workers.append(worker)
-                worker.start(
-                    context, number, self.size, config if forks else None, inherited, files
-                )
+                worker.start(context, number, self.size, config, inherited, files)
             self._poller.register(worker.channel, READABLE)
             self._send(worker, Setup(self._cursors, pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
+
+    def _add_workers(self, numbers: range) -> None:
+        self._launch_workers(numbers, self._launch)
+        self._send_epoch(self._workers[numbers.start :], self._epoch_message)
+
+    def _stop_worker(self, worker: int) -> None:
+        self._poller.unregister(self._workers[worker].channel)
+        with signals.interrupts_deferred():
+            stop_all([self._workers.pop(worker)], STOP_TIMEOUT)
 
     def _begin_epoch(self, epoch_state: Any) -> None:
         self._slots.mark_active()
@@ -342,7 +383,14 @@ class ProcessPool(WorkerPool):
             for worker in list(_connected):
                 worker.drop_freed_slots_if_idle()
         message = dumps(BeginEpoch(epoch_state))  # once, so that all share one order
-        for worker in self._workers:
+        self._send_epoch(self._workers, message)
+        if self._is_tuned:
+            self._epoch_message = message
+
+    def _send_epoch(
+        self, workers: list[WorkerProcess], message: tuple[bytes, list[Segment]]
+    ) -> None:
+        for worker in workers:
             worker.channel.send_pickled(*message)
             self._watch(worker)
 
@@ -361,16 +409,33 @@ class ProcessPool(WorkerPool):
         except EOFError:
             messages = None  # raised below, so that the user's error is not chained to this one
         if messages is None:
+            if self._may_lose(number):
+                return []
             self._raise_worker_died(number)
-        return [self._record_reply(number, message) for message in messages]
+        fatal = messages.pop() if messages and isinstance(messages[-1], Fatal) else None
+        answered = [self._record_reply(number, message) for message in messages]
+        if fatal is not None and not self._may_lose(number):
+            self._fail(fatal.failure.rebuild)
+        return answered
 
-    def _record_reply(self, number: int, message: Reply | Fatal) -> Job:
-        if isinstance(message, Fatal):
-            self._fail(message.failure.rebuild)
+    def _may_lose(self, number: int) -> bool:
+        """Go on without a worker that has failed, if only a speculative epoch needed it."""
+        jobs = self.unanswered[number]
+        if not self.is_speculating or any(job.epoch not in (self.epoch, WITHDRAWN) for job in jobs):
+            return False
+        if number not in self.lost:
+            self.lost.add(number)
+            self._poller.unregister(self._workers[number].channel)
+            jobs.clear()
+        return True
+
+    def _record_reply(self, number: int, message: Reply) -> Job:
         worker = self._workers[number]
         job, lease = self.unanswered[number].popleft(), worker.leases.popleft()
-        worker.replies += 1
-        result, grown = message
+        self._replies[number] += 1
+        result, grown, usage = message
+        if usage is not None:
+            self.usages.append(Usage(*usage))
         if grown is not None:
             lease.replace(grown, worker)
             worker.mapped.add(grown.token)
@@ -385,8 +450,8 @@ class ProcessPool(WorkerPool):
     def _raise_worker_died(self, number: int) -> NoReturn:
         worker = self._workers[number]
         worker.join(time.monotonic() + 0.3)
-        if self._cursors is not None:  # on Windows, its last replies may have gone with it
-            for _ in range(cursor_of(self._cursors, number)[1] - worker.replies):
+        if cursor := self._cursor_of(number):  # on Windows, its last replies may have gone with it
+            for _ in range(cursor[ANSWERED] - self._replies[number]):
                 self.unanswered[number].popleft()
         message = (
             f"DataLoader worker {number} (pid {worker.process.pid}) exited unexpectedly: "
@@ -395,9 +460,11 @@ class ProcessPool(WorkerPool):
         self._fail(partial(RuntimeError, message))
 
     def _status(self, worker: int) -> WorkerStatus:
-        stack = self._workers[worker].stack()
-        position = NO_SAMPLE if self._cursors is None else cursor_of(self._cursors, worker)[0]
-        return WorkerStatus(position, stack)
+        stack, cursor = self._workers[worker].stack(), self._cursor_of(worker)
+        return WorkerStatus(NO_SAMPLE if cursor is None else cursor[0], stack)
+
+    def _cursor_of(self, worker: int) -> Cursor | None:
+        return None if self._cursors is None else cast(Cursor, cursor_of(self._cursors, worker))
 
 
 def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> Any:
@@ -415,8 +482,7 @@ def _load_batch(serialized: SerializedBatch, lease: SlotLease, number: int) -> A
 def _create_cursors(size: int) -> Segment | None:
     with suppress(OSError):  # without them, messages name a batch's indices rather than one
         cursors = Segment.create(size * CURSOR_STRIDE)
-        for worker in range(size):
-            cursor_of(cursors, worker)[0] = STARTING
+        cursors.buffer  # noqa: B018  # mapping can fail too
         return cursors
     return None
 

@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
             self.copied.append(value)
             return super().reducer_override(value)
-        if _must_be_inherited(value):
+        if must_be_inherited(value):
             return pickling.reduce_out_of_band(value, self.inherited)
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
@@ -101,9 +101,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
             contents = (ctypes.c_ubyte * value.nbytes()).from_address(value.data_ptr())
             return _storage_over, (pickle.PickleBuffer(contents),)
-        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
-            # cloudpickle would send the text, in which the file's byte offsets mean other places.
-            raise TypeError("cannot pickle an open file")
+        pickling.refuse_open_file(value)
         return NotImplemented
 
 
@@ -113,7 +111,7 @@ def _must_be_copied(definition: Any) -> bool:
     return not pickling.is_importable(definition)
 
 
-def _must_be_inherited(value: Any) -> bool:
+def must_be_inherited(value: Any) -> bool:
     """Whether only multiprocessing can pass this on, and only as it starts each process."""
     if isinstance(value, torch.Tensor):
         return value.is_cuda or (is_dense(value) and value.is_shared())

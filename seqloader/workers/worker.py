@@ -29,11 +29,21 @@ from seqloader.workers.channel import (
     cursor_of,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.jobs import Exhausted, Producer, WorkerConfig, WorkerContext
+from seqloader.workers.jobs import (
+    ANSWERED,
+    CURSOR_LENGTH,
+    SKIPPED,
+    Exhausted,
+    Producer,
+    WorkerConfig,
+    WorkerContext,
+    is_next_skipped,
+)
 from seqloader.workers.pickle_errors import name_unpicklable
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment
+from seqloader.workers.usage import JobTimer
 
 # Linux counts the descriptors that lie unread in all of a user's sockets against `ulimit -n`.
 _MAX_UNREAD_SEGMENTS = 16
@@ -98,13 +108,14 @@ class _Worker:
         self._context = WorkerContext(worker=args.worker, owner=None)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = self._segments_sent = 0
-        self._cursor: Any = [NO_SAMPLE, 0]
+        self._timer: JobTimer | None = None
+        self._cursor: Any = [0] * CURSOR_LENGTH
 
     def work(self) -> None:
         for message in self._messages():
             if type(message) is tuple:
                 self._send(self._reply_to(message))
-                self._cursor[1] += 1
+                self._cursor[ANSWERED] += 1
                 if self._channel.has_hung_up():
                     return
                 continue
@@ -148,6 +159,7 @@ class _Worker:
         )
         if config.start_hook is not None:
             config.start_hook(worker)
+        self._timer = JobTimer(has_own_process=True) if config.is_tuned else None
         self._context.cursor[0] = NO_SAMPLE
         return config
 
@@ -157,15 +169,24 @@ class _Worker:
             slot.close_descriptor()
         segment = self._slots[slot] if isinstance(slot, bytes) else slot
         arena = self._context.memory = Arena(segment, self._last_size)
-        result = self._compute(request, arena)
-        self._context.cursor[0] = NO_SAMPLE
-        self._last_size = arena.used
+        result = usage = None
+        if not (self._cursor[SKIPPED] and is_next_skipped(self._cursor)):
+            if self._timer is None:
+                result = self._compute(request, arena)
+            else:
+                result, usage = self._timer.time(self._compute, request, arena)
+            self._context.cursor[0] = NO_SAMPLE
+            self._last_size = arena.used
         if arena.grown and segment is not None:
             self._slots.pop(segment.token, None)
         if arena.segment is not None:
             self._slots[arena.segment.token] = arena.segment
         grown = arena.segment if arena.grown else None
-        return (tuple(result) if type(result) is SerializedBatch else result), grown
+        return (
+            (tuple(result) if type(result) is SerializedBatch else result),
+            grown,
+            usage and tuple(usage),
+        )
 
     def _send(self, reply: Reply) -> None:
         if (grown := reply[1]) is None:
@@ -185,14 +206,21 @@ class _Worker:
             return None
         except BaseException as error:
             return Failure.capture(error, self._where)
-        try:
-            return serialize(arena, reduce_by_identity, item)
-        except Exception as error:
-            cause = name_unpicklable(item, "batch", partial(serialize, None, reduce_by_identity))
-            add_note(
-                error,
-                f"The batch could not be pickled to leave its worker{cause}. It was made from "
-                f"{self._producer.locate(request, NO_SAMPLE)}. Return picklable objects, or pass "
-                'worker_method="thread".',
-            )
-            return Failure.capture(error, self._where)
+        return serialized_item(item, arena, self._producer, request, self._where)
+
+
+def serialized_item(
+    item: Any, arena: Arena | None, producer: Producer, request: Any, where: str
+) -> SerializedBatch | Failure:
+    """An item as it leaves a worker, or the failure that says why it cannot."""
+    try:
+        return serialize(arena, reduce_by_identity, item)
+    except Exception as error:
+        cause = name_unpicklable(item, "batch", partial(serialize, None, reduce_by_identity))
+        add_note(
+            error,
+            f"The batch could not be pickled to leave its worker{cause}. It was made from "
+            f"{producer.locate(request, NO_SAMPLE)}. Return picklable objects, or use threads of "
+            'this process, with worker_method="thread".',
+        )
+        return Failure.capture(error, where)
