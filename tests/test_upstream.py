@@ -1,11 +1,14 @@
 """Pins on what we know of torch's and seqtools' insides, so that an upgrade fails loudly."""
 
+import random
+
+import numpy as np
 import seqtools
 import torch
 from torch.utils import data
 
 from seqloader import stages
-from seqloader.compat import torch_internals
+from seqloader.compat import mersenne, torch_internals
 from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, structure_of
 
 
@@ -13,6 +16,15 @@ def test_torchs_collate_map_is_the_one_that_we_reproduce():
     assert list(torch_internals.collate_map.items()) == list(
         torch_internals.STOCK_COLLATE_MAP.items()
     )
+
+
+def test_the_global_generators_are_saved_without_their_slow_methods(monkeypatch):
+    monkeypatch.delattr(random, "getstate")
+    monkeypatch.delattr(np.random, "get_state")
+    for save, draw in [(mersenne.save_python, random.random), (mersenne.save_numpy, np.random.rand)]:
+        restore, first = save(), draw()
+        restore()
+        assert draw() == first
 
 
 def test_worker_info_can_be_set():

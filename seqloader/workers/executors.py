@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
+from seqloader.batches.recycling import Recycler, recycler
 from seqloader.compat.tags import stored_as
 from seqloader.seeding import draw_seed
 from seqloader.workers.balancing import BalancingScheduler
@@ -234,6 +235,7 @@ class InlineRun:
     def __init__(self, task: Task, depth: int, memory: Memory = HEAP) -> None:
         self.taken = 0
         self._context = WorkerContext(memory)
+        self._recycler: Recycler | None = recycler()  # it has buffers only while it is held
         self._compute = task.producer.compute
         task.producer.begin(self._context)
         requests = iter(task.requests)
@@ -258,6 +260,9 @@ class InlineRun:
             request = next(self._requests)
             self.taken += 1
             return self._compute(request, self._context)
+        except StopIteration:
+            self._recycler = None
+            raise
         except Exception:
             raise
         except BaseException:

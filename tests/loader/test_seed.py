@@ -3,6 +3,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from torch.utils import data
 
 from seqloader import DataLoader, DevicePrefetch, Pipeline, ShardSampler
