@@ -1,4 +1,4 @@
-"""Draw the README's chart from the rates that the race saved."""
+"""Draw the README's chart from the rates that the race and the shards' benchmark saved."""
 
 import argparse
 import json
@@ -7,38 +7,55 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-SHOWN = ["seqloader", "torch", "SPDL", "Grain", "torchdata.nodes", "seqtools.prefetch"]
+LOADERS = ["seqloader", "torch", "SPDL", "Grain", "torchdata.nodes"]
+WORKLOADS = {
+    "mnist": "torchvision's MNIST",
+    "cifar": "CIFAR-10 with crops and flips",
+    "arrow": "Hugging Face tokens (Arrow)",
+    "imagefolder": "torchvision's ImageFolder",
+    "digits": "your own light __getitem__",
+    "jpeg": "your own JPEG decoding",
+}
+# By our entry, the title and the peer that reads the same files. LitData reads a copy of its own.
+SHARDS = {
+    "seqloader, tar": ("tar shards on a server", "webdataset"),
+    "seqloader, Parquet": ("Parquet shards on a server", "Hugging Face"),
+}
 
 
-def draw(panel, workload, rates):
-    best = defaultdict(int)
-    for name, rate in rates.items():
-        side = name.partition(",")[0]
-        best[side] = max(best[side], rate)
-    ratios = [best[side] / best["torch"] for side in SHOWN]
-    bars = panel.barh(SHOWN, ratios, color=["#1f6feb", *["#afb8c1"] * (len(SHOWN) - 1)])
+def panels_of(race, shards):
+    """Each title, and its rates with ours first and the baseline second."""
+    for workload, title in WORKLOADS.items():
+        best = defaultdict(int)
+        for name, rate in race[workload].items():
+            side = name.partition(",")[0]
+            best[side] = max(best[side], rate)
+        yield title, {side: best[side] for side in LOADERS}
+    for ours, (title, peer) in SHARDS.items():
+        yield title, {"seqloader": shards[ours], peer: shards[peer], "LitData": shards["LitData"]}
+
+
+def draw(panel, title, rates):
+    ratios = [rate / list(rates.values())[1] for rate in rates.values()]
+    bars = panel.barh(list(rates), ratios, color=["#1f6feb", *["#afb8c1"] * (len(rates) - 1)])
     panel.bar_label(bars, [f"{ratio:.{0 if ratio >= 10 else 1}f}×" for ratio in ratios], padding=3)
-    panel.set(title=workload, xticks=[], xlim=(0, 1.35 * max(ratios)))
+    panel.set(xticks=[], xlim=(0, 1.35 * max(ratios)), ylim=(len(LOADERS) - 0.5, -0.5))
+    panel.set_title(title, size=10, weight="bold")
     panel.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rates", type=Path)
-    parser.add_argument("image", type=Path)
+    for name in ("race", "shards", "image"):
+        parser.add_argument(name, type=Path)
     arguments = parser.parse_args()
-    saved = json.loads(arguments.rates.read_text())
-    results = {name: rates for name, rates in saved.items() if "Grain, 0 workers" in rates}
+    saved = [json.loads(path.read_text()) for path in (arguments.race, arguments.shards)]
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(
-        1, len(results), figsize=(10, 2.6), sharey=True, squeeze=False, layout="constrained"
-    )
-    for panel, (workload, rates) in zip(panels[0], results.items(), strict=True):
-        draw(panel, workload, rates)
-    panels[0, 0].invert_yaxis()
-    figure.supxlabel(
-        "Samples per second at each loader's best setting, as a multiple of torch's", size=10
-    )
+    figure, panels = pyplot.subplots(2, 4, figsize=(12, 4.6), layout="constrained")
+    for panel, (title, rates) in zip(panels.flat, panels_of(*saved), strict=True):
+        draw(panel, title, rates)
+    label = "Samples per second at each loader's best setting, as a multiple of the second bar"
+    figure.supxlabel(label, size=10)
     figure.savefig(arguments.image, metadata={"Date": None})
 
 

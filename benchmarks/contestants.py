@@ -38,6 +38,8 @@ def index_batches(dataset, size):
 
 
 def fetch(dataset, indices, collate=default_collate):
+    if hasattr(dataset, "__getitems__"):  # as torch's loader would call it
+        return collate(dataset.__getitems__(list(indices)))
     return collate([dataset[index] for index in indices])
 
 

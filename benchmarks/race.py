@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.contestants import LOADERS, ON_ARRAYS, PEERS, bare_reads, take_loop
+from benchmarks.contestants import LOADERS, ON_ARRAYS, PEERS, SETTINGS, bare_reads, take_loop
 from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns
@@ -20,15 +20,14 @@ from benchmarks.workloads import WORKLOADS
 
 LIMIT = "limit", "by hand"
 LEAST_SECONDS_PER_TURN = 0.5
-PEER_ROUNDS = 3  # at most, as they take most of the time
+PEER_ROUNDS = 3  # at most, and after the first only at its best, as peers take most of the time
 
 
 def entrants(workload, dataset, with_peers):
     size = workload.batch_size
-    if workload.two_worker_target is None:
-        return {name: partial(enter, dataset, size) for name, enter in LOADERS.items()}
     on_dataset = {**LOADERS, **(PEERS if with_peers else {})}
-    on_dataset[LIMIT] = take_loop if workload is WORKLOADS["tabular"] else bare_reads
+    if workload.two_worker_target is not None:
+        on_dataset[LIMIT] = take_loop if workload is WORKLOADS["tabular"] else bare_reads
     entries = {name: partial(enter, dataset, size) for name, enter in on_dataset.items()}
     if with_peers and workload.columns_of is not None:
         columns = workload.columns_of(dataset)
@@ -70,6 +69,14 @@ def timed_epochs(epoch):
     return statistics.median(seconds)
 
 
+def deserves_a_turn(peer, seconds):
+    if not seconds[peer]:
+        return True
+    tried = [name for name in PEERS if name[0] == peer[0] and seconds[name]]
+    best = min(tried, key=lambda name: statistics.median(seconds[name]))
+    return peer == best and len(seconds[peer]) < PEER_ROUNDS
+
+
 def measure(workload, rounds, with_peers):
     """Samples per second. A turn is one untimed epoch and then the timed ones."""
 
@@ -82,14 +89,14 @@ def measure(workload, rounds, with_peers):
         dataset = workload.make(Path(directory))
         entries, seconds = entrants(workload, dataset, with_peers), defaultdict(list)
         for name in in_turns(entries, rounds):
-            if name not in PEERS or len(seconds[name]) < PEER_ROUNDS:
+            if name not in PEERS or deserves_a_turn(name, seconds):
                 if (median := in_isolation(partial(turn, name))) is not None:
                     seconds[name].append(median)
                 elif name in PEERS:
                     print(f"  {name} hung, and loses a turn")
                 else:
                     sys.exit(f"{name} hung")
-        return {name: len(dataset) / statistics.median(seconds[name]) for name in entries}
+        return {n: len(dataset) / statistics.median(seconds[n]) for n in entries if seconds[n]}
 
 
 def report(workload, rates):
@@ -98,17 +105,16 @@ def report(workload, rates):
         print(f"  {side:<18}{setting:<20}{rate:>12,.0f}")
         best[side] = max(best[side], rate)
     ours = best["seqloader"]
-    at_two = rates["seqloader", "2 workers"] / rates["torch", "2 workers"]
     verdicts = [
         judge("our best against torch's", ours / best["torch"], at_least=workload.best_target)
     ]
-    if workload.two_worker_target is None:
-        print(f"  both at 2 workers: {at_two:.2f}×")
-        return verdicts
-    verdicts.append(judge("both at 2 workers", at_two, at_least=workload.two_worker_target))
+    for setting in SETTINGS:
+        targets = {"0 workers": workload.no_worker_target, "2 workers": workload.two_worker_target}
+        ratio = rates["seqloader", setting] / rates["torch", setting]
+        verdicts.append(judge(f"both at {setting}", ratio, at_least=targets.get(setting) or 1))
     if workload is WORKLOADS["tabular"]:
-        verdicts.append(judge("the limit against ours", best["limit"] / ours, at_most=1.3))
-    else:
+        verdicts.append(judge("the limit against ours", best["limit"] / ours, at_most=1.1))
+    elif "limit" in best:
         print(f"  the limit against ours: {best['limit'] / ours:.2f}×")
     for peer in dict.fromkeys(side for side, _ in PEERS if side in best):
         verdicts.append(judge(f"our best against {peer}'s", ours / best[peer], at_least=1))

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import multiprocessing
 import os
 import queue
@@ -236,7 +237,7 @@ def unused(server, folder, form, found):
     return count
 
 
-def check_rates(server, ranks, rounds):
+def check_rates(server, ranks, rounds, save_to):
     rates, peaks = {name: {} for name in CONTESTANTS}, dict.fromkeys(CONTESTANTS, 0)
     files = {}
     for name in in_turns(CONTESTANTS, rounds):
@@ -254,6 +255,8 @@ def check_rates(server, ranks, rounds):
         print(
             f"  {name}: {shown}; peak {peaks[name] / 1e6:.0f} MB; {files[name]:.1f} files a batch"
         )
+    if save_to and ranks == 1:
+        save_to.write_text(json.dumps(best))
     tar, parquet = best["seqloader, tar"], best["seqloader, Parquet"]
     return all([
         judge("tar ÷ webdataset", tar / best["webdataset"], at_least=1.5),
@@ -269,6 +272,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--data", type=Path, help="a folder in which to keep the files for reuse")
+    parser.add_argument("--save", type=Path, help="a JSON file of one rank's rates, for the chart")
     options = parser.parse_args()
     os.environ.update(AS_S3 | OFFLINE)
     print(describe_machine())
@@ -282,7 +286,7 @@ def main():
             if "locality" in options.parts:
                 met += [check_locality(server, folder, form) for form in ("tar", "parquet")]
             if "rates" in options.parts:
-                met += [check_rates(server, ranks, options.rounds) for ranks in options.ranks]
+                met += [check_rates(server, ranks, options.rounds, options.save) for ranks in options.ranks]
     sys.exit(not all(met))
 
 

@@ -94,9 +94,10 @@ class Workload(NamedTuple):
     make: Callable[[Path], Dataset]  # given a scratch directory
     batch_size: int
     best_target: float
-    two_worker_target: float | None = None  # those without one race only torch
+    two_worker_target: float | None = None  # those without one have no limit to race
     columns_of: Callable | None = None  # the arrays, if a sample is nothing but their rows
     indices_of: Callable = lambda fields: fields[1]
+    no_worker_target: float = 1
     repeats: bool = True  # whether a sample is the same each time that it is read
 
 
@@ -116,7 +117,7 @@ WORKLOADS = {
     "records": Workload(
         lambda _: Records(20_000),
         32,
-        4,
+        4.5,
         10,
         lambda data: data.fields,
         lambda fields: fields[0][:, 0],
@@ -127,6 +128,7 @@ WORKLOADS = {
         1.6,
         4,
         lambda data: {"x": data.images, "y": torch.arange(len(data))},
+        no_worker_target=1.5,
     ),
     "jpeg": Workload(lambda directory: Jpegs(1_024, directory), 32, 1.15, 1.15, repeats=False),
     "mnist": Workload(library.mnist, 64, 60),
