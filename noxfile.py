@@ -1,6 +1,7 @@
 """Project tasks. torch takes several GB, so the sessions share the one environment `.venv`."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -41,6 +42,14 @@ BENCHMARKS = {
     "faults",
     "soak",
     "chart",
+}
+# What has to run after each way of installing.
+EXAMPLES = {
+    "": ["docs/index.md", "tests/bare_install.py"],
+    "[dask]": ["docs/tuning.md"],
+    "[plot]": ["docs/tutorial.md"],
+    "[shards]": ["examples/shards.py run --epochs 1", "docs/shards.md"],
+    "[vision]": ["examples/images.py --epochs 1 --no-cuda"],
 }
 
 
@@ -126,18 +135,33 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """Build the wheel and the sdist, and try the wheel and a git URL in a new environment."""
+    """Build the wheel and the sdist, and try the wheel and a git URL, bare and with each extra."""
     checkout = Path.cwd()
     python(session, "-m", "build", group="package")
     wheel = max(checkout.glob("dist/*.whl"), key=lambda path: path.stat().st_mtime)
+    session.env["MPLBACKEND"] = "agg"
     with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
         session.run(sys.executable, "-m", "venv", "new")
         new_python = str(Path(elsewhere, "new", INTERPRETER))
-        for source in (str(wheel), f"git+{checkout.as_uri()}"):
-            session.run(new_python, *PIP_INSTALL, source)
-            session.run(new_python, "-I", "-m", "doctest", str(checkout / "docs" / "index.md"))
-            session.run(new_python, "-I", str(checkout / "tests" / "bare_install.py"))
-            session.run(new_python, "-m", "pip", "uninstall", "--quiet", "--yes", "seqloader")
+
+        def pip(*arguments: str) -> str:
+            return str(session.run(new_python, "-m", "pip", *arguments, silent=True))
+
+        def installed() -> set[str]:
+            return set(re.findall(r"^([\w.-]+)==", pip("list", "--format=freeze"), re.MULTILINE))
+
+        bare: set[str] = set()
+        for extra, examples in EXAMPLES.items():
+            for source in (wheel.as_uri(), f"git+{checkout.as_uri()}"):
+                session.run(new_python, *PIP_INSTALL, f"seqloader{extra} @ {source}")
+                with tempfile.TemporaryDirectory() as empty, session.chdir(empty):
+                    for file, *arguments in map(str.split, examples):
+                        runner = ["-m", "doctest"] if file.endswith(".md") else []
+                        session.run(new_python, "-I", *runner, str(checkout / file), *arguments)
+                pip("uninstall", "--yes", "seqloader")
+            bare = bare or installed()
+            if added := installed() - bare:  # so that no extra relies on another's packages
+                pip("uninstall", "--yes", *added)
 
 
 @nox.session

@@ -286,7 +286,10 @@ def main():
             if "locality" in options.parts:
                 met += [check_locality(server, folder, form) for form in ("tar", "parquet")]
             if "rates" in options.parts:
-                met += [check_rates(server, ranks, options.rounds, options.save) for ranks in options.ranks]
+                met += [
+                    check_rates(server, ranks, options.rounds, options.save)
+                    for ranks in options.ranks
+                ]
     sys.exit(not all(met))
 
 

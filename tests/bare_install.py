@@ -1,6 +1,7 @@
 """`nox -s package` runs this where seqloader is installed without its extras."""
 
 import importlib.resources
+import pathlib
 import sys
 import tempfile
 
@@ -24,3 +25,6 @@ if __name__ == "__main__":
         cached = seqloader.cache([np.ones((2, 2))], folder)
         assert 'pip install "seqloader[dask]"' in error_of(cached.to_dask)
         assert 'pip install "seqloader[plot]"' in error_of(seqloader.Pipeline(cached).show)
+        (parquet := pathlib.Path(folder, "a.parquet")).write_bytes(b"PAR1" + bytes(4) + b"PAR1")
+        error = error_of(lambda: seqloader.open_shards(parquet, cache_dir=f"{folder}/shards"))
+        assert 'pip install "seqloader[shards]"' in error

@@ -21,7 +21,10 @@ def test_torchs_collate_map_is_the_one_that_we_reproduce():
 def test_the_global_generators_are_saved_without_their_slow_methods(monkeypatch):
     monkeypatch.delattr(random, "getstate")
     monkeypatch.delattr(np.random, "get_state")
-    for save, draw in [(mersenne.save_python, random.random), (mersenne.save_numpy, np.random.rand)]:
+    for save, draw in [
+        (mersenne.save_python, random.random),
+        (mersenne.save_numpy, np.random.rand),
+    ]:
         restore, first = save(), draw()
         restore()
         assert draw() == first
