@@ -296,7 +296,9 @@ def _worker_count(nworkers: Any, num_workers: Any) -> int:
     given = {"nworkers": nworkers, "num_workers": num_workers}
     counts = {integer(name, value, 0) for name, value in given.items() if value is not None}
     if not counts:
-        raise TypeError("prefetch needs a number of workers. Pass nworkers, num_workers or client.")
+        raise TypeError(
+            "prefetch needs a number of workers. Pass nworkers or num_workers, or a client."
+        )
     if len(counts) > 1:
         raise ValueError(
             f"nworkers={nworkers} and num_workers={num_workers} are two names for one setting. "

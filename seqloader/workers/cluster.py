@@ -1,6 +1,7 @@
 """A Dask client, and sending an object once to each of its workers."""
 
 import asyncio
+import concurrent.futures
 import hashlib
 import importlib
 import io
@@ -21,6 +22,8 @@ from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 
 _SEND_ATTEMPTS = 3
+_REMOVAL_SECONDS = 1.0
+_removals: set[concurrent.futures.Future[None]] = set()  # those that are under way
 
 
 class Pickled(NamedTuple):
@@ -102,7 +105,9 @@ def _remove(client: Any, name: str, owner: int) -> None:
             await client.scheduler.unregister_worker_plugin(name=name)
 
     if os.getpid() == owner and client.status == "running":
-        asyncio.run_coroutine_threadsafe(unregister(), client.loop.asyncio_loop)
+        removal = asyncio.run_coroutine_threadsafe(unregister(), client.loop.asyncio_loop)
+        _removals.add(removal)
+        removal.add_done_callback(_removals.discard)
 
 
 def check_client(client: Any) -> None:
@@ -143,6 +148,8 @@ class Cluster:
     def close(self) -> None:
         """Let the workers drop the dataset, once no pool is using it."""
         self._latest = None
+        # Dask logs errors if the cluster is shut down in the middle of one.
+        concurrent.futures.wait(_removals.copy(), _REMOVAL_SECONDS)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self.client)

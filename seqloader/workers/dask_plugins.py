@@ -1,6 +1,7 @@
 """The Dask plugins behind a `Broadcast`. Only a program that has a client imports this module."""
 
 import asyncio
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +17,9 @@ class Holder(WorkerPlugin):
         self.loaded: Any = None
         self.runners: dict[int, Any] = {}  # by thread
 
-    async def teardown(self, worker: Any) -> None:
-        runners = list(self.runners.values())
-        self.runners.clear()
-        await asyncio.gather(*(asyncio.to_thread(runner.close) for runner in runners))
+    def teardown(self, worker: Any) -> None:
+        while self.runners:  # on threads, as the worker's event loop must not wait
+            threading.Thread(target=self.runners.popitem()[1].close, daemon=True).start()
 
 
 class Cleanup(SchedulerPlugin):

@@ -217,6 +217,11 @@ class PoolExecutor(InlineExecutor):
 class ClusterExecutor(PoolExecutor):
     """Computes items on the workers of a Dask cluster."""
 
+    def close(self) -> None:
+        super().close()
+        if self._owns_registry and self.settings.cluster is not None:
+            self.settings.cluster.close()
+
     def _start(self, task: Task) -> Scheduler:
         settings, config = self.settings, self._config_for(task)
         assert settings.cluster is not None
