@@ -38,6 +38,11 @@ def write_shards(folder):
                     tar.addfile(member, io.BytesIO(content))
 
 
+class QuietServer(ThreadingHTTPServer):
+    def handle_error(self, request, address):
+        pass  # it sends whole files, and the client hangs up once it has what it asked for
+
+
 class QuietHandler(SimpleHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
@@ -47,7 +52,7 @@ class QuietHandler(SimpleHTTPRequestHandler):
 def own_shards(folder):
     if not folder.exists():
         write_shards(folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=folder)) as server:
+    with QuietServer(("127.0.0.1", 0), partial(QuietHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/{{0..{CLASSES - 1}}}.tar"
         server.shutdown()

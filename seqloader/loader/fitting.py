@@ -9,10 +9,9 @@ from seqloader.loader.position import State, check_fields, check_version
 from seqloader.loader.resharded import IS_RESHARDED
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, check_checkpoints
 from seqloader.reports import warn
-from seqloader.samplers.blocks import checksum_of_blocks
+from seqloader.samplers.blocks import describe_blocks
 from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
 from seqloader.samplers.inspection import (
-    BLOCKS_SETTING,
     epochs_of,
     is_planned,
     layers_of,
@@ -29,7 +28,7 @@ _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", 
 # These too, unless the ranks share one order, which they must all have drawn alike.
 _DRAWN_KEYS = {"generators", "draws", "seeds"}
 _SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
-_STAGES, _MIX = "way of making rows", "continuous mix"
+_STAGES, _MIX, _SHARDS = "way of making rows", "continuous mix", "list of shards"
 
 
 def identity_of(config: LoaderConfig) -> State:
@@ -52,8 +51,8 @@ def epoch_settings_of(config: LoaderConfig) -> State:
     settings = settings_of(sampler)
     if seeds := shuffling_seeds(config.dataset):
         settings[_SHUFFLE_SEEDS] = " ".join(map(str, seeds))
-        if (checksum := checksum_of_blocks(config.dataset)) is not None:
-            settings[BLOCKS_SETTING] = checksum
+    if shards := describe_blocks(config.dataset):
+        settings[_SHARDS] = shards
     if counts := mixed_counts(config.dataset):
         settings[_MIXED_COUNTS] = ", ".join(f"{count} of {size}" for count, size in counts)
     if stages := stage_settings(config.dataset):
@@ -162,7 +161,7 @@ def _is_from_shard_sampler(details: State) -> bool:
 
 def _resharded(config: LoaderConfig, details: State) -> State:
     sampler, settings = config.index_sampler, epoch_settings_of(config)
-    names = _SHUFFLE_SEEDS, _MIXED_COUNTS, BLOCKS_SETTING, _STAGES
+    names = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES
     _check_same(details["settings"], {name: settings.get(name) for name in names})
     saved, ours = WholeOrder(*details["order"]), describe(sampler, epochs_of(sampler))
     if not saved.can_replace(ours):

@@ -1,6 +1,5 @@
 """Datasets that are fetched a block at a time, and where their blocks lie in a composite."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -42,7 +41,7 @@ class BlockSource(ABC):
     ends: Integers  # the index after each block's last sample
     is_fetched: bool  # if not, every sample is as near as any other
     cache_limit: int
-    checksum: int  # of `blocks`
+    layout: str  # tells its files' order and its blocks from any others
     digest: str  # of all that decides its samples
 
     @abstractmethod
@@ -64,16 +63,19 @@ class BlockSource(ABC):
 
 def fetched_sources(dataset: Any) -> list[BlockSource]:
     """The parts of a dataset that have to be fetched, each once."""
+    return [source for source in _block_sources(dataset) if source.is_fetched]
+
+
+def describe_blocks(dataset: Any) -> str:
+    """What a state checks in order to tell that its indices and its shuffle mean the same."""
+    return "; ".join(source.layout for source in _block_sources(dataset))
+
+
+def _block_sources(dataset: Any) -> list[BlockSource]:
     if not any(BlockSource in cls.__mro__ for cls in types_in(dataset)):
         return []
-    parts = (part for part in walk(dataset) if isinstance(part, BlockSource) and part.is_fetched)
+    parts = (part for part in walk(dataset) if isinstance(part, BlockSource))
     return list({id(part): part for part in parts}.values())
-
-
-def checksum_of_blocks(dataset: Any) -> int | None:
-    """What a state checks in order to tell that a shuffle has the same blocks to go by."""
-    checksums = [source.checksum for source in fetched_sources(dataset)]
-    return zlib.crc32(repr(checksums).encode()) if checksums else None
 
 
 def blocks_of(dataset: Any, is_frozen: bool = False) -> Blocks | None:

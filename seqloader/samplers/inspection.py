@@ -20,7 +20,6 @@ from torch.utils.data import (
 
 from seqloader.compat.library_internals import sampler_in_wrapper
 from seqloader.compat.tags import tag_of
-from seqloader.samplers.blocks import checksum_of_blocks
 from seqloader.samplers.by_length import ByLength, settings_by_length
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
@@ -31,14 +30,12 @@ from seqloader.samplers.shuffling import (
     BlockRandomSampler,
     ShardSampler,
     order_in_blocks,
-    shuffled_data,
 )
 from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
 _MAX_LAYERS = 8  # in case one refers to itself
 _NEVER_DRAW = (BatchSampler, SequentialSampler, DistributedSampler, list, range, tuple, np.ndarray)
 _STOCK = (DistributedSampler, RandomSampler, WeightedRandomSampler)
-BLOCKS_SETTING = "checksum of the shards' blocks"
 # What decides the order of one of those or of ours, besides the epoch.
 _SETTINGS = (
     "seed",
@@ -123,8 +120,6 @@ def settings_of(sampler: Any) -> dict[str, Any]:
                 settings |= settings_by_length(layer)
         elif isinstance(ranks := getattr(layer, "num_processes", None), int):  # Accelerate's
             settings["sampler.num_processes"] = ranks
-    if (checksum := checksum_of_blocks(shuffled_data(layers[-1]))) is not None:
-        settings[BLOCKS_SETTING] = checksum
     return settings
 
 

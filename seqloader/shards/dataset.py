@@ -74,7 +74,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         counts, sizes = self._reader.counts, self._reader.sizes
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
         self.is_fetched = self._reader.is_fetched
-        self.checksum = zlib.crc32(sizes.astype("<i8").data, zlib.crc32(counts.astype("<i8").data))
+        self.layout = self._describe_layout()
         listing = [(file.name, *file[1:]) for file in self._files]
         self.digest = hashlib.sha256(json.dumps([listing, columns]).encode()).hexdigest()[:32]
         if digest not in (None, self.digest):
@@ -215,6 +215,19 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             ("shards fetched by block", True, window),
             ("cache of shards", True, f"{held} in {self._cache.folder}; {needs}"),
         ]
+
+    def _describe_layout(self) -> str:
+        """It holds for a copy elsewhere, and for a file on disk in which a line is corrected."""
+        names = self.files
+        shared = os.path.commonprefix(names)  # noqa: RUF071  # these may be URLs
+        folder = len(re.sub(r"[^/\\]*$", "", shared))
+        lengths = [self._indexes[file].boundaries[-1:, 0].tolist() for file in self._files]
+        names = [name[folder:].replace("\\", "/") for name in names]
+        checksum = zlib.crc32(json.dumps([names, lengths]).encode())
+        for numbers in self.blocks[:2] if self.is_fetched else ():
+            checksum = zlib.crc32(numbers.astype("<i8").data, checksum)
+        how = "fetched by block" if self.is_fetched else "read in place"
+        return f"{len(names):,} from {names[0]} to {names[-1]}, {how}, checksum {checksum:08x}"
 
     def _blocks_in_order(self) -> Iterator[tuple[int, int]]:
         """Each block's number and length, with the next few being fetched."""

@@ -54,8 +54,8 @@ class JsonLines(RecordFormat):
             if isinstance(error, json.JSONDecodeError):
                 cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
             raise ValueError(
-                f"{where()} is not JSON in UTF-8 ({cause}). Correct the line, or pass max_errors "
-                "to the loader."
+                f"{where()} is not JSON in UTF-8 ({cause}). Correct the line. A DataLoader can "
+                "instead replace it, with max_errors=."
             ) from None
         if columns is None:
             return sample
@@ -75,4 +75,6 @@ def _checked_start(chunk: bytes, name: str | None) -> bytes:
     for pattern, mistake in _MISTAKES.items() if name else ():
         if re.match(pattern, chunk):
             raise ValueError(f"{name} {mistake}.")
+    if name and re.search(r"\.json(\.\w+)?$", name) and re.match(rb"\s*\[\s*\{[^\n]*\s*\Z", chunk):
+        raise ValueError(f"{name} holds one JSON array. Save each sample on a line of its own.")
     return chunk

@@ -14,6 +14,7 @@ from seqloader.shards.records import CHUNK_BYTES, RecordFormat
 
 _HEADER = 512
 _END = bytes(_HEADER)
+_USUAL_RECORD = 20 * _HEADER  # tar pads a file to a multiple of its record's size
 # The kinds of header.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"3456", b"xXLKg"
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
@@ -99,14 +100,17 @@ def _check_adjacent(
 
 def _members(stream: IO[bytes], name: str, is_whole: bool) -> Iterator[Member]:
     """The files in a stream, each before its data is read. It goes on past an end mark."""
-    start = offset = 0
+    start = offset = zeros = 0
     extended: dict[bytes, bytes] = {}
     header = last = b""
     while len(header := stream.read(_HEADER)) == _HEADER:
         last, offset = header, offset + _HEADER
         if header == _END:
-            start = offset
+            start, zeros = offset, zeros + _HEADER
             continue
+        if zeros and is_whole:
+            _check_padding(name, zeros, offset - _HEADER)
+        zeros = 0
         kind, path, size = _checked(header, extended, name, offset - _HEADER)
         padded = size + -size % _HEADER
         if kind in _EXTENSIONS:
@@ -122,6 +126,18 @@ def _members(stream: IO[bytes], name: str, is_whole: bool) -> Iterator[Member]:
         extended = {}
     if is_whole and (last != _END or header.strip(b"\0")):
         raise ValueError(f"{name} is cut short: it has no tar's end mark. Copy it again.")
+    if is_whole:
+        _check_padding(name, zeros, offset)
+
+
+def _check_padding(name: str, zeros: int, end: int) -> None:
+    """Refuse more zeros than an end mark and the rest of a record, as a broken download has."""
+    record = max(_USUAL_RECORD, min(end & -end, CHUNK_BYTES))  # others are powers of two
+    if zeros > 2 * _HEADER + record:
+        raise ValueError(
+            f"{name} has {zeros:,} zeros from byte {end - zeros:,}, where samples are likely to be "
+            "missing. Copy it again."
+        )
 
 
 def _checked(

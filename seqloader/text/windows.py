@@ -11,7 +11,7 @@ import torch
 from seqloader.arguments import integer, is_integer
 from seqloader.batches.memory import HEAP, is_plain_array
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
+from seqloader.reports import add_note, warn
 from seqloader.samplers.orders import Order
 from seqloader.sources.array_files import open_array
 from seqloader.sources.columns import Source
@@ -63,6 +63,11 @@ class Windows(TokenStage):
             if type(tokens) in (list, tuple):  # whose first number does not tell the others' type
                 tokens = stacked(list(tokens))
             steps = len(tokens)
+            if steps == 1 < length and len(shape := getattr(tokens, "shape", ())) > 1:
+                warn(
+                    f"An array of shape {tuple(shape)} has one step along its first axis, and so "
+                    "no windows. For a tokenizer's single row, pass tokens[0]."
+                )
             first = tokens[:1] if _is_array(tokens) else stacked([tokens[0] if steps else 0])
         else:
             self._lengths = DocumentLengths.of(tokens, lengths, "cut windows")

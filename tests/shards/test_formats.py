@@ -265,3 +265,25 @@ def test_decoding_never_unpickles():
 def test_parquets_text_and_bytes_are_pyarrows(kind, values, folder, open_shards):
     pq.write_table(table := pa.table({"x": pa.array(values).cast(kind)}), folder / "a.parquet", 3)
     assert list(open_shards(folder)) == table.to_pylist()
+
+
+@pytest.mark.parametrize("stop", [30 * 2048, None])
+def test_a_tar_with_a_hole_of_zeros_is_refused(stop, folder, open_shards):
+    write(path := folder / "a.tar", range(40))
+    data = bytearray(path.read_bytes())
+    data[20 * 2048 : stop] = bytes(len(data[20 * 2048 : stop]))
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.tar has [\d,]+ zeros from byte 40,960"):
+        open_shards(path)
+
+
+def test_a_tar_may_be_padded_to_a_large_record(folder, open_shards):
+    write(path := folder / "a.tar", range(3))
+    path.write_bytes(path.read_bytes().ljust(128 * 512, b"\0"))
+    assert ids(open_shards(path)) == [0, 1, 2]
+
+
+def test_a_json_array_on_one_line_is_refused(folder, open_shards):
+    (path := folder / "a.json").write_text(json.dumps([{"id": 0}, {"id": 1}]))
+    with pytest.raises(ValueError, match=r"a\.json holds one JSON array"):
+        open_shards(path)

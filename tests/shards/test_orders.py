@@ -172,7 +172,7 @@ def test_a_state_is_refused_if_the_blocks_are_others(folder, server, open_shards
     write_many(folder, "tar")
     loader = DataLoader(open_shards(server.url), shuffle=True, seed=0)
     next(iter(loader))
-    with pytest.raises(ValueError, match="checksum of the shards' blocks"):
+    with pytest.raises(ValueError, match="list of shards"):
         DataLoader(open_shards(folder), shuffle=True, seed=0).load_state_dict(loader.state_dict())
 
 
@@ -234,3 +234,20 @@ def test_a_continuous_mix_keeps_the_locality(shards):
     assert len(set(np.concatenate(shares))) == 4000
     assert sum(map(count_blocks, shares)) < 330  # against 1,460 for a full shuffle
     assert most_blocks_open(shares[0]) < 40
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_state_needs_its_files_in_their_order(shuffle, is_remote, folder, server, open_shards):
+    numbers = write_many(folder / "first", "tar", first=1000)
+    write_many(folder / "copy", "tar", first=1000)
+
+    def loader_over(place, files):
+        paths = [f"{server.url if is_remote else folder}/{place}/{n:03}.tar" for n in files]
+        return seqloader.DataLoader(open_shards(paths), 10, shuffle=shuffle, seed=0)
+
+    first = next(iter(before := loader_over("first", range(4))))
+    with pytest.raises(ValueError, match=r"list of shards was '4 from 000.tar to 003.tar"):
+        loader_over("first", [0, 2, 1, 3]).load_state_dict(before.state_dict())
+    (after := loader_over("copy", range(4))).load_state_dict(before.state_dict())
+    assert sorted(ids_in([first, *after])) == numbers
