@@ -20,7 +20,7 @@ def prepare_to_fork():
     torch.set_num_threads(1)
 
 
-def in_isolation(work):
+def in_isolation(work, patience=_PATIENCE):
     """What `work` returns, once every process and thread that it started has ended.
 
     It is None if `work` hangs, as a peer that forks beside its own threads now and then does.
@@ -34,7 +34,7 @@ def in_isolation(work):
     receiver, sender = FORK.Pipe(duplex=False)
     process = FORK.Process(target=run)
     process.start()
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + patience
     try:
         while not receiver.poll(0.2):
             if not process.is_alive() and not receiver.poll():

@@ -135,7 +135,7 @@ def race_on(workload, rounds):
 
     with tempfile.TemporaryDirectory() as directory:
         dataset = workload.make(Path(directory))
-        return in_isolation(take_turns) or sys.exit("The turns took too long. Lower --rounds.")
+        return in_isolation(take_turns, patience=120 * rounds) or sys.exit("A loader hung.")
 
 
 def cluster(arguments):
