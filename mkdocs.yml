@@ -29,24 +29,30 @@ plugins:
 
 nav:
   - index.md
+  - switching.md
+  - Make it faster: [tuning.md, datasets.md, cache.md, wrappers.md]
+  - images.md
+  - Text: [sequences.md, language-models.md]
+  - Large or remote data: [large-data.md, shards.md]
+  - resuming.md
+  - frameworks.md
+  - faults.md
   - tutorial.md
-  - Guides:
-      - loader.md
-      - tuning.md
-      - datasets.md
-      - images.md
-      - migration.md
-      - pipelines.md
-      - large-data.md
-      - shards.md
-      - cache.md
-      - sequences.md
-      - language-models.md
-      - wrappers.md
-      - resuming.md
-      - frameworks.md
-      - faults.md
+  - Reference:
+      - api.md
+      - reference/differences.md
+      - reference/loader.md
+      - reference/workers.md
+      - reference/pipelines.md
+      - reference/datasets.md
+      - reference/images.md
+      - reference/text.md
+      - reference/shards.md
+      - reference/cache.md
+      - reference/resuming.md
+      - reference/frameworks.md
+      - reference/wrappers.md
+      - reference/faults.md
       - platforms.md
-  - api.md
   - benchmarks.md
   - architecture.md

@@ -247,6 +247,6 @@ def test_index_does_not_hide_an_index_error():
 
 
 def test_a_pipeline_shows_only_its_documented_methods():
-    documented = (ROOT / "docs" / "pipelines.md").read_text()
+    documented = (ROOT / "docs/reference/pipelines.md").read_text()
     public = {name for name in dir(Pipeline([])) if not name.startswith("_")} - set(dir([]))
     assert [name for name in public if f"{name}(" not in documented] == []
