@@ -20,6 +20,7 @@ from benchmarks.workloads import WORKLOADS
 
 LIMIT = "limit", "by hand"
 LEAST_SECONDS_PER_TURN = 0.5
+LONG_EPOCH_SECONDS = 4  # one that long is timed as it is checked, from its first batch
 PEER_ROUNDS = 3  # at most, and after the first only at its best, as peers take most of the time
 
 
@@ -36,27 +37,30 @@ def entrants(workload, dataset, with_peers):
 
 
 def check_epoch(name, batches, workload, dataset):
-    """Every sample comes once, and a sample of each batch is what the dataset has."""
-    seen = []
+    """Every sample comes once, and a sample of each batch is what the dataset has.
+
+    It returns the seconds from the first batch to the last, in which nothing is compared.
+    """
+    seen, last_rows, start = [], {}, None
     for batch in batches:
+        start = start or time.perf_counter()
         if name == LIMIT and isinstance(batch, list):
             seen += batch
             continue
         fields = [batch[key] for key in batch.keys()] if hasattr(batch, "keys") else batch  # noqa: SIM118
-        indices = workload.indices_of(fields).tolist()
-        seen += indices
-        sample = dataset[indices[-1]]
-        expected = sample.values() if isinstance(sample, dict) else sample
-        for field, value in zip(fields, expected, strict=True):
-            is_right = (
-                np.array_equal(field[-1], value)
-                if workload.repeats
-                else np.shape(field[-1]) == np.shape(value)
-            )
-            if not is_right:
-                sys.exit(f"{name} delivered something else as sample {indices[-1]}")
+        seen += workload.indices_of(fields).tolist()
+        last_rows[seen[-1]] = [np.asarray(field[-1]).copy() for field in fields]
+    seconds = time.perf_counter() - start
+    for index, row in last_rows.items():
+        expected = sample.values() if isinstance(sample := dataset[index], dict) else sample
+        for ours, value in zip(row, expected, strict=True):
+            if not (
+                np.array_equal(ours, value) if workload.repeats else ours.shape == np.shape(value)
+            ):
+                sys.exit(f"{name} delivered something else as sample {index}")
     if sorted(seen) != list(range(len(dataset))):
         sys.exit(f"{name} did not deliver every sample exactly once")
+    return seconds
 
 
 def timed_epochs(epoch):
@@ -78,12 +82,12 @@ def deserves_a_turn(peer, seconds):
 
 
 def measure(workload, rounds, with_peers):
-    """Samples per second. A turn is one untimed epoch and then the timed ones."""
+    """Samples per second. A turn is one checked epoch and then the timed ones."""
 
     def turn(name):
         with entries[name]() as epoch:
-            check_epoch(name, epoch(), workload, dataset)
-            return timed_epochs(epoch)
+            seconds = check_epoch(name, epoch(), workload, dataset)
+            return seconds if seconds > LONG_EPOCH_SECONDS else timed_epochs(epoch)
 
     with tempfile.TemporaryDirectory() as directory:
         dataset = workload.make(Path(directory))
