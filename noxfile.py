@@ -75,8 +75,14 @@ def python(session: nox.Session, *arguments: str, group: str = "dev") -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests."""
-    python(session, *PYTEST, *session.posargs)
+    """Run the tests, but for those of `programs` and `downstream`."""
+    python(session, *PYTEST, "-m", "not programs", *session.posargs)
+
+
+@nox.session
+def programs(session: nox.Session) -> None:
+    """Test whole programs: the examples, the launcher, torchrun, signals and start methods."""
+    python(session, *PYTEST, "-m", "programs", *session.posargs)
 
 
 @nox.session

@@ -89,7 +89,8 @@ def seed_datapipe(pipe: Any, seed: int) -> None:
 @contextmanager
 def random_state_kept(others: Sequence[Any] = ()) -> Iterator[None]:
     """Put the three global generators, and any others, back as they were when the block began."""
-    restores = [*_save_globals(), *(partial(restore_state, e, state_of(e)) for e in others)]
+    restores = list(_save_globals())
+    restores += [partial(restore_state, each, state_of(each)) for each in others]
     try:
         yield
     finally:

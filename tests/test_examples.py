@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.programs
+
 
 @pytest.fixture
 def run_example(monkeypatch, capsys):

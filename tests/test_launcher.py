@@ -13,6 +13,8 @@ import torch.utils.data
 import seqloader
 from tests.support import ROOT
 
+pytestmark = pytest.mark.programs
+
 # As pytorch/examples writes it, with a subclass as PyG and MONAI have.
 TRAIN = """
 import json, os, pickle, sys

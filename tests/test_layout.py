@@ -32,7 +32,7 @@ LAYERS = [
     "batches",
     "arguments extras seeding compat",
     "reports",
-    "compat.stdlib compat.tags",
+    "compat.mersenne compat.stdlib compat.tags",
 ]
 DEPTHS = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

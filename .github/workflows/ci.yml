@@ -17,11 +17,13 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        session: [tests, lint, docs, package, downstream, versions(oldest), versions(newest)]
+        session: [tests, programs, lint, docs, package, downstream, versions(oldest), versions(newest)]
         include:
           - { os: macos-latest, session: tests }
+          - { os: macos-latest, session: programs }
           - { os: macos-latest, session: package }
           - { os: windows-latest, session: tests }
+          - { os: windows-latest, session: programs }
           - { os: windows-latest, session: package }
     steps:
       - uses: actions/checkout@v4

@@ -15,13 +15,14 @@ _MAX_BUFFERS = 8
 _ALIGNMENT = 64  # as torch's allocator has it
 
 Bytes = NDArray[np.uint8]
+_Entry = tuple[memoryview, weakref.ref[Bytes]]
 
 
 class Recycler:
     """The buffers that were handed out last, each with a weak reference to its user."""
 
     def __init__(self) -> None:
-        self._buffers: deque[tuple[memoryview, weakref.ref[Bytes]]] = deque(maxlen=_MAX_BUFFERS)
+        self._buffers: deque[_Entry] = deque(maxlen=_MAX_BUFFERS)
 
     def allocate(self, size: int) -> Bytes:
         """Bytes that are not handed out again while this array, or any view of it, lives."""
@@ -35,7 +36,7 @@ class Recycler:
 
     def _take_spare(self, size: int) -> memoryview | None:
         """A free buffer of about that size. If there is none, all the free ones are let go."""
-        unfit = []
+        unfit: list[_Entry] = []
         for _ in range(len(self._buffers)):
             try:
                 buffer, user = entry = self._buffers.popleft()  # so no other thread can take it

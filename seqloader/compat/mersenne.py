@@ -19,6 +19,7 @@ _WORDS = 624
 _BYTES = 4 * (_WORDS + 1)  # with the position in them
 _Memory = ctypes.c_char * _BYTES
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random  # whose stubs lack some of its functions
 
 
 def save_python() -> Restore:
@@ -35,7 +36,7 @@ def save_python() -> Restore:
 
 def save_numpy() -> Restore:
     """What puts `np.random` back as it is now."""
-    bits = np.random.get_bit_generator()
+    bits = _NUMPY.get_bit_generator()
     if type(bits) is not np.random.MT19937 or not _numpy_is_as_known():
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     memory = _Memory.from_address(bits.ctypes.state_address)
@@ -45,11 +46,11 @@ def save_numpy() -> Restore:
     restore: Restore
     if memory.raw == saved:
         *key, position = memoryview(saved).cast("I").tolist()
-        restore = partial(np.random.set_state, ("MT19937", key, position, 1, normal))
+        restore = partial(_NUMPY.set_state, ("MT19937", key, position, 1, normal))
     else:
 
         def restore() -> None:
-            np.random.set_bit_generator(bits)  # which drops any normal that is left over
+            _NUMPY.set_bit_generator(bits)  # which drops any normal that is left over
             memory.raw = saved
 
     restore()

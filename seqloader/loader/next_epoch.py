@@ -22,12 +22,11 @@ from seqloader.samplers.inspection import (
 )
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, may_seed_generators
-from seqloader.sources.reachable import reachable, steps_into
+from seqloader.sources.reachable import reachable_values
 from seqloader.workers.jobs import Guess, Task
 from seqloader.workers.spawning import must_be_inherited
 
 _DRAWING_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_MAX_ITEMS = 100  # a longer container holds data
 
 
 def why_epochs_start_cold(config: LoaderConfig) -> str | None:
@@ -94,12 +93,8 @@ def _starts_alike(guessed: EpochPlan, max_errors: int, real: EpochPlan, batches:
 
 def _shared_state(**holders: Any) -> str | None:
     """Names something through which the training loop could change what persistent workers read."""
-    for path, value in reachable(**holders):
-        is_data = isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS
-        for step, part in [("", value), *([] if is_data else steps_into(value))]:
-            is_writable_file = isinstance(part, np.memmap) and part.mode in ("r+", "w+")
-            if is_writable_file or must_be_inherited(part):
-                return (
-                    f"{path}{step} is a shared {type_name(part)}, which may change between epochs"
-                )
+    for path, value in reachable_values(**holders):
+        is_writable_file = isinstance(value, np.memmap) and value.mode in ("r+", "w+")
+        if is_writable_file or must_be_inherited(value):
+            return f"{path} is a shared {type_name(value)}, which may change between epochs"
     return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import perf_counter, thread_time
 from typing import Any, Self
 
+from seqloader.sources.reachable import reachable_values
 from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.executors import ExecutorSettings, InlineRun, PoolExecutor, PoolRegistry, Run
 from seqloader.workers.jobs import Task, WorkerConfig
@@ -30,6 +31,7 @@ class AutoExecutor(PoolExecutor):
         super().__init__(settings, registry)
         self.tuner = registry.tuner
         self.lookahead = lookahead
+        self._stamps: list[Any] = []
         self.jobs_per_worker = settings.depth // settings.num_workers
         if settings.start_hook is not None:
             self.tuner.require_a_worker("worker_init_fn needs a worker")
@@ -38,6 +40,8 @@ class AutoExecutor(PoolExecutor):
 
     def run(self, task: Task) -> Run:
         if self.uses_workers(task.producer):
+            if self.settings.persistent:
+                self._stop_if_changed(task.factory)
             return _AutoRun(self, task)
         self.tuner.settle(0, CHEAP)
         return super().run(task)
@@ -49,11 +53,28 @@ class AutoExecutor(PoolExecutor):
         self._persistent = None
         return InlineRun(task._replace(hand_over=None), 0)
 
+    def _stop_if_changed(self, factory: Any) -> None:
+        """Stop workers whose dataset is out of date, since new ones and the caller would differ."""
+        found = reachable_values(dataset=factory.dataset, collate_fn=factory.collate_fn)
+        # Workers are told of the epoch.
+        values = [value for path, value in found if not path.endswith((".epoch", "._epoch"))]
+        if (stamps := list(map(_stamp_of, values))) != self._stamps:
+            self._stop_persistent()
+            self._persistent, self._stamps = None, stamps
+            self._stamped = values  # so that no other object takes one's id
+
     def _start(self, task: Task) -> Scheduler:
         count, settings = self.tuner.count, self.settings
         config = WorkerConfig(task.factory, settings.start_hook, settings.base_seed or 0, True)
         pool = self._registry.start(settings._replace(num_workers=count), config)
         return BalancingScheduler(pool, count * self.jobs_per_worker, True, settings.timeout)
+
+
+def _stamp_of(value: Any) -> Any:
+    """What differs once an attribute has been assigned to, or a container has grown."""
+    if type(value) in (int, float, str):
+        return repr(value)
+    return id(value), len(value) if type(value) in (list, dict) else None
 
 
 class _AutoRun:

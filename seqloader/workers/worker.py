@@ -1,6 +1,7 @@
 """The code that runs in a worker process."""
 
 import gc
+import multiprocessing
 import os
 import socket
 import sys
@@ -74,6 +75,9 @@ def serve(attach: Callable[[ProcessArgs], Channel], args: ProcessArgs) -> None:
     """Run a worker process until its channel closes."""
     # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
+    # A proxy sends this name to its manager, whose signals it must not change when unpickled.
+    process = multiprocessing.current_process()
+    process.name = "".join(process.name)
     channel = attach(args)
     open_files.reopen(args.files)
     try:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from seqloader import DataLoader, DevicePrefetch
+from seqloader import DataLoader, DevicePrefetch, Pipeline
 from seqloader.workers import executors, usage
 from seqloader.workers.portable_pool import PortablePool
 from seqloader.workers.tuning import Tuner
@@ -178,3 +178,19 @@ def test_bad_values_are_named():
         DataLoader(range(3), num_workers="many")
     with pytest.raises(ValueError, match="needs a seed"):
         DataLoader(range(3)).num_workers = "auto"
+
+
+def test_persistent_workers_and_new_ones_all_see_a_changed_dataset(restless):
+    dataset = Computed(lambda _: dataset.value, 30)
+    with DataLoader(dataset, num_workers="auto", persistent_workers=True) as loader:
+        for dataset.value in range(4):
+            assert flatten(loader) == [dataset.value] * 30
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda each: each, lambda each: Pipeline(each).map(int).shuffle()]
+)
+def test_persistent_workers_stay_while_the_dataset_does(wrap, monkeypatch):
+    monkeypatch.setattr(Tuner, "observe", lambda *_: None)
+    with DataLoader(wrap(Computed(pid, 4)), num_workers="auto", persistent_workers=True) as loader:
+        assert len({worker for _ in range(3) for worker in flatten(loader)}) == 1

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+import types
 
 import pytest
 import torch
@@ -155,3 +156,13 @@ def test_a_dataset_with_shared_state_starts_cold(share):
             assert flatten(loader) == [value] * 4
             time.sleep(0.02)
         assert "scale is a shared" in loader.explain()
+
+
+def test_shared_state_is_found_through_a_module_of_the_users(tmp_path):
+    config = types.ModuleType("config")
+    config.__file__, config.scale = str(tmp_path / "config.py"), multiprocessing.Value("i", 0)
+    with DataLoader(Computed(lambda _: config.scale.value, 4), **WARM) as loader:
+        for config.scale.value in range(3):
+            assert flatten(loader) == [config.scale.value] * 4
+            time.sleep(0.02)
+        assert "config.scale is a shared" in loader.explain()

@@ -12,7 +12,7 @@ from tests.support import ROOT
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.programs]
 EXAMPLES = doctest.DocTestParser().get_examples((ROOT / "docs" / "tutorial.md").read_text())
 
 

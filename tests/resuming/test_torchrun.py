@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.programs
+
 SCRIPT = """
 import os, pathlib, signal, sys
 import torch.distributed as dist

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import finish, is_running, start_script, wait_until
 
+pytestmark = pytest.mark.programs
+
 if os.name != "posix":
     pytest.skip("test_transports.py has what needs no POSIX signals", allow_module_level=True)
 

@@ -31,6 +31,8 @@ from tests.support import (
     run_script,
 )
 
+pytestmark = pytest.mark.programs
+
 METHODS = pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 
 
@@ -260,3 +262,15 @@ def test_every_kind_of_tensor_reaches_a_spawned_worker():
     tensors += [torch.nn.Parameter(torch.ones(2)), torch.empty(0, dtype=torch.uint32)]
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
     assert_same(list(seqloader.DataLoader(tensors, None, **options)), tensors)
+
+
+@pytest.mark.posix
+def test_a_worker_can_use_a_managers_proxy():
+    with multiprocessing.get_context("fork").Manager() as manager:
+        shared = manager.list([5, 6, 7])
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        assert flatten(seqloader.DataLoader(Computed(shared.__getitem__, 3), **options)) == [
+            5,
+            6,
+            7,
+        ]
