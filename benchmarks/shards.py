@@ -93,7 +93,7 @@ def hugging_face(url, cache, ranks, rank, workers):
 
 def litdata(url, cache, ranks, rank, workers):
     os.environ.update(AWS_ENDPOINT_URL=url)
-    os.environ.update(WORLD_SIZE=str(ranks), GLOBAL_RANK=str(rank), NNODES="1")
+    os.environ.update(WORLD_SIZE=str(ranks), GLOBAL_RANK=str(rank), NNODES=str(ranks))
     import litdata
 
     # It has no setting for a server without TLS.
@@ -242,8 +242,8 @@ def check_rates(server, ranks, rounds, save_to):
     files = {}
     for name in in_turns(CONTESTANTS, rounds):
         for workers in sorted({0, max(1, 2 // ranks)}):
-            # Counting a cache takes CPU from the contestant.
-            found = run(CONTESTANTS[name], server, ranks, workers, watch_every=1)
+            # Each rank is a machine with a cache. Counting that takes CPU from the contestant.
+            found = run(CONTESTANTS[name], server, ranks, workers, False, watch_every=1)
             rates[name].setdefault(workers, []).append(found["rate"])
             peaks[name], files[name] = max(peaks[name], found["peak"]), np.mean(found["files"])
     print(f"Samples a second on {ranks} rank(s), by workers on each")
