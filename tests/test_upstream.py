@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 import seqtools
 import torch
 from torch.utils import data
@@ -28,6 +29,25 @@ def test_the_global_generators_are_saved_without_their_slow_methods(monkeypatch)
         restore, first = save(), draw()
         restore()
         assert draw() == first
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2])
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        np.random.standard_normal,
+        lambda: np.random.seed(1),
+        lambda: np.random.set_bit_generator(np.random.PCG64(1)),
+    ],
+)
+def test_a_normal_that_is_left_over_from_a_pair_is_saved_too(normals, disturb):
+    np.random.seed(0)
+    np.random.standard_normal(normals)
+    restore = mersenne.save_numpy()
+    disturb()
+    restore()
+    expected = np.random.RandomState(0).standard_normal(normals + 3)[normals:]
+    assert np.random.standard_normal(3).tolist() == expected.tolist()
 
 
 def test_worker_info_can_be_set():

@@ -6,9 +6,10 @@ a batch of small samples. Each layout is checked once, and one that differs is l
 
 import ctypes
 import random
+import struct
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Restore = Callable[[], object]
 _WORDS = 624
 _BYTES = 4 * (_WORDS + 1)  # with the position in them
 _Memory = ctypes.c_char * _BYTES
+_NORMAL = struct.Struct("id")  # whether there is one, and its value
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random  # whose stubs lack some of its functions
 
@@ -37,23 +39,16 @@ def save_python() -> Restore:
 def save_numpy() -> Restore:
     """What puts `np.random` back as it is now."""
     bits = _NUMPY.get_bit_generator()
-    if type(bits) is not np.random.MT19937 or not _numpy_is_as_known():
+    if (memory := _memory_of_numpy(bits)) is None:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
-    memory = _Memory.from_address(bits.ctypes.state_address)
-    saved = memory.raw
-    # Normals are made in pairs. One that is left over lies elsewhere, and is given with no draw.
-    normal = np.random.standard_normal()
-    restore: Restore
-    if memory.raw == saved:
-        *key, position = memoryview(saved).cast("I").tolist()
-        restore = partial(_NUMPY.set_state, ("MT19937", key, position, 1, normal))
-    else:
+    words, normal = memory
+    saved = words.raw, normal.raw
 
-        def restore() -> None:
-            _NUMPY.set_bit_generator(bits)  # which drops any normal that is left over
-            memory.raw = saved
+    def restore() -> None:
+        if _NUMPY.get_bit_generator() is not bits:
+            _NUMPY.set_bit_generator(bits)
+        words.raw, normal.raw = saved
 
-    restore()
     return restore
 
 
@@ -69,9 +64,23 @@ def _memory_of_python() -> Any:
     return memory if memoryview(memory.raw).cast("I").tolist() == [position, *key] else None
 
 
-@cache
-def _numpy_is_as_known() -> bool:
-    bits = np.random.MT19937(0)
-    state = bits.state["state"]
-    words = memoryview(_Memory.from_address(bits.ctypes.state_address).raw).cast("I").tolist()
-    return words == [*state["key"].tolist(), state["pos"]]
+@lru_cache(1)
+def _memory_of_numpy(bits: Any) -> tuple[Any, Any] | None:
+    """The words of a bit generator, and the normal that `np.random` has left over from a pair."""
+    if type(bits) is not np.random.MT19937 or (offset := _offset_of_normal()) is None:
+        return None
+    memory, state = _Memory.from_address(bits.ctypes.state_address), bits.state["state"]
+    if memoryview(memory.raw).cast("I").tolist() != [*state["key"].tolist(), state["pos"]]:
+        return None
+    start = id(_NUMPY.random.__self__) + offset
+    return memory, (ctypes.c_char * _NORMAL.size).from_address(start)
+
+
+def _offset_of_normal() -> int | None:
+    if sys.implementation.name != "cpython":
+        return None
+    probe: Any = np.random.RandomState(0)
+    probe.standard_normal()
+    body = ctypes.string_at(id(probe), type(probe).__basicsize__)
+    offset = body.find(_NORMAL.pack(*probe.get_state()[3:]))
+    return None if offset < 0 else offset
