@@ -153,6 +153,8 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     if isinstance(first, Mapping):
         if "pad_value" not in per_field and options.pad_value:
             _warn_of_filled_masks(fields, options.pad_value)
+        if "input_ids" in fields and isinstance(fields.get("labels"), _Padded):
+            _warn_of_trained_padding(groups["labels"], options.pad_value)
         return regroup(first, _side_by_side(fields))
     return regroup(first, {key: _alone(field) for key, field in fields.items()})
 
@@ -180,6 +182,15 @@ def _warn_of_filled_masks(fields: dict[Any, Any], value: Any) -> None:
                 f"pad_value={value!r} fills {key!r} too, so a model would attend to the padding. "
                 f'Set it for each field, as in pad_value={{"input_ids": {value!r}}}.'
             )
+
+
+def _warn_of_trained_padding(labels: Sequence[Any], given: Any) -> None:
+    is_chosen = "labels" in given if isinstance(given, dict) else given < 0
+    if not is_chosen and len(set(map(len, labels))) > 1:
+        warn(
+            "The padding of 'labels' is a valid token, so a model would be trained on it. Pass "
+            'pad_value={"labels": -100}, which torch\'s losses ignore, or any value that you mean.'
+        )
 
 
 def _split(options: _Options, per_field: list[str], sample: Any, keys: list[Any]) -> Any:

@@ -1,8 +1,12 @@
 """Which part of the data this process should take."""
 
+import os
+
 import torch.distributed as dist
 
 from seqloader.arguments import integer
+from seqloader.reports import warn
+from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler
 
 
@@ -37,6 +41,16 @@ class RankedSampler(EpochSampler):
     @property
     def rank(self) -> int:
         return self._size_and_rank()[1]
+
+    def _begin_epoch(self, start: int = 0) -> Indices:
+        launched = os.environ.get("WORLD_SIZE", "1")
+        if self._given[0] is None and launched not in ("", "0", "1") and not is_distributed():
+            warn(
+                f"WORLD_SIZE is {launched} but there is no process group, so {type(self).__name__} "
+                "gives every process all of the data. Call torch.distributed.init_process_group() "
+                "first, or pass num_replicas= and rank=. If that is meant, pass num_replicas=1."
+            )
+        return super()._begin_epoch(start)
 
     def _size_and_rank(self) -> tuple[int, int]:
         (size, rank), (world_size, world_rank) = self._given, world_size_and_rank()

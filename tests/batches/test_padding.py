@@ -258,3 +258,14 @@ def test_one_pad_value_for_an_attention_mask_too_is_warned_of():
         PadCollate(1)(samples)
     for collate in (PadCollate(), PadCollate({"input_ids": 1})):
         assert collate(samples)["attention_mask"].tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_labels_that_are_padded_with_a_token_are_warned_of():
+    samples = [{"input_ids": [5] * n, "labels": [6] * n} for n in (1, 2)]
+    for pad_value in (0, 3, {"input_ids": 3}):
+        with pytest.warns(UserWarning, match="trained on it"):
+            PadCollate(pad_value)(samples)
+        assert PadCollate(pad_value)([samples[0]] * 2)["labels"].tolist() == [[6], [6]]
+    for pad_value, expected in [(-100, -100), ({"labels": 0}, 0)]:
+        assert PadCollate(pad_value)(samples)["labels"][0].tolist() == [6, expected]

@@ -211,3 +211,22 @@ def test_both_loaders_follow_the_seed_and_the_epoch(make):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loader_class", [seqloader.DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize(
+    ("argument", "make"),
+    [
+        ("sampler", lambda **ranks: seqloader.ShardSampler(range(4), **ranks)),
+        ("sampler", lambda **ranks: SortishSampler([1] * 4, 1, **ranks)),
+        ("batch_sampler", lambda **ranks: TokenBatchSampler([1] * 4, 1, **ranks)),
+    ],
+)
+def test_several_processes_with_no_group_are_warned_of(monkeypatch, loader_class, argument, make):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = loader_class(range(4), **{argument: make()})
+    assert len(loader) == 4  # the group may yet be made
+    with pytest.warns(UserWarning, match="init_process_group"):
+        list(loader)
+    assert len(list(loader_class(range(4), **{argument: make(num_replicas=1)}))) == 4
