@@ -145,6 +145,7 @@ def package(session: nox.Session) -> None:
     checkout = Path.cwd()
     python(session, "-m", "build", group="package")
     wheel = max(checkout.glob("dist/*.whl"), key=lambda path: path.stat().st_mtime)
+    git_url = checkout.as_uri().replace("file://", "git+file://localhost")  # pip needs a host
     session.env["MPLBACKEND"] = "agg"
     with tempfile.TemporaryDirectory() as elsewhere, session.chdir(elsewhere):
         session.run(sys.executable, "-m", "venv", "new")
@@ -158,7 +159,7 @@ def package(session: nox.Session) -> None:
 
         bare: set[str] = set()
         for extra, examples in EXAMPLES.items():
-            for source in (wheel.as_uri(), f"git+{checkout.as_uri()}"):
+            for source in (wheel.as_uri(), git_url):
                 session.run(new_python, *PIP_INSTALL, f"seqloader{extra} @ {source}")
                 with tempfile.TemporaryDirectory() as empty, session.chdir(empty):
                     for file, *arguments in map(str.split, examples):

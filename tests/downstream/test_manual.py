@@ -6,14 +6,12 @@ from types import SimpleNamespace
 import lightning
 import pytest
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
-from transformers import Trainer, TrainingArguments
 
 import seqloader
 from tests.downstream.witness import Witness, indices_from_our_workers
 from tests.support import ROOT, TorchLoader
 
-*RECIPES, ANY_OTHER = re.findall(
+SET_UP, *RECIPES, ANY_OTHER = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL
 )
 CHECKPOINTS = {
@@ -48,17 +46,8 @@ def follow(recipe, checkpoint, stop_after=None):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    names = {"dataset": Witness(96), "epochs": 2, "model": Model(), "train_step": train_step}
-    for each in (
-        Accelerator,
-        DataLoaderConfiguration,
-        Trainer,
-        TrainingArguments,
-        lightning,
-        seqloader,
-        torch,
-    ):
-        names[each.__name__] = each
+    exec(SET_UP, names := {})
+    names |= {"dataset": Witness(96), "model": Model(), "train_step": train_step}
     with pytest.raises(TimeoutError) if stop_after else nullcontext():
         exec(recipe, {**names, "checkpoint": checkpoint})
     return indices_from_our_workers(seen)
