@@ -40,7 +40,7 @@ def draw(panel, title, rates):
     bars = panel.barh(list(rates), ratios, color=["#1f6feb", *["#afb8c1"] * (len(rates) - 1)])
     panel.bar_label(bars, [f"{ratio:.{0 if ratio >= 10 else 1}f}×" for ratio in ratios], padding=3)
     panel.set(xticks=[], xlim=(0, 1.35 * max(ratios)), ylim=(len(LOADERS) - 0.5, -0.5))
-    panel.set_title(title, size=10, weight="bold")
+    panel.set_title(title, size=10, weight="bold", loc="right")
     panel.spines[["top", "right", "bottom"]].set_visible(False)
 
 
