@@ -76,16 +76,17 @@ def name_of(function: Any) -> str:
 def type_name(value: Any) -> str:
     """The name of a value's class for a message. A private class of ours goes by its kind."""
     cls = type(value)
-    if not _is_ours(cls) or cls.__name__ in sys.modules["seqloader"].__all__:
+    if not is_ours(cls) or cls.__name__ in sys.modules["seqloader"].__all__:
         return cls.__name__
     if hasattr(cls, "__next__"):
         return "running iterator"
     if cls.__module__.startswith("seqloader.stages."):
         return "stage"
-    return next(base.__name__ for base in cls.__mro__ if not _is_ours(base))
+    return next(base.__name__ for base in cls.__mro__ if not is_ours(base))
 
 
-def _is_ours(cls: type) -> bool:
+def is_ours(cls: type) -> bool:
+    """Whether a class is defined in this package."""
     return str(cls.__module__).startswith("seqloader.")
 
 

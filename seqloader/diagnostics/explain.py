@@ -12,7 +12,7 @@ from seqloader.batches.collate import follows_stock_rules, writer_of
 from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
-from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
+from seqloader.loader.chain import BatchesFactory, EpochPlan, chosen_workers, unshuffled_start
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.next_epoch import why_epochs_start_cold
 from seqloader.reports import Report, name_of
@@ -34,6 +34,7 @@ from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognis
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.auto import CHEAP
 from seqloader.workers.cluster import count_workers
+from seqloader.workers.executors import PoolRegistry
 
 _BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
@@ -56,9 +57,8 @@ def explain(chain: Any) -> Report:
     return _as_report(findings)
 
 
-def explain_loader(config: LoaderConfig, workers: int, reason: str) -> Report:
-    """`workers` is how many it uses now, and `reason` why, if it has chosen that itself."""
-    return _as_report(list(_loader_findings(config, workers, reason)))
+def explain_loader(config: LoaderConfig, pools: PoolRegistry) -> Report:
+    return _as_report(list(_loader_findings(config, pools)))
 
 
 def batch_stage_of(config: LoaderConfig) -> BatchStage:
@@ -71,7 +71,8 @@ def skips_workers(config: LoaderConfig) -> bool:
     return config.worker_init_fn is None and batch_stage_of(config).is_cheap()
 
 
-def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterator[Finding]:
+def _loader_findings(config: LoaderConfig, pools: PoolRegistry) -> Iterator[Finding]:
+    workers, reason = chosen_workers(config, pools)
     stage = batch_stage_of(config)
     if not config.is_stream:
         yield _order(config)
@@ -87,7 +88,7 @@ def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterato
         yield "workers", False, _NO_WORKERS_NEEDED
     elif config.cluster is not None:
         yield "workers", workers > 0, f"the Dask cluster has {workers} thread(s)"
-        yield from _scheduling(config)
+        yield from _scheduling(config, pools)
     elif not workers:
         yield "workers", False, f'"auto" chose none, as {reason}'
     else:
@@ -99,18 +100,18 @@ def _loader_findings(config: LoaderConfig, workers: int, reason: str) -> Iterato
         yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
         if not config.has_threads:
             yield _into_slot(config.collate_fn)
-        yield from _scheduling(config)
+        yield from _scheduling(config, pools)
     if config.pin_memory:
         yield _pinning()
 
 
-def _scheduling(config: LoaderConfig) -> Iterator[Finding]:
+def _scheduling(config: LoaderConfig, pools: PoolRegistry) -> Iterator[Finding]:
     if config.suits_any_worker:
         yield "work goes to idle workers", True, "with a seed, any worker makes the same batch"
     else:
         why = "there is no seed" if config.seed is None else "each worker reads a share of its own"
         yield "work goes to idle workers", False, why
-    obstacle = why_epochs_start_cold(config)
+    obstacle = why_epochs_start_cold(config) or pools.why_stale
     yield "warm epochs", not obstacle, obstacle or "the first batches are made as the last one ends"
 
 

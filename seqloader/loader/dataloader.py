@@ -261,8 +261,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
-        config = config_of(self)
-        return explain_loader(config, *chosen_workers(config, self._seqloader.pools))
+        return explain_loader(config_of(self), self._seqloader.pools)
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""

@@ -1,8 +1,11 @@
 """Guessing the next epoch's plan, so that its first batches can be made while this one ends."""
 
 import copy
+import os
 import threading
+from collections.abc import Iterator
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 
 from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.reports import type_name
+from seqloader.reports import is_ours, type_name
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import (
     generators_of,
@@ -22,7 +25,7 @@ from seqloader.samplers.inspection import (
 )
 from seqloader.samplers.orders import Order, Plan
 from seqloader.seeding import FIRST_PULL, may_seed_generators
-from seqloader.sources.reachable import reachable_values
+from seqloader.sources.reachable import reachable_values, steps_into
 from seqloader.workers.jobs import Guess, Task
 from seqloader.workers.spawning import must_be_inherited
 
@@ -62,7 +65,9 @@ def guess_next_epoch(
     plan = EpochPlan(epoch, start, [epoch] * len(current.dataset_epochs))
     holds_for = partial(_starts_alike, plan, config.max_errors)
     # Only new workers can undo whatever a dataset's `set_epoch` has done.
-    return Guess(Task(producer, requests, factory, plan), holds_for, not plan.dataset_epochs)
+    is_reversible = not plan.dataset_epochs
+    paths = _paths_held(dataset=config.dataset, collate_fn=config.collate_fn)
+    return Guess(Task(producer, requests, factory, plan), holds_for, is_reversible, paths)
 
 
 def _start_of(config: LoaderConfig, factory: BatchesFactory, epoch: int) -> Plan | None:
@@ -89,6 +94,17 @@ def _starts_alike(guessed: EpochPlan, max_errors: int, real: EpochPlan, batches:
         and (ours[1:], len(ours.order)) == (theirs[1:], len(theirs.order))
         and np.array_equal(ours.order.block(0, samples), theirs.order.block(0, samples))
     )
+
+
+def _paths_held(**holders: Any) -> Iterator[str]:
+    """Whatever may name a file or a folder. Our own classes are left out: they use `open`."""
+    values = [value for _, value in reachable_values(**holders)]
+    ours = {id(part) for value in values if is_ours(type(value)) for _, part in steps_into(value)}
+    for value in values:
+        if issubclass(type(value), str | PurePath) and id(value) not in ours:
+            text = str(value)
+            if text.strip("./\\ "):  # or else it is more likely a separator
+                yield os.path.expanduser(text) if text.startswith("~/") else text
 
 
 def _shared_state(**holders: Any) -> str | None:

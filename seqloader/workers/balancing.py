@@ -4,6 +4,7 @@ import time
 from itertools import islice
 from typing import Any
 
+from seqloader.workers.file_log import FilesRead
 from seqloader.workers.jobs import Guess, Task
 from seqloader.workers.pool import WITHDRAWN, Job, WorkerPool, pending
 from seqloader.workers.scheduler import PoolRun, Scheduler
@@ -61,8 +62,11 @@ class BalancingScheduler(Scheduler):
             with self._lock:
                 self._latest = lambda: None
             if guess.holds_for(task.epoch_state, max(1, len(self._guessed_jobs))):
-                self._wrong_guesses = 0
-                return True
+                files = self.pool.files_read
+                self.why_stale = None if files is None else files.why_stale()
+                if self.why_stale is None:
+                    self._wrong_guesses = 0
+                    return True
             self._wrong_guesses += 1
             self._guessed_jobs = []
             if not self.pool.is_speculating or (guess.is_reversible and self._drop_guessed_jobs()):
@@ -126,7 +130,7 @@ class BalancingScheduler(Scheduler):
             if self._guess is not None and self._wrong_guesses < _MAX_WRONG_GUESSES:
                 self._guessed_requests = iter(self._guess.task.requests)
                 self._in_transit = True
-                pool.begin(self._guess.task.epoch_state, is_speculative=True)
+                pool.begin(self._guess.task.epoch_state, FilesRead(self._guess.paths))
                 self._in_transit = False
         if self._guess is None or not pool.is_speculating or pool.lost:
             return

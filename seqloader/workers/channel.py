@@ -39,6 +39,12 @@ class BeginEpoch(NamedTuple):
     epoch_state: Any
 
 
+class LogFiles(NamedTuple):
+    """The message that has a worker note the files that it reads in the next epoch."""
+
+    log: Segment | None
+
+
 class DropSlots(NamedTuple):
     """The message that has a worker unmap slots that have been freed."""
 

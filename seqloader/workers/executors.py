@@ -86,6 +86,7 @@ class PoolRegistry:
     def __init__(self) -> None:
         self._slots = Slots()
         self._tuner: Tuner | None = None
+        self.why_stale: str | None = None  # once it is set, nothing more is made early
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
         self._pools: list[weakref.ref[Closable]] = []
 
@@ -174,15 +175,20 @@ class PoolExecutor(InlineExecutor):
     def _run_on_workers(self, task: Task) -> PoolRun:
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
-        if self._persistent is not None and self.is_reusable():
-            if self._persistent.is_busy():
+        scheduler, registry = self._persistent, self._registry
+        is_fit = False
+        if scheduler is not None and self.is_reusable():
+            if scheduler.is_busy():
                 # Two iterators over a list are independent, so the second gets workers of its own.
                 return self._start(task).run(task, then_close=True)
-            if self._persistent.can_run(task):
-                return self._persistent.run(task, then_close=False)
-        self._stop_persistent()
-        self._persistent = self._start(task)
-        return self._persistent.run(task, then_close=False)
+            is_fit = scheduler.can_run(task)
+            registry.why_stale = registry.why_stale or scheduler.why_stale
+        if scheduler is None or not is_fit:
+            self._stop_persistent()
+            scheduler = self._persistent = self._start(task)
+        if registry.why_stale:
+            task = task._replace(guess_next=None)
+        return scheduler.run(task, then_close=False)
 
     def uses_workers(self, producer: Producer) -> bool:
         return self.settings.start_hook is not None or not producer.is_cheap()

@@ -110,6 +110,7 @@ class Guess(NamedTuple):
     # Whether that many of its first items are also those of the task with that epoch state.
     holds_for: Callable[[Any, int], bool]
     is_reversible: bool  # whether a worker that has begun it is fit for another instead
+    paths: Iterable[str]  # of files that it may read without Python's knowing
 
 
 class WorkerConfig(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from seqloader.sources.take import Cursor
 from seqloader.workers import signals
+from seqloader.workers.file_log import FilesRead
 from seqloader.workers.jobs import ANSWERED, SKIPPED, Producer, pack_range, unpack_range
 from seqloader.workers.usage import Usage
 
@@ -69,6 +70,7 @@ class WorkerPool(ABC):
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
         self.is_speculating = False  # whether the latest epoch may never be asked for
+        self.files_read: FilesRead | None = None  # by such an epoch
         self.lost: set[int] = set()  # the workers that such an epoch has ended
         self.usages: deque[Usage] = deque()  # of the timed jobs, until someone takes them
         self._replies = [0] * size  # how many have been collected from each worker
@@ -78,10 +80,13 @@ class WorkerPool(ABC):
         self._stop = stop
         self._finaliser = weakref.finalize(self, stop_abandoned, stop, self._owner)
 
-    def begin(self, epoch_state: Any, is_speculative: bool = False) -> None:
-        """Start the next epoch. Jobs submitted earlier still see their own."""
+    def begin(self, epoch_state: Any, files_read: FilesRead | None = None) -> None:
+        """Start the next epoch. Jobs submitted earlier still see their own.
+
+        A speculative epoch comes with `files_read`, to which its workers add.
+        """
         self.epoch += 1
-        self.is_speculating = is_speculative
+        self.is_speculating, self.files_read = files_read is not None, files_read
         self._while_open(self._begin_epoch, epoch_state)
 
     def submit(self, job: Job) -> None:

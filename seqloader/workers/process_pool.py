@@ -28,6 +28,7 @@ from seqloader.workers.channel import (
     DropSlots,
     Fatal,
     JobMessage,
+    LogFiles,
     Reply,
     Setup,
     cursor_of,
@@ -391,6 +392,8 @@ class ProcessPool(WorkerPool):
         self, workers: list[WorkerProcess], message: tuple[bytes, list[Segment]]
     ) -> None:
         for worker in workers:
+            if self.files_read is not None:
+                worker.channel.send(LogFiles(self.files_read.new_log()))
             worker.channel.send_pickled(*message)
             self._watch(worker)
 

@@ -32,6 +32,7 @@ class Scheduler:
 
     def __init__(self, pool: WorkerPool, depth: int, in_order: bool, timeout: float) -> None:
         self.pool = pool
+        self.why_stale: str | None = None  # why items that were made early had to be dropped
         self._depth = depth
         self._in_order = in_order
         self._timeout = timeout

@@ -25,11 +25,13 @@ from seqloader.workers.channel import (
     DropSlots,
     Fatal,
     JobMessage,
+    LogFiles,
     Reply,
     Setup,
     cursor_of,
 )
 from seqloader.workers.failures import Failure
+from seqloader.workers.file_log import FileLogger
 from seqloader.workers.jobs import (
     ANSWERED,
     CURSOR_LENGTH,
@@ -114,6 +116,8 @@ class _Worker:
         self._last_size = self._segments_sent = 0
         self._timer: JobTimer | None = None
         self._cursor: Any = [0] * CURSOR_LENGTH
+        self._file_logger = FileLogger()
+        self._next_log: Segment | None = None
 
     def work(self) -> None:
         for message in self._messages():
@@ -136,14 +140,18 @@ class _Worker:
         except EOFError:
             return
 
-    def _prepare(self, message: Setup | BeginEpoch | DropSlots) -> None:
+    def _prepare(self, message: Setup | BeginEpoch | LogFiles | DropSlots) -> None:
         if isinstance(message, Setup):
             self._factory = self._start(message).factory
         elif isinstance(message, DropSlots):
             self._context.memory = HEAP  # the last arena holds its slot
             for token in message.tokens:
                 self._slots.pop(token, None)
+        elif isinstance(message, LogFiles):
+            self._next_log = message.log
         else:
+            self._file_logger.write_to(self._next_log)
+            self._next_log = None
             self._producer: Producer = self._factory(message.epoch_state)
             self._producer.begin(self._context)
 

@@ -4,7 +4,11 @@ import multiprocessing
 import os
 import time
 import types
+from contextlib import suppress
+from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -18,20 +22,24 @@ WARM = {"seed": 0, "num_workers": 2, "persistent_workers": True}
 class Logged:
     """It notes each read in a file, since a shared counter would switch warm epochs off."""
 
-    def __init__(self, path, length=12):
-        self.path, self.length = path, length
-        path.touch()
+    def __init__(self, log, length=12):
+        self.log, self.length = log, length
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        with self.path.open("a") as file:
-            file.write(".")
+        self.log.write(b".")
         return random_draws(index)
 
     def reads(self):
-        return self.path.stat().st_size
+        return os.fstat(self.log.fileno()).st_size
+
+
+@pytest.fixture
+def log(tmp_path):
+    with open(tmp_path / "log", "ab", buffering=0) as file:
+        yield file
 
 
 @pytest.mark.parametrize(
@@ -43,9 +51,9 @@ class Logged:
         lambda: {"sampler": data.WeightedRandomSampler([1] * 20, 12)},
     ],
 )
-def test_the_first_batches_are_made_early_and_once(tmp_path, sampling):
+def test_the_first_batches_are_made_early_and_once(log, sampling):
     here = DataLoader(Computed(random_draws, 12), 2, seed=0, **sampling())
-    dataset, before = Logged(tmp_path / "log"), random_states()
+    dataset, before = Logged(log), random_states()
     with DataLoader(dataset, 2, **sampling(), **WARM) as loader:
         for epoch in range(1, 4):
             assert_same(list(loader), list(here))
@@ -166,3 +174,128 @@ def test_shared_state_is_found_through_a_module_of_the_users(tmp_path):
             assert flatten(loader) == [config.scale.value] * 4
             time.sleep(0.02)
         assert "config.scale is a shared" in loader.explain()
+
+
+class Rewritten:
+    """Every sample is the number that `write` last saved. It holds its folder as bytes, unseen."""
+
+    def __init__(self, folder):
+        self.folder = bytes(folder)
+
+    @property
+    def file(self):
+        return Path(os.fsdecode(self.folder), "number")
+
+    def write(self, number):
+        self.file.write_text(str(number))
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return int(self.file.read_text())
+
+
+class Slow(Rewritten):
+    def __getitem__(self, index):
+        number = super().__getitem__(index)
+        time.sleep(0.2)  # so that the job is still running as the next epoch begins
+        return number
+
+
+class Listed(Rewritten):
+    def write(self, number):
+        self.file.with_name(str(number)).touch()
+
+    def __getitem__(self, index):
+        return len(os.listdir(self.folder)) - 1
+
+
+class ReadBySetEpoch(Rewritten):
+    def set_epoch(self, epoch):
+        self.number = super().__getitem__(0)
+
+    def __getitem__(self, index):
+        return self.number
+
+
+class ReadNatively(Rewritten):
+    def write(self, number):
+        self.path = str(self.file)
+        with h5py.File(self.path, "w") as file:
+            file["number"] = number
+
+    def __getitem__(self, index):
+        with h5py.File(self.path) as file:
+            return int(file["number"][()])
+
+
+class HeldOpen(Rewritten):
+    def write(self, number):
+        with open(self.file, "r+b" if number else "wb") as file:
+            file.write(bytes([number]))
+        if not number:
+            self.array = np.memmap(self.file, mode="r")
+
+    def __getitem__(self, index):
+        return int(self.array[0])
+
+
+@pytest.mark.parametrize("kind", [Rewritten, Slow, Listed, ReadBySetEpoch, ReadNatively, HeldOpen])
+def test_a_file_that_is_rewritten_between_epochs_is_read_again(tmp_path, kind):
+    dataset = kind(tmp_path)
+    dataset.write(0)
+    with DataLoader(dataset, **WARM) as loader:
+        for number in range(3):
+            assert flatten(loader) == [number] * 6
+            time.sleep(0.1)
+            dataset.write(number + 1)
+        assert f"{tmp_path}" in loader.explain()
+        assert "has changed between epochs" in loader.explain()
+
+
+def test_a_file_that_is_made_for_the_next_epoch_is_not_missed(tmp_path):
+    class PerEpoch(Rewritten):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return int(self.file.with_name(str(self.epoch)).read_text())
+
+    with DataLoader(PerEpoch(tmp_path), **WARM) as loader:
+        for epoch in range(3):
+            (tmp_path / str(epoch)).write_text(str(epoch))
+            assert flatten(loader) == [epoch] * 6
+            time.sleep(0.1)
+
+
+def test_files_that_are_only_read_or_only_written_leave_epochs_warm(tmp_path):
+    class Writing(Rewritten):
+        def __getitem__(self, index):
+            with self.file.with_name("log").open("a") as file:
+                file.write(".")
+            return super().__getitem__(index)
+
+    dataset = Writing(tmp_path)
+    dataset.write(7)
+    with DataLoader(dataset, **WARM) as loader:
+        for epoch in range(1, 4):
+            assert flatten(loader) == [7] * 6
+            wait_until(lambda: (tmp_path / "log").stat().st_size >= 6 * epoch + 4)  # noqa: B023
+            (tmp_path / "checkpoint").write_text(str(epoch))
+    assert (tmp_path / "log").stat().st_size == 3 * 6 + 4
+
+
+def test_too_many_files_to_note_are_not_trusted(tmp_path):
+    class Searching(Rewritten):
+        def __getitem__(self, index):
+            for number in range(1200):
+                with suppress(FileNotFoundError):
+                    self.file.joinpath(*["x" * 200] * 6).with_name(str(number)).read_text()
+            return index
+
+    with DataLoader(Searching(tmp_path), **WARM) as loader:
+        for _ in range(2):
+            assert flatten(loader) == list(range(6))
+            time.sleep(0.5)
+        assert "no room to note the files" in loader.explain()
