@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqloader.reports import type_name
+from seqloader.reports import type_name, warn
 from seqloader.shards.file_systems import File
 from seqloader.shards.formats import KNOWN_SUFFIXES, format_of
+from seqloader.shards.json_lines import JsonLines
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import is_http, server_of, shown, split_query
@@ -22,6 +23,7 @@ _WORTH_A_LISTING = (
     100  # files of one folder on object storage, which are otherwise asked for singly
 )
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_METADATA = re.compile("info|meta|index|stat|config|manifest|schema", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 _SEPARATOR = re.compile(r"[/\\]" if os.sep == "\\" else "/")
 
@@ -128,7 +130,10 @@ def _files_at(url: str, storage: Storage) -> list[File]:
     found = dict(storage.find(folder + query, pattern))
     if not _SEPARATOR.split(pattern)[-1].endswith(("**", *KNOWN_SUFFIXES)):
         found.update(storage.find(folder + query, f"{pattern.rstrip('/')}/**"))
-    urls = sorted(each for each in found if _is_shard(split_query(each)[0][len(folder) :], pattern))
+    names = {each: split_query(each)[0][len(folder) :] for each in sorted(found)}
+    urls = [each for each, name in names.items() if _may_be_a_shard(name)]
+    if not pattern.endswith(".json"):
+        urls = _without_metadata({each: names[each] for each in urls})
     if not urls:
         other = f" There are others, such as {shown(min(found))}." if found else ""
         raise FileNotFoundError(
@@ -140,9 +145,23 @@ def _files_at(url: str, storage: Storage) -> list[File]:
     return list(filter(None, map(found.get, urls)))
 
 
-def _is_shard(path: str, pattern: str) -> bool:
-    """Whether a file that was found is data, rather than something that tools leave beside it."""
+def _without_metadata(names: dict[str, str]) -> list[str]:
+    """The URLs but for those of bare `.json` files, with a warning if one may hold samples."""
+    kept = [url for url, name in names.items() if not name.endswith(".json")]
+    if kept and isinstance(format_of(names[kept[0]]), JsonLines):
+        for url, name in names.items():
+            if name.endswith(".json") and not _METADATA.search(_SEPARATOR.split(name)[-1]):
+                warn(
+                    f"{shown(url)} is left out, since files that end in .json are taken for "
+                    "metadata. Name the files that you want with patterns such as *.jsonl and "
+                    "*.json."
+                )
+                break
+    return kept
+
+
+def _may_be_a_shard(path: str) -> bool:
+    """Whether a file that was found has a format, and is not one that tools hide beside data."""
     *folders, name = _SEPARATOR.split(path)
     is_hidden = name.startswith(".") or any(each.startswith((".", "_")) for each in folders)
-    is_metadata = name.endswith(".json") and not pattern.endswith(".json")
-    return not (is_hidden or is_metadata) and format_of(name) is not None
+    return not is_hidden and format_of(name) is not None

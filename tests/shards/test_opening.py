@@ -35,6 +35,15 @@ def test_every_way_to_name_files(is_remote, folder, server, open_shards):
     assert ids(open_shards([f"{root}/a/005.jsonl", folder / "b.jsonl"])) == [5, 20, 21]
 
 
+def test_a_json_file_that_may_hold_samples_is_not_left_out_in_silence(folder, open_shards):
+    write(folder / "a.jsonl", [0])
+    write(folder / "b.jsonl", [1])
+    (folder / "b.jsonl").rename(folder / "b.json")
+    with pytest.warns(UserWarning, match="b.json is left out"):
+        assert ids(open_shards(folder)) == [0]
+    assert ids(open_shards([folder / "*.jsonl", folder / "*.json"])) == [0, 1]
+
+
 def test_an_existing_name_is_no_pattern(folder, open_shards):
     for number, name in enumerate(["[ab].tar", "{1..2}.tar", "a.tar", "1.tar", "2.tar"]):
         write(folder / name, [number])
