@@ -191,22 +191,25 @@ def test_many_idle_loaders_hold_few_descriptors():
 
 
 def slots_mapped_by(process_id):
+    """Their inodes."""
     lines = proc_file(f"{process_id}/maps").splitlines()
-    spans = [line.split()[0].split("-") for line in lines if "memfd:seqloader" in line]
-    return sum(int(end, 16) - int(start, 16) >= IMAGE_BYTES for start, end in spans)
+    rows = [line.split() for line in lines if "memfd:seqloader" in line]
+    spans = [(*row[0].split("-"), row[4]) for row in rows]
+    return {inode for start, end, inode in spans if int(end, 16) - int(start, 16) >= IMAGE_BYTES}
 
 
 def test_idle_persistent_workers_let_go_of_their_slots_and_can_work_again():
     def epoch(loader):
         return [batch.max().item() for batch in loader]
 
+    inherited = slots_mapped_by("self")  # an earlier test's batches may not have been collected
     with images(12, persistent_workers=True) as idle:
         assert epoch(idle) == list(range(12))
         workers = {child.pid for child in multiprocessing.active_children()}
-        assert all(map(slots_mapped_by, workers))
+        assert all(slots_mapped_by(worker) - inherited for worker in workers)
         others = [images(1) for _ in range(4)]
         assert list(map(epoch, others)) == [[0]] * 4
-        wait_until(lambda: not any(map(slots_mapped_by, workers)))
+        wait_until(lambda: all(slots_mapped_by(worker) <= inherited for worker in workers))
         assert epoch(idle) == list(range(12))
         assert workers == {child.pid for child in multiprocessing.active_children()}
 
