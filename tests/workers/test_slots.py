@@ -254,7 +254,7 @@ def test_a_deep_prefetch_reuses_its_slots_and_leaves_none_behind(persistent):
     with images(600, prefetch_factor=60, persistent_workers=persistent) as loader:
         for _ in range(3):
             assert [batch.max().item() for batch in loader] == list(range(600))
-            assert slots_mapped_by(os.getpid()) - before <= 2 * (60 + 2)
+            assert len(slots_mapped_by(os.getpid()) - before) <= 2 * (60 + 2)
     assert psutil.Process().num_fds() <= descriptors
 
 
