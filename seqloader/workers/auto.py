@@ -88,7 +88,7 @@ class _AutoRun:
         self._task = task._replace(requests=self._pulls or iter(task.requests))
         self._taken_before = 0
         self._lock = threading.RLock()
-        self._meter.begin_epoch(self._tuner.count)
+        self._meter.begin_epoch(self._tuner.count, executor.settings.persistent)
         self._start()
         self._startup, self._left_at = perf_counter() - started_at, 0.0
 
@@ -124,6 +124,7 @@ class _AutoRun:
                 item = next(self._run)
             except StopIteration:
                 if self._count:
+                    meter.end_epoch(perf_counter() - asked_at)
                     raise
                 self._switch()  # the workers have finished what they had been given
                 return self._deliver()

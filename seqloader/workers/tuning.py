@@ -14,6 +14,8 @@ MAX_WORKERS = 64
 # Shares of the loop's time. They differ, so that noise does not move the number back and forth.
 _NEGLIGIBLE, _WAITING, _WAITING_WITHOUT_WORKERS = 0.02, 0.03, 0.05
 _MAX_GROWTH = 8
+# A batch may take this much longer in a worker, which shares the caches and the memory's bandwidth.
+_CONTENTION = 1.5
 # It goes by the median of this many measurements, since a busy machine can spoil any one of them.
 _REMEMBERED = 5
 # A change that did not help is not tried again for this many measurements, doubling each time.
@@ -167,7 +169,8 @@ class Tuner:
         if self.needs_a_worker or not self.count or self._is_paused(_Change.FEWER, now):
             return False
         # Stopping the workers and starting them again is dear, so this waits for more evidence.
-        return len(self._recent) == _REMEMBERED and now.work < 1.2 * (now.fetch + now.startup)
+        is_sure = len(self._recent) == _REMEMBERED
+        return is_sure and now.work < _CONTENTION * (now.fetch + now.startup)
 
     def _judge(self, trial: _Trial, now: Measurement) -> bool:
         """Keep the change, or undo some or all of it. Return whether it is kept."""

@@ -52,7 +52,7 @@ class Measurement(NamedTuple):
     receive: float = 0.0  # the part of that which was not waiting for a worker
     cpu: float = 0.0  # in a worker
     io: float = 0.0  # in a worker
-    startup: float = 0.0  # a share of what starting the epoch's workers took
+    startup: float = 0.0  # a share of what starting and stopping the epoch's workers took
 
     @property
     def period(self) -> float:
@@ -69,7 +69,8 @@ class Meter:
     def __init__(self) -> None:
         self._delivered = 0  # in this epoch
         self._epoch_length = 0  # of the last one
-        self._first_wait = 0.0
+        self._first_wait = self._last_wait = 0.0
+        self._times_start = True
         self._skipped_at_start = 1
         self.restart(1, 0)
         self._is_first = True  # which is brief, so that a poor start does not last
@@ -82,15 +83,21 @@ class Meter:
         self._step = self._fetch = self._receive = self._cpu = self._io = self._seconds = 0.0
         self._needs_jobs = workers > 0
 
-    def begin_epoch(self, workers: int) -> None:
+    def begin_epoch(self, workers: int, are_persistent: bool) -> None:
+        # What new workers cost each epoch is remembered while there are none, to judge a trial by.
+        self._times_start = workers > 0 or are_persistent
         self._epoch_length, self._delivered = self._delivered, 0
         self._skipped_at_start = max(1, min(workers, self._epoch_length // 2))
+
+    def end_epoch(self, seconds: float) -> None:
+        """Note how long the workers took to stop."""
+        self._last_wait = seconds
 
     def add(self, step: float, fetch: float, receive: float, startup: float) -> None:
         """Count a delivery, of an epoch whose `iter()` took `startup` seconds."""
         self._delivered += 1
         if self._delivered == 1:
-            self._first_wait = startup + fetch
+            self._first_wait = startup + fetch if self._times_start else self._first_wait
             self._seconds += startup + fetch
         if self._skipped:
             self._skipped -= 1
@@ -118,6 +125,6 @@ class Meter:
         batches, jobs, startup = self._batches, max(1, self._jobs), 0.0
         cpu, io = self._cpu / jobs, self._io / jobs
         if self._epoch_length and self._needs_jobs:
-            startup = max(0.0, self._first_wait - cpu - io) / self._epoch_length
+            startup = (max(0.0, self._first_wait - cpu - io) + self._last_wait) / self._epoch_length
         step, fetch, receive = (each / batches for each in (self._step, self._fetch, self._receive))
         return Measurement(step, fetch, receive, cpu, io, startup)

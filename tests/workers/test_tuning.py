@@ -10,7 +10,7 @@ import pytest
 from seqloader.compat import resources
 from seqloader.diagnostics import diagnose
 from seqloader.workers.tuning import MAX_WORKERS, Tuner
-from seqloader.workers.usage import Measurement
+from seqloader.workers.usage import Measurement, Meter, Usage
 
 
 class Model(NamedTuple):
@@ -83,6 +83,34 @@ def test_workers_are_not_tried_again_for_batches_that_are_as_dear_to_receive(eig
     for _ in range(50):
         tuner.observe(model.measure(tuner.count, 1), MAX_WORKERS, lambda: 1)
         assert tuner.count == 0
+
+
+def test_workers_that_slow_each_other_and_are_dear_to_start_are_given_up(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: resources.Cores(2, "2 core(s)"))
+
+    class Contended:
+        def measure(self, workers, noise):
+            if not workers:
+                return Measurement(0, 0.003 * noise)
+            return Measurement(0, 0.006 / workers * noise, 0.0001, cpu=0.006, startup=0.0012)
+
+    assert usual_count(Tuner(), Contended()) == 0
+
+
+def test_the_cost_of_new_workers_is_remembered_while_there_are_none():
+    meter = Meter()
+    for workers, startup in [(2, 0.05), (0, 0)]:
+        meter.begin_epoch(workers, are_persistent=False)
+        for _ in range(10):
+            meter.add(step=0, fetch=0.01, receive=0, startup=startup)
+        if workers:
+            meter.end_epoch(0.03)
+    meter.begin_epoch(0, are_persistent=False)
+    meter.restart(2, 0)
+    for _ in range(3):
+        meter.add(step=0, fetch=0.01, receive=0, startup=0)
+        meter.add_usage(Usage(0.01, 0, False))
+    assert meter.measurement().startup == pytest.approx((0.05 + 0.03) / 10)
 
 
 def test_memory_limits_it(eight_cores):
