@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seqloader.caching.directory import LOCK, MANIFEST, STAMPS, is_build
-from seqloader.caching.mapped_edits import mapped_for_writing
+from seqloader.compat.systems import mapped_for_writing
 
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"[{*?[%]")

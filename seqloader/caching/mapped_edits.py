@@ -10,14 +10,6 @@ from io import FileIO
 _BLOCK_BYTES = 1 << 20
 
 
-def mapped_for_writing() -> set[str]:
-    """The real paths of the files that this process can edit through a map. Only Linux tells."""
-    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        lines = (line.rstrip(b"\n").split(maxsplit=5) for line in maps)
-        return {os.fsdecode(line[-1]) for line in lines if line[1].startswith(b"rw-s")}
-    return set()
-
-
 def write_back(path: str) -> None:
     """Flush a file, so that the next edit through any process's map changes its time.
 

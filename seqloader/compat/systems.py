@@ -16,6 +16,14 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
+def mapped_for_writing() -> set[str]:
+    """The real paths of the files that this process can edit through a map. Only Linux tells."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        lines = (line.rstrip(b"\n").split(maxsplit=5) for line in maps)
+        return {os.fsdecode(line[-1]) for line in lines if line[1].startswith(b"rw-s")}
+    return set()
+
+
 def open_unnamed_memory() -> int:
     """The descriptor of some POSIX shared memory, which is empty and has lost its name."""
     # `SharedMemory` would take the resource tracker's lock, which a fork can inherit while held.

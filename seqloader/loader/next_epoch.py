@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.reports import is_ours, type_name
+from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import (
     generators_of,
@@ -47,6 +48,8 @@ def why_epochs_start_cold(config: LoaderConfig) -> str | None:
         return "threads would read the dataset before you could change it for the next epoch"
     if not is_planned(sampler, config.batched) or generators_of(sampler):
         return f"the next order of a {name_of_sampler(layers_of(sampler)[-1])} is not known ahead"
+    if any(source.is_remote for source in fetched_sources(config.dataset)):
+        return "remote shards are not fetched for an epoch that may never come"
     return _shared_state(dataset=config.dataset, collate_fn=config.collate_fn)
 
 

@@ -29,7 +29,7 @@ from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
 from seqloader.shards.file_systems import File
 from seqloader.shards.formats import common_format
-from seqloader.shards.listing import as_urls, list_files
+from seqloader.shards.listing import as_urls, is_remote, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage, changed
@@ -73,7 +73,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         )
         counts, sizes = self._reader.counts, self._reader.sizes
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
-        self.is_fetched = self._reader.is_fetched
+        self.is_fetched, self.is_remote = self._reader.is_fetched, is_remote(urls)
         self.layout = self._describe_layout()
         listing = [(file.name, *file[1:]) for file in self._files]
         self.digest = hashlib.sha256(json.dumps([listing, columns]).encode()).hexdigest()[:32]

@@ -9,14 +9,17 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+from seqloader.compat.systems import mapped_for_writing
 from seqloader.workers import open_files
 from seqloader.workers.shared_memory import Segment
 
-Stamp = tuple[int, int, int]  # a file's inode, size and modification time
+Stamp = tuple[int, int, int]  # a file's inode, size and time of change
 
 _LOG_BYTES = 1 << 20  # for each worker
+_MAX_FILES_UNDER = 1000  # of all the folders that a dataset names
 _END = struct.Struct("q")  # where the entries end, or `_FULL`
 _ENTRY = struct.Struct("QQQI")  # a stamp, and the length of the path that follows
 _FULL = -1
@@ -30,14 +33,42 @@ def stamp_of(path: str) -> Stamp:
         status = os.stat(path)
     except (OSError, ValueError):
         return _MISSING
-    return status.st_ino % 2**64, status.st_size, status.st_mtime_ns % 2**64
+    # A copy can keep the old modification time, and on Windows the other is that of creation.
+    return status.st_ino % 2**64, status.st_size, (status.st_mtime_ns + status.st_ctime_ns) % 2**64
+
+
+def _with_parts(paths: Iterable[str]) -> Iterator[str]:
+    """The paths, with a database's write-ahead log, and the first files under the folders."""
+    folders = []
+    for path in paths:
+        yield path
+        if os.path.isfile(path):
+            yield f"{path}-wal"
+        elif os.path.isdir(path) and not os.path.join(path, "").startswith(_NOT_DATA):
+            folders.append(path)
+    for folder in folders:
+        yield from islice(_under(folder), _MAX_FILES_UNDER // len(folders))
+
+
+def _under(folder: str) -> Iterator[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.path
+            if entry.is_dir(follow_symlinks=False):
+                yield from _under(entry.path)
+
+
+def _inodes_mapped() -> set[int]:
+    """Those of the files that we may edit through a map, which need not change their times."""
+    return {stamp_of(path)[0] for path in mapped_for_writing()} - {0}
 
 
 class FilesRead:
     """The trainer's record of the files that one speculative epoch depends on."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._stamps = {path: stamp_of(path) for path in paths}
+        self._stamps = {path: stamp_of(path) for path in _with_parts(set(paths))}
+        self._mapped = _inodes_mapped()
         self._logs: list[Segment] = []
         self._is_complete = True
 
@@ -58,7 +89,11 @@ class FilesRead:
         if _FULL in ends or not self._is_complete:
             return "there was no room to note the files that the first batches read"
         logged = {each for pair in zip(self._logs, ends, strict=True) for each in _entries(*pair)}
-        for path, stamp in [*logged, *self._stamps.items()]:
+        stamps = [*logged, *self._stamps.items()]
+        mapped = self._mapped | _inodes_mapped() if any(stamp[0] for _, stamp in stamps) else ()
+        for path, stamp in stamps:
+            if stamp[0] in mapped:
+                return f"{path} is mapped for writing, and so may change between epochs"
             if stamp_of(path) != stamp:
                 return f"{path} has changed between epochs"
         return None

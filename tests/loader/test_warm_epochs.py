@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import sqlite3
+import sys
 import time
 import types
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.utils import data
@@ -241,7 +245,25 @@ class HeldOpen(Rewritten):
         return int(self.array[0])
 
 
-@pytest.mark.parametrize("kind", [Rewritten, Slow, Listed, ReadBySetEpoch, ReadNatively, HeldOpen])
+class KeepingItsTime(Rewritten):
+    def write(self, number):
+        super().write(number)
+        os.utime(self.file, (1, 1))
+
+
+class InAFolder(Rewritten):
+    def write(self, number):
+        self.path = os.fsdecode(self.folder)
+        pq.write_table(pa.table({"number": [number]}), self.file.with_suffix(".parquet"))
+
+    def __getitem__(self, index):
+        return pq.read_table(self.path, use_threads=False)["number"][0].as_py()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Rewritten, Slow, Listed, ReadBySetEpoch, ReadNatively, HeldOpen, KeepingItsTime, InAFolder],
+)
 def test_a_file_that_is_rewritten_between_epochs_is_read_again(tmp_path, kind):
     dataset = kind(tmp_path)
     dataset.write(0)
@@ -252,6 +274,31 @@ def test_a_file_that_is_rewritten_between_epochs_is_read_again(tmp_path, kind):
             dataset.write(number + 1)
         assert f"{tmp_path}" in loader.explain()
         assert "has changed between epochs" in loader.explain()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists maps")
+def test_an_edit_through_a_map_that_is_never_flushed_is_seen(tmp_path):
+    labels = np.memmap(path := tmp_path / "labels", mode="w+", shape=1)
+    with DataLoader(Computed(lambda _: path.read_bytes()[0], 6), **WARM) as loader:
+        for labels[0] in range(3):
+            assert flatten(loader) == [labels[0]] * 6
+            time.sleep(0.1)
+
+
+def test_a_commit_to_a_write_ahead_log_is_seen(tmp_path):
+    path = tmp_path / "labels.db"
+
+    def read(_):
+        with closing(sqlite3.connect(path)) as reader:
+            return reader.execute("select max(number) from labels").fetchone()[0]
+
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.executescript("pragma journal_mode=wal; create table labels (number)")
+        with DataLoader(Computed(read, 6), **WARM) as loader:
+            for number in range(3):
+                writer.execute("insert into labels values (?)", [number])
+                assert flatten(loader) == [number] * 6
+                time.sleep(0.1)
 
 
 def test_a_file_that_is_made_for_the_next_epoch_is_not_missed(tmp_path):

@@ -182,3 +182,14 @@ def test_a_cache_of_shards_follows_their_files(folder, server, open_shards, tmp_
     assert "Rebuilding" not in caplog.text
     write(folder / "002.jsonl", reversed(range(100, 150)))
     assert cached()[100] == 149
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_epochs_start_warm_unless_the_shards_are_remote(is_remote, folder, server, open_shards):
+    write_many(folder, "jsonl", 2, 4)
+    shards = open_shards(server.url if is_remote else folder)
+    options = {"seed": 0, "num_workers": 1, "persistent_workers": True}
+    with seqloader.DataLoader(shards, None, **options) as loader:
+        assert [len(list(loader)) for _ in range(3)] == [8] * 3
+        expected = "remote shards are not" if is_remote else "made as the last one ends"
+        assert expected in loader.explain()
