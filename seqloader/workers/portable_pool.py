@@ -15,9 +15,8 @@ from seqloader.compat import stdlib, systems
 from seqloader.workers import signals
 from seqloader.workers.channel import Channel
 from seqloader.workers.portable_channel import PortableChannel, SelectPoller, connected_pair
-from seqloader.workers.process_pool import ProcessPool
+from seqloader.workers.process_pool import ProcessPool, WorkerProcess
 from seqloader.workers.worker import ProcessArgs
-from seqloader.workers.worker_process import WorkerProcess
 
 # What a worker can be told through its `parent_pipe`.
 _STOP, _INTERRUPT = b"s", b"i"
