@@ -20,6 +20,7 @@ from seqloader.caching import handles
 from seqloader.compat.library_internals import without_bookkeeping
 from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
+from seqloader.reports import is_ours
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.orders import Order
 from seqloader.seeding import is_generator
@@ -231,10 +232,10 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
     if type(state) is dict and set(map(type, state)) <= {str}:
         state = without_bookkeeping(type(value), state)
         yield "", " ".join(sorted(state)).encode()
-        is_ours = type(value).__module__.startswith("seqloader.")  # and so its names mean nothing
+        has_names = not is_ours(type(value))  # those of our attributes mean nothing
         for name, part in sorted(state.items()):
             # As an attribute, unlike as a token or a separator, a dot is a directory.
             is_here = type(part) is str and part in _HERE
-            yield "" if is_ours else f".{name}", Path(part) if is_here else part
+            yield f".{name}" if has_names else "", Path(part) if is_here else part
     else:
         yield "", state

@@ -35,6 +35,10 @@ _DRAWING_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 def why_epochs_start_cold(config: LoaderConfig) -> str | None:
     """What keeps a loader from making the next epoch's first batches early, if anything does."""
+    return _obstacle_in_settings(config) or _shared_state(_values_held(config))
+
+
+def _obstacle_in_settings(config: LoaderConfig) -> str | None:
     sampler = config.index_sampler
     if config.seed is None:
         return "there is no seed"
@@ -50,7 +54,7 @@ def why_epochs_start_cold(config: LoaderConfig) -> str | None:
         return f"the next order of a {name_of_sampler(layers_of(sampler)[-1])} is not known ahead"
     if any(source.is_remote for source in fetched_sources(config.dataset)):
         return "remote shards are not fetched for an epoch that may never come"
-    return _shared_state(dataset=config.dataset, collate_fn=config.collate_fn)
+    return None
 
 
 def guess_next_epoch(
@@ -59,7 +63,10 @@ def guess_next_epoch(
     """The epoch after the current one, if nobody steps in. It leaves the loader as it is."""
     epoch = current.epoch + 1
     try:
-        if why_epochs_start_cold(config) or (start := _start_of(config, factory, epoch)) is None:
+        if _obstacle_in_settings(config):
+            return None
+        held = _values_held(config)
+        if _shared_state(held) or (start := _start_of(config, factory, epoch)) is None:
             return None
         producer = factory(EpochPlan(epoch, start))  # without setting our own datasets' epochs
         requests = range(len(producer))
@@ -69,7 +76,7 @@ def guess_next_epoch(
     holds_for = partial(_starts_alike, plan, config.max_errors)
     # Only new workers can undo whatever a dataset's `set_epoch` has done.
     is_reversible = not plan.dataset_epochs
-    paths = _paths_held(dataset=config.dataset, collate_fn=config.collate_fn)
+    paths = _paths_among([value for _, value in held])
     return Guess(Task(producer, requests, factory, plan), holds_for, is_reversible, paths)
 
 
@@ -99,9 +106,12 @@ def _starts_alike(guessed: EpochPlan, max_errors: int, real: EpochPlan, batches:
     )
 
 
-def _paths_held(**holders: Any) -> Iterator[str]:
-    """Whatever may name a file or a folder. Our own classes are left out: they use `open`."""
-    values = [value for _, value in reachable_values(**holders)]
+def _values_held(config: LoaderConfig) -> list[tuple[str, Any]]:
+    return list(reachable_values(dataset=config.dataset, collate_fn=config.collate_fn))
+
+
+def _paths_among(values: list[Any]) -> Iterator[str]:
+    """The values that may name a file or a folder. Our classes' are left out: they use `open`."""
     ours = {id(part) for value in values if is_ours(type(value)) for _, part in steps_into(value)}
     for value in values:
         if issubclass(type(value), str | PurePath) and id(value) not in ours:
@@ -110,9 +120,9 @@ def _paths_held(**holders: Any) -> Iterator[str]:
                 yield os.path.expanduser(text) if text.startswith("~/") else text
 
 
-def _shared_state(**holders: Any) -> str | None:
+def _shared_state(held: list[tuple[str, Any]]) -> str | None:
     """Names something through which the training loop could change what persistent workers read."""
-    for path, value in reachable_values(**holders):
+    for path, value in held:
         is_writable_file = isinstance(value, np.memmap) and value.mode in ("r+", "w+")
         if is_writable_file or must_be_inherited(value):
             return f"{path} is a shared {type_name(value)}, which may change between epochs"

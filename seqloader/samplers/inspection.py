@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 from seqloader.compat.library_internals import sampler_in_wrapper
 from seqloader.compat.tags import tag_of
+from seqloader.reports import is_ours
 from seqloader.samplers.by_length import ByLength, settings_by_length
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
@@ -136,7 +137,7 @@ def rng_snapshot_for(sampler: Any, seeds: Seeds | None, saved: dict[str, Any]) -
     for cls in map(type, layers_of(sampler)):
         if cls in (RandomSampler, BlockRandomSampler, SubsetRandomSampler, WeightedRandomSampler):
             watched = watched or ("torch",)
-        elif not (cls in _NEVER_DRAW or cls.__module__.startswith("seqloader.")):
+        elif not (cls in _NEVER_DRAW or is_ours(cls)):
             watched = ALL_GLOBALS
     return RngSnapshot(generators_of(sampler), watched, seeds, saved)
 

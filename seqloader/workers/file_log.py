@@ -59,7 +59,7 @@ def _under(folder: str) -> Iterator[str]:
 
 
 def _inodes_mapped() -> set[int]:
-    """Those of the files that we may edit through a map, which need not change their times."""
+    """The inodes of the files that we may edit through a map, which need not change their times."""
     return {stamp_of(path)[0] for path in mapped_for_writing()} - {0}
 
 
@@ -108,7 +108,7 @@ def _entries(log: Segment, end: int) -> Iterator[tuple[str, Stamp]]:
 
 
 class FileLogger:
-    """A worker's end: it notes the files and folders that are read while it has a log."""
+    """Notes the files and folders that a worker reads, for as long as it has a log."""
 
     def __init__(self) -> None:
         self._log: Segment | None = None

@@ -69,8 +69,7 @@ class WorkerPool(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
-        self.is_speculating = False  # whether the latest epoch may never be asked for
-        self.files_read: FilesRead | None = None  # by such an epoch
+        self.files_read: FilesRead | None = None  # by the latest epoch, if that is speculative
         self.lost: set[int] = set()  # the workers that such an epoch has ended
         self.usages: deque[Usage] = deque()  # of the timed jobs, until someone takes them
         self._replies = [0] * size  # how many have been collected from each worker
@@ -86,7 +85,7 @@ class WorkerPool(ABC):
         A speculative epoch comes with `files_read`, to which its workers add.
         """
         self.epoch += 1
-        self.is_speculating, self.files_read = files_read is not None, files_read
+        self.files_read = files_read
         self._while_open(self._begin_epoch, epoch_state)
 
     def submit(self, job: Job) -> None:
@@ -129,6 +128,11 @@ class WorkerPool(ABC):
     def is_starting(self, worker: int) -> bool:
         cursor = self._cursor_of(worker)
         return cursor is not None and cursor[0] == STARTING
+
+    @property
+    def is_speculating(self) -> bool:
+        """Whether the latest epoch may never be asked for."""
+        return self.files_read is not None
 
     @property
     def closed(self) -> bool:

@@ -191,25 +191,25 @@ def test_many_idle_loaders_hold_few_descriptors():
 
 
 def slots_mapped_by(process_id):
-    """Their inodes."""
+    """The inode of each slot that a process has mapped, once for each map."""
     lines = proc_file(f"{process_id}/maps").splitlines()
     rows = [line.split() for line in lines if "memfd:seqloader" in line]
     spans = [(*row[0].split("-"), row[4]) for row in rows]
-    return {inode for start, end, inode in spans if int(end, 16) - int(start, 16) >= IMAGE_BYTES}
+    return [inode for start, end, inode in spans if int(end, 16) - int(start, 16) >= IMAGE_BYTES]
 
 
 def test_idle_persistent_workers_let_go_of_their_slots_and_can_work_again():
     def epoch(loader):
         return [batch.max().item() for batch in loader]
 
-    inherited = slots_mapped_by("self")  # an earlier test's batches may not have been collected
+    inherited = set(slots_mapped_by("self"))  # an earlier test's batches may not be collected yet
     with images(12, persistent_workers=True) as idle:
         assert epoch(idle) == list(range(12))
         workers = {child.pid for child in multiprocessing.active_children()}
-        assert all(slots_mapped_by(worker) - inherited for worker in workers)
+        assert all(set(slots_mapped_by(worker)) - inherited for worker in workers)
         others = [images(1) for _ in range(4)]
         assert list(map(epoch, others)) == [[0]] * 4
-        wait_until(lambda: all(slots_mapped_by(worker) <= inherited for worker in workers))
+        wait_until(lambda: all(set(slots_mapped_by(worker)) <= inherited for worker in workers))
         assert epoch(idle) == list(range(12))
         assert workers == {child.pid for child in multiprocessing.active_children()}
 
@@ -250,11 +250,11 @@ def test_a_prefetch_that_is_deeper_than_the_limit_on_open_files(tmp_path, persis
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.linux
 def test_a_deep_prefetch_reuses_its_slots_and_leaves_none_behind(persistent):
-    descriptors, before = psutil.Process().num_fds(), slots_mapped_by(os.getpid())
+    descriptors, before = psutil.Process().num_fds(), len(slots_mapped_by(os.getpid()))
     with images(600, prefetch_factor=60, persistent_workers=persistent) as loader:
         for _ in range(3):
             assert [batch.max().item() for batch in loader] == list(range(600))
-            assert len(slots_mapped_by(os.getpid()) - before) <= 2 * (60 + 2)
+            assert len(slots_mapped_by(os.getpid())) - before <= 2 * (60 + 2)
     assert psutil.Process().num_fds() <= descriptors
 
 
