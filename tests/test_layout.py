@@ -30,7 +30,7 @@ LAYERS = [
     "samplers.orders",
     "samplers.computed",
     "batches",
-    "arguments extras seeding compat",
+    "arguments extras folders seeding compat",
     "reports",
     "compat.mersenne compat.stdlib compat.tags",
 ]

@@ -18,6 +18,7 @@ from seqloader.caching.outputs import Dtypes, dtypes_from, samples_in
 from seqloader.caching.probing import shallow_copies
 from seqloader.caching.streams import InputBatch, Stream, check_has_fingerprint
 from seqloader.compat.seqtools_views import original_error
+from seqloader.folders import local_folder
 from seqloader.reports import add_note, type_name
 from seqloader.sources.composites import unwrapped
 from seqloader.sources.take import stream_samples
@@ -63,6 +64,7 @@ def map_to_cache(
     """
     check_callable("function", function)
     check_key(key)
+    path = local_folder("directory", directory)
     options = BuildOptions(num_workers, client, progress).checked()
     inputs, size = unwrapped(inputs), integer("batch_size", batch_size, 1)
     is_stream, dtypes = _is_stream(inputs), dtypes_from(dtype)
@@ -88,7 +90,7 @@ def map_to_cache(
         batches = (InputBatch(everything[n : n + size]) for n in everything[build.inputs :: size])
         return Work(mapping, batches, len(inputs))
 
-    return open_or_build(directory, identity, work_for, options)
+    return open_or_build(path, identity, work_for, options)
 
 
 def _is_stream(inputs: Any) -> bool:

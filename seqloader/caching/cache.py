@@ -30,6 +30,7 @@ from seqloader.caching.directory import (
 )
 from seqloader.caching.identity import Identity, check_key
 from seqloader.caching.probing import shallow_copies
+from seqloader.folders import local_folder, make_private_folder
 from seqloader.reports import add_note, warn
 from seqloader.seeding import random_state_kept
 from seqloader.sources.composites import unwrapped
@@ -73,6 +74,7 @@ def cache(
     """
     check_sequence(dataset, "cache()")
     check_key(key)
+    path = local_folder("directory", directory)
     options = BuildOptions(num_workers, client, progress, max_errors).checked()
     if chunk_size is not None:
         integer("chunk_size", chunk_size, 1)
@@ -87,7 +89,7 @@ def cache(
         spans = (everything[n : n + size] for n in everything[build.inputs :: size])
         return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
 
-    cached = open_or_build(directory, identity, work_for, options)
+    cached = open_or_build(path, identity, work_for, options)
     if is_from_first_release(cached):
         lend_attributes(cached, dataset)
     return cached
@@ -115,13 +117,12 @@ class BuildOptions(NamedTuple):
 
 
 def open_or_build(
-    directory: str | os.PathLike[str],
+    path: Path,
     identity: Identity,
     work_for: Callable[[Build], Work],
     options: BuildOptions,
 ) -> CachedDataset:
     """The cache with this identity. If there is none, one process builds it and the others wait."""
-    path = Path(directory).expanduser().absolute()
     cached, _ = _open_if_valid(path, identity)
     if cached is None:
         # A run must draw the same numbers whether or not it had to build.
@@ -179,7 +180,7 @@ def locked(path: Path) -> Iterator[None]:
     """Be the one process that builds in a directory."""
     from filelock import FileLock, Timeout  # slow to import
 
-    path.mkdir(parents=True, exist_ok=True)
+    make_private_folder(path)
     lock = FileLock(path / LOCK)
     try:
         lock.acquire(blocking=False)

@@ -15,6 +15,7 @@ from seqloader.caching.dask_arrays import as_dask
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.files import checksum
 from seqloader.compat.tags import stored_as
+from seqloader.folders import local_folder
 from seqloader.reports import add_note, format_bytes
 from seqloader.sources.array_files import open_array
 from seqloader.sources.columns import SourceView
@@ -144,7 +145,7 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> CachedD
     Args:
         verify: read every file through to test its checksum. Small files always are.
     """
-    path = Path(path).expanduser().absolute()
+    path = local_folder("path", path)
     return open_manifest(path, _manifest_in(path), {}, verify)
 
 

@@ -121,6 +121,7 @@ class _Parts:
         for path in set(self._others) - {new}:
             directory.delete(path)
         self._check_room(images.targets, len(missing), new)
+        new.mkdir(exist_ok=True)  # or it would be private even in a folder that the user shares
         cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
         self.places, self._complete = {}, {}  # Windows deletes no file that is mapped
         for path in untidy:

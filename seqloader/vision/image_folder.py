@@ -10,6 +10,7 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from seqloader.arguments import integer
+from seqloader.folders import local_folder
 from seqloader.reports import warn
 from seqloader.sources.composites import label_of, reads_like
 from seqloader.sources.recognition import Recognition, quicker_copy, table_of
@@ -54,7 +55,7 @@ class ImageFolder(datasets.ImageFolder):
         short_side: int | None = None,
     ) -> None:
         short_side = None if short_side is None else integer("short_side", short_side, 1)
-        folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        folder = None if cache_dir is None else local_folder("cache_dir", cache_dir)
         _check_caching(root, loader, folder, short_side)
         jpeg.decoder()
         super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
