@@ -63,7 +63,7 @@ from seqloader.text.padding_free import PaddingFreeCollate
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArrayDataset",
     "BatchLimit",

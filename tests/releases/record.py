@@ -1,7 +1,9 @@
 """Write what the seqloader on the import path stores into a fixture: `record.py NAME.zip`."""
 
+import contextlib
 import json
 import pickle
+import shutil
 import sys
 import tempfile
 import warnings
@@ -9,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 import seqloader
-from tests.releases import cases
+from tests.releases import cases, feature_cases
 
 
 class Pickler(pickle.Pickler):
@@ -21,21 +23,37 @@ class Pickler(pickle.Pickler):
 
 
 def record(root):
-    expected = {"states": {}, "caches": {}, "pickles": {}}
-    for name, make in cases.LOADERS.items():
+    (root / "pickles").mkdir()
+    caches = {
+        name: cases.contents(seqloader.cache(make(), root / "caches" / name, progress=False))
+        for name, make in cases.DATASETS.items()
+    }
+    expected = {"caches": caches, **states_and_pickles(root, cases.LOADERS, cases.objects(root))}
+    (root / "expected.json").write_text(json.dumps(expected))
+
+
+def record_features(root):
+    (root / "pickles").mkdir(parents=True)
+    with contextlib.chdir(root):
+        feature_cases.write_data()
+        shutil.rmtree("scratch")
+        stored = {name: cases.contents(make()) for name, make in feature_cases.STORED.items()}
+        expected = states_and_pickles(root, feature_cases.LOADERS, feature_cases.objects())
+    (root / "expected.json").write_text(json.dumps({"stored": stored, **expected}))
+
+
+def states_and_pickles(root, loaders, objects):
+    expected = {"states": {}, "pickles": {}}
+    for name, make in loaders.items():
         state = cases.used(make()).state_dict()
         expected["states"][name] = {"state": state, "rest": cases.contents(cases.loaded(make))}
-    for name, make in cases.DATASETS.items():
-        cached = seqloader.cache(make(), root / "caches" / name, progress=False)
-        expected["caches"][name] = cases.contents(cached)
-    (root / "pickles").mkdir()
-    for name, value in cases.objects(root).items():
+    for name, value in objects.items():
         with open(root / "pickles" / name, "wb") as file:
             pickler = Pickler(file)
             pickler.root = root
             pickler.dump(value)
         expected["pickles"][name] = cases.contents(load(root, name))
-    (root / "expected.json").write_text(json.dumps(expected))
+    return expected
 
 
 class Unpickler(pickle.Unpickler):
@@ -54,6 +72,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This dataset's samples are random")
     with tempfile.TemporaryDirectory() as folder:
         record(root := Path(folder).resolve())
+        record_features(root / "features")
         with zipfile.ZipFile(sys.argv[1], "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(filter(Path.is_file, root.rglob("*"))):
                 archive.write(path, path.relative_to(root))

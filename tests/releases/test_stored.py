@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -12,47 +13,51 @@ import pytest
 import torch
 
 import seqloader
-from tests.releases import cases, record
+from tests.releases import cases, feature_cases, record
 from tests.versions import HAS_NUMPY_2, needs_torch
 
-FIXTURE = Path(__file__).parent / "0.1.0.zip"
-TEXT = zipfile.Path(FIXTURE, "expected.json").read_text()
-EXPECTED = json.loads(TEXT if HAS_NUMPY_2 else re.sub(r"np\.\w+\(([^()]*)\)", r"\1", TEXT))
-if not HAS_NUMPY_2:
-    del EXPECTED["pickles"]["varied pack"]  # numpy 1 cannot unpickle all of numpy 2's arrays
+RELEASES = "bd31887", "3346460"
+FOLDER = Path(__file__).parent
+
+
+def expected_in(release, name="expected.json"):
+    text = zipfile.Path(FOLDER / f"{release}.zip", name).read_text()
+    found = json.loads(text if HAS_NUMPY_2 else re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text))
+    if not HAS_NUMPY_2:
+        found["pickles"].pop("varied pack", None)  # numpy 1 cannot unpickle all of numpy 2's arrays
+    return found
+
+
+EXPECTED = {release: expected_in(release) for release in RELEASES}
+FEATURES = expected_in("3346460", "features/expected.json")
+
+
+def each(kind):
+    names = [(release, name) for release in RELEASES for name in EXPECTED[release][kind]]
+    return pytest.mark.parametrize(("release", "name"), names)
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    with zipfile.ZipFile(FIXTURE) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("release"))
+def roots(tmp_path_factory):
+    folders = {release: tmp_path_factory.mktemp(release) for release in RELEASES}
+    for release, folder in folders.items():
+        with zipfile.ZipFile(FOLDER / f"{release}.zip") as archive:
+            archive.extractall(folder)
+    return folders
+
+
+@pytest.fixture
+def features(roots, tmp_path, monkeypatch):
+    """The working directory, which is a new copy of what `feature_cases` stored."""
+    if sys.platform != "linux":
+        pytest.skip("needs /proc")
+    monkeypatch.chdir(folder := shutil.copytree(roots["3346460"] / "features", tmp_path / "copy"))
+    feature_cases.set_times()
     return folder
 
 
-@pytest.mark.parametrize("name", EXPECTED["states"])
-def test_its_states_resume(name):
-    (loader := cases.LOADERS[name]()).load_state_dict(EXPECTED["states"][name]["state"])
-    assert cases.contents(loader) == EXPECTED["states"][name]["rest"]
-
-
-@pytest.mark.filterwarnings("ignore:This dataset's samples are random")
-@pytest.mark.parametrize("name", EXPECTED["caches"])
-def test_its_caches_are_hits(root, name, caplog):
-    directory = root / "caches" / name
-    manifest = (directory / "manifest.json").read_text()
-    cached = seqloader.cache(cases.DATASETS[name](), directory, progress=False)
-    assert not caplog.text
-    assert (directory / "manifest.json").read_text() == manifest
-    assert cases.contents(cached) == EXPECTED["caches"][name]
-
-
-@pytest.mark.parametrize("name", EXPECTED["pickles"])
-def test_its_pickles_load(root, name):
-    assert cases.contents(record.load(root, name)) == EXPECTED["pickles"][name]
-
-
-@pytest.mark.parametrize("name", EXPECTED["pickles"])
-def test_todays_pickles_hold_tags_and_no_module_that_could_move(root, name):
+def pickled_again(value):
+    """A copy by way of today's pickle, which must name no module of ours that could move."""
     modules = set()
 
     class Unpickler(pickle.Unpickler):
@@ -60,20 +65,66 @@ def test_todays_pickles_hold_tags_and_no_module_that_could_move(root, name):
             modules.add(f"{module}.{name}" if module != "seqloader.compat.tags" else "a tag")
             return super().find_class(module, name)
 
-    loaded = Unpickler(io.BytesIO(pickle.dumps(record.load(root, name)))).load()
-    assert cases.contents(loaded) == EXPECTED["pickles"][name]
+    loaded = Unpickler(io.BytesIO(pickle.dumps(value))).load()
     public = {f"seqloader.{name}" for name in seqloader.__all__}
     assert {name for name in modules if name.startswith("seqloader")} <= public
+    return loaded
+
+
+@each("states")
+def test_its_states_resume(release, name):
+    expected = EXPECTED[release]["states"][name]
+    (loader := cases.LOADERS[name]()).load_state_dict(expected["state"])
+    assert cases.contents(loader) == expected["rest"]
+
+
+@pytest.mark.parametrize("name", FEATURES["states"])
+def test_the_states_of_its_features_resume(features, name):
+    (loader := feature_cases.LOADERS[name]()).load_state_dict(FEATURES["states"][name]["state"])
+    assert cases.contents(loader) == FEATURES["states"][name]["rest"]
 
 
 @pytest.mark.filterwarnings("ignore:This dataset's samples are random")
-@pytest.mark.parametrize("name", EXPECTED["caches"])
-def test_caches_stay_hits_when_our_classes_move(root, name, monkeypatch, caplog):
+@each("caches")
+def test_its_caches_are_hits(roots, release, name, caplog):
+    directory = roots[release] / "caches" / name
+    manifest = (directory / "manifest.json").read_text()
+    cached = seqloader.cache(cases.DATASETS[name](), directory, progress=False)
+    assert not caplog.text
+    assert (directory / "manifest.json").read_text() == manifest
+    assert cases.contents(cached) == EXPECTED[release]["caches"][name]
+
+
+@pytest.mark.parametrize("name", FEATURES["stored"])
+def test_its_indexes_and_the_caches_of_its_features_open(features, name, caplog):
+    assert cases.contents(feature_cases.STORED[name]()) == FEATURES["stored"][name]
+    assert not caplog.text
+
+
+@each("pickles")
+def test_its_pickles_load(roots, release, name):
+    assert cases.contents(record.load(roots[release], name)) == EXPECTED[release]["pickles"][name]
+
+
+@pytest.mark.parametrize("name", FEATURES["pickles"])
+def test_the_pickles_of_its_features_load(features, name):
+    assert cases.contents(record.load(features, name)) == FEATURES["pickles"][name]
+
+
+@each("pickles")
+def test_todays_pickles_hold_tags_and_no_module_that_could_move(roots, release, name):
+    loaded = pickled_again(record.load(roots[release], name))
+    assert cases.contents(loaded) == EXPECTED[release]["pickles"][name]
+
+
+@pytest.mark.filterwarnings("ignore:This dataset's samples are random")
+@pytest.mark.parametrize("name", cases.DATASETS)
+def test_caches_stay_hits_when_our_classes_move(roots, name, monkeypatch, caplog):
     for module in [each for name, each in sys.modules.items() if name.startswith("seqloader.")]:
         for cls in [each for each in vars(module).values() if isinstance(each, type)]:
             if cls.__module__.startswith("seqloader."):
                 monkeypatch.setattr(cls, "__module__", "seqloader.extras")
-    seqloader.cache(cases.DATASETS[name](), root / "caches" / name, progress=False)
+    seqloader.cache(cases.DATASETS[name](), roots["3346460"] / "caches" / name, progress=False)
     assert not caplog.text
 
 
