@@ -31,8 +31,11 @@ class EpochSampler(Sampler[Any], ABC):
             yield from order.block(start, start + BLOCK).tolist()
 
     def _begin_epoch(self, start: int = 0) -> Indices:
-        self.epoch += 1
+        self._move_on()
         return self._rest_of_order(self.epoch - 1, start)
+
+    def _move_on(self) -> None:
+        self.epoch += 1
 
     def _rest_of_order(self, epoch: int, start: int) -> Indices:
         """What is left of an epoch's order after `start` samples."""
@@ -54,7 +57,7 @@ def peek_order(sampler: EpochSampler, epoch: int | None = None) -> Indices:
 
 def skip_epoch(sampler: EpochSampler) -> None:
     """Move a sampler on as a pass would."""
-    sampler.epoch += 1
+    sampler._move_on()
 
 
 def times_set(sampler: EpochSampler) -> int:

@@ -5,9 +5,11 @@ import os
 import torch.distributed as dist
 
 from seqloader.arguments import integer
-from seqloader.reports import warn
-from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler
+
+# How many processes torchrun, Open MPI, MPICH and srun have started. They nest in that order, so
+# the first that is set counts. SLURM_NTASKS will not do: sbatch sets it for a single process too.
+_LAUNCHED = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def is_distributed() -> bool:
@@ -42,15 +44,17 @@ class RankedSampler(EpochSampler):
     def rank(self) -> int:
         return self._size_and_rank()[1]
 
-    def _begin_epoch(self, start: int = 0) -> Indices:
-        launched = os.environ.get("WORLD_SIZE", "1")
-        if self._given[0] is None and launched not in ("", "0", "1") and not is_distributed():
-            warn(
-                f"WORLD_SIZE is {launched} but there is no process group, so {type(self).__name__} "
-                "gives every process all of the data. Call torch.distributed.init_process_group() "
-                "first, or pass num_replicas= and rank=. If that is meant, pass num_replicas=1."
+    def _move_on(self) -> None:
+        name = next(filter(os.environ.get, _LAUNCHED), None)
+        is_one_of_several = name is not None and os.environ[name] not in ("0", "1")
+        if is_one_of_several and self._given[0] is None and not is_distributed():
+            raise ValueError(
+                f"{name} says that there are several processes, but there is no process group, so "
+                f"this {type(self).__name__} would give each all of the data. Call "
+                "torch.distributed.init_process_group() first, or pass num_replicas= and rank=. "
+                "If each is meant to have all of it, pass num_replicas=1."
             )
-        return super()._begin_epoch(start)
+        super()._move_on()
 
     def _size_and_rank(self) -> tuple[int, int]:
         (size, rank), (world_size, world_rank) = self._given, world_size_and_rank()

@@ -223,10 +223,38 @@ def test_bad_arguments_are_named(make, message):
         ("batch_sampler", lambda **ranks: TokenBatchSampler([1] * 4, 1, **ranks)),
     ],
 )
-def test_several_processes_with_no_group_are_warned_of(monkeypatch, loader_class, argument, make):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+@pytest.mark.parametrize(
+    "name", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
+)
+def test_several_processes_with_no_group_are_refused(
+    monkeypatch, name, loader_class, argument, make
+):
+    monkeypatch.setenv(name, "2")
     loader = loader_class(range(4), **{argument: make()})
     assert len(loader) == 4  # the group may yet be made
-    with pytest.warns(UserWarning, match="init_process_group"):
+    with pytest.raises(ValueError, match=f"{name}.*init_process_group"):
         list(loader)
     assert len(list(loader_class(range(4), **{argument: make(num_replicas=1)}))) == 4
+    assert len(list(loader_class(range(4), **{argument: make(num_replicas=2, rank=1)}))) == 2
+
+
+def test_resuming_a_state_of_several_ranks_with_no_group_is_refused(monkeypatch):
+    def make(**ranks):
+        return seqloader.DataLoader(range(8), sampler=SortishSampler([1] * 8, 1, **ranks))
+
+    next(iter(before := make(num_replicas=2, rank=0)))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    (after := make()).load_state_dict(before.state_dict())
+    with pytest.raises(ValueError, match="init_process_group"):
+        list(after)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, {"SLURM_STEP_NUM_TASKS": "4", "WORLD_SIZE": "1"}],
+    ids=["sbatch without srun", "a torchrun of one in each task"],
+)
+def test_a_single_process_needs_no_group(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert sorted(seqloader.ShardSampler(range(4))) == [0, 1, 2, 3]
