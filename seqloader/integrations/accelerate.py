@@ -20,7 +20,9 @@ from seqloader.loader.dataloader import DataLoader, epochs_of, own_options, repl
 from seqloader.loader.position import STATE_VERSION, check_version
 from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
+from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.ranks import world_size_and_rank
+from seqloader.samplers.shuffling import ShardSampler, block_sampler
 from seqloader.wrappers.base import LoaderWrapper, innermost, joined, passing_for, rewrapped
 from seqloader.wrappers.limit import reads_whole_epochs
 from seqloader.wrappers.resuming import (
@@ -221,6 +223,7 @@ def convert(loader: Any, options: Options) -> Any:
         options = _with_shared_seed(inner, options)
     if not isinstance(loader, Prepared):
         _shard_once(loader)
+        _keep_phases(inner, options.get("seed"))
         # Accelerate's class hides `__class__`.
         vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
     epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
@@ -310,6 +313,21 @@ def _shard_once(prepared: Any) -> None:
                 )
             name = "batch_sampler" if holder.batch_sampler is layer else "sampler"
             vars(holder)[name] = layer.batch_sampler
+
+
+def _keep_phases(loader: Any, seed: int | None) -> None:
+    """Put our shuffle in place of Accelerate's or torch's, if the dataset has a schedule."""
+    if not has_schedule(loader.dataset):
+        return
+    *_, holder, sampler = layers_of(loader)
+    is_seedable = is_frameworks(sampler, "SeedableRandomSampler")
+    if is_seedable and not sampler.replacement and len(sampler) == len(loader.dataset):
+        ours = ShardSampler(loader.dataset, 1, seed=sampler.initial_seed)
+    elif ours := block_sampler(loader.dataset, None, sampler, None):
+        ours = ours if seed is None else ShardSampler(loader.dataset, 1, seed=int(seed))
+    else:
+        return
+    vars(holder)["sampler"] = ours
 
 
 @tracker_of.register(Prepared)

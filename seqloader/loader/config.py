@@ -12,7 +12,13 @@ from seqloader.compat import accelerators, torch_internals
 from seqloader.loader.automatic import AutoWorkers
 from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.inspection import is_frameworks, is_ordinary, ranks_of, without_skipping
+from seqloader.samplers.inspection import (
+    check_keeps_phases,
+    is_frameworks,
+    is_ordinary,
+    ranks_of,
+    without_skipping,
+)
 from seqloader.workers.cluster import Cluster
 
 
@@ -139,6 +145,7 @@ class LoaderConfig(NamedTuple):
     def check_at_iter(self) -> None:
         """`check`, and then the warnings and errors that torch's loader keeps for `iter()`."""
         self.check()
+        check_keeps_phases(self.dataset, self.index_sampler, self.batched)
         # These start as torch's warnings do, so that users' filters for those still match.
         if self.pin_memory and self.pin_memory_device and accelerators.IGNORES_PIN_MEMORY_DEVICE:
             warn(f"pin_memory_device is deprecated, so {self.pin_memory_device!r} is ignored.")

@@ -11,6 +11,7 @@ from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import BLOCK, Indices, Integers
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.orders import spans
+from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
 
@@ -32,6 +33,8 @@ class ChunkSampler(EpochSampler):
         super().__init__(seed)
         if not isinstance(data, Sized):
             raise TypeError(f"data must be a dataset with a length, not {data!r}")
+        if has_schedule(data):
+            raise would_lose_schedule("A ChunkSampler", "Use shuffle=True or ShardSampler.")
         self.data = data
         self.chunk_size = integer("chunk_size", chunk_size, 1)
         self.run_length = integer("run_length", run_length, 1)

@@ -5,7 +5,7 @@ order and one count say what is left, and any number of ranks can share that out
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ from seqloader.samplers.inspection import (
     sharding_layers,
 )
 from seqloader.samplers.lanes import shuffle_of
+from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.seeded import shuffled
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
@@ -45,8 +46,11 @@ from seqloader.samplers.shuffling import (
 
 # These orders take each sample once, and can be made again without the sampler that made them.
 _PLAIN = ("range", "shuffled", "random")
-# So can these, from the blocks of its dataset.
-IN_BLOCKS = _SHUFFLED_BLOCKS, _RANDOM_BLOCKS = "shuffled in blocks", "random in blocks"
+# So can these, from the phases or the blocks of its dataset.
+IN_PHASES = _SHUFFLED_PHASES, _RANDOM_PHASES = "shuffled in phases", "random in phases"
+_SHUFFLED_BLOCKS, _RANDOM_BLOCKS = "shuffled in blocks", "random in blocks"
+IN_BLOCKS = (_SHUFFLED_BLOCKS, _RANDOM_BLOCKS, *IN_PHASES)
+_DRAWN = ("random", _RANDOM_BLOCKS, _RANDOM_PHASES)
 
 
 class WholeOrder(NamedTuple):
@@ -61,7 +65,8 @@ class WholeOrder(NamedTuple):
 
     def can_replace(self, other: "WholeOrder") -> bool:
         """Whether the two are of the same samples, and that one's sampler can make this one."""
-        if any(self.kind in kinds and other.kind in kinds for kinds in (_PLAIN, IN_BLOCKS)):
+        alike = (*_PLAIN, *IN_PHASES), IN_BLOCKS
+        if any(self.kind in kinds and other.kind in kinds for kinds in alike):
             return self.length == other.length
         return self.kind == other.kind and (
             self.length == other.length or self.ranks != other.ranks
@@ -141,13 +146,15 @@ def describe(index_sampler: Any, epochs: list[int | None]) -> WholeOrder:
     *outer, source = layers
     # torch's sampler is read in blocks only where the loader does not have to pull it.
     is_pulled = type(source) is DistributedSampler and set(map(type, outer)) - {BatchSampler}
-    if is_pulled or not fetched_sources(data := shuffled_data(source)):
+    in_phases = has_schedule(data := shuffled_data(source))
+    if is_pulled or not (in_phases or fetched_sources(data)):
         order = _describe_source(source, epochs[-1] or 0)
     elif type(source) is BlockRandomSampler:
-        order = WholeOrder(_RANDOM_BLOCKS, len(data))
+        order = WholeOrder(_RANDOM_PHASES if in_phases else _RANDOM_BLOCKS, len(data))
     else:
         ranks = getattr(source, "num_replicas", 1)
-        order = WholeOrder(_SHUFFLED_BLOCKS, len(data), source.seed, epochs[-1] or 0, ranks)
+        kind = _SHUFFLED_PHASES if in_phases else _SHUFFLED_BLOCKS
+        order = WholeOrder(kind, len(data), source.seed, epochs[-1] or 0, ranks)
     for layer, epoch in zip(layers, epochs, strict=True):
         is_wrapper = is_frameworks(layer, "DistributedSamplerWrapper")
         is_plain = type(layer) is DistributedSampler and order.kind not in IN_BLOCKS
@@ -160,8 +167,9 @@ def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
     """A sampler that makes an order when its draws are replayed, or None if it draws nothing."""
     if order.kind == "random":
         sampler = RandomSampler(range(order.length))
-    elif order.kind == _RANDOM_BLOCKS:
-        sampler = BlockRandomSampler(shuffled_data(source))
+    elif order.kind in _DRAWN:
+        sampler = BlockRandomSampler(_data_of(source))
+        sampler.keeps_phases = order.kind in IN_PHASES
     elif order.kind not in (*_PLAIN, *IN_BLOCKS) and not isinstance(source, EpochSampler):
         sampler = copy.copy(source)
     else:
@@ -178,11 +186,12 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
         indices = range(order.length)
     elif order.kind == "shuffled":
         indices = shuffled(order.length, order.seed, order.epoch)
-    elif order.kind == _SHUFFLED_BLOCKS:
-        indices = shuffle_of(shuffled_data(source), order.seed, order.epoch, order.ranks)
+    elif order.kind in (_SHUFFLED_BLOCKS, _SHUFFLED_PHASES):
+        shuffle = shuffle_in_phases if order.kind in IN_PHASES else shuffle_of
+        indices = shuffle(_data_of(source), order.seed, order.epoch, order.ranks)
     elif isinstance(source, SortishSampler):
         indices = by_length.order_of_all_ranks(source, order.epoch, order.ranks)
-    elif order.kind not in ("random", _RANDOM_BLOCKS) and isinstance(source, EpochSampler):
+    elif order.kind not in _DRAWN and isinstance(source, EpochSampler):
         indices = peek_order(source, order.epoch)
     else:
         indices = draw()
@@ -190,6 +199,11 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
         return indices
     generator = torch.Generator().manual_seed(order.permutation)
     return pick(indices, torch.randperm(order.length, generator=generator).numpy())
+
+
+def _data_of(source: Any) -> Sized:
+    data: Sized = source.dataset if isinstance(source, DistributedSampler) else source.data_source  # type: ignore[assignment]
+    return data
 
 
 def _is_known(source: Any) -> bool:

@@ -26,11 +26,14 @@ from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
 from seqloader.samplers.orders import Order, Plan
+from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
+    SeededRandomSampler,
     ShardSampler,
     order_in_blocks,
+    shuffled_data,
 )
 from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
@@ -210,6 +213,31 @@ def goes_by_index(sampler: Any) -> bool | None:
         sampler, SequentialSampler | RandomSampler | ShardSampler | ChunkSampler
     )
     return False if ignores_samples or type(sampler) is DistributedSampler else None
+
+
+def check_keeps_phases(dataset: object, index_sampler: object, batched: bool) -> None:
+    """Refuse a sampler that is known to reorder a mix with no regard for its schedule."""
+    if not has_schedule(dataset):
+        return
+    check_subsets(dataset)
+    for layer in layers_of(index_sampler):
+        if type(layer) in (SeededRandomSampler, BlockRandomSampler, ShardSampler):
+            is_kept = not getattr(layer, "shuffle", True) or has_schedule(shuffled_data(layer))
+        elif type(layer) is DistributedSampler and is_planned(index_sampler, batched):
+            is_kept = not layer.shuffle or has_schedule(layer.dataset)
+        else:
+            is_kept = isinstance(layer, ShardSampler) or not (
+                isinstance(layer, RandomSampler | ChunkSampler)
+                or goes_by_index(layer)
+                or getattr(layer, "shuffle", None) is True
+                or type(layer).__module__.startswith("transformers.")  # which all go by length
+            )
+        if not is_kept:
+            raise would_lose_schedule(
+                f"This {type(layer).__name__}",
+                "Use shuffle=True or ShardSampler(the_mix), or make a mix with plain weights and a "
+                "loader for each phase.",
+            )
 
 
 def unshuffled_plan(index_sampler: Any, batched: bool) -> Plan | None:

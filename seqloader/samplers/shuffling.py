@@ -12,6 +12,7 @@ from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler, peek_order
 from seqloader.samplers.lanes import check_room, shuffle_of
+from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.ranks import RankedSampler
 from seqloader.seeding import draw_seed
 
@@ -26,12 +27,14 @@ class SeededRandomSampler(EpochSampler, RandomSampler):
         check_room(data_source)
 
     def _order(self, epoch: int) -> Indices:
-        return shuffle_of(self.data_source, self.seed, epoch)
+        return shuffle_in_phases(self.data_source, self.seed, epoch)
 
 
 @stored_as("BlockRandomSampler")
 class BlockRandomSampler(RandomSampler):
-    """The sampler for `shuffle=True` with no seed, over a dataset that is fetched in blocks."""
+    """The sampler for `shuffle=True` with no seed, over a dataset in blocks or in phases."""
+
+    keeps_phases = True  # unless it replays the order of a state that was saved without them
 
     def __init__(self, data_source: Sized, generator: torch.Generator | None = None) -> None:
         super().__init__(data_source, generator=generator)
@@ -41,7 +44,8 @@ class BlockRandomSampler(RandomSampler):
         yield from map(int, self.draw())
 
     def draw(self) -> Indices:
-        return shuffle_of(self.data_source, draw_seed(self.generator), 0)
+        shuffle = shuffle_in_phases if self.keeps_phases else shuffle_of
+        return shuffle(self.data_source, draw_seed(self.generator), 0)
 
 
 @stored_as("shuffle=False")
@@ -68,12 +72,17 @@ def seeded_sampler(dataset: Any, shuffle: bool | None, sampler: Any, seed: int) 
 
 
 def block_sampler(dataset: Any, shuffle: bool | None, sampler: Any, generator: Any) -> Any:
-    """Our sampler for a plain shuffle of a dataset that is fetched in blocks, or else None."""
+    """Our sampler for a plain shuffle of a dataset in blocks or in phases, or else None."""
     if sampler is not None:
         if shuffle or not _is_plain_shuffle(sampler):
             return None
         dataset, shuffle, generator = sampler.data_source, True, sampler.generator
-    return BlockRandomSampler(dataset, generator) if shuffle and fetched_sources(dataset) else None
+    return BlockRandomSampler(dataset, generator) if shuffle and _needs_ours(dataset) else None
+
+
+def _needs_ours(dataset: Sized | None) -> bool:
+    """Whether torch's shuffle would fetch its blocks again and again, or blend its phases."""
+    return bool(fetched_sources(dataset)) or has_schedule(dataset)
 
 
 def _is_plain_shuffle(sampler: Any) -> bool:
@@ -92,7 +101,8 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
     """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
 
     Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order. Over
-    `open_shards`, that order gives each rank blocks of its own to fetch.
+    `open_shards`, that order gives each rank blocks of its own to fetch. It keeps the phases of a
+    mix's schedule in order.
 
     >>> [list(ShardSampler("abcde", 2, rank, shuffle=False, tail="exact")) for rank in (0, 1)]
     [[0, 2, 4], [1, 3]]
@@ -155,7 +165,7 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         order: Indices = range(length)
         if self.shuffle:
             check_room(self.dataset, self.num_replicas)
-            order = shuffle_of(self.dataset, self.seed, epoch, self.num_replicas)
+            order = shuffle_in_phases(self.dataset, self.seed, epoch, self.num_replicas)  # type: ignore[arg-type]
         return pick(order, ComputedIndices(partial(_wrap_around, length), self._positions(start)))
 
     def _positions(self, start: int) -> range:
@@ -166,7 +176,7 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
 
 
 def shuffled_data(sampler: Any) -> Any:
-    """The dataset of a sampler that shuffles by `shuffle_of`, or else None."""
+    """The dataset of a sampler that shuffles by `shuffle_in_phases`, or else None."""
     if type(sampler) in (SeededRandomSampler, BlockRandomSampler):
         return sampler.data_source
     if isinstance(sampler, ShardSampler) or type(sampler) is DistributedSampler:
@@ -176,7 +186,7 @@ def shuffled_data(sampler: Any) -> Any:
 
 def order_in_blocks(sampler: DistributedSampler[int]) -> Indices | None:
     """What a loader reads in place of the order of torch's sampler, which Lightning puts in."""
-    if not fetched_sources(data := shuffled_data(sampler)):
+    if not _needs_ours(data := shuffled_data(sampler)):
         return None
     ranks = sampler.num_replicas, sampler.rank
     return peek_order(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -20,9 +20,10 @@ from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
 from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.tags import stored_as
-from seqloader.reports import name_of, warn
+from seqloader.reports import name_of, type_name, warn
 from seqloader.samplers.mixture import Schedule
 from seqloader.samplers.orders import Order
+from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
 from seqloader.sources.composites import unwrapped
@@ -33,13 +34,15 @@ from seqloader.stages.mapping import Map, RandomMap, SeededMap, StarMap
 from seqloader.stages.mixing import ContinuousMix
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.reshuffling import Mix, Selection, Shuffle, check_selectable
+from seqloader.stages.reshuffling import Mix, Names, Selection, Shuffle, check_selectable
 from seqloader.stages.splitting import assign_parts
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
-Weights = Iterable[float] | Mapping[int, Iterable[float]]
+Sources = Iterable[Any] | Mapping[str, Any]
+Shares = Iterable[float] | Mapping[str, float]
+Weights = Shares | Mapping[int, Shares]
 
 
 def smap(function: Function, *sequences: Any) -> Stage:
@@ -123,6 +126,8 @@ def shuffle(sequence: Any, *, seed: int = 0) -> Stage:
     >>> sorted(shuffle("abc", seed=1))
     ['a', 'b', 'c']
     """
+    if has_schedule(sequence):
+        raise would_lose_schedule("shuffle()", "Leave it out, as the mix is shuffled already.")
     return Shuffle(_source(sequence), integer("seed", seed, 0))
 
 
@@ -191,7 +196,7 @@ def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Sta
 
 
 def mix(
-    sequences: Iterable[Any],
+    sequences: Sources,
     weights: Weights,
     *,
     seed: int = 0,
@@ -207,20 +212,38 @@ def mix(
     ['a', 'a', 'a', 'b']
 
     Args:
-        weights: one for each sequence. A continuous mix also takes a schedule, which is a dict from
-            a number of items to the weights from then on, such as `{0: [9, 1], 10**6: [1, 1]}`.
+        sequences: a list of the sources, or a dict of them by name.
+        weights: one for each source, as a list or by name. A continuous mix also takes a schedule,
+            which is a dict from a number of items to the weights from then on, such as
+            `{0: [9, 1], 10**6: [1, 1]}`.
         continuous: make the epochs stretches of one endless blend, which goes through all of a
             source before it starts on it again. Its order takes no memory, and its start stays the
             same if it is given a greater `length` or a longer schedule.
     """
-    sources, seed = concat(*sequences), integer("seed", seed, 0)
-    assert isinstance(sources, Concat)
+    names, given = named_sources(sequences)
+    sources, seed = Concat(list(map(_source, given))), integer("seed", seed, 0)
+    if has_schedule(sources):
+        raise would_lose_schedule("Mixing again", "Put all the sources in one mix.")
     total = len(sources) if length is None else integer("length", length, 0)
+    # The keys cannot tell a schedule from weights by name, as names may be numbers too.
+    is_schedule = isinstance(weights, Mapping) and any(map(_are_shares, weights.values()))
     if continuous:
-        return ContinuousMix(sources, _schedule(weights, sources.sources), total, seed)
-    if isinstance(weights, Mapping):
+        phases: Any = weights if is_schedule else {0: weights}
+        return ContinuousMix(sources, _schedule(phases, sources.sources, names), total, seed, names)
+    if is_schedule:
         raise ValueError("A schedule of weights needs continuous=True. Or pass a list of weights.")
-    return Mix(sources, _apportion(_weights(weights, sources.sources), total), seed)
+    return Mix(sources, _apportion(_weights(weights, sources.sources, names), total), seed, names)
+
+
+def named_sources(sequences: Sources) -> tuple[Names, list[Any]]:
+    """The names of a mix's sources, if they have any, and the sources."""
+    if isinstance(sequences, Mapping):
+        return tuple(sequences), list(sequences.values())
+    if isinstance(sequences, str | bytes | Set):
+        raise TypeError(
+            f"mix needs a list of datasets or a dict of them by name, not a {type_name(sequences)}."
+        )
+    return (), list(sequences)
 
 
 def batch(
@@ -368,34 +391,48 @@ def _of_one_length(sequences: Sequence[Any]) -> list[Any]:
 
 def _amounts(name: str, given: Any) -> list[Any]:
     given = given.tolist() if hasattr(given, "tolist") else given
-    amounts = list(given) if isinstance(given, Iterable) else [None]
+    is_list = isinstance(given, Iterable) and not isinstance(given, Mapping | bytes | Set)
+    amounts = list(given) if is_list else [None]
     if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in amounts):
         raise ValueError(f"{name} must be a list of numbers, none of them negative, not {given!r}")
     return amounts
 
 
-def _weights(given: Any, sources: Sequence[Any]) -> list[Any]:
+def _are_shares(value: object) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
+def _weights(given: Any, sources: Sequence[Any], names: Names) -> list[Any]:
+    if isinstance(given, Mapping):
+        if set(given) != set(names):
+            raise ValueError(
+                f"There are weights for {list(given)}, but the sources' names are {list(names)}. "
+                "Pass the sources as a dict, and a weight for each name, which may be 0."
+            )
+        given = [given[name] for name in names]
     shares = _amounts("weights", given)
     if len(shares) != len(sources) or not any(shares):
         raise ValueError(
             f"mix needs one weight for each of its {len(sources)} sequences, and not all of them "
             f"zero. It got {shares}."
         )
-    for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
+    for name, source, share in zip(names or range(len(sources)), sources, shares, strict=True):
         if share and not len(source):
-            raise ValueError(f"Sequence {number} is empty. Leave it out, or give it weight 0.")
+            raise ValueError(f"Sequence {name!r} is empty. Leave it out, or give it weight 0.")
     return shares
 
 
-def _schedule(given: Weights, sources: Sequence[Any]) -> Schedule:
-    phases = given if isinstance(given, Mapping) else {0: given}
+def _schedule(phases: Mapping[int, Shares], sources: Sequence[Any], names: Names) -> Schedule:
     if 0 not in phases:
         raise ValueError(
             "A schedule maps a number of items to the weights from then on, and starts at 0, as in "
             f"{{0: [9, 1], 1000: [1, 1]}}. This one has the keys {list(phases)}."
         )
     return sorted(
-        (integer("a key of the schedule", start, 0), list(map(float, _weights(weights, sources))))
+        (
+            integer("a key of the schedule", start, 0),
+            list(map(float, _weights(weights, sources, names))),
+        )
         for start, weights in phases.items()
     )
 

@@ -1,7 +1,7 @@
 """The mix that goes on from epoch to epoch, and how many items a mix takes of each source."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from seqloader.samplers.computed import ComputedIndices
 from seqloader.samplers.lanes import check_room_to_mix
 from seqloader.samplers.mixture import Mixture, Schedule
 from seqloader.samplers.orders import Order
+from seqloader.samplers.phases import Scheduled
 from seqloader.sources.composites import (
     Forwarded,
     Mapped,
@@ -24,11 +25,11 @@ from seqloader.sources.composites import (
 )
 from seqloader.stages.base import Finding, Origin, Reordering
 from seqloader.stages.joining import Concat
-from seqloader.stages.reshuffling import Mix
+from seqloader.stages.reshuffling import Mix, Names
 
 
 @stored_as("ContinuousMix")
-class ContinuousMix(Reordering):
+class ContinuousMix(Reordering, Scheduled):
     """Epoch n is the nth stretch of one endless blend, which takes each source in whole passes.
 
     sources:  a b c    x y
@@ -37,15 +38,19 @@ class ContinuousMix(Reordering):
 
     distinct = False
     reshuffles = holds_its_sources = True
+    names: Names = ()
 
-    def __init__(self, sources: Concat, schedule: Schedule, length: int, seed: int) -> None:
-        self.sequence = sources
+    def __init__(
+        self, sources: Concat, schedule: Schedule, length: int, seed: int, names: Names
+    ) -> None:
+        self.sequence, self.names = sources, names
         self._schedule, self._length, self._seed = schedule, length, seed
         if any(blocks := [blocks_of(source, is_frozen=True) for source in sources.sources]):
             check_room_to_mix(sources.sources)
             self.is_shuffled_in_lanes = True
         self._mixture = Mixture(sources.starts, blocks, schedule, seed)
-        self.label = f"mix(continuous; seed={seed})"
+        named = f"{', '.join(map(str, names))}; " if names else ""
+        self.label = f"mix({named}continuous; seed={seed})"
         self._start_at(0)
 
     def __len__(self) -> int:
@@ -64,15 +69,19 @@ class ContinuousMix(Reordering):
         counts = range(needed, len(self._schedule) + 1)
         return [self._described(self._schedule[:count]) for count in counts]
 
+    def phase_starts(self) -> list[int]:
+        return [start % max(1, self._length) for start, _ in self._schedule[1:]]
+
     def counts(self, stop: int) -> list[int]:
         before, after = (self._mixture.counts(self._start + each) for each in (0, stop))
         return list(map(int, after - before))
 
     def findings(self) -> Sequence[Finding]:
-        sizes = map(len, self.sequence.sources)
+        sizes = list(map(len, self.sequence.sources))
+        names = self.names or range(len(sizes))
         return [
-            (f"source {n} of the mix", count > 0, f"{count:,} items, {count / size:.2f} passes")
-            for n, (count, size) in enumerate(zip(self.counts(len(self)), sizes, strict=True))
+            (f"source {n!r} of the mix", count > 0, f"{count:,} items, {count / size:.2f} passes")
+            for n, count, size in zip(names, self.counts(len(self)), sizes, strict=True)
             if size
         ]
 
@@ -107,15 +116,17 @@ def final_stage(sequence: Any) -> Any:
     return sequence
 
 
-def source_counts(sequence: Any, stop: int) -> list[int]:
-    """How many of a mix's first `stop` items are from each source."""
+def source_counts(sequence: Any, stop: int) -> list[int] | dict[Hashable, int]:
+    """How many of a mix's first `stop` items are from each source, by name if they have names."""
     if isinstance(stage := final_stage(sequence), ContinuousMix):
-        return stage.counts(stop)
-    if not isinstance(stage, Mix):
+        counts = stage.counts(stop)
+    elif isinstance(stage, Mix):
+        starts = stage.sequence.starts
+        owners = np.searchsorted(starts, stage.indexes.block(0, stop), "right") - 1
+        counts = list(map(int, np.bincount(owners, minlength=len(starts) - 1)))
+    else:
         raise TypeError(
             f"This pipeline ends in {label_of(stage)}. Call source_counts() on a mix, or on a map "
             "of one."
         )
-    starts = stage.sequence.starts
-    owners = np.searchsorted(starts, stage.indexes.block(0, stop), "right") - 1
-    return list(map(int, np.bincount(owners, minlength=len(starts) - 1)))
+    return dict(zip(stage.names, counts, strict=True)) if stage.names else counts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from seqloader.arguments import check_callable, check_sequence, integer
@@ -100,8 +100,11 @@ class Pipeline(Wrapper, Sequence[Any]):
         """A shuffled blend of these items and those of other sequences. Our weight comes first."""
         return mix([self, *others], weights, seed=seed, length=length, continuous=continuous)
 
-    def source_counts(self, stop: int | None = None) -> list[int]:
-        """How many items of a mix, or of its first `stop`, are from each source in this epoch."""
+    def source_counts(self, stop: int | None = None) -> list[int] | dict[Hashable, int]:
+        """How many items of a mix, or of its first `stop`, are from each source in this epoch.
+
+        It is a dict by name if the sources were given as one.
+        """
         stop = len(self) if stop is None else min(len(self), integer("stop", stop, 0))
         return source_counts(self, stop)
 
@@ -286,7 +289,7 @@ def epoch_of(pipeline: Pipeline) -> int:
 
 
 def mix(
-    sequences: Iterable[Any],
+    sequences: stages.Sources,
     weights: stages.Weights,
     *,
     seed: int = 0,
@@ -298,9 +301,10 @@ def mix(
     >>> sorted(mix(["a", "bbb"], [3, 1]))
     ['a', 'a', 'a', 'b']
     """
-    sequences = list(sequences)
-    blend = stages.mix(sequences, weights, seed=seed, length=length, continuous=continuous)
-    return Pipeline(sequences[0])._then(blend, *sequences)
+    names, sources = stages.named_sources(sequences)
+    given = sequences if names else sources  # an iterator can be read only once
+    blend = stages.mix(given, weights, seed=seed, length=length, continuous=continuous)
+    return Pipeline(sources[0])._then(blend, *sources)
 
 
 def pack_sequences(

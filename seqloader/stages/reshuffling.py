@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -21,6 +21,8 @@ from seqloader.sources.composites import Wrapper, label_of, sources_of, walk
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import Map
+
+Names = tuple[Hashable, ...]  # of a mix's sources, if they were given as a dict
 
 
 class _PerEpoch(Reordering):
@@ -76,15 +78,16 @@ class Mix(_PerEpoch):
 
     distinct = False
     reshuffles = True
+    names: Names = ()
 
-    def __init__(self, sources: Concat, counts: Sequence[int], seed: int) -> None:
-        self.seed = seed
+    def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
+        self.seed, self.names = seed, names
         self._draw = partial(_mix_order, sources.starts, counts, seed)
         if any(blocks := list(map(blocks_of, sources.sources))):
             check_room_to_mix(sources.sources)
             self._draw, self.is_shuffled_in_lanes = partial(self._draw, blocks=blocks), True
-        label = f"mix({', '.join(map('{:,}'.format, counts))}; seed={seed})"
-        super().__init__(sources, sum(counts), label)
+        shares = map("{}: {:,}".format, names, counts) if names else map("{:,}".format, counts)
+        super().__init__(sources, sum(counts), f"mix({', '.join(shares)}; seed={seed})")
 
     def parameters(self) -> Sequence[Any]:
         return self.seed, self._draw, *super().parameters()

@@ -10,6 +10,7 @@ from seqloader.arguments import integer
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.orders import spans
+from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.samplers.seeded import permutation
 from seqloader.seeding import SeedStream
 from seqloader.sources.tables import NotATable, Rows, Table
@@ -47,6 +48,8 @@ class PackedRows(TokenStage):
     ) -> None:
         if overflow not in get_args(Overflow):
             raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {overflow!r}")
+        if has_schedule(documents):
+            raise would_lose_schedule("Packing", "Pack each source, and mix the rows.")
         self.sequence = documents
         self._length, self._overflow = integer("length", length, 1), overflow
         self._pad_value = integer("pad_value", pad_value, np.iinfo(np.int64).min)

@@ -158,10 +158,10 @@ def test_it_reports_each_source():
     ("weights", "message"),
     [
         ({5: [1, 1, 1]}, "starts at 0"),
-        ({"web": 1}, "starts at 0"),
+        ({"web": [1, 1, 1]}, "starts at 0"),
         ({0: [1, 1, 1], 0.5: [1, 1, 1]}, "key of the schedule"),
         ({0: [1, 1, 1], 5: [1, 1]}, "one weight for each"),
-        ({0: 1, 1: 2}, "list of numbers"),
+        ({0: [1, 1, 1], 1: 2}, "list of numbers"),
     ],
 )
 def test_a_bad_schedule_is_refused(weights, message):
@@ -169,3 +169,36 @@ def test_a_bad_schedule_is_refused(weights, message):
         blend(weights)
     with pytest.raises(ValueError, match="needs continuous=True"):
         seqloader.mix(SOURCES, weights)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("weights", [[3, 1], {"code": 1, "web": 3}])
+def test_a_dict_names_the_sources(weights, continuous):
+    options = {"length": 256, "continuous": continuous}
+    named = seqloader.mix({"web": SOURCES[0], "code": SOURCES[1]}, weights, **options)
+    assert list(named) == list(seqloader.mix(SOURCES[:2], [3, 1], **options))
+    assert named.epoch(1).map(abs).source_counts() == {"web": 192, "code": 64}
+    assert "mix(web" in repr(named)
+
+
+def test_a_schedule_may_go_by_names_even_if_they_are_numbers():
+    sources = dict(enumerate(SOURCES))
+    by_name = {start: dict(enumerate(shares)) for start, shares in SCHEDULE.items()}
+    assert list(blend(by_name, sources=sources)) == list(blend(SCHEDULE))
+    assert list(blend(by_name[0], sources=sources)) == list(blend())
+
+
+@pytest.mark.parametrize(
+    ("sources", "weights", "message"),
+    [
+        ({"web": [1], "code": [2]}, {"web": 1, "cod": 1}, r"names are \['web', 'code'\]"),
+        ({"web": [1], "code": []}, [1, 1], "'code' is empty"),
+        ([[1], [2]], {"web": 1, "code": 1}, "sources as a dict"),
+        ([[1], [2]], {0: {0: 3, 1: 1}}, "sources as a dict"),
+        ("ab", [1, 1], "not a str"),
+        ({"web": [1], "code": [2]}.items(), [1, 1], "not a dict_items"),
+    ],
+)
+def test_names_that_do_not_fit_are_refused(sources, weights, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        blend(weights, sources=sources)

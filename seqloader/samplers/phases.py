@@ -1,0 +1,135 @@
+"""The shuffle of a mix whose weights follow a schedule. Users rely on it never changing.
+
+A shuffle of the whole would blend the schedule's phases, so each phase is shuffled in its place.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Sequence, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from seqloader.compat.library_internals import attributes_of
+from seqloader.compat.tags import stored_as
+from seqloader.samplers.blocks import blocks_of
+from seqloader.samplers.computed import ComputedIndices, Indices, Integers, as_array, pick
+from seqloader.samplers.lanes import in_lanes, lanes_for, shuffle_of
+from seqloader.samplers.orders import Order, from_start
+from seqloader.samplers.seeded import keyed_permutation
+from seqloader.sources.composites import (
+    MANY_PARTS,
+    Composite,
+    Forwarded,
+    Gathered,
+    Joined,
+    Mapped,
+    Zipped,
+    label_of,
+    sources_of,
+    structure_of,
+    types_in,
+    unwrapped,
+    walk,
+)
+
+
+class Scheduled(ABC):
+    """A sequence that may go through phases, which have to come in their order."""
+
+    @abstractmethod
+    def phase_starts(self) -> list[int]:
+        """The positions at which a later phase starts in any epoch, if there is one."""
+
+
+def has_schedule(dataset: object) -> bool:
+    """Whether it is a mix with a schedule, is made of one, or has one as an attribute."""
+    unvisited, seen = [dataset], set[int]()
+    while unvisited:
+        if id(part := unvisited.pop()) not in seen:
+            seen.add(id(part))
+            if isinstance(part, Scheduled) and part.phase_starts():
+                return True
+            inner = _inner(part)
+            if len(inner) <= MANY_PARTS or any(Scheduled in t.__mro__ for t in types_in(part)):
+                unvisited += inner
+    return False
+
+
+def would_lose_schedule(culprit: str, cure: str) -> ValueError:
+    return ValueError(f"{culprit} would put the phases of this mix's schedule out of order. {cure}")
+
+
+def check_subsets(dataset: object) -> None:
+    """Refuse a `Subset` that takes the phases out of order, as those of `random_split` do."""
+    for part in walk(dataset):
+        if isinstance(part, Subset) and has_schedule(part):
+            _cuts(part)
+
+
+def shuffle_in_phases(dataset: Sized, seed: int, epoch: int, ranks: int = 1) -> Indices:
+    """`shuffle_of`, but no sample leaves its phase if the dataset has a schedule."""
+    if not has_schedule(dataset):
+        return shuffle_of(dataset, seed, epoch, ranks)
+    cuts, blocks = _cuts(dataset), blocks_of(dataset)
+    if cuts is None or not len(dataset) or (blocks and not blocks.is_shuffled):
+        return range(len(dataset))  # which the mix has shuffled
+    bounds = np.unique([0, *cuts, len(dataset)])
+    orders = [
+        in_lanes(blocks._replace(counts=np.array([size])), lanes_for(ranks), seed, epoch, phase)
+        if blocks
+        else keyed_permutation(size, seed, epoch, phase)
+        for phase, size in enumerate(np.diff(bounds).tolist())
+    ]
+    return ComputedIndices(partial(_look_up, bounds, orders), range(len(dataset)))
+
+
+def _inner(dataset: object) -> Sequence[Any]:
+    """A composite's sources, or else the sequences among the attributes of a user's dataset."""
+    return sources_of(dataset) or [
+        each
+        for each in attributes_of(dataset).values()
+        if hasattr(type(each), "__getitem__") and type(each).__dictoffset__
+    ]
+
+
+def _cuts(dataset: Any) -> list[int] | None:
+    """Where the phases start in a dataset that has a schedule, or None if there is no telling."""
+    if isinstance(dataset := unwrapped(dataset), Scheduled):
+        return dataset.phase_starts()
+    found = [(each, _cuts(each)) for each in _inner(dataset) if has_schedule(each)]
+    if any(cuts is None for _, cuts in found):
+        return None
+    cuts = sorted(cut for _, its in found for cut in its or ())
+    match structure := structure_of(dataset):
+        case Forwarded() | Mapped() | Zipped() | Joined([_]):
+            return cuts
+        case Gathered([inner], _, indexes):
+            indices = indexes.select(None) if isinstance(indexes, Order) else indexes
+            if isinstance(indices, range) and indices.step > 0 and indices.start >= 0:
+                return [bisect_left(indices, cut) for cut in cuts]
+            if not len(indices):
+                return []
+            places = from_start(as_array(indices), len(inner))
+            steps = np.diff(np.searchsorted(cuts, places, "right"))
+            if (steps < 0).any():
+                cure = "Split the sources before you mix them, or sort the indices."
+                raise would_lose_schedule(f"The indices of this {label_of(dataset)}", cure)
+            return list(map(int, steps.nonzero()[0] + 1))
+        case Composite([_]) if type(structure) is Composite:  # such as batches, which keep order
+            return None
+        case None if all(len(each) == len(dataset) for each, _ in found):
+            return cuts
+    cure = "Make the mix the last step, or do not shuffle: the mix is shuffled already."
+    raise would_lose_schedule(f"Shuffling this {label_of(dataset)}", cure)
+
+
+@stored_as("phase_order")
+def _look_up(bounds: Integers, orders: Sequence[Indices], positions: Integers) -> Integers:
+    phases, indices = bounds.searchsorted(positions, "right") - 1, np.empty_like(positions)
+    for phase in np.unique(phases).tolist():
+        its, start = phases == phase, bounds[phase]
+        indices[its] = start + as_array(pick(orders[phase], positions[its] - start))
+    return indices
