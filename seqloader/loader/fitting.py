@@ -6,11 +6,11 @@ from typing import Any
 from seqloader.compat.tags import renamed_samplers
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import State, check_fields, check_version
-from seqloader.loader.resharded import IS_RESHARDED
+from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, check_checkpoints
 from seqloader.reports import warn
 from seqloader.samplers.blocks import describe_blocks
-from seqloader.samplers.elastic import IN_BLOCKS, IN_PHASES, WholeOrder, describe, sharding_of
+from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
 from seqloader.samplers.inspection import (
     epochs_of,
     is_planned,
@@ -140,13 +140,8 @@ def _rest_of_epoch(config: LoaderConfig, state: State) -> State:
         is_own = shard_sampler_in(config.index_sampler) is not None and _is_from_shard_sampler(
             details
         )
-        # An epoch that was begun without regard for a mix's phases ends in the order that it had.
-        kind = describe(config.index_sampler, epochs_of(config.index_sampler)).kind
-        is_other = kind in IN_PHASES and details["order"][0] not in IN_PHASES
-        if (
-            IS_RESHARDED in details
-            or is_other
-            or (details["shards"] != sharding.ranks and not is_own)
+        if goes_by_saved_order(config, details) or (
+            details["shards"] != sharding.ranks and not is_own
         ):
             return _resharded(config, details)
     is_same_on_all_ranks = "order" in details and not details["draws"] and sharding

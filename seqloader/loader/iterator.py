@@ -17,7 +17,7 @@ from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.next_epoch import guess_next_epoch
 from seqloader.loader.position import EpochIterator, History, end_epoch
 from seqloader.loader.progress import IndexedProgress, Progress, first_sample
-from seqloader.loader.resharded import IS_RESHARDED, ReshardedProgress
+from seqloader.loader.resharded import ReshardedProgress, goes_by_saved_order
 from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
 from seqloader.samplers.inspection import next_plan
@@ -139,7 +139,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
         self._factory.dataset_epochs = start.dataset_epochs
         if config.is_stream:
             return StreamProgress(config, start, self._epochs.latest)
-        if IS_RESHARDED in start.saved:
+        if goes_by_saved_order(config, start.saved):
             return ReshardedProgress(config, start, seeds)
         plan = next_plan(config.index_sampler, config.batched, first_sample(config, start))
         if plan is None:

@@ -13,18 +13,31 @@ from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.elastic import (
     IN_BLOCKS,
+    IN_PHASES,
     WholeOrder,
     drawing_sampler,
     indices_of,
     sharding_of,
 )
 from seqloader.samplers.epochs import EpochSampler, skip_epoch
-from seqloader.samplers.inspection import drawn, rng_snapshot_for
+from seqloader.samplers.inspection import drawn, layers_of, rng_snapshot_for
 from seqloader.samplers.lanes import check_room
 from seqloader.samplers.orders import Order, Plan
+from seqloader.samplers.phases import has_schedule
+from seqloader.samplers.shuffling import shuffled_data
 from seqloader.seeding import FIRST_PULL, Seeds
 
 IS_RESHARDED = "is_resharded"  # a key of the states of such an epoch
+
+
+def goes_by_saved_order(config: LoaderConfig, saved: State) -> bool:
+    """Whether the epoch was begun on other ranks, or in an order that blends a mix's phases."""
+    is_blended = "order" in saved and saved["order"][0] not in IN_PHASES
+    return IS_RESHARDED in saved or (is_blended and _shuffles_in_phases(config))
+
+
+def _shuffles_in_phases(config: LoaderConfig) -> bool:
+    return has_schedule(shuffled_data(layers_of(config.index_sampler)[-1]))
 
 
 class ReshardedProgress(Progress):
@@ -50,7 +63,8 @@ class ReshardedProgress(Progress):
         if is_in_blocks := self._order.kind in IN_BLOCKS:
             check_room(self.config.dataset, sharding.ranks, self._order.ranks)
         has_lanes = is_in_blocks or bool(fetched_sources(self.config.dataset))
-        share = sharding.share(indices_of(self._order, sharding.source, draw), taken, has_lanes)
+        singly = has_lanes or _shuffles_in_phases(self.config)
+        share = sharding.share(indices_of(self._order, sharding.source, draw), taken, singly)
         plan = Plan(Order.of(share), sharding.batch_size, sharding.drop_last, self.first)
         return self._plan_from(plan)
 

@@ -30,9 +30,9 @@ def shuffled(length: int, seed: int, epoch: int) -> Indices:
     return keyed_permutation(length, seed, epoch)
 
 
-def keyed_permutation(length: int, seed: int, *counters: int) -> ComputedIndices:
+def keyed_permutation(length: int, seed: int, epoch: int, *counters: int) -> ComputedIndices:
     """A permutation that is computed index by index, and so takes no memory."""
-    keys = keys_for(SeedStream.SHUFFLE, seed, *counters)
+    keys = keys_for(SeedStream.SHUFFLE, seed, epoch, *counters)
     return ComputedIndices(partial(_permute, length, keys), range(length))
 
 

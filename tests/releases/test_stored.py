@@ -30,6 +30,7 @@ def expected_in(release, name="expected.json"):
 
 EXPECTED = {release: expected_in(release) for release in RELEASES}
 FEATURES = expected_in("3346460", "features/expected.json")
+BLENDED = "shuffled scheduled mix"  # whose phases 3346460 shuffled into each other
 
 
 def each(kind):
@@ -78,10 +79,21 @@ def test_its_states_resume(release, name):
     assert cases.contents(loader) == expected["rest"]
 
 
-@pytest.mark.parametrize("name", FEATURES["states"])
+@pytest.mark.parametrize("name", [name for name in FEATURES["states"] if name != BLENDED])
 def test_the_states_of_its_features_resume(features, name):
     (loader := feature_cases.LOADERS[name]()).load_state_dict(FEATURES["states"][name]["state"])
     assert cases.contents(loader) == FEATURES["states"][name]["rest"]
+
+
+def test_an_epoch_that_blended_a_schedule_ends_as_it_began(features):
+    saved, make = FEATURES["states"][BLENDED], feature_cases.LOADERS[BLENDED]
+    (resumed := make()).load_state_dict(saved["state"])
+    (fresh := make()).set_epoch(saved["state"]["epoch"] + 1)
+    next_epoch = repr(list(fresh))
+    for loader in resumed, record.load(features, f"loaded {BLENDED}"):
+        assert saved["rest"].startswith(f"[{list(loader)!r}, ")
+        assert repr(list(loader)) == next_epoch
+    assert repr(list(record.load(features, f"used {BLENDED}"))) == next_epoch
 
 
 @pytest.mark.filterwarnings("ignore:This dataset's samples are random")
@@ -106,7 +118,7 @@ def test_its_pickles_load(roots, release, name):
     assert cases.contents(record.load(roots[release], name)) == EXPECTED[release]["pickles"][name]
 
 
-@pytest.mark.parametrize("name", FEATURES["pickles"])
+@pytest.mark.parametrize("name", [name for name in FEATURES["pickles"] if BLENDED not in name])
 def test_the_pickles_of_its_features_load(features, name):
     assert cases.contents(record.load(features, name)) == FEATURES["pickles"][name]
 
