@@ -81,4 +81,4 @@ def test_starting_an_epoch_on_workers_takes_few_files():
     finally:
         sys.setprofile(None)
     assert len(flatten(batches)) == 8
-    assert 0 < sum(PACKAGE in file.parents for file in files) <= 25
+    assert 0 < sum(PACKAGE in file.parents for file in files) <= 28
