@@ -80,6 +80,8 @@ class Deferring:
             is_large = math.prod(column.row_shape) > _SMALL_IMAGE
             if not steps or (is_large and any(step.moves_pixels for step in steps)):
                 return None
+            if is_large and math.prod(steps[-1].column.row_shape) < math.prod(column.row_shape):
+                return None  # or a whole batch would be held at its full size
             check_collates((program := Program(steps)).column)
             values = [value, variant_of(value)]
             verify(

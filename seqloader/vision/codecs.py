@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from seqloader.reports import add_note
 from seqloader.sources.verification import describe
 from seqloader.vision import jpeg
-from seqloader.vision.lazy_image import LazyImage, Pixels
+from seqloader.vision.lazy_image import Info, LazyImage, Pixels
 
 
 def open_image(source: Any) -> LazyImage:
@@ -26,7 +26,7 @@ def open_image(source: Any) -> LazyImage:
     if isinstance(source, bytes | bytearray | memoryview):
         return _open_encoded(data := bytes(source), f"an image of {len(data):,} bytes")
     if isinstance(source, Image.Image):
-        return LazyImage.of(_as_rgb(source))
+        return _as_rgb(source)
     if isinstance(source, torch.Tensor) and source.dtype is torch.uint8:
         array = (source.permute(1, 2, 0) if source.ndim == 3 else source).numpy(force=True)
     else:
@@ -47,22 +47,34 @@ def _open_encoded(data: bytes, name: str) -> LazyImage:
     size, limit = jpeg.size_of(data), Image.MAX_IMAGE_PIXELS
     # Pillow is what warns of a huge image, or refuses it.
     if size is None or (limit is not None and size[0] * size[1] > limit):
-        return LazyImage.of(_read_with_pillow(data, name))
+        return _read_with_pillow(data, name)
 
     def read(reduction: float, rows: int) -> Pixels:
         # Pillow decides whether a flaw is one to put up with, as it does for torchvision.
-        return jpeg.decode(data, size, reduction, rows) or Pixels(_read_with_pillow(data, name))
+        pixels = jpeg.decode(data, size, reduction, rows)
+        return pixels or Pixels(_read_with_pillow(data, name).array())
 
-    return LazyImage(*size, read)
+    def info() -> Info:
+        with _naming(name, data), Image.open(io.BytesIO(data)) as image:
+            return image.info
+
+    return LazyImage(*size, read, info)
 
 
-def _read_with_pillow(data: bytes, name: str) -> Any:
+def _read_with_pillow(data: bytes, name: str) -> LazyImage:
     with _naming(name, data), Image.open(io.BytesIO(data)) as image:
         return _as_rgb(image)
 
 
-def _as_rgb(image: Image.Image) -> Any:
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+def _as_rgb(image: Image.Image) -> LazyImage:
+    if image.mode.startswith(("I", "F")) and (most := np.asarray(image).max()) > 255:
+        raise ValueError(
+            f"An image of mode {image.mode} has values up to {most}, and in RGB all above 255 "
+            "would be white. Scale it to 8 bits, or read it with PIL.Image.open, which "
+            "ImageFolder takes as loader=."
+        )
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return LazyImage.of(np.asarray(image), image.info.copy)
 
 
 @contextmanager

@@ -78,7 +78,9 @@ class Fused(NamedTuple):
         for transform in self.transforms:
             geometry.apply(transform, image)
         if self.result_type is Image.Image:
-            return Image.fromarray(np.ascontiguousarray(image.array()))
+            picture = Image.fromarray(np.ascontiguousarray(image.array()))
+            picture.info = image.info()  # for transforms such as `exif_transpose`
+            return picture
         tensor = torch.from_numpy(image.array().transpose(2, 0, 1).copy())
         return tensor if self.result_type is torch.Tensor else tv_tensors.Image(tensor)
 

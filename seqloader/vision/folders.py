@@ -1,10 +1,11 @@
 """An `ImageFolder` whose transforms are a `RandomResizedCrop` and then known ones, as a table.
 
 Decoding a picture pushes torch's code out of the processor's caches, after which drawing a crop
-takes several times as long. So a whole batch's crops are drawn first, from the files' headers.
+takes several times as long. So the crops of several files are drawn first, from their headers.
 """
 
 import io
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from seqloader.sources.recognition import Recognition
 from seqloader.sources.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
 from seqloader.sources.transforms import Program, as_row, flattened
 from seqloader.vision.transforms import is_torchvisions, patch_of
+
+_HELD_BYTES = 1 << 21  # of files that wait to be decoded, beside the last one read
 
 
 def folder_table(dataset: Any, found: Recognition) -> Table:
@@ -53,16 +56,23 @@ class _FolderTable(Table):
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         paths, targets = zip(*[self._dataset.samples[row] for row in rows.tolist()], strict=True)
-        pictures = [Image.open(io.BytesIO(Path(path).read_bytes())) for path in paths]
-        program, places, numbers = self._program, [], []
-        for picture in pictures:
-            places.append(self._draw_place(picture))
-            numbers.append(draw_integers(1, program.ranges) if program.ranges else None)
+        program = self._program
         images = memory.array((len(rows), *program.column.row_shape), program.column.dtype)
-        for number, place in enumerate(places):
-            _, pixels = as_row(self._cropped(pictures.pop(0), place))  # type: ignore[misc]
-            program.run_into(images[number : number + 1], [pixels], numbers[number])
+        for number, (crop, numbers) in enumerate(self._crops(paths)):
+            _, pixels = as_row(crop)  # type: ignore[misc]
+            program.run_into(images[number : number + 1], [pixels], numbers)
         return [images, np.fromiter(targets, OBJECTS, len(rows))]
+
+    def _crops(self, paths: Iterable[str]) -> Iterator[tuple[Image.Image, Drawn]]:
+        """Each picture's crop, with the random numbers for its other transforms."""
+        unread, ranges = iter(paths), self._program.ranges
+        while pictures := _open_some(unread):
+            draws = [
+                (self._draw_place(each), draw_integers(1, ranges) if ranges else None)
+                for each in pictures
+            ]
+            for place, numbers in draws:
+                yield self._cropped(pictures.pop(0), place), numbers
 
     def _draw_place(self, picture: Image.Image) -> Any:
         crop = self._crop
@@ -80,6 +90,18 @@ class _FolderTable(Table):
             return with_parameters(crop, picture, place)
         how = crop.size, crop.interpolation, crop.antialias
         return v1.functional.resized_crop(picture, *place, *how)
+
+
+def _open_some(paths: Iterator[str]) -> list[Image.Image]:
+    """The next few pictures, read but not decoded."""
+    pictures: list[Image.Image] = []
+    held = 0
+    for path in paths:
+        data = Path(path).read_bytes()
+        pictures.append(Image.open(io.BytesIO(data)))
+        if (held := held + len(data)) >= _HELD_BYTES:
+            break
+    return pictures
 
 
 def _loads_with_pil(dataset: Any) -> bool:

@@ -24,7 +24,7 @@ from seqloader.reports import format_bytes, warn
 from seqloader.sources.columns import view_row
 from seqloader.sources.take import take
 from seqloader.vision.codecs import open_image
-from seqloader.vision.lazy_image import LazyImage, Pixels
+from seqloader.vision.lazy_image import Array, Info, LazyImage, Pixels
 
 _logger = logging.getLogger("seqloader")
 _MAX_PARTS = 16  # each keeps a few files open
@@ -34,6 +34,8 @@ _SAMPLE_SIZE = 200  # images looked at for an estimate
 # A stamp is a file's size, modification time and absolute path. A part's `targets` are its stamps.
 Stamp = str
 Place = tuple[CachedDataset, int]
+# An image's pixels, the original's height and width, and the texts and bytes in its `info`.
+Row = tuple[Array, int, int, list[tuple[str, str | bytes]]]
 
 
 @stored_as("ImageCache")
@@ -67,17 +69,17 @@ class ImageCache:
         """Whether it has fewer pixels than the originals, going by some of them."""
         places = list(self._places.values())
         rows = (view_row(*place) for place in places[:: 1 + len(places) // _SAMPLE_SIZE])
-        return any(len(array) < height for array, height, _ in rows)
+        return any(len(array) < height for array, height, *_ in rows)
 
     def source_of(self, path: Any) -> Any:
         """The cached image, or else the path: reading a bad file again raises its error."""
         if (place := self._places.get(path)) is None:
             return path
-        array, height, width = view_row(*place)
+        array, height, width, *stored = view_row(*place)
         if not array.size:
             return path
         pixels = Pixels(array, array.shape[0] / height, array.shape[1] / width)
-        return LazyImage(height, width, lambda reduction, rows: pixels)
+        return LazyImage(height, width, lambda reduction, rows: pixels, lambda: _info(stored, path))
 
 
 class _Parts:
@@ -127,22 +129,23 @@ class _Parts:
         for path in untidy:
             directory.delete(path)
 
-    def read(self, stamp: Stamp) -> tuple[Any, int, int]:
-        """An image's pixels, and the original's height and width. A bad file has no pixels."""
-        if place := self.places.get(stamp):
-            return place[0][place[1]]  # type: ignore[no-any-return]
+    def read(self, stamp: Stamp) -> Row:
+        """What is cached of an image. A bad file has no pixels."""
         try:
+            if place := self.places.get(stamp):
+                array, height, width, *stored = place[0][place[1]]
+                return array, height, width, _storable(_info(stored, _path_in(stamp)))
             image = open_image(_path_in(stamp))
             _, _, height, width = image.box
             image.resize(*self._cached_size(height, width), "lanczos")
-            return np.ascontiguousarray(image.array()), height, width
+            return np.ascontiguousarray(image.array()), height, width, _storable(image.info())
         except MemoryError:
             raise
         except Exception as error:
             if stamp not in self._logged:  # `cache` reads some samples more than once
                 self._logged.add(stamp)
                 _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
-            return np.empty((0, 0, 3), np.uint8), 0, 0
+            return np.empty((0, 0, 3), np.uint8), 0, 0, []
 
     def _untidy(self) -> dict[Path, list[Stamp]]:
         """The parts that are mostly out of date, or small and too many, with their valid stamps."""
@@ -192,7 +195,7 @@ class _Resized:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, index: int) -> tuple[Any, int, int]:
+    def __getitem__(self, index: int) -> Row:
         return self._parts.read(self.targets[index])
 
 
@@ -201,6 +204,16 @@ def _take_on_threads(images: _Resized, indices: Sequence[int]) -> list[Any]:
     # Not processes: spawned ones would import the script again, and wait for its lock.
     with ThreadPoolExecutor(images.threads) as pool:
         return list(pool.map(images.__getitem__, indices))
+
+
+def _storable(info: Info) -> list[tuple[str, str | bytes]]:
+    kept = ((key, value) for key, value in info.items() if isinstance(value, str | bytes))
+    return [(key, value if isinstance(value, bytes) else str(value)) for key, value in kept]
+
+
+def _info(stored: list[Any], path: Any) -> Info:
+    """The metadata at the end of a row. Version 0.1 stored none, so the file has to give it."""
+    return dict(stored[0]) if stored else open_image(path).info()
 
 
 def _stamp_of(path: Any) -> Stamp:

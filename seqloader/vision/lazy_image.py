@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 Array = NDArray[np.uint8]
+Info = dict[Any, Any]  # as `Image.info`
 
 # A crop's edges are rounded to whole decoded pixels. With fewer than these, that would show.
 _LEAST_SIDE = 224
@@ -35,17 +36,25 @@ class LazyImage:
     """An image with crops and flips that have been noted, but not yet applied.
 
     `read(reduction, rows)` gives its pixels. It may make them up to `reduction` times fewer along a
-    side, and leave out those below the original's first `rows`.
+    side, and leave out those below the original's first `rows`. `info()` gives the file's metadata,
+    such as its EXIF, which is parsed only for those who ask.
     """
 
-    def __init__(self, height: int, width: int, read: Callable[[float, int], Pixels]) -> None:
+    def __init__(
+        self,
+        height: int,
+        width: int,
+        read: Callable[[float, int], Pixels],
+        info: Callable[[], Info],
+    ) -> None:
         self.box = Box(0, 0, height, width)
+        self.info = info
         self._read = read
         self._is_flipped = [False, False]  # top to bottom, and left to right
 
     @classmethod
-    def of(cls, array: Array) -> Self:
-        return cls(array.shape[0], array.shape[1], lambda reduction, rows: Pixels(array))
+    def of(cls, array: Array, info: Callable[[], Info] = dict) -> Self:
+        return cls(array.shape[0], array.shape[1], lambda reduction, rows: Pixels(array), info)
 
     def flip(self, axis: int) -> None:
         self._is_flipped[axis] ^= True

@@ -3,6 +3,7 @@
 import functools
 import random
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import seqloader
+from seqloader.vision import Decode, ImageFolder
 from tests.resuming.runs import assert_resumes_everywhere
 from tests.support import assert_matches_torch, assert_same, run_script
 from tests.vision.data import IN_MEMORY, assert_same_epochs, explained, make, write_folder
@@ -356,3 +358,43 @@ def test_importing_seqloader_imports_no_library_that_it_recognises(tmp_path):
         print(sorted({"torchvision", "datasets", "pyarrow", "PIL"} & sys.modules.keys()))
     """
     assert run_script(tmp_path, source) == "[]\n"
+
+
+class Corner:
+    def __call__(self, images):
+        return images[..., :8, :8].clone()
+
+
+seqloader.transform_batch.register(Corner, Corner.__call__)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [v1.RandomResizedCrop(8), v1.ToTensor()],
+        [v1.CenterCrop(8), v1.ToTensor()],
+        [v1.PILToTensor(), Corner()],
+    ],
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        datasets.ImageFolder,
+        ImageFolder,
+        lambda root, transform: seqloader.Pipeline(list(root.glob("*/*"))).map(Decode(transform)),
+    ],
+)
+def test_a_batch_is_not_held_at_full_size(tmp_path, make, parts):
+    (tmp_path / "a").mkdir()
+    Image.new("RGB", (800, 600)).save(first := tmp_path / "a" / "0.bmp")
+    for number in range(1, 32):
+        first.with_stem(str(number)).hardlink_to(first)
+    loader = seqloader.DataLoader(make(tmp_path, v1.Compose(parts)), 32)
+    list(loader)  # which compares a few samples first
+    tracemalloc.start()
+    try:
+        list(loader)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 * first.stat().st_size

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torchvision import transforms as v1
 from torchvision.datasets.folder import pil_loader
 from torchvision.models import ResNet50_Weights
@@ -122,7 +122,7 @@ FILES = {
     "alpha": with_alpha,
     "palette": lambda image: encoded(image.convert("P"), "PNG"),
     "16 bits": lambda image: encoded(
-        Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 2), "PNG"
+        Image.fromarray(np.asarray(image.convert("L"), np.uint16)), "PNG"
     ),
     "1 bit": lambda image: encoded(image.convert("1"), "PNG"),
     "WebP": lambda image: encoded(image, "WEBP"),
@@ -142,7 +142,7 @@ def test_every_kind_of_file_whatever_its_name(tmp_path, kind):
 def test_a_crop_of_a_sound_jpeg_is_exact_and_needs_no_pillow(options, monkeypatch):
     data = encoded(photograph(), **options)
     image = Image.open(io.BytesIO(data)).convert("RGB")
-    monkeypatch.delattr(Image, "open")
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     for rows in (1, 15, 16, 300, 598):
         crop = v1.RandomCrop((rows, 64))
         assert_close_with_same_draws(partial(Decode(crop), data), partial(crop, image), 0.01)
@@ -268,3 +268,19 @@ def test_in_a_pipeline_the_end_of_the_chain_is_done_by_the_batch(path):
     assert "Normalize; each image is decoded together with RandomResizedCrop" in " ".join(
         batches.explain().split()
     )
+
+
+def test_values_that_rgb_would_clip_are_refused():
+    depths = encoded(Image.fromarray(np.array([[100, 900]], np.uint16)), "PNG")
+    with pytest.raises(ValueError, match=r"values up to 900.*Scale it"):
+        Decode()(depths)
+
+
+def test_a_users_transform_gets_the_exif():
+    data = rotated(photograph())
+    for start in ([], [v1.Resize(64)]):
+        transform = v1.Compose([*start, ImageOps.exif_transpose])
+        expected = transform(Image.open(io.BytesIO(data)).convert("RGB"))
+        assert expected.width > expected.height
+        for source in (data, Image.open(io.BytesIO(data))):
+            assert mean_difference(Decode(transform)(source), expected) < 1

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import datasets
 from torchvision import transforms as v1
 
@@ -295,3 +295,26 @@ def test_it_is_pickled_without_its_pixels_for_spawned_workers(root):
     assert len(pickle.dumps(dataset)) < 10_000
     loader = seqloader.DataLoader(dataset, 6, num_workers=1, multiprocessing_context="spawn")
     assert_same(list(loader), list(TorchLoader(dataset, 6)))
+
+
+@pytest.mark.parametrize("cache", ["none", "new", "without metadata", "merged"])
+def test_a_users_transform_gets_the_exif(root, cache, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for suffix in ("jpg", "png", "webp", "tiff"):
+        photograph().reduce(8).save(root / "é 0" / f"turned.{suffix}", exif=exif)
+    options = {} if cache == "none" else {"cache_dir": root.parent / "cache"}
+    if cache in ("without metadata", "merged"):
+        with monkeypatch.context() as patch:
+            read = image_cache._Parts.read
+            patch.setattr(image_cache._Parts, "read", lambda *given: read(*given)[:3])
+            ImageFolder(root, **options)
+    if cache == "merged":
+        monkeypatch.setattr(image_cache, "_MAX_PARTS", 1)
+        add_image(root, "new.png")
+    ours = ImageFolder(root, ImageOps.exif_transpose, **options)
+    theirs = list(datasets.ImageFolder(root, ImageOps.exif_transpose))
+    if cache in ("new", "merged"):
+        shutil.rmtree(root)
+    for (image, _), (expected, _) in zip(ours, theirs, strict=True):
+        assert mean_difference(image, expected) < 1
