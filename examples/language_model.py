@@ -59,7 +59,7 @@ def train(loader, checkpoint, epochs, most_steps):
     while loader.epoch < epochs and steps != most_steps:
         epoch, rows, loss = loader.epoch, torch.tensor(0), torch.nan
         for batch in loader:
-            loss = model(**batch, use_cache=False).loss
+            loss = model(**batch).loss
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

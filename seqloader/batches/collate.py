@@ -27,6 +27,7 @@ from seqloader.batches.memory import (
     join_small,
     native,
 )
+from seqloader.batches.packed import arguments_for_rows
 from seqloader.batches.recycling import MIN_BYTES
 from seqloader.compat.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
@@ -63,6 +64,8 @@ def regroup(sample: Any, fields: dict[Any, Any]) -> Any:
     """Collated fields in a container like the sample's. As in torch, a tuple becomes a list."""
     if isinstance(sample, tuple) and not is_namedtuple(sample):
         return list(fields.values())
+    if isinstance(sample, dict) and (arguments := arguments_for_rows(fields)):
+        return fields | arguments
     return rebuild(sample, fields)
 
 

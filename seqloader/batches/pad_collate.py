@@ -14,9 +14,9 @@ from seqloader.batches.casting import cast, torch_dtype
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
-from seqloader.batches.padding import Padding
+from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS, Padding
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note, warn
+from seqloader.reports import add_note
 
 
 @stored_as("PadCollate")
@@ -33,7 +33,9 @@ class PadCollate:
             [   2, -100]])]
 
     Args:
-        pad_value: what fills the gaps. The field's dtype must be able to hold it.
+        pad_value: what fills the gaps. The field's dtype must be able to hold it. Unless they have
+            values of their own, `labels` get -100, which losses ignore, and an `attention_mask`,
+            `completion_mask` or `assistant_masks` gets 0. A negative value holds for `labels` too.
         side: which end of a short sequence is padded, `"right"` or `"left"`.
         batch_first: whether a padded field is (batch, time, ...) rather than (time, batch, ...).
         multiple_of: the padded length is rounded up to a multiple of this.
@@ -142,7 +144,7 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     if groups is None:
         return collate_into(values, memory)
     fields = {}
-    for key, inner in _split(options, per_field, first, list(groups)).items():
+    for key, inner in _split(options, per_field, first, groups).items():
         try:
             fields[key] = _collate(inner, groups[key], memory)
             if "dtype" in per_field and isinstance(fields[key], torch.Tensor):
@@ -151,10 +153,6 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
             add_note(error, f"Raised in field {path_step(first, key)}.")
             raise
     if isinstance(first, Mapping):
-        if "pad_value" not in per_field and options.pad_value:
-            _warn_of_filled_masks(fields, options.pad_value)
-        if "input_ids" in fields and isinstance(fields.get("labels"), _Padded):
-            _warn_of_trained_padding(groups["labels"], options.pad_value)
         return regroup(first, _side_by_side(fields))
     return regroup(first, {key: _alone(field) for key, field in fields.items()})
 
@@ -175,27 +173,33 @@ def _pad(options: _Options, values: Sequence[Any], memory: Memory) -> _Padded | 
     return padded
 
 
-def _warn_of_filled_masks(fields: dict[Any, Any], value: Any) -> None:
-    for key, field in fields.items():
-        if isinstance(field, _Padded) and str(key).endswith("attention_mask"):
-            warn(
-                f"pad_value={value!r} fills {key!r} too, so a model would attend to the padding. "
-                f'Set it for each field, as in pad_value={{"input_ids": {value!r}}}.'
-            )
+def _for_name(name: Any, options: _Options, values: Sequence[Any]) -> _Options:
+    """The options of a field that has no `pad_value` of its own.
+
+    A value that is meant for tokens would be a real class in `labels`, and true in a mask.
+    """
+    arrays = [each for each in values if isinstance(each, torch.Tensor | np.ndarray)]
+    if not (arrays or isinstance(values[0], list)):
+        return options
+    if name in LOSS_MASKS or str(name).endswith("attention_mask"):
+        return options._replace(pad_value=0)
+    if name != LABELS or not options.pad_value >= 0:
+        return options
+    items = arrays or [each[0] for each in values if each]
+    if not all(isinstance(each, Real | np.bool_ | torch.Tensor | np.ndarray) for each in items):
+        return options  # a list of records, such as a detector's
+    dtype = torch_dtype(getattr(items[0], "dtype", np.dtype(type(items[0])))) if items else None
+    if options.dtype is None and dtype is not None and not dtype.is_signed:
+        options = options._replace(dtype=torch.int64)
+    return options._replace(pad_value=IGNORED)
 
 
-def _warn_of_trained_padding(labels: Sequence[Any], given: Any) -> None:
-    is_chosen = "labels" in given if isinstance(given, dict) else given < 0
-    if not is_chosen and len(set(map(len, labels))) > 1:
-        warn(
-            "The padding of 'labels' is a valid token, so a model would be trained on it. Pass "
-            'pad_value={"labels": -100}, which torch\'s losses ignore, or any value that you mean.'
-        )
-
-
-def _split(options: _Options, per_field: list[str], sample: Any, keys: list[Any]) -> Any:
+def _split(
+    options: _Options, per_field: list[str], sample: Any, groups: dict[Any, Sequence[Any]]
+) -> dict[Any, _Options]:
     """The options for each of a container's fields."""
-    inner = dict.fromkeys(keys, options)
+    keys = list(groups)
+    inner, have_values = dict.fromkeys(keys, options), set()
     names = dict(zip(sample._fields, keys, strict=True)) if is_namedtuple(sample) else {}
     for option in per_field:
         given = getattr(options, option)
@@ -210,6 +214,11 @@ def _split(options: _Options, per_field: list[str], sample: Any, keys: list[Any]
             )
         default = _Options._field_defaults[option]
         inner = {key: inner[key]._replace(**{option: chosen.get(key, default)}) for key in keys}
+        if option == "pad_value":
+            have_values = set(chosen)
+    for name, key in (names or dict(zip(keys, keys, strict=True))).items():
+        if key not in have_values:
+            inner[key] = _for_name(name, inner[key], groups[key])
     return inner
 
 

@@ -29,6 +29,10 @@ from seqloader.batches.memory import (
 
 Lengths = NDArray[np.int64]
 
+LABELS = "labels"
+IGNORED = -100  # the label that torch's cross entropy leaves out
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # which are 0 for the tokens of a prompt
+
 # Up to this size, copying a sequence twice takes less time than one more call into torch.
 _SHORT_BYTES = 1 << 14
 _size_in_bytes, _dtype = attrgetter("nbytes"), attrgetter("dtype")

@@ -9,6 +9,18 @@ from typing import Any
 TRAINING_LOOP = "_inner_training_loop"  # it gets the checkpoint's directory, once that is known
 STARTING_POINT = "_init_training_state"  # it returns the epoch to start at, and the batches done
 SAVE_ON_EACH_RANK = "_save_rng_state"  # it gets the directory of a checkpoint that is being made
+LOADER_MAKER = "_get_dataloader"  # it makes those for training, evaluation and prediction
+
+
+def kept_columns(trainer: Any) -> list[str]:
+    """The Trainer's own list of the fields that it does not remove from samples."""
+    trainer._set_signature_columns_if_needed()
+    columns: list[str] = trainer._signature_columns
+    return columns
+
+
+def uses_flash_attention(config: Any) -> bool:
+    return "flash" in str(config._attn_implementation)
 
 
 def prepared_loaders(accelerator: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from seqloader.batches.collate import default_collate
 from seqloader.batches.memory import HEAP, Memory
+from seqloader.batches.padding import LABELS
 from seqloader.compat.library_internals import row_numbers_of
 from seqloader.samplers.orders import from_start
 from seqloader.sources.arrow import ArrowColumn, IrregularError, locate
@@ -31,7 +32,6 @@ from seqloader.sources.tables import (
 )
 from seqloader.sources.verification import verify
 from seqloader.text.documents import TOKENS, viewed
-from seqloader.text.fields import LABELS
 
 _NAME = "the Hugging Face Dataset"
 # What both formats cast to, by numpy's kind.

@@ -1,4 +1,4 @@
-"""Saving and resuming the loader of a Hugging Face `Trainer`.
+"""Making, saving and resuming the loaders of a Hugging Face `Trainer`.
 
 Left alone, the `Trainer` saves nothing of it, and works out from its count of steps what to skip.
 That is wrong on another number of ranks, and for a stream that has been through more than once.
@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from seqloader.compat.framework_internals import SAVE_ON_EACH_RANK, STARTING_POINT, TRAINING_LOOP
+from seqloader.compat.framework_internals import (
+    LOADER_MAKER,
+    SAVE_ON_EACH_RANK,
+    STARTING_POINT,
+    TRAINING_LOOP,
+)
 from seqloader.integrations import accelerate
 from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.integrations.trainer_packing import collating_packed_rows
 from seqloader.samplers.ranks import is_distributed
 from seqloader.wrappers.resuming import batches_left, length_of, tracker_of
 
@@ -44,10 +50,15 @@ class TrainerHooks:
             STARTING_POINT: self._starting_point,
             "get_resumed_dataloader": self._skip,
             SAVE_ON_EACH_RANK: self._save,
+            LOADER_MAKER: self._make_loader,
         }
         for name, hook in hooks.items():
             if method := getattr(type(self._trainer), name, None):
                 setattr(self._trainer, name, partial(hook, method))
+
+    def _make_loader(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        with collating_packed_rows(self._trainer):
+            return method(self._trainer, *args, **kwargs)
 
     def _train(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         self._checkpoint = kwargs.get("resume_from_checkpoint")

@@ -28,6 +28,7 @@ from seqloader.batches.memory import (
     is_dense,
     native,
 )
+from seqloader.batches.packed import USE_CACHE
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.orders import Order, from_start
 from seqloader.sources.draws import draw_integers
@@ -348,6 +349,8 @@ def arrangement(names: Sequence[Any] | None, mapping: type = dict) -> Arrange:
 
 def is_flat(layout: Layout) -> bool:
     """Whether a sample is a plain tuple or dict of arrays that both numpy and torch can hold."""
+    if type(layout) is dict and USE_CACHE in layout:
+        return False  # packed rows, whose batch gains fields
     return type(layout) in (tuple, dict) and all(
         isinstance(part, Column) and part.dtype in TORCH_DTYPES and part.view_dtype is None
         for part in (layout if type(layout) is tuple else layout.values())
@@ -374,7 +377,7 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     if type(layout) is tuple:
         return [assemble(part, arrays, memory, tuple) for part in layout]
     if type(layout) is dict:
-        return {name: assemble(part, arrays, memory) for name, part in layout.items()}
+        return regroup(layout, {k: assemble(part, arrays, memory) for k, part in layout.items()})
     group, parts = tuple if isinstance(layout, Sequence) else list, children(layout) or {}
     return regroup(layout, {k: assemble(part, arrays, memory, group) for k, part in parts.items()})
 

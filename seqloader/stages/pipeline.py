@@ -316,15 +316,17 @@ def pack_sequences(
     pad_value: int = 0,
     seed: int = 0,
 ) -> Pipeline:
-    """Documents packed into rows of `length` tokens, for `model(**batch, use_cache=False)`.
+    """Documents packed into rows of `length` tokens, for `model(**batch)`.
 
-    Each row is a dict of int64 `input_ids`, `labels` and `position_ids`. The seed and the epoch
+    Each row is a dict of int64 `input_ids`, `labels` and `position_ids`. A batch also has the
+    arguments with which a transformers model keeps the documents apart. The seed and the epoch
     decide the order of the rows and which documents share one, but not how many rows there are.
     To hold a list in buffers that workers share, use `pack` instead.
 
     Args:
         documents: sequences of tokens, or dicts with `input_ids`. Their `labels` and other
             per-token fields are packed too. `attention_mask`, text and single numbers are not.
+            A token has no label where a `completion_mask` or `assistant_masks` is 0.
         lengths: the number of tokens in each document, or the name of a field that has it. A cache
             or an Arrow dataset knows them, and shards keep them once found. Without them, any
             other dataset is read through once, now.

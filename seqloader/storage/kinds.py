@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 
 from seqloader.batches.containers import children, is_namedtuple
 from seqloader.batches.memory import is_dense, is_plain_array
+from seqloader.batches.packed import PackedRow
 
 SCALARS = {"bool": bool, "int": int, "float": float, "complex": complex}
 TEXTS: dict[str, Any] = {
@@ -21,7 +22,7 @@ TEXTS: dict[str, Any] = {
     "numpy.str_": np.str_,
     "numpy.bytes_": np.bytes_,
 }
-MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
+MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "PackedRow": PackedRow}
 SEQUENCES = {"list": list, "tuple": tuple}
 _KEY_TYPES = {str, int, bool, float, type(None)}
 MAX_DEPTH = 24

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.batches.packed import POSITIONS
+from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.text.documents import TOKENS, is_sequence, tokens_of, within_int64
 
 Fields = dict[str, NDArray[Any]]
-LABELS, POSITIONS, _MASK = "labels", "position_ids", "attention_mask"
-IGNORED = -100  # the label that torch's cross entropy leaves out
+_MASK = "attention_mask"
 _INTEGERS = (TOKENS, LABELS, POSITIONS)
 
 
 def fields_of(document: Any, number: int) -> Fields:
-    """A document's sequences of numbers, with `labels` and without `attention_mask`."""
+    """A document's sequences of numbers, with masked `labels` and without `attention_mask`."""
     tokens = tokens_of(document, number)
     fields: Fields = {}
     for name, value in {TOKENS: tokens, **_others(document)}.items():
@@ -43,7 +44,23 @@ def fields_of(document: Any, number: int) -> Fields:
             f"Document {number} has padding, as its {_MASK} has zeros. Tokenise without padding."
         )
     fields.setdefault(LABELS, fields[TOKENS])
+    for name in fields.keys() & LOSS_MASKS:
+        labels = within_int64(fields[LABELS]).astype(np.int64)
+        fields[LABELS] = np.where(fields[name], labels, IGNORED)
     return fields
+
+
+def check_unmasked(document: Any, number: int, part: slice) -> None:
+    """Refuse to make bare tokens of a part of a document, if some are not to be trained on."""
+    for name, values in _others(document).items():
+        masked = IGNORED if name == LABELS else 0
+        marks_tokens = name in (LABELS, _MASK, *LOSS_MASKS) and is_sequence(values)
+        if marks_tokens and masked in values[part]:
+            raise ValueError(
+                f"The {name!r} of document {number} leave out some tokens, but windows are tokens "
+                "alone, so a model would be trained on those. Use pack_sequences, or remove that "
+                "field."
+            )
 
 
 def joined(pieces: Sequence[Fields], numbers: Sequence[int]) -> Fields:

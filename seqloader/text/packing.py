@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import numpy as np
 
 from seqloader.arguments import integer
+from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
+from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.compat.tags import stored_as
 from seqloader.samplers.computed import Integers
 from seqloader.samplers.orders import spans
@@ -18,7 +20,7 @@ from seqloader.stages.base import Finding
 from seqloader.text.base import TokenStage
 from seqloader.text.best_fit import BestFit
 from seqloader.text.documents import TOKENS, DocumentReader
-from seqloader.text.fields import IGNORED, LABELS, POSITIONS, Fields, fields_of, joined
+from seqloader.text.fields import Fields, fields_of, joined
 from seqloader.text.lengths import DocumentLengths
 
 Overflow = Literal["error", "truncate", "split"]
@@ -70,7 +72,7 @@ class PackedRows(TokenStage):
         return len(self._plan)
 
     def parameters(self) -> Sequence[Any]:
-        return self.settings(), self._pad_value, self._epoch
+        return self.settings(), self._pad_value, self._epoch, LOSS_MASKS
 
     def settings(self) -> str:
         return (
@@ -116,16 +118,18 @@ class PackedRows(TokenStage):
         fields[POSITIONS] = spans(np.zeros_like(sizes), sizes)
         return self._padded(fields, np.bincount(places, sizes).astype(np.int64))
 
-    def _padded(self, fields: Fields, used: Integers) -> list[Fields]:
+    def _padded(self, fields: Fields, used: Integers) -> list[PackedRow]:
         """Rows of so many tokens each. To a model, the padding is one more document."""
         into_padding = np.arange(self._length) - used[:, None]
         is_used = into_padding < 0
         fills = {TOKENS: self._pad_value, LABELS: IGNORED, POSITIONS: into_padding}
-        blocks = []
+        blocks = {}
         for name, values in fields.items():
-            blocks.append(np.full(is_used.shape, fills.get(name, 0), values.dtype))
-            blocks[-1][is_used] = values
-        return [dict(zip(fields, row, strict=True)) for row in zip(*blocks, strict=True)]
+            blocks[name] = np.full(is_used.shape, fills.get(name, 0), values.dtype)
+            blocks[name][is_used] = values
+        blocks[USE_CACHE] = np.empty((len(used), 0), bool)
+        rows = zip(*blocks.values(), strict=True)
+        return [PackedRow(zip(blocks, row, strict=True)) for row in rows]
 
     def _pieces(self, lengths: Integers) -> tuple[Integers, Integers]:
         """The size of each piece, and the number of each document's first piece."""

@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import HEAP, Memory
+from seqloader.batches.packed import POSITIONS, model_arguments
+from seqloader.batches.padding import IGNORED, LABELS
 from seqloader.compat.tags import stored_as
 from seqloader.text.documents import TOKENS
-from seqloader.text.fields import IGNORED, LABELS, POSITIONS, Fields, fields_of, joined
+from seqloader.text.fields import Fields, fields_of, joined
 
 
 @stored_as("PaddingFreeCollate")
@@ -20,6 +22,7 @@ class PaddingFreeCollate:
     `input_ids`, `labels`, `position_ids` and any other per-token fields have shape `(1, tokens)`.
     The documents' bounds are the int32 `cu_seq_lens_q` and `cu_seq_lens_k`, and the longest has
     `max_length_q` and `max_length_k` tokens, as transformers and flash attention take them.
+    With `seq_idx` and `use_cache=False`, they keep the documents apart in `model(**batch)`.
 
     A packed row's padding is its last sequence, if that is one token repeated and has no label.
 
@@ -38,12 +41,9 @@ class PaddingFreeCollate:
         if not pieces:
             raise ValueError("This batch has no tokens. Filter out the empty documents.")
         fields = joined(list(pieces.values()), list(pieces))
-        starts = (fields[POSITIONS] == 0).nonzero()[0]
-        fields[LABELS][starts] = IGNORED
-        bounds = np.append(starts, len(fields[TOKENS])).astype(np.int32)
-        batch: dict[str, Any] = {name: _tensor(each[None], memory) for name, each in fields.items()}
-        batch |= {f"cu_seq_lens_{side}": _tensor(bounds, memory) for side in "qk"}
-        return batch | {f"max_length_{side}": int(np.diff(bounds).max()) for side in "qk"}
+        fields[LABELS][fields[POSITIONS] == 0] = IGNORED
+        batch = {name: _tensor(each[None], memory) for name, each in fields.items()}
+        return batch | model_arguments(batch[POSITIONS])
 
     def __repr__(self) -> str:
         return "PaddingFreeCollate()"

@@ -13,6 +13,7 @@ from seqloader.reports import type_name
 from seqloader.samplers.orders import from_start, spans
 from seqloader.sources.tables import Column, Drawn, Rows, Table, array_table, tensor_table
 from seqloader.text.documents import DocumentReader, read_documents, tokens_of, within_int64
+from seqloader.text.fields import check_unmasked
 
 _INT64 = np.dtype(np.int64)
 
@@ -131,7 +132,8 @@ class DocumentWindows(SeriesWindows):
             out[...] = self._separator
         documents = self._source.read(pieces[0])
         for number, begin, size, at in pieces.T.tolist():
-            values = tokens_of(documents[number], number)[begin : begin + size]
+            check_unmasked(documents[number], number, part := slice(begin, begin + size))
+            values = tokens_of(documents[number], number)[part]
             out[at : at + size] = self._checked(values, f"Document {number}")
 
 

@@ -1,3 +1,4 @@
+from collections import namedtuple
 from itertools import permutations
 
 import numpy as np
@@ -252,20 +253,37 @@ def test_axes_and_dtypes_that_make_no_sense(options, message):
         PadCollate(**options)([np.ones((1, 2))])
 
 
-def test_one_pad_value_for_an_attention_mask_too_is_warned_of():
-    samples = [{"input_ids": [5] * n, "attention_mask": [1] * n} for n in (1, 2)]
-    with pytest.warns(UserWarning, match="fills 'attention_mask' too"):
-        PadCollate(1)(samples)
-    for collate in (PadCollate(), PadCollate({"input_ids": 1})):
-        assert collate(samples)["attention_mask"].tolist() == [[1, 0], [1, 1]]
+@pytest.mark.parametrize("name", ["attention_mask", "decoder_attention_mask", "completion_mask"])
+def test_a_value_for_all_fields_does_not_fill_a_mask(name):
+    samples = [{"input_ids": [5] * n, name: [1] * n} for n in (1, 2)]
+    for collate in (PadCollate(), PadCollate(1), PadCollate({"input_ids": 1})):
+        assert collate(samples)[name].tolist() == [[1, 0], [1, 1]]
 
 
-@pytest.mark.filterwarnings("error")
-def test_labels_that_are_padded_with_a_token_are_warned_of():
-    samples = [{"input_ids": [5] * n, "labels": [6] * n} for n in (1, 2)]
-    for pad_value in (0, 3, {"input_ids": 3}):
-        with pytest.warns(UserWarning, match="trained on it"):
-            PadCollate(pad_value)(samples)
-        assert PadCollate(pad_value)([samples[0]] * 2)["labels"].tolist() == [[6], [6]]
-    for pad_value, expected in [(-100, -100), ({"labels": 0}, 0)]:
-        assert PadCollate(pad_value)(samples)["labels"][0].tolist() == [6, expected]
+@pytest.mark.parametrize(
+    ("pad_value", "expected"),
+    [(0, -100), (3, -100), ({"ids": 3}, -100), (-1, -1), ({"labels": 0}, 0), ((3, 4), 4)],
+)
+def test_labels_are_padded_to_be_ignored_unless_a_value_is_chosen(pad_value, expected):
+    sample = namedtuple("Sample", "ids labels")([5], [6])
+    collate = PadCollate(pad_value, multiple_of=2)
+    assert collate([sample]).labels.tolist() == [[6, expected]]
+    if not isinstance(pad_value, tuple):
+        assert collate([sample._asdict()])["labels"].tolist() == [[6, expected]]
+
+
+@pytest.mark.parametrize(
+    "labels", [np.ones(1, np.uint16), torch.ones(1, dtype=torch.uint8), [True]]
+)
+def test_labels_that_cannot_hold_the_padding_are_widened(labels):
+    assert_same(
+        PadCollate(multiple_of=2)([{"labels": labels}]), {"labels": torch.tensor([[1, -100]])}
+    )
+    with pytest.raises(ValueError, match="-100 does not fit"):
+        PadCollate(dtype=torch.uint8)([{"labels": labels}])
+
+
+def test_what_lies_within_labels_is_padded_as_usual():
+    for wrap in (lambda boxes: {"boxes": boxes}, lambda boxes: [{"boxes": boxes}]):
+        batch = PadCollate(multiple_of=2)([{"labels": wrap([7])}])
+        assert_same(batch, {"labels": wrap(torch.tensor([[7, 0]]))})

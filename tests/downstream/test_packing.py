@@ -1,15 +1,21 @@
 """Packed rows give a transformers model the logits and the loss of their documents run apart."""
 
+import copy
+
+import datasets
+import lightning
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+import transformers
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen2Config
 
 import seqloader
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIGS = {
     "llama": LlamaConfig(**SIZES, intermediate_size=32, initializer_range=0.2),
+    "qwen2": Qwen2Config(**SIZES, intermediate_size=32, num_key_value_heads=1),
     "gpt2": GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0, initializer_range=0.2),
 }
 
@@ -26,7 +32,8 @@ def some_documents():
 
 @pytest.mark.parametrize("form", ["rows", "padding-free rows", "padding-free documents"])
 @pytest.mark.parametrize(
-    ("name", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("gpt2", "sdpa")]
+    ("name", "attention"),
+    [("llama", "sdpa"), ("llama", "eager"), ("gpt2", "sdpa"), ("qwen2", "sdpa")],
 )
 @torch.no_grad()
 def test_documents_do_not_see_each_other(name, attention, form):
@@ -36,7 +43,7 @@ def test_documents_do_not_see_each_other(name, attention, form):
     dataset = documents if "documents" in form else seqloader.pack_sequences(documents, 24)
     collate = None if form == "rows" else seqloader.PaddingFreeCollate()
     [batch] = seqloader.DataLoader(dataset, len(dataset), collate_fn=collate)
-    packed = model(**batch, use_cache=False)
+    packed = model(**batch)
 
     tokens, logits = batch["input_ids"].flatten(), packed.logits.flatten(0, 1)
     starts = {int(tokens[n]): n for n in (batch["position_ids"].flatten() == 0).nonzero().flatten()}
@@ -49,3 +56,99 @@ def test_documents_do_not_see_each_other(name, attention, form):
         if targets := sum(label != -100 for label in document["labels"][1:]):
             total, count = total + alone.loss * targets, count + targets
     torch.testing.assert_close(packed.loss, total / count)
+
+
+TOKENS = torch.randint(3, 50, (8, 6), generator=torch.Generator().manual_seed(0))
+CHATS = [{"input_ids": each, "completion_mask": [0, 0, 0, 1, 1, 1]} for each in TOKENS.tolist()]
+ROWS = seqloader.pack_sequences(CHATS, 24)
+TOKENIZER = transformers.GPT2Tokenizer(vocab={"<pad>": 0, "a": 1}, merges=[], pad_token="<pad>")
+
+
+def make_trainer(dataset, config=CONFIGS["llama"], batch_size=8, **options):
+    arguments = transformers.TrainingArguments(
+        "run",
+        max_steps=1,
+        learning_rate=0.0,
+        per_device_train_batch_size=batch_size,
+        use_cpu=True,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    sets = {"train_dataset": dataset, "eval_dataset": dataset}
+    return transformers.Trainer(model, arguments, **sets, **options)
+
+
+def loss_apart(model):
+    return model(TOKENS, labels=TOKENS.where(torch.arange(6) > 2, -100)).loss.item()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (ROWS, {}),
+        (ROWS, {"processing_class": TOKENIZER}),
+        (datasets.Dataset.from_list(list(ROWS)), {"processing_class": TOKENIZER}),
+        (ROWS, {"data_collator": lambda rows: seqloader.default_collate(rows)}),
+        (ROWS, {"data_collator": seqloader.PaddingFreeCollate()}),
+        (CHATS, {"data_collator": seqloader.PaddingFreeCollate()}),
+        (datasets.Dataset.from_list(CHATS), {"data_collator": seqloader.PaddingFreeCollate()}),
+    ],
+)
+def test_an_adopted_trainer_has_the_loss_of_the_answers_run_apart(dataset, options):
+    trainer = seqloader.adopt(make_trainer(dataset, **options))
+    expected = pytest.approx(loss_apart(trainer.model), abs=1e-5)
+    assert trainer.train().training_loss == expected
+    assert trainer.evaluate()["eval_loss"] == expected
+
+
+def test_a_collator_that_joins_the_documents_is_refused():
+    collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+    with pytest.raises(
+        ValueError, match=r"DataCollatorForLanguageModeling.*Leave out data_collator"
+    ):
+        seqloader.adopt(make_trainer(ROWS, data_collator=collator)).train()
+
+
+@pytest.mark.parametrize("collator", [None, seqloader.PaddingFreeCollate()])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bloom", {}),
+        ("jamba", {"num_experts": 1, "intermediate_size": 8}),
+        # transformers itself refuses this hybrid, for its `seq_idx`, unless it has its kernels.
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 1}),
+    ],
+)
+def test_a_model_that_joins_the_documents_is_refused(name, options, collator):
+    config = transformers.AutoConfig.for_model(name, **SIZES, **options)
+    trainer = make_trainer(ROWS if collator is None else CHATS, config, data_collator=collator)
+    with pytest.raises(ValueError, match=r"keep packed .* apart"):
+        seqloader.adopt(trainer).train()
+
+
+def test_flash_attention_under_data_parallel_is_refused(monkeypatch):
+    trainer = seqloader.adopt(make_trainer(ROWS))
+    trainer.model.config._attn_implementation_internal = "flash_attention_2"
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="DataParallel would cut up"):
+        list(trainer.get_train_dataloader())
+
+
+def test_a_trainer_that_is_not_adopted_fails_unless_it_has_our_collate():
+    with pytest.raises(RuntimeError, match="Tensor with no values is ambiguous"):
+        make_trainer(ROWS, batch_size=1, processing_class=TOKENIZER).train()
+    trainer = make_trainer(ROWS, data_collator=seqloader.default_collate)
+    assert trainer.train().training_loss == pytest.approx(loss_apart(trainer.model), abs=1e-5)
+
+
+def test_lightning_hands_the_batch_to_the_model():
+    class Module(lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("loss", model(**batch).loss)
+
+    model = AutoModelForCausalLM.from_config(CONFIGS["llama"])
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    [logged] = trainer.validate(Module(), seqloader.DataLoader(ROWS, 2), verbose=False)
+    assert logged["loss"] == pytest.approx(loss_apart(model), abs=1e-5)

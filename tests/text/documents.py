@@ -32,9 +32,9 @@ def all_pieces(rows):
 
 def rows_of(batches):
     return [
-        dict(zip(batch, row, strict=True))
+        {"input_ids": tokens, "position_ids": positions}
         for batch in batches
-        for row in zip(*batch.values(), strict=True)
+        for tokens, positions in zip(batch["input_ids"], batch["position_ids"], strict=True)
     ]
 
 

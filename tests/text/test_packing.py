@@ -72,8 +72,50 @@ def test_a_row_keeps_labels_and_other_per_token_fields():
         "labels": np.array([-100, 9, -100, -100, 7, -100, -100]),
         "weights": np.array([0.5, 0.5, 1, 1, 1, 0, 0], np.float32),
         "position_ids": np.array([0, 1, 0, 1, 2, 0, 1]),
+        "use_cache": np.empty(0, bool),
     }
-    assert_same(row, expected)
+    assert_same(dict(row), expected)
+
+
+def test_a_batch_of_rows_carries_the_models_arguments(tmp_path):
+    rows = pack_sequences([[1, 2, 3], [4, 5], [6, 7]], 4)[:]
+    with pytest.warns(UserWarning, match="random"):
+        cached = seqloader.cache(pack_sequences([[1, 2, 3], [4, 5], [6, 7]], 4), tmp_path)
+    [expected] = DataLoader(rows, 2)
+    assert expected["input_ids"].tolist() == [[1, 2, 3, 0], [4, 5, 6, 7]]
+    bounds = torch.tensor([0, 3, 4, 6, 8], dtype=torch.int32)
+    arguments = {
+        "use_cache": False,
+        "seq_idx": torch.tensor([[0, 0, 0, 1], [0, 0, 1, 1]], dtype=torch.int32),
+        **{f"cu_seq_lens_{side}": bounds for side in "qk"},
+        **{f"max_length_{side}": 3 for side in "qk"},
+    }
+    assert_same(dict(list(expected.items())[3:]), arguments)
+    for [batch] in (
+        DataLoader(rows, 2, num_workers=1),
+        DataLoader(rows.map(lambda row: {**row}), 2),
+        DataLoader(rows, 2, collate_fn=seqloader.PadCollate()),
+        DataLoader(cached, 2),
+        DataLoader(seqloader.pack(list(rows.map(dict))), 2),
+        rows.batch(2),
+        seqloader.DevicePrefetch(DataLoader(rows, 2), "cpu"),
+        torch.utils.data.DataLoader(rows, 2, num_workers=1),
+        torch.utils.data.DataLoader(cached, 2),
+    ):
+        assert_same(dict(seqloader.to_device(batch, "cpu", torch.half)), expected)
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize(
+    ("own", "labels"),
+    [({}, [-100, -100, 7, 8]), ({"labels": [1, 2, 3, -100]}, [-100, -100, 3, -100])],
+)
+def test_a_prompt_is_not_trained_on(mask, own, labels):
+    document = {"input_ids": np.array([5, 6, 7, 8], np.uint16), mask: [0, 0, 1, 1], **own}
+    assert pack_sequences([document], 4)[0]["labels"].tolist() == labels
+    assert PaddingFreeCollate()([document])["labels"].tolist() == [labels]
+    with pytest.raises(ValueError, match=f"'{mask}' of document 0.*Use pack_sequences"):
+        seqloader.windows([document], 4)[0]
 
 
 def test_it_leaves_the_documents_as_they_were():
@@ -272,6 +314,8 @@ def test_the_padding_free_collate_joins_documents():
         "input_ids": torch.tensor([[5, 6, 7, 8]]),
         "labels": torch.tensor([[-100, -100, 7, -100]]),
         "position_ids": torch.tensor([[0, 1, 2, 0]]),
+        "use_cache": False,
+        "seq_idx": torch.tensor([[0, 0, 0, 1]], dtype=torch.int32),
         **{f"cu_seq_lens_{side}": torch.tensor([0, 3, 4], dtype=torch.int32) for side in "qk"},
         **{f"max_length_{side}": 3 for side in "qk"},
     }

@@ -1,0 +1,84 @@
+"""Keeping packed documents apart under a Hugging Face `Trainer`, whose collators join them."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from seqloader.batches.packed import POSITIONS, USE_CACHE
+from seqloader.batches.pad_collate import PadCollate
+from seqloader.batches.padding import LOSS_MASKS
+from seqloader.compat.framework_internals import kept_columns, uses_flash_attention
+from seqloader.reports import name_of, type_name
+from seqloader.text.padding_free import PaddingFreeCollate
+
+Collate = Callable[[Any], Any]
+
+# These take `position_ids`, but their recurrent layers carry on from one document to the next.
+_BLIND_HYBRIDS = ("jamba", "minimax", "recurrent_gemma", "zaya")
+
+
+@contextmanager
+def collating_packed_rows(trainer: Any) -> Iterator[None]:
+    """While a trainer makes a loader, give it a collator that knows packed rows."""
+    transformers = importlib.import_module("transformers")
+    theirs, columns = trainer.data_collator, kept_columns(trainer)
+    is_default = (
+        theirs is transformers.default_data_collator
+        or type(theirs) is transformers.DataCollatorWithPadding
+    )
+    needed = [USE_CACHE, *(LOSS_MASKS if isinstance(theirs, PaddingFreeCollate) else ())]
+    columns += [name for name in needed if name not in columns]
+    for_rows = PadCollate() if is_default else theirs  # which stacks Arrow's lists too
+    trainer.data_collator = _Collator(theirs, for_rows, _obstacle(trainer))
+    try:
+        yield
+    finally:
+        trainer.data_collator = theirs
+
+
+class _Collator(NamedTuple):
+    """The trainer's own collator, except for packed documents. Only a sample shows which it is."""
+
+    theirs: Collate
+    for_rows: Collate
+    obstacle: str | None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        is_packed = isinstance(samples[0], Mapping) and USE_CACHE in samples[0]
+        if not (is_packed or isinstance(self.theirs, PaddingFreeCollate)):
+            return self.theirs(samples)
+        if self.obstacle:
+            raise ValueError(self.obstacle)
+        batch = self.for_rows(samples)
+        if "cu_seq_lens_q" not in batch or batch.get("attention_mask") is not None:
+            raise ValueError(
+                f"The data_collator {name_of(self.theirs)} adds an attention_mask to packed rows "
+                "or leaves out their bounds, so their documents would attend to each other. Leave "
+                "out data_collator, or have yours call seqloader.default_collate."
+            )
+        return batch
+
+
+def _obstacle(trainer: Any) -> str | None:
+    """Why the trainer's model cannot take packed documents, as far as shows without running it."""
+    transformers = importlib.import_module("transformers")
+    # The outermost, which may lie within an adapter or a compiled module.
+    models = (m for m in trainer.model.modules() if isinstance(m, transformers.PreTrainedModel))
+    if (model := next(models, None)) is None:
+        return None
+    config = model.config.get_text_config()
+    if POSITIONS not in inspect.signature(model.forward).parameters or (
+        config.model_type in _BLIND_HYBRIDS
+    ):
+        return (
+            f"A {type_name(model)} cannot keep packed documents apart. Give it one document in "
+            "each row, with a padding collator, or use seqloader.windows if they may be joined."
+        )
+    if trainer.args.n_gpu > 1 and uses_flash_attention(config):
+        return (
+            "DataParallel would cut up the bounds of the packed documents, which flash attention "
+            "needs whole. Start a process for each GPU, with torchrun or accelerate launch."
+        )
+    return None
