@@ -11,7 +11,7 @@ import torch
 from seqloader.arguments import integer, is_integer
 from seqloader.batches.memory import HEAP, is_plain_array
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note, warn
+from seqloader.reports import add_note
 from seqloader.samplers.orders import Order
 from seqloader.sources.array_files import open_array
 from seqloader.sources.columns import Source
@@ -63,11 +63,6 @@ class Windows(TokenStage):
             if type(tokens) in (list, tuple):  # whose first number does not tell the others' type
                 tokens = stacked(list(tokens))
             steps = len(tokens)
-            if steps == 1 < length and len(shape := getattr(tokens, "shape", ())) > 1:
-                warn(
-                    f"An array of shape {tuple(shape)} has one step along its first axis, and so "
-                    "no windows. For a tokenizer's single row, pass tokens[0]."
-                )
             first = tokens[:1] if _is_array(tokens) else stacked([tokens[0] if steps else 0])
         else:
             self._lengths = DocumentLengths.of(tokens, lengths, "cut windows")
@@ -77,6 +72,12 @@ class Windows(TokenStage):
             first = [0] if number is None else tokens_of(tokens[number], number)
         self.sequence = by_reference(tokens)
         self._column = column_like(first, length)
+        shape = self._column.row_shape
+        if steps == 1 < length and self._column.dtype == np.int64 and shape[1:] >= (length,):
+            raise ValueError(
+                f"An array of shape {(1, *shape[1:])} has one step along its first axis, and so no "
+                "windows. For a tokenizer's single row, pass tokens[0]."
+            )
         self._count = max(0, (steps - length) // self._stride + 1)
         has_floats = self._column.dtype.kind == "f" or self._column.view_dtype is not None
         is_number = is_integer(separator) or (has_floats and isinstance(separator, Real))

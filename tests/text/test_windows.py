@@ -177,6 +177,6 @@ def test_bad_input_is_refused(source, options, message):
         list(DataLoader(windows(source, 2, **options), 2))
 
 
-def test_a_tokenizers_single_row_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"shape \(1, 50\).*tokens\[0\]"):
-        assert not len(seqloader.windows(np.zeros((1, 50), int), 8))
+def test_a_tokenizers_single_row_is_refused():
+    with pytest.raises(ValueError, match=r"shape \(1, 50\).*tokens\[0\]"):
+        seqloader.windows(np.zeros((1, 50), int), 8)
