@@ -54,6 +54,10 @@ class BlockSource(ABC):
         """Raise unless its cache can hold a shuffle in that many lanes, beside those of others."""
 
     @abstractmethod
+    def reduce_for_worker(self, is_near: bool = True) -> tuple[Any, ...]:
+        """`__reduce__` with the credentials. `is_near` says that the worker is on this machine."""
+
+    @abstractmethod
     def findings(self) -> list[tuple[str, bool, str]]:
         """Its lines in `explain()`."""
 

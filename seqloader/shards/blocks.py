@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from seqloader.reports import format_bytes
 from seqloader.samplers.computed import Integers
 from seqloader.shards.cache import Cache, Create
-from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
+from seqloader.shards.versions import File
 
 Columns = Sequence[str] | None
 Progress = Callable[[int], object]  # takes a number of bytes of the file that have been read
@@ -33,7 +33,7 @@ class FileIndex(NamedTuple):
     size: int
     version: str
     boundaries: Integers  # a `Boundary` for each block
-    columns: str = ""  # for Parquet, JSON with each one's share of the bytes
+    columns: str = ""  # for Parquet, JSON with each one's share. For tar, why they must be named.
 
 
 class Block(NamedTuple):

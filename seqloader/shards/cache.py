@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from seqloader.compat.systems import file_lock, try_lock, when_not_in_use
+from seqloader.folders import make_private_folder
 from seqloader.reports import add_note, format_bytes
 
 # After each entry's contents: the start and the end of their CRC-32, and when it was last right.
@@ -133,7 +134,8 @@ class Cache:
     def locked(self, name: str, timeout: float = -1) -> AbstractContextManager[None]:
         """Hold a lock, or raise `TimeoutError`. It ends with its holder, however that ends."""
         if not os.path.isdir(folder := os.path.join(self.folder, "locks")):
-            os.makedirs(folder, exist_ok=True)
+            make_private_folder(self.folder)
+            os.makedirs(folder, exist_ok=True)  # as open as the cache, for those who share it
         return file_lock(os.path.join(folder, name), timeout)
 
     def _add(self, name: str, make: Callable[[Create], object], **waiting: Any) -> None:

@@ -11,8 +11,9 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from torch.utils.data import Dataset
 
 from seqloader.arguments import as_indices, is_count
 from seqloader.compat.tags import stored_as
+from seqloader.folders import local_folder
 from seqloader.reports import add_note, format_bytes, type_name, warn
 from seqloader.samplers.blocks import Blocks, BlockSource
 from seqloader.samplers.computed import Integers
@@ -27,14 +29,15 @@ from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
 from seqloader.shards import indexing
 from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
-from seqloader.shards.file_systems import File
+from seqloader.shards.credentials import Access
 from seqloader.shards.formats import common_format
 from seqloader.shards.listing import as_urls, is_remote, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
-from seqloader.shards.storage import Storage, changed
+from seqloader.shards.storage import Storage
 from seqloader.shards.table import ParquetTable
-from seqloader.shards.urls import key_of, shown
+from seqloader.shards.urls import key_of, server_of
+from seqloader.shards.versions import File
 from seqloader.sources.fields import as_length, stored_column
 from seqloader.sources.recognition import Recognition, table_of
 from seqloader.sources.tables import NotATable, Table
@@ -45,27 +48,37 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _AHEAD_BYTES = 64_000_000  # of a read in order
 _OVERHEAD_BYTES = 4096  # of an entry in the cache, at most
 _WASTE_TO_WARN_OF = 20  # bytes fetched for each byte used
+# How this process has opened each remote dataset, by checksum and endpoint, for pickles to use.
+_opened_with: dict[tuple[str, str], Access] = {}
 
 
 class _Arguments(NamedTuple):
     """What `open_shards` was given. A pickle holds these in place of the data."""
 
-    urls: list[str]
+    access: Access
     columns: tuple[str, ...] | None
     cache_dir: str
     cache_limit: int | None
-    storage_options: dict[str, Any]
 
 
 @stored_as("Shards")
 class Shards(BlockSource, Dataset[Any], Sequence[Any]):
-    """The samples of tar, Parquet or JSON Lines files, as one sequence. `open_shards` makes it."""
+    """The samples of tar, Parquet or JSON Lines files, as one sequence. `open_shards` makes it.
 
-    def __init__(self, arguments: _Arguments, digest: str | None = None) -> None:
-        self._arguments = urls, columns, folder, limit, options = arguments
+    A pickle names the files and holds no credentials. It opens them when it is first used, so a
+    checkpoint that holds one loads wherever the data is.
+    """
+
+    _is_open = False
+    _lacks_secrets = False
+
+    def __init__(
+        self, arguments: _Arguments, checksum: str | None = None, files: list[File] | None = None
+    ) -> None:
+        self._arguments = (urls, options), columns, folder, limit = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
         _check_writable(self._cache)
-        self._files = _stored_listing(self._cache, digest) or list_files(urls, self._storage)
+        self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
         self._format = common_format(self._files)
         self._indexes = indexing.indexes_of(self._files, self._format, self._storage, self._cache)
         self._reader = BlockReader(
@@ -75,12 +88,16 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
         self.is_fetched, self.is_remote = self._reader.is_fetched, is_remote(urls)
         self.layout = self._describe_layout()
-        listing = [(file.name, *file[1:]) for file in self._files]
-        self.digest = hashlib.sha256(json.dumps([listing, columns]).encode()).hexdigest()[:32]
-        if digest not in (None, self.digest):
+        self.digest = _hash([(file.name, file.size, file.version) for file in self._files], columns)
+        # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
+        stamps = [(file.name, file.size, file.stamp) for file in self._files]
+        totals = [self._indexes[file].boundaries[-1:, :3].tolist() for file in self._files]
+        checksums = _hash(stamps, columns, totals), _hash(stamps, columns)
+        self._checksum = checksums[0]
+        if checksum not in (None, *checksums):
             raise ValueError(
-                f"The files at {shown(urls[0])} have changed since this dataset was opened. Call "
-                "open_shards() again."
+                f"The files at {arguments.access.name} have changed since this dataset was opened. "
+                "Call open_shards() again."
             )
         if limit is None:
             self._cache.limit = max(_DEFAULT_LIMIT, 2 * self._room_to_shuffle(LANES))
@@ -91,8 +108,25 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             self._waste_bytes = 2 * min(self.cache_limit, max(10**9, self._room_to_shuffle(LANES)))
         largest = (sizes if self.is_fetched else 8 * counts).max(initial=0)
         self._check_limit(2 * int(largest) + self._room_for_index(), "Reading")
-        if digest is None:
-            self._cache.trim()
+        for each in checksums if is_remote(urls) else ():
+            _opened_with[each, arguments.access.endpoint()] = arguments.access
+        self._is_open = True
+
+    if not TYPE_CHECKING:  # which would take any name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if self._is_open or name not in _SET_BY_OPENING:
+                raise AttributeError(f"'Shards' object has no attribute {name!r}")
+            self._find_secrets()
+            if self._lacks_secrets:
+                raise PermissionError(
+                    f"The shards at {self._arguments.access.name} come from a pickle, "
+                    "which holds no credentials. First call open_shards() in this process, with "
+                    "the same files, columns and endpoint, and with your storage_options or signed "
+                    "URLs. This dataset will then read with those."
+                )
+            vars(self).update(vars(Shards(self._arguments, self._checksum)))
+            return vars(self)[name]
 
     def __len__(self) -> int:
         return int(self.ends[-1]) if len(self.ends) else 0
@@ -118,18 +152,30 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
                 yield self._reader.open(number)(row)
 
     def __repr__(self) -> str:
+        if not self._is_open:
+            return f"<shards at {self._arguments.access.name}, not yet opened>"
         size = format_bytes(sum(file.size for file in self._files))
         files = f"{len(self._files):,} {self._format.name} file{'s' * (len(self._files) != 1)}"
-        return f"<{len(self):,} samples in {files}, {size}, at {shown(self._arguments.urls[0])}>"
+        return f"<{len(self):,} samples in {files}, {size}, at {self._arguments.access.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # With this, a worker need not list the files again. One that holds credentials must.
-        name = f"{key_of(self.digest)}.block"
-        if not self._cache.touch(name) and all(file.url == file.name for file in self._files):
-            with suppress(NoRoomError):
-                listing = zlib.compress(json.dumps(self._files).encode())
-                self._cache.update(name, lambda _: listing)
-        return _reopen_shards, (tuple(self._arguments), self.digest)
+        access = self._arguments.access
+        lacks_secrets = self._lacks_secrets or (is_remote(access.urls) and access.has_secrets())
+        return self._reduce(access.public(), lacks_secrets, None)
+
+    def reduce_for_worker(self, is_near: bool = True) -> tuple[Any, ...]:
+        self._find_secrets()
+        # Another machine has inodes of its own, so it must look at files on disk for itself.
+        is_listed = self._is_open and (is_near or all(server_of(file.url) for file in self._files))
+        files = list(map(tuple, self._files)) if is_listed else None
+        return self._reduce(self._arguments.access, self._lacks_secrets, files)
+
+    def __copy__(self) -> Self:
+        vars(copy := object.__new__(type(self))).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self.__copy__()  # nothing that it gives out can change it
 
     @property
     def files(self) -> list[str]:
@@ -177,9 +223,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         entry = f"{key_of(self.digest, name, 'lengths')}.index"
         if (data := self._cache.read(entry)) is not None:
             return np.load(io.BytesIO(data))  # type: ignore[no-any-return]
-        narrow = Shards(self._arguments._replace(columns=(name,)))
-        if narrow._files != self._files:
-            raise changed(next((f for f in self._files if f not in narrow._files), self._files[0]))
+        narrow = Shards(self._arguments._replace(columns=(name,)), files=self._files)
         lengths = narrow._read_lengths(name)
         if lengths.dtype.kind in "iuf" and lengths.nbytes < self.cache_limit // 10:
             np.save(buffer := io.BytesIO(), lengths)
@@ -215,6 +259,20 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             ("shards fetched by block", True, window),
             ("cache of shards", True, f"{held} in {self._cache.folder}; {needs}"),
         ]
+
+    def _reduce(
+        self, access: Access, lacks_secrets: bool, files: list[tuple[Any, ...]] | None
+    ) -> tuple[Any, ...]:
+        arguments = access.urls, *self._arguments[1:], access.options
+        return _reopen_shards, (arguments, self._checksum, lacks_secrets, files)
+
+    def _find_secrets(self) -> None:
+        """Take those with which this process has opened the same data on the same server."""
+        if self._lacks_secrets:
+            key = self._checksum, self._arguments.access.endpoint()
+            if access := _opened_with.get(key):
+                self._arguments = self._arguments._replace(access=access)
+                self._lacks_secrets = False
 
     def _describe_layout(self) -> str:
         """It holds for a copy elsewhere, and for a file on disk in which a line is corrected."""
@@ -261,7 +319,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             shuffling = self._room_to_shuffle(LANES) if self.is_fetched else 0
             more = f", or {_rounded_up(shuffling)} to shuffle them" if shuffling > needed else ""
             raise ValueError(
-                f"{purpose} the shards at {shown(self._arguments.urls[0])} needs a cache_limit of "
+                f"{purpose} the shards at {self._arguments.access.name} needs a cache_limit of "
                 f"at least {_rounded_up(needed)}{more}, and it is {format_bytes(self.cache_limit)}."
             )
 
@@ -273,6 +331,15 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             "block. Use shuffle=True or sampler=ShardSampler(shards), transform with "
             "Pipeline(shards).map(), or give the cache room for all of the data."
         )
+
+
+_SET_BY_OPENING = {
+    *BlockSource.__annotations__,
+    *("_storage", "_cache", "_files", "_format", "_indexes", "_reader"),
+    *("_used_bytes", "_waste_bytes"),
+}
+# multiprocessing's pickles go to child processes, and are never stored.
+ForkingPickler.register(Shards, Shards.reduce_for_worker)
 
 
 def open_shards(
@@ -293,18 +360,21 @@ def open_shards(
             URL, or a list of those.
         columns: the only columns, fields or suffixes that a sample is to have.
         cache_dir: where the index and the fetched blocks are kept. By default `seqloader/shards`
-            in `$XDG_CACHE_HOME` or `~/.cache`.
+            in `$XDG_CACHE_HOME` or `~/.cache`. If it does not exist, it is made private.
         cache_limit: the most that the cache may hold, in bytes or as a string such as `"20GB"`,
             which is the default unless a shuffle needs more.
-        storage_options: passed to fsspec's file system, for credentials and the like.
+        storage_options: passed to fsspec's file system, for credentials and the like. A pickle
+            of the dataset leaves the credentials out.
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "seqloader", "shards")
-    folder = os.path.abspath(os.path.expanduser(default if cache_dir is None else cache_dir))
+    folder = os.path.abspath(local_folder("cache_dir", default if cache_dir is None else cache_dir))
     limit = None if cache_limit is None else _as_bytes(cache_limit)
-    options = dict(storage_options or {})
-    return Shards(_Arguments(as_urls(paths), _as_columns(columns), folder, limit, options))
+    access = Access(as_urls(paths), dict(storage_options or {}))
+    shards = Shards(_Arguments(access, _as_columns(columns), folder, limit))
+    shards._cache.trim()
+    return shards
 
 
 @table_of.register(Shards)
@@ -319,13 +389,23 @@ def _stored_column(shards: Shards, name: str | None, as_lengths: bool) -> Any:
 
 
 @stored_as("reopen_shards")
-def _reopen_shards(arguments: tuple[Any, ...], digest: str) -> Shards:
-    return Shards(_Arguments(*arguments), digest)
+def _reopen_shards(
+    stored: tuple[Any, ...],
+    checksum: str,
+    lacks_secrets: bool = False,
+    files: list[tuple[Any, ...]] | None = None,
+) -> Shards:
+    urls, columns, folder, limit, options = stored
+    arguments = _Arguments(Access(urls, options), columns, folder, limit)
+    if files is not None:
+        return Shards(arguments, checksum, [File(*each) for each in files])
+    shards = object.__new__(Shards)
+    shards._arguments, shards._checksum, shards._lacks_secrets = arguments, checksum, lacks_secrets
+    return shards
 
 
-def _stored_listing(cache: Cache, digest: str | None) -> list[File] | None:
-    data = digest and cache.read(f"{key_of(digest)}.block")
-    return [File(*each) for each in json.loads(zlib.decompress(data))] if data else None
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def _check_writable(cache: Cache) -> None:

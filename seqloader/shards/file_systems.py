@@ -1,40 +1,34 @@
 """One attempt at listing, examining or reading files: on disk, through fsspec, or over HTTP."""
 
 import errno
-import glob
 import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from seqloader.extras import import_extra
 from seqloader.reports import format_bytes
-from seqloader.shards.urls import is_http, server_of, shown, split_query
+from seqloader.shards.urls import is_http, join_name, server_of, split_query
+from seqloader.shards.versions import File, file_from
 
-# What tells one version of a file from the next, in the words of the various file systems.
-_VERSION_FIELDS = (
-    *("ETag", "etag", "generation", "blob_id"),
-    *("LastModified", "last_modified", "mtime", "created"),
-)
 _SILENCE_SECONDS = 15
 # A server that ignores Range sends the start of a file again for each block of it.
 _MAX_SIZE_WITHOUT_RANGE = 64_000_000
 
 
-class File(NamedTuple):
-    """One version of a file."""
+class Entry(NamedTuple):
+    """What the listing of a folder says of one name in it."""
 
-    url: str  # or an absolute path. It may hold credentials.
-    size: int
-    version: str
+    name: str
+    kind: Literal["file", "folder", "link"]
+    file: File | None = None  # if it gives the size and the version
 
-    @property
-    def name(self) -> str:
-        return shown(self.url)
 
-    def __repr__(self) -> str:
-        return f"<{self.name}>"
+def local_file(path: str, status: os.stat_result) -> File:
+    # Unlike the time of modification, ctime cannot be set back by `cp -p` or `rsync -t`.
+    info = {"mtime": str(status.st_mtime_ns), "ctime": status.st_ctime_ns, "inode": status.st_ino}
+    return file_from(path, status.st_size, info)
 
 
 class Disk:
@@ -43,14 +37,13 @@ class Disk:
     def stat(self, url: str) -> File | None:
         """A file as it is now, or None for a folder."""
         status = os.stat(url)
-        is_folder = stat.S_ISDIR(status.st_mode)
-        return None if is_folder else File(url, status.st_size, str(status.st_mtime_ns))
+        return None if stat.S_ISDIR(status.st_mode) else local_file(url, status)
 
-    def find(self, folder: str, pattern: str) -> Iterator[tuple[str, File | None]]:
-        """The files that match a pattern under a folder, with what the listing says of each."""
-        for path in glob.iglob(os.path.join(glob.escape(folder), pattern), recursive=True):
-            if not os.path.isdir(path):
-                yield path, None
+    def entries(self, folder: str) -> Iterator[Entry]:
+        with os.scandir(folder) as found:
+            for each in found:
+                is_link = each.is_symlink()
+                yield Entry(each.name, "link" if is_link else "folder" if each.is_dir() else "file")
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         with open(file.url, "rb") as opened:
@@ -76,16 +69,20 @@ class Remote(Disk):
     def stat(self, url: str) -> File | None:
         self._system.invalidate_cache(self._fsspec.core.strip_protocol(url))
         info = self._system.info(url)
-        return None if info["type"] == "directory" else self._file(url, info)
+        return None if info["type"] == "directory" else file_from(url, int(info["size"]), info)
 
-    def find(self, folder: str, pattern: str) -> Iterator[tuple[str, File | None]]:
-        self._system.invalidate_cache()
-        folder, query = split_query(folder)
+    def entries(self, folder: str) -> Iterator[Entry]:
         root = self._fsspec.core.strip_protocol(folder).rstrip("/")
-        for path, info in self._system.glob(f"{root}/{pattern}", detail=True).items():
-            if info["type"] != "directory":
-                url = folder.rstrip("/") + path[len(root) :] + query
-                yield url, None if is_http(url) else self._file(url, info)
+        self._system.invalidate_cache(root)
+        for info in self._system.ls(root or "/", detail=True):
+            if (path := info["name"].strip("/")) == root.strip("/"):
+                continue  # an object that marks the folder itself
+            name = path.rpartition("/")[2]
+            if info["type"] == "file":
+                file = file_from(join_name(folder, name), int(info["size"]), info)
+                yield Entry(name, "file", file)
+            else:
+                yield Entry(name, "folder" if info["type"] == "directory" else "link")
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         try:
@@ -98,10 +95,6 @@ class Remote(Disk):
     def write(self, url: str, data: bytes) -> None:
         self._system.pipe_file(url, data)
 
-    def _file(self, url: str, info: Mapping[str, Any]) -> File:
-        version = next(filter(None, map(info.get, _VERSION_FIELDS)), "")
-        return File(url, int(info["size"]), str(version))
-
 
 class Http(Remote):
     """A web server. fsspec reads whole replies, and takes any failure for a missing file."""
@@ -109,6 +102,13 @@ class Http(Remote):
     def stat(self, url: str) -> File | None:
         found: File | None = self._run(self._stat, url)
         return found
+
+    def entries(self, folder: str) -> Iterator[Entry]:
+        root = split_query(folder)[0].rstrip("/")
+        for link in self._system.ls(root, detail=False):
+            path = re.split("[?#]", link[len(root) :])[0]
+            if name := "/".join(part for part in path.split("/") if part not in ("", ".")):
+                yield Entry(name, "folder" if path.endswith("/") else "file")
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         data: bytes = self._run(self._read, file, start, stop)
@@ -135,7 +135,7 @@ class Http(Remote):
         # Not HEAD, for which a signed URL is not signed.
         async with await self._get(url, 0, 1) as reply:
             if reply.status == 416:
-                return File(url, 0, "")
+                return file_from(url, 0, {})
             reply.raise_for_status()
             if reply.content_type == "text/html" and reply.url.path.endswith("/"):
                 return None
@@ -145,8 +145,8 @@ class Http(Remote):
                 await reply.read()  # which keeps the connection
             if not size.isdigit():
                 raise ValueError("its server does not say how long it is. Download it instead")
-            version = reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
-            return File(url, int(size), version)
+            tag, time = map(reply.headers.get, ("ETag", "Last-Modified"))
+            return file_from(url, int(size), {"ETag": tag, "last_modified": time})
 
     async def _read(self, file: File, start: int, stop: int) -> bytes:
         async with await self._get(file.url, start, stop) as reply:

@@ -4,16 +4,19 @@ import os
 from collections.abc import Sequence
 
 from seqloader.shards.blocks import Format
-from seqloader.shards.file_systems import File
+from seqloader.shards.compression import DECOMPRESSORS
 from seqloader.shards.json_lines import JsonLines
 from seqloader.shards.parquet import Parquet
-from seqloader.shards.records import DECOMPRESSORS
 from seqloader.shards.tar import Tar
+from seqloader.shards.versions import File
 
 _TAR, _LINES, _PARQUET = Tar(), JsonLines(), Parquet()
 _RECORDS: dict[str, Format] = {".tar": _TAR, ".jsonl": _LINES, ".ndjson": _LINES, ".json": _LINES}
 _WHOLE = {**_RECORDS, ".parquet": _PARQUET, ".pq": _PARQUET, ".tgz": _TAR, ".zst": _LINES}
-KNOWN_SUFFIXES = (*_WHOLE, *DECOMPRESSORS)
+SUFFIXES_IN_WORDS = (
+    "a shard's name ends in .tar, .tgz, .parquet, .jsonl or .ndjson, and perhaps then in .gz, "
+    ".zst, .bz2 or .xz"
+)
 
 
 def format_of(name: str) -> Format | None:
@@ -26,8 +29,7 @@ def common_format(files: Sequence[File]) -> Format:
     examples = {format_of(name): name for name in (file.name for file in reversed(files))}
     if None in examples:
         raise ValueError(
-            f"The name of {examples[None]} does not say what it is. A shard's name ends in .tar, "
-            ".tgz, .parquet, .jsonl or .ndjson, and perhaps then in .gz or .zst."
+            f"The name of {examples[None]} does not say what it is: {SUFFIXES_IN_WORDS}."
         )
     if len(examples) > 1:
         raise ValueError(

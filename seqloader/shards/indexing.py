@@ -4,18 +4,18 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
 from seqloader.shards import index_file
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, Create, NoRoomError
-from seqloader.shards.file_systems import File
-from seqloader.shards.listing import is_remote, join_name, split_name
+from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
-from seqloader.shards.urls import key_of, shown
+from seqloader.shards.urls import join_name, key_of, server_of, shown, split_name
+from seqloader.shards.versions import File, validators_in
 
 Indexes = dict[File, FileIndex]
 
@@ -53,7 +53,10 @@ def publish(indexes: Indexes, storage: Storage) -> list[str]:
             if (old := storage.stat(url)) is not None:
                 made_in, others = index_file.decode(storage.read(old, 0, old.size))
                 kept = others if made_in == key else {}
-        ours = {name: indexes[file]._replace(version=file.version) for name, file in files.items()}
+        ours = {
+            name: indexes[file]._replace(version=_published_version(file))
+            for name, file in files.items()
+        }
         storage.write(url, index_file.encode(key, kept | ours))
         written.append(shown(url))
     return written
@@ -74,7 +77,8 @@ def _place_of(folder: str) -> str:
 def _cached(files: Sequence[File], cache: Cache) -> Indexes:
     found: Indexes = {}
     for folder, named in _by_folder(files).items():
-        found |= _matching(named, _decoded(cache.read(f"{key_of(folder)}.index")), True)
+        indexes = _decoded(cache.read(f"{key_of(folder)}.index"))
+        found |= _matching(named, indexes, lambda file, index: file.has_version(index.version))
     return found
 
 
@@ -85,32 +89,50 @@ def _decoded(data: bytes | None) -> dict[str, FileIndex]:
 
 
 def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: Cache) -> Indexes:
-    def fetch(create: Create) -> None:
-        assert file is not None
-        create(file.size).write(storage.read(file, 0, file.size))
-
     try:
-        file = storage.retrying_for(10).stat(join_name(folder, index_file.PUBLISHED_NAME))
+        found = storage.retrying_for(10).stat(join_name(folder, index_file.PUBLISHED_NAME))
     except OSError:  # where listing is forbidden, or URLs are signed, a missing file is forbidden
         return {}
+    if found is None:
+        return {}
+    source = storage.with_version(found)
+
+    def fetch(create: Create) -> None:
+        create(source.size).write(storage.read(source, 0, source.size))
+
+    def is_current(file: File, index: FileIndex) -> bool:
+        if not len(index.boundaries):  # no read would ever check it
+            return False
+        if is_copy:  # a copy has other versions. Reads check the checksums.
+            return True
+        is_newer = not server_of(folder) and _ctime(file) > _ctime(source)
+        return index.version == _published_version(file) and not is_newer
+
     try:
-        data = b"" if file is None else bytes(cache.get(f"{key_of(*file)}.index", fetch))
-        made_in, indexes = index_file.decode(data)
+        made_in, indexes = index_file.decode(bytes(cache.get(f"{key_of(*source)}.index", fetch)))
     except (ValueError, NoRoomError) as error:
         _logger.warning("The index in %s cannot be used (%s).", shown(folder), error)
         return {}
-    # A copy has other versions than its original, so it goes by size. Reads check the checksums.
-    return _matching(named, indexes, by_version=made_in == _place_of(folder))
+    is_copy = made_in != _place_of(folder)
+    return _matching(named, indexes, is_current)
+
+
+def _published_version(file: File) -> str:
+    return file.stamp or file.version
+
+
+def _ctime(file: File) -> int:
+    return int(validators_in(file.version).get("ctime", 0))
 
 
 def _matching(
-    named: Mapping[str, File], indexes: Mapping[str, FileIndex], by_version: bool
+    named: Mapping[str, File],
+    indexes: Mapping[str, FileIndex],
+    is_current: Callable[[File, FileIndex], bool],
 ) -> Indexes:
     pairs = ((file, indexes[name]) for name, file in named.items() if name in indexes)
     return {
-        file: index
-        for file, index in pairs
-        if index.size == file.size and (index.version == file.version or not by_version)
+        file: index for file, index in pairs if index.size == file.size and is_current(file, index)
     }
 
 

@@ -24,12 +24,12 @@ class JsonLines(RecordFormat):
     name = "JSON Lines"
     has_lines = True
 
-    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
+    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
         offset = last_start = lines = last_line = 0
         is_in_sample = False  # whether the line that a chunk begins in has had its start
         while chunk := stream.read(CHUNK_BYTES):
             if not offset:
-                chunk = _checked_start(chunk, name if is_whole else None)
+                chunk = _checked_start(chunk, None if doubts is None else name)
             data = np.frombuffer(chunk, np.uint8)
             begins = np.flatnonzero(data == ord("\n")) + 1
             found = begins if is_in_sample else np.append(0, begins)

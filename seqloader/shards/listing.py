@@ -10,22 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqloader.reports import type_name, warn
-from seqloader.shards.file_systems import File
-from seqloader.shards.formats import KNOWN_SUFFIXES, format_of
-from seqloader.shards.json_lines import JsonLines
+from seqloader.reports import type_name
+from seqloader.shards.searching import check_count, search
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
-from seqloader.shards.urls import is_http, server_of, shown, split_query
+from seqloader.shards.urls import is_http, server_of, split_name, split_query
+from seqloader.shards.versions import File
 
-MAX_FILES = 1_000_000
 _WORTH_A_LISTING = (
     100  # files of one folder on object storage, which are otherwise asked for singly
 )
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
-_METADATA = re.compile("info|meta|index|stat|config|manifest|schema", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
-_SEPARATOR = re.compile(r"[/\\]" if os.sep == "\\" else "/")
 
 
 def as_urls(paths: Any) -> list[str]:
@@ -48,33 +44,26 @@ def as_urls(paths: Any) -> list[str]:
     return urls
 
 
-def list_files(urls: Sequence[str], storage: Storage) -> list[File]:
+def list_files(urls: Sequence[str], storage: Storage, cache: Path, is_strict: bool) -> list[File]:
     """The files in the order in which they are named. Those of a folder or a glob are sorted."""
+
+    def files_at(url: str) -> list[File]:
+        found = _file_or_pattern(url, storage)
+        return [found] if isinstance(found, File) else search(*found, storage, cache, is_strict)
+
     expanded = map_in_threads(lambda url: _expanded(url, storage), urls, is_remote(urls))
     names = list(itertools.chain.from_iterable(expanded))
     known = _listed_at_once(names, storage)
     unknown = [name for name in dict.fromkeys(names) if name not in known]
-    found = map_in_threads(lambda url: _files_at(url, storage), unknown, is_remote(urls))
+    found = map_in_threads(files_at, unknown, is_remote(urls))
     known.update(zip(unknown, found, strict=True))
     files = [file for name in names for file in known[name]]
-    _check_count(len(files))
-    return files
+    check_count(len(files))
+    return map_in_threads(storage.with_version, files, not all(file.version for file in files))
 
 
 def is_remote(urls: Iterable[str]) -> bool:
     return any(map(server_of, urls))
-
-
-def split_name(url: str) -> tuple[str, str]:
-    """The URL of a file's folder, which keeps the query, and its name in that."""
-    path, query = split_query(url)
-    folder, name = path.rsplit("/", 1) if server_of(url) and "/" in path else os.path.split(path)
-    return folder + query, name
-
-
-def join_name(folder: str, name: str) -> str:
-    path, query = split_query(folder)
-    return f"{path}/{name}{query}" if server_of(folder) else os.path.join(path, name)
 
 
 def _expanded(url: str, storage: Storage) -> list[str]:
@@ -85,7 +74,7 @@ def _expanded(url: str, storage: Storage) -> list[str]:
         storage.retrying_for(5).stat(url)
         return [url]
     choices = [_choices(part) if number % 2 else [part] for number, part in enumerate(parts)]
-    _check_count(math.prod(map(len, choices)))
+    check_count(math.prod(map(len, choices)))
     return list(map("".join, itertools.product(*choices)))
 
 
@@ -94,15 +83,10 @@ def _choices(inside: str) -> list[str]:
         return inside.split(",")
     bounds = inside.split("..")
     first, last = map(int, bounds)
-    _check_count(abs(last - first))
+    check_count(abs(last - first))
     width = max(map(len, bounds)) if any(each[0] == "0" and each != "0" for each in bounds) else 0
     step = 1 if last >= first else -1
     return [str(number).zfill(width) for number in range(first, last + step, step)]
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_FILES:
-        raise ValueError(f"paths names {count:,} files, and the most is {MAX_FILES:,}. Join some.")
 
 
 def _listed_at_once(urls: Sequence[str], storage: Storage) -> dict[str, list[File]]:
@@ -110,58 +94,19 @@ def _listed_at_once(urls: Sequence[str], storage: Storage) -> dict[str, list[Fil
     known: dict[str, list[File]] = {}
     for folder in (folder for folder, count in folders.items() if count > _WORTH_A_LISTING):
         with suppress(PermissionError):  # reading may be allowed where listing is not
-            known |= {url: [file] for url, file in storage.find(folder, "*") if file}
+            known |= {file.url: [file] for _, _, file in storage.entries(folder) if file}
     return known
 
 
-def _files_at(url: str, storage: Storage) -> list[File]:
+def _file_or_pattern(url: str, storage: Storage) -> File | tuple[str, str]:
+    """The file of that name, or else a folder and the pattern to search it with."""
     path, query = split_query(url)
     try:
-        if (file := storage.stat(url)) is not None:
-            return [file]
-        folder, pattern = path, "**"
+        return storage.stat(url) or (url, "**")
     except OSError:
         # A folder that exists is no pattern either.
         literal = server_of(url) or next(filter(os.path.isdir, map(str, Path(url).parents)), "")
         if (wildcard := _WILDCARD.search(path, len(literal))) is None:
             raise
         folder, _ = split_name(path[: wildcard.start()])
-        pattern = path[len(folder) :].lstrip("/\\")
-    found = dict(storage.find(folder + query, pattern))
-    if not _SEPARATOR.split(pattern)[-1].endswith(("**", *KNOWN_SUFFIXES)):
-        found.update(storage.find(folder + query, f"{pattern.rstrip('/')}/**"))
-    names = {each: split_query(each)[0][len(folder) :] for each in sorted(found)}
-    urls = [each for each, name in names.items() if _may_be_a_shard(name)]
-    if not pattern.endswith(".json"):
-        urls = _without_metadata({each: names[each] for each in urls})
-    if not urls:
-        other = f" There are others, such as {shown(min(found))}." if found else ""
-        raise FileNotFoundError(
-            f"There are no tar, Parquet or JSON Lines files at {shown(url)}.{other} "
-            "Check the path. JSON Lines in files called .json need a pattern such as *.json."
-        )
-    unknown = [each for each in urls if found[each] is None]
-    found.update(zip(unknown, map_in_threads(storage.stat, unknown, is_remote([url])), strict=True))
-    return list(filter(None, map(found.get, urls)))
-
-
-def _without_metadata(names: dict[str, str]) -> list[str]:
-    """The URLs but for those of bare `.json` files, with a warning if one may hold samples."""
-    kept = [url for url, name in names.items() if not name.endswith(".json")]
-    if kept and isinstance(format_of(names[kept[0]]), JsonLines):
-        for url, name in names.items():
-            if name.endswith(".json") and not _METADATA.search(_SEPARATOR.split(name)[-1]):
-                warn(
-                    f"{shown(url)} is left out, since files that end in .json are taken for "
-                    "metadata. Name the files that you want with patterns such as *.jsonl and "
-                    "*.json."
-                )
-                break
-    return kept
-
-
-def _may_be_a_shard(path: str) -> bool:
-    """Whether a file that was found has a format, and is not one that tools hide beside data."""
-    *folders, name = _SEPARATOR.split(path)
-    is_hidden = name.startswith(".") or any(each.startswith((".", "_")) for each in folders)
-    return not is_hidden and format_of(name) is not None
+        return folder + query, path[len(folder) :].lstrip("/\\")

@@ -11,13 +11,13 @@ import numpy as np
 
 from seqloader.shards.blocks import Block, Boundary, Columns, Format
 from seqloader.shards.cache import Cache, Create
-from seqloader.shards.file_systems import File
 from seqloader.shards.indexing import Indexes
 from seqloader.shards.open_blocks import OPEN
 from seqloader.shards.records import RecordFormat
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import JobQueue
 from seqloader.shards.urls import key_of
+from seqloader.shards.versions import File
 
 _OFFSETS_KEPT_BYTES = 64_000_000  # in each process, for files that are read in place
 _AHEAD_RETRY_SECONDS = 3  # after which it is left to whoever needs the block

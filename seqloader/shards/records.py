@@ -18,7 +18,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from seqloader.extras import import_extra
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     Block,
@@ -30,15 +29,14 @@ from seqloader.shards.blocks import (
     damaged,
 )
 from seqloader.shards.cache import Cache, Create, EntryWriter
-from seqloader.shards.file_systems import File
+from seqloader.shards.compression import decompressed, decompressor_of
+from seqloader.shards.file_systems import local_file
 from seqloader.shards.storage import Storage, changed
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import server_of
+from seqloader.shards.versions import File
 
 CHUNK_BYTES = 1 << 20  # the most that a scan reads at once, and that it may find a start behind
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-DECOMPRESSORS = {".gz": "gzip", ".tgz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}
-DECOMPRESSORS |= {".bz2": "bz2", ".xz": "lzma"}
 
 
 class RecordFormat(Format):
@@ -48,31 +46,41 @@ class RecordFormat(Format):
     has_lines = False
 
     @abstractmethod
-    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
-        """Where each sample starts. A whole file, unlike a block of one, is also checked."""
+    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
+        """Where each sample starts.
+
+        A scan passes `doubts`. The file is then checked, and the list gets any reason why its
+        samples may not be the ones that its author meant.
+        """
 
     def starts_in(self, data: bytes) -> Iterator[int]:
         """`starts` for a block that is known to be as it was scanned."""
-        return self.starts(io.BytesIO(data), "", False)
+        return self.starts(io.BytesIO(data), "", None)
 
     @abstractmethod
     def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
         """The sample in the bytes from its start to the next one's. `where` names their place."""
 
     def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
-        boundaries, count, cut_at = [], 0, float("inf") if _decompressor(file) else BLOCK_BYTES
+        boundaries, count, cut_at = (
+            [],
+            0,
+            float("inf") if decompressor_of(file.name) else BLOCK_BYTES,
+        )
+        doubts: list[str] = []
         with _reading(file, storage, progress) as stream:
             tally = _Tally(stream, self.has_lines)
-            for count, start in enumerate(self.starts(tally.buffered(), file.name, True), 1):
+            for count, start in enumerate(self.starts(tally.buffered(), file.name, doubts), 1):
                 if start >= cut_at and count > 1:
                     boundaries.append(tally.up_to(start)._replace(samples=count - 1))
                     cut_at = start + BLOCK_BYTES
             if count:
                 boundaries.append(tally.up_to(sys.maxsize)._replace(samples=count))
-        return FileIndex(file.size, file.version, np.array(boundaries, np.int64).reshape(-1, 4))
+        rows = np.array(boundaries, np.int64).reshape(-1, 4)
+        return FileIndex(file.size, file.version, rows, "".join(doubts[:1]))
 
     def is_read_in_place(self, file: File) -> bool:
-        return not (server_of(file.url) or _decompressor(file))
+        return not (server_of(file.url) or decompressor_of(file.name))
 
     def fetcher(
         self, block: Block, columns: Columns, storage: Storage, cache: Cache
@@ -94,12 +102,18 @@ class RecordFormat(Format):
     def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> Callable[[int], Any]:
         """`open` for a file on disk. It is opened for each read, so that a change shows."""
         starts, file, offset = memoryview(entry).cast("q"), block.file, block.start.offset
+        checked: tuple[int, ...] = ()
 
         def between(start: int, stop: int) -> bytes:
+            nonlocal checked
             with open(file.url, "rb", buffering=0) as opened:
                 opened.seek(offset + start)
                 data, status = opened.read(stop - start), os.fstat(opened.fileno())
-            if (status.st_size, str(status.st_mtime_ns), len(data)) != (*file[1:], stop - start):
+                seen = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+                if seen != checked:
+                    _check_in_place(block, local_file(file.url, status), opened)
+                    checked = seen
+            if len(data) != stop - start:
                 raise changed(file)
             return data
 
@@ -121,7 +135,7 @@ class RecordFormat(Format):
         file, start, end = block
         size = end.offset - start.offset
         entry = create(size * (not self.is_read_in_place(file)) + 8 * (block.length + 1))
-        copy = self._decompress if _decompressor(file) else self._copy
+        copy = self._decompress if decompressor_of(file.name) else self._copy
         for _ in range(2):
             entry.restart(start.crc)
             with suppress(ValueError):  # its scan found nothing wrong, so these are other bytes
@@ -147,12 +161,18 @@ class RecordFormat(Format):
         file, _, end = block
         with _reading(file, storage) as stream:
             tally = _Tally(stream, copy_to=entry.write, most=end.offset)
-            starts = array("q", self.starts(tally.buffered(), file.name, False))
+            starts = array("q", self.starts(tally.buffered(), file.name, None))
         return starts if tally.up_to(end.offset)[1:3] == end[1:3] else array("q")
 
 
-def _decompressor(file: File) -> str | None:
-    return DECOMPRESSORS.get(os.path.splitext(file.name)[1].lower())
+def _check_in_place(block: Block, now: File, opened: IO[bytes]) -> None:
+    """Raise if a file has changed. chmod and a new link also move ctime, so the bytes decide."""
+    file, start, end = block
+    if now != file:
+        opened.seek(start.offset)
+        is_like = (now.size, now.stamp) == (file.size, file.stamp)
+        if not is_like or zlib.crc32(opened.read(end.offset - start.offset), start.crc) != end.crc:
+            raise changed(file)
 
 
 @contextmanager
@@ -161,14 +181,16 @@ def _reading(
 ) -> Iterator[Callable[[int], bytes]]:
     """Gives a function that reads up to some number of bytes of a file, decompressed."""
     source = _Fetched(storage, file, progress)
-    if (module := _decompressor(file)) is None:
+    if (module := decompressor_of(file.name)) is None:
         yield source.read
         return
-    stream = import_extra(module, "shards", f"Reading {file.name}").open(source)
+    if not file.size:  # which gzip would take for a file with no samples
+        raise ValueError(f"{file.name} is empty, as no compressed file is. Copy it again.")
+    stream = decompressed(source, module, file.name)
 
     def decompress(size: int) -> bytes:
         try:
-            return stream.read(size)  # type: ignore[no-any-return]
+            return stream.read(size)
         except Exception as error:
             if source.has_failed:
                 raise
@@ -177,8 +199,7 @@ def _reading(
                 "Copy it again, or correct its suffix."
             ) from error
 
-    with stream:
-        yield decompress
+    yield decompress
 
 
 class _Fetched:

@@ -1,6 +1,7 @@
 """Access to files that tries again after a passing fault, and names the file after any other."""
 
 import errno
+import hashlib
 import logging
 import os
 import random
@@ -9,13 +10,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from seqloader.shards.file_systems import Disk, File, file_system_for
+from seqloader.shards.file_systems import Disk, Entry, file_system_for
+from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import server_of, shown, without_secrets
+from seqloader.shards.versions import File, file_from
 
 Result = TypeVar("Result")
 
 DEADLINE_VARIABLE = "SEQLOADER_RETRY_SECONDS"
 _DEADLINE_SECONDS = 120
+_HASHED_BYTES = 8_000_000  # in one request
 _QUIET_SECONDS = 5  # after which the retries are logged
 _BY_STATUS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 _CURES = {
@@ -44,9 +48,19 @@ class Storage:
         """A file as it is now, or None for a folder."""
         return self._attempt(url, lambda system: system.stat(url))
 
-    def find(self, folder: str, pattern: str) -> list[tuple[str, File | None]]:
-        """The URLs that match a pattern under a folder, and their versions if it lists those."""
-        return self._attempt(folder, lambda system: list(system.find(folder, pattern)))
+    def entries(self, folder: str) -> list[Entry]:
+        return self._attempt(folder, lambda system: list(system.entries(folder)), "list")
+
+    def with_version(self, file: File) -> File:
+        """The file, with a hash of all its bytes as its version if its store gives none."""
+        if file.version:
+            return file
+        digest = hashlib.sha256()
+        for start in range(0, file.size, _HASHED_BYTES):
+            check_cancelled()
+            digest.update(self.read(file, start, min(file.size, start + _HASHED_BYTES)))
+        hashed = file_from(file.url, file.size, {"sha256": digest.hexdigest()})
+        return file._replace(version=hashed.version)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         def read_all(system: Disk) -> bytes:
@@ -107,7 +121,7 @@ class ChangedFileError(OSError):
 
 
 def _check_same(file: File, now: File | None) -> None:
-    if now != file:
+    if now is None or not file.is_still(now):
         raise changed(file)
 
 

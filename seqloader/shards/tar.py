@@ -3,14 +3,16 @@
 `tarfile` takes ten times as long over a header, which is most of the time for small samples.
 """
 
-import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any
 
-from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, too_large
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, FileIndex, too_large
+from seqloader.shards.not_data import is_not_data
 from seqloader.shards.records import CHUNK_BYTES, RecordFormat
+from seqloader.shards.versions import File
 
 _HEADER = 512
 _END = bytes(_HEADER)
@@ -20,7 +22,8 @@ _FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"345
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
 # The name and the size in the usual header, which is a file's and has no prefix to its name.
 _PLAIN_FILE = re.compile(rb"(?s)(?=([^\0]{1,99})(?<!/)\0).{124}([0-7]{11})[ \0].{20}0.{188}\0")
-_logger = logging.getLogger("seqloader")
+_NUMBERED = re.compile(r"(^|\.)\d")
+_MOST_VIEWS = 8  # such as `left` and `right`, of a sample that no other in its file is like
 
 Member = tuple[int, str, int]  # where its first header starts, its name and its size
 
@@ -28,10 +31,10 @@ Member = tuple[int, str, int]  # where its first header starts, its name and its
 class Tar(RecordFormat):
     name = "tar"
 
-    def starts(self, stream: IO[bytes], name: str, is_whole: bool) -> Iterator[int]:
-        key, suffixes, sample_start = None, set[str](), 0
+    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
+        key, suffixes, sample_start, is_whole = None, set[str](), 0, doubts is not None
         earlier: dict[str | None, set[str]] = {}
-        unnamed = []
+        unnamed = ""
         for start, path, size in _members(stream, name, is_whole):
             its_key, suffix = _split(path)
             if suffix and its_key != key:
@@ -46,14 +49,21 @@ class Tar(RecordFormat):
                 )
             if suffix:
                 suffixes.add(suffix)
-            elif suffix is not None:
-                unnamed.append(path)
+            elif suffix is not None and not is_not_data(path.rpartition("/")[2]):
+                unnamed = unnamed or path
         _check_adjacent(name, key, suffixes, earlier)
-        if unnamed and is_whole:
-            _logger.warning(
-                "%s has %d file(s) with no suffix, such as %r, which belong to no sample.",
-                *(name, len(unnamed), unnamed[0]),
-            )
+        if doubts is not None:
+            doubts += _merged_samples(earlier)
+            if unnamed:
+                doubts.append(
+                    f"{unnamed!r} has no suffix, and so belongs to no sample. Give it one, or "
+                    "leave it out by naming the suffixes that you want in columns="
+                )
+
+    def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
+        if index.columns and columns is None:
+            raise ValueError(f"In {file.name}, {index.columns}.")
+        return 1.0
 
     def starts_in(self, data: bytes) -> Iterator[int]:
         key = None
@@ -71,6 +81,9 @@ class Tar(RecordFormat):
                 sample.setdefault("__key__", key)
                 if columns is None or suffix in columns:
                     sample[suffix] = bytes(record[start:stop])
+        # An index that was published without this check may have merged them.
+        if columns is None and len(sample) > 4 and _are_numbered_pairs(_views(list(sample)[1:])):
+            raise ValueError(f"In {where()}, {_merged(sample['__key__'], list(sample)[1:])}.")
         if columns is not None and (missing := [name for name in columns if name not in sample]):
             raise ValueError(
                 f"The sample {sample['__key__']!r} in {where()} has no {missing[0]!r}. Ask in "
@@ -85,6 +98,43 @@ def _split(path: str) -> tuple[str, str | None]:
     if (dot := path.find(".", base)) < 0:
         return path, ""
     return path[:dot], None if dot == base else path[dot + 1 :].lower()
+
+
+def _views(suffixes: Collection[str]) -> Counter[str]:
+    """How many members each middle part has, as `seg` in `a.seg.png`. Empty if one has none."""
+    views = Counter[str]()
+    for suffix in suffixes:
+        if not (view := suffix.removesuffix(".gz").rpartition(".")[0]):
+            return Counter()
+        views[view] += 1
+    return views
+
+
+def _are_numbered_pairs(views: Counter[str]) -> bool:
+    return sum(count > 1 and bool(_NUMBERED.search(view)) for view, count in views.items()) > 1
+
+
+def _merged_samples(samples: dict[str | None, set[str]]) -> list[str]:
+    """Describe the first sample that may be several, whose names have a dot of their own.
+
+    The fields of true samples recur from one to the next, and the rest of a name does not.
+    """
+    uses = Counter(suffix for suffixes in samples.values() for suffix in suffixes)
+    for key, suffixes in samples.items():
+        if len(views := _views(suffixes)) > 1:
+            is_alone = all(uses[suffix] == 1 for suffix in suffixes)
+            may_be_many = len(views) > _MOST_VIEWS or (len(samples) > 1 and min(views.values()) > 1)
+            if _are_numbered_pairs(views) or (is_alone and may_be_many):
+                return [_merged(key, suffixes)]
+    return []
+
+
+def _merged(key: str | None, suffixes: Collection[str]) -> str:
+    return (
+        f"{len(suffixes):,} members from '{key}.{min(suffixes)}' to '{key}.{max(suffixes)}' would "
+        "be one sample, since a key ends at the first dot. If they are several, make the file "
+        "again with _ for the dots in their keys. If they are one, name its fields in columns="
+    )
 
 
 def _check_adjacent(
@@ -159,7 +209,7 @@ def _checked(
     if size > MAX_SAMPLE_BYTES:
         raise too_large(f"{path!r} in {name}")
     is_sparse = extended and any(field.startswith(b"GNU") for field in extended)
-    if (is_sparse or kind in _LINKS_AND_SPARSE) and _split(path)[1]:
+    if (is_sparse or kind in _LINKS_AND_SPARSE) and _split(path)[1] is not None:
         raise ValueError(
             f"{path!r} in {name} is a link or a sparse file. Make the shard again with `tar "
             "--dereference --hard-dereference`, and without --sparse."

@@ -1,6 +1,7 @@
 """Taking URLs apart, and keeping their credentials out of whatever is shown or stored."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,20 @@ def split_query(url: str) -> tuple[str, str]:
     """A URL, and its query with the question mark. Only HTTP has one."""
     path, mark, query = url.partition("?") if is_http(url) else (url, "", "")
     return path, mark + query
+
+
+def split_name(url: str) -> tuple[str, str]:
+    """The URL of a file's folder, which keeps the query, and its name in that."""
+    path, query = split_query(url)
+    folder, name = path.rsplit("/", 1) if server_of(url) and "/" in path else os.path.split(path)
+    return folder + query, name
+
+
+def join_name(folder: str, name: str) -> str:
+    path, query = split_query(folder)
+    return (
+        f"{path.removesuffix('/')}/{name}{query}" if server_of(folder) else os.path.join(path, name)
+    )
 
 
 def shown(url: str) -> str:

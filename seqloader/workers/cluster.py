@@ -18,6 +18,7 @@ import numpy as np
 
 from seqloader.compat.library_internals import give_dask_its_own_generator
 from seqloader.reports import add_note, type_name
+from seqloader.samplers.blocks import BlockSource
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 
@@ -58,6 +59,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
+        if isinstance(value, BlockSource):
+            return value.reduce_for_worker(is_near=False)
         pickling.refuse_open_file(value)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and pickling.is_definition(value):

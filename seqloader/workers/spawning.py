@@ -20,6 +20,7 @@ import torch
 from seqloader.batches.dispatch import Registrations
 from seqloader.batches.memory import is_dense
 from seqloader.compat import stdlib, torch_internals
+from seqloader.samplers.blocks import BlockSource
 from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 from seqloader.workers.arena import aligned
@@ -92,6 +93,8 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
             self.copied.append(value)
             return super().reducer_override(value)
+        if isinstance(value, BlockSource):
+            return value.reduce_for_worker()
         if must_be_inherited(value):
             return pickling.reduce_out_of_band(value, self.inherited)
         if isinstance(value, np.ndarray):

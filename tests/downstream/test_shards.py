@@ -15,7 +15,7 @@ from seqloader.samplers import lanes
 from seqloader.shards import records
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.ranks import on_ranks, rank_and_count
-from tests.shards.files import write_many
+from tests.shards.files import SECRET, ids, write_many
 from tests.support import ROOT
 
 
@@ -49,6 +49,38 @@ def test_lightning_s_ranks_fetch_blocks_of_their_own(tmp_path, monkeypatch):
     assert first != sorted(first)
     assert server.bytes_sent() < 1.2 * stored
     assert not warned
+
+
+class Learner(lightning.LightningModule):
+    def __init__(self, shards):
+        super().__init__()
+        self.save_hyperparameters()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def train_dataloader(self):
+        return seqloader.DataLoader(self.hparams.shards, 2)
+
+    def training_step(self, batch):
+        return self.weight.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_lightning_saves_no_credentials(tmp_path):
+    numbers, run = write_many(tmp_path / "data", "jsonl", 1, 4), tmp_path / "run"
+    with FileServer(tmp_path / "data") as server:
+        server.fault = lambda request: None if request.headers["X-Key"] == SECRET else 401
+        options = {"headers": {"X-Key": SECRET}}
+        shards = seqloader.open_shards(server.url, cache_dir=run / "cache", storage_options=options)
+        trainer = lightning_trainer(max_epochs=1)
+        trainer.fit(model := Learner(shards))
+        trainer.save_checkpoint(run / "last.ckpt")
+        lightning.pytorch.core.saving.save_hparams_to_yaml(run / "hparams.yaml", model.hparams)
+        assert "reopen_shards" in (run / "hparams.yaml").read_text()
+        assert not [path for path in run.rglob("*.*") if SECRET.encode() in path.read_bytes()]
+        loaded = Learner.load_from_checkpoint(run / "last.ckpt", weights_only=False)
+        assert ids(loaded.hparams.shards) == numbers
 
 
 def run_example(*arguments):

@@ -7,6 +7,7 @@ import seqloader
 from benchmarks.file_server import FileServer
 from seqloader.samplers import lanes
 from seqloader.shards import parquet, records
+from tests.shards.files import SECRET
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +40,20 @@ def server(folder):
 @pytest.fixture
 def open_shards(tmp_path):
     return partial(seqloader.open_shards, cache_dir=tmp_path / "cache")
+
+
+@pytest.fixture
+def s3():
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = "http://{}:{}".format(*server.get_host_and_port())
+    client = boto3.client(
+        "s3", "us-east-1", endpoint_url=url, aws_access_key_id="dummy", aws_secret_access_key=SECRET
+    )
+    client.create_bucket(Bucket="bucket")
+    yield client, {"key": "dummy", "secret": SECRET, "endpoint_url": url}
+    client.close()
+    server.stop()

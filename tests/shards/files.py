@@ -8,6 +8,7 @@ import tarfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+SECRET = "hunter2hunter2"
 FORMATS = ["tar", "jsonl", "parquet"]
 
 

@@ -9,10 +9,9 @@ import pytest
 
 import seqloader
 from seqloader.shards import file_systems
-from tests.shards.files import FORMATS, bytes_in, ids, ids_in, write, write_many
+from tests.shards.files import FORMATS, SECRET, bytes_in, ids, ids_in, write, write_many
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
-SECRET = "hunter2hunter2"
 
 
 @pytest.mark.parametrize("form", ["tar", "parquet"])
@@ -116,23 +115,6 @@ def test_only_our_files_are_deleted(folder, server, open_shards, tmp_path):
     time.sleep(0.6)  # for what has been read to be let go
     assert len(open_shards(server.url, cache_limit=50_000)) == 200
     assert (bytes_in(tmp_path / "cache") <= 50_000, mine.read_text()) == (True, "!")
-
-
-@pytest.fixture
-def s3():
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    url = "http://{}:{}".format(*server.get_host_and_port())
-    client = boto3.client(
-        "s3", "us-east-1", endpoint_url=url, aws_access_key_id="dummy", aws_secret_access_key=SECRET
-    )
-    client.create_bucket(Bucket="bucket")
-    yield client, {"key": "dummy", "secret": SECRET, "endpoint_url": url}
-    client.close()
-    server.stop()
 
 
 def test_s3(s3, folder, open_shards, tmp_path, capsys):

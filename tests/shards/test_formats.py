@@ -3,6 +3,7 @@ import datetime
 import decimal
 import gzip
 import io
+import itertools
 import json
 import lzma
 import pickle
@@ -54,10 +55,75 @@ def test_compressed_files_are_read_whole_or_refused(form, suffix, folder, open_s
     data, path = plain.read_bytes(), folder / f"b.{form}.{suffix}"
     path.write_bytes(both := COMPRESSORS[suffix](data[:999]) + COMPRESSORS[suffix](data[999:]))
     assert list(open_shards([path, plain])) == list(open_shards(plain)) * 2
-    for spoilt in (both[:-9], data):
+    later = COMPRESSORS[suffix](data[999:])
+    for spoilt in (both[:-9], data, both + b"?" + later[1:], both + later[:3]):
         path.write_bytes(spoilt)
         with pytest.raises(ValueError, match=f"{path.name} is cut short, damaged or not compr"):
             open_shards(path)
+
+
+def test_xz_may_have_padding_between_its_streams(folder, open_shards):
+    stream = lzma.compress(b'{"id": 1}\n')
+    (folder / "a.jsonl.xz").write_bytes(stream + bytes(4) + stream + bytes(200_000) + stream)
+    assert ids(open_shards(folder)) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_file_of_no_bytes_is_refused(suffix, folder, open_shards):
+    (folder / f"a.jsonl.{suffix}").touch()
+    with pytest.raises(ValueError, match="is empty"):
+        open_shards(folder)
+
+
+def write_members(path, *parts):
+    names = map(".".join, itertools.product(*parts))
+    path.write_bytes(tar_bytes([(name, b"1") for name in names]))
+
+
+NUMBERS, WORDS = [f"{n:03}" for n in range(50)], [f"x{n}" for n in range(50)]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (["cam_12"], NUMBERS, ["cls", "jpg"]),
+        (["cam_12", "cam_13"], NUMBERS[:2], ["cls", "jpg"]),
+        (["cam"], WORDS, ["cls", "jpg"]),
+        (["cam"], NUMBERS, ["jpg"]),
+        (["ann.lee", "ann.ray", "bob.doe"], ["cls", "jpg"]),
+    ],
+)
+def test_samples_with_dots_in_their_names_are_not_merged(parts, folder, open_shards):
+    write_members(folder / "a.tar", *parts)
+    for _ in ("scanned", "from the cached index"):
+        with pytest.raises(ValueError, match=r"a\.tar.*would be one sample.*columns="):
+            open_shards(folder)
+
+
+@pytest.mark.parametrize(
+    ("keys", "fields"),
+    [
+        ("a", ["left.jpg", "right.jpg"]),
+        ("a", ["left.jpg", "left.json", "right.jpg", "right.json"]),
+        ("ab", ["cam0.jpg", "cam0.json", "cam1.jpg", "cam1.json"]),
+        ("ab", [f"{n}.jpg" for n in NUMBERS]),
+        ("a", ["0.jpg", "0.txt", "1.jpg", "1.txt", "json.gz"]),
+    ],
+)
+def test_fields_may_have_dots(keys, fields, folder, open_shards):
+    write_members(folder / "a.tar", keys, fields)
+    assert [list(sample) for sample in open_shards(folder)] == [["__key__", *fields]] * len(keys)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["0.jpg", "0.npy", "1.jpg", "1.npy"], "one sample"), (["0.jpg", ""], "'a' has no suffix")],
+)
+def test_columns_settle_what_a_tar_leaves_in_doubt(names, message, folder, open_shards):
+    (folder / "a.tar").write_bytes(tar_bytes([(f"a.{name}".strip("."), b"1") for name in names]))
+    with pytest.raises(ValueError, match=message):
+        open_shards(folder)
+    assert list(open_shards(folder, columns=["0.jpg"])) == [{"__key__": "a", "0.jpg": b"1"}]
 
 
 def special(name, kind):
@@ -67,7 +133,7 @@ def special(name, kind):
 
 
 @pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
-def test_a_tar_follows_webdatasets_convention(form, folder, open_shards, caplog):
+def test_a_tar_follows_webdatasets_convention(form, folder, open_shards):
     deep = "v1.0/" + "é" * 45 + "/" + "n" * 90
     members = [special("d.x", tarfile.DIRTYPE), ("d.x/._a.JPG", b"mac"), ("d.x/a.JPG", b"1")]
     members += [("d.x/._a.seg.png", b"mac"), ("d.x/a.seg.png", b""), ("README", b"r")]
@@ -79,7 +145,6 @@ def test_a_tar_follows_webdatasets_convention(form, folder, open_shards, caplog)
         {"__key__": "../../up", "txt": b"u"},
         {"__key__": "z", "txt": b"z"},
     ]
-    assert "'README', which belong to no sample" in caplog.text
     assert not list(folder.parent.parent.glob("up*"))
 
 

@@ -35,15 +35,6 @@ def test_every_way_to_name_files(is_remote, folder, server, open_shards):
     assert ids(open_shards([f"{root}/a/005.jsonl", folder / "b.jsonl"])) == [5, 20, 21]
 
 
-def test_a_json_file_that_may_hold_samples_is_not_left_out_in_silence(folder, open_shards):
-    write(folder / "a.jsonl", [0])
-    write(folder / "b.jsonl", [1])
-    (folder / "b.jsonl").rename(folder / "b.json")
-    with pytest.warns(UserWarning, match="b.json is left out"):
-        assert ids(open_shards(folder)) == [0]
-    assert ids(open_shards([folder / "*.jsonl", folder / "*.json"])) == [0, 1]
-
-
 def test_an_existing_name_is_no_pattern(folder, open_shards):
     for number, name in enumerate(["[ab].tar", "{1..2}.tar", "a.tar", "1.tar", "2.tar"]):
         write(folder / name, [number])
@@ -57,13 +48,14 @@ def test_an_existing_name_is_no_pattern(folder, open_shards):
     [
         ("{0..1}.tar", {}, r"1\.tar.*Check its name"),
         ("*.parquet", {}, "no tar, Parquet or JSON Lines files at"),
-        ("", {}, "several formats"),
+        ("0.*", {}, "several formats"),
         ("a.csv", {}, "a.csv does not say what it is"),
         ("{0..99999}{0..99999}.tar", {}, "the most is 1,000,000"),
         ("0.tar", {"cache_limit": "lots"}, "such as"),
         ("0.tar", {"cache_limit": 0}, "such as"),
         ("0.tar", {"cache_limit": 10}, "needs a cache_limit of at least"),
         ("0.tar", {"columns": "id"}, "a list of one or more"),
+        ("0.tar", {"cache_dir": "s3://bucket/cache"}, "cache_dir must be a folder"),
         ("0.tar", {"storage_options": "anon"}, "must be a dict"),
     ],
 )
@@ -152,14 +144,24 @@ def test_the_index_of_format_1_is_read(folder, open_shards, capsys):
 def test_it_is_pickled_by_reference(folder, server, open_shards, tmp_path):
     numbers = write_many(folder, "tar", 30, 2)
     data = pickle.dumps(open_shards(server.url))
-    server.sent.clear()
-    assert (len(data) < 600, len(pickle.loads(data)), server.sent) == (True, 60, [])
+    assert len(data) < 600
     shutil.rmtree(tmp_path / "cache")
+    (folder / "notes.csv").write_text("which came later")
     assert ids(pickle.loads(data)) == numbers
-    shutil.rmtree(tmp_path / "cache")
     write(folder / "000.tar", [1])
+    loaded = pickle.loads(data)  # as the checkpoint around it must
     with pytest.raises(ValueError, match="have changed since"):
-        pickle.loads(data)
+        loaded[0]
+
+
+@pytest.mark.posix
+def test_a_new_cache_is_private_and_the_users_own_keeps_its_mode(folder, open_shards, tmp_path):
+    write(folder / "a.parquet", [0])
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o775)
+    for cache, mode in {tmp_path / "new" / "cache": 0o700, shared: 0o775}.items():
+        assert ids(open_shards(folder, cache_dir=cache)) == [0]
+        assert cache.stat().st_mode & 0o777 == mode
 
 
 @pytest.mark.parametrize(
@@ -182,14 +184,3 @@ def test_a_cache_of_shards_follows_their_files(folder, server, open_shards, tmp_
     assert "Rebuilding" not in caplog.text
     write(folder / "002.jsonl", reversed(range(100, 150)))
     assert cached()[100] == 149
-
-
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_epochs_start_warm_unless_the_shards_are_remote(is_remote, folder, server, open_shards):
-    write_many(folder, "jsonl", 2, 4)
-    shards = open_shards(server.url if is_remote else folder)
-    options = {"seed": 0, "num_workers": 1, "persistent_workers": True}
-    with seqloader.DataLoader(shards, None, **options) as loader:
-        assert [len(list(loader)) for _ in range(3)] == [8] * 3
-        expected = "remote shards are not" if is_remote else "made as the last one ends"
-        assert expected in loader.explain()
