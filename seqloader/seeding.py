@@ -69,7 +69,11 @@ def seed_worker(base_seed: int, worker: int) -> int:
 
 def is_generator(value: Any) -> bool:
     """Whether it is a random generator with a state."""
-    return issubclass(type(value), _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    return is_generator_class(type(value))
+
+
+def is_generator_class(cls: type) -> bool:
+    return issubclass(cls, _GENERATOR_TYPES) and not issubclass(cls, random.SystemRandom)
 
 
 def seed_generator(generator: Any, seed: int) -> None:
@@ -235,9 +239,10 @@ class RngSnapshot:
         self._seeds = seeds.for_all_ranks() if seeds is not None and watched else None
         self._owner = threading.current_thread()
         if self._seeds is not None and not may_seed_generators(self._owner):
-            warn(
-                "This epoch was begun on a background thread, which must not seed the global "
-                "generators. If the sampler draws from those, seed= does not fix its order."
+            raise RuntimeError(
+                "This epoch was begun on the thread of a DevicePrefetch, which must not seed the "
+                "global generators, so seed= cannot fix the sampler's order. Put the "
+                "DevicePrefetch directly around the loader, and a BatchLimit outside it."
             )
 
     def run(self, step: int, work: Callable[[], Result]) -> Result:

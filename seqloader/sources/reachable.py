@@ -1,34 +1,38 @@
 """Finding the objects that a dataset or a function holds."""
 
 import dis
-import gc
 import io
 import os
 import site
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from itertools import chain, compress, islice, repeat
+from operator import attrgetter
+from pathlib import Path, PurePath
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset
 
 from seqloader.batches.containers import children
 from seqloader.compat.library_internals import attributes_of
-from seqloader.seeding import is_generator
-from seqloader.sources.columns import Source
+from seqloader.seeding import is_generator, is_generator_class
 from seqloader.sources.composites import (
     Node,
     Wrapper,
     label_of,
-    may_be_composite,
-    reads_like,
     sources_of,
 )
 
@@ -42,14 +46,57 @@ LIBRARIES = (
     "<frozen",
 )
 _LEAVES = (type, ModuleType, str, bytes, int, float, type(None), torch.Tensor, np.ndarray)
-_CONTAINERS = {list, tuple, dict}
+# Where `reachable` stops. Generators are numbered in its order, so users' seeds depend on these.
 _MAX_OBJECTS = 20_000
-_MAX_DEPTH = 12
-_MAX_ITEMS = 100  # a longer container holds data
+_MAX_ITEMS = 100
+_DATA = (str, bytes, int, float, type(None), np.generic, torch.Tensor, PurePath, ModuleType)
+_COLLECTIONS = (list, tuple, dict, set, frozenset, deque)
+# What these hold is in neither a `__dict__` nor `__slots__`.
+_MEMBERS: dict[type, tuple[str, ...]] = {
+    partial: ("func", "args", "keywords"),
+    MethodType: ("__self__", "__func__"),
+    BuiltinMethodType: ("__self__",),
+    FunctionType: ("__defaults__", "__kwdefaults__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+_GLANCE = 32  # values for each record, on average
+_flat = chain.from_iterable
+
+
+def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> list[Any]:
+    """All that the roots are or hold whose class is wanted, each once.
+
+    It goes down a level at a time, and takes all the objects of one class together. So it makes no
+    Python call for each item of a list, and costs a few passes in C over the data.
+    """
+    found: list[object] = []
+    seen: dict[int, object] = {}  # which keeps their ids from being used again
+    level, met = list(roots), set[type]()
+    while level:
+        groups = _by_class(level)
+        level = [cls for cls in groups if cls not in met]
+        met.update(groups)
+        for cls, alike in groups.items():
+            with suppress(Exception):  # a proxy may raise anything when it is looked at
+                if not is_wanted(cls) and _are_records_of_data(cls, alike):
+                    continue
+                new = dict(zip(map(id, alike), alike, strict=True))
+                deque(map(new.pop, new.keys() & seen.keys()), 0)
+                seen |= new
+                alike = list(new.values())
+                found += alike if is_wanted(cls) else ()
+                if classes := _other_than_data(_contents(cls, alike)):
+                    level += _held_of(classes, cls, alike)
+    return found
 
 
 def reachable(**roots: Any) -> Iterator[tuple[str, Any]]:
-    """What the roots hold, nearest first, with a path to each."""
+    """What the roots hold outside their long containers, nearest first, with a path to each.
+
+    It is for naming and ordering things. To be sure of finding one, use `instances_in`.
+    """
     queue, seen = deque(roots.items()), dict[int, Any]()
     classes: set[type] = set()
     while queue and len(seen) < _MAX_OBJECTS:
@@ -122,46 +169,80 @@ def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _worth_visiting(parts: Sequence[Any]) -> Sequence[Any]:
-    """Of many datasets, just one of each type if the others add nothing but data."""
+    """Of many datasets, just one of each type if the others add no generator."""
     if len(parts) <= _MAX_ITEMS:
         return parts
-    types = list(map(type, parts))
-    firsts = [parts[number] for number in sorted(map(types.index, set(types)))]
-    if all(reads_like(each, TensorDataset) or reads_like(each, Source) for each in firsts):
-        return firsts  # these run none of the user's code
-    expected = _other_than_data(firsts)
-    return firsts if expected is not None and _other_than_data(parts) == expected else parts
+    firsts = [alike[0] for alike in _by_class(parts).values()]
+    some, every = (len(instances_in(each, is_generator_class)) for each in (firsts, parts))
+    return firsts if some == every else parts
 
 
-def _other_than_data(level: Sequence[Any]) -> set[int] | None:
-    """The ids of the classes and other objects in some datasets, or None if those hold too much.
-
-    The garbage collector lists what a whole level holds in one call.
-    """
-    found, limit = set[int](), len(level) * _MAX_DEPTH
-    for _ in range(_MAX_DEPTH):
-        types = {cls for cls in set(map(type, level)) if not issubclass(cls, _LEAVES)}
-        if not types:
-            return found
-        inner = set(filter(_is_looked_into, types))
-        found |= set(map(id, types))
-        if others := types - inner:
-            found |= {id(each) for each in level if type(each) in others}
-        held = [
-            each
-            for each in level
-            if (len(each) <= _MAX_ITEMS if type(each) in _CONTAINERS else type(each) in inner)
-        ]
-        if len(held) > limit:  # what the parts share is listed for each of them
-            return None
-        level = gc.get_referents(*held)
-    return None
+def _by_class(values: Sequence[object]) -> dict[type, list[object]]:
+    groups: dict[type, list[object]] = defaultdict(list)
+    deque(map(list.append, map(groups.__getitem__, map(type, values)), values), 0)
+    return groups
 
 
-def _is_looked_into(cls: type) -> bool:
-    if issubclass(cls, Dataset):
-        return cls is Subset or not may_be_composite(cls)  # whose long lists are not data
-    return cls in _CONTAINERS or cls is partial
+def _other_than_data(values: Iterable[object]) -> set[type]:
+    return {cls for cls in set(map(type, values)) if not issubclass(cls, _DATA)}
+
+
+def _are_records_of_data(cls: type, alike: Sequence[object], depth: int = 3) -> bool:
+    """Whether a bounded look finds only data in them, which spares noting each as seen."""
+    if not depth or issubclass(cls, type | FunctionType | Node | Wrapper):
+        return False
+    values = _contents(cls, alike)
+    classes = _other_than_data(islice(values, _GLANCE * len(alike)))
+    if [*islice(values, 1)] or not classes.issubset(_COLLECTIONS):
+        return False
+    return all(
+        _are_records_of_data(each, _held_of({each}, cls, alike), depth - 1) for each in classes
+    )
+
+
+def _held_of(classes: set[type], cls: type, alike: Sequence[object]) -> list[object]:
+    is_kept = map(classes.__contains__, map(type, _contents(cls, alike)))
+    return list(compress(_contents(cls, alike), is_kept))
+
+
+def _contents(cls: type, alike: Sequence[object]) -> Iterator[object]:
+    """What some objects of one class hold."""
+    if issubclass(cls, type):
+        return _flat(map(_inherited_or_own, alike))
+    if issubclass(cls, Node | Wrapper):  # whose other attributes are ours, such as the workers
+        attributes = _flat(map(dict.values, map(vars, alike)))
+        return chain(_flat(map(sources_of, alike)), filter(callable, attributes))
+    if issubclass(cls, np.ndarray):
+        return _flat(map(attrgetter("flat"), filter(attrgetter("dtype.hasobject"), alike)))
+    # The built-in classes' own methods, as those of a subclass may do anything.
+    readers: list[Callable[[Any], Iterable[object]]]
+    readers = [base.__iter__ for base in _COLLECTIONS if issubclass(cls, base)]
+    readers += [dict.values] * issubclass(cls, dict)
+    readers += [_held_by_function] * (cls is FunctionType)
+    parts: list[Iterator[object]] = [_flat(map(read, alike)) for read in readers]
+    parts += [map(getattr, alike, repeat(name), repeat(None)) for name in _members_of(cls)]
+    if cls.__dictoffset__:
+        parts.append(_flat(map(dict.values, map(vars, alike))))
+    return _flat(parts)
+
+
+def _members_of(cls: type) -> Iterator[str]:
+    for base in cls.__mro__:
+        yield from _MEMBERS.get(base, ())
+        if "__slots__" in (held := vars(base)):
+            yield from (name for name in held if type(held[name]) is MemberDescriptorType)
+
+
+def _held_by_function(function: Any) -> Iterator[object]:
+    """Its closure and, if it is the user's, its globals and what it names in the user's modules."""
+    for value in variables_used(function, _is_users(function)).values():
+        yield value
+        if _is_users_module(value):
+            yield from map(vars(value).get, sorted(_names_in(function.__code__)))
+
+
+def _inherited_or_own(cls: Any) -> list[object]:
+    return [*cls.__bases__, *(part for _, part in _held_by_class("", cls))]
 
 
 def _held_by_class(path: str, cls: type) -> list[tuple[str, Any]]:

@@ -15,12 +15,13 @@ from seqloader.seeding import (
     Seeds,
     SeedStream,
     is_generator,
+    is_generator_class,
     may_seed_generators,
     restore_state,
     seed_generator,
     state_of,
 )
-from seqloader.sources.reachable import reachable
+from seqloader.sources.reachable import instances_in, reachable
 
 _GLOBALS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _AUGMENTERS = ("albumentations.", "monai.")
@@ -63,7 +64,12 @@ class BatchGenerators:
 
 def generators_in(**holders: Any) -> list[Any]:
     """The generators that something holds, other than the global ones."""
-    return _own_generators(value for _, value in reachable(**holders))
+    found = _own_generators(instances_in(holders.values(), is_generator_class))
+    if len(found) < 2:
+        return found
+    # Each is seeded by its place, and users rely on the places of those that `reachable` gives.
+    first = _own_generators(value for _, value in reachable(**holders))
+    return list({id(each): each for each in first + found}.values())
 
 
 def generators_of_stream(stream: Any, collate_fn: Any) -> tuple[list[Any], list[Any]]:
@@ -71,14 +77,16 @@ def generators_of_stream(stream: Any, collate_fn: Any) -> tuple[list[Any], list[
 
     The stream may draw its order from the latter, and workers and ranks have to agree on that.
     """
-    parts = [value for _, value in reachable(dataset=stream)]
-    augmenters = (each for each in parts if str(type(each).__module__).startswith(_AUGMENTERS))
+    if not (everything := generators_in(dataset=stream, collate_fn=collate_fn)):
+        return [], []
+    augmenters = instances_in([stream], lambda cls: str(cls.__module__).startswith(_AUGMENTERS))
     augmenting = {id(value) for each in augmenters for value in attributes_of(each).values()}
-    ordering = {id(each): each for each in _own_generators(parts) if id(each) not in augmenting}
-    everything = generators_in(dataset=stream, collate_fn=collate_fn)
+    ordering = {
+        id(each): each for each in generators_in(dataset=stream) if id(each) not in augmenting
+    }
     by_batch = [each for each in everything if id(each) not in ordering]
-    seeds_itself = is_stateful(stream) or any(hasattr(type(each), "set_epoch") for each in parts)
-    return by_batch, [] if seeds_itself else list(ordering.values())
+    with_epochs = instances_in([stream], lambda cls: hasattr(cls, "set_epoch"))
+    return by_batch, [] if is_stateful(stream) or with_epochs else list(ordering.values())
 
 
 def seed_for_epoch(generators: list[Any], seeds: Seeds, first_states: FirstStates) -> None:

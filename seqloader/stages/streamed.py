@@ -11,7 +11,7 @@ from seqloader.compat.library_internals import forget_loaded_state, has_shuffle_
 from seqloader.reports import add_note
 from seqloader.samplers.inspection import is_stateful
 from seqloader.seeding import Seeds, SeedStream, seed_datapipe
-from seqloader.sources.reachable import reachable
+from seqloader.sources.reachable import instances_in
 from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.collating import Collator
@@ -205,4 +205,8 @@ def has_whole_state(stream: Any) -> bool:
 
 
 def _parts_of(stream: Any) -> list[Any]:
-    return [part for _, part in reachable(dataset=stream)]
+    """The objects of Hugging Face's `datasets` that a stream is made of."""
+    return instances_in(
+        [stream],
+        lambda cls: any(str(base.__module__).startswith("datasets.") for base in cls.__mro__),
+    )

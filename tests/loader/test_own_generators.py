@@ -1,6 +1,11 @@
 """With a seed, the generators that a dataset or a collate holds are seeded too."""
 
 import random
+import sys
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +77,95 @@ def test_those_that_are_in_step_stay_so_and_are_left_as_they_were():
     assert torch.equal(drawn[:, 0], drawn[:, 1])
     assert len(drawn.unique()) == 4
     assert image.random() == random.Random(5).random()
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: object
+
+
+def through_a_module(generator):
+    module = ModuleType("settings")
+    module.__file__, module.generator = __file__, generator
+    return lambda: module.generator
+
+
+def in_a_ring(generator):
+    ring = [None] * 200
+    ring[0], ring[-1] = ring, generator
+    return ring
+
+
+HOLDERS = {
+    "long list": lambda g: [*range(100), g],
+    "records": lambda g: [*({"path": "a", "box": (1, 2)} for _ in range(200)), {"box": (1, g)}],
+    "many objects": lambda g: (
+        [[[SimpleNamespace() for _ in range(50)] for _ in range(50)] for _ in range(10)] + [[[[g]]]]
+    ),
+    "long record": lambda g: [(*range(1000), g)] * 200,
+    "ring": in_a_ring,
+    "key": lambda g: {g: 0.5},
+    "set": lambda g: {g},
+    "deque": lambda g: deque([g]),
+    "array": lambda g: np.array([None, g]),
+    "slots": Slotted,
+    "method": lambda g: g.random,
+    "default": lambda g: lambda generator=g: None,
+    "class": lambda g: type("Settings", (), {"generator": g}),
+    "module": through_a_module,
+}
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.default_rng])
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_one_is_reached_wherever_it_is_held(hold, kind):
+    def drawn(hold):
+        generator = kind()
+        # The collate's way to it is a Python iterator, which no search looks into.
+        draws = iter(generator.random, None)
+        dataset = Holding(hold(generator))
+        return list(DataLoader(dataset, collate_fn=lambda _: next(draws), seed=0))
+
+    assert drawn(hold) == drawn(lambda generator: generator)
+
+
+class Holding:
+    def __init__(self, held):
+        self.held = held
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_one_in_a_long_list_leaves_the_numbers_of_the_others_alone():
+    def drawn(far):
+        near = [[[random.Random(1)]], random.Random(2)]
+        dataset = Holding([[*range(100), far], near])
+        draws = map(random.Random.random, [near[0][0][0], near[1]] * 3)
+        return list(DataLoader(dataset, collate_fn=lambda _: [next(draws), next(draws)], seed=0))
+
+    assert drawn(random.Random(3)) == drawn(None)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [str, lambda n: Path(str(n)), lambda n: (n, [n]), lambda n: {"n": n}, Slotted, Holding],
+)
+def test_the_search_makes_no_call_for_each_record(record):
+    def calls(count):
+        loader, events = DataLoader(Holding(list(map(record, range(count)))), seed=0), []
+        sys.setprofile(lambda _, event, __: events.append(event))
+        try:
+            list(loader)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(200)  # fills the caches of each type
+    assert calls(5000) < calls(200) + 1000
 
 
 class ShuffledThenSplit(data.IterableDataset):
