@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from seqloader.compat.framework_internals import ReadAheadHook, prepared_loaders
 from seqloader.compat.library_internals import IS_PREPARED, is_split_by_rank
-from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.loader.automatic import DrawnSeed, implied_seed, is_auto
 from seqloader.loader.conversion import check_convertible
 from seqloader.loader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
@@ -245,8 +245,9 @@ def save_states(accelerator: Any, models: Any, weights: Any, directory: str) -> 
 def load_states(accelerator: Any, models: Any, directory: str) -> None:
     """The hook with which `load_state` reads them."""
     for loader, path in _saved_loaders(accelerator, directory):
-        state = read_for_rank(path, accelerator.num_processes, accelerator.process_index)
-        load_or_warn(loader, state or {})
+        with loading(path):
+            state = read_for_rank(path, accelerator.num_processes, accelerator.process_index)
+            loader.load_state_dict(state or {})
 
 
 def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared, Path]]:

@@ -1,11 +1,13 @@
 """Keeping a loader's state in a framework's checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from seqloader.reports import warn
+from seqloader.reports import add_note
 
 
 def save_for_rank(path: Path, state: Any, ranks: int, rank: int) -> None:
@@ -21,29 +23,22 @@ def read_for_rank(path: Path, ranks: int, rank: int) -> Any:
     """This rank's state if as many ranks saved theirs, or else rank 0's, or else None."""
     for each in (_path_for(path, ranks, rank), path):
         if each.exists():
-            try:
-                return torch.load(each, weights_only=True)
-            except Exception as error:
-                _warn_of_unused_state(error)
-                break
+            return torch.load(each, weights_only=True)
     return None
 
 
-def load_or_warn(loader: Any, state: Any) -> bool:
-    """Load a state if it suits the loader. The rest of a checkpoint is of use either way."""
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """Add the cure to an error in reading a checkpoint's state or in giving it to a loader."""
     try:
-        loader.load_state_dict(state)
-    except ValueError as error:
-        _warn_of_unused_state(error)
-        return False
-    return True
-
-
-def _warn_of_unused_state(error: Exception) -> None:
-    warn(
-        "The loader's state in this checkpoint cannot be used, so the first epoch may repeat or "
-        f"miss samples. {error}"
-    )
+        yield
+    except Exception as error:
+        add_note(
+            error,
+            "The loader's state in this checkpoint cannot be used. To go on without it, which may "
+            f"repeat or miss samples, delete {path}*",
+        )
+        raise
 
 
 def _path_for(path: Path, ranks: int, rank: int) -> Path:

@@ -21,7 +21,6 @@ from seqloader.compat.framework_internals import (
     train_loaders,
 )
 from seqloader.integrations import lightning_loop as counts
-from seqloader.integrations.checkpoints import load_or_warn
 from seqloader.loader.position import AFTER_EPOCH, State
 from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler
@@ -167,7 +166,20 @@ def _load_states(trainer: Any, loaders: list[Any], by_rank: list[Any], is_over: 
         for each, state in pairs
         if tracker_of(each) or not (is_over or _is_ours(state))
     ]
-    return sum(load_or_warn(*pair) for pair in wanted) == len(wanted)
+    return sum(_load_or_warn(*pair) for pair in wanted) == len(wanted)
+
+
+def _load_or_warn(loader: Any, state: State) -> bool:
+    """Load a state if it suits the loader. If not, the run goes on as it would on torch's."""
+    try:
+        loader.load_state_dict(state)
+    except ValueError as error:
+        warn(
+            "The loader's state in this checkpoint cannot be used, so the first epoch may repeat "
+            f"or miss samples. {error}"
+        )
+        return False
+    return True
 
 
 def _start_without_state(trainer: Any, loaders: list[Any], loop: State | None) -> None:

@@ -18,7 +18,7 @@ from seqloader.compat.framework_internals import (
     TRAINING_LOOP,
 )
 from seqloader.integrations import accelerate
-from seqloader.integrations.checkpoints import load_or_warn, read_for_rank, save_for_rank
+from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.integrations.trainer_packing import collating_packed_rows
 from seqloader.samplers.ranks import is_distributed
 from seqloader.wrappers.resuming import batches_left, length_of, tracker_of
@@ -101,9 +101,10 @@ class TrainerHooks:
     def _load(self, args: Any) -> _Start | None:
         if self._checkpoint is None:
             return None
-        saved = read_for_rank(Path(self._checkpoint, _FILE), args.world_size, args.process_index)
-        is_loaded = saved is not None and load_or_warn(self._loader, saved["loader"])
-        starts = [self._start_after(saved, args.gradient_accumulation_steps) if is_loaded else None]
+        with loading(path := Path(self._checkpoint, _FILE)):
+            if saved := read_for_rank(path, args.world_size, args.process_index):
+                self._loader.load_state_dict(saved["loader"])
+        starts = [self._start_after(saved, args.gradient_accumulation_steps) if saved else None]
         if is_distributed():
             dist.broadcast_object_list(starts)  # only rank 0 knows, if it reads for all
         return starts[0]

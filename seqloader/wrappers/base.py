@@ -1,7 +1,7 @@
 """The base of the wrappers, which behave like the loader that they wrap."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,7 @@ from seqloader.arguments import non_negative
 from seqloader.compat.library_internals import IS_PREPARED
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import EpochIterator, EpochTracker
-from seqloader.reports import type_name, warn
+from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_stateful, sharding_layers
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.stages.pipeline import Pipeline
@@ -36,6 +36,8 @@ class LoaderWrapper:
     def __init__(self, loader: Iterable[Any], **sampling: Any) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise ValueError(f"loader must be iterable, and a {type_name(loader)} is not")
+        if isinstance(loader, Mapping):
+            raise ValueError(f"A {type_name(loader)} would give only its keys. Wrap each loader.")
         if sampling and not ("sampler" in sampling and sampling.keys() <= _SAMPLING):
             raise TypeError(f"{type(self).__name__}() has no argument {next(iter(sampling))!r}")
         if sampling:
@@ -167,8 +169,8 @@ def _keep_from_accelerate(wrapper: LoaderWrapper) -> bool:
     loader = innermost(wrapper)
     is_sharded = hasattr(loader, "base_dataloader") or sharding_layers(loader)
     if world_size_and_rank()[0] > 1 and not is_sharded:
-        warn(
-            f"This Accelerator cannot shard a {type(wrapper).__name__}, so all ranks may train on "
+        raise ValueError(
+            f"This Accelerator cannot shard a {type(wrapper).__name__}, so all ranks would get "
             "the same samples. Call seqloader.adopt(accelerator) before prepare()."
         )
     return True

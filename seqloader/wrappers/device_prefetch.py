@@ -15,7 +15,6 @@ from seqloader.compat.library_internals import attributes_of
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
 from seqloader.loader.progress import EpochStats
-from seqloader.reports import warn
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.read_ahead import ReadAhead
 from seqloader.wrappers.resuming import batches_left, deferred_state, follow_epoch, tracker_of
@@ -54,7 +53,7 @@ class DevicePrefetch(LoaderWrapper):
         if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
             raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         if "base_dataloader" in attributes_of(loader):
-            warn(
+            raise ValueError(
                 "Reading ahead of a loader that Accelerate has prepared makes it mistake the last "
                 "batch of an epoch, in gradient accumulation and gather_for_metrics. Wrap the "
                 "loader first, and prepare it with an adopted accelerator."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
@@ -17,11 +17,13 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
-from seqloader.reports import type_name, warn
+from seqloader.reports import type_name
 from seqloader.samplers.inspection import layers_of
 from seqloader.stages.pipeline import Pipeline, epoch_of
 from seqloader.workers.jobs import INTERRUPTED
 from seqloader.wrappers.resuming import follow_epoch, tracker_of
+
+_DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 @stored_as("Replayed")
@@ -64,12 +66,14 @@ class Replayed:
         if state == {}:
             return
         check_version(state, f"wrapper around a {type_name(self._iterable)}", ["epoch", "replayed"])
-        self._tracker.load(Position(state["epoch"], state["replayed"]))
-        if state["replayed"] and isinstance(self._iterable, DataLoader):
-            warn(
-                "torch's DataLoader has no state, so it is read again up to the saved count. If it "
-                "shuffles, samples will be repeated and missed. Use seqloader's DataLoader."
+        is_torchs = isinstance(self._iterable, DataLoader)
+        if state["replayed"] and is_torchs and isinstance(layers_of(self._iterable)[-1], _DRAWING):
+            raise ValueError(
+                "torch's DataLoader has no state and would shuffle anew, so the rest of this epoch "
+                "would repeat and miss samples. Use seqloader's DataLoader, or go on from the "
+                "start of an epoch with set_epoch(n) instead of loading the state."
             )
+        self._tracker.load(Position(state["epoch"], state["replayed"]))
 
 
 def pass_epoch_on(loader: Any, epoch: int) -> None:

@@ -8,6 +8,7 @@ from accelerate.data_loader import prepare_data_loader
 
 import seqloader
 from seqloader import BatchLimit, adopt
+from tests.downstream import loops
 from tests.downstream.ranks import on_ranks
 from tests.downstream.witness import Witness, WitnessStream, indices_from_our_workers
 from tests.resuming.runs import END, resumed, run
@@ -158,9 +159,8 @@ def test_what_would_shard_twice_is_refused(config):
         on_ranks(2, partial(read_a_shard, sharded, **config))
 
 
-@pytest.mark.parametrize("make", [sharded, lambda: BatchLimit(seqloader.DataLoader(range(8)), 2)])
-def test_an_accelerator_that_is_not_adopted_says_what_it_gets_wrong(make):
-    _, warned = on_ranks(2, read_a_shard, make, False)
+def test_an_accelerator_that_is_not_adopted_says_what_it_gets_wrong():
+    _, warned = on_ranks(2, read_a_shard, sharded, False)
     assert warned
     assert all("adopt(accelerator)" in message for message in warned)
 
@@ -193,9 +193,32 @@ def test_gathering_cuts_nothing_from_a_limits_last_batch(mode):
     assert {len(accelerator.gather_for_metrics(batch)) for batch in loader} == {4}
 
 
-def test_reading_ahead_of_a_prepared_loader_warns():
-    with pytest.warns(UserWarning, match="Wrap the loader first"):
+def test_reading_ahead_of_a_prepared_loader_is_refused():
+    with pytest.raises(ValueError, match="Wrap the loader first"):
         seqloader.DevicePrefetch(Accelerator(cpu=True).prepare(noisy()), "cpu")
+
+
+def test_a_wrapper_that_would_not_be_sharded_is_refused():
+    def prepare():
+        with pytest.raises(ValueError, match=r"cannot shard a BatchLimit.*adopt"):
+            Accelerator(cpu=True).prepare(BatchLimit(noisy(), 2))
+
+    on_ranks(2, prepare)
+
+
+@pytest.mark.parametrize("loop", [loops.accelerate_loop, loops.trainer_loop])
+def test_a_checkpoint_whose_state_does_not_suit_is_refused_with_the_cure(tmp_path, loop):
+    def train(length, cut):
+        samples = [{"index": index, "noise": 0.0} for index in range(length)]
+        return loop(lambda: seqloader.DataLoader(samples, 2), tmp_path, cut)
+
+    train(8, None)
+    with pytest.raises(ValueError, match="dataset_length was 8") as raised:
+        train(10, "middle")
+    pattern = raised.value.__notes__[-1].rpartition("/")[2]
+    for path in (tmp_path / "middle").glob(pattern):
+        path.unlink()
+    assert train(10, "middle")
 
 
 def test_a_first_release_state_with_accelerates_generator_resumes():

@@ -347,12 +347,14 @@ def test_a_limit_moves_another_librarys_loader_on_to_its_next_epoch():
     assert_resumes_everywhere(lambda: BatchLimit(Foreign(), 2))
 
 
-def test_replaying_torchs_loader_warns():
-    def make():
-        return BatchLimit(data.DataLoader(range(4)), 3)
+def test_torchs_loader_is_replayed_unless_it_shuffles():
+    def make(shuffle=False):
+        return BatchLimit(data.DataLoader(range(4), shuffle=shuffle), 3)
 
-    with pytest.warns(UserWarning, match="has no state"):
-        assert resumed(make, run(make(), 1)[1][2], 1)[0] == [2, END]
+    state = run(make(), 1)[1][2]
+    assert resumed(make, state, 1)[0] == [2, END]
+    with pytest.raises(ValueError, match="would shuffle anew"):
+        make(shuffle=True).load_state_dict(state)
 
 
 STORED = {

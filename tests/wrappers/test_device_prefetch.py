@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import seqloader
 from seqloader import DataLoader, DevicePrefetch
 from seqloader.wrappers.transfers import dense_parts
 from tests.support import Computed, assert_same, flatten, image, numbers, wait_until
@@ -146,3 +147,11 @@ def test_stats_count_the_waiting_of_the_loop_and_not_of_the_thread():
     assert len(list(batches)) == 2
     assert prefetch.stats().samples == 3
     assert 0 < prefetch.stats().waiting_share < loader.stats().waiting_share / 2
+
+
+def test_an_epoch_whose_order_the_seed_cannot_fix_is_refused():
+    sampler = torch.utils.data.WeightedRandomSampler([1] * 4, 4)
+    loader = seqloader.DataLoader(range(4), sampler=sampler, num_workers=1, seed=0)
+    with pytest.raises(RuntimeError, match="BatchLimit outside"):
+        list(DevicePrefetch(seqloader.BatchLimit(loader, 6, "continue"), "cpu"))
+    assert len(list(seqloader.BatchLimit(DevicePrefetch(loader, "cpu"), 6, "continue"))) == 6

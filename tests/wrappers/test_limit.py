@@ -138,3 +138,8 @@ def test_around_a_loader_it_passes_for_one_and_writes_to_it(wrap):
     assert type(pickle.loads(pickle.dumps(wrapper))) is type(wrapper)
     with pytest.raises(TypeError, match="no argument 'batch_size'"):
         BatchLimit(loader, 2, batch_size=2)
+
+
+def test_a_dict_of_loaders_is_refused():
+    with pytest.raises(ValueError, match="only its keys"):
+        BatchLimit({"web": range(3), "code": range(3)}, 2)
