@@ -80,7 +80,7 @@ def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> 
         met.update(groups)
         for cls, alike in groups.items():
             with suppress(Exception):  # a proxy may raise anything when it is looked at
-                if not is_wanted(cls) and _are_records_of_data(cls, alike):
+                if not is_wanted(cls) and _are_records_of_data(cls, alike, _GLANCE * len(alike)):
                     continue
                 new = dict(zip(map(id, alike), alike, strict=True))
                 deque(map(new.pop, new.keys() & seen.keys()), 0)
@@ -187,16 +187,17 @@ def _other_than_data(values: Iterable[object]) -> set[type]:
     return {cls for cls in set(map(type, values)) if not issubclass(cls, _DATA)}
 
 
-def _are_records_of_data(cls: type, alike: Sequence[object], depth: int = 3) -> bool:
+def _are_records_of_data(cls: type, alike: Sequence[object], most: int, depth: int = 3) -> bool:
     """Whether a bounded look finds only data in them, which spares noting each as seen."""
     if not depth or issubclass(cls, type | FunctionType | Node | Wrapper):
         return False
     values = _contents(cls, alike)
-    classes = _other_than_data(islice(values, _GLANCE * len(alike)))
+    classes = _other_than_data(islice(values, most))
     if [*islice(values, 1)] or not classes.issubset(_COLLECTIONS):
         return False
     return all(
-        _are_records_of_data(each, _held_of({each}, cls, alike), depth - 1) for each in classes
+        _are_records_of_data(each, _held_of({each}, cls, alike), most, depth - 1)
+        for each in classes
     )
 
 
