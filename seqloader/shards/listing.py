@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,9 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 def as_urls(paths: Any) -> list[str]:
     """What was given as `paths`, with the local ones made absolute."""
-    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    is_one = isinstance(paths, str | bytes | os.PathLike | Mapping) or not isinstance(
+        paths, Iterable
+    )
     urls = []
     for path in [paths] if is_one else sorted(paths) if isinstance(paths, set) else paths:
         if not isinstance(path, str | os.PathLike):

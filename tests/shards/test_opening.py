@@ -66,6 +66,12 @@ def test_bad_arguments(name, options, message, folder, open_shards):
         open_shards(folder / name, **options)
 
 
+def test_the_keys_of_a_dict_are_not_taken_for_paths(folder, open_shards):
+    write(folder / "a.tar", [0])
+    with pytest.raises(TypeError, match="not a dict"):
+        open_shards({str(folder): "b.tar"})
+
+
 @pytest.mark.parametrize(
     ("limit", "size"), [("20GB", 2e10), ("1.5 mb", 15e5), ("1MiB", 2**20), (1e6, 1e6)]
 )
