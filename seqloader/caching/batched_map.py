@@ -57,7 +57,7 @@ def map_to_cache(
             dtype, or a dict of them by field. The default is int32. Unless a dict names them,
             `attention_mask` and `special_tokens_mask` are int8, and `labels` are int64.
         key: what tells this cache from others, in place of a fingerprint of the inputs and the
-            function. A generator or other iterator needs one.
+            function. An iterator needs one, as does whatever reads from a server.
         num_workers: how many processes call the function. With 0, the caller does.
         client: a `dask.distributed.Client`, whose workers call it instead.
         progress: whether to show a progress bar while building.

@@ -1,16 +1,21 @@
 """One build of a cache, with the journal from which another process can carry it on."""
 
+import errno
 import json
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from seqloader.caching import directory
 from seqloader.caching.chunks import Chunk, Replaced
+from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.files import FileStore
 from seqloader.storage.encoding import Field
 from seqloader.storage.joining import ChunkWriter, Json
+
+_logger = logging.getLogger("seqloader")
 
 
 class Build:
@@ -19,21 +24,32 @@ class Build:
     The journal's first line is the dataset's identity, and each later one follows a chunk. Nothing
     is synced until the end. Instead the lines hold checksums, and a resumed build goes on from the
     last one that the files match, which also covers a loss of power.
+
+    The cache that it replaces stays until the new manifest is written, or until the disk is full.
     """
 
     def __init__(self, path: Path, identity: Json) -> None:
         self.path = path
         self.identity = identity
+        self._journal_size = 0
+        self._start()
+
+    def _start(self) -> None:
         self.replaced: list[Replaced] = []
         self.inputs = self.checksum = 0  # as its last chunk has them
-        self._files = FileStore(path)
+        self._files = FileStore(self.path)
         self._writer = ChunkWriter(self._files)
-        self._journal_size = 0
 
     @classmethod
-    def begin(cls, cache: Path, identity: Json) -> Self:
+    def begin(cls, cache: Path, identity: Json, stamps: FileStamper) -> Self:
         build = cls(directory.new_build(cache), identity)
-        build._record({"version": directory.VERSION, "identity": identity})
+
+        def write() -> None:
+            build.path.mkdir(exist_ok=True)
+            stamps.save(build.path)
+            build._record({"version": directory.VERSION, "identity": identity})
+
+        build._making_room(write)
         return build
 
     @classmethod
@@ -51,8 +67,9 @@ class Build:
 
     def recover(self) -> None:
         """Skip past the chunks that were finished, and delete what was written after them."""
+        self._start()
         lines = _journal(self.path)
-        next(lines)
+        _, self._journal_size = next(lines)
         for line, end in lines:
             if not self._files.have_reached(line["files"]):
                 break
@@ -64,13 +81,37 @@ class Build:
         directory.clear(self.path, {directory.JOURNAL, directory.STAMPS, *arrays})
 
     def add(self, chunk: Chunk, replaced: list[Replaced]) -> None:
+        self._making_room(lambda: self._add(chunk, replaced))
+
+    def finish(self, attributes: list[tuple[str, Field]]) -> None:
+        self._making_room(lambda: self._finish(attributes))
+        directory.clear(self.path, keep={directory.STAMPS, *self._files.finished})
+        directory.delete_all_but(self.path)
+
+    def _making_room(self, write: Callable[[], None]) -> None:
+        """Write. If the disk is full, give up the old cache and write again."""
+        inputs = self.inputs
+        try:
+            write()
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if not (is_full and directory.delete_all_but(self.path)):
+                raise
+            _logger.warning("Deleted the old cache in %s, to make room.", self.path.parent)
+            if self._journal_size:
+                self.recover()
+            if self.inputs != inputs:  # the disk has lost an earlier chunk too
+                raise
+            write()
+
+    def _add(self, chunk: Chunk, replaced: list[Replaced]) -> None:
         self._writer.add(chunk.samples)
         self.inputs, self.checksum = chunk.inputs, chunk.checksum
         written = {"files": self._files.state, "fields": self._writer.state}
         self._record({**written, "replaced": replaced, "inputs": (self.inputs, self.checksum)})
         self.replaced += replaced
 
-    def finish(self, attributes: Iterable[tuple[str, Field]]) -> None:
+    def _finish(self, attributes: list[tuple[str, Field]]) -> None:
         manifest = {
             "length": len(self),
             "folder": self.path.name,
@@ -81,7 +122,6 @@ class Build:
             "identity": self.identity,
         }
         directory.write_manifest(self.path, manifest)
-        directory.clear(self.path, keep={directory.STAMPS, *self._files.finished})
 
     def _record(self, entry: Json) -> None:
         line = json.dumps(directory.with_checksum(entry)).encode() + b"\n"

@@ -25,7 +25,8 @@ from seqloader.caching.directory import (
     DamagedCacheError,
     builds_in,
     clear,
-    delete_manifest,
+    delete_all_but,
+    finished_build,
     read_manifest,
 )
 from seqloader.caching.identity import Identity, check_key
@@ -38,10 +39,10 @@ from seqloader.workers.cluster import check_client, count_workers, refuse_worker
 
 _logger = logging.getLogger("seqloader")
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_IF_NOT_RANDOM = {
-    "cache": "reading a sample does not change the data in place",
-    "map_to_cache": "the function keeps nothing between calls, such as the texts that it has seen. "
-    "It is also called on a few inputs as a check, so such a cache may lack or repeat samples",
+_CURE_FOR_STATE = {
+    "cache": "Make sure that reading a sample does not change the data in place",
+    "map_to_cache": "Make sure that the function keeps nothing between calls, such as the texts "
+    "that it has seen: do that work on the inputs beforehand",
 }
 
 
@@ -62,8 +63,9 @@ def cache(
     changed, and carries on if a build was cut short.
 
     Args:
-        directory: where the cache is kept. Each dataset needs its own.
+        directory: the local folder where the cache is kept. Each dataset needs its own.
         key: what tells this dataset from others, in place of a fingerprint of its data and code.
+            One that reads from a server needs it.
         num_workers: how many processes compute the samples. With 0, the caller does.
         chunk_size: how many samples are computed and written at a time. By default about 8 MB.
         client: a `dask.distributed.Client`, whose workers compute the samples. They must all see
@@ -136,10 +138,19 @@ def open_or_build(
     if has_random_samples(cached):
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
-            "gets the same ones. Shuffle and augment after the cache. If nothing in it should be "
-            f"random, check that {_IF_NOT_RANDOM[identity.maker]}."
+            "gets the same ones. Shuffle and augment after the cache. Should nothing in it be "
+            f"random? {_CURE_FOR_STATE[identity.maker]}."
         )
     return cached
+
+
+def _refuse_state(identity: Identity) -> None:
+    if identity.probe.is_random and identity.probe.is_changed_by_reading():
+        raise ValueError(
+            f"These samples depend on what was read before them. {identity.maker}() reads a few "
+            "more than once, and may share out or resume the rest, so the cache would be wrong. "
+            f"{_CURE_FOR_STATE[identity.maker]}."
+        )
 
 
 def _report_errors(cached: CachedDataset, path: Path, max_errors: int) -> None:
@@ -194,9 +205,9 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_errors: int) -> Build:
-    """This dataset's unfinished build, or a new one. The rest is deleted, the manifest first."""
-    builds = {folder: Build.unfinished(folder) for folder in builds_in(path)}
-    delete_manifest(path)
+    """This dataset's unfinished build, or a new one. Other unfinished ones are deleted."""
+    old = finished_build(path)
+    builds = {folder: Build.unfinished(folder) for folder in builds_in(path) if folder != old}
     resumed = None
     for folder, build in builds.items():
         mismatch = identity.mismatch_with(build.identity, folder) if build is not None else None
@@ -213,12 +224,11 @@ def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_err
             return resumed
         reason = "its unfinished build has replaced samples"
         clear(resumed.path, keep=set())
+    _refuse_state(identity)
     if reason is not None or builds:
         cause = reason or f"it has no {MANIFEST}"
         _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
-    build = Build.begin(path, identity.as_json())
-    identity.files.save(build.path)
-    return build
+    return Build.begin(path, identity.as_json(), identity.files)
 
 
 def _complete(build: Build, work: Work, identity: Identity, options: BuildOptions) -> None:
@@ -238,9 +248,11 @@ def _complete(build: Build, work: Work, identity: Identity, options: BuildOption
                 build.add(chunk, _admit(chunk, len(build.replaced), options.max_errors))
         if work.is_read_here or not options.has_workers:  # or it is copies that have been used
             build.identity["after_use"] += identity.after_use()
-        build.finish(encode_attributes(work.described, build.replaced))
+        build.finish(list(encode_attributes(work.described, build.replaced)))
     except OSError as error:
         if error.errno in _OUT_OF_SPACE:
+            if options.client is not None:  # its workers' writes do not make room themselves
+                delete_all_but(build.path)
             add_note(
                 error,
                 f"There is no room for the cache in {build.path.parent}. Free some space and call "

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.batches.mismatch import name_keys
+from seqloader.caching.directory import without_credentials
 from seqloader.compat.seqtools_views import original_error
 from seqloader.reports import add_note
 from seqloader.sources.take import stream_samples
@@ -80,7 +81,8 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int =
             line = f"{type(error).__name__}: {error}".splitlines()[0]
             if file := file_of(dataset, index):
                 line += f", in {file}"
-            bad.append((Replaced(index, good, line), Failure.capture(error, "in the dataset")))
+            replaced = Replaced(index, good, without_credentials(line))
+            bad.append((replaced, Failure.capture(error, "in the dataset")))
         samples.append(read(good))
     return Chunk(_encode(samples, indices, encoder), bad, indices.stop)
 

@@ -21,6 +21,7 @@ _OUR_FILE = re.compile(
     r"\d+[\w-]*\.(values|shapes|offsets|tags|places)\.npy|[0-9a-f]{16}\.part"
     r"|journal\.jsonl|stamps\.zlib"
 )
+_LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?")
 
 
 class DamagedCacheError(ValueError):
@@ -59,6 +60,11 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def without_credentials(text: str) -> str:
+    """Text that a manifest may hold: its URLs lose their logins, and their queries' signatures."""
+    return _LOGIN_OR_QUERY.sub(r"\1\2", text)
+
+
 def with_checksum(entry: dict[str, Any]) -> dict[str, Any]:
     """A manifest or a journal's line, with the CRC-32 of its other items as compact JSON."""
     items = {name: value for name, value in entry.items() if name != "checksum"}
@@ -92,6 +98,24 @@ def delete_manifest(directory: Path) -> None:
     when_not_in_use(lambda: (directory / MANIFEST).unlink(missing_ok=True))
 
 
+def finished_build(directory: Path) -> Path | None:
+    """The folder of the cache that a directory holds, if that has a sound manifest."""
+    with suppress(DamagedCacheError):
+        if manifest := read_manifest(directory):
+            return directory / str(manifest.get("folder"))
+    return None
+
+
+def delete_all_but(build: Path) -> bool:
+    """Delete the other builds of a cache, and return whether there were any."""
+    if finished_build(build.parent) != build:
+        delete_manifest(build.parent)
+    others = [other for other in builds_in(build.parent) if other != build]
+    for other in others:
+        clear(other, keep=set())
+    return bool(others)
+
+
 def builds_in(directory: Path) -> list[Path]:
     """The folders of a cache's builds.
 
@@ -106,9 +130,7 @@ def is_build(name: str) -> bool:
 
 
 def new_build(directory: Path) -> Path:
-    build = directory / f"seqloader-{secrets.token_hex(6)}"
-    build.mkdir()
-    return build
+    return directory / f"seqloader-{secrets.token_hex(6)}"
 
 
 def scratch_file(build: Path) -> Path:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from seqloader.caching.directory import LOCK, MANIFEST, STAMPS, is_build
 from seqloader.compat.systems import mapped_for_writing
@@ -19,6 +20,10 @@ _NOT_DATA = re.compile("/(proc|sys)(/.*)?|/dev")
 # Windows drops the spaces at the end of a path, so to it ". " is the working directory.
 _SEPARATING = "./\\ " if os.name == "nt" else "./"
 _LOCK_ENDINGS = ("-lock", ".lock", "-shm")
+_FILE_URL = re.compile(
+    r"(?:(?:sqlite|duckdb)(?:\+\w+)?:///(?:file:)?|file:(?://(?:localhost)?)?)([^?#]+)"
+)
+_PAGE_BYTES = 512  # a database's size is a multiple of this
 
 
 class Stamp(NamedTuple):
@@ -50,6 +55,8 @@ class FileStamper:
         """One for each file that `text` leads to."""
         if len(text) > _MAX_PATH:
             return
+        if url := _FILE_URL.match(text):
+            text = unquote(url[1])
         folder, prefix, status = text, "", _status(text)
         # Such as "images/{}.png", "images/*" or "images/a_".
         if status is None and ("/" in text or os.sep in text):
@@ -61,9 +68,17 @@ class FileStamper:
         root = os.path.expanduser(folder)
         if stat.S_ISREG(status.st_mode):
             yield self._stamp("", "", root, status)
+            # What has been committed to a database may so far be only in its write-ahead log.
+            for ending in ("-wal", ".wal") if status.st_size % _PAGE_BYTES == 0 else ():
+                if (log := _status(path := os.path.realpath(root) + ending)) and log.st_size:
+                    yield self._stamp("", ending, path, log)
         elif stat.S_ISDIR(status.st_mode) and not _NOT_DATA.fullmatch(os.path.realpath(folder)):
             for name, inner in self._under(root, "", status, prefix):
                 yield self._stamp(folder, name, os.path.join(root, name), inner)
+
+    def has_seen(self, ending: str) -> bool:
+        """Whether it has stamped a file whose name ends so."""
+        return os.fsencode(f"{ending}\0") in self._log
 
     def save(self, build: Path) -> None:
         if self._log:
@@ -82,7 +97,9 @@ class FileStamper:
         return []
 
     def _stamp(self, folder: str, name: str, path: str, status: os.stat_result) -> Stamp:
-        numbers, is_lock = f"{status.st_size} {status.st_mtime_ns}", _is_lock(path)
+        numbers = f"{status.st_size} {status.st_mtime_ns}"
+        # A mere reader makes an empty write-ahead log.
+        is_lock = _is_lock(path) or (path.endswith("-wal") and not status.st_size)
         if not is_lock:
             self._log += os.fsencode(f"{path}\0{numbers}\0")
             if mapped := self._mapped.get((status.st_dev, status.st_ino)):
@@ -108,6 +125,13 @@ class FileStamper:
                 yield from self._under(root, path, inner)
             elif stat.S_ISREG(inner.st_mode):
                 yield path, inner
+
+
+def names_here() -> set[str]:
+    """What the working directory holds, in lower case, as some file systems ignore case."""
+    with suppress(OSError):
+        return {name.casefold() for name in os.listdir()}
+    return set()
 
 
 def _is_lock(path: str) -> bool:

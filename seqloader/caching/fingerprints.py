@@ -1,14 +1,32 @@
 """A dataset's fingerprint: digests of its data and its code, the same in every process."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from seqloader.caching.file_stamps import FileStamper
-from seqloader.caching.hashing import PLAIN, Aliases, HiddenFile, MappedFile, parts_of
+import numpy as np
+
+from seqloader.caching.directory import without_credentials
+from seqloader.caching.file_stamps import FileStamper, names_here
+from seqloader.caching.handles import is_within_lmdb
+from seqloader.caching.hashing import (
+    PLAIN,
+    Aliases,
+    HiddenFile,
+    Keys,
+    MappedFile,
+    Rest,
+    Uncovered,
+    Word,
+    parts_of,
+)
 from seqloader.caching.mapped_edits import write_back
+from seqloader.caching.remote import remote_calls
 from seqloader.compat.tags import retired_parts
 from seqloader.reports import add_note
 from seqloader.seeding import is_generator
@@ -16,6 +34,8 @@ from seqloader.seeding import is_generator
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
 
 _MAX_PATH_LENGTH = 120
+_BARE_WORD = re.compile(r"[^./\\:]{1,255}")
+_COLLECTIONS = {list, tuple, dict, set, frozenset, np.ndarray, Keys}
 
 
 class Fingerprint(NamedTuple):
@@ -26,6 +46,50 @@ class Fingerprint(NamedTuple):
     files: FileStamper
     generators: list[Any]
     hidden: dict[str, list[str]]  # the files behind handles, by their part's name
+    remote: list[str]  # in words, what reads from a server
+    opaque: list[str]  # and what else it could not look into
+
+
+@dataclass(slots=True)
+class _Whole:
+    """An object whose parts are being hashed, and what `Rest` has said of those."""
+
+    parts: Iterator[tuple[str, Any]]
+    collection: object = None  # stands for the collection of data that they are in
+    are_words: bool = False
+    is_accounted_for: bool = False
+    keys_of: str = ""  # a dict's keys are weighed together, as is a column of other rows
+
+    def enter(self, path: str, value: Any) -> "_Whole":
+        is_code = issubclass(type(value), type | FunctionType)
+        return _Whole(
+            _with_paths(path, value),
+            self.collection if type(value) in _COLLECTIONS else None,
+            self.are_words and not is_code,
+            self.is_accounted_for,
+            f"the keys of {path}" if type(value) is Keys else "",
+        )
+
+
+class _Words:
+    """A collection's strings that have no dot or slash, which may be folders here or mere words.
+
+    They are folders if at least half of them exist: `["cats", "dogs"]`, but not a vocabulary.
+    """
+
+    def __init__(self, here: set[str]) -> None:
+        self._here = here
+        self._present: dict[str, None] = {}
+        self._absent: set[str] = set()
+
+    def add(self, word: str) -> None:
+        if word.casefold() in self._here:
+            self._present[word] = None
+        elif len(self._absent) <= len(self._here):  # enough to outnumber the others
+            self._absent.add(word)
+
+    def paths(self) -> list[str]:
+        return list(self._present) if len(self._present) >= len(self._absent) else []
 
 
 def fingerprint(dataset: Any) -> Fingerprint:
@@ -33,22 +97,41 @@ def fingerprint(dataset: Any) -> Fingerprint:
     of_files: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     mapped: set[MappedFile] = set()
     hidden: defaultdict[str, list[str]] = defaultdict(list)
+    uncovered: dict[Uncovered, str] = {}
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()
-    stamper, aliases = FileStamper(), Aliases()
-    unvisited: list[Iterator[tuple[str, Any]]] = [iter([("dataset", dataset)])]
+    stamper, aliases, here = FileStamper(), Aliases(), names_here()
+    words: defaultdict[tuple[str, object], _Words] = defaultdict(lambda: _Words(here))
+
+    def stamp_files(path: str, text: str) -> None:
+        for folder, stamp, is_lock in stamper.stamps(text):
+            name = f"the files under {folder!r}" if folder else f"a file that {path} names"
+            of_files[name].update(stamp)
+            if not is_lock:
+                hashes[name].update(stamp)
+
+    unvisited = [_Whole(iter([("dataset", dataset)]))]
     while unvisited:  # without recursion, as datasets can nest deep
-        for path, value in unvisited[-1]:
+        for path, value in (whole := unvisited[-1]).parts:
             cls = type(value)
-            if cls is str:
+            if cls is str or cls is Word:
                 hashes[path].update(f"{aliases.get(value, value)!r},".encode())
-                for folder, stamp, is_lock in stamper.stamps(value):
-                    name = f"the files under {folder!r}" if folder else f"a file that {path} names"
-                    of_files[name].update(stamp)
-                    if not is_lock:
-                        hashes[name].update(stamp)
+                if cls is Word or whole.are_words:
+                    continue
+                if whole.collection is not None and _BARE_WORD.fullmatch(value):
+                    words[whole.keys_of or path, whole.collection].add(value)
+                else:
+                    stamp_files(path, value)
             elif cls in PLAIN:
                 hashes[path].update(f"{value!r},".encode())
+            elif cls is Rest:
+                whole.are_words |= value is Rest.WORDS
+                whole.is_accounted_for |= value is Rest.ACCOUNTED_FOR
+                if value is Rest.DATA and whole.collection is None:
+                    whole.collection = object()
+            elif cls is Uncovered:
+                if not whole.is_accounted_for:
+                    uncovered.setdefault(value, f"{path} is a {value.cls.__name__}")
             elif cls is Aliases:
                 aliases.update(value)
             elif cls is MappedFile:
@@ -64,10 +147,13 @@ def fingerprint(dataset: Any) -> Fingerprint:
                 if cls is not tuple:  # whether equal ones are one object is an accident
                     counts[path] += 1
                     seen[id(value)] = f"{path} {counts[path]}", value
-                unvisited.append(_with_paths(path, value))
+                unvisited.append(whole.enter(path, value))
                 break
         else:
             unvisited.pop()
+    for (path, _), group in words.items():
+        for text in group.paths():
+            stamp_files(path, text)
     for name, paths in hidden.items():
         for _, stamp, _ in chain.from_iterable(map(stamper.stamps, paths)):
             hashes[name].update(stamp)
@@ -75,8 +161,17 @@ def fingerprint(dataset: Any) -> Fingerprint:
     stamper.writable.update(file.path for file in mapped if file.is_writable)
     for file_path in {file.path for file in mapped}:
         write_back(file_path)
-    generators = [value for _, value in seen.values() if is_generator(value)]
-    return Fingerprint(_digests(hashes), _digests(of_files), stamper, generators, hidden)
+    found = [value for _, value in seen.values()]
+    has_lmdb = bool(hidden) or stamper.has_seen("mdb")
+    return Fingerprint(
+        _digests(hashes),
+        _digests(of_files),
+        stamper,
+        list(filter(is_generator, found)),
+        hidden,
+        [*(text for each, text in uncovered.items() if each.is_remote), *remote_calls(found)],
+        [text for each, text in uncovered.items() if not (has_lmdb and is_within_lmdb(each.cls))],
+    )
 
 
 def changed_parts(old: Parts, new: Parts) -> list[str]:
@@ -93,6 +188,8 @@ def _digests(hashes: dict[str, Any]) -> Parts:
 def _with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     try:
         for step, part in parts_of(value):
+            if "://" in step:  # a key of a dict, which the manifest would show
+                step = without_credentials(step)
             if step and not step.startswith((".", "[")):
                 yield step, part
             else:

@@ -1,10 +1,15 @@
 """Breaking an object into the parts that its samples could depend on, for a fingerprint."""
 
 import copyreg
+import mmap
 import os
 import pickle
+import sqlite3
+import struct
 import sys
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, MappingView
+from enum import Enum, auto
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -16,8 +21,9 @@ from numpy.typing import NDArray
 
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
-from seqloader.caching import handles
-from seqloader.compat.library_internals import without_bookkeeping
+from seqloader.caching import handles, modules
+from seqloader.caching.remote import is_remote
+from seqloader.compat.library_internals import tokenizer_settings, without_bookkeeping
 from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.reports import is_ours
@@ -61,10 +67,33 @@ class HiddenFile(NamedTuple):
     path: str
 
 
+class Word(str):
+    """A string that is known to be no path."""
+
+
+class Keys(list[Any]):
+    """The keys of a dict."""
+
+
+class Uncovered(NamedTuple):
+    """An object whose data the fingerprint cannot see."""
+
+    cls: type
+    is_remote: bool
+
+
+class Rest(Enum):
+    """What is known of the parts that follow in the same whole, and of their parts in turn."""
+
+    DATA = auto()  # a collection, whose strings may be words as well as names of folders
+    WORDS = auto()  # none of its strings is a path
+    ACCOUNTED_FOR = auto()  # an object that hides its state is no loss
+
+
 def parts_of(value: Any) -> Iterator[Step]:
     """The named parts of a value, one level down."""
     cls = type(value)  # `isinstance` would ask the object, and a proxy may lie or raise
-    if cls in (list, tuple, dict, MappingProxyType):
+    if cls in (list, tuple, dict, MappingProxyType, Keys):
         return _container(value)
     if cls in (set, frozenset):
         return _unnamed([sorted(value, key=repr)])
@@ -88,11 +117,16 @@ def _unnamed(parts: Iterable[Any]) -> Iterator[Step]:
 
 
 def _container(value: Any) -> Iterator[Step]:
-    yield "", f"{type(value).__name__} of {len(value)}".encode()
+    kind = list if type(value) is Keys else type(value)
+    yield "", f"{kind.__name__} of {len(value)}".encode()
     is_sequence = isinstance(value, list | tuple)
     if not is_sequence:
-        yield "", list(value)
+        if set(map(type, value.values())) == {int}:  # as a vocabulary is, however small
+            yield "", Rest.DATA
+        yield "", Keys(value)
     items = value if is_sequence else list(value.values())
+    if len(items) > _MAX_NAMED_ITEMS:
+        yield "", Rest.DATA
     if set(map(type, items)) <= PLAIN and is_sequence:
         yield "", repr(items).encode()
     elif len(items) > _MAX_NAMED_ITEMS or not (is_sequence or set(map(type, value)) <= {str}):
@@ -110,6 +144,8 @@ def _array(array: NDArray[Any]) -> Iterator[Step]:
         yield "", MappedFile(os.path.realpath(str(root.filename)), root.mode != "r")
         return
     rows = np.atleast_1d(np.asarray(array))
+    if len(rows) > _MAX_NAMED_ITEMS:
+        yield "", Rest.DATA
     step = max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
@@ -133,10 +169,14 @@ def _definition(value: Any) -> Iterator[Step]:
     """
     if isinstance(value, ModuleType):
         yield "", value.__name__.encode()
+        if modules.is_users_module(value):
+            yield from modules.contents_of(value.__name__, vars(value))
     elif isinstance(value, MethodType):
         yield from _unnamed([value.__func__, value.__self__])
     elif isinstance(value, CodeType):
-        yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *value.co_consts])
+        keys = modules.subscripts_in(value)
+        constants = (Word(c) if type(c) is str and c in keys else c for c in value.co_consts)
+        yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *constants])
     elif isinstance(value, type):
         yield "", hashed_name(value)[1].encode()
         yield from _class(value)
@@ -150,8 +190,11 @@ def _definition(value: Any) -> Iterator[Step]:
             yield f"the code of {name}", value.__code__
             yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
         is_library = value.__code__.co_filename.startswith(LIBRARIES)
+        if not is_library:
+            yield from modules.other_reads(value)  # first, as its imports may add to a package
+            yield from modules.contents_of(name, vars(value))
         for variable, part in variables_used(value, with_globals=not is_library).items():
-            yield f"{name}'s variable {variable}", part
+            yield from modules.reads_through(value, variable, f"{name}'s variable {variable}", part)
 
 
 def _class(cls: type) -> Iterator[Step]:
@@ -187,7 +230,19 @@ def _object(value: Any) -> Iterator[Step]:
         yield from _unnamed(map(HiddenFile, handles.files_behind(each)))
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
-    if issubclass(cls, PurePath):
+    if is_remote(value):
+        yield "", Uncovered(cls, is_remote=True)
+    elif (settings := tokenizer_settings(value)) is not None:
+        # A subclass may read a file of its own.
+        texts = [part for part in settings.values() if type(part) is str]
+        yield from _unnamed([*filter(os.path.isfile, texts), Rest.WORDS])
+        yield from ((f".{name}", part) for name, part in sorted(settings.items()))
+    elif issubclass(cls, sqlite3.Connection | sqlite3.Cursor):
+        for name, database in handles.databases_of(value):
+            yield "", name.encode()
+            yield "", HiddenFile(database) if isinstance(database, str) else database
+        yield from _unnamed([value.row_factory, getattr(value, "__dict__", None)])
+    elif issubclass(cls, PurePath):
         is_only_dots = not (value.name.strip(".") or value.is_absolute())
         yield "", os.path.abspath(value) if is_only_dots else str(value)
     elif issubclass(cls, BlockSource):
@@ -195,6 +250,7 @@ def _object(value: Any) -> Iterator[Step]:
     elif issubclass(cls, Order):
         yield "", value.select(None)
     elif issubclass(cls, Texts) and issubclass(value.row_type, str):
+        yield from _unnamed([Rest.DATA] if len(value) > _MAX_NAMED_ITEMS else [])
         yield from _unnamed(map(str, map(value.__getitem__, range(len(value)))))
     elif issubclass(cls, pickle.PickleBuffer):
         yield "", value.raw()
@@ -217,12 +273,15 @@ def _object(value: Any) -> Iterator[Step]:
 
 def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
     """The parts that pickle would store of an object."""
+    if handles.is_accounted_for(value):
+        yield "", Rest.ACCOUNTED_FOR
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
         reduce = partial(object.__reduce_ex__, value) if by_attributes else value.__reduce_ex__
         reduced: Any = reduce(4) if reducer is None else reducer(value)
     except Exception:  # an open file, a connection, a lock
         path = getattr(value, "name", None)
+        yield from _unnamed(_in_place_of_pickle(value, path))
         reduced = None, (path if isinstance(path, str) else None,), getattr(value, "__dict__", None)
     if isinstance(reduced, str):
         yield from _unnamed([reduced.encode(), getattr(value, "__wrapped__", None)])
@@ -239,3 +298,22 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
             yield f".{name}" if has_names else "", Path(part) if is_here else part
     else:
         yield "", state
+
+
+def _in_place_of_pickle(value: Any, name: Any) -> list[Any]:
+    """What there is to know of an object that cannot be pickled, besides its attributes."""
+    cls = type(value)
+    if isinstance(name, str) and os.path.isfile(name):
+        return [Rest.ACCOUNTED_FOR]
+    if issubclass(cls, MappingView):
+        return [list(value)]
+    if issubclass(cls, struct.Struct):
+        return [value.format.encode()]
+    if issubclass(cls, torch.finfo | torch.iinfo):
+        return [repr(value).encode()]
+    if issubclass(cls, weakref.ref):
+        is_memo = isinstance(value(), type | None) or handles.is_accounted_for(value())
+        return [] if is_memo else [value()]
+    if issubclass(cls, mmap.mmap):
+        return [] if value.closed or handles.files_behind(value) else [memoryview(value)]
+    return [Uncovered(cls, is_remote=False)] if handles.is_opaque(value) else []

@@ -1,10 +1,12 @@
 """What a cache records of its dataset, in order to recognise it later."""
 
+import hashlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from seqloader.caching.directory import without_credentials
 from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.fingerprints import Fingerprint, Parts, changed_parts, fingerprint
 from seqloader.caching.mapped_edits import digest_of
@@ -26,11 +28,11 @@ class Identity:
     ) -> None:
         """Take the fingerprint. `settings` are the arguments that count even with a key."""
         self._length = length
-        self._key = key
+        self._key = _stored_key(key)
         self._settings = settings or {}
-        self._first = (
-            fingerprint(dataset) if key is None else Fingerprint({}, {}, FileStamper(), [], {})
-        )
+        nothing = Fingerprint({}, {}, FileStamper(), [], {}, [], [])
+        self._first = fingerprint(dataset) if key is None else nothing
+        _refuse([*self._first.remote, *self._first.opaque])
         self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
         self.files, self.generators = self._first.files, self._first.generators
         self.head: int | None = None  # the checksum of a stream's first inputs
@@ -51,30 +53,31 @@ class Identity:
             "key": self._key,
             "fingerprint": self._first.parts,
             "after_use": list(self._after_probe),
+            "is_local": self._key is None,
             "contents": self._contents,
             "samples": self.probe.digests,
-            "random": self.probe.is_random(),
+            "random": self.probe.is_random,
             **({"settings": self._settings, "head": self.head} if self._settings else {}),
         }
 
-    def after_use(self) -> list[Parts]:
+    def after_use(self, must_be_local: bool = False) -> list[Parts]:
         """The fingerprint as it is now, if reading has changed it and it is still the dataset's."""
-        if self._key is not None:
-            return []
-        with suppress(Exception):  # what it has opened may have no fingerprint
-            parts, first = fingerprint(self._probed).parts, self._first
-            # Otherwise a file was edited meanwhile, or the dataset has swapped a path for a handle.
-            has_its_files = all(parts.get(name) == first.parts.get(name) for name in first.of_files)
-            if has_its_files and parts != first.parts:
-                return [parts]
-        return []
+        now = first = self._first
+        if self._key is None:
+            with suppress(Exception):  # what it has opened may have no fingerprint
+                now = fingerprint(self._probed)
+        if must_be_local:
+            _refuse(now.remote)
+        # Otherwise a file was edited meanwhile, or the dataset has swapped a path for a handle.
+        has_its_files = all(now.parts.get(name) == first.parts.get(name) for name in first.of_files)
+        return [now.parts] if has_its_files and now.parts != first.parts else []
 
     def mismatch_with(self, recorded: Any, build: Path) -> str | None:
         """How the identity of a build differs from this one, in words, or None if they match."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"
-        if recorded["key"] != self._key:
-            return f"the key has changed from {recorded['key']!r} to {self._key!r}"
+        if (key := _stored_key(recorded["key"])) != self._key:
+            return f"the key has changed from {key!r} to {self._key!r}"
         settings = recorded.get("settings", {})
         if bool(settings) != bool(self._settings):
             return f"it was not built by {self.maker}()"
@@ -108,7 +111,7 @@ class Identity:
 
     @cached_property
     def _after_probe(self) -> list[Parts]:
-        return self.after_use()
+        return self.after_use(must_be_local=True)  # many datasets connect at their first read
 
     def _changed_parts(self, recorded: Json, build: Path) -> list[str]:
         """What differs between the closest two of its fingerprints and ours."""
@@ -123,7 +126,8 @@ class Identity:
         def closest() -> list[str]:
             return min((changed_parts(old, new) for old in theirs for new in ours), key=len)
 
-        if closest():  # only now is it worth taking a second fingerprint
+        # Only then is it worth taking a second fingerprint.
+        if closest() or not recorded.get("is_local"):
             ours += self._after_probe
         return closest()
 
@@ -131,6 +135,22 @@ class Identity:
 def check_key(key: Any) -> None:
     if key is not None and not isinstance(key, str | int):
         raise TypeError(f"key must be a string or an integer, not {key!r}")
+
+
+def _stored_key(key: str | int | None) -> str | int | None:
+    """A key as the manifest has it. A digest stands for the credentials of a URL in it."""
+    if not isinstance(key, str) or (shown := without_credentials(key)) == key:
+        return key
+    return f"{shown} {hashlib.sha256(key.encode()).hexdigest()[:16]}"
+
+
+def _refuse(uncovered: list[str]) -> None:
+    if uncovered:
+        raise TypeError(
+            f"{uncovered[0]}, which has no fingerprint, so a later call could not tell whether the "
+            'data has changed. Pass a key, such as key="v1", and change it whenever the data or '
+            "the code does."
+        )
 
 
 def _are_older(paths: list[str], build: Path) -> bool:

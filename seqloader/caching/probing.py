@@ -5,9 +5,11 @@ import hashlib
 import math
 import time
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from seqloader.caching.chunks import is_readable, read_chunk
+from seqloader.caching.fingerprints import fingerprint
 from seqloader.seeding import (
     GLOBAL_GENERATORS,
     Seeds,
@@ -48,6 +50,7 @@ class Probe:
         indices = [n * (len(dataset) - 1) // max(1, count - 1) for n in range(count)]
         self.digests = {str(index): self._read(index) for index in indices}
 
+    @cached_property
     def is_random(self) -> bool:
         """Whether the dataset gives other samples at another read, or in another epoch."""
         stages = [part for part in walk(self._dataset) if isinstance(part, Stage)]
@@ -59,6 +62,19 @@ class Probe:
             for attempt in range(1, 1 + (_REREADS if self._has_drawn else 1))
             for index, digests in self.digests.items()
         )
+
+    def is_changed_by_reading(self) -> bool:
+        """Whether samples fail to repeat, not by chance but as reads leave something behind."""
+        if all(self._read(int(index)) == digests for index, digests in self.digests.items()):
+            return False
+        with suppress(Exception):  # under a key, it need not have a fingerprint
+            before = fingerprint(self._dataset)
+            if len(before.generators) > len(self._generators):  # they have not been seeded
+                return False
+            for index in map(int, self.digests):
+                self._read(index // 2 + len(self._dataset) // 4)  # mostly those not yet read
+            return fingerprint(self._dataset).parts != before.parts
+        return False
 
     def difference_from(self, recorded: dict[str, Digests]) -> str | None:
         """Where the samples differ from those recorded, other than by chance."""

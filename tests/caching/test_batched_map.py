@@ -224,14 +224,14 @@ def test_a_hugging_face_stream_is_known_by_its_files(build, tmp_path, caplog, mo
     assert run() == [[5]]
 
 
-def test_a_function_that_remembers_earlier_batches_is_warned_of(build):
+def test_a_function_that_remembers_earlier_batches_is_refused(build):
     def unseen(batch):
         new = [n for n in batch if n not in seen]
         seen.update(new)
         return new
 
     seen = set()
-    with pytest.warns(UserWarning, match="keeps nothing between calls"):
+    with pytest.raises(ValueError, match="keeps nothing between calls"):
         build(unseen, range(30))
 
 

@@ -4,6 +4,7 @@ import errno
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 
@@ -14,6 +15,8 @@ from distributed import Client, LocalCluster
 
 import seqloader
 from seqloader import open_cache
+from seqloader.caching.file_stamps import FileStamper
+from seqloader.caching.files import FileStore
 from tests.caching.test_classes import make_point_class
 from tests.support import assert_same, resource
 
@@ -111,11 +114,47 @@ def test_a_full_disk_loses_no_finished_chunk(cache, directory, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
-    with pytest.raises(FileNotFoundError, match="unfinished"):
-        open_cache(directory)
+    assert list(open_cache(directory)) == [0]
     dataset.reads()
     check(cache(dataset, key=1))
     assert min(dataset.reads())[0] == 40
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("trouble", [die, interrupt, lambda: 1 / 0])
+@pytest.mark.posix
+def test_the_old_cache_stays_until_the_new_one_is_whole(cache, directory, tmp_path, trouble):
+    old, dataset = pickle.dumps(cache([7, 8], key=0)), Logged(tmp_path, trouble)
+    assert in_processes(1, lambda: cache(dataset, key=1, chunk_size=10)) != [0]
+    assert list(open_cache(directory, verify=True)) == list(pickle.loads(old)) == [7, 8]
+    dataset.reads()
+    check(cache(dataset, key=1))
+    assert min(dataset.reads())[0] == 50
+    assert len(list(directory.glob("seqloader-*"))) == 1
+
+
+@pytest.mark.parametrize("room", [0, 1_300_000])
+def test_the_old_cache_gives_way_on_a_full_disk(cache, directory, monkeypatch, caplog, room):
+    def on_a_small_disk(write):
+        def checked(*arguments):
+            result = write(*arguments)
+            used = sum(path.stat().st_size for path in directory.glob("*/*"))
+            if used > room and (directory / "manifest.json").exists():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return result
+
+        return checked
+
+    cache([np.zeros(100_000)])
+    monkeypatch.setattr(FileStore, "append", on_a_small_disk(FileStore.append))
+    monkeypatch.setattr(FileStamper, "save", on_a_small_disk(FileStamper.save))
+    options = {"batch_size": 10, "key": 1, "progress": False}
+    seqloader.map_to_cache(lambda b: map(expected, b), iter(range(100)), directory, **options)
+    check(open_cache(directory, verify=True))
+    assert "to make room" in caplog.text
 
 
 def test_chunks_of_another_dataset_are_not_resumed(cache, tmp_path):

@@ -18,7 +18,7 @@ import seqtools
 import torch
 from torchvision import transforms
 
-from seqloader import ArrayDataset, Pipeline, open_array, pack
+from seqloader import ArrayDataset, Pipeline, map_to_cache, open_array, pack
 from seqloader.caching.fingerprints import fingerprint
 from tests.support import Computed, assert_same, random_states, run_script
 
@@ -63,17 +63,6 @@ def test_a_new_process_finds_it_even_if_lines_have_moved(tmp_path):
     np.save(tmp_path / "x.npy", np.ones(3))
     first = run_script(tmp_path, SCRIPT, tmp_path)
     assert run_script(tmp_path, "\n    # A comment\n" + SCRIPT, tmp_path) == first
-
-
-@pytest.fixture
-def why_rebuilt(cache, caplog):
-    def attempt(dataset, **options):
-        caplog.clear()
-        cached = cache(dataset, **options)
-        assert_same(list(cached), [dataset[n] for n in range(len(dataset))])
-        return caplog.text
-
-    return attempt
 
 
 def one_differs(value):
@@ -195,9 +184,10 @@ def library(tmp_path, monkeypatch):
     return define
 
 
-def test_an_edit_to_imported_code_is_caught(why_rebuilt, library):
-    assert why_rebuilt(library("{'y': n}")) == ""
-    assert 'field ["y"] of sample 9 now comes out differently' in why_rebuilt(library("{'y': -n}"))
+def test_an_edit_is_caught_under_one_key_if_the_first_samples_show_it(why_rebuilt, library):
+    assert why_rebuilt(library("{'y': n}"), key=1) == ""
+    reason = why_rebuilt(library("{'y': -n}"), key=1)
+    assert 'field ["y"] of sample 9 now comes out differently' in reason
 
 
 def test_a_key_replaces_the_fingerprint(why_rebuilt, cache):
@@ -230,8 +220,8 @@ def test_random_samples_are_frozen_with_a_warning(cache, caplog, make):
 
 @pytest.mark.filterwarnings("ignore:.*freezes")
 def test_an_edit_is_caught_in_random_samples_too(cache, library):
-    cache(library("random.random()"))
-    assert min(cache(library("random.random() + 10"))) >= 10
+    cache(library("random.random()"), key=1)
+    assert min(cache(library("random.random() + 10"), key=1)) >= 10
 
 
 def test_samples_that_seed_themselves_are_not_random(why_rebuilt):
@@ -341,7 +331,7 @@ def test_a_dataset_used_after_workers_built_it_causes_no_rebuild(why_rebuilt):
 
 
 class Connecting:
-    """It swaps its path for a connection, which has no fingerprint."""
+    """It swaps its path for a connection."""
 
     def __init__(self, path):
         self.source = str(path)
@@ -413,3 +403,75 @@ def test_the_file_that_changed_is_named(why_rebuilt, data, change, words):
     why_rebuilt([data])
     change(data)
     assert f": {data / words}. If" in why_rebuilt([data])
+
+
+WORDS = ["output", *(f"word{number}" for number in range(40))]
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        {"a": 0, "b": 1, "output": 2},
+        WORDS,
+        set(WORDS),
+        np.array(WORDS),
+        pack(WORDS),
+        dict(enumerate(WORDS)),
+        [[word, "the"] for word in WORDS],
+        [{"instruction": "a", "input": "b", "output": "c"}] * 40,
+        lambda row: row["output"],
+    ],
+)
+def test_a_word_is_not_taken_for_a_folder(why_rebuilt, tmp_path, monkeypatch, held):
+    monkeypatch.chdir(tmp_path)
+    why_rebuilt(dataset := Computed(lambda n, _=held: n, 9))
+    (tmp_path / "output").mkdir()
+    (tmp_path / "output/checkpoint").touch()
+    assert why_rebuilt(dataset) == ""
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        ["data", "train", "en"],
+        {"data": 0, "cats": 1},
+        dict.fromkeys(WORDS, "data"),
+        [("data", word) for word in WORDS],
+        [*WORDS, "data/other"],
+        [*(Rooted(word) for word in WORDS), Rooted("data")],
+        lambda: os.listdir("data"),
+    ],
+)
+def test_a_folder_among_words_still_counts(why_rebuilt, data, monkeypatch, held):
+    monkeypatch.chdir(data.parent)
+    why_rebuilt(dataset := Computed(lambda n, _=held: n, 9))
+    (data / "other").write_text("22")
+    assert "other has changed" in why_rebuilt(dataset)
+
+
+def test_the_manifest_holds_no_credentials(cache, directory, caplog):
+    url = "https://me:hunter2@host/a?signature=hunter2"
+    by_url = {url: "text"}
+
+    def read(number, _=by_url):
+        if number == 3:
+            raise OSError(f"Cannot read {url}")
+
+    for key in (None, url, url.replace("2", "3")):
+        caplog.clear()
+        cache(Computed(read, 9), key=key, max_errors=1)
+        assert "hunter" not in (directory / "manifest.json").read_text() + caplog.text
+    assert "the key has changed" in caplog.text
+
+
+@pytest.mark.parametrize("key", [None, "v1"])
+def test_samples_that_depend_on_earlier_reads_are_refused(cache, directory, key):
+    rows, seen = np.ones((50, 2)), set()
+
+    def distinct(texts):
+        return [text for text in texts if not (text in seen or seen.add(text))]
+
+    with pytest.raises(ValueError, match=r"depend on what was read before.* in place"):
+        cache(Computed(lambda n: np.multiply(rows[n], 2, out=rows[n]), 50), key=key)
+    with pytest.raises(ValueError, match="keeps nothing between calls"):
+        map_to_cache(distinct, list(map(str, range(500))), directory, batch_size=50, key=key)

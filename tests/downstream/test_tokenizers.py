@@ -1,5 +1,6 @@
 """From texts to a loss, through a real tokenizer, the cache and `PadCollate`."""
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -10,10 +11,14 @@ WORDS = [f"w{number}" for number in range(20)]
 TEXTS = [" ".join(WORDS[: 1 + number % 9]) for number in range(30)]
 
 
-def make_tokenizer():
-    vocabulary = {word: number for number, word in enumerate(WORDS)}
+def bare_tokenizer(vocabulary):
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return inner
+
+
+def make_tokenizer():
+    inner = bare_tokenizer({word: number for number, word in enumerate(WORDS)})
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
 
 
@@ -46,3 +51,70 @@ def test_a_model_takes_the_batches_as_they_are(tmp_path):
     model = transformers.GPT2LMHeadModel(config).eval()
     wide = {name: field.long() for name, field in batch.items()}
     assert torch.equal(model(**batch).loss, model(**wide).loss)
+
+
+class SlowTokenizer(transformers.PreTrainedTokenizer):
+    """It remembers the words that it has seen, as those for byte pairs do."""
+
+    def __init__(self, vocabulary):
+        self.encoder, self.cache = dict(vocabulary), {}
+        super().__init__(pad_token="w0")
+
+    @property
+    def vocab_size(self):
+        return len(self.encoder)
+
+    def get_vocab(self):
+        return self.encoder | self.added_tokens_encoder
+
+    def _tokenize(self, text):
+        return [self.cache.setdefault(word, word) for word in text.split()]
+
+    def _convert_token_to_id(self, token):
+        return self.encoder.get(token, 0)
+
+
+def fast_tokenizer(vocabulary):
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bare_tokenizer(vocabulary), pad_token="w0"
+    )
+
+
+@pytest.fixture
+def rebuilds(tmp_path, monkeypatch, caplog):
+    def attempt(function):
+        caplog.clear()
+        seqloader.map_to_cache(function, TEXTS, "cache", progress=False)
+        return "Rebuilding" in caplog.text
+
+    monkeypatch.chdir(tmp_path)
+    return attempt
+
+
+@pytest.mark.parametrize("make", [fast_tokenizer, SlowTokenizer])
+def test_a_tokenizer_counts_by_what_it_does(rebuilds, tmp_path, make):
+    vocabulary = {word: number for number, word in enumerate([*WORDS, "output", "output/"])}
+    rebuilds(make(vocabulary))
+    (tokenizer := make(vocabulary)).name_or_path = "output"
+    tokenizer(["another corpus", "w19"], padding=True, truncation=True, max_length=1)
+    (tmp_path / "output").mkdir()
+    (tmp_path / "output/checkpoint").touch()
+    assert not rebuilds(tokenizer)
+    tokenizer.add_tokens(["unseen"])
+    assert rebuilds(tokenizer)
+    tokenizer.truncation_side = "left"
+    assert rebuilds(tokenizer)
+    assert rebuilds(make(vocabulary))
+    assert rebuilds(make(vocabulary | {"w18": 19, "w19": 18}))
+
+
+def test_truncation_is_a_setting_of_a_bare_tokenizer(rebuilds):
+    def tokenize(texts):
+        return [each.ids for each in tokenizer.encode_batch(texts)]
+
+    tokenizer = bare_tokenizer({word: number for number, word in enumerate(WORDS)})
+    rebuilds(tokenize)
+    tokenizer.encode("another corpus")
+    assert not rebuilds(tokenize)
+    tokenizer.enable_truncation(100)
+    assert rebuilds(tokenize)
