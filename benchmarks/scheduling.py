@@ -1,4 +1,4 @@
-"""Measure balanced workers, warm epochs, `num_workers="auto"` and a Dask cluster.
+"""Measure balanced workers, `num_workers="auto"` and a Dask cluster.
 
 Except in the race, samples sleep, so that the number of cores does not matter.
 """
@@ -48,14 +48,13 @@ def check_order(loader):
 
 
 def train(loader, step):
-    """One epoch's wait for its first batch, and the share of its time that the loop was busy."""
-    start, first_wait, busy = time.perf_counter(), None, 0.0
+    """The share of one epoch's time that the loop was busy."""
+    start, busy = time.perf_counter(), 0.0
     for _ in loader:
         got_at = time.perf_counter()
-        first_wait = got_at - start if first_wait is None else first_wait
         time.sleep(step)
         busy += time.perf_counter() - got_at
-    return first_wait, busy / (time.perf_counter() - start)
+    return busy / (time.perf_counter() - start)
 
 
 def skew(arguments):
@@ -70,20 +69,6 @@ def skew(arguments):
     return [judge("our rate against torch's", seconds["torch"] / seconds["ours"], at_least=2.8)]
 
 
-def warm(arguments):
-    print("A batch takes 100 ms and a step 30 ms; 4 persistent workers")
-    dataset, waits = Sleeping(24, 0.1), {}
-    options = {"shuffle": True, "num_workers": 4, "persistent_workers": True}
-    for name, loader in {
-        "torch": torch.utils.data.DataLoader(dataset, **options),
-        "ours": seqloader.DataLoader(dataset, seed=0, **options),
-    }.items():
-        _, *later = (train(loader, 0.03)[0] for _ in range(1 + arguments.rounds))
-        waits[name] = statistics.median(later) / 0.1
-    print(f"  torch's wait for a later epoch's first batch: {waits['torch']:.2f}× a batch's time")
-    return [judge("ours", waits["ours"], at_most=0.2)]
-
-
 def busy(arguments):
     print("A batch takes 100 ms and a step 20 ms, which takes five workers; 60 batches an epoch")
     verdicts = []
@@ -92,7 +77,7 @@ def busy(arguments):
         for _ in range(arguments.rounds):
             with seqloader.DataLoader(Sleeping(60, 0.1), shuffle=True, **options) as loader:
                 train(loader, 0.02)
-                shares.append(train(loader, 0.02)[1])
+                shares.append(train(loader, 0.02))
                 counts.append(loader.stats().num_workers)
         label = f"{name}, on {counts} workers, busy in the second epoch"
         verdicts.append(judge(label, 100 * statistics.median(shares), at_least=80, unit="%"))
@@ -156,7 +141,7 @@ def cluster(arguments):
     return [judge("eight workers against one", rates[8] / rates[1], at_least=6)]
 
 
-PARTS = {"skew": skew, "warm": warm, "busy": busy, "race": race, "cluster": cluster}
+PARTS = {"skew": skew, "busy": busy, "race": race, "cluster": cluster}
 
 
 def main():

@@ -98,7 +98,7 @@ class Soak:
         self.consume(itertools.islice(loader, self.dice.randrange(len(loader))))
 
     def redirected(self, _):
-        """Have a seeded loader give two epochs, of which it could have guessed only the second."""
+        """Have a seeded loader jump to any epoch, and go on to the next."""
         loader = self.dice.choice([each for each in self.loaders if each.seed is not None])
         here = seqloader.DataLoader(range(SAMPLES), BATCH_SIZE, True, seed=loader.seed)
         epoch = self.dice.randrange(1000)

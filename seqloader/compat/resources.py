@@ -2,7 +2,6 @@
 
 import math
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -80,18 +79,6 @@ def seconds_waiting_for_a_core() -> float:
             return int(file.read(128).split()[1]) / 1e9
     except (OSError, IndexError):
         return 0.0
-
-
-def count_open_files() -> int:
-    """How many sockets and named files this process has open. Windows does not say."""
-    count = 0
-    with suppress(OSError):
-        for name in os.listdir("/dev/fd"):
-            with suppress(OSError):
-                status = os.fstat(int(name))
-                is_named = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
-                count += is_named or stat.S_ISSOCK(status.st_mode)
-    return count
 
 
 def _affinity(process_id: int) -> set[int]:

@@ -1,5 +1,6 @@
 """Which fast paths a chain or a loader takes, and what keeps it from the others."""
 
+import multiprocessing
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,6 @@ from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, chosen_workers, unshuffled_start
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.next_epoch import why_epochs_start_cold
 from seqloader.reports import Report, name_of
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.inspection import is_planned, name_of_sampler
@@ -88,31 +88,34 @@ def _loader_findings(config: LoaderConfig, pools: PoolRegistry) -> Iterator[Find
         yield "workers", False, _NO_WORKERS_NEEDED
     elif config.cluster is not None:
         yield "workers", workers > 0, f"the Dask cluster has {workers} thread(s)"
-        yield from _scheduling(config, pools)
-    elif not workers:
-        yield "workers", False, f'"auto" chose none, as {reason}'
+        yield _balancing(config)
     else:
         kind = "threads" if config.has_threads else "processes"
         remark = ", which only worker_init_fn makes necessary" if stage.is_cheap() else ""
         remark += f', which "auto" chose as {reason}' if reason else ""
         yield "workers", True, f"{workers} {kind}{remark}"
-        kept = config.persistent_workers
-        yield "workers kept between epochs", kept, f"persistent_workers is {kept}"
+        yield _persistence(config)
         if not config.has_threads:
             yield _into_slot(config.collate_fn)
-        yield from _scheduling(config, pools)
+        yield _balancing(config)
     if config.pin_memory:
         yield _pinning()
 
 
-def _scheduling(config: LoaderConfig, pools: PoolRegistry) -> Iterator[Finding]:
+def _persistence(config: LoaderConfig) -> Finding:
+    name, kept = "workers kept between epochs", config.persistent_workers
+    if kept and config.is_tuned and not config.has_threads:
+        context = config.multiprocessing_context or multiprocessing.get_context()
+        if context.get_start_method() == "fork":
+            return name, False, '"auto" forks new ones, which see the dataset as it is by then'
+    return name, kept, f"persistent_workers is {kept}"
+
+
+def _balancing(config: LoaderConfig) -> Finding:
     if config.suits_any_worker:
-        yield "work goes to idle workers", True, "with a seed, any worker makes the same batch"
-    else:
-        why = "there is no seed" if config.seed is None else "each worker reads a share of its own"
-        yield "work goes to idle workers", False, why
-    obstacle = why_epochs_start_cold(config) or pools.why_stale
-    yield "warm epochs", not obstacle, obstacle or "the first batches are made as the last one ends"
+        return "work goes to idle workers", True, "with a seed, any worker makes the same batch"
+    why = "there is no seed" if config.seed is None else "each worker reads a share of its own"
+    return "work goes to idle workers", False, why
 
 
 def _own_findings(chain: Any) -> list[Finding]:

@@ -27,7 +27,6 @@ from seqloader.stages.streamed import StreamBatch, StreamStart
 from seqloader.workers.auto import AutoExecutor
 from seqloader.workers.cluster import count_workers
 from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
-from seqloader.workers.jobs import Guess
 
 # With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
 _AUTO_LOOKAHEAD = 16
@@ -125,14 +124,12 @@ def build_chain(
     plan: EpochPlan,
     executor: Executor,
     record: Callable[[Any], Any] | None,
-    guess_next: Callable[[], Guess | None] | None = None,
 ) -> Stage:
     """One epoch of a loader, as a lazy sequence of batches. Building it starts nothing.
 
     `record` takes off what a batch may come with: its bad samples, or a stream's checkpoint.
     """
-    prefetch = Prefetch(factory(plan), executor, factory, plan)  # gather → batch → prefetch
-    batches: Stage = prefetch if guess_next is None else prefetch.followed_by(guess_next)
+    batches: Stage = Prefetch(factory(plan), executor, factory, plan)  # gather → batch → prefetch
     if record is not None:
         batches = Unpack(record, [batches], "checkpoints" if config.is_stream else "max_errors")
     batches = LoaderTensors(batches)

@@ -92,6 +92,11 @@ class LoaderConfig(NamedTuple):
         return isinstance(self.num_workers, AutoWorkers)
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether the number of workers follows what is measured as the loader runs."""
+        return self.is_auto and self.suits_any_worker and self.cluster is None
+
+    @property
     def keeps_its_datasets(self) -> bool:
         """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
         return self.persistent_workers or not self.num_workers

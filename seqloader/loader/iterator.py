@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -14,7 +13,6 @@ from seqloader.loader.chain import BatchesFactory, build_chain, executor_for
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.epochs import LoaderEpochs
-from seqloader.loader.next_epoch import guess_next_epoch
 from seqloader.loader.position import EpochIterator, History, end_epoch
 from seqloader.loader.progress import IndexedProgress, Progress, first_sample
 from seqloader.loader.resharded import ReshardedProgress, goes_by_saved_order
@@ -154,11 +152,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
             warn_of_unseeded_draws("This loader's workers are threads")
         try:
             plan = progress.plan(pipe_seed)
-            guess = partial(guess_next_epoch, config, self._factory, plan)
-            chain = build_chain(
-                *(config, self._factory, plan, self._executor, progress.recorder()),
-                guess if config.seed is not None and config.persistent_workers else None,
-            )
+            chain = build_chain(config, self._factory, plan, self._executor, progress.recorder())
             self._run, self._batches = progress.iterate(chain)
         finally:
             self._epochs.note_samplers(config.index_sampler)

@@ -13,7 +13,7 @@ from seqloader.stages.batching import BatchStage
 from seqloader.stages.iterators import stray_stop
 from seqloader.stages.pin_thread import PinnedRun
 from seqloader.workers.executors import Executor, make_executor
-from seqloader.workers.jobs import Guess, Producer, ProducerFactory, Task, WorkerContext
+from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContext
 
 
 @stored_as("Prefetch")
@@ -25,7 +25,6 @@ class Prefetch(Identity):
     """
 
     _on_pin_thread: Callable[[Any], Any] | None = None
-    _guess_next: Callable[[], Guess | None] | None = None
 
     def __init__(
         self,
@@ -54,7 +53,7 @@ class Prefetch(Identity):
             requests = producer.requests()
         else:
             requests = map(producer.request_for, each(positions, self))
-        task = Task(producer, requests, self._factory, self._epoch_state, None, self._guess_next)
+        task = Task(producer, requests, self._factory, self._epoch_state)
         if self._on_pin_thread is None:
             return self.executor.run(task)
         return PinnedRun(self.executor, task, self._on_pin_thread)
@@ -67,12 +66,6 @@ class Prefetch(Identity):
         """A copy on the same workers, whose iterators pass each item through `function` ahead."""
         clone = copy.copy(self)
         clone._on_pin_thread = function
-        return clone
-
-    def followed_by(self, guess_next: Callable[[], Guess | None]) -> Self:
-        """A copy whose persistent workers go on to the first items of the likely next epoch."""
-        clone = copy.copy(self)
-        clone._guess_next = guess_next
         return clone
 
     def uses_workers(self) -> bool:

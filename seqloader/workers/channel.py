@@ -27,7 +27,10 @@ CURSOR_STRIDE = 64
 
 
 class Setup(NamedTuple):
-    """The first message to a worker. It has no config for a forked one, which inherits that."""
+    """The first message to a worker. It has no config for a forked one, which inherits that.
+
+    Any other worker may get it again, with a new copy of the dataset.
+    """
 
     cursors: Segment | None
     pickled_config: PickledConfig | None
@@ -37,12 +40,6 @@ class BeginEpoch(NamedTuple):
     """The message that has a worker make its producer for the next epoch."""
 
     epoch_state: Any
-
-
-class LogFiles(NamedTuple):
-    """The message that has a worker note the files that it reads in the next epoch."""
-
-    log: Segment | None
 
 
 class DropSlots(NamedTuple):

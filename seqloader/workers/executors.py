@@ -86,7 +86,6 @@ class PoolRegistry:
     def __init__(self) -> None:
         self._slots = Slots()
         self._tuner: Tuner | None = None
-        self.why_stale: str | None = None  # once it is set, nothing more is made early
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
         self._pools: list[weakref.ref[Closable]] = []
 
@@ -175,20 +174,17 @@ class PoolExecutor(InlineExecutor):
     def _run_on_workers(self, task: Task) -> PoolRun:
         if not self.settings.persistent:
             return self._start(task).run(task, then_close=True)
-        scheduler, registry = self._persistent, self._registry
-        is_fit = False
-        if scheduler is not None and self.is_reusable():
-            if scheduler.is_busy():
-                # Two iterators over a list are independent, so the second gets workers of its own.
-                return self._start(task).run(task, then_close=True)
-            is_fit = scheduler.can_run(task)
-            registry.why_stale = registry.why_stale or scheduler.why_stale
-        if scheduler is None or not is_fit:
+        scheduler = self._persistent if self.is_reusable() else None
+        if scheduler is not None and scheduler.is_busy():
+            # Two iterators over a list are independent, so the second gets workers of its own.
+            return self._start(task).run(task, then_close=True)
+        if scheduler is None or not self._is_fit(scheduler, task):
             self._stop_persistent()
             scheduler = self._persistent = self._start(task)
-        if registry.why_stale:
-            task = task._replace(guess_next=None)
         return scheduler.run(task, then_close=False)
+
+    def _is_fit(self, scheduler: Scheduler, task: Task) -> bool:
+        return True
 
     def uses_workers(self, producer: Producer) -> bool:
         return self.settings.start_hook is not None or not producer.is_cheap()

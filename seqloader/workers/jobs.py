@@ -99,18 +99,6 @@ class Task(NamedTuple):
     epoch_state: Any
     # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
     hand_over: Callable[[Outcome], Outcome] | None = None
-    guess_next: "Callable[[], Guess | None] | None" = None
-    first: int = 0  # the number of the first request, for messages
-
-
-class Guess(NamedTuple):
-    """The task that is likely to come next, whose first items persistent workers may make early."""
-
-    task: Task
-    # Whether that many of its first items are also those of the task with that epoch state.
-    holds_for: Callable[[Any, int], bool]
-    is_reversible: bool  # whether a worker that has begun it is fit for another instead
-    paths: Iterable[str]  # of files that it may read without Python's knowing
 
 
 class WorkerConfig(NamedTuple):

@@ -51,16 +51,6 @@ def files_being_read() -> list[OpenFile]:
     return found
 
 
-def paths_being_read() -> list[str]:
-    """The paths of the files that this process has open only for reading."""
-    paths = []
-    for file in files_being_read() if os.path.isdir(_DESCRIPTORS) else []:
-        if file.flags & os.O_ACCMODE == os.O_RDONLY:
-            with suppress(OSError):  # another thread has closed it
-                paths.append(os.readlink(f"{_DESCRIPTORS}/{file.descriptor}"))
-    return paths
-
-
 def reopen(files: list[OpenFile]) -> None:
     """Open each file but the logs again under the same descriptor, at its recorded position."""
     for file in files:

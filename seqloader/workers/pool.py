@@ -11,8 +11,14 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from seqloader.sources.take import Cursor
 from seqloader.workers import signals
-from seqloader.workers.file_log import FilesRead
-from seqloader.workers.jobs import ANSWERED, SKIPPED, Producer, pack_range, unpack_range
+from seqloader.workers.jobs import (
+    ANSWERED,
+    SKIPPED,
+    Producer,
+    WorkerConfig,
+    pack_range,
+    unpack_range,
+)
 from seqloader.workers.usage import Usage
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
@@ -69,8 +75,6 @@ class WorkerPool(ABC):
         self.epoch = 0
         self.unanswered: list[deque[Job]] = [deque() for _ in range(size)]
         self.timed_out = False
-        self.files_read: FilesRead | None = None  # by the latest epoch, if that is speculative
-        self.lost: set[int] = set()  # the workers that such an epoch has ended
         self.usages: deque[Usage] = deque()  # of the timed jobs, until someone takes them
         self._replies = [0] * size  # how many have been collected from each worker
         self._exit_error: Callable[[], Exception] | None = None
@@ -79,14 +83,14 @@ class WorkerPool(ABC):
         self._stop = stop
         self._finaliser = weakref.finalize(self, stop_abandoned, stop, self._owner)
 
-    def begin(self, epoch_state: Any, files_read: FilesRead | None = None) -> None:
-        """Start the next epoch. Jobs submitted earlier still see their own.
-
-        A speculative epoch comes with `files_read`, to which its workers add.
-        """
+    def begin(self, epoch_state: Any) -> None:
+        """Start the next epoch. Jobs submitted earlier still see their own."""
         self.epoch += 1
-        self.files_read = files_read
         self._while_open(self._begin_epoch, epoch_state)
+
+    def renew(self, config: WorkerConfig) -> bool:
+        """Give the workers the dataset as it is now. False if that takes new workers."""
+        return self._while_open(self._renew, config)
 
     def submit(self, job: Job) -> None:
         """Hand a job to its worker, without blocking."""
@@ -130,17 +134,12 @@ class WorkerPool(ABC):
         return cursor is not None and cursor[0] == STARTING
 
     @property
-    def is_speculating(self) -> bool:
-        """Whether the latest epoch may never be asked for."""
-        return self.files_read is not None
-
-    @property
     def closed(self) -> bool:
         return self._exit_error is not None or os.getpid() != self._owner
 
     def is_healthy(self) -> bool:
         """Whether these workers can be trusted with another epoch."""
-        return not (self.closed or self.timed_out or self.lost)
+        return not (self.closed or self.timed_out)
 
     def close(
         self, timeout: float = STOP_TIMEOUT, exit_error: Callable[[], Exception] | None = None
@@ -185,6 +184,9 @@ class WorkerPool(ABC):
         self._replies += [0] * len(numbers)
         self.size = size
         self._add_workers(numbers)
+
+    def _renew(self, config: WorkerConfig) -> bool:
+        return True  # threads share the caller's
 
     def _add_workers(self, numbers: range) -> None:
         raise NotImplementedError

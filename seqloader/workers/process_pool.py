@@ -28,7 +28,6 @@ from seqloader.workers.channel import (
     DropSlots,
     Fatal,
     JobMessage,
-    LogFiles,
     Reply,
     Setup,
     cursor_of,
@@ -41,7 +40,6 @@ from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.pool import (
     STARTING,
     STOP_TIMEOUT,
-    WITHDRAWN,
     Job,
     WorkerPool,
     WorkerStatus,
@@ -49,6 +47,7 @@ from seqloader.workers.pool import (
 )
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
+from seqloader.workers.template import SERVER_LOST, ForkedProcess, serve_as_template
 from seqloader.workers.tuning import MAX_WORKERS
 from seqloader.workers.usage import Usage
 from seqloader.workers.worker import ProcessArgs, attach, serve
@@ -58,14 +57,14 @@ _KILL_SECONDS = 5.0
 # The exit code of a worker whose status someone else has taken. No real one is so high.
 _STATUS_LOST = 1 << 32
 _WINDOWS_ERRORS = 0xC0000000  # from here up, such as 0xC0000005 for a bad address
-# What multiprocessing reports for every child of a fork server that has died.
-_SERVER_LOST = 255
 
 
 class WorkerProcess:
     """The parent's handle on one worker: its process, its connections and its slots."""
 
     _attach = staticmethod(attach)
+    _serve = staticmethod(serve)
+    _name = "seqloader-worker-{}"
 
     def __init__(self, slots: Slots, pool_lock: "threading.RLock") -> None:
         self._slots = slots
@@ -80,32 +79,33 @@ class WorkerProcess:
             self._child_ends: list[Any] = [child_connection, child_pipe, child_stacks]
             _connected.add(self)
 
-    def start(
-        self,
-        context: Any,
-        number: int,
-        total: int,
-        config: WorkerConfig | None,
-        inherited: list[Any],
-        files: list[open_files.OpenFile],
-    ) -> None:
+    def start(self, number: int, total: int, launch: "_Launch") -> None:
         connection, parent_pipe, stacks = self._child_ends
         if sys.platform == "win32":
             connection = systems.InheritedSocket(connection)
-        args = ProcessArgs(number, total, connection, parent_pipe, stacks, config, files, inherited)
-        name = signals.SignalIgnoringName(f"seqloader-worker-{number}")
-        process = context.Process(target=serve, args=(self._attach, args), name=name, daemon=True)
+        given = launch.config, launch.files, launch.inherited
+        args = ProcessArgs(number, total, connection, parent_pipe, stacks, *given)
         try:
-            with _one_start_at_a_time, signals.interrupts_blocked(signals.FOR_THE_TRAINER):
-                process.start()
-            self.process = process
-            self._is_our_child = context.get_start_method() != "forkserver"
-            # It disregards SIGTERM, and multiprocessing terminates and waits for it at exit.
-            stdlib.popen_of(process).terminate = process.kill
+            if launch.template is None:
+                self._start_child(launch.context, args)
+            else:
+                self.process = ForkedProcess(launch.template, self._attach, args)
+                self._is_our_child = False
             self._end_with_us(parent_pipe)
         finally:
             while self._child_ends:
                 self._child_ends.pop().close()
+
+    def _start_child(self, context: Any, args: ProcessArgs) -> None:
+        name = signals.SignalIgnoringName(self._name.format(args.worker))
+        process = context.Process(target=self._serve, args=(self._attach, args), name=name)
+        process.daemon = True
+        with _one_start_at_a_time, signals.interrupts_blocked(signals.FOR_THE_TRAINER):
+            process.start()
+        self.process = process
+        self._is_our_child = context.get_start_method() != "forkserver"
+        # It disregards SIGTERM, and multiprocessing terminates and waits for it at exit.
+        stdlib.popen_of(process).terminate = process.kill
 
     def is_alive(self) -> bool:
         if self.process is None:
@@ -113,7 +113,7 @@ class WorkerProcess:
         code = self.process.exitcode
         if not self._is_our_child:
             # SIGTERM to the whole job ends the fork server, which its children outlive.
-            may_live = code == _SERVER_LOST and not has_hung_up(self._stacks)
+            may_live = code == SERVER_LOST and not has_hung_up(self._stacks)
             return code is None or (may_live and self._signal(0))
         if code is None and not self._signal(0):  # SIGCHLD is ignored, or a handler has reaped it
             stdlib.popen_of(self.process).returncode = _STATUS_LOST
@@ -205,6 +205,25 @@ class WorkerProcess:
         return text.decode(errors="replace")
 
 
+class _Template(WorkerProcess):
+    """The parent's handle on the process that forks a tuned pool's later workers."""
+
+    _serve = staticmethod(serve_as_template)
+    _name = "seqloader-template"
+
+    def _connect(self) -> tuple[Channel, socket.socket]:
+        self.requests, theirs = socket.socketpair()
+        return Channel(self.requests, blocking=True), theirs
+
+
+def _stop_pool(workers: list[WorkerProcess], template: list[WorkerProcess], timeout: float) -> None:
+    with signals.interrupts_deferred():
+        for each in template:
+            each.hang_up()  # it ends once it has reported how its workers did
+        stop_all(workers, timeout)
+        stop_all(template, STOP_TIMEOUT)
+
+
 def stop_all(workers: list[WorkerProcess], timeout: float) -> None:
     """Stop the workers: give each `timeout` seconds to finish, then unwind it, then kill it."""
     if workers:
@@ -267,6 +286,8 @@ class _Launch(NamedTuple):
     config: WorkerConfig | None
     pickled_config: spawning.PickledConfig | None
     inherited: list[Any]
+    files: list[open_files.OpenFile]
+    template: socket.socket | None = None  # where to ask for a worker, rather than start one
 
 
 class ProcessPool(WorkerPool):
@@ -276,7 +297,8 @@ class ProcessPool(WorkerPool):
 
     def __init__(self, size: int, config: WorkerConfig, context: Any, slots: Slots) -> None:
         self._workers: list[WorkerProcess] = []
-        super().__init__(size, partial(stop_all, self._workers))
+        self._template: list[WorkerProcess] = []  # of one at most
+        super().__init__(size, partial(_stop_pool, self._workers, self._template))
         self._slots = slots
         self._poller = self._make_poller()
         self._next_liveness_check = 0.0
@@ -332,10 +354,9 @@ class ProcessPool(WorkerPool):
             for number, worker in enumerate(self._workers):
                 if not worker.is_alive():
                     # So that the error names the job that it died on.
-                    while number not in self.lost and (last := self._receive(number)):
-                        answered += last
-                    if not self._may_lose(number):
-                        self._raise_worker_died(number)
+                    while self._receive(number):
+                        pass
+                    self._raise_worker_died(number)
         return answered
 
     def _make_poller(self) -> Any:
@@ -349,24 +370,41 @@ class ProcessPool(WorkerPool):
             (None, [], []) if forks else spawning.send(config)
         )
         _start_helper_processes(context.get_start_method())
-        launch = _Launch(context, config if forks else None, pickled_config, inherited)
+        files = open_files.files_being_read() if forks else []
+        self._logs = [file for file in files if file.may_be_a_log()]
+        launch = _Launch(context, config if forks else None, pickled_config, inherited, files)
         self._launch_workers(range(self.size), launch)
         if self._is_tuned:  # otherwise its shared memory is freed once the workers have it
-            self._launch = launch
+            self._launch = self._with_template(launch) if forks else launch
+
+    def _with_template(self, launch: _Launch) -> _Launch:
+        with signals.interrupts_deferred():
+            self._template.append(template := _Template(self._slots, self._lock))
+            template.start(0, 0, launch)
+        return launch._replace(template=template.requests)
+
+    def _renew(self, config: WorkerConfig) -> bool:
+        if self._launch.pickled_config is None:
+            return False  # a fork is the only way to copy whatever a forked worker may see
+        pickled_config, inherited, definitions = spawning.send(config)
+        if list(map(id, inherited)) != list(map(id, self._launch.inherited)):
+            return False
+        self._copied_definitions = definitions
+        self._launch = self._launch._replace(pickled_config=pickled_config)
+        for worker in self._workers:
+            self._send(worker, Setup(self._cursors, pickled_config))
+        return True
 
     def _launch_workers(self, numbers: range, launch: _Launch) -> None:
-        context, config, pickled_config, inherited = launch
-        files = [] if config is None else open_files.files_being_read()
-        self._logs = [file for file in files if file.may_be_a_log()]
         for number in numbers:
             if cursor := self._cursor_of(number):
                 cursor[0], cursor[ANSWERED], cursor[SKIPPED] = STARTING, 0, 0
             with signals.interrupts_deferred():
                 worker = self._worker_class(self._slots, self._lock)
                 self._workers.append(worker)
-                worker.start(context, number, self.size, config, inherited, files)
+                worker.start(number, self.size, launch)
             self._poller.register(worker.channel, READABLE)
-            self._send(worker, Setup(self._cursors, pickled_config))
+            self._send(worker, Setup(self._cursors, launch.pickled_config))
         self._numbers = {worker.channel.fileno(): n for n, worker in enumerate(self._workers)}
 
     def _add_workers(self, numbers: range) -> None:
@@ -392,8 +430,6 @@ class ProcessPool(WorkerPool):
         self, workers: list[WorkerProcess], message: tuple[bytes, list[Segment]]
     ) -> None:
         for worker in workers:
-            if self.files_read is not None:
-                worker.channel.send(LogFiles(self.files_read.new_log()))
             worker.channel.send_pickled(*message)
             self._watch(worker)
 
@@ -412,25 +448,12 @@ class ProcessPool(WorkerPool):
         except EOFError:
             messages = None  # raised below, so that the user's error is not chained to this one
         if messages is None:
-            if self._may_lose(number):
-                return []
             self._raise_worker_died(number)
         fatal = messages.pop() if messages and isinstance(messages[-1], Fatal) else None
         answered = [self._record_reply(number, message) for message in messages]
-        if fatal is not None and not self._may_lose(number):
+        if fatal is not None:
             self._fail(fatal.failure.rebuild)
         return answered
-
-    def _may_lose(self, number: int) -> bool:
-        """Go on without a worker that has failed, if only a speculative epoch needed it."""
-        jobs = self.unanswered[number]
-        if not self.is_speculating or any(job.epoch not in (self.epoch, WITHDRAWN) for job in jobs):
-            return False
-        if number not in self.lost:
-            self.lost.add(number)
-            self._poller.unregister(self._workers[number].channel)
-            jobs.clear()
-        return True
 
     def _record_reply(self, number: int, message: Reply) -> Job:
         worker = self._workers[number]

@@ -32,7 +32,6 @@ class Scheduler:
 
     def __init__(self, pool: WorkerPool, depth: int, in_order: bool, timeout: float) -> None:
         self.pool = pool
-        self.why_stale: str | None = None  # why items that were made early had to be dropped
         self._depth = depth
         self._in_order = in_order
         self._timeout = timeout
@@ -59,10 +58,6 @@ class Scheduler:
             self.pool.close(timeout=0)
             raise
         return run
-
-    def can_run(self, task: Task) -> bool:
-        """Whether these workers are fit for that task, which is to be run next."""
-        return True
 
     def is_busy(self) -> bool:
         """Whether someone still holds the latest run, and it has items left."""
@@ -192,11 +187,10 @@ class PoolRun:
         self.epoch = scheduler.pool.epoch
         self.producer = task.producer
         self.hand_over = task.hand_over
-        self.guess_next = None if then_close else task.guess_next
         self.requests = requests
         self.then_close = then_close  # whether the pool ends with this epoch
         self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
-        self.numbers = itertools.count(task.first)
+        self.numbers = itertools.count()
         self.outstanding: deque[Job] = deque()
         self.answered: deque[Job] = deque()
         self.scheduler = scheduler

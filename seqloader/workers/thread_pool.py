@@ -60,7 +60,7 @@ class _Worker(BackgroundThread):
             if self._start_hook is not None:
                 self._start_hook(self._number)
                 self.context.cursor[0] = NO_SAMPLE
-            timer = JobTimer(has_own_process=False) if self._is_timed else None
+            timer = JobTimer(time.thread_time) if self._is_timed else None
             while (message := self.inbox.get()) is not None and not self.is_stopping:
                 if isinstance(message, Job):
                     self._replies.put(self._reply_to(message.request, timer))

@@ -12,10 +12,8 @@ from seqloader.workers.usage import Measurement, Meter
 
 MAX_WORKERS = 64
 # Shares of the loop's time. They differ, so that noise does not move the number back and forth.
-_NEGLIGIBLE, _WAITING, _WAITING_WITHOUT_WORKERS = 0.02, 0.03, 0.05
+_NEGLIGIBLE, _WAITING = 0.02, 0.03
 _MAX_GROWTH = 8
-# A batch may take this much longer in a worker, which shares the caches and the memory's bandwidth.
-_CONTENTION = 1.5
 # It goes by the median of this many measurements, since a busy machine can spoil any one of them.
 _REMEMBERED = 5
 # A change that did not help is not tried again for this many measurements, doubling each time.
@@ -67,8 +65,6 @@ class Tuner:
 
     The times of a batch and of a step suggest a number. That is kept only if the next measurement
     bears it out, since a disk, a lock or the memory's bandwidth may be what limits the rate.
-
-    It starts with a worker rather than none, to learn whether the dataset keeps files open.
     """
 
     def __init__(self) -> None:
@@ -77,20 +73,10 @@ class Tuner:
         self.meter = Meter()
         self._measurements = self._memory_measured_at = 0
         self._worker_memory = 0.0
-        self._receive = 0.0  # the least that receiving a batch took, when there last were workers
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED)
         self._recent_count = self.count  # the number of workers that those were made with
-        self.needs_a_worker = ""  # why the caller must not make the batches, if it must not
         self._trial: _Trial | None = None
         self._pauses: dict[_Change, _Pause] = {}
-
-    def settle(self, count: int, reason: str) -> None:
-        self.count, self.reason, self._trial = count, reason, None
-
-    def require_a_worker(self, reason: str) -> None:
-        self.needs_a_worker = reason
-        if not self.count:
-            self.settle(1, reason)
 
     def observe(self, now: Measurement, ceiling: int, worker_memory: Callable[[], float]) -> None:
         """Take a measurement that was made with `count` workers, and perhaps change that."""
@@ -99,18 +85,14 @@ class Tuner:
             self._recent_count = self.count
             self._recent.clear()
         self._recent.append(now)
-        if self.count:
-            self._receive = min(each.receive for each in self._recent)
         if len(self._recent) == 2:  # of which neither can outvote the other
             return
         now = Measurement(*map(statistics.median, zip(*self._recent, strict=True)))
         if self._trial is not None and not self._judge(self._trial, now):
             return
-        count, reason = self._with_workers(now) if self.count else self._without_workers(now)
+        count, reason = self._wanted(now), _times(now.work, now.step)
         if count > self.count and not self._is_paused(_Change.MORE, now):
             count, reason = self._within_limits(count, reason, now, ceiling, worker_memory)
-        if count == self.count and self._may_do_without(now):
-            count, reason = 0, "the training process makes batches as fast as workers did"
         change = _Change.MORE if count > self.count else _Change.FEWER
         if count == self.count:
             self.reason = reason
@@ -118,24 +100,11 @@ class Tuner:
             self._trial = _Trial(change, self.count, now)
             self.count, self.reason = count, reason
 
-    def _without_workers(self, now: Measurement) -> tuple[int, str]:
-        if now.fetch <= _WAITING_WITHOUT_WORKERS * now.period:
-            return 0, _times(now.fetch, now.step)
-        if not is_worth_a_worker(now.fetch, self._receive):
-            return 0, f"a batch takes only {_milliseconds(now.fetch)} to make"
-        return workers_to_keep_up(now.fetch, now.step), _times(now.fetch, now.step)
-
-    def _with_workers(self, now: Measurement) -> tuple[int, str]:
-        reason = _times(now.work, now.step)
+    def _wanted(self, now: Measurement) -> int:
         needed = workers_to_keep_up(now.work, now.step + now.receive)
-        if not (needed and is_worth_a_worker(now.work, now.receive)):
-            if self.needs_a_worker:
-                return 1, self.needs_a_worker
-            if not self._is_paused(_Change.FEWER, now):
-                return 0, f"a batch takes only {_milliseconds(now.work)} to make"
-        if _is_waiting(now):
-            return max(needed, self.count + 1), reason
-        return max(1, min(self.count, math.ceil(1.05 * now.work / now.period))), reason
+        if needed and _is_waiting(now) and is_worth_a_worker(now.work, now.receive):
+            return max(needed, self.count + 1)
+        return max(1, min(self.count, math.ceil(1.05 * now.work / now.period)))
 
     def _within_limits(
         self,
@@ -146,7 +115,7 @@ class Tuner:
         worker_memory: Callable[[], float],
     ) -> tuple[int, str]:
         most, why = min(
-            most_workers(now.cpu, now.io) if self.count else most_workers(1, 0),
+            most_workers(now.cpu, now.io),
             (ceiling, f"the sampler is pulled only {ceiling} batches ahead"),
             key=lambda limit: limit[0],
         )
@@ -155,7 +124,7 @@ class Tuner:
             room = resources.free_memory() / 2 / self._memory_of_a_worker(worker_memory)
             if self.count + room < most:
                 most, why = self.count + int(room), "there is memory for no more"
-        count = min(wanted, most, _MAX_GROWTH * max(1, self.count))
+        count = min(wanted, most, _MAX_GROWTH * self.count)
         return count, f"{reason}, and {why}" if count == most < wanted else reason
 
     def _memory_of_a_worker(self, measure: Callable[[], float]) -> float:
@@ -164,26 +133,16 @@ class Tuner:
             self._worker_memory, self._memory_measured_at = measure(), self._measurements
         return max(1.0, self._worker_memory)
 
-    def _may_do_without(self, now: Measurement) -> bool:
-        """Whether the loop spends nearly as long on a batch as it would in making it."""
-        if self.needs_a_worker or not self.count or self._is_paused(_Change.FEWER, now):
-            return False
-        # Stopping the workers and starting them again is dear, so this waits for more evidence.
-        is_sure = len(self._recent) == _REMEMBERED
-        return is_sure and now.work < _CONTENTION * (now.fetch + now.startup)
-
     def _judge(self, trial: _Trial, now: Measurement) -> bool:
         """Keep the change, or undo some or all of it. Return whether it is kept."""
         self._trial, gain = None, trial.before.period / now.period
         if trial.change is _Change.FEWER:
-            is_kept = gain > 1 - _WAITING or (self.count > 0 and not _is_waiting(now))
+            is_kept = gain > 1 - _WAITING or not _is_waiting(now)
             count, why = trial.workers, f"{self.count} worker(s) were slower"
         else:
-            hoped = self.count / trial.workers - 1 if trial.workers else 0.2
+            hoped = self.count / trial.workers - 1
             has_helped = gain > 1 + min(0.1, hoped / 4)
-            is_kept = (
-                (gain > 1 + hoped / 2 or not _is_waiting(now)) if trial.workers else has_helped
-            )
+            is_kept = gain > 1 + hoped / 2 or not _is_waiting(now)
             count = (
                 min(self.count, math.ceil(trial.workers * gain)) if has_helped else trial.workers
             )
@@ -191,8 +150,6 @@ class Tuner:
         if is_kept or count == self.count:
             if trial.change is _Change.MORE:
                 self._pause(_Change.FEWER, now)
-            elif not self.count:
-                self._pause(_Change.MORE, now)
             return True
         self._pause(trial.change, trial.before if count == trial.workers else now)
         self.count, self.reason = count, why

@@ -18,16 +18,13 @@ class Usage(NamedTuple):
 
     cpu: float
     io: float  # asleep, as on a disk, a socket or a lock
-    keeps_files_open: bool  # whether the worker's jobs have left files or connections open
 
 
 class JobTimer:
     """Times the jobs of the thread that made it."""
 
-    def __init__(self, has_own_process: bool) -> None:
-        self._cpu_clock = time.process_time if has_own_process else time.thread_time
-        self._files = resources.count_open_files() if has_own_process else None
-        self._jobs = 0
+    def __init__(self, cpu_clock: Callable[[], float]) -> None:
+        self._cpu_clock = cpu_clock
         self._delay = resources.seconds_waiting_for_a_core()
 
     def time(self, job: Callable[..., Result], *arguments: Any) -> tuple[Result, Usage]:
@@ -38,10 +35,7 @@ class JobTimer:
         if io > cpu / 10:  # or else the answer is not worth a system call
             before, self._delay = self._delay, resources.seconds_waiting_for_a_core()
             io = max(0.0, io - (self._delay - before))
-        self._jobs += 1
-        is_due = self._files is not None and not self._jobs & (self._jobs - 1)
-        has_opened = is_due and resources.count_open_files() > (self._files or 0)
-        return result, Usage(cpu, io, has_opened)
+        return result, Usage(cpu, io)
 
 
 class Measurement(NamedTuple):
@@ -70,7 +64,6 @@ class Meter:
         self._delivered = 0  # in this epoch
         self._epoch_length = 0  # of the last one
         self._first_wait = self._last_wait = 0.0
-        self._times_start = True
         self._skipped_at_start = 1
         self.restart(1, 0)
         self._is_first = True  # which is brief, so that a poor start does not last
@@ -81,11 +74,8 @@ class Meter:
         self._wanted, self._skipped = max(_MEASURED_BATCHES, _ROUNDS * workers), skipped
         self._batches = self._jobs = 0
         self._step = self._fetch = self._receive = self._cpu = self._io = self._seconds = 0.0
-        self._needs_jobs = workers > 0
 
-    def begin_epoch(self, workers: int, are_persistent: bool) -> None:
-        # What new workers cost each epoch is remembered while there are none, to judge a trial by.
-        self._times_start = workers > 0 or are_persistent
+    def begin_epoch(self, workers: int) -> None:
         self._epoch_length, self._delivered = self._delivered, 0
         self._skipped_at_start = max(1, min(workers, self._epoch_length // 2))
 
@@ -97,7 +87,7 @@ class Meter:
         """Count a delivery, of an epoch whose `iter()` took `startup` seconds."""
         self._delivered += 1
         if self._delivered == 1:
-            self._first_wait = startup + fetch if self._times_start else self._first_wait
+            self._first_wait = startup + fetch
             self._seconds += startup + fetch
         if self._skipped:
             self._skipped -= 1
@@ -112,7 +102,7 @@ class Meter:
                 is_full = is_long or self._batches >= self._wanted
             else:
                 is_full = self._seconds >= _MEASURED_SECONDS and self._batches >= self._wanted
-            self.is_full = is_full and (self._jobs > 0 or not self._needs_jobs)
+            self.is_full = is_full and self._jobs > 0
 
     def add_usage(self, usage: Usage) -> None:
         # A worker's first jobs pay for its imports and its page faults.
@@ -124,7 +114,7 @@ class Meter:
     def measurement(self) -> Measurement:
         batches, jobs, startup = self._batches, max(1, self._jobs), 0.0
         cpu, io = self._cpu / jobs, self._io / jobs
-        if self._epoch_length and self._needs_jobs:
+        if self._epoch_length:
             startup = (max(0.0, self._first_wait - cpu - io) + self._last_wait) / self._epoch_length
         step, fetch, receive = (each / batches for each in (self._step, self._fetch, self._receive))
         return Measurement(step, fetch, receive, cpu, io, startup)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
@@ -25,13 +26,11 @@ from seqloader.workers.channel import (
     DropSlots,
     Fatal,
     JobMessage,
-    LogFiles,
     Reply,
     Setup,
     cursor_of,
 )
 from seqloader.workers.failures import Failure
-from seqloader.workers.file_log import FileLogger
 from seqloader.workers.jobs import (
     ANSWERED,
     CURSOR_LENGTH,
@@ -65,6 +64,9 @@ class ProcessArgs(NamedTuple):
     inherited: list[Any]  # under other methods, the locks and such that the config refers to
 
 
+Attach = Callable[[ProcessArgs], Channel]
+
+
 def attach(args: ProcessArgs) -> Channel:
     """Open a worker's channel, and have it answer its parent's signals and end when that does."""
     channel = Channel(args.connection, blocking=True)
@@ -73,7 +75,7 @@ def attach(args: ProcessArgs) -> Channel:
     return channel
 
 
-def serve(attach: Callable[[ProcessArgs], Channel], args: ProcessArgs) -> None:
+def serve(attach: Attach, args: ProcessArgs) -> None:
     """Run a worker process until its channel closes."""
     # A collection would copy every forked page, finalise the parent's garbage and slow the exit.
     gc.freeze()
@@ -116,8 +118,6 @@ class _Worker:
         self._last_size = self._segments_sent = 0
         self._timer: JobTimer | None = None
         self._cursor: Any = [0] * CURSOR_LENGTH
-        self._file_logger = FileLogger()
-        self._next_log: Segment | None = None
 
     def work(self) -> None:
         for message in self._messages():
@@ -140,18 +140,14 @@ class _Worker:
         except EOFError:
             return
 
-    def _prepare(self, message: Setup | BeginEpoch | LogFiles | DropSlots) -> None:
+    def _prepare(self, message: Setup | BeginEpoch | DropSlots) -> None:
         if isinstance(message, Setup):
             self._factory = self._start(message).factory
         elif isinstance(message, DropSlots):
             self._context.memory = HEAP  # the last arena holds its slot
             for token in message.tokens:
                 self._slots.pop(token, None)
-        elif isinstance(message, LogFiles):
-            self._next_log = message.log
         else:
-            self._file_logger.write_to(self._next_log)
-            self._next_log = None
             self._producer: Producer = self._factory(message.epoch_state)
             self._producer.begin(self._context)
 
@@ -171,7 +167,7 @@ class _Worker:
         )
         if config.start_hook is not None:
             config.start_hook(worker)
-        self._timer = JobTimer(has_own_process=True) if config.is_tuned else None
+        self._timer = JobTimer(time.process_time) if config.is_tuned else None
         self._context.cursor[0] = NO_SAMPLE
         return config
 

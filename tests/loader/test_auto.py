@@ -5,19 +5,28 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import socket
+import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils import data
 
-from seqloader import DataLoader, DevicePrefetch, Pipeline
+from seqloader import DataLoader, DevicePrefetch
 from seqloader.workers import executors, usage
 from seqloader.workers.portable_pool import PortablePool
 from seqloader.workers.tuning import Tuner
-from tests.support import Computed, assert_same, flatten, numbers, pid, random_draws
+from tests.support import (
+    Computed,
+    assert_same,
+    flatten,
+    is_running,
+    numbers,
+    random_draws,
+    wait_until,
+)
 
 AUGMENTED = Computed(random_draws, 150)
 
@@ -25,11 +34,11 @@ AUGMENTED = Computed(random_draws, 150)
 @pytest.fixture
 def restless(monkeypatch):
     """Have the tuner change the number every few batches. It gives the numbers that were chosen."""
-    counts, chosen = itertools.cycle([3, 1, 0, 2, 0, 4, 2]), []
+    counts, chosen = itertools.cycle([3, 1, 2, 1, 4, 2]), []
 
     def observe(tuner, *_):
-        chosen.append(max(next(counts), bool(tuner.needs_a_worker)))
-        tuner.settle(chosen[-1], "the test says so")
+        tuner.count = next(counts)
+        chosen.append(tuner.count)
 
     monkeypatch.setattr(Tuner, "observe", observe)
     for name, value in {"_MEASURED_SECONDS": 0, "_MEASURED_BATCHES": 2, "_ROUNDS": 1}.items():
@@ -61,7 +70,7 @@ def test_batches_and_states_do_not_depend_on_the_choice(restless, options, monke
 def test_threads_come_and_go_too(restless):
     loader = DataLoader(numbers(300), num_workers="auto", worker_method="thread")
     assert flatten(loader) == list(range(300))
-    assert {0, 3} <= set(restless)
+    assert {1, 3} <= set(restless)
 
 
 def slow_pid(_):
@@ -70,7 +79,7 @@ def slow_pid(_):
 
 
 def test_a_worker_is_added_under_spawn(monkeypatch):
-    monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: tuner.settle(2, "the test says so"))
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: setattr(tuner, "count", 2))
     options = {"num_workers": "auto", "multiprocessing_context": "spawn"}
     makers = set()
     with DataLoader(Computed(slow_pid, 10**6), **options) as loader:
@@ -87,24 +96,12 @@ def test_a_sampler_is_pulled_as_far_ahead_whatever_the_choice(restless):
     for batch in DataLoader(numbers(200), sampler=sampler, num_workers="auto"):
         delivered.append(batch.item())
     assert delivered == [0] * 32 + list(range(168))
-    assert {0, 3} <= set(restless)
+    assert {1, 3} <= set(restless)
 
 
 def test_a_background_thread_never_makes_the_batches_itself(restless):
     ours, here = (DataLoader(AUGMENTED, seed=1, num_workers=n) for n in ("auto", 0))
     assert_same(list(DevicePrefetch(ours, "cpu")), list(here))
-
-
-def test_the_caller_never_opens_what_later_workers_would_share(restless):
-    class Connecting(Computed):
-        def __getitem__(self, index):
-            self.function = self.function or socket.socketpair()
-            return index
-
-    loader = DataLoader(dataset := Connecting(None, 200), num_workers="auto")
-    assert flatten(loader) == list(range(200))
-    assert dataset.function is None
-    assert len(restless) > 3
 
 
 def test_data_that_waits_gets_more_workers_than_cores(monkeypatch):
@@ -121,13 +118,11 @@ def test_data_that_waits_gets_more_workers_than_cores(monkeypatch):
     )
 
 
-def test_cheap_data_gets_none():
+def test_arrays_in_memory_get_none():
     loader = DataLoader(np.arange(8), 2, num_workers="auto")
     batches = iter(loader)
     assert not multiprocessing.active_children()
     assert (flatten(batches), loader.stats().num_workers) == (list(range(8)), 0)
-    makers = DataLoader(Computed(pid, 10**5), num_workers="auto")
-    assert os.getpid() in (batch.item() for batch in makers)
 
 
 def test_a_stream_gets_one_worker():
@@ -180,17 +175,90 @@ def test_bad_values_are_named():
         DataLoader(range(3)).num_workers = "auto"
 
 
-def test_persistent_workers_and_new_ones_all_see_a_changed_dataset(restless):
-    dataset = Computed(lambda _: dataset.value, 30)
-    with DataLoader(dataset, num_workers="auto", persistent_workers=True) as loader:
-        for dataset.value in range(4):
-            assert flatten(loader) == [dataset.value] * 30
+class Labels(data.Dataset):
+    def __init__(self):
+        self.array, self.items = np.zeros(60, int), [0] * 200
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return self.array[index] + self.items[index]
+
+    def edit(self, version):
+        self.array[:] = version
+        self.items[:60] = [version] * 60
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda each: each, lambda each: Pipeline(each).map(int).shuffle()]
-)
-def test_persistent_workers_stay_while_the_dataset_does(wrap, monkeypatch):
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("transport", ["fork", "portable"])
+def test_an_epoch_sees_the_dataset_as_it_was_at_iter(restless, persistent, transport, monkeypatch):
+    if transport == "portable":
+        monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool)
+    dataset = Labels()
+    with DataLoader(dataset, num_workers="auto", persistent_workers=persistent) as loader:
+        for version in range(3):
+            dataset.edit(version)
+            batches = iter(loader)
+            dataset.edit(-1)
+            assert flatten(batches) == [2 * version] * 60
+    assert {1, 3} <= set(restless)
+
+
+class Signed(Labels):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.offset, os.getpid()
+
+
+def set_offset(_):
+    data.get_worker_info().dataset.offset = 100
+
+
+@pytest.mark.programs
+def test_spawned_workers_are_kept_and_get_the_dataset_anew(monkeypatch):
     monkeypatch.setattr(Tuner, "observe", lambda *_: None)
-    with DataLoader(wrap(Computed(pid, 4)), num_workers="auto", persistent_workers=True) as loader:
-        assert len({worker for _ in range(3) for worker in flatten(loader)}) == 1
+    options = {"multiprocessing_context": "spawn", "worker_init_fn": set_offset}
+    dataset, makers = Signed(), set()
+    with DataLoader(dataset, 60, num_workers="auto", persistent_workers=True, **options) as loader:
+        for version in range(3):
+            dataset.edit(version)
+            [(labels, pids)] = loader
+            assert labels.tolist() == [100 + 2 * version] * 60
+            makers.update(pids.tolist())
+    assert len(makers) == 1
+
+
+@pytest.fixture
+def grown(monkeypatch):
+    """An iterator that has a worker which was added later, that worker, and its parent."""
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: setattr(tuner, "count", 2))
+    options = {"num_workers": "auto", "multiprocessing_context": "fork"}
+    with DataLoader(Computed(slow_pid, 10**6), **options) as loader:
+        first = next(batches := iter(loader))
+        added = psutil.Process(next(batch.item() for batch in batches if batch != first))
+        processes = added, added.parent()
+        assert added.ppid() != os.getpid()
+        yield batches, *processes
+    wait_until(lambda: not any(is_running(each.pid) for each in processes))
+
+
+@pytest.mark.posix
+def test_the_death_of_an_added_worker_is_named(grown):
+    batches, worker, _ = grown
+    worker.send_signal(signal.SIGKILL)
+    with pytest.raises(RuntimeError, match=rf"pid {worker.pid}.*SIGKILL"):
+        list(batches)
+
+
+@pytest.mark.posix
+def test_added_workers_outlive_signals_and_their_template(grown, monkeypatch):
+    batches, worker, template = grown
+    for process, number in itertools.product((worker, template), (signal.SIGINT, signal.SIGTERM)):
+        process.send_signal(number)
+    assert worker.pid in flatten(itertools.islice(batches, 20))
+    assert is_running(template.pid)
+    template.kill()
+    assert worker.pid in flatten(itertools.islice(batches, 80, 100))
+    monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: setattr(tuner, "count", 3))
+    with pytest.raises(RuntimeError, match="forks more workers has ended"):
+        list(batches)

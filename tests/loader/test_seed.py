@@ -1,5 +1,6 @@
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -228,3 +229,13 @@ def test_the_loops_generators_are_left_whole(normals, bits):
         assert loop(loader) == loop(range(3))
     finally:
         np.random.set_bit_generator(first)
+
+
+def test_persistent_workers_read_nothing_of_an_epoch_before_it_begins(tmp_path):
+    (path := tmp_path / "label").write_bytes(b"\0")
+    dataset = Computed(lambda _: np.fromfile(path, np.uint8)[0], 8)
+    with DataLoader(dataset, 2, True, num_workers=2, persistent_workers=True, seed=0) as loader:
+        for label in range(3):
+            time.sleep(0.1)  # in which workers could read ahead
+            path.write_bytes(bytes([label]))
+            assert flatten(loader) == [label] * 8

@@ -23,8 +23,6 @@ class Model(NamedTuple):
 
     def measure(self, workers, noise):
         step, cpu, io, receive = (each / 1000 for each in (*self[:3], 0.1))
-        if not workers:
-            return Measurement(step, (cpu + io) * noise)
         io *= max(1, workers / self.concurrent_reads)
         period = max((cpu + io) / workers, cpu / 8) * noise
         return Measurement(step, max(receive, period - step), receive, cpu, io)
@@ -51,8 +49,8 @@ def usual_count(tuner, model, worker_memory=1e6):
 @pytest.mark.parametrize(
     ("model", "expected", "reason"),
     [
-        (Model(step=0, cpu=0.1), [0], ""),
-        (Model(step=100, cpu=1), [0], "a batch takes 1"),
+        (Model(step=0, cpu=0.1), [1], ""),
+        (Model(step=100, cpu=1), [1], "a batch takes 1"),
         (Model(step=100, cpu=30), [1], "takes 30 ms to make and a step takes 100 ms"),
         (Model(step=20, cpu=95), [5], ""),
         (Model(step=1, cpu=100), [8], "CPU for no more on 8 core(s)"),
@@ -68,7 +66,7 @@ def test_it_settles_on_the_fewest_that_help(eight_cores, model, expected, reason
 
 def test_it_follows_a_change_of_pace(eight_cores):
     tuner, steps = Tuner(), [20, 50, 9000, 35]
-    assert [usual_count(tuner, Model(step, cpu=95)) for step in steps] == [5, 2, 0, 3]
+    assert [usual_count(tuner, Model(step, cpu=95)) for step in steps] == [5, 2, 1, 3]
 
 
 def test_one_slow_spell_does_not_cost_it_its_workers(eight_cores):
@@ -78,38 +76,31 @@ def test_one_slow_spell_does_not_cost_it_its_workers(eight_cores):
         assert turn < 20 or tuner.count == 5
 
 
-def test_workers_are_not_tried_again_for_batches_that_are_as_dear_to_receive(eight_cores):
+def test_no_more_workers_are_tried_for_batches_that_are_as_dear_to_receive(eight_cores):
     tuner, model = Tuner(), Model(step=0, cpu=0.1)
     for _ in range(50):
         tuner.observe(model.measure(tuner.count, 1), MAX_WORKERS, lambda: 1)
-        assert tuner.count == 0
+        assert tuner.count == 1
 
 
-def test_workers_that_slow_each_other_and_are_dear_to_start_are_given_up(monkeypatch):
+def test_workers_that_only_slow_each_other_are_given_up(monkeypatch):
     monkeypatch.setattr(resources, "usable_cores", lambda: resources.Cores(2, "2 core(s)"))
 
     class Contended:
         def measure(self, workers, noise):
-            if not workers:
-                return Measurement(0, 0.003 * noise)
-            return Measurement(0, 0.006 / workers * noise, 0.0001, cpu=0.006, startup=0.0012)
+            return Measurement(0, 0.003 * noise, 0.0001, cpu=0.003 * workers, startup=0.0012)
 
-    assert usual_count(Tuner(), Contended()) == 0
+    assert usual_count(Tuner(), Contended()) == 1
 
 
-def test_the_cost_of_new_workers_is_remembered_while_there_are_none():
+def test_the_cost_of_new_workers_is_spread_over_their_epoch():
     meter = Meter()
-    for workers, startup in [(2, 0.05), (0, 0)]:
-        meter.begin_epoch(workers, are_persistent=False)
-        for _ in range(10):
-            meter.add(step=0, fetch=0.01, receive=0, startup=startup)
-        if workers:
-            meter.end_epoch(0.03)
-    meter.begin_epoch(0, are_persistent=False)
-    meter.restart(2, 0)
-    for _ in range(3):
-        meter.add(step=0, fetch=0.01, receive=0, startup=0)
-        meter.add_usage(Usage(0.01, 0, False))
+    for length in (10, 3):
+        meter.begin_epoch(2)
+        for _ in range(length):
+            meter.add(step=0, fetch=0.01, receive=0, startup=0.05)
+            meter.add_usage(Usage(0.01, 0))
+        meter.end_epoch(0.03)
     assert meter.measurement().startup == pytest.approx((0.05 + 0.03) / 10)
 
 
@@ -124,11 +115,6 @@ def test_a_loop_that_always_waits_seldom_has_its_workers_memory_measured(eight_c
     for _ in range(100):
         tuner.observe(model.measure(tuner.count, 1), MAX_WORKERS, lambda: calls.append(1) or memory)
     assert len(calls) == 1
-
-
-def test_a_worker_that_is_needed_stays(eight_cores):
-    (tuner := Tuner()).require_a_worker("of a hook")
-    assert (usual_count(tuner, Model(step=0, cpu=0.1)), tuner.reason) == (1, "of a hook")
 
 
 @pytest.mark.parametrize(
