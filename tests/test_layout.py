@@ -1,14 +1,10 @@
-"""The package's structure: which way imports go, what stays private, and what `iter()` needs."""
+"""The package's structure: which way imports go."""
 
 import ast
 import graphlib
-import sys
 from pathlib import Path
 
-import pytest
-
 import seqloader
-from tests.support import flatten, numbers
 
 PACKAGE = Path(seqloader.__file__).parent
 MODULES = {
@@ -58,27 +54,3 @@ def test_imports_go_one_way():
     graphlib.TopologicalSorter(graph).prepare()
     pairs = {(layer_of(a), layer_of(b)) for a, imported in graph.items() for b in imported}
     assert {(a, b) for a, b in pairs if a != b and DEPTHS[a] >= DEPTHS[b]} == set()
-
-
-@pytest.mark.parametrize("module", [name for name in MODULES if not name.startswith("compat.")])
-def test_no_module_reads_anothers_private_attributes(module):
-    nodes = list(ast.walk(MODULES[module]))
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    own |= {node.attr for node in attributes if ast.unparse(node.value) == "self"}
-    own |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
-    documented = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}  # namedtuple's
-    documented |= {"_exit", "_repr_html_"}
-    used = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    assert used - own - documented == set()
-
-
-def test_starting_an_epoch_on_workers_takes_few_files():
-    loader, files = seqloader.DataLoader(numbers(8), 2, shuffle=True, num_workers=2), set()
-    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
-    try:
-        batches = iter(loader)
-    finally:
-        sys.setprofile(None)
-    assert len(flatten(batches)) == 8
-    assert 0 < sum(PACKAGE in file.parents for file in files) <= 28

@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 import seqtools
 from seqtools import EvaluationError
 from seqtools.buffering import CachedSequence
+from seqtools.evaluation import Prefetch, ThreadBackend
 from seqtools.indexing import Case, Cycle, Gathering, Interleaving
 from seqtools.mapping import Mapping
 from seqtools.shape import BatchView, Collation, Concatenation, Unbatching
 
 from seqloader import reports
+from seqloader.compat import stdlib
 from seqloader.reports import add_note, name_of, name_stage
 
 # Our stages subclass the first three. They set the views' attributes themselves, as seqtools'
@@ -47,6 +49,9 @@ _FUNCTION_NAMES = {
 def sources_of_view(view: Any) -> list[Any]:
     if isinstance(view, Case):
         return [view.selector, *view.values]
+    if isinstance(view, Prefetch):  # only its workers have the sequence
+        is_threaded = isinstance(view.backend, ThreadBackend)
+        return list(stdlib.arguments_of_thread(view.backend.workers[0])[:1]) if is_threaded else []
     held = vars(view)
     return [held["sequence"]] if "sequence" in held else list(held.get("sequences", ()))
 
@@ -54,6 +59,8 @@ def sources_of_view(view: Any) -> list[Any]:
 def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
     if isinstance(view, Case):
         return Case(*sources)
+    if isinstance(view, Prefetch):  # whose threads cannot be given another sequence
+        return sources[0]
     if isinstance(view, CachedSequence):  # it must not remember the old source's items
         return CachedSequence(sources[0], view.cache_size)
     clone = copy.copy(view)
@@ -67,6 +74,8 @@ def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
 def parameters_of_view(view: Any) -> list[Any]:
     """What decides a view's items, other than its sources."""
     incidental = ("stack", "cache", "sequence", "sequences")
+    if isinstance(view, Prefetch) and sources_of_view(view):
+        return []
     return [value for name, value in vars(view).items() if name not in incidental]
 
 
@@ -83,6 +92,10 @@ def label_of_view(view: Any) -> str:
 def iterates_its_sources(view: Any) -> bool:
     """Whether iterating a view iterates what lies under it, rather than indexing that."""
     return type(view) in (Collation, Concatenation, Cycle, Interleaving, Mapping, Unbatching)
+
+
+def is_prefetch_view(view: Any) -> bool:
+    return isinstance(view, Prefetch)
 
 
 def is_batch_view(view: Any) -> bool:

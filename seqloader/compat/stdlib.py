@@ -6,6 +6,7 @@ import marshal
 import multiprocessing.process
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -20,6 +21,11 @@ popen_of = attrgetter("_popen")
 
 def frame_of_thread(identity: int) -> FrameType | None:
     return sys._current_frames().get(identity)
+
+
+def arguments_of_thread(thread: threading.Thread) -> tuple[Any, ...]:
+    """What a running thread's target was called with. One that has ended has none."""
+    return tuple(getattr(thread, "_args", ()))
 
 
 def reset_after_fork(lock: Any) -> None:

@@ -14,7 +14,8 @@ from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.traps import find_traps
 from seqloader.diagnostics.trials import in_a_fork
-from seqloader.loader.dataloader import DataLoader, config_of
+from seqloader.loader.conversion import arguments_of
+from seqloader.loader.dataloader import DataLoader, config_of, own_options
 from seqloader.reports import Report, type_name
 from seqloader.sources.composites import sources_of, walk
 from seqloader.sources.recognition import Recognition
@@ -57,7 +58,7 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
             f"diagnose() takes a DataLoader, not a {type_name(loader)}. Pass a wrapper's "
             "`.loader`, or call a pipeline's `profile()`."
         )
-    converted: DataLoader[Any] = DataLoader.from_torch(loader)
+    converted: DataLoader[Any] = DataLoader(**arguments_of(loader, own_options(loader), {}))
     trials = list(_trials(converted))
     best, why = _choose(trials, _step_of(loader))
     is_advised = best.num_workers and best.method == _PROCESSES

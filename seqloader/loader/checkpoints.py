@@ -9,7 +9,13 @@ from seqloader.loader import fitting
 from seqloader.loader.chain import datasets_with_epochs
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.epochs import LoaderEpochs, waits_to_be_set
-from seqloader.loader.position import STATE_VERSION, Position, State
+from seqloader.loader.position import (
+    MAY_BE_INEXACT,
+    STATE_VERSION,
+    Position,
+    State,
+    is_resumed_by_framework,
+)
 from seqloader.loader.resharded import IS_RESHARDED
 from seqloader.loader.streamed import CHECKPOINTS_KEY, StreamProgress
 from seqloader.samplers.elastic import WholeOrder, describe, sharding_of
@@ -34,6 +40,9 @@ def load(config: LoaderConfig, epochs: LoaderEpochs, given: Mapping[str, Any]) -
     """Make a state the upcoming position."""
     fitting.check_whole(given)
     state = copy.deepcopy({key: value for key, value in given.items() if not key.startswith("_")})
+    state["position"].pop(MAY_BE_INEXACT, None)
+    if is_resumed_by_framework.get():
+        state["position"][MAY_BE_INEXACT] = True
     details = fitting.fitted(config, state)
     state |= _placed(config, details)
     epochs.tracker.load(Position(state["epoch"], details.get("batches", 0), state))
@@ -61,7 +70,8 @@ def batches_left(config: LoaderConfig, position: Position, length: int) -> int:
 def _placed(config: LoaderConfig, details: State) -> State:
     """A position with the rank that it is for, and its fields, so that a missing one shows."""
     ranks, rank = config.ranks()
-    return {"rank": rank, "ranks": ranks, "position": details, "fields": " ".join(details)}
+    fields = (key for key in details if key != MAY_BE_INEXACT)
+    return {"rank": rank, "ranks": ranks, "position": details, "fields": " ".join(fields)}
 
 
 def _within_epoch(config: LoaderConfig, position: Position) -> State:

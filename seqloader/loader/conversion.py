@@ -14,7 +14,6 @@ from torch.utils.data import (
 from seqloader.compat import versions
 from seqloader.compat.torch_internals import iterator_module
 from seqloader.loader.automatic import is_auto
-from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of
 from seqloader.samplers.shuffling import BlockRandomSampler, unseeded_sampler
 
@@ -71,7 +70,7 @@ def _sampling(loader: Any, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_convertible(loader: Any) -> None:
-    """Refuse a loader whose batches would be others on ours, and warn of one whose might."""
+    """Refuse a loader whose batches would be others on ours."""
     # Accelerate's wrapper and ours lie about their `__class__`, so `isinstance` will not do.
     cls = type(loader)
     if not issubclass(cls, DataLoader):
@@ -90,9 +89,15 @@ def check_convertible(loader: Any) -> None:
             f"This {cls.__name__} finishes each batch in an iterator of its own, which the new "
             "loader would not run. Build it with filter_per_worker=True."
         )
-    if cls.__iter__.__module__ not in _UNDERSTOOD_MODULES:
-        warn(f"{cls.__name__} has an __iter__ of its own, which the new loader will not run.")
-    elif iterator_module(cls) not in _UNDERSTOOD_MODULES and not hasattr(
-        loader, "filter_per_worker"
-    ):
-        warn(f"{cls.__name__} makes an iterator of its own, which the new loader will not use.")
+
+
+def check_iteration(loader: Any) -> None:
+    """Refuse a loader whose class iterates in a way of its own, which ours would leave out."""
+    check_convertible(loader)
+    cls = type(loader)
+    is_plain = iterator_module(cls) in _UNDERSTOOD_MODULES or hasattr(loader, "filter_per_worker")
+    if not is_plain or cls.__iter__.__module__ not in _UNDERSTOOD_MODULES:
+        raise TypeError(
+            f"{cls.__name__} has an __iter__ or an iterator of its own, which the new loader would "
+            "not run. Derive it from seqloader.DataLoader, or build that from its dataset."
+        )

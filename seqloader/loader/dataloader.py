@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
@@ -18,21 +17,16 @@ from seqloader.diagnostics.profile import Profile, profile_loader
 from seqloader.loader import checkpoints
 from seqloader.loader.automatic import AutoWorkers, DrawnSeed, auto_workers, implied_seed, is_auto
 from seqloader.loader.chain import (
-    BatchesFactory,
-    EpochPlan,
-    build_chain,
     chosen_workers,
-    executor_for,
-    unshuffled_start,
 )
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.conversion import arguments_of
+from seqloader.loader.conversion import arguments_of, check_iteration
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.iterator import LoaderIterator
-from seqloader.loader.progress import IndexedProgress, Stats
+from seqloader.loader.preview import preview
+from seqloader.loader.progress import Stats
 from seqloader.reports import warn
 from seqloader.samplers.inspection import layers_of, sharding_layers
-from seqloader.samplers.orders import Order
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import (
     SeededRandomSampler,
@@ -40,7 +34,7 @@ from seqloader.samplers.shuffling import (
     block_sampler,
     seeded_sampler,
 )
-from seqloader.stages.replacement import BadSample, without_replacements
+from seqloader.stages.replacement import BadSample
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executors import PoolRegistry
 
@@ -181,6 +175,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> len(DataLoader.from_torch(theirs, num_workers=1))
         3
         """
+        check_iteration(loader)
         return cls(**arguments_of(loader, own_options(loader), options))
 
     def __iter__(self) -> LoaderIterator:
@@ -237,14 +232,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @_Overridable
     def pipeline(self) -> Sequence[Any]:
-        """The latest epoch (unshuffled before the first) as a lazy sequence of batches.
+        """The latest epoch as a lazy sequence of batches, or the next if it is the first or is set.
 
+        Without a seed, an order that has yet to be drawn is shown unshuffled.
         Indexing computes one batch in the caller. Neither that nor iterating advances the sampler.
 
         >>> DataLoader(range(5), batch_size=2).pipeline[-2]
         tensor([2, 3])
         """
-        return _latest_chain(self)
+        return preview(config_of(self), self._seqloader.epochs, self._seqloader.pools)
 
     @_Overridable
     def errors(self) -> list[BadSample]:
@@ -304,15 +300,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
         """False. An `Accelerator` that has not been adopted asks, before it shards the loader."""
-        if any(ranks > 1 for _, ranks, _ in sharding_layers(self)):
-            warn(
+        sharding = [layer for layer, ranks, _ in sharding_layers(self) if ranks > 1]
+        if sharding:
+            message = (
                 "This loader's sampler shards the data already. If Accelerate shards it again, "
                 "most samples are never read. Call seqloader.adopt(accelerator) before prepare()."
             )
+            if any(isinstance(layer, RankedSampler) for layer in sharding):
+                raise ValueError(message)
+            warn(message)  # torch's loader would do the same with torch's sampler
         elif isinstance(_seed_of(self), DrawnSeed) and world_size_and_rank()[0] > 1:
-            warn(
-                'Each rank has drawn a seed for num_workers="auto". If those differ, Accelerate '
-                "repeats and misses samples. Pass seed=, or call seqloader.adopt(accelerator)."
+            raise ValueError(
+                'Each rank has drawn a seed for num_workers="auto", so Accelerate would repeat '
+                "and miss samples. Pass seed=, or call seqloader.adopt(accelerator)."
             )
         return False
 
@@ -375,21 +375,3 @@ def replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
     for layer in layers_of(config_of(loader).index_sampler):
         if type(layer) in (SeededRandomSampler, SeededSequentialSampler):
             layer.seed = int(seed)
-
-
-def _latest_chain(loader: DataLoader[Any]) -> Sequence[Any]:
-    """The chain of the latest epoch, on workers of its own and cut off from the sampler."""
-    config, epochs, pools = config_of(loader), loader._seqloader.epochs, loader._seqloader.pools
-    latest = epochs.latest
-    epoch = epochs.tracker.upcoming.epoch if latest is None else latest.start.epoch
-    if isinstance(latest, IndexedProgress):
-        order = Order(partial(latest.batching.order.select, None))
-        plan = EpochPlan(epoch, latest.batching._replace(order=order))
-    else:
-        plan = EpochPlan(epoch, unshuffled_start(config))
-    base_seed = 0 if latest is None else latest.worker_seeds[0]
-    count = config.num_workers if config.cluster else int(config.num_workers)  # which is not tuned
-    fixed = config._replace(persistent_workers=False, num_workers=count)
-    executor = executor_for(fixed, pools, base_seed, None)
-    record = without_replacements if config.max_errors else None
-    return build_chain(config, BatchesFactory.of(config), plan, executor, record)

@@ -25,7 +25,7 @@ from seqloader.samplers.inspection import (
 )
 from seqloader.samplers.marks import is_epoch_marked, mark_epoch
 from seqloader.seeding import encode_states, restore_encoded
-from seqloader.stages.base import has_stages
+from seqloader.stages.base import has_stages, hides_its_source
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.reshuffling import mixed_counts, moves_with_the_epoch
 
@@ -59,6 +59,10 @@ class LoaderEpochs:
     def loaded(self) -> State | None:
         state: State | None = self.tracker.upcoming.checkpoint
         return state
+
+    @property
+    def is_next_chosen(self) -> bool:
+        return self._is_chosen
 
     @property
     def first_states(self) -> FirstStates:
@@ -161,7 +165,7 @@ class LoaderEpochs:
         if self.seed is not None or self.tracker.lag or theirs is not None:
             self._pass_on(sampler, epoch, to_all=self.seed is not None or self.tracker.lag != 0)
         if self.latest is None:
-            _warn_of_pipeline(config)
+            _check_pipeline(config)
         else:
             self.latest.is_superseded = True
             if self.seed is None and self.loaded is None:
@@ -243,23 +247,33 @@ def waits_to_be_set(layer: Any) -> bool:
     return is_torchs and hasattr(layer, "epoch")
 
 
-def _warn_of_pipeline(config: LoaderConfig) -> None:
+def _check_pipeline(config: LoaderConfig) -> None:
+    """Refuse a sampler that may pick by index from a pipeline whose samples have to move."""
+    if config.seed is not None and hides_its_source(config.dataset):
+        raise ValueError(
+            "The processes of seqtools.prefetch follow neither seed= nor the epoch. Give the "
+            "loader the sequence under it and num_workers, or use seqloader.prefetch."
+        )
     if not has_stages(config.dataset):
         return
     sampler = layers_of(config.index_sampler)[-1]
     by_index, name = goes_by_index(sampler), type(sampler).__name__
+    cure = (
+        "make a loader for each epoch n from "
+        "torch.utils.data.Subset(pipeline.epoch(n), range(len(pipeline))), which holds it still."
+    )
     if by_index is None and moves_with_the_epoch(config.dataset):
-        warn(
+        raise ValueError(
             "This pipeline's shuffle, mix or packing puts other samples at its indices in each "
-            f"epoch. If the {name} that picks them goes by their weights, lengths or "
-            "classes, take the shuffle out, or hold the order still with "
-            "torch.utils.data.Subset(pipeline, range(len(pipeline)))."
+            f"epoch, and the {name} that picks them may go by their weights, lengths or classes. "
+            f"Use shuffle= or a ShardSampler, take that stage out, or {cure}"
         )
-    if by_index and any(0 < count < size for count, size in mixed_counts(config.dataset)):
-        warn(
+    is_thinned = any(0 < count < size for count, size in mixed_counts(config.dataset))
+    if by_index and is_thinned and moves_with_the_epoch(config.dataset):
+        raise ValueError(
             f"A {name} needs the same sample at each index in every epoch, so this mix cannot move "
-            "on, and part of a source will never be read. Give the mix a length that takes all of "
-            "each source, or make a loader for each epoch from pipeline.epoch(n)."
+            "on, and part of a source would never be read. Give the mix a length that takes all of "
+            f"each source, or {cure}"
         )
 
 

@@ -5,7 +5,13 @@ from typing import Any
 
 from seqloader.compat.tags import renamed_samplers
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import State, check_fields, check_version
+from seqloader.loader.position import (
+    MAY_BE_INEXACT,
+    State,
+    check_fields,
+    check_version,
+    refuse_inexact,
+)
 from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, check_checkpoints
 from seqloader.reports import warn
@@ -148,12 +154,12 @@ def _rest_of_epoch(config: LoaderConfig, state: State) -> State:
     if IS_RESHARDED not in details and (state.get("ranks", ranks) == ranks or is_same_on_all_ranks):
         _check_settings(config, state)
         return details
-    warn(
-        f"This state is from {state['ranks']} rank(s), and what they had left to read cannot be "
-        f"shared out among {ranks}. Epoch {state['epoch']} starts again, so some of its samples "
-        "come twice. Resume on as many ranks, or from the end of an epoch."
+    refuse_inexact(
+        details,
+        f"This state is from {state['ranks']} rank(s), and what they had left of epoch "
+        f"{state['epoch']} cannot be shared out among {ranks}. Resume on as many ranks.",
     )
-    return {key: details[key] for key in ("sampler_epochs", "datasets_epoch")}
+    return {key: details[key] for key in ("sampler_epochs", "datasets_epoch", MAY_BE_INEXACT)}
 
 
 def _is_from_shard_sampler(details: State) -> bool:
@@ -201,8 +207,9 @@ def _for_another_rank(config: LoaderConfig, rank: int, details: State) -> State:
     is_shared = any(layer is not source for layer, _, _ in sharding_layers(config.index_sampler))
     dropped = _PER_RANK_KEYS | (set() if is_shared or IS_RESHARDED in details else _DRAWN_KEYS)
     if any(details.get(key) for key in dropped & {"sampler", "generators", "draws"}):
-        warn(
+        refuse_inexact(
+            details,
             f"This state is from rank {rank}, whose sampler's state or random draws do not hold "
-            "for this rank. Its order will not be what it was. Save a state on each rank."
+            "for this rank. Save a state on each rank.",
         )
     return {key: value for key, value in details.items() if key not in dropped}

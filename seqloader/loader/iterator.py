@@ -14,7 +14,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.position import EpochIterator, History, end_epoch
-from seqloader.loader.progress import IndexedProgress, Progress, first_sample
+from seqloader.loader.progress import IndexedProgress, Progress, Start, first_sample
 from seqloader.loader.resharded import ReshardedProgress, goes_by_saved_order
 from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
@@ -30,6 +30,20 @@ from seqloader.workers.executors import PoolRegistry, Run
 from seqloader.workers.jobs import INTERRUPTED
 
 _PROFILER_NAME = "enumerate(DataLoader)#LoaderIterator.__next__"
+
+
+def progress_for(
+    config: LoaderConfig, start: Start, seeds: Seeds | None, previous: Progress | None
+) -> Progress:
+    """An epoch that is about to begin, in the way in which this loader chooses its samples."""
+    if config.is_stream:
+        return StreamProgress(config, start, previous)
+    if goes_by_saved_order(config, start.saved):
+        return ReshardedProgress(config, start, seeds)
+    plan = next_plan(config.index_sampler, config.batched, first_sample(config, start))
+    if plan is None:
+        return SampledProgress(config, start, seeds)
+    return IndexedProgress(config, start, seeds, plan)
 
 
 class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
@@ -135,14 +149,7 @@ class LoaderIterator(torch_internals.BaseIterator, EpochIterator):
             self._factory.dataset_epochs = ()  # each is told, whatever it was told before
             self._factory.set_epochs(start.epoch, start.dataset_epochs)
         self._factory.dataset_epochs = start.dataset_epochs
-        if config.is_stream:
-            return StreamProgress(config, start, self._epochs.latest)
-        if goes_by_saved_order(config, start.saved):
-            return ReshardedProgress(config, start, seeds)
-        plan = next_plan(config.index_sampler, config.batched, first_sample(config, start))
-        if plan is None:
-            return SampledProgress(config, start, seeds)
-        return IndexedProgress(config, start, seeds, plan)
+        return progress_for(config, start, seeds, self._epochs.latest)
 
     def _begin(self, progress: Progress, pipe_seed: int | None) -> None:
         config, self._progress = self._config, progress

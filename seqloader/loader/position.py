@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from seqloader.compat.tags import stored_as
+from seqloader.reports import warn
 
 State = dict[str, Any]  # what `state_dict` returns, or a part of it
 
@@ -131,6 +132,20 @@ class EpochIterator:
     def finish(self) -> bool:
         """End the epoch early, and return whether the position has moved on to the next."""
         raise NotImplementedError
+
+
+# Set while a framework loads a checkpoint by itself. Under torch's loader that run would go on too.
+is_resumed_by_framework = ContextVar("is_resumed_by_framework", default=False)
+MAY_BE_INEXACT = "may_be_inexact"  # the key that says so in a loaded position
+
+
+def refuse_inexact(position: Mapping[str, Any], cause: str) -> None:
+    """Raise because a position cannot be resumed exactly, or warn if a framework has loaded it."""
+    if not position.get(MAY_BE_INEXACT):
+        raise ValueError(
+            f"{cause} Or start that epoch again, with set_epoch(n) instead of loading the state."
+        )
+    warn(f"{cause} This run goes on, and may repeat or miss some samples of that epoch.")
 
 
 def check_version(state: Any, owner: str, keys: Iterable[str]) -> None:

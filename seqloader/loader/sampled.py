@@ -16,9 +16,9 @@ from torch.utils.data import BatchSampler
 
 from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import Position, State, make_position
+from seqloader.loader.position import Position, State, make_position, refuse_inexact
 from seqloader.loader.progress import Progress, Start
-from seqloader.reports import type_name, warn
+from seqloader.reports import type_name
 from seqloader.samplers.inspection import layers_of, rng_snapshot_for, stateful_layer
 from seqloader.seeding import ITER, Seeds
 from seqloader.workers.scheduler import snapshot
@@ -166,11 +166,11 @@ class SampledProgress(Progress):
         last = self._delivered.keys
         saved_digest = self.start.saved.get("last_keys")
         if saved_digest is not None and (last is _NO_KEYS or _digest(last) != saved_digest):
-            warn(
-                f"Replaying this {type_name(layers_of(self._sampler)[-1])} did not give "
-                "the order that it had, so the rest of this epoch may repeat or miss samples. Give "
-                "it state_dict() and load_state_dict(), or let it draw from the global generators "
-                "and pass seed= to the loader."
+            refuse_inexact(
+                self.start.saved,
+                f"Replaying this {type_name(layers_of(self._sampler)[-1])} did not give the order "
+                "that it had. Give it state_dict() and load_state_dict(), or let it draw from the "
+                "global generators and pass seed= to the loader.",
             )
 
 

@@ -17,7 +17,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.position import Position, State, check_fields, make_position
+from seqloader.loader.position import Position, State, check_fields, make_position, refuse_inexact
 from seqloader.loader.progress import Progress, Start
 from seqloader.reports import warn
 from seqloader.seeding import ALL_GLOBALS, ITER, RngSnapshot
@@ -172,10 +172,11 @@ class StreamProgress(Progress):
             self._digests.get(n, digest) == digest for n, digest in saved.get("digests", ())
         )
         if not is_same and not saved.get("is_approximate"):
-            warn(
-                "Reading this stream again did not give the batches that it gave before, so the "
-                "rest of this epoch may repeat or miss samples. Give it state_dict() and "
-                "load_state_dict(), or make its order depend only on set_epoch(), and pass seed=."
+            refuse_inexact(
+                saved,
+                "Reading this stream again did not give the batches that it gave before. Give it "
+                "state_dict() and load_state_dict(), or make its order depend only on set_epoch(), "
+                "and pass seed=.",
             )
 
     def _count(self, batch: Any) -> Any:

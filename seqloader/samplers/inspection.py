@@ -295,9 +295,7 @@ def _unshuffled_order(sampler: Any) -> Order:
     if type(sampler) is WeightedRandomSampler:
         return Order.of(np.arange(len(sampler), dtype=np.int64) % len(sampler.weights))
     if type(sampler) is DistributedSampler:
-        in_order = copy.copy(sampler)
-        in_order.shuffle = False
-        return Order.of(np.fromiter(in_order, np.int64))
+        return Order(partial(drawn, copy.copy(sampler)))
     return Order.of(range(len(sampler)))
 
 

@@ -10,7 +10,12 @@ import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.arguments import as_indices
-from seqloader.compat.seqtools_views import VIEW_TYPES, GatherView, iterates_its_sources
+from seqloader.compat.seqtools_views import (
+    VIEW_TYPES,
+    GatherView,
+    is_prefetch_view,
+    iterates_its_sources,
+)
 from seqloader.compat.tags import stored_as
 from seqloader.reports import Report
 from seqloader.samplers.computed import Indices
@@ -251,6 +256,13 @@ def has_stages(sequence: Any) -> bool:
     return any(issubclass(cls, Stage) for cls in types_in(sequence))
 
 
+def hides_its_source(sequence: Any) -> bool:
+    """Whether part of it is a `seqtools.prefetch` on processes, which alone hold its source."""
+    if types_in(sequence).isdisjoint(VIEW_TYPES):
+        return False
+    return any(is_prefetch_view(part) and not sources_of(part) for part in walk(sequence))
+
+
 def reads_ahead(sequence: Any) -> bool:
     """Whether iterating `sequence` can be quicker than indexing it."""
     return any(isinstance(part, Stage) and part.reads_ahead for part in walk(sequence))
@@ -310,6 +322,8 @@ def _may_take_a_part(sequence: Any) -> bool:
     """Whether it is a slice or the like. Shards are not: together they are read as one epoch."""
     if isinstance(sequence, Gather):
         return not sequence.label.startswith("shard(")
+    if is_prefetch_view(sequence):
+        return False
     return type(sequence) in VIEW_TYPES and not isinstance(
         structure_of(sequence), Mapped | Zipped | Joined
     )

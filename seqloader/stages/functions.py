@@ -271,6 +271,7 @@ def prefetch(
     worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
+    persistent_workers: bool = False,
     client: Any = None,
 ) -> Prefetch:
     """The same items, computed ahead by workers when iterated. `close()` stops the workers.
@@ -285,6 +286,8 @@ def prefetch(
         worker_method: the loader's name for `method`, with `"multiprocessing"` for processes.
         max_buffered: how many items may be ready or under way, by default two for each worker.
         start_hook: called with no arguments in each worker as it starts.
+        persistent_workers: keep the processes for later iterations, which then see the data and
+            your globals as they were at the first. Threads see any change, and are always kept.
         client: a `dask.distributed.Client`, whose workers compute the items in place of `nworkers`.
     """
     kind = _worker_kind(method, worker_method)
@@ -293,12 +296,16 @@ def prefetch(
     if client is not None:
         refuse_workers_beside_client(nworkers or num_workers)
         limit = None if max_buffered is None else integer("max_buffered", max_buffered, 1)
-        return Prefetch(_source(sequence), cluster_executor(client, kind, limit, start_hook))
+        executor = cluster_executor(client, kind, limit, start_hook, persistent_workers)
+        return Prefetch(_source(sequence), executor)
     nworkers = _worker_count(nworkers, num_workers)
     depth = integer(
         "max_buffered", 2 * nworkers if max_buffered is None else max_buffered, nworkers
     )
-    return Prefetch(_source(sequence), prefetch_executor(nworkers, kind, depth, start_hook))
+    persistent = persistent_workers or kind == "thread"
+    return Prefetch(
+        _source(sequence), prefetch_executor(nworkers, kind, depth, start_hook, persistent)
+    )
 
 
 def tensors(sequence: Any) -> Stage:
@@ -346,14 +353,18 @@ def _worker_kind(method: Any, worker_method: Any) -> str:
 
 
 @stored_as("prefetch_executor")
-def prefetch_executor(nworkers: int, method: str, depth: int, start_hook: Any) -> Executor:
+def prefetch_executor(
+    nworkers: int, method: str, depth: int, start_hook: Any, persistent: bool = True
+) -> Executor:
     hook = start_hook and functools.partial(_without_worker_id, start_hook)
-    return make_executor(ExecutorSettings(nworkers, depth, method == "thread", True, hook))
+    return make_executor(ExecutorSettings(nworkers, depth, method == "thread", persistent, hook))
 
 
-def cluster_executor(client: Any, method: str, depth: int | None, start_hook: Any) -> Executor:
+def cluster_executor(
+    client: Any, method: str, depth: int | None, start_hook: Any, persistent: bool = True
+) -> Executor:
     """A prefetch's executor on a cluster. With no `depth`, it has two jobs for each worker."""
-    settings = prefetch_executor(1, method, depth or 2, start_hook).settings
+    settings = prefetch_executor(1, method, depth or 2, start_hook, persistent).settings
     return make_executor(settings._replace(cluster=Cluster(client), is_depth_per_worker=not depth))
 
 

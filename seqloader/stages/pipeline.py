@@ -167,6 +167,7 @@ class Pipeline(Wrapper, Sequence[Any]):
         worker_method: Literal["multiprocessing", "thread"] | None = None,
         max_buffered: int | None = None,
         start_hook: Callable[[], object] | None = None,
+        persistent_workers: bool = False,
         client: Any = None,
     ) -> Pipeline:
         """The same items, computed ahead by workers when iterated."""
@@ -179,6 +180,7 @@ class Pipeline(Wrapper, Sequence[Any]):
                 worker_method=worker_method,
                 max_buffered=max_buffered,
                 start_hook=start_hook,
+                persistent_workers=persistent_workers,
                 client=client,
             )
         )
@@ -378,6 +380,7 @@ def prefetch(
     worker_method: Literal["multiprocessing", "thread"] | None = None,
     max_buffered: int | None = None,
     start_hook: Callable[[], object] | None = None,
+    persistent_workers: bool = False,
     client: Any = None,
 ) -> Pipeline:
     """`stages.prefetch` as a pipeline.
@@ -392,5 +395,6 @@ def prefetch(
         worker_method=worker_method,
         max_buffered=max_buffered,
         start_hook=start_hook,
+        persistent_workers=persistent_workers,
         client=client,
     )

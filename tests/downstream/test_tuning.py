@@ -63,14 +63,24 @@ def adopted_late():
     return flatten(adopt(Accelerator(cpu=True).prepare(loader), num_workers="auto"))
 
 
+def refusal_without_adopt():
+    accelerator, data = Accelerator(cpu=True), numbers(40)
+    messages = ""
+    for loader in (shuffled(), seqloader.DataLoader(data, sampler=seqloader.ShardSampler(data))):
+        with pytest.raises(ValueError, match="adopt") as caught:
+            accelerator.prepare(loader)
+        messages += str(caught.value)
+    return messages
+
+
 def test_ranks_that_drew_different_seeds_have_each_sample_once():
     (gathered, _), warned = on_ranks(2, read_a_shard, shuffled)
     assert (sorted(gathered), warned) == (list(range(40)), [])
     for read in (adopted_with_a_seed, adopted_late):
         (first, second), _ = on_ranks(2, read)
         assert sorted(first + second) == list(range(40))
-    _, warned = on_ranks(2, read_a_shard, shuffled, False)
-    assert "drawn a seed" in warned[0]
+    refusals, _ = on_ranks(2, refusal_without_adopt)
+    assert all("drawn a seed" in each and "shards the data" in each for each in refusals)
 
 
 def test_a_loader_that_is_rebuilt_keeps_its_cluster():

@@ -43,13 +43,13 @@ def test_options_replace_what_they_rule_out():
     assert DataLoader.from_torch(threaded).max_errors == 2
 
 
-def test_a_subclass_that_iterates_its_own_way_earns_a_warning():
+def test_a_subclass_that_iterates_its_own_way_is_refused():
     class Endless(TorchLoader):
         def __iter__(self):
             while True:
                 yield from super().__iter__()
 
-    with pytest.warns(UserWarning, match="__iter__ of its own"):
+    with pytest.raises(TypeError, match="Endless has an __iter__"):
         DataLoader.from_torch(Endless(range(3)))
 
 
@@ -84,7 +84,7 @@ def test_a_loader_that_needs_its_own_iterator_is_refused_or_warned_of():
     vars(timms)["batch_sampler"] = _RepeatSampler(timms.batch_sampler)
     with pytest.raises(TypeError, match="persistent_workers=True"):
         seqloader.DataLoader.from_torch(timms)
-    with pytest.warns(UserWarning, match="iterator of its own"):
+    with pytest.raises(TypeError, match="iterator of its own"):
         seqloader.DataLoader.from_torch(pygs)
     pygs.filter_per_worker = False
     with pytest.raises(TypeError, match="filter_per_worker=True"):

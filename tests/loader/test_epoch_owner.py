@@ -88,10 +88,13 @@ def test_a_count_that_starts_again_from_0_goes_on_from_a_loaded_state(seed, save
     assert [order for order, _ in rest] == [order for order, _ in whole[saved_at:]]
 
 
-def test_a_mix_that_cannot_move_on_says_so():
+def test_a_mix_that_cannot_move_on_is_refused():
     thinned = seqloader.mix([range(100), range(5)], [1, 1], length=10)
-    with pytest.warns(UserWarning, match="never be read"):
+    with pytest.raises(ValueError, match="never be read"):
         iter(DataLoader(thinned, sampler=seqloader.SortishSampler([1] * 10, 1)))
+    held = data.Subset(thinned.epoch(1), range(10))
+    batches = DataLoader(held, sampler=seqloader.SortishSampler([1] * 10, 1))
+    assert sorted(flatten(batches)) == sorted(thinned.epoch(1))
 
 
 @pytest.mark.parametrize("seed", [None, 0])

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import seqloader
-from tests.support import Computed, assert_same, flatten, numbers, pid, random_states
+from tests.support import Computed, assert_same, flatten, numbers, pid, random_draws, random_states
 
 
 def test_it_is_unshuffled_before_the_first_epoch_and_draws_nothing(make_loader):
@@ -132,4 +132,53 @@ def test_a_sampler_that_cannot_be_indexed(options, use):
 )
 def test_before_the_first_epoch_it_has_the_samples_that_our_sampler_will_choose(sampler):
     loader = seqloader.DataLoader(numbers(8), 2, sampler=sampler)
+    assert flatten(loader.pipeline) == flatten(loader)
+
+
+class Told(Computed):
+    """Its samples depend on the epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return random_draws(index + 100 * self.epoch)
+
+
+SAMPLINGS = {
+    "shuffle": lambda: {"shuffle": True},
+    "weights": lambda: {"sampler": data.WeightedRandomSampler(range(1, 21), 12)},
+    "subset": lambda: {"sampler": data.SubsetRandomSampler(range(12))},
+    "ranks": lambda: {"sampler": data.DistributedSampler(range(20), 2, 1)},
+    "generator": lambda: {
+        "sampler": data.RandomSampler(range(20), generator=torch.Generator().manual_seed(1))
+    },
+}
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
+def test_with_a_seed_it_is_the_epoch_that_will_run(sampling):
+    def make():
+        return seqloader.DataLoader(Told(None, 20), 3, seed=1, **sampling())
+
+    def check(loader, unseen):
+        before = random_states()
+        shown = [loader.pipeline[k] for k in range(len(loader.pipeline))]
+        assert_same(random_states(), before)
+        assert_same(shown, list(loader))
+        assert_same(shown, list(unseen))
+
+    check(loader := make(), unseen := make())
+    for each in (loader, unseen):
+        each.set_epoch(5)
+    check(loader, unseen)
+    next(batches := iter(unseen))
+    (resumed := make()).load_state_dict(unseen.state_dict())
+    check(resumed, batches)
+
+
+def test_a_distributed_sampler_shows_its_own_order_without_a_seed():
+    loader = seqloader.DataLoader(numbers(20), 3, **SAMPLINGS["ranks"]())
     assert flatten(loader.pipeline) == flatten(loader)

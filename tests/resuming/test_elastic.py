@@ -99,12 +99,12 @@ def test_another_sampler_on_other_ranks_is_refused():
         other.load_state_dict(first.state_dict())
 
 
-def test_an_order_that_we_do_not_know_starts_again_and_says_so():
+def test_an_order_that_we_do_not_know_is_refused():
     class Own(data.DistributedSampler):
         pass
 
     next(iter(first := DataLoader(range(8), sampler=Own(range(8), 2, 0))))
     resumed = DataLoader(range(8), sampler=Own(range(8), 1, 0))
-    with pytest.warns(UserWarning, match="Epoch 0 starts again"):
+    with pytest.raises(ValueError, match=r"cannot be shared out among 1.*set_epoch"):
         resumed.load_state_dict(first.state_dict())
     assert len(list(resumed)) == 8

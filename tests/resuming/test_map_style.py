@@ -268,13 +268,13 @@ def test_what_cannot_be_exact_says_so():
         def __iter__(self):
             return iter(np.random.default_rng().permutation(1000).tolist())
 
-    for options, message in (
-        ({"sampler": Unrepeatable()}, "Unrepeatable did not give the order"),
-        ({"num_workers": 1, "in_order": False}, "in_order=False"),
+    for options, outcome in (
+        ({"sampler": Unrepeatable()}, pytest.raises(ValueError, match="did not give the order")),
+        ({"num_workers": 1, "in_order": False}, pytest.warns(UserWarning, match="in_order=False")),
     ):
         loader = DataLoader(np.arange(1000), 100, **options)
         state = run(loader, 1)[1][2]
-        with pytest.warns(UserWarning, match=message):
+        with outcome:
             resumed(lambda: loader, state, 1)  # noqa: B023
 
 
@@ -285,8 +285,8 @@ def test_a_state_from_another_rank_is_taken_as_a_count():
     state, expected = run(make(0), 1)[1][1], run(make(1), 1)[0][1:]
     assert_same(resumed(lambda: make(1), state, 1)[0], expected)
     state = {**run(maker("stateful")(), 1)[1][1], "rank": 1}
-    with pytest.warns(UserWarning, match="from rank 1"):
-        assert len(resumed(maker("stateful"), state, 1)[0]) == 3
+    with pytest.raises(ValueError, match="from rank 1"):
+        resumed(maker("stateful"), state, 1)
 
 
 WRAPPINGS = {

@@ -136,7 +136,7 @@ def test_another_number_of_workers_or_a_shorter_stream_is_refused():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_replay_in_another_order_warns(workers):
+def test_a_replay_in_another_order_is_refused(workers):
     class Unrepeatable(data.IterableDataset):
         def __iter__(self):
             return iter(random.SystemRandom().sample(range(1000), 100))
@@ -145,7 +145,7 @@ def test_a_replay_in_another_order_warns(workers):
         return DataLoader(Unrepeatable(), 10, num_workers=workers, seed=0)
 
     state = run(make(), 1)[1][3]
-    with pytest.warns(UserWarning, match="did not give the batches"):
+    with pytest.raises(ValueError, match=r"did not give the batches.*set_epoch"):
         resumed(make, state, 1)
 
 

@@ -99,16 +99,19 @@ def test_the_epoch_reaches_through_other_libraries_views(wrap):
     assert list(pipeline.epoch(1)) == list(Pipeline(shuffled).epoch(1)) != list(shuffled)
 
 
+class Pulled(data.SequentialSampler):
+    pass
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"num_workers": 2},
-        {"num_workers": 2, "persistent_workers": True, "sampler": ALL},
+        {"num_workers": 2, "persistent_workers": True, "sampler": Pulled(ALL)},
         {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
     ],
 )
-@pytest.mark.filterwarnings("ignore:This pipeline's shuffle")
 def test_a_loader_tells_its_pipeline_each_epoch(options):
     pipeline = Pipeline(np.arange(60)).shuffle().random_map(lambda n, random: n + random.random())
     loader = seqloader.DataLoader(pipeline, 7, **options)
@@ -204,14 +207,29 @@ def test_a_sampler_that_goes_by_index_finds_the_same_samples_in_every_epoch(sour
             assert sorted(loader) == sorted(loader)
 
 
-def test_an_unknown_sampler_over_a_shuffle_earns_one_warning_with_a_cure():
+def test_an_unknown_sampler_over_a_shuffle_is_refused_with_a_cure():
     pipeline = Pipeline(ALL).shuffle()
-    loader = seqloader.DataLoader(pipeline, sampler=[4, 2])
-    with pytest.warns(UserWarning, match="If the list that picks them"):
-        first = flatten(loader)
-    assert flatten(loader) != first
-    held = seqloader.DataLoader(data.Subset(pipeline, range(len(pipeline))), sampler=[4, 2])
-    assert flatten(held) == flatten(held) == first
+    with pytest.raises(ValueError, match=r"the list that picks them.*Subset"):
+        iter(seqloader.DataLoader(pipeline, sampler=[4, 2]))
+    moved = pipeline.epoch(1)
+    held = seqloader.DataLoader(data.Subset(moved, range(len(moved))), sampler=[4, 2])
+    assert flatten(held) == flatten(held) == [moved[4], moved[2]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_the_epoch_reaches_under_seqtools_prefetch(seed, workers):
+    pipeline = Pipeline(ALL).shuffle()
+    view = seqtools.smap(int, seqtools.prefetch(pipeline, 1))
+    loader = seqloader.DataLoader(view, 7, seed=seed, num_workers=workers)
+    assert [flatten(loader) for _ in range(3)] == list(map(list, pipeline.epochs(3)))
+
+
+@pytest.mark.posix
+def test_a_seed_refuses_the_processes_of_seqtools_prefetch():
+    view = seqtools.prefetch(Pipeline(ALL).shuffle(), 1, method="process")
+    with pytest.raises(ValueError, match="neither seed= nor the epoch"):
+        iter(seqloader.DataLoader(view, seed=0))
 
 
 def len_and_max(samples):

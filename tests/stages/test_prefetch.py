@@ -24,7 +24,7 @@ def workers():
 
 @METHODS
 def test_it_starts_nothing_until_iterated_and_stops_when_closed(method):
-    ahead = prefetch(numbers(9), 2, method)
+    ahead = prefetch(numbers(9), 2, method, persistent_workers=True)
     assert (len(ahead), ahead[3], "prefetch" in repr(ahead), workers()) == (9, 3, True, set())
     assert list(ahead) == list(range(9))
     assert len(workers()) == 2
@@ -44,7 +44,7 @@ def test_it_works_on_any_sequence(method, sequence):
 @METHODS
 def test_epochs_run_on_the_same_workers(method):
     plain = Pipeline(Computed(image, 20)).random_map(lambda x, r: x + r.random()).shuffle().batch(3)
-    with plain.prefetch(2, method).tensors() as pipeline:
+    with plain.prefetch(2, method, persistent_workers=True).tensors() as pipeline:
         pools = []
         for number, epoch in enumerate(pipeline.epochs(3)):
             assert_same(
@@ -55,6 +55,14 @@ def test_epochs_run_on_the_same_workers(method):
         assert pools == [pools[0]] * 3
         assert len(pools[0]) == 2
         assert_same(list(pipeline), list(plain))
+
+
+@METHODS
+def test_each_iteration_sees_the_data_as_it_is_by_then(method):
+    labels = np.zeros(6, int)
+    with Pipeline(labels).map(int).prefetch(2, method) as pipeline:
+        for labels[:] in range(3):
+            assert list(pipeline) == labels.tolist()
 
 
 def test_two_iterators_are_independent():
@@ -105,7 +113,7 @@ def test_workers_draw_different_random_numbers():
 
 @pytest.mark.posix
 def test_it_recovers_from_a_dead_worker():
-    with Pipeline(Computed(pid, 2)).prefetch(2) as pipeline:
+    with Pipeline(Computed(pid, 2)).prefetch(2, persistent_workers=True) as pipeline:
         first = list(pipeline)
         os.kill(first[0], signal.SIGKILL)
         wait_until(lambda: len(workers()) == 1)
