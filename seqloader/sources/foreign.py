@@ -57,6 +57,11 @@ class ForeignRows(ArrayRows):
             block = block.compute(**{"scheduler": "synchronous"} if get_worker_info() else {})
         if isinstance(block, np.ma.MaskedArray) and block.dtype.kind in "fc":
             block = block.filled(np.nan)  # a batch has no mask, and a fill value looks like data
+        elif np.ma.is_masked(block):
+            raise ValueError(
+                f"These {block.dtype} values have missing ones among them, and a batch has no "
+                "mask. Call variable.set_auto_mask(False) to get the file's fill value for them."
+            )
         return np.asarray(block)
 
     def _table(self) -> Table | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from seqloader.batches.collate import default_collate, follows_stock_rules
 from seqloader.batches.containers import children
@@ -145,7 +145,7 @@ class Recognition(TableBuilder):
 
     def _of(self, dataset: Any) -> Table:
         table = super()._of(dataset)
-        if self.is_watching and isinstance(dataset, Subset):
+        if isinstance(dataset, Subset | TensorDataset | ConcatDataset | StackDataset):
             self.watch(dataset)
         return table
 

@@ -154,10 +154,33 @@ class FetchedTable(Table):
         return [out]
 
 
+class _LiveIndexes:
+    """A user's list or array of indices. It is never copied, as they may edit it at any time."""
+
+    def __init__(self, indexes: Any) -> None:
+        self._indexes = indexes
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    def at(self, positions: Rows) -> Rows:
+        if isinstance(self._indexes, np.ndarray | torch.Tensor):
+            return self._checked(self._indexes[positions])
+        return self._checked(list(map(self._indexes.__getitem__, positions.tolist())))
+
+    def block(self, start: int, stop: int) -> Rows:
+        return self._checked(self._indexes[start:stop])
+
+    def _checked(self, indexes: Any) -> Rows:
+        if (rows := as_rows(indexes)) is None:
+            raise NotATable("some of the indices are not integers")
+        return rows
+
+
 class GatheredTable(Table):
     """Some rows of another table, in an order that is not drawn until it is needed."""
 
-    def __init__(self, table: Table, order: Order) -> None:
+    def __init__(self, table: Table, order: Order | _LiveIndexes) -> None:
         self._table = table
         self._order = order
         self.layout = table.layout
@@ -261,9 +284,9 @@ def gathered_table(table: Table, indexes: Any, label: str) -> Table:
     if isinstance(indexes, Order | range):
         return GatheredTable(table, indexes if isinstance(indexes, Order) else Order.of(indexes))
     # Others, such as a pandas Series, may be indexed by something else than position.
-    if not isinstance(indexes, _POSITIONAL) or (rows := as_rows(indexes)) is None:
+    if not isinstance(indexes, _POSITIONAL) or as_rows(indexes[:1]) is None:
         raise NotATable(f"the indices of {label} are not a list or array of integers")
-    return GatheredTable(table, Order.of(rows))
+    return GatheredTable(table, _LiveIndexes(indexes))
 
 
 def zipped_table(tables: Sequence[Table], names: Any, length: int, label: str) -> Table:

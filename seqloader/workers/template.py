@@ -84,7 +84,8 @@ def _fork_worker(own: ProcessArgs, children: dict[BaseProcess, Connection]) -> b
         return False
     attach, worker, total = pickle.loads(request)
     connection = socket.socket(fileno=descriptors[0])
-    parent_pipe, stacks, status = map(Connection, descriptors[1:])
+    pipes: list[Connection] = list(map(Connection, descriptors[1:]))
+    parent_pipe, stacks, status = pipes
     args = ProcessArgs(worker, total, connection, parent_pipe, stacks, own.config, own.files, [])
     not_its_own = [own.connection.close, status.close, *(end.close for end in children.values())]
     process = multiprocessing.get_context("fork").Process(

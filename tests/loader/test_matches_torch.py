@@ -344,3 +344,20 @@ def test_large_jobs_and_large_replies_do_not_deadlock():
     keys = [[str(n) * 2_000_000] for n in range(6)]
     loader = seqloader.DataLoader(Computed(str, 0), batch_sampler=keys, num_workers=2)
     assert list(loader) == keys
+
+
+@pytest.mark.parametrize("indices", [list, np.array, torch.tensor])
+def test_arrays_and_indices_that_change_within_an_epoch_show_at_once(indices):
+    def scenario(loader_class):
+        arrays = data.TensorDataset(torch.arange(300))
+        subset = data.Subset(data.ConcatDataset([arrays]), indices(range(200)))
+        batches = iter(loader_class(subset, 40, shuffle=True))
+        seen = [next(batches)]
+        arrays.tensors = (-torch.arange(300),)
+        seen.append(next(batches))
+        subset.indices[:] = indices(range(100, 300))
+        seen.append(next(batches))
+        subset.indices = range(200)
+        return [*seen, *batches]
+
+    assert_matches_torch(scenario)

@@ -115,8 +115,11 @@ def test_netcdf_is_scaled_in_batches_too(netcdf, make_loader):
     assert "one copy per column" in DataLoader(ArrayDataset(netcdf["scaled"]), 4).explain()
 
 
-def test_missing_netcdf_values_are_nan_unless_they_are_integers(netcdf):
+def test_missing_netcdf_values_are_nan_or_refused(netcdf):
     dataset = ArrayDataset(netcdf["gaps"], netcdf["counts"])
+    with pytest.raises(ValueError, match="set_auto_mask"):
+        next(iter(DataLoader(dataset, 4)))
+    netcdf["counts"].set_auto_mask(False)
     gaps, counts = next(iter(DataLoader(dataset, 4)))
     for row in (gaps[2], dataset[2][0]):
         np.testing.assert_array_equal(row, [np.nan, 7, 8])
