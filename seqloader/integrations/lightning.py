@@ -21,7 +21,7 @@ from seqloader.compat.framework_internals import (
     train_loaders,
 )
 from seqloader.integrations import lightning_loop as counts
-from seqloader.loader.position import AFTER_EPOCH, State
+from seqloader.loader.position import AFTER_EPOCH, State, is_resumed_by_framework
 from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import is_stateful, layers_of
@@ -171,6 +171,7 @@ def _load_states(trainer: Any, loaders: list[Any], by_rank: list[Any], is_over: 
 
 def _load_or_warn(loader: Any, state: State) -> bool:
     """Load a state if it suits the loader. If not, the run goes on as it would on torch's."""
+    token = is_resumed_by_framework.set(True)
     try:
         loader.load_state_dict(state)
     except ValueError as error:
@@ -179,6 +180,8 @@ def _load_or_warn(loader: Any, state: State) -> bool:
             f"or miss samples. {error}"
         )
         return False
+    finally:
+        is_resumed_by_framework.reset(token)
     return True
 
 

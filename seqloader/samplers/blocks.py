@@ -40,7 +40,6 @@ class BlockSource(ABC):
     blocks: Blocks
     ends: Integers  # the index after each block's last sample
     is_fetched: bool  # if not, every sample is as near as any other
-    is_remote: bool
     cache_limit: int
     layout: str  # tells its files' order and its blocks from any others
     digest: str  # of all that decides its samples

@@ -86,7 +86,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         )
         counts, sizes = self._reader.counts, self._reader.sizes
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
-        self.is_fetched, self.is_remote = self._reader.is_fetched, is_remote(urls)
+        self.is_fetched = self._reader.is_fetched
         self.layout = self._describe_layout()
         self.digest = _hash([(file.name, file.size, file.version) for file in self._files], columns)
         # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.

@@ -113,21 +113,6 @@ def reachable(**roots: Any) -> Iterator[tuple[str, Any]]:
                 queue += _held_by_class(path, cls)
 
 
-def reachable_values(**roots: Any) -> Iterator[tuple[str, Any]]:
-    """`reachable` with the leaves, and with what functions read from the user's own modules."""
-    in_modules: dict[str, Any] = {}
-    for its_roots in (roots, in_modules):  # the first pass fills the second's
-        yield from list(its_roots.items())
-        for path, value in reachable(**its_roots):
-            yield path, value
-            is_data = isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS
-            for step, part in [] if is_data else steps_into(value):
-                yield path + step, part
-                if isinstance(value, FunctionType) and _is_users_module(part):
-                    names = sorted(vars(part).keys() & _names_in(value.__code__))
-                    in_modules |= {f"{path}{step}.{name}": vars(part)[name] for name in names}
-
-
 def steps_into(value: Any) -> list[tuple[str, Any]]:
     """What an object holds, each with the piece of a path that leads to it."""
     if isinstance(value, dict | list | tuple):

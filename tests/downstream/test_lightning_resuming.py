@@ -3,6 +3,7 @@
 import importlib
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
@@ -154,12 +155,17 @@ def test_a_run_that_was_resumed_at_an_epochs_end_resumes_again(tmp_path, loader)
     assert (run("astep=3.ckpt", "b"), run("bstep=4.ckpt", "c")) == (whole[3:], whole[4:])
 
 
+def unrepeatable():
+    return DataLoader(range(80), 20, sampler=np.random.default_rng().permutation(80).tolist())
+
+
 @pytest.mark.parametrize(
     ("before", "after", "message"),
     [
         (weighted, lambda: DataLoader(range(9), 2), "dataset_length was 8"),
         (lambda: TorchLoader(range(8), 2), weighted, "has no state of the loader"),
         (weighted, lambda: TorchLoader(range(8), 2), "from other loaders"),
+        (unrepeatable, unrepeatable, "did not give the order.*This run goes on"),
     ],
 )
 def test_a_checkpoint_of_another_loader_loads_with_a_warning(tmp_path, before, after, message):
