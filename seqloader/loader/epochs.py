@@ -27,7 +27,8 @@ from seqloader.samplers.marks import is_epoch_marked, mark_epoch
 from seqloader.seeding import encode_states, restore_encoded
 from seqloader.stages.base import has_stages, hides_its_source
 from seqloader.stages.generators import FirstStates
-from seqloader.stages.reshuffling import mixed_counts, moves_with_the_epoch
+from seqloader.stages.mixing import is_thinned
+from seqloader.stages.reshuffling import moves_with_the_epoch
 
 
 @stored_as("LoaderEpochs")
@@ -268,8 +269,7 @@ def _check_pipeline(config: LoaderConfig) -> None:
             f"epoch, and the {name} that picks them may go by their weights, lengths or classes. "
             f"Use shuffle= or a ShardSampler, take that stage out, or {cure}"
         )
-    is_thinned = any(0 < count < size for count, size in mixed_counts(config.dataset))
-    if by_index and is_thinned and moves_with_the_epoch(config.dataset):
+    if by_index and is_thinned(config.dataset) and moves_with_the_epoch(config.dataset):
         raise ValueError(
             f"A {name} needs the same sample at each index in every epoch, so this mix cannot move "
             "on, and part of a source would never be read. Give the mix a length that takes all of "

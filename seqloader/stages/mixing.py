@@ -25,7 +25,7 @@ from seqloader.sources.composites import (
 )
 from seqloader.stages.base import Finding, Origin, Reordering
 from seqloader.stages.joining import Concat
-from seqloader.stages.reshuffling import Mix, Names
+from seqloader.stages.reshuffling import Mix, Names, mixed_counts
 
 
 @stored_as("ContinuousMix")
@@ -106,6 +106,15 @@ def describe_mixes(sequence: Any) -> str:
     if ContinuousMix not in types_in(sequence):
         return ""
     return "; ".join(part.description() for part in walk(sequence) if type(part) is ContinuousMix)
+
+
+def is_thinned(sequence: object) -> bool:
+    """Whether an epoch of one of its mixes takes only a part of some source."""
+    shares = mixed_counts(sequence)
+    for part in walk(sequence):
+        if type(part) is ContinuousMix:
+            shares += zip(part.counts(len(part)), map(len, part.sequence.sources), strict=True)
+    return any(0 < count < size for count, size in shares)
 
 
 def final_stage(sequence: Any) -> Any:

@@ -146,6 +146,12 @@ def test_a_state_is_refused_if_its_past_would_change(steps, changed, message):
         loader_of(blend(**changed)).load_state_dict(state)
 
 
+def test_a_sampler_that_would_hold_it_at_its_first_epoch_is_refused():
+    sampler = seqloader.SortishSampler([1] * 100, 10)
+    with pytest.raises(ValueError, match="would never be read"):
+        iter(DataLoader(blend(length=100), 10, sampler=sampler))
+
+
 def test_it_reports_each_source():
     mixed = Pipeline(SOURCES[0]).mix(SOURCES[1], weights=[3, 1], length=1024, continuous=True)
     assert "256 items, 3.66 passes" in DataLoader(mixed).explain()
