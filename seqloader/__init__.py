@@ -35,30 +35,30 @@ from torch.utils.data import (
 )
 
 from seqloader import stages
-from seqloader.batches import dispatch
+from seqloader.arrays.array_files import open_array
+from seqloader.arrays.dataset import ArrayDataset
+from seqloader.base import dispatch
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.batched_map import map_to_cache
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
+from seqloader.caching.conversions import from_storable, to_storable
+from seqloader.caching.packing import pack
 from seqloader.compat import released
+from seqloader.dataloader import DataLoader
 from seqloader.diagnostics.diagnose import diagnose
 from seqloader.integrations.adoption import adopt
-from seqloader.loader.dataloader import DataLoader
+from seqloader.pipeline import Pipeline, mix, pack_sequences, prefetch, windows
+from seqloader.reading.take import take
+from seqloader.reading.transforms import transform_batch
+from seqloader.reading.vectorized import vectorized
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.shuffling import ShardSampler
 from seqloader.shards.dataset import open_shards
 from seqloader.shards.decoding import decode_sample
-from seqloader.sources.array_files import open_array
-from seqloader.sources.arrays import ArrayDataset
-from seqloader.sources.take import take
-from seqloader.sources.transforms import transform_batch
-from seqloader.sources.vectorized import vectorized
-from seqloader.stages.pipeline import Pipeline, mix, pack_sequences, prefetch, windows
-from seqloader.storage.conversions import from_storable, to_storable
-from seqloader.storage.packing import pack
 from seqloader.text.padding_free import PaddingFreeCollate
 from seqloader.wrappers.device_prefetch import DevicePrefetch
 from seqloader.wrappers.limit import BatchLimit

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import seqloader
-from seqloader.compat import torch_internals
+from seqloader.base import torch_internals
 from tests import setting
 
 pytest.register_assert_rewrite("tests.support")

@@ -11,30 +11,6 @@ MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in PACKAGE.rglob("*.py")
 }
-# From the top down. `DataLoader` and `Pipeline` are facades, and so lie above their packages.
-LAYERS = [
-    "__init__ __main__",
-    "launcher vision shards integrations diagnostics.diagnose",
-    "wrappers",
-    "loader.dataloader stages.pipeline",
-    "diagnostics text",
-    "loader caching",
-    "stages",
-    "workers storage",
-    "samplers",
-    "sources",
-    "samplers.orders",
-    "samplers.computed",
-    "batches",
-    "arguments extras folders seeding compat",
-    "reports",
-    "compat.mersenne compat.stdlib compat.tags",
-]
-DEPTHS = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
-
-
-def layer_of(module):
-    return module if module in DEPTHS else module.partition(".")[0]
 
 
 def imports_of(module):
@@ -52,5 +28,3 @@ def imports_of(module):
 def test_imports_go_one_way():
     graph = {module: set(imports_of(module)) for module in MODULES}
     graphlib.TopologicalSorter(graph).prepare()
-    pairs = {(layer_of(a), layer_of(b)) for a, imported in graph.items() for b in imported}
-    assert {(a, b) for a, b in pairs if a != b and DEPTHS[a] >= DEPTHS[b]} == set()

@@ -1,7 +1,5 @@
 """Pins on what we know of torch's and seqtools' insides, so that an upgrade fails loudly."""
 
-import random
-
 import numpy as np
 import pytest
 import seqtools
@@ -9,26 +7,15 @@ import torch
 from torch.utils import data
 
 from seqloader import stages
-from seqloader.compat import mersenne, torch_internals
-from seqloader.sources.composites import Gathered, Joined, Mapped, Zipped, structure_of
+from seqloader.base import torch_internals
+from seqloader.base.seeding import random_state_kept
+from seqloader.reading.composites import Gathered, Joined, Mapped, Zipped, structure_of
 
 
 def test_torchs_collate_map_is_the_one_that_we_reproduce():
     assert list(torch_internals.collate_map.items()) == list(
         torch_internals.STOCK_COLLATE_MAP.items()
     )
-
-
-def test_the_global_generators_are_saved_without_their_slow_methods(monkeypatch):
-    monkeypatch.delattr(random, "getstate")
-    monkeypatch.delattr(np.random, "get_state")
-    for save, draw in [
-        (mersenne.save_python, random.random),
-        (mersenne.save_numpy, np.random.rand),
-    ]:
-        restore, first = save(), draw()
-        restore()
-        assert draw() == first
 
 
 @pytest.mark.parametrize("normals", [0, 1, 2])
@@ -43,9 +30,8 @@ def test_the_global_generators_are_saved_without_their_slow_methods(monkeypatch)
 def test_a_normal_that_is_left_over_from_a_pair_is_saved_too(normals, disturb):
     np.random.seed(0)
     np.random.standard_normal(normals)
-    restore = mersenne.save_numpy()
-    disturb()
-    restore()
+    with random_state_kept():
+        disturb()
     expected = np.random.RandomState(0).standard_normal(normals + 3)[normals:]
     assert np.random.standard_normal(3).tolist() == expected.tolist()
 

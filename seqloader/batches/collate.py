@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.containers import is_namedtuple, rebuild, transpose
-from seqloader.batches.dispatch import (
+from seqloader.base.dispatch import (
     ExtensionPoint,
     Handler,
     extension_point,
     is_builtin,
     user_handler,
 )
+from seqloader.base.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
+from seqloader.batches.containers import is_namedtuple, rebuild, transpose
 from seqloader.batches.memory import (
     HEAP,
     STAY_IN_NUMPY,
@@ -29,7 +30,6 @@ from seqloader.batches.memory import (
 )
 from seqloader.batches.packed import arguments_for_rows
 from seqloader.batches.recycling import MIN_BYTES
-from seqloader.compat.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
-from seqloader.compat.library_internals import attributes_of
+from seqloader.base.stdlib import attributes_of
 
 
 def transpose(containers: Sequence[Any]) -> dict[Any, Sequence[Any]] | None:

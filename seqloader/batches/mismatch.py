@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqloader.base.reports import type_name
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, transpose
-from seqloader.reports import type_name
 
 _MAX_KINDS = 4
 _MAX_INDICES = 8

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqloader.arguments import is_count, is_integer
+from seqloader.base.arguments import is_count, is_integer
+from seqloader.base.reports import add_note
 from seqloader.batches.casting import cast, torch_dtype
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS, Padding
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
 
 
 @stored_as("PadCollate")

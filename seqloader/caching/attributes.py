@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from seqloader.caching.chunks import Replaced
-from seqloader.storage.conversions import snapshot
-from seqloader.storage.encoding import Encoder, Field
-from seqloader.storage.kinds import Converted
+from seqloader.caching.conversions import snapshot
+from seqloader.caching.encoding import Encoder, Field
+from seqloader.caching.kinds import Converted
 
 _NAMES = "targets", "classes"
 _logger = logging.getLogger("seqloader")

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from seqloader.arguments import check_callable, check_sequence, integer
+from seqloader.base.arguments import check_callable, check_sequence, integer
+from seqloader.base.folders import local_folder
+from seqloader.base.reports import add_note, type_name
+from seqloader.base.seqtools_views import original_error
 from seqloader.caching.building import Build
 from seqloader.caching.cache import BuildOptions, open_or_build
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.chunks import Chunk, Work
+from seqloader.caching.encoding import Encoder
 from seqloader.caching.identity import Identity, check_key
 from seqloader.caching.outputs import Dtypes, dtypes_from, samples_in
 from seqloader.caching.probing import shallow_copies
 from seqloader.caching.streams import InputBatch, Stream, check_has_fingerprint
-from seqloader.compat.seqtools_views import original_error
-from seqloader.folders import local_folder
-from seqloader.reports import add_note, type_name
-from seqloader.sources.composites import unwrapped
-from seqloader.sources.take import stream_samples
+from seqloader.reading.composites import unwrapped
+from seqloader.reading.take import stream_samples
 from seqloader.stages.base import Stage
 from seqloader.stages.iterators import stray_stop
-from seqloader.storage.encoding import Encoder
 
 _PROBED_INPUTS = 4
 

@@ -10,10 +10,10 @@ from typing import Self
 
 from seqloader.caching import directory
 from seqloader.caching.chunks import Chunk, Replaced
+from seqloader.caching.encoding import Field
 from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.files import FileStore
-from seqloader.storage.encoding import Field
-from seqloader.storage.joining import ChunkWriter, Json
+from seqloader.caching.joining import ChunkWriter, Json
 
 _logger = logging.getLogger("seqloader")
 

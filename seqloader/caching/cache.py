@@ -8,7 +8,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from seqloader.arguments import check_sequence, integer
+from seqloader.base.arguments import check_sequence, integer
+from seqloader.base.folders import local_folder, make_private_folder
+from seqloader.base.reports import add_note, warn
+from seqloader.base.seeding import random_state_kept
 from seqloader.caching.attributes import encode_attributes, lend_attributes
 from seqloader.caching.building import Build
 from seqloader.caching.cached import (
@@ -31,10 +34,7 @@ from seqloader.caching.directory import (
 )
 from seqloader.caching.identity import Identity, check_key
 from seqloader.caching.probing import shallow_copies
-from seqloader.folders import local_folder, make_private_folder
-from seqloader.reports import add_note, warn
-from seqloader.seeding import random_state_kept
-from seqloader.sources.composites import unwrapped
+from seqloader.reading.composites import unwrapped
 from seqloader.workers.cluster import check_client, count_workers, refuse_workers_beside_client
 
 _logger = logging.getLogger("seqloader")

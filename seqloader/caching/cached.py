@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.arrays.array_files import open_array
+from seqloader.arrays.columns import SourceView
+from seqloader.base.folders import local_folder
+from seqloader.base.reports import add_note, format_bytes
 from seqloader.caching import directory
 from seqloader.caching.dask_arrays import as_dask
+from seqloader.caching.decoding import Decoder
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.files import checksum
+from seqloader.caching.joining import Json
+from seqloader.caching.lengths import lengths_in
 from seqloader.compat.tags import stored_as
-from seqloader.folders import local_folder
-from seqloader.reports import add_note, format_bytes
-from seqloader.sources.array_files import open_array
-from seqloader.sources.columns import SourceView
 from seqloader.stages.replacement import BadSample
-from seqloader.storage.decoding import Decoder
-from seqloader.storage.joining import Json
-from seqloader.storage.lengths import lengths_in
 
 # The contents of a file up to this size are checked whenever it is opened.
 _ALWAYS_CHECKED_BYTES = 16_000_000

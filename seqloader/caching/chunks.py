@@ -4,16 +4,16 @@ import functools
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
+from seqloader.base.reports import add_note
+from seqloader.base.seqtools_views import original_error
 from seqloader.batches.mismatch import name_keys
+from seqloader.caching.conversions import snapshot
 from seqloader.caching.directory import without_credentials
-from seqloader.compat.seqtools_views import original_error
-from seqloader.reports import add_note
-from seqloader.sources.take import stream_samples
+from seqloader.caching.encoding import Encoder, Field
+from seqloader.caching.kinds import UnstorableError
+from seqloader.reading.take import stream_samples
 from seqloader.stages.file_names import file_of
 from seqloader.stages.functions import prefetch_executor
-from seqloader.storage.conversions import snapshot
-from seqloader.storage.encoding import Encoder, Field
-from seqloader.storage.kinds import UnstorableError
 from seqloader.workers.executors import Executor
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Task, WorkerContext

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.extras import import_extra
-from seqloader.sources.columns import Records, Source, map_columns
-from seqloader.storage.stored import Fixed, Sequences
+from seqloader.arrays.columns import Records, Source, map_columns
+from seqloader.base.extras import import_extra
+from seqloader.caching.stored import Fixed, Sequences
 
 
 def as_dask(root: Source, token: str) -> Any:

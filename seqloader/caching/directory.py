@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqloader.compat.systems import when_not_in_use
+from seqloader.base.systems import when_not_in_use
 
 FORMAT, VERSION = "seqloader-cache", 2
 MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from seqloader.base.systems import mapped_for_writing
 from seqloader.caching.directory import LOCK, MANIFEST, STAMPS, is_build
-from seqloader.compat.systems import mapped_for_writing
 
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"[{*?[%]")

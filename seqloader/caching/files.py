@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from seqloader.storage.joining import Json
+from seqloader.caching.joining import Json
 
 _BLOCK_BYTES = 1 << 22
 _PAGE = 4096

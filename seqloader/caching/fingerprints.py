@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from seqloader.base.reports import add_note
+from seqloader.base.seeding import is_generator
 from seqloader.caching.directory import without_credentials
 from seqloader.caching.file_stamps import FileStamper, names_here
 from seqloader.caching.handles import is_within_lmdb
@@ -28,8 +30,6 @@ from seqloader.caching.hashing import (
 from seqloader.caching.mapped_edits import write_back
 from seqloader.caching.remote import remote_calls
 from seqloader.compat.tags import retired_parts
-from seqloader.reports import add_note
-from seqloader.seeding import is_generator
 
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
 

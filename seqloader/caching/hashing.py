@@ -19,24 +19,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.arrays.columns import Source
+from seqloader.arrays.mapped_files import mirrored_map, start_in_map
+from seqloader.base.reports import is_ours
+from seqloader.base.seeding import is_generator
+from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
 from seqloader.caching import handles, modules
 from seqloader.caching.remote import is_remote
-from seqloader.compat.library_internals import tokenizer_settings, without_bookkeeping
-from seqloader.compat.seqtools_views import VIEW_TYPES, parameters_of_view
+from seqloader.caching.stored import Texts
 from seqloader.compat.tags import hashed_name, tag_of
-from seqloader.reports import is_ours
+from seqloader.integrations.library_internals import tokenizer_settings, without_bookkeeping
+from seqloader.orders.order import Order
+from seqloader.reading.composites import Wrapper, label_of, sources_of
+from seqloader.reading.reachable import LIBRARIES, PACKAGE, variables_used
 from seqloader.samplers.blocks import BlockSource
-from seqloader.samplers.orders import Order
-from seqloader.seeding import is_generator
-from seqloader.sources.columns import Source
-from seqloader.sources.composites import Wrapper, label_of, sources_of
-from seqloader.sources.mapped_files import mirrored_map, start_in_map
-from seqloader.sources.reachable import LIBRARIES, PACKAGE, variables_used
 from seqloader.stages.base import Stage
 from seqloader.stages.prefetching import Prefetch
-from seqloader.storage.stored import Texts
 from seqloader.workers.pickling import is_importable
 
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.

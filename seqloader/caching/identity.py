@@ -9,9 +9,9 @@ from typing import Any
 from seqloader.caching.directory import without_credentials
 from seqloader.caching.file_stamps import FileStamper
 from seqloader.caching.fingerprints import Fingerprint, Parts, changed_parts, fingerprint
+from seqloader.caching.joining import Json
 from seqloader.caching.mapped_edits import digest_of
 from seqloader.caching.probing import Probe
-from seqloader.storage.joining import Json
 
 _MAX_NAMED = 3
 

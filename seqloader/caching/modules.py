@@ -13,8 +13,8 @@ from itertools import pairwise, takewhile
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from seqloader.seeding import random_state_kept
-from seqloader.sources.reachable import LIBRARIES, variables_used
+from seqloader.base.seeding import random_state_kept
+from seqloader.reading.reachable import LIBRARIES, variables_used
 
 Chain = tuple[str, ...]  # the attributes that follow a variable: ("b", "c") for `a.b.c`
 

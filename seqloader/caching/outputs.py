@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqloader.base.reports import type_name
 from seqloader.batches.memory import NUMPY_DTYPES
-from seqloader.reports import type_name
-from seqloader.storage.conversions import snapshot
+from seqloader.caching.conversions import snapshot
 
 Dtypes = dict[Any, np.dtype[Any]]  # by field, and under None for all the others
 

@@ -8,9 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from seqloader.caching.chunks import is_readable, read_chunk
-from seqloader.caching.fingerprints import fingerprint
-from seqloader.seeding import (
+from seqloader.base.seeding import (
     GLOBAL_GENERATORS,
     Seeds,
     SeedStream,
@@ -18,10 +16,12 @@ from seqloader.seeding import (
     seed_generator,
     state_of,
 )
-from seqloader.sources.composites import sources_of, walk, with_sources
+from seqloader.caching.chunks import is_readable, read_chunk
+from seqloader.caching.encoding import Encoder, variants_in
+from seqloader.caching.fingerprints import fingerprint
+from seqloader.reading.composites import sources_of, walk, with_sources
 from seqloader.stages.base import Stage
 from seqloader.stages.mapping import RandomMap
-from seqloader.storage.encoding import Encoder, variants_in
 
 Digests = dict[str, str]  # of one sample, by field
 

@@ -7,8 +7,8 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from seqloader.caching.modules import dotted_names, usage_of
-from seqloader.compat.library_internals import streams_from_a_server
-from seqloader.sources.reachable import LIBRARIES
+from seqloader.integrations.library_internals import streams_from_a_server
+from seqloader.reading.reachable import LIBRARIES
 
 # How the full names of clients, and of the functions that make or use one, begin.
 _CLIENT = re.compile(

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from seqloader.base.reports import add_note, type_name
 from seqloader.caching import directory
 from seqloader.caching.building import Build
-from seqloader.reports import add_note, type_name
-from seqloader.sources.reachable import reachable
+from seqloader.reading.reachable import reachable
 
 _IDENTIFYING = 8  # how many of its first inputs a stream is recognised by
 

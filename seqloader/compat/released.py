@@ -80,6 +80,7 @@ def install(public: dict[str, Any]) -> None:
             definition = getattr(tags, tag) if tag else public.get(old) or getattr(tags, old)
             tags.hashed_names.setdefault(definition, (f"seqloader.{module}", old))
             _add_name(module, old, definition)
+    _add_name("sources.tables", "Column", sys.modules["seqloader.reading.tables"].Column)
     for module, names in _GONE.items():
         for old in names.split():
             _add_name(module, old, _Record)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqloader.base import torch_internals
+from seqloader.base.reports import Report, format_bytes
 from seqloader.batches.containers import children, path_step
-from seqloader.compat import torch_internals
-from seqloader.reports import Report, format_bytes
 
 _MAX_CHILDREN = 20
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from seqloader.compat import resources
+from seqloader.base import resources
+from seqloader.base.reports import Report, type_name
 from seqloader.compat.tags import stored_as
+from seqloader.dataloader import DataLoader, config_of, own_options
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.traps import find_traps
 from seqloader.diagnostics.trials import in_a_fork
 from seqloader.loader.conversion import arguments_of
-from seqloader.loader.dataloader import DataLoader, config_of, own_options
-from seqloader.reports import Report, type_name
-from seqloader.sources.composites import sources_of, walk
-from seqloader.sources.recognition import Recognition
-from seqloader.sources.take import reads_in_bulk
-from seqloader.sources.vectorized import checked_table
+from seqloader.reading.composites import sources_of, walk
+from seqloader.reading.recognition import Recognition
+from seqloader.reading.take import reads_in_bulk
+from seqloader.reading.vectorized import checked_table
 from seqloader.workers.tuning import is_worth_a_worker, workers_to_keep_up
 
 _TRIAL_SECONDS = 0.5

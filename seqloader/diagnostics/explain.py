@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqloader.base.accelerators import why_not_pin
+from seqloader.base.reports import Report, name_of
+from seqloader.base.seeding import random_state_kept
+from seqloader.base.seqtools_views import iterates_its_sources
 from seqloader.batches.collate import follows_stock_rules, writer_of
-from seqloader.compat.accelerators import why_not_pin
-from seqloader.compat.seqtools_views import iterates_its_sources
 from seqloader.diagnostics.trials import can_fork, in_a_fork
-from seqloader.loader.chain import BatchesFactory, EpochPlan, chosen_workers, unshuffled_start
+from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
 from seqloader.loader.config import LoaderConfig
-from seqloader.reports import Report, name_of
-from seqloader.samplers.blocks import BlockSource
-from seqloader.samplers.inspection import is_planned, name_of_sampler
-from seqloader.seeding import random_state_kept
-from seqloader.sources.composites import (
+from seqloader.loader.workers import chosen_workers
+from seqloader.reading.composites import (
     Regrouped,
     in_reading_order,
     label_of,
@@ -28,7 +27,9 @@ from seqloader.sources.composites import (
     unwrapped,
     walk,
 )
-from seqloader.sources.recognition import Recognition, spread_rows
+from seqloader.reading.recognition import Recognition, spread_rows
+from seqloader.samplers.blocks import BlockSource
+from seqloader.samplers.inspection import is_planned, name_of_sampler
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch

@@ -8,14 +8,13 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
+from seqloader.base.reports import Report, name_of
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
-from seqloader.reports import Report, name_of
-from seqloader.samplers.inspection import next_plan
-from seqloader.sources.composites import (
+from seqloader.reading.composites import (
     Regrouped,
     label_of,
     sources_of,
@@ -23,10 +22,11 @@ from seqloader.sources.composites import (
     unwrapped,
     with_sources,
 )
-from seqloader.sources.recognition import Recognition
-from seqloader.sources.tables import Column
-from seqloader.sources.take import NO_SAMPLE, read_samples, reads_in_bulk
-from seqloader.sources.transforms import Step, batched_form, finds_its_image, flattened, why_unknown
+from seqloader.reading.recognition import Recognition
+from seqloader.reading.tables import Column
+from seqloader.reading.take import NO_SAMPLE, read_samples, reads_in_bulk
+from seqloader.reading.transforms import Step, batched_form, finds_its_image, flattened, why_unknown
+from seqloader.samplers.inspection import next_plan
 from seqloader.stages.batching import Batch, BatchOptions, recognise
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.streamed import StreamStart

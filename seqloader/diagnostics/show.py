@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.base.extras import import_extra
+from seqloader.base.seqtools_views import is_batch_view
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
-from seqloader.compat.seqtools_views import is_batch_view
 from seqloader.diagnostics.describe import is_pil_image
-from seqloader.extras import import_extra
-from seqloader.sources.composites import walk
+from seqloader.reading.composites import walk
 
 _CHANNELS = (1, 3, 4)
 _MAX_TITLE = 30

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
+from seqloader.base import torch_internals
+from seqloader.base.reports import format_bytes
+from seqloader.base.seeding import is_generator, seed_worker, state_of
 from seqloader.batches.containers import children
-from seqloader.compat import torch_internals
 from seqloader.diagnostics.trials import become_worker, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
-from seqloader.reports import format_bytes
-from seqloader.seeding import is_generator, seed_worker, state_of
-from seqloader.sources.reachable import reachable
+from seqloader.reading.reachable import reachable
 from seqloader.stages.streamed import StreamStart
 from seqloader.workers.jobs import WorkerContext
 from seqloader.workers.pickling import reduce_by_identity

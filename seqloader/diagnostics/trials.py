@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from seqloader.compat import torch_internals
+from seqloader.base import torch_internals
+from seqloader.base.seeding import seed_worker
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import sharding_hook
-from seqloader.seeding import seed_worker
 from seqloader.workers import open_files, pickling, signals
 from seqloader.workers.failures import Failure
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from seqloader.compat.framework_internals import ReadAheadHook, prepared_loaders
-from seqloader.compat.library_internals import IS_PREPARED, is_split_by_rank
+from seqloader.base.reports import type_name
+from seqloader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
+from seqloader.integrations.framework_internals import ReadAheadHook, prepared_loaders
+from seqloader.integrations.library_internals import IS_PREPARED, is_split_by_rank
 from seqloader.loader.automatic import DrawnSeed, implied_seed, is_auto
 from seqloader.loader.conversion import check_convertible
-from seqloader.loader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
 from seqloader.loader.position import STATE_VERSION, check_version
-from seqloader.reports import type_name
 from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.ranks import world_size_and_rank

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any, TypeVar
 
+from seqloader.base.reports import type_name
 from seqloader.integrations import accelerate, lightning
 from seqloader.integrations.transformers import TrainerHooks
-from seqloader.reports import type_name
 
 Target = TypeVar("Target")
 

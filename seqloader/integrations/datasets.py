@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from seqloader.batches.collate import default_collate
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.padding import LABELS
-from seqloader.compat.library_internals import row_numbers_of
-from seqloader.samplers.orders import from_start
-from seqloader.sources.arrow import ArrowColumn, IrregularError, locate
-from seqloader.sources.composites import reads_like
-from seqloader.sources.fields import stored_column
-from seqloader.sources.recognition import Recognition, quicker_copy, spread_rows, table_of
-from seqloader.sources.tables import (
+from seqloader.integrations.library_internals import row_numbers_of
+from seqloader.orders.order import from_start
+from seqloader.reading.arrow import ArrowColumn, IrregularError, locate
+from seqloader.reading.composites import reads_like
+from seqloader.reading.fields import stored_column
+from seqloader.reading.recognition import Recognition, quicker_copy, spread_rows, table_of
+from seqloader.reading.tables import (
     OBJECTS,
     Column,
     Drawn,
@@ -30,7 +30,7 @@ from seqloader.sources.tables import (
     as_rows,
     check_collates,
 )
-from seqloader.sources.verification import verify
+from seqloader.reading.verification import verify
 from seqloader.text.documents import TOKENS, viewed
 
 _NAME = "the Hugging Face Dataset"

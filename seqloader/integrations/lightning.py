@@ -11,8 +11,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from seqloader.compat import entry_points
-from seqloader.compat.framework_internals import (
+from seqloader.base.reports import warn
+from seqloader.integrations import entry_points
+from seqloader.integrations import lightning_loop as counts
+from seqloader.integrations.framework_internals import (
     cycled_loaders,
     fetcher_of,
     iterate_again,
@@ -20,9 +22,7 @@ from seqloader.compat.framework_internals import (
     mode_of,
     train_loaders,
 )
-from seqloader.integrations import lightning_loop as counts
 from seqloader.loader.position import AFTER_EPOCH, State, is_resumed_by_framework
-from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import is_stateful, layers_of
 from seqloader.samplers.ranks import is_distributed

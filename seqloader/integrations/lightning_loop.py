@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seqloader.compat.framework_internals import fetcher_of
+from seqloader.integrations.framework_internals import fetcher_of
 from seqloader.loader.position import AFTER_EPOCH, MAX_LOOKBACK, State
 
 BATCHES = "epoch_loop.batch_progress"  # a key of the loop's part of a checkpoint

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from seqloader.base.reports import name_of, type_name
 from seqloader.batches.packed import POSITIONS, USE_CACHE
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS
-from seqloader.compat.framework_internals import kept_columns, uses_flash_attention
-from seqloader.reports import name_of, type_name
+from seqloader.integrations.framework_internals import kept_columns, uses_flash_attention
 from seqloader.text.padding_free import PaddingFreeCollate
 
 Collate = Callable[[Any], Any]

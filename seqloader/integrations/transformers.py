@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from seqloader.compat.framework_internals import (
+from seqloader.integrations import accelerate
+from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
+from seqloader.integrations.framework_internals import (
     LOADER_MAKER,
     SAVE_ON_EACH_RANK,
     STARTING_POINT,
     TRAINING_LOOP,
 )
-from seqloader.integrations import accelerate
-from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.integrations.trainer_packing import collating_packed_rows
 from seqloader.samplers.ranks import is_distributed
 from seqloader.wrappers.resuming import batches_left, length_of, tracker_of

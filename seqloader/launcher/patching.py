@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.utils.data
 
-from seqloader.loader import dataloader
-from seqloader.loader.dataloader import T_co
+from seqloader import dataloader
+from seqloader.dataloader import T_co
 
 _TorchLoader = torch.utils.data.DataLoader
 

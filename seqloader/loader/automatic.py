@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, MapDataPipe
 
-from seqloader.compat import resources
+from seqloader.base import resources
+from seqloader.base.seeding import draw_seed
 from seqloader.compat.tags import stored_as
-from seqloader.seeding import draw_seed
 
 AUTO = "auto"
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Self
 
 from torch.utils.data import ChainDataset
 
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.batches.convert import pin_memory
 from seqloader.compat.tags import stored_as
-from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
-from seqloader.samplers.inspection import goes_by_index, is_planned, layers_of, unshuffled_plan
-from seqloader.samplers.orders import Plan
-from seqloader.seeding import Seeds, SeedStream
-from seqloader.sources.composites import types_in, walk
+from seqloader.orders.order import Plan
+from seqloader.reading.composites import types_in, walk
+from seqloader.samplers.inspection import goes_by_index, layers_of, unshuffled_plan
 from seqloader.stages.base import SamplerGather, Stage, at_epoch
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
 from seqloader.stages.generators import FirstStates
@@ -24,12 +23,7 @@ from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
-from seqloader.workers.auto import AutoExecutor
-from seqloader.workers.cluster import count_workers
-from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
-
-# With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
-_AUTO_LOOKAHEAD = 16
+from seqloader.workers.executors import Executor
 
 
 @stored_as("SamplerStart")
@@ -134,48 +128,6 @@ def build_chain(
         batches = Unpack(record, [batches], "checkpoints" if config.is_stream else "max_errors")
     batches = LoaderTensors(batches)
     return Pin(pin_memory, batches) if config.should_pin() else batches
-
-
-def executor_for(
-    config: LoaderConfig, pools: PoolRegistry, base_seed: int, pipe_seed: int | None
-) -> Executor:
-    """What runs a loader's prefetch stage."""
-    hook = config.worker_init_fn
-    if config.is_datapipe:
-        hook = datapipes.prepare_sharding(config, pipe_seed)
-    settings = ExecutorSettings(
-        num_workers=int(config.num_workers),
-        depth=config.num_workers * (config.prefetch_factor or 0),
-        threads=config.has_threads,
-        persistent=config.persistent_workers,
-        start_hook=hook,
-        base_seed=base_seed,
-        in_order=config.in_order or config.seed is not None,
-        timeout=config.timeout,
-        multiprocessing_context=config.multiprocessing_context,
-        any_worker=config.suits_any_worker,
-    )
-    if config.is_auto and config.suits_any_worker:
-        is_pulled = not is_planned(config.index_sampler, config.batched)
-        lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
-        if config.cluster is None:
-            return AutoExecutor(settings, pools, lookahead)
-        depth = lookahead or config.prefetch_factor or 1
-        settings = settings._replace(
-            cluster=config.cluster, depth=depth, is_depth_per_worker=not is_pulled
-        )
-    return make_executor(settings, pools)
-
-
-def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]:
-    """How many workers the loader uses now, and why if it has chosen that itself."""
-    if not config.is_auto:
-        return config.num_workers, ""
-    if config.cluster is not None:
-        return count_workers(config.cluster.client), "that is how many threads the cluster has"
-    if not config.suits_any_worker:
-        return int(config.num_workers), "this dataset's batches would depend on the number"
-    return pools.tuner.count, pools.tuner.reason
 
 
 def unshuffled_start(config: LoaderConfig) -> Plan | SamplerStart | StreamStart:

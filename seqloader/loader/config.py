@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from seqloader.arguments import non_negative
-from seqloader.compat import accelerators, torch_internals
+from seqloader.base import accelerators, torch_internals
+from seqloader.base.arguments import non_negative
+from seqloader.base.reports import type_name, warn
 from seqloader.loader.automatic import AutoWorkers
-from seqloader.reports import type_name, warn
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import (
     check_keeps_phases,

@@ -11,15 +11,15 @@ from torch.utils.data import (
     default_convert,
 )
 
-from seqloader.compat import versions
-from seqloader.compat.torch_internals import iterator_module
+from seqloader.base import versions
+from seqloader.base.torch_internals import iterator_module
 from seqloader.loader.automatic import is_auto
 from seqloader.samplers.inspection import layers_of
 from seqloader.samplers.shuffling import BlockRandomSampler, unseeded_sampler
 
 _UNDERSTOOD_MODULES = (
     DataLoader.__module__,
-    "seqloader.loader.dataloader",
+    "seqloader.dataloader",
     "torchdata.stateful_dataloader.stateful_dataloader",
 )
 _FOR_WORKERS_ONLY = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "timeout")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 from torch.utils.data.graph_settings import apply_sharding
 
-from seqloader.compat import torch_internals
+from seqloader.base import torch_internals
+from seqloader.base.seeding import Seeds, SeedStream, seed_datapipe
 from seqloader.loader.config import LoaderConfig
 from seqloader.samplers.ranks import is_distributed, world_size_and_rank
-from seqloader.seeding import Seeds, SeedStream, seed_datapipe
 
 StartHook = Callable[[int], object]
 

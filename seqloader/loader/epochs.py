@@ -8,12 +8,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from seqloader.base.reports import warn
+from seqloader.base.seeding import encode_states, restore_encoded
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import datasets_with_epochs
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import EpochTracker, History, State
 from seqloader.loader.progress import Progress, Start
-from seqloader.reports import warn
 from seqloader.samplers.epochs import EpochSampler, times_set
 from seqloader.samplers.inspection import (
     epoch_shown_by,
@@ -24,7 +25,6 @@ from seqloader.samplers.inspection import (
     stateful_layer,
 )
 from seqloader.samplers.marks import is_epoch_marked, mark_epoch
-from seqloader.seeding import encode_states, restore_encoded
 from seqloader.stages.base import has_stages, hides_its_source
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.mixing import is_thinned

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from seqloader.base.reports import warn
 from seqloader.compat.tags import renamed_samplers
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import (
@@ -14,7 +15,6 @@ from seqloader.loader.position import (
 )
 from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, check_checkpoints
-from seqloader.reports import warn
 from seqloader.samplers.blocks import describe_blocks
 from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
 from seqloader.samplers.inspection import (

@@ -8,8 +8,15 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import IterDataPipe
 
-from seqloader.compat import torch_internals
-from seqloader.loader.chain import BatchesFactory, build_chain, executor_for
+from seqloader.base import torch_internals
+from seqloader.base.seeding import (
+    Seeds,
+    SeedStream,
+    draw_seed,
+    may_seed_generators,
+    warn_of_unseeded_draws,
+)
+from seqloader.loader.chain import BatchesFactory, build_chain
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder
 from seqloader.loader.epochs import LoaderEpochs
@@ -18,14 +25,8 @@ from seqloader.loader.progress import IndexedProgress, Progress, Start, first_sa
 from seqloader.loader.resharded import ReshardedProgress, goes_by_saved_order
 from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
+from seqloader.loader.workers import executor_for
 from seqloader.samplers.inspection import next_plan
-from seqloader.seeding import (
-    Seeds,
-    SeedStream,
-    draw_seed,
-    may_seed_generators,
-    warn_of_unseeded_draws,
-)
 from seqloader.workers.executors import PoolRegistry, Run
 from seqloader.workers.jobs import INTERRUPTED
 

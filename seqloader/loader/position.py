@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from seqloader.base.reports import warn
 from seqloader.compat.tags import stored_as
-from seqloader.reports import warn
 
 State = dict[str, Any]  # what `state_dict` returns, or a part of it
 

@@ -8,19 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler
 
-from seqloader.loader.chain import (
-    BatchesFactory,
-    EpochPlan,
-    build_chain,
-    executor_for,
-    unshuffled_start,
-)
+from seqloader.loader.chain import BatchesFactory, EpochPlan, build_chain, unshuffled_start
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.epochs import LoaderEpochs
 from seqloader.loader.iterator import progress_for
 from seqloader.loader.progress import IndexedProgress
+from seqloader.loader.workers import executor_for
+from seqloader.orders.order import Order
 from seqloader.samplers.inspection import is_planned
-from seqloader.samplers.orders import Order
 from seqloader.stages.replacement import without_replacements
 from seqloader.workers.executors import PoolRegistry
 

@@ -7,13 +7,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from seqloader.base.seeding import FIRST_PULL, RngSnapshot, Seeds
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, make_position
+from seqloader.orders.order import Order, Plan
 from seqloader.samplers.inspection import rng_snapshot_for, samples_per_batch, works_in_iter
-from seqloader.samplers.orders import Order, Plan
-from seqloader.seeding import FIRST_PULL, RngSnapshot, Seeds
 from seqloader.stages.base import Stage
 from seqloader.stages.replacement import ErrorBudget
 from seqloader.workers.executors import Run

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from seqloader.base.seeding import FIRST_PULL, Seeds
 from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import State
 from seqloader.loader.progress import Progress, Start
+from seqloader.orders.order import Order, Plan
 from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.elastic import (
@@ -22,10 +24,8 @@ from seqloader.samplers.elastic import (
 from seqloader.samplers.epochs import EpochSampler, skip_epoch
 from seqloader.samplers.inspection import drawn, layers_of, rng_snapshot_for
 from seqloader.samplers.lanes import check_room
-from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.shuffling import shuffled_data
-from seqloader.seeding import FIRST_PULL, Seeds
 
 IS_RESHARDED = "is_resharded"  # a key of the states of such an epoch
 

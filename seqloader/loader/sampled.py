@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
+from seqloader.base.reports import type_name
+from seqloader.base.seeding import ITER, Seeds
 from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, make_position, refuse_inexact
 from seqloader.loader.progress import Progress, Start
-from seqloader.reports import type_name
 from seqloader.samplers.inspection import layers_of, rng_snapshot_for, stateful_layer
-from seqloader.seeding import ITER, Seeds
 from seqloader.workers.scheduler import snapshot
 
 _NO_KEYS: Any = object()

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqloader.base.reports import warn
+from seqloader.base.seeding import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, check_fields, make_position, refuse_inexact
 from seqloader.loader.progress import Progress, Start
-from seqloader.reports import warn
-from seqloader.seeding import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.stages.base import Stage
 from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, has_whole_state
 from seqloader.workers.executors import Run

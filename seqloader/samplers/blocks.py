@@ -9,9 +9,9 @@ import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import MAX_STORED, Integers, as_array
-from seqloader.samplers.orders import Order, from_start
-from seqloader.sources.composites import (
+from seqloader.orders.computed import MAX_STORED, Integers, as_array
+from seqloader.orders.order import Order, from_start
+from seqloader.reading.composites import (
     Forwarded,
     Gathered,
     Joined,

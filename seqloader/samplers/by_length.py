@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
-from seqloader.arguments import integer
+from seqloader.base.arguments import integer
+from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Integers
+from seqloader.orders.computed import Integers
+from seqloader.orders.seeded import permutation
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.lengths import PARTS_OF_A_UNIT, Key, as_integers, bucketed, checked_lengths
 from seqloader.samplers.ranks import RankedSampler
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
 
 # How many batches' worth are sorted together. More would pad less, and mix less.
 _POOL_BATCHES = 100

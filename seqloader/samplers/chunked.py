@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.arguments import integer
+from seqloader.base.arguments import integer
+from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import BLOCK, Indices, Integers
+from seqloader.orders.computed import BLOCK, Indices, Integers
+from seqloader.orders.order import spans
+from seqloader.orders.seeded import permutation
 from seqloader.samplers.epochs import EpochSampler
-from seqloader.samplers.orders import spans
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
 
 
 @stored_as("ChunkSampler")

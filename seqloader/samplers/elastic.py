@@ -21,10 +21,11 @@ from torch.utils.data import (
 )
 
 from seqloader.compat.tags import stored_as
+from seqloader.orders.computed import ComputedIndices, Indices, Integers, pick
+from seqloader.orders.seeded import shuffled
 from seqloader.samplers import by_length
 from seqloader.samplers.blocks import fetched_sources
 from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
-from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler, peek_order
 from seqloader.samplers.inspection import (
     is_frameworks,
@@ -35,7 +36,6 @@ from seqloader.samplers.inspection import (
 )
 from seqloader.samplers.lanes import shuffle_of
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases
-from seqloader.samplers.seeded import shuffled
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
     SeededRandomSampler,

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from seqloader.arguments import integer
-from seqloader.samplers.computed import BLOCK, Indices
-from seqloader.samplers.orders import Order
+from seqloader.base.arguments import integer
+from seqloader.orders.computed import BLOCK, Indices
+from seqloader.orders.order import Order
 
 
 class EpochSampler(Sampler[Any], ABC):

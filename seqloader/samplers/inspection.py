@@ -18,14 +18,15 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from seqloader.compat.library_internals import sampler_in_wrapper
+from seqloader.base.reports import is_ours
+from seqloader.base.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 from seqloader.compat.tags import tag_of
-from seqloader.reports import is_ours
+from seqloader.integrations.library_internals import sampler_in_wrapper
+from seqloader.orders.computed import Indices
+from seqloader.orders.order import Order, Plan
 from seqloader.samplers.by_length import ByLength, settings_by_length
 from seqloader.samplers.chunked import ChunkSampler
-from seqloader.samplers.computed import Indices
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
-from seqloader.samplers.orders import Order, Plan
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import (
@@ -35,7 +36,6 @@ from seqloader.samplers.shuffling import (
     order_in_blocks,
     shuffled_data,
 )
-from seqloader.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
 
 _MAX_LAYERS = 8  # in case one refers to itself
 _NEVER_DRAW = (BatchSampler, SequentialSampler, DistributedSampler, list, range, tuple, np.ndarray)

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
+from seqloader.orders.computed import BLOCK, ComputedIndices, Indices, Integers
+from seqloader.orders.seeded import keys_for, permutation, permute_each, shuffled
 from seqloader.samplers.blocks import Blocks, blocks_of, fetched_sources
-from seqloader.samplers.computed import BLOCK, ComputedIndices, Indices, Integers
-from seqloader.samplers.seeded import keys_for, permutation, permute_each, shuffled
-from seqloader.seeding import SeedStream
 
 LANES = 8
 WINDOW_BYTES = 20_000_000

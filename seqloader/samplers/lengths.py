@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.arguments import check_sequence
-from seqloader.reports import type_name
-from seqloader.samplers.computed import Integers
-from seqloader.sources.fields import lengths_of
+from seqloader.base.arguments import check_sequence
+from seqloader.base.reports import type_name
+from seqloader.orders.computed import Integers
+from seqloader.reading.fields import lengths_of
 
 Key = Callable[[Any], float] | str
 

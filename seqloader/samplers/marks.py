@@ -6,8 +6,8 @@ leaves an epoch that it has set or seen as an equal object, which the next assig
 
 from typing import Any
 
-from seqloader.compat.library_internals import attributes_of, epoch_tensor_of
-from seqloader.compat.stdlib import twin_of
+from seqloader.base.stdlib import attributes_of, twin_of
+from seqloader.integrations.library_internals import epoch_tensor_of
 
 _WRITES = "writes_seen_by_seqloader"
 

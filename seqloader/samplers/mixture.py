@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
+from seqloader.orders.computed import Indices, Integers, as_array, pick
+from seqloader.orders.seeded import hashed, keys_for, permute_each
 from seqloader.samplers.blocks import Blocks
-from seqloader.samplers.computed import Indices, Integers, as_array, pick
 from seqloader.samplers.lanes import LANES, in_lanes
-from seqloader.samplers.seeded import hashed, keys_for, permute_each
-from seqloader.seeding import SeedStream
 
 Schedule = Sequence[tuple[int, Sequence[float]]]  # weights, and the position from which they hold
 

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from seqloader.compat.library_internals import attributes_of
+from seqloader.base.stdlib import attributes_of
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.blocks import blocks_of
-from seqloader.samplers.computed import ComputedIndices, Indices, Integers, as_array, pick
-from seqloader.samplers.lanes import in_lanes, lanes_for, shuffle_of
-from seqloader.samplers.orders import Order, from_start
-from seqloader.samplers.seeded import keyed_permutation
-from seqloader.sources.composites import (
+from seqloader.orders.computed import ComputedIndices, Indices, Integers, as_array, pick
+from seqloader.orders.order import Order, from_start
+from seqloader.orders.seeded import keyed_permutation
+from seqloader.reading.composites import (
     MANY_PARTS,
     Composite,
     Forwarded,
@@ -34,6 +32,8 @@ from seqloader.sources.composites import (
     unwrapped,
     walk,
 )
+from seqloader.samplers.blocks import blocks_of
+from seqloader.samplers.lanes import in_lanes, lanes_for, shuffle_of
 
 
 class Scheduled(ABC):

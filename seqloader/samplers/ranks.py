@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from seqloader.arguments import integer
+from seqloader.base.arguments import integer
 from seqloader.samplers.epochs import EpochSampler
 
 # How many processes torchrun, Open MPI, MPICH and srun have started. They nest in that order, so

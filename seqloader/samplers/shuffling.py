@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from seqloader.base.seeding import draw_seed
 from seqloader.compat.tags import stored_as
+from seqloader.orders.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.blocks import fetched_sources
-from seqloader.samplers.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.epochs import EpochSampler, peek_order
 from seqloader.samplers.lanes import check_room, shuffle_of
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.ranks import RankedSampler
-from seqloader.seeding import draw_seed
 
 
 @stored_as("shuffle=True")

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from seqloader.reports import format_bytes
-from seqloader.samplers.computed import Integers
+from seqloader.base.reports import format_bytes
+from seqloader.orders.computed import Integers
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.storage import Storage
 from seqloader.shards.versions import File

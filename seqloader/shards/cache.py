@@ -18,9 +18,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from seqloader.compat.systems import file_lock, try_lock, when_not_in_use
-from seqloader.folders import make_private_folder
-from seqloader.reports import add_note, format_bytes
+from seqloader.base.folders import make_private_folder
+from seqloader.base.reports import add_note, format_bytes
+from seqloader.base.systems import file_lock, try_lock, when_not_in_use
 
 # After each entry's contents: the start and the end of their CRC-32, and when it was last right.
 _TRAILER = struct.Struct("<IId")

@@ -19,12 +19,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from seqloader.arguments import as_indices, is_count
+from seqloader.base.arguments import as_indices, is_count
+from seqloader.base.folders import local_folder
+from seqloader.base.reports import add_note, format_bytes, type_name, warn
 from seqloader.compat.tags import stored_as
-from seqloader.folders import local_folder
-from seqloader.reports import add_note, format_bytes, type_name, warn
+from seqloader.orders.computed import Integers
+from seqloader.reading.fields import as_length, stored_column
+from seqloader.reading.recognition import Recognition, table_of
+from seqloader.reading.tables import NotATable, Table
 from seqloader.samplers.blocks import Blocks, BlockSource
-from seqloader.samplers.computed import Integers
 from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
 from seqloader.shards import indexing
 from seqloader.shards.arrow_rows import ArrowRows
@@ -38,9 +41,6 @@ from seqloader.shards.storage import Storage
 from seqloader.shards.table import ParquetTable
 from seqloader.shards.urls import key_of, server_of
 from seqloader.shards.versions import File
-from seqloader.sources.fields import as_length, stored_column
-from seqloader.sources.recognition import Recognition, table_of
-from seqloader.sources.tables import NotATable, Table
 from seqloader.stages.base import Identity
 
 _DEFAULT_LIMIT = 20_000_000_000

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from seqloader.extras import import_extra
-from seqloader.reports import format_bytes
+from seqloader.base.extras import import_extra
+from seqloader.base.reports import format_bytes
 from seqloader.shards.urls import is_http, join_name, server_of, split_query
 from seqloader.shards.versions import File, file_from
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import Memory
-from seqloader.samplers.orders import from_start
+from seqloader.orders.order import from_start
+from seqloader.reading.tables import OBJECTS, Column, Drawn, Rows, Table
 from seqloader.shards.arrow_rows import ArrowRows, is_list, is_number
-from seqloader.sources.tables import OBJECTS, Column, Drawn, Rows, Table
 
 # By numpy's kind, a number's type in a sample and in a batch.
 _NUMBERS = {"i": (int, "i8"), "u": (int, "i8"), "f": (float, "f8"), "b": (bool, "?")}

@@ -9,18 +9,18 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from torch.utils.data import Subset
 
-from seqloader.arguments import as_indices
-from seqloader.compat.seqtools_views import (
+from seqloader.base.arguments import as_indices
+from seqloader.base.reports import Report
+from seqloader.base.seqtools_views import (
     VIEW_TYPES,
     GatherView,
     is_prefetch_view,
     iterates_its_sources,
 )
 from seqloader.compat.tags import stored_as
-from seqloader.reports import Report
-from seqloader.samplers.computed import Indices
-from seqloader.samplers.orders import Order
-from seqloader.sources.composites import (
+from seqloader.orders.computed import Indices
+from seqloader.orders.order import Order
+from seqloader.reading.composites import (
     Composite,
     Forwarded,
     Gathered,
@@ -38,7 +38,7 @@ from seqloader.sources.composites import (
     walk,
     with_sources,
 )
-from seqloader.sources.take import Cursor, read_samples
+from seqloader.reading.take import Cursor, read_samples
 from seqloader.stages.iterators import Applying
 
 Origin = tuple[int, ...]

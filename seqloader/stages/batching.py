@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqloader.base.reports import add_note, name_of, name_stage
+from seqloader.base.seeding import Seeds, SeedStream
+from seqloader.base.seqtools_views import BatchesView, original_error
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
-from seqloader.compat.seqtools_views import BatchesView, original_error
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note, name_of, name_stage
-from seqloader.samplers.computed import Indices
-from seqloader.samplers.orders import Order, Plan
-from seqloader.seeding import Seeds, SeedStream
-from seqloader.sources.recognition import Recognition
-from seqloader.sources.tables import WrongBatchError
-from seqloader.sources.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
+from seqloader.orders.computed import Indices
+from seqloader.orders.order import Order, Plan
+from seqloader.reading.recognition import Recognition
+from seqloader.reading.tables import WrongBatchError
+from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collating import Collator
 from seqloader.stages.fetching import FetchAhead

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from seqloader.base.reports import add_note
 from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
-from seqloader.reports import add_note
-from seqloader.sources.deferred import resolved
+from seqloader.reading.deferred import resolved
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.failures import UnquotedMessage
 

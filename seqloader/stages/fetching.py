@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqloader.orders.computed import Integers
 from seqloader.samplers.blocks import BlockSource, fetched_sources, reads_of
-from seqloader.samplers.computed import Integers
 
 _POSITIONS_LOOKED_AT = 2048
 _MAX_BYTES_AHEAD = 64_000_000

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.samplers.blocks import BlockSource
-from seqloader.sources.composites import (
+from seqloader.reading.composites import (
     Forwarded,
     Gathered,
     Joined,
@@ -20,6 +19,7 @@ from seqloader.sources.composites import (
     structure_of,
     unwrapped,
 )
+from seqloader.samplers.blocks import BlockSource
 
 # What torchvision's datasets, and people's own, call a list with an entry for each sample.
 _LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")

@@ -9,24 +9,24 @@ from typing import Any, Literal
 
 import numpy as np
 
-from seqloader.arguments import (
+from seqloader.base.accelerators import why_not_pin
+from seqloader.base.arguments import (
     as_indices,
     calling_line,
     check_callable,
     check_sequence,
     integer,
 )
+from seqloader.base.reports import name_of, type_name, warn
+from seqloader.base.seeding import SeedStream
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
-from seqloader.compat.accelerators import why_not_pin
 from seqloader.compat.tags import stored_as
-from seqloader.reports import name_of, type_name, warn
+from seqloader.orders.order import Order
+from seqloader.orders.seeded import permutation
+from seqloader.reading.composites import unwrapped
 from seqloader.samplers.mixture import Schedule
-from seqloader.samplers.orders import Order
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
-from seqloader.sources.composites import unwrapped
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip

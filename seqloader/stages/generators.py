@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.compat.library_internals import attributes_of
-from seqloader.samplers.inspection import is_stateful
-from seqloader.seeding import (
+from seqloader.base.seeding import (
     Seeds,
     SeedStream,
     is_generator,
@@ -21,7 +19,9 @@ from seqloader.seeding import (
     seed_generator,
     state_of,
 )
-from seqloader.sources.reachable import instances_in, reachable
+from seqloader.base.stdlib import attributes_of
+from seqloader.reading.reachable import instances_in, reachable
+from seqloader.samplers.inspection import is_stateful
 
 _GLOBALS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _AUGMENTERS = ("albumentations.", "monai.")

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import count, repeat
 from typing import Any, NoReturn, Self
 
+from seqloader.base.reports import add_note, name_stage, warn
+from seqloader.base.seeding import BackgroundThread, Seeds, SeedStream, random_state_kept
+from seqloader.base.seqtools_views import MapView
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
-from seqloader.compat.seqtools_views import MapView
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note, name_stage, warn
-from seqloader.samplers.computed import Indices
-from seqloader.samplers.seeded import generator_for
-from seqloader.seeding import BackgroundThread, Seeds, SeedStream, random_state_kept
-from seqloader.sources.composites import Composite, Mapped, walk
+from seqloader.orders.computed import Indices
+from seqloader.orders.seeded import generator_for
+from seqloader.reading.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, Stage, each, iterate, origin
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.workers.jobs import INTERRUPTED

@@ -8,13 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.blocks import blocks_of
-from seqloader.samplers.computed import ComputedIndices
-from seqloader.samplers.lanes import check_room_to_mix
-from seqloader.samplers.mixture import Mixture, Schedule
-from seqloader.samplers.orders import Order
-from seqloader.samplers.phases import Scheduled
-from seqloader.sources.composites import (
+from seqloader.orders.computed import ComputedIndices
+from seqloader.orders.order import Order
+from seqloader.reading.composites import (
     Forwarded,
     Mapped,
     label_of,
@@ -23,6 +19,10 @@ from seqloader.sources.composites import (
     unwrapped,
     walk,
 )
+from seqloader.samplers.blocks import blocks_of
+from seqloader.samplers.lanes import check_room_to_mix
+from seqloader.samplers.mixture import Mixture, Schedule
+from seqloader.samplers.phases import Scheduled
 from seqloader.stages.base import Finding, Origin, Reordering
 from seqloader.stages.joining import Concat
 from seqloader.stages.reshuffling import Mix, Names, mixed_counts

@@ -11,7 +11,7 @@ from functools import partial
 from queue import Empty
 from typing import Any, NoReturn, Self
 
-from seqloader.compat import accelerators
+from seqloader.base import accelerators
 from seqloader.stages.background import StoppableThread
 from seqloader.workers.executors import Executor, Run
 from seqloader.workers.jobs import Outcome, Task

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from seqloader.base import accelerators
 from seqloader.batches.convert import into_tensors
-from seqloader.compat import accelerators
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Indices
+from seqloader.orders.computed import Indices
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import LoaderTensors, Map, Unpack

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from seqloader.base.reports import add_note
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
-from seqloader.samplers.computed import Indices
+from seqloader.orders.computed import Indices
 from seqloader.stages.base import Identity, at_epoch, each, reads_ahead
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.iterators import stray_stop

@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from seqloader.base.reports import add_note
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
-from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")

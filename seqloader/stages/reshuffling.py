@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
+from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
+from seqloader.orders.order import Order
+from seqloader.orders.seeded import permutation, shuffled
+from seqloader.reading.composites import Wrapper, label_of, sources_of, walk
 from seqloader.samplers.blocks import Blocks, blocks_of
 from seqloader.samplers.lanes import LANES, check_room, check_room_to_mix, in_lanes
-from seqloader.samplers.orders import Order
-from seqloader.samplers.seeded import permutation, shuffled
-from seqloader.seeding import SeedStream
-from seqloader.sources.composites import Wrapper, label_of, sources_of, walk
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import Map

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
+from seqloader.base.reports import type_name
 from seqloader.compat.tags import stored_as
-from seqloader.reports import type_name
-from seqloader.sources.tables import WrongBatchError, as_rows
-from seqloader.sources.take import Cursor, read_samples
+from seqloader.reading.tables import WrongBatchError, as_rows
+from seqloader.reading.take import Cursor, read_samples
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
 from seqloader.workers.jobs import WorkerContext
 from seqloader.workers.scheduler import snapshot

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.reports import type_name
-from seqloader.samplers.computed import Integers
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
-from seqloader.sources.fields import samples_of, values_of
+from seqloader.base.reports import type_name
+from seqloader.base.seeding import SeedStream
+from seqloader.orders.computed import Integers
+from seqloader.orders.seeded import permutation
+from seqloader.reading.fields import samples_of, values_of
 
 
 def assign_parts(

@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
-from seqloader.compat.library_internals import forget_loaded_state, has_shuffle_buffer
-from seqloader.reports import add_note
+from seqloader.base.reports import add_note
+from seqloader.base.seeding import Seeds, SeedStream, seed_datapipe
+from seqloader.integrations.library_internals import forget_loaded_state, has_shuffle_buffer
+from seqloader.reading.reachable import instances_in
+from seqloader.reading.take import NO_SAMPLE
 from seqloader.samplers.inspection import is_stateful
-from seqloader.seeding import Seeds, SeedStream, seed_datapipe
-from seqloader.sources.reachable import instances_in
-from seqloader.sources.take import NO_SAMPLE
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.collating import Collator
 from seqloader.stages.generators import (

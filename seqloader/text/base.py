@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.sources.composites import Composite, Regrouped
-from seqloader.sources.tables import Rows, Table
+from seqloader.reading.composites import Composite, Regrouped
+from seqloader.reading.tables import Rows, Table
 from seqloader.stages.base import Stage
 
 

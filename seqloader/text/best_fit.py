@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Integers
-from seqloader.samplers.orders import spans
+from seqloader.orders.computed import Integers
+from seqloader.orders.order import spans
 
 
 @stored_as("BestFit")

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.batches.dispatch import import_plugin
+from seqloader.arrays.columns import Records, Source, map_columns, root_of, view_row
+from seqloader.base.dispatch import import_plugin
+from seqloader.base.reports import type_name
 from seqloader.caching.cached import CachedDataset
-from seqloader.reports import type_name
-from seqloader.samplers.computed import Integers
-from seqloader.sources.columns import Records, Source, map_columns, root_of, view_row
-from seqloader.sources.composites import (
+from seqloader.caching.packing import Packed
+from seqloader.caching.stored import Fixed, Sequences
+from seqloader.orders.computed import Integers
+from seqloader.reading.composites import (
     Forwarded,
     Gathered,
     Joined,
@@ -21,9 +23,7 @@ from seqloader.sources.composites import (
     unwrapped,
     with_sources,
 )
-from seqloader.sources.take import has_registered_reader, stream_samples
-from seqloader.storage.packing import Packed
-from seqloader.storage.stored import Fixed, Sequences
+from seqloader.reading.take import has_registered_reader, stream_samples
 
 TOKENS = "input_ids"
 PASSING = (Forwarded, Gathered, Joined)  # the composites that leave each item as it is

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from seqloader.base.reports import type_name
 from seqloader.compat.tags import stored_as
-from seqloader.reports import type_name
-from seqloader.samplers.computed import Integers
-from seqloader.sources.composites import (
+from seqloader.orders.computed import Integers
+from seqloader.reading.composites import (
     unwrapped,
 )
-from seqloader.sources.fields import lengths_of, stored_field
+from seqloader.reading.fields import lengths_of, stored_field
 from seqloader.stages.reshuffling import check_selectable, identities, moves_with_the_epoch
 from seqloader.text.documents import TOKENS, DocumentReader, read_documents, tokens_of, with_views
 

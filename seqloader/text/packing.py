@@ -6,16 +6,16 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
-from seqloader.arguments import integer
+from seqloader.base.arguments import integer
+from seqloader.base.seeding import SeedStream
 from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.compat.tags import stored_as
-from seqloader.samplers.computed import Integers
-from seqloader.samplers.orders import spans
+from seqloader.orders.computed import Integers
+from seqloader.orders.order import spans
+from seqloader.orders.seeded import permutation
+from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
-from seqloader.sources.tables import NotATable, Rows, Table
 from seqloader.stages.base import Finding
 from seqloader.text.base import TokenStage
 from seqloader.text.best_fit import BestFit

@@ -8,10 +8,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from seqloader.base.reports import type_name
 from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
-from seqloader.reports import type_name
-from seqloader.samplers.orders import from_start, spans
-from seqloader.sources.tables import Column, Drawn, Rows, Table, array_table, tensor_table
+from seqloader.orders.order import from_start, spans
+from seqloader.reading.tables import Column, Drawn, Rows, Table, array_table, tensor_table
 from seqloader.text.documents import DocumentReader, read_documents, tokens_of, within_int64
 from seqloader.text.fields import check_unmasked
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.arguments import integer, is_integer
+from seqloader.arrays.array_files import open_array
+from seqloader.arrays.columns import Source
+from seqloader.arrays.mapped_files import by_reference
+from seqloader.base.arguments import integer, is_integer
+from seqloader.base.reports import add_note
 from seqloader.batches.memory import HEAP, is_plain_array
 from seqloader.compat.tags import stored_as
-from seqloader.reports import add_note
-from seqloader.samplers.orders import Order
-from seqloader.sources.array_files import open_array
-from seqloader.sources.columns import Source
-from seqloader.sources.composites import (
+from seqloader.orders.order import Order
+from seqloader.reading.composites import (
     Forwarded,
     Gathered,
     Joined,
@@ -25,9 +26,8 @@ from seqloader.sources.composites import (
     unwrapped,
     walk,
 )
-from seqloader.sources.mapped_files import by_reference
-from seqloader.sources.tables import NotATable, Rows, Table
-from seqloader.sources.take import has_registered_reader
+from seqloader.reading.tables import NotATable, Rows, Table
+from seqloader.reading.take import has_registered_reader
 from seqloader.text.base import TokenStage
 from seqloader.text.documents import PASSING, DocumentReader, is_sequence, tokens_of
 from seqloader.text.lengths import DocumentLengths

@@ -11,10 +11,10 @@ from PIL import Image
 from torchvision import datasets
 
 from seqloader.batches.memory import Memory
-from seqloader.sources.composites import label_of, reads_like
-from seqloader.sources.draws import draw_integers
-from seqloader.sources.recognition import Recognition, quicker_copy, table_of
-from seqloader.sources.tables import (
+from seqloader.reading.composites import label_of, reads_like
+from seqloader.reading.draws import draw_integers
+from seqloader.reading.recognition import Recognition, quicker_copy, table_of
+from seqloader.reading.tables import (
     OBJECTS,
     Column,
     Drawn,
@@ -24,8 +24,8 @@ from seqloader.sources.tables import (
     Table,
     ZippedTable,
 )
-from seqloader.sources.take import as_table
-from seqloader.sources.transforms import TransformedTable
+from seqloader.reading.take import as_table
+from seqloader.reading.transforms import TransformedTable
 from seqloader.vision import steps
 from seqloader.vision.folders import folder_table
 

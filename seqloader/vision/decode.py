@@ -11,11 +11,11 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from seqloader.compat.library_internals import is_classification_preset
-from seqloader.reports import name_of, type_name
-from seqloader.sources.transforms import flattened, parts_of, why_unknown
+from seqloader.base.reports import name_of, type_name
+from seqloader.reading.transforms import flattened, parts_of, why_unknown
 from seqloader.vision import geometry, jpeg
 from seqloader.vision.codecs import open_image
+from seqloader.vision.torchvision_internals import is_classification_preset
 from seqloader.vision.transforms import patch_of
 
 _TO_FLOAT = (v1.ToTensor, v2.ToTensor)

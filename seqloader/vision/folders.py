@@ -18,12 +18,12 @@ from torchvision.datasets import folder
 from torchvision.transforms import v2
 
 from seqloader.batches.memory import Memory
-from seqloader.compat.library_internals import drawn_parameters, with_parameters
-from seqloader.sources.composites import label_of
-from seqloader.sources.draws import draw_integers
-from seqloader.sources.recognition import Recognition
-from seqloader.sources.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
-from seqloader.sources.transforms import Program, as_row, flattened
+from seqloader.reading.composites import label_of
+from seqloader.reading.draws import draw_integers
+from seqloader.reading.recognition import Recognition
+from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
+from seqloader.reading.transforms import Program, as_row, flattened
+from seqloader.vision.torchvision_internals import drawn_parameters, with_parameters
 from seqloader.vision.transforms import is_torchvisions, patch_of
 
 _HELD_BYTES = 1 << 21  # of files that wait to be decoded, beside the last one read

@@ -10,9 +10,9 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from seqloader.arguments import is_integer
-from seqloader.compat.library_internals import drawn_parameters, kept_log_ratios
+from seqloader.base.arguments import is_integer
 from seqloader.vision.lazy_image import Box, LazyImage
+from seqloader.vision.torchvision_internals import drawn_parameters, kept_log_ratios
 from seqloader.vision.transforms import patch_of
 
 _SMOOTH_METHODS = ("bilinear", "bicubic", "box", "hamming", "lanczos")

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from seqloader.arrays.columns import view_row
+from seqloader.base.reports import format_bytes, warn
 from seqloader.caching import directory
 from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.compat.tags import stored_as
-from seqloader.reports import format_bytes, warn
-from seqloader.sources.columns import view_row
-from seqloader.sources.take import take
+from seqloader.reading.take import take
 from seqloader.vision.codecs import open_image
 from seqloader.vision.lazy_image import Array, Info, LazyImage, Pixels
 

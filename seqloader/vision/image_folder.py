@@ -9,13 +9,13 @@ from typing import Any
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
-from seqloader.arguments import integer
-from seqloader.folders import local_folder
-from seqloader.reports import warn
-from seqloader.sources.composites import label_of, reads_like
-from seqloader.sources.recognition import Recognition, quicker_copy, table_of
-from seqloader.sources.tables import NotATable
-from seqloader.sources.transforms import flattened
+from seqloader.base.arguments import integer
+from seqloader.base.folders import local_folder
+from seqloader.base.reports import warn
+from seqloader.reading.composites import label_of, reads_like
+from seqloader.reading.recognition import Recognition, quicker_copy, table_of
+from seqloader.reading.tables import NotATable
+from seqloader.reading.transforms import flattened
 from seqloader.vision import jpeg
 from seqloader.vision.decode import Decode, steps_of
 from seqloader.vision.geometry import resizes_first

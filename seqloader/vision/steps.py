@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from seqloader.sources.draws import RAND_RANGE
-from seqloader.sources.tables import Column
-from seqloader.sources.transforms import Step
+from seqloader.reading.draws import RAND_RANGE
+from seqloader.reading.tables import Column
+from seqloader.reading.transforms import Step
 
 Array = NDArray[Any]
 FLOAT = np.dtype(np.float32)

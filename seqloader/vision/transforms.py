@@ -15,13 +15,12 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from seqloader.arguments import is_integer
-from seqloader.compat import torch_internals
-from seqloader.compat.library_internals import fill_of
-from seqloader.reports import name_of
-from seqloader.sources.deferred import column_of, variant_of
-from seqloader.sources.tables import Column, NotATable
-from seqloader.sources.transforms import (
+from seqloader.base import torch_internals
+from seqloader.base.arguments import is_integer
+from seqloader.base.reports import name_of
+from seqloader.reading.deferred import column_of, variant_of
+from seqloader.reading.tables import Column, NotATable
+from seqloader.reading.transforms import (
     Step,
     as_row,
     batched_form,
@@ -33,6 +32,7 @@ from seqloader.sources.transforms import (
 )
 from seqloader.vision import steps
 from seqloader.vision.steps import FLOAT
+from seqloader.vision.torchvision_internals import fill_of
 
 Handler = Callable[[Any, Column], list[Step]]
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqloader.samplers.orders import Order
+from seqloader.orders.order import Order
 from seqloader.workers.failures import Failure
 from seqloader.workers.serialization import SerializedBatch
 from seqloader.workers.shared_memory import Segment

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, NoReturn, Self
 import cloudpickle
 import numpy as np
 
-from seqloader.compat.library_internals import give_dask_its_own_generator
-from seqloader.reports import add_note, type_name
+from seqloader.arrays.mapped_files import reduce_to_file
+from seqloader.base.reports import add_note, type_name
+from seqloader.integrations.library_internals import give_dask_its_own_generator
 from seqloader.samplers.blocks import BlockSource
-from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 
 _SEND_ATTEMPTS = 3

@@ -10,9 +10,9 @@ from queue import Empty, SimpleQueue
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from seqloader.batches.dispatch import Registrations
-from seqloader.reports import type_name, warn
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.base.dispatch import Registrations
+from seqloader.base.reports import type_name, warn
+from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers.cluster import Broadcast, Cluster, Pickled, count_workers, dumps
 from seqloader.workers.cluster_worker import Death, EpochOnCluster, compute_job
 from seqloader.workers.failures import Failure

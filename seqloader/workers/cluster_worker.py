@@ -10,8 +10,8 @@ import pickle
 import threading
 from typing import Any, NamedTuple, Self
 
-from seqloader.seeding import Seeds, SeedStream
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.base.seeding import Seeds, SeedStream
+from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers import cluster
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Producer, WorkerConfig, WorkerContext

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
+from seqloader.base.seeding import draw_seed
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.batches.recycling import Recycler, recycler
 from seqloader.compat.tags import stored_as
-from seqloader.seeding import draw_seed
 from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.cluster import Cluster
 from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler

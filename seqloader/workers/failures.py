@@ -4,7 +4,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from seqloader.reports import add_note
+from seqloader.base.reports import add_note
 from seqloader.workers import pickling
 
 

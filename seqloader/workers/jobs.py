@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 from seqloader.batches.memory import HEAP, Memory
-from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.reading.take import NO_SAMPLE, Cursor
 
 Outcome = Callable[[], Any]  # returns an item, or raises its error
 

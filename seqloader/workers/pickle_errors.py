@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from seqloader.sources.reachable import steps_into
+from seqloader.reading.reachable import steps_into
 
 
 def name_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> str:

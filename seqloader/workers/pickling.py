@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from seqloader.compat import stdlib
+from seqloader.base import stdlib
 
 # Returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
 Reducer = Callable[[Any], Any]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from seqloader.sources.take import Cursor
+from seqloader.reading.take import Cursor
 from seqloader.workers import signals
 from seqloader.workers.jobs import (
     ANSWERED,

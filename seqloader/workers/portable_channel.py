@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from seqloader.compat import systems
+from seqloader.base import systems
 from seqloader.workers.channel import READABLE, WRITABLE, Channel, loads
 from seqloader.workers.shared_memory import Segment
 

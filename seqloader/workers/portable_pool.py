@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-from seqloader.compat import stdlib, systems
+from seqloader.base import stdlib, systems
 from seqloader.workers import signals
 from seqloader.workers.channel import Channel
 from seqloader.workers.portable_channel import PortableChannel, SelectPoller, connected_pair

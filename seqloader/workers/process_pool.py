@@ -15,9 +15,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, NoReturn, cast
 
-from seqloader.compat import resources, stdlib, systems
-from seqloader.reports import add_note
-from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.base import resources, stdlib, systems
+from seqloader.base.reports import add_note
+from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.channel import (
     CURSOR_STRIDE,

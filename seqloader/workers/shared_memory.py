@@ -17,8 +17,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.compat import systems
-from seqloader.reports import warn
+from seqloader.base import systems
+from seqloader.base.reports import warn
 
 # Mapping every page at once spares a fault for each.
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)

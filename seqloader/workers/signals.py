@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from seqloader.compat import systems
+from seqloader.base import systems
 
 # A terminal or a job scheduler sends these to every process, and the trainer alone is to answer.
 # It may set its handlers at any time, so workers always disregard them, and end when it does.

@@ -17,11 +17,11 @@ import cloudpickle
 import numpy as np
 import torch
 
-from seqloader.batches.dispatch import Registrations
+from seqloader.arrays.mapped_files import reduce_to_file
+from seqloader.base import stdlib, torch_internals
+from seqloader.base.dispatch import Registrations
 from seqloader.batches.memory import is_dense
-from seqloader.compat import stdlib, torch_internals
 from seqloader.samplers.blocks import BlockSource
-from seqloader.sources.mapped_files import reduce_to_file
 from seqloader.workers import pickling
 from seqloader.workers.arena import aligned
 from seqloader.workers.jobs import WorkerConfig

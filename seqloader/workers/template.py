@@ -14,7 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from seqloader.compat import systems
+from seqloader.base import systems
 from seqloader.workers import signals
 from seqloader.workers.worker import Attach, ProcessArgs, serve
 

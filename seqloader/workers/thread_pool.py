@@ -9,9 +9,9 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from seqloader.compat import stdlib
-from seqloader.seeding import BackgroundThread, random_state_kept
-from seqloader.sources.take import NO_SAMPLE, Cursor
+from seqloader.base import stdlib
+from seqloader.base.seeding import BackgroundThread, random_state_kept
+from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers import signals
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import (

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from seqloader.compat import resources
+from seqloader.base import resources
 from seqloader.workers.usage import Measurement, Meter
 
 MAX_WORKERS = 64

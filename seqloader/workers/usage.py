@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from seqloader.compat import resources
+from seqloader.base import resources
 
 Result = TypeVar("Result")
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seqloader.base import systems, torch_internals
+from seqloader.base.reports import add_note
+from seqloader.base.seeding import seed_worker
 from seqloader.batches.memory import HEAP
-from seqloader.compat import systems, torch_internals
-from seqloader.reports import add_note
-from seqloader.seeding import seed_worker
-from seqloader.sources.take import NO_SAMPLE
+from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.arena import Arena
 from seqloader.workers.channel import (

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from seqloader.arguments import non_negative
-from seqloader.compat.library_internals import IS_PREPARED
+from seqloader.base.arguments import non_negative
+from seqloader.base.reports import type_name
 from seqloader.compat.tags import stored_as
+from seqloader.integrations.library_internals import IS_PREPARED
 from seqloader.loader.position import EpochIterator, EpochTracker
-from seqloader.reports import type_name
+from seqloader.pipeline import Pipeline
 from seqloader.samplers.inspection import is_stateful, sharding_layers
 from seqloader.samplers.ranks import world_size_and_rank
-from seqloader.stages.pipeline import Pipeline
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
 from seqloader.wrappers.resuming import take_outside_epoch, tracker_of
 

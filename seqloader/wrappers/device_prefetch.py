@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from seqloader.arguments import is_count, is_integer
-from seqloader.compat import accelerators
-from seqloader.compat.library_internals import attributes_of
+from seqloader.base import accelerators
+from seqloader.base.arguments import is_count, is_integer
+from seqloader.base.stdlib import attributes_of
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
 from seqloader.loader.progress import EpochStats

@@ -7,7 +7,8 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
-from seqloader.arguments import is_count, is_integer, non_negative
+from seqloader.base.arguments import is_count, is_integer, non_negative
+from seqloader.base.reports import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
     AFTER_EPOCH,
@@ -19,7 +20,6 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
-from seqloader.reports import type_name
 from seqloader.workers.jobs import INTERRUPTED
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.resuming import (

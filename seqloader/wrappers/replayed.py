@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from seqloader.base.reports import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
     STATE_VERSION,
@@ -17,9 +18,8 @@ from seqloader.loader.position import (
     check_version,
     end_epoch,
 )
-from seqloader.reports import type_name
+from seqloader.pipeline import Pipeline, epoch_of
 from seqloader.samplers.inspection import layers_of
-from seqloader.stages.pipeline import Pipeline, epoch_of
 from seqloader.workers.jobs import INTERRUPTED
 from seqloader.wrappers.resuming import follow_epoch, tracker_of
 

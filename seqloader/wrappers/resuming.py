@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial, singledispatch
 from typing import Any
 
+from seqloader.dataloader import DataLoader, config_of, epochs_of
 from seqloader.loader import checkpoints
-from seqloader.loader.dataloader import DataLoader, config_of, epochs_of
 from seqloader.loader.position import EpochTracker
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from seqloader.base import torch_internals
+from seqloader.base.dispatch import user_handler
 from seqloader.batches.containers import contents
 from seqloader.batches.convert import into_tensors, moves_itself, pin_memory, to_device
-from seqloader.batches.dispatch import user_handler
-from seqloader.compat import torch_internals
 
 _OBJECT_DEPTH = 6
 _PLAIN = {str, bytes, int, float, bool, type(None)}

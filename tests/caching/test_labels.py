@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from seqloader import Pipeline, TokenBatchSampler, open_cache
-from seqloader.storage import stored
+from seqloader.caching import stored
 from tests.storage.samples import Pair, boxes
 from tests.support import Computed, assert_same
 

@@ -12,7 +12,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import DataLoader
-from seqloader.compat import entry_points
+from seqloader.integrations import entry_points
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.ranks import on_ranks, rank_and_count
 from tests.support import TorchLoader

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import seqloader
-from seqloader.compat import accelerators
+from seqloader.base import accelerators
 from tests.support import TorchLoader, assert_matches_torch, flatten, numbers
 
 

@@ -7,7 +7,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader.loader import chain, iterator
-from seqloader.sources.composites import in_reading_order, label_of
+from seqloader.reading.composites import in_reading_order, label_of
 from seqloader.stages.base import SamplerGather
 from seqloader.stages.batching import Batch
 from seqloader.stages.mapping import LoaderTensors

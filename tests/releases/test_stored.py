@@ -6,6 +6,7 @@ import pickle
 import re
 import shutil
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 
 import seqloader
 from tests.releases import cases, feature_cases, record
+from tests.support import wait_until
 from tests.versions import HAS_NUMPY_2, needs_torch
 
 RELEASES = "bd31887", "3346460"
@@ -54,7 +56,9 @@ def features(roots, tmp_path, monkeypatch):
         pytest.skip("needs /proc")
     monkeypatch.chdir(folder := shutil.copytree(roots["3346460"] / "features", tmp_path / "copy"))
     feature_cases.set_times()
-    return folder
+    yield folder
+    # Blocks that are still being fetched would land in the next working directory.
+    wait_until(lambda: all(each.name != "seqloader-shards" for each in threading.enumerate()))
 
 
 def pickled_again(value):
@@ -135,7 +139,7 @@ def test_caches_stay_hits_when_our_classes_move(roots, name, monkeypatch, caplog
     for module in [each for name, each in sys.modules.items() if name.startswith("seqloader.")]:
         for cls in [each for each in vars(module).values() if isinstance(each, type)]:
             if cls.__module__.startswith("seqloader."):
-                monkeypatch.setattr(cls, "__module__", "seqloader.extras")
+                monkeypatch.setattr(cls, "__module__", "seqloader.base.extras")
     seqloader.cache(cases.DATASETS[name](), roots["3346460"] / "caches" / name, progress=False)
     assert not caplog.text
 

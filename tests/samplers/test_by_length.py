@@ -10,8 +10,8 @@ from torch.utils.data import BatchSampler
 
 import seqloader
 from seqloader import Pipeline, SortishSampler, SortSampler, TokenBatchSampler
-from seqloader.sources.columns import Records
-from seqloader.storage.stored import Ragged
+from seqloader.arrays.columns import Records
+from seqloader.caching.stored import Ragged
 from tests.support import assert_matches_torch, numbers
 
 any_lengths = st.lists(st.integers(0, 20), max_size=50)

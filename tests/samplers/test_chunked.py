@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloader import ChunkSampler, DataLoader
-from seqloader.samplers.seeded import permutation
-from seqloader.seeding import SeedStream
+from seqloader.base.seeding import SeedStream
+from seqloader.orders.seeded import permutation
 from tests.support import assert_matches_torch, flatten, numbers
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
 from seqloader import DataLoader, Pipeline, ShardSampler
-from seqloader.samplers.seeded import keyed_permutation
+from seqloader.orders.seeded import keyed_permutation
 from tests.support import Computed, flatten, numbers
 
 tails = st.sampled_from(["pad", "drop", "exact"])

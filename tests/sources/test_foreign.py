@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloader import ArrayDataset, DataLoader, default_collate, take
-from seqloader.sources import foreign
+from seqloader.arrays import foreign
 from tests.support import TorchLoader, assert_same
 
 X = np.arange(120, dtype=np.float32).reshape(40, 3) / 4

@@ -8,7 +8,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import default_collate, take
-from seqloader.sources.take import as_table
+from seqloader.reading.take import as_table
 from tests.support import (
     Computed,
     assert_epochs_match_torch,

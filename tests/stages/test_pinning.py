@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from seqloader import DataLoader, DevicePrefetch, Pipeline, into_tensors
-from seqloader.compat import accelerators
+from seqloader.base import accelerators
 from seqloader.stages import functions
 from seqloader.workers.pool import WorkerPool
 from tests.support import (

@@ -16,8 +16,8 @@ from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 import seqloader
-from seqloader.compat.library_internals import drawn_parameters
 from seqloader.vision import Decode, geometry, jpeg
+from seqloader.vision.torchvision_internals import drawn_parameters
 from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
 
 MODES = v1.InterpolationMode

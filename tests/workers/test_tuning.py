@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from seqloader.compat import resources
+from seqloader.base import resources
 from seqloader.diagnostics import diagnose
 from seqloader.workers.tuning import MAX_WORKERS, Tuner
 from seqloader.workers.usage import Measurement, Meter, Usage

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from seqloader import DevicePrefetch
-from seqloader.compat import accelerators
+from seqloader.base import accelerators
 from seqloader.wrappers.transfers import CudaTransfer
 
 

@@ -1,0 +1,1 @@
+"""Our own datasets, over arrays in memory and in files."""

@@ -1,0 +1,76 @@
+"""`ArrayDataset`: arrays side by side, wherever they are kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.arrays.columns import (
+    ArrayRows,
+    HeldRows,
+    Records,
+    Source,
+    map_columns,
+    select_rows,
+)
+from seqloader.arrays.foreign import ForeignRows
+from seqloader.base.arguments import check_sequence
+from seqloader.base.reports import type_name
+from seqloader.compat.tags import stored_as
+from seqloader.reading.tables import Rows, arrangement
+
+
+@stored_as("ArrayDataset")
+class ArrayDataset(Records):
+    """Sample i is row i of each column: as a tuple, or as a dict if the columns have names.
+
+    A column is a numpy array, a tensor, a mapped file, a list, what `pack` returns, or any other
+    array that can be indexed by row, such as h5py's, zarr's, netCDF4's or Dask's. Each is read a
+    batch at a time. `a + b` concatenates two datasets.
+
+    >>> ArrayDataset(size=torch.tensor([5, 6]), name=["cat", "dog"])[1]
+    {'size': tensor(6), 'name': 'dog'}
+    """
+
+    def __init__(self, /, *columns: Any, **named_columns: Any) -> None:
+        if bool(columns) == bool(named_columns):
+            raise ValueError(
+                "ArrayDataset needs its columns either all by position, as in ArrayDataset(x, y), "
+                "or all by name, as in ArrayDataset(image=x, label=y)."
+            )
+        given = named_columns or {f"column {n}": column for n, column in enumerate(columns)}
+        sources = {name: _as_source(name, column) for name, column in given.items()}
+        lengths = {name: len(source) for name, source in sources.items()}
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{name} has {length} rows" for name, length in lengths.items())
+            raise ValueError(f"The columns must be of one length, but {found}.")
+        arrange = arrangement(list(named_columns) or None)
+        super().__init__(list(sources.values()), arrange, max(lengths.values()))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} rows and {len(self._columns)} columns>"
+
+    def _select(self, rows: Rows) -> Any:
+        # As a TensorDataset does.
+        return map_columns(lambda column: select_rows(column, rows), self)
+
+
+def _as_source(name: str, column: Any) -> Source:
+    is_array = all(hasattr(column, each) for each in ("shape", "dtype", "__getitem__"))
+    if is_array and column.shape and not hasattr(column, "__len__"):
+        return ForeignRows(column)  # as zarr's arrays are
+    check_sequence(column, f"ArrayDataset's {name}")
+    if isinstance(column, Source) and type(column).__getitem__ is Source.__getitem__:
+        return column
+    if isinstance(column, torch.Tensor | list | tuple | range):
+        return HeldRows(column)
+    if isinstance(column, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, and a batch has no mask. Pass its .filled().")
+    if isinstance(column, np.ndarray):
+        return ArrayRows(column)
+    if is_array:
+        return ForeignRows(column)
+    raise TypeError(
+        f"{name} is a {type_name(column)}, not an array. Map a file with open_array(), and "
+        "put datasets side by side with Pipeline.zip()."
+    )

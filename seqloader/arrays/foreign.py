@@ -1,0 +1,126 @@
+"""The rows of other libraries' arrays: h5py's, zarr's, netCDF4's, Dask's and any like them."""
+
+import os
+import threading
+import weakref
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
+
+from seqloader.arrays.columns import ArrayRows
+from seqloader.arrays.hdf5 import SliceReader
+from seqloader.batches.memory import TORCH_DTYPES, native
+from seqloader.compat.tags import stored_as
+from seqloader.reading.tables import Column, FetchedTable, NotATable, Rows, Table
+
+# netCDF's C library is not thread-safe, even across files, and netCDF4 calls it without the GIL.
+_netcdf_lock = threading.RLock()  # a file may be collected during a read
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_netcdf_lock.acquire,
+        after_in_parent=_netcdf_lock.release,
+        after_in_child=_netcdf_lock.release,
+    )
+
+
+@stored_as("ForeignRows")
+class ForeignRows(ArrayRows):
+    """The rows of an array that has a `shape` and a `dtype`, read a batch at a time."""
+
+    _slices: SliceReader | None = None
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._length = len(array) if hasattr(array, "__len__") else int(array.shape[0])
+        self._adviser = None
+        if _is_from(array, "h5py"):
+            self._slices = SliceReader(array)
+
+    def _copy(self, rows: Rows) -> NDArray[Any]:
+        numbers = rows.tolist()
+        first, last = min(numbers, default=0), max(numbers, default=-1)
+        if last - first < len(numbers):  # everyone reads a slice more quickly
+            return self._get(slice(first, last + 1))[rows - first]
+        if self._slices is not None and self._slices.beats_a_list_of(len(numbers)):
+            return self._slices.read(numbers)
+        wanted = np.unique(rows)  # h5py takes only rising indices
+        return self._get(wanted)[wanted.searchsorted(rows)]
+
+    def _get(self, key: slice | Rows) -> NDArray[Any]:
+        with _netcdf_lock if _is_from(self._array, "netCDF4") else nullcontext():
+            block = self._array[key]
+        if hasattr(block, "__dask_graph__"):
+            # Its threads do not survive a fork.
+            block = block.compute(**{"scheduler": "synchronous"} if get_worker_info() else {})
+        if isinstance(block, np.ma.MaskedArray) and block.dtype.kind in "fc":
+            block = block.filled(np.nan)  # a batch has no mask, and a fill value looks like data
+        elif np.ma.is_masked(block):
+            raise ValueError(
+                f"These {block.dtype} values have missing ones among them, and a batch has no "
+                "mask. Call variable.set_auto_mask(False) to get the file's fill value for them."
+            )
+        return np.asarray(block)
+
+    def _table(self) -> Table | None:
+        # A netCDF variable declares the dtype that it is stored in, and not what it is scaled to.
+        declared = self._get(slice(1)) if _is_from(self._array, "netCDF4") else self._array
+        dtype, shape = declared.dtype, tuple(declared.shape[1:])
+        if not isinstance(dtype, np.dtype) or native(dtype) not in TORCH_DTYPES:
+            return None
+        column = Column(np.ndarray if shape else dtype.type, shape, native(dtype))
+
+        def fetch(rows: Rows) -> NDArray[Any]:
+            block = self._copy(rows)
+            if native(block.dtype) != column.dtype or block.shape[1:] != shape:
+                raise NotATable("an array reads as another dtype or shape than it declares")
+            return block
+
+        return FetchedTable(fetch, column, self._length, is_cheap=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name != "_slices"}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Neither library lets itself be pickled.
+        array = self._array
+        if _is_from(array, "h5py") and hasattr(array, "file"):
+            return _open_hdf5, (array.file.filename, array.name)
+        if _is_from(array, "netCDF4") and type(array).__name__ == "Variable":
+            group, switches = array.group(), (array.mask, array.scale, array.chartostring)
+            name = f"{group.path.rstrip('/')}/{array.name}"
+            return _open_netcdf, (group.filepath(), name.encode(), *switches)
+        return super().__reduce_ex__(protocol)
+
+
+def _is_from(array: Any, library: str) -> bool:
+    return type(array).__module__.partition(".")[0] == library
+
+
+@stored_as("open_hdf5")
+def _open_hdf5(path: str, name: str) -> ForeignRows:
+    import h5py
+
+    return ForeignRows(h5py.File(path, "r")[name])
+
+
+@stored_as("open_netcdf")
+def _open_netcdf(path: str, name: bytes, mask: bool, scale: bool, strings: bool) -> ForeignRows:
+    import netCDF4
+
+    with _netcdf_lock:
+        variable = (file := netCDF4.Dataset(path))[name.decode()]
+        variable.set_auto_mask(mask)
+        variable.set_auto_scale(scale)
+        variable.set_auto_chartostring(strings)
+        rows = ForeignRows(variable)
+    # Left to the collector, it would be closed without the lock.
+    weakref.finalize(rows, _close_netcdf, file)
+    return rows
+
+
+def _close_netcdf(file: Any) -> None:
+    with _netcdf_lock:
+        file.close()

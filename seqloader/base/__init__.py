@@ -1,0 +1,1 @@
+"""What every package needs: arguments, messages, random generators and the system."""

@@ -1,0 +1,81 @@
+"""The singledispatch functions that users extend, and what they have registered on them."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from seqloader.base import torch_internals
+
+Handler = Callable[..., Any]
+
+
+class ExtensionPoint(Protocol):
+    """The interface of a `functools.singledispatch` function."""
+
+    @property
+    def registry(self) -> Mapping[Any, Handler]: ...
+    def register(self, cls: Any, func: Any = None) -> Any: ...
+    def dispatch(self, cls: Any) -> Handler: ...
+    def __call__(self, *args: Any) -> Any: ...
+
+
+Point = TypeVar("Point")
+_points: list[Any] = []
+# By the start of a library's module names, our module for its types, until one of those turns up.
+PLUGINS: dict[str, str] = {}
+
+
+def extension_point(function: Point) -> Point:
+    """Mark a singledispatch function, so that its registrations reach spawned workers."""
+    _points.append(function)
+    return function
+
+
+def import_plugin(cls: type) -> None:
+    """Import the module that registers our handlers for the library that `cls` is from, if any."""
+    import_plugin_for(str(cls.__module__))
+
+
+def import_plugin_for(library_module: str) -> None:
+    for prefix, module in list(PLUGINS.items()):
+        if library_module.startswith(prefix):
+            # A version of the library that it does not fit is read the ordinary way.
+            with suppress(AttributeError, ImportError):
+                importlib.import_module(module)
+            PLUGINS.pop(prefix, None)
+
+
+def is_builtin(handler: Handler) -> bool:
+    """Whether a handler is one of ours, rather than a user's."""
+    return type(handler) is FunctionType and str(handler.__module__).startswith("seqloader.")
+
+
+def user_handler(point: Any, cls: type) -> Handler | None:
+    """The function that a user registered for `cls` or one of its bases."""
+    handler: Handler = point.dispatch(cls)
+    return None if is_builtin(handler) else handler
+
+
+class Registrations(NamedTuple):
+    """What users have registered, with us and in torch's collate map."""
+
+    ours: list[tuple[ExtensionPoint, type, Handler]]
+    torch_collate_map: dict[Any, Handler]
+
+    @classmethod
+    def capture(cls) -> "Registrations":
+        ours = [
+            (point, registered, handler)
+            for point in _points
+            for registered, handler in point.registry.items()
+            if not is_builtin(handler)
+        ]
+        return cls(ours, dict(torch_internals.collate_map))
+
+    def restore(self) -> None:
+        for point, registered, handler in self.ours:
+            point.register(registered, handler)
+        torch_internals.collate_map.clear()
+        torch_internals.collate_map.update(self.torch_collate_map)

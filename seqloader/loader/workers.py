@@ -1,0 +1,53 @@
+"""Turning a loader's arguments into the workers that make its batches."""
+
+from seqloader.loader import datapipes
+from seqloader.loader.config import LoaderConfig
+from seqloader.samplers.inspection import is_planned
+from seqloader.workers.auto import AutoExecutor
+from seqloader.workers.cluster import count_workers
+from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
+
+# With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
+_AUTO_LOOKAHEAD = 16
+
+
+def executor_for(
+    config: LoaderConfig, pools: PoolRegistry, base_seed: int, pipe_seed: int | None
+) -> Executor:
+    """What runs a loader's prefetch stage."""
+    hook = config.worker_init_fn
+    if config.is_datapipe:
+        hook = datapipes.prepare_sharding(config, pipe_seed)
+    settings = ExecutorSettings(
+        num_workers=int(config.num_workers),
+        depth=config.num_workers * (config.prefetch_factor or 0),
+        threads=config.has_threads,
+        persistent=config.persistent_workers,
+        start_hook=hook,
+        base_seed=base_seed,
+        in_order=config.in_order or config.seed is not None,
+        timeout=config.timeout,
+        multiprocessing_context=config.multiprocessing_context,
+        any_worker=config.suits_any_worker,
+    )
+    if config.is_auto and config.suits_any_worker:
+        is_pulled = not is_planned(config.index_sampler, config.batched)
+        lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
+        if config.cluster is None:
+            return AutoExecutor(settings, pools, lookahead)
+        depth = lookahead or config.prefetch_factor or 1
+        settings = settings._replace(
+            cluster=config.cluster, depth=depth, is_depth_per_worker=not is_pulled
+        )
+    return make_executor(settings, pools)
+
+
+def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]:
+    """How many workers the loader uses now, and why if it has chosen that itself."""
+    if not config.is_auto:
+        return config.num_workers, ""
+    if config.cluster is not None:
+        return count_workers(config.cluster.client), "that is how many threads the cluster has"
+    if not config.suits_any_worker:
+        return int(config.num_workers), "this dataset's batches would depend on the number"
+    return pools.tuner.count, pools.tuner.reason

@@ -1,0 +1,106 @@
+"""An epoch's order of dataset indices, held once for all the workers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.compat.tags import stored_as
+from seqloader.orders.computed import ComputedIndices, Indices, as_array, pick
+
+
+@stored_as("Order")
+class Order:
+    """Dataset indices, drawn when they are first needed and never changed afterwards."""
+
+    def __init__(self, draw: Callable[[], Indices], run_out: Callable[[], object] = object) -> None:
+        self._draw = draw
+        self._drawn: Indices | None = None
+        self.run_out = run_out  # what the sampler does when pulled beyond its last index
+        self._occurrences: NDArray[np.intp] | None = None
+
+    @classmethod
+    def of(cls, indices: Indices) -> "Order":
+        """An order that is already drawn."""
+        return cls(lambda: indices)
+
+    @property
+    def _indices(self) -> Indices:
+        # Not `cached_property`: on Python 3.11 a fork can inherit its one lock while it is held.
+        if self._drawn is None:
+            self._drawn = self._draw()
+        return self._drawn
+
+    def __len__(self) -> int:
+        return len(self._indices if self._drawn is None else self._drawn)
+
+    def __getitem__(self, position: int) -> int:
+        return int((self._indices if self._drawn is None else self._drawn)[position])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.int64]:
+        return as_array(self._indices)
+
+    def block(self, start: int, stop: int) -> NDArray[np.int64]:
+        if type(self._drawn) is np.ndarray:
+            return self._drawn[start:stop]
+        indices = self._indices
+        if isinstance(indices, ComputedIndices):
+            return as_array(pick(indices, range(len(indices))[start:stop]))
+        return as_array(indices[start:stop])
+
+    def at(self, positions: NDArray[np.intp]) -> NDArray[np.int64]:
+        """The indices at some positions. Negative ones count from the end, as in a list."""
+        indices = self._indices
+        if isinstance(indices, np.ndarray):
+            return indices.take(positions)
+        return as_array(pick(indices, from_start(positions, len(indices))))
+
+    def select(self, positions: Indices | None) -> Indices:
+        """The indices at `positions`, or all of them."""
+        return self._indices if positions is None else pick(self._indices, positions)
+
+    def occurrence(self, position: int) -> int:
+        """How many times the index at `position` has come before."""
+        if self._occurrences is None:
+            indices = as_array(self._indices)
+            by_value = indices.argsort(kind="stable")
+            in_order = indices[by_value]
+            occurrences = np.empty_like(by_value)
+            occurrences[by_value] = np.arange(len(indices)) - in_order.searchsorted(in_order)
+            self._occurrences = occurrences
+        return int(self._occurrences[position])
+
+    def move_to(self, buffer: Any) -> None:
+        """Keep the indices, which must be an array, in `buffer` from now on."""
+        moved = np.frombuffer(buffer, np.int64)
+        moved[:] = self._indices
+        self._drawn = moved
+        self._draw = lambda: moved  # the old one may hold the array, which would double the memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Order.of, (self._indices,)
+
+
+@stored_as("Plan")
+class Plan(NamedTuple):
+    """An order, cut into batches."""
+
+    order: Order
+    batch_size: int
+    drop_last: bool
+    first: int = 0  # the number of its first batch, if it is the rest of an epoch
+
+
+def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
+    """The rows, with negative ones made positive. One that is out of range raises `IndexError`."""
+    lowest = rows.min()
+    if lowest < -length or rows.max() >= length:
+        raise IndexError(f"index out of range for {length} rows")
+    return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
+
+
+def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`range(start, start + length)` for each pair, end to end."""
+    shifts: NDArray[np.int64] = np.repeat(starts + lengths - lengths.cumsum(), lengths)
+    return shifts + np.arange(len(shifts))

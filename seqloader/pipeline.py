@@ -1,0 +1,400 @@
+"""`Pipeline`: the stage functions as methods, so that a chain reads from left to right."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Self
+
+from seqloader.base.arguments import check_callable, check_sequence, integer
+from seqloader.caching.batched_map import map_to_cache
+from seqloader.caching.cache import cache
+from seqloader.compat.tags import stored_as
+from seqloader.diagnostics.describe import describe
+from seqloader.diagnostics.explain import explain
+from seqloader.diagnostics.profile import Profile, profile
+from seqloader.diagnostics.show import show
+from seqloader.reading.composites import Wrapper, unwrapped, walk
+from seqloader.stages import functions as stages
+from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
+from seqloader.stages.mixing import source_counts
+from seqloader.stages.piping import call_with
+from seqloader.stages.prefetching import Prefetch
+from seqloader.text.packing import Overflow, PackedRows
+from seqloader.text.windows import Windows, mapped_if_path
+
+Function = Callable[..., Any]
+
+
+@stored_as("Pipeline")
+class Pipeline(Wrapper, Sequence[Any]):
+    """An immutable, lazy sequence. Its stages are those of `seqloader.stages`.
+
+    >>> p = Pipeline(range(10)).map(lambda n: n * n).batch(4)
+    >>> len(p), p[-1]
+    (3, tensor([64, 81]))
+    """
+
+    def __init__(self, sequence: Any) -> None:
+        check_sequence(sequence)
+        self._wrapped = unwrapped(sequence)
+        self._epoch: int | None = sequence._epoch if isinstance(sequence, Pipeline) else None
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+    def __getitem__(self, key: Any) -> Any:
+        view = Identity(self._wrapped)
+        found = view[key]
+        return self._then(found) if isinstance(found, Gather) and found.sequence is view else found
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(self._wrapped, None)
+
+    def __repr__(self) -> str:
+        return outline(self)
+
+    def _repr_html_(self) -> str:
+        return outline(self)._repr_html_()
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """The position of the first item that equals `value`."""
+        return Identity(self._wrapped).index(value, start, stop)
+
+    def map(self, function: Function) -> Pipeline:
+        """Call `function` on each item."""
+        return self._then(stages.smap(function, self))
+
+    def starmap(self, function: Function) -> Pipeline:
+        """Call `function` with each item's parts as its arguments."""
+        return self._then(stages.starmap(function, self))
+
+    def random_map(self, function: Function, *, seed: int = 0) -> Pipeline:
+        """Call `function(item, random)`, with a numpy Generator set by seed, epoch and sample."""
+        return self._then(stages.random_map(function, self, seed=seed))
+
+    def seeded_map(self, function: Function, *, seed: int = 0) -> Pipeline:
+        """Call `function(item)` with the global generators seeded by seed, epoch and sample."""
+        return self._then(stages.seeded_map(function, self, seed=seed))
+
+    def gather(self, indices: Any) -> Pipeline:
+        """The items at these indices, or under this mask."""
+        return self._then(stages.gather(self, indices))
+
+    def zip(self, *others: Any) -> Pipeline:
+        """Tuples of each item with its counterparts in other sequences."""
+        return self._then(stages.szip(self, *others), *others)
+
+    def concat(self, *others: Any) -> Pipeline:
+        """These items, then those of other sequences."""
+        return self._then(stages.concat(self, *others), *others)
+
+    def mix(
+        self,
+        *others: Any,
+        weights: stages.Weights,
+        seed: int = 0,
+        length: int | None = None,
+        continuous: bool = False,
+    ) -> Pipeline:
+        """A shuffled blend of these items and those of other sequences. Our weight comes first."""
+        return mix([self, *others], weights, seed=seed, length=length, continuous=continuous)
+
+    def source_counts(self, stop: int | None = None) -> list[int] | dict[Hashable, int]:
+        """How many items of a mix, or of its first `stop`, are from each source in this epoch.
+
+        It is a dict by name if the sources were given as one.
+        """
+        stop = len(self) if stop is None else min(len(self), integer("stop", stop, 0))
+        return source_counts(self, stop)
+
+    def shuffle(self, *, seed: int = 0) -> Pipeline:
+        """The items in an order that depends only on the seed and the epoch."""
+        return self._then(stages.shuffle(self, seed=seed))
+
+    def shard(self, num_shards: int, index: int) -> Pipeline:
+        """Every `num_shards`-th item, from `index`."""
+        return self._then(stages.shard(self, num_shards, index))
+
+    def split(
+        self, sizes: Iterable[float], *, seed: int = 0, stratify: Any = None, group: Any = None
+    ) -> list[Pipeline]:
+        """Disjoint random parts, by fractions or by counts, optionally stratified or by group."""
+        parts = stages.split(self, sizes, seed=seed, stratify=stratify, group=group)
+        return [self._then(part) for part in parts]
+
+    def filter(self, predicate: Function, *, progress: bool = True) -> Pipeline:
+        """The items that pass. It reads every item now, once, to build its index."""
+        return self._then(stages.sfilter(predicate, self, progress=progress))
+
+    def pack_sequences(
+        self,
+        length: int,
+        *,
+        lengths: Any = None,
+        overflow: Overflow = "error",
+        pad_value: int = 0,
+        seed: int = 0,
+    ) -> Pipeline:
+        """These documents in rows of `length` tokens, as `seqloader.pack_sequences` packs them."""
+        return self._then(PackedRows(self._wrapped, length, lengths, overflow, pad_value, seed))
+
+    def windows(
+        self,
+        length: int,
+        stride: int | None = None,
+        *,
+        separator: float | None = None,
+        lengths: Any = None,
+    ) -> Pipeline:
+        """The whole windows of this series or these documents, as `seqloader.windows` cuts them."""
+        return self._then(Windows(self._wrapped, length, stride, separator, lengths))
+
+    def batch(
+        self, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
+    ) -> Pipeline:
+        """Groups of items, stacked by `default_collate` unless you give a `collate_fn`."""
+        return self._then(
+            stages.batch(self, batch_size, drop_last=drop_last, collate_fn=collate_fn)
+        )
+
+    def prefetch(
+        self,
+        nworkers: int | None = None,
+        method: Literal["sharedmem", "thread"] | None = None,
+        *,
+        num_workers: int | None = None,
+        worker_method: Literal["multiprocessing", "thread"] | None = None,
+        max_buffered: int | None = None,
+        start_hook: Callable[[], object] | None = None,
+        persistent_workers: bool = False,
+        client: Any = None,
+    ) -> Pipeline:
+        """The same items, computed ahead by workers when iterated."""
+        return self._then(
+            stages.prefetch(
+                self,
+                nworkers,
+                method,
+                num_workers=num_workers,
+                worker_method=worker_method,
+                max_buffered=max_buffered,
+                start_hook=start_hook,
+                persistent_workers=persistent_workers,
+                client=client,
+            )
+        )
+
+    def tensors(self) -> Pipeline:
+        """Each item with its numpy leaves as tensors."""
+        return self._then(stages.tensors(self))
+
+    def pin(self) -> Pipeline:
+        """Each item with its tensors pinned, if there is an accelerator."""
+        return self._then(stages.pin(self))
+
+    def cache(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        key: str | int | None = None,
+        num_workers: int = 0,
+        chunk_size: int | None = None,
+        client: Any = None,
+        progress: bool = True,
+        max_errors: int = 0,
+    ) -> Pipeline:
+        """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
+        work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
+        work["max_errors"] = max_errors
+        return self._then(cache(self, directory, key=key, progress=progress, **work))
+
+    def map_to_cache(
+        self,
+        function: Function,
+        directory: str | os.PathLike[str],
+        *,
+        batch_size: int = 1000,
+        dtype: Any = None,
+        key: str | int | None = None,
+        num_workers: int = 0,
+        client: Any = None,
+        progress: bool = True,
+    ) -> Pipeline:
+        """The samples that `function` makes of each list of items, by `seqloader.map_to_cache`."""
+        work = {"batch_size": batch_size, "num_workers": num_workers, "client": client}
+        work["progress"] = progress
+        return self._then(map_to_cache(function, self, directory, dtype=dtype, key=key, **work))
+
+    def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
+        """Apply a function from sequence to sequence, such as any of seqtools'.
+
+        The pipeline goes wherever you write `...`. Otherwise it is the first sequence that the
+        function takes.
+
+        >>> import seqtools
+        >>> list(Pipeline("ab").pipe(seqtools.cycle, 3).pipe(seqtools.smap, str.upper))
+        ['A', 'B', 'A']
+        """
+        check_callable("function", function)
+        return self._then(call_with(self, function, args, kwargs), *args, *kwargs.values())
+
+    def epoch(self, n: int) -> Pipeline:
+        """The same pipeline with that epoch's order and randomness. A new one is at epoch 0."""
+        result = Pipeline(at_epoch(self._wrapped, integer("n", n, 0)))
+        result._epoch = int(n)
+        return result
+
+    def epochs(self, n: int) -> Iterator[Pipeline]:
+        """Epochs 0 to `n - 1` in turn, which all run on the same workers."""
+        return (self.epoch(number) for number in range(integer("n", n, 0)))
+
+    def close(self) -> None:
+        """Stop the workers of every prefetch in the chain. Iterating again starts new ones."""
+        for stage in walk(self):
+            if isinstance(stage, Prefetch):
+                stage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def describe(self, index: int = 0) -> str:
+        """The structure, shapes, dtypes and bytes of one item."""
+        return describe(self[index], index)
+
+    def show(self, n: int = 8) -> Any:
+        """Draw the first `n` images as a labelled grid, and return the matplotlib figure."""
+        return show(self, integer("n", n, 1))
+
+    def explain(self) -> str:
+        """Which fast paths apply to this chain, and what switched the others off."""
+        return explain(self)
+
+    def profile(self, n: int = 20) -> Profile:
+        """Time each stage over up to `n` items, in this process, and name the bottleneck."""
+        return profile(self, integer("n", n, 1))
+
+    def _then(self, stage: Any, *others: Any) -> Pipeline:
+        """A pipeline that ends in `stage`, at this one's epoch. Other inputs stay at their own."""
+        if self._epoch is not None:
+            stage = added_at(stage, self._epoch, [self, *others])
+        result = Pipeline(stage)
+        result._epoch = self._epoch
+        return result
+
+
+def epoch_of(pipeline: Pipeline) -> int:
+    return pipeline._epoch or 0
+
+
+def mix(
+    sequences: stages.Sources,
+    weights: stages.Weights,
+    *,
+    seed: int = 0,
+    length: int | None = None,
+    continuous: bool = False,
+) -> Pipeline:
+    """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
+
+    >>> sorted(mix(["a", "bbb"], [3, 1]))
+    ['a', 'a', 'a', 'b']
+    """
+    names, sources = stages.named_sources(sequences)
+    given = sequences if names else sources  # an iterator can be read only once
+    blend = stages.mix(given, weights, seed=seed, length=length, continuous=continuous)
+    return Pipeline(sources[0])._then(blend, *sources)
+
+
+def pack_sequences(
+    documents: Any,
+    length: int,
+    *,
+    lengths: Any = None,
+    overflow: Overflow = "error",
+    pad_value: int = 0,
+    seed: int = 0,
+) -> Pipeline:
+    """Documents packed into rows of `length` tokens, for `model(**batch)`.
+
+    Each row is a dict of int64 `input_ids`, `labels` and `position_ids`. A batch also has the
+    arguments with which a transformers model keeps the documents apart. The seed and the epoch
+    decide the order of the rows and which documents share one, but not how many rows there are.
+    To hold a list in buffers that workers share, use `pack` instead.
+
+    Args:
+        documents: sequences of tokens, or dicts with `input_ids`. Their `labels` and other
+            per-token fields are packed too. `attention_mask`, text and single numbers are not.
+            A token has no label where a `completion_mask` or `assistant_masks` is 0.
+        lengths: the number of tokens in each document, or the name of a field that has it. A cache
+            or an Arrow dataset knows them, and shards keep them once found. Without them, any
+            other dataset is read through once, now.
+        overflow: whether a document longer than a row is an error, loses its end, or is split
+            into pieces that are packed as documents.
+        pad_value: the token that fills the rest of a row.
+
+    >>> row = pack_sequences([[5, 6, 7], [8, 9]], 6)[0]
+    >>> row["input_ids"].tolist(), row["position_ids"].tolist()
+    ([8, 9, 5, 6, 7, 0], [0, 1, 0, 1, 2, 0])
+    """
+    return Pipeline(documents).pack_sequences(
+        length, lengths=lengths, overflow=overflow, pad_value=pad_value, seed=seed
+    )
+
+
+def windows(
+    tokens: Any,
+    length: int,
+    stride: int | None = None,
+    *,
+    separator: float | None = None,
+    lengths: Any = None,
+) -> Pipeline:
+    """The whole windows of `length` steps in a series, or in documents joined end to end.
+
+    Integers come as int64, and floats keep their dtype. Only what a batch needs is copied.
+
+    Args:
+        tokens: a series, which is an array or a tensor along its first axis, the path of a `.npy`
+            file, or a sequence of numbers. Or documents, as `pack_sequences` takes them.
+        stride: the steps from the start of one window to that of the next. By default, `length`.
+        separator: a token to put after each document.
+        lengths: the number of tokens in each document, as for `pack_sequences`.
+
+    >>> [window.tolist() for window in windows([[1, 2, 3], [4, 5]], 3, 2, separator=0)]
+    [[1, 2, 3], [3, 0, 4], [4, 5, 0]]
+    """
+    source = Pipeline(mapped_if_path(tokens))
+    return source.windows(length, stride, separator=separator, lengths=lengths)
+
+
+def prefetch(
+    sequence: Any,
+    nworkers: int | None = None,
+    method: Literal["sharedmem", "thread"] | None = None,
+    *,
+    num_workers: int | None = None,
+    worker_method: Literal["multiprocessing", "thread"] | None = None,
+    max_buffered: int | None = None,
+    start_hook: Callable[[], object] | None = None,
+    persistent_workers: bool = False,
+    client: Any = None,
+) -> Pipeline:
+    """`stages.prefetch` as a pipeline.
+
+    >>> list(prefetch(range(3), 2))
+    [0, 1, 2]
+    """
+    return Pipeline(sequence).prefetch(
+        nworkers,
+        method,
+        num_workers=num_workers,
+        worker_method=worker_method,
+        max_buffered=max_buffered,
+        start_hook=start_hook,
+        persistent_workers=persistent_workers,
+        client=client,
+    )

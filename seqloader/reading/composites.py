@@ -1,0 +1,252 @@
+"""The one description of a dataset that is made of others: our stage, seqtools' view or torch's.
+
+Reading, setting the epoch, hashing and the reports all go through `structure_of`.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
+from seqloader.base import seqtools_views as views
+
+MANY_PARTS = 100  # with more, looking at each one would delay the start of an epoch
+_READ_METHODS = ("__getitem__", "__getitems__", "__len__")
+_VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
+
+
+@dataclass(slots=True)
+class Composite:
+    """A dataset made of `sources`. Unless a subclass says how, it has to be read by indexing."""
+
+    sources: Sequence[Any]
+    rebuild: Callable[[Sequence[Any]], Any]  # a copy over other sources, of the same lengths
+
+
+@dataclass(slots=True)
+class Forwarded(Composite):
+    """Item i is item i of the one source."""
+
+
+@dataclass(slots=True)
+class Gathered(Composite):
+    """Item i is item `indexes[i]` of the one source."""
+
+    indexes: Any
+
+
+@dataclass(slots=True)
+class Mapped(Composite):
+    """Item i is computed from item i of each source."""
+
+    apply: Callable[..., Iterator[Any]]  # from some positions, and each source's items there
+    function: Any  # if an item is just this function of those items
+
+
+@dataclass(slots=True)
+class Zipped(Composite):
+    """Item i is a tuple, or with `names` a dict, of item i of each source."""
+
+    names: Sequence[str] | None = None
+
+
+@dataclass(slots=True)
+class Joined(Composite):
+    """The sources one after another, each ending at its entry in `ends`."""
+
+    ends: Sequence[int]
+
+
+@dataclass(slots=True)
+class Regrouped(Composite):
+    """Each item is cut or joined from any items of the one source, and is best read with others."""
+
+    read: Callable[[Any], list[Any]]  # the items at an array of positions
+    table: Callable[[], Any]  # the whole as a table, unless it raises `NotATable`
+
+
+class Node:
+    """A composite that describes itself, as our stages do."""
+
+    label: str
+
+    def structure(self) -> Composite:
+        raise NotImplementedError
+
+
+class Wrapper:
+    """A sequence that only adds methods to another one. Readers go straight to that other one."""
+
+    _wrapped: Any
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in (*_READ_METHODS, "__iter__"):
+            if name in vars(cls) and Wrapper not in cls.__bases__:
+                raise TypeError(
+                    f"{cls.__name__} cannot define {name}, as loaders and later stages would not "
+                    "call it. Add a stage such as map(), or write a Dataset that holds a pipeline."
+                )
+
+
+_COMPOSITES = (Node, Wrapper, Subset, StackDataset, ConcatDataset, *_VIEWS)
+
+
+def unwrapped(dataset: Any) -> Any:
+    return dataset._wrapped if isinstance(dataset, Wrapper) else dataset
+
+
+def structure_of(dataset: Any) -> Composite | None:
+    """What a dataset is made of, or None if it is not a composite that we know."""
+    if isinstance(dataset, Node):
+        return dataset.structure()
+    if isinstance(dataset, Wrapper):
+        return Composite([dataset._wrapped], partial(_with_source, dataset, "_wrapped"))
+    if isinstance(dataset, (Subset, StackDataset, ConcatDataset)):
+        return _structure_of_dataset(dataset)
+    if isinstance(dataset, _VIEWS) or type(dataset) in views.VIEW_TYPES:
+        return _structure_of_view(dataset)
+    return None
+
+
+def reads_like(dataset: Any, cls: type) -> bool:
+    """Whether it is a `cls` whose reading no subclass, attribute or patch has changed."""
+    if not isinstance(dataset, cls):
+        return False
+    for name in _READ_METHODS:
+        method, original = getattr(dataset, name, None), getattr(cls, name, None)
+        if method is not None or original is not None:
+            is_same = getattr(method, "__func__", None) is original
+            if not (is_same and _library_of(original) == cls.__module__.partition(".")[0]):
+                return False
+    return True
+
+
+def _library_of(function: Any) -> str:
+    # A patch can copy a function's name and module, but not its globals.
+    name: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return name.partition(".")[0]
+
+
+def sources_of(dataset: Any) -> Sequence[Any]:
+    structure = structure_of(dataset)
+    return () if structure is None else structure.sources
+
+
+def with_sources(dataset: Any, sources: Sequence[Any]) -> Any:
+    """`dataset` reading from `sources`: itself if it already does, or else a copy."""
+    structure = structure_of(dataset)
+    if structure is None or all(a is b for a, b in zip(sources, structure.sources, strict=True)):
+        return dataset
+    return structure.rebuild(sources)
+
+
+def walk(dataset: Any, stop_at: type | tuple[()] = ()) -> Iterator[Any]:
+    """Each dataset before its sources. It does not recurse, as torch's datasets can nest deep."""
+    unvisited = [dataset]
+    while unvisited:
+        yield (part := unvisited.pop())
+        if not isinstance(part, stop_at):
+            unvisited += reversed(sources_of(part))
+
+
+def types_in(dataset: Any) -> set[type]:
+    """The type of each part that `walk` would give, with no Python call for each of many parts."""
+    found: set[type] = set()
+    unvisited: list[Sequence[Any]] = [[dataset]]
+    while unvisited:
+        parts = unvisited.pop()
+        found |= (types := set(map(type, parts)))
+        for cls in filter(may_be_composite, types):
+            alike: Any = parts if len(types) == 1 else [p for p in parts if type(p) is cls]
+            if cls is Subset:
+                unvisited.append([part.dataset for part in alike])
+            else:
+                unvisited += map(sources_of, alike)
+    return found
+
+
+def may_be_composite(cls: type) -> bool:
+    return issubclass(cls, _COMPOSITES) or cls in views.VIEW_TYPES
+
+
+def in_reading_order(dataset: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:
+    """Each dataset after its sources, with its depth: one more inside the branches of a join."""
+    sources = sources_of(dataset)
+    for source in sources:
+        yield from in_reading_order(source, depth + (len(sources) > 1))
+    if label_of(dataset):
+        yield depth, dataset
+
+
+def label_of(dataset: Any) -> str:
+    """What to call a dataset, without reading from it. Empty for a mere wrapper."""
+    if isinstance(dataset, Node):
+        return dataset.label
+    if isinstance(dataset, Wrapper):
+        return ""
+    name = type(dataset).__name__
+    if isinstance(dataset, np.ndarray | torch.Tensor):
+        return f"{name} {tuple(dataset.shape)} {str(dataset.dtype).removeprefix('torch.')}"
+    return views.label_of_view(dataset) if type(dataset) in views.VIEW_TYPES else name
+
+
+def _structure_of_dataset(dataset: Any) -> Composite | None:
+    if isinstance(dataset, Subset):
+        if "dataset" not in vars(dataset):  # a subclass may have skipped torch's `__init__`
+            return None
+        parts = [dataset.dataset], partial(_with_source, dataset, "dataset")
+        return (
+            Gathered(*parts, dataset.indices) if reads_like(dataset, Subset) else Composite(*parts)
+        )
+    held = vars(dataset).get("datasets", ())
+    names, sources = (list(held), list(held.values())) if isinstance(held, dict) else (None, held)
+    if reads_like(dataset, ConcatDataset):
+        # Repeating `a += b` nests these deeper than a recursive read could follow.
+        ends = dataset.cumulative_sizes
+        while _is_plain_concat(first := sources[0]) and len(first) == ends[0]:
+            sources, ends = [*first.datasets, *sources[1:]], [*first.cumulative_sizes, *ends[1:]]
+        return Joined(sources, partial(_with_datasets, dataset, None, cumulative_sizes=ends), ends)
+    rebuild = partial(_with_datasets, dataset, names)
+    if reads_like(dataset, StackDataset):
+        return Zipped(sources, rebuild, names)
+    return Composite(list(sources), rebuild)
+
+
+def _structure_of_view(view: Any) -> Composite:
+    sources, rebuild = views.sources_of_view(view), partial(views.view_with_sources, view)
+    try:
+        len(view)
+    except TypeError:  # a view of something endless
+        return Composite(sources, rebuild)
+    if reads_like(view, views.MapView):
+        return Mapped(sources, rebuild, partial(views.apply_map, view), view.f)
+    if reads_like(view, views.GatherView):
+        return Gathered(sources, rebuild, view.indexes)
+    if reads_like(view, views.ZipView):
+        return Zipped(sources, rebuild)
+    if reads_like(view, views.ConcatView):
+        return Joined(sources, rebuild, view.offsets[1:])
+    return Composite(sources, rebuild)
+
+
+def _is_plain_concat(dataset: Any) -> bool:
+    return type(dataset) is ConcatDataset and reads_like(dataset, ConcatDataset)
+
+
+def _with_source(dataset: Any, name: str, sources: Sequence[Any]) -> Any:
+    clone = copy.copy(dataset)
+    [vars(clone)[name]] = sources
+    return clone
+
+
+def _with_datasets(dataset: Any, names: Any, sources: Sequence[Any], **attributes: Any) -> Any:
+    clone = copy.copy(dataset)
+    clone.datasets = list(sources) if names is None else dict(zip(names, sources, strict=True))
+    vars(clone).update(attributes)
+    return clone

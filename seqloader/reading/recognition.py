@@ -1,0 +1,227 @@
+"""Finding the fastest exact way to read a dataset: by column, or with some of the work batched."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+from seqloader.base.dispatch import import_plugin
+from seqloader.base.reports import name_of
+from seqloader.base.seqtools_views import MapView
+from seqloader.batches.collate import default_collate, follows_stock_rules
+from seqloader.batches.containers import children
+from seqloader.batches.memory import HEAP
+from seqloader.reading.composites import (
+    MANY_PARTS,
+    Mapped,
+    Node,
+    Wrapper,
+    label_of,
+    sources_of,
+    structure_of,
+    types_in,
+    unwrapped,
+    with_sources,
+)
+from seqloader.reading.deferred import Deferring
+from seqloader.reading.tables import Column, NotATable, Table, check_collates, holds_pictures
+from seqloader.reading.take import READABLE, TableBuilder, has_registered_reader
+from seqloader.reading.transforms import (
+    Step,
+    TransformedTable,
+    finds_its_image,
+    flattened,
+    is_users,
+    steps_for,
+    why_unknown,
+)
+from seqloader.reading.verification import on_a_copy, verify
+
+_SAMPLES_COMPARED = 4
+_MAX_WATCHED_LIST = 64
+
+
+class Recognition(TableBuilder):
+    """How one dataset is to be read, for as long as nobody changes what that relies on.
+
+    It is read as `table` if there is one. Otherwise it is read by sample from `dataset`, which
+    gives the same batches as the original but may be quicker.
+    """
+
+    def __init__(self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False) -> None:
+        """`obstacle` says what rules out a table, if any. `as_it_is` rules out the rest."""
+        self.table: Table | None = None
+        self.obstacle = obstacle  # why there is no table
+        self.batched: list[str] = []  # the names of the transforms that the table applies
+        self.may_draw = False  # whether reading the table may use the global generators
+        self.deferrals: list[Deferring] = []
+        self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
+        self.is_watching = False
+        self._watched: list[Any] = []
+        self._as_they_were: list[Any] = []
+        self.dataset = dataset
+        if obstacle is None:
+            try:
+                self.table = self.build(dataset)
+                self.may_draw |= bool(self.table.ranges)
+                return
+            except NotATable as found:
+                self.obstacle, self.batched = str(found), []
+        if not as_it_is:
+            self.dataset = self._quicker(dataset, may_defer=obstacle is None)
+
+    def is_current(self) -> bool:
+        """Whether every attribute that it relies on is still the same."""
+        try:
+            return self._watched == self._as_they_were
+        except Exception:  # as when an array has been replaced
+            return False
+
+    def watch(self, *objects: Any) -> None:
+        """Rely on the attributes of some objects. A user's batched form reads its own each time."""
+        objects = tuple(each for each in objects if not is_users(each))
+        for attributes in (vars(each) for each in objects if hasattr(each, "__dict__")):
+            held = [v for v in attributes.values() if type(v) in (list, dict)]
+            small = [each for each in held if 0 < len(each) <= _MAX_WATCHED_LIST or each == []]
+            self.is_watching = True
+            self._watched += [attributes, *small]
+            self._as_they_were += map(copy.copy, [attributes, *small])
+
+    def transformed(self, table: Table, transform: Any) -> Table:
+        """A table with a transform applied by the batch."""
+        singles, containers = flattened(transform)
+        self.watch(*containers)
+        column = table.layout
+        if not isinstance(column, Column):
+            column, *others = (children(column) or {None: None}).values()
+            is_image = isinstance(column, Column) and all(map(_is_label, others))
+            if not (is_image and all(map(finds_its_image, singles))):
+                raise NotATable(
+                    f"{name_of(transform)} is given more than an image, so it runs on each sample"
+                )
+        steps = self.steps(singles, column)
+        return TransformedTable(table, steps) if steps else table
+
+    def steps(self, singles: Sequence[Any], column: Column) -> list[Step]:
+        """The steps of some single transforms, for a table to apply."""
+        for reason in filter(None, map(why_unknown, reversed(singles))):
+            raise NotATable(reason)
+        self.watch(*singles)
+        self.batched += map(name_of, singles)
+        return steps_for(singles, column)
+
+    def deferring(self, transforms: Sequence[Any]) -> Deferring | None:
+        """Some transforms in turn as one that defers the last of them, if those are known."""
+        if not follows_stock_rules([tuple, dict, torch.Tensor]):
+            return None
+        found = [flattened(transform) for transform in transforms]
+        singles = [single for part, _ in found for single in part]
+        deferring = Deferring(singles)
+        self.deferrals.append(deferring)
+        if deferring.first == len(singles):
+            return None
+        self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
+        return deferring
+
+    def verified(
+        self, table: Table, dataset: Any, read: Callable[[int], Any] | None = None
+    ) -> Table:
+        """`table`, once a few of its rows have proved to be what `dataset`, or `read`, gives."""
+        if holds_pictures(table.layout):
+            return table  # it is of use only under a map, which is compared in its turn
+        check_collates(table.layout)
+        rows, read = spread_rows(table.length), read or dataset.__getitem__
+        verify(
+            lambda: table.batch(rows, HEAP),
+            lambda: default_collate([read(row) for row in rows.tolist()]),
+            label_of(dataset),
+            table.ranges,
+        )
+        return table
+
+    def _of(self, dataset: Any) -> Table:
+        table = super()._of(dataset)
+        if isinstance(dataset, Subset | TensorDataset | ConcatDataset | StackDataset):
+            self.watch(dataset)
+        return table
+
+    def _of_leaf(self, dataset: Any) -> Table:
+        return table_of(dataset, self) or super()._of_leaf(dataset)
+
+    def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
+        if not (_is_known(function) and len(tables) == 1):
+            return super()._of_map(dataset, tables, function)
+        [source], table = sources_of(dataset), self.transformed(tables[0], function)
+        return self.verified(table, dataset, lambda row: on_a_copy([function], source[row]))
+
+    def _quicker(self, dataset: Any, may_defer: bool) -> Any:
+        if has_registered_reader(dataset):
+            return dataset
+        structure = structure_of(dataset)
+        if not (isinstance(structure, READABLE) or isinstance(dataset, Wrapper)):
+            import_plugin(type(dataset))
+            return quicker_copy(dataset, self, may_defer)
+        assert structure is not None
+        if len(structure.sources) > MANY_PARTS and not any(map(_has_quicker, types_in(dataset))):
+            return dataset
+        if isinstance(structure, Mapped):
+            if may_defer and (deferred := self._with_deferred_maps(dataset)) is not None:
+                return deferred
+            may_defer = False  # the function must get finished samples
+        sources = [self._quicker(source, may_defer) for source in structure.sources]
+        quicker = with_sources(dataset, sources)
+        if quicker is not dataset:
+            self.watch(dataset)  # which its copy would not follow
+        return quicker
+
+    def _with_deferred_maps(self, dataset: Any) -> Any:
+        """A run of maps of known transforms as one map that defers them, or None."""
+        functions: list[Any] = []
+        source = dataset
+        while isinstance(structure := structure_of(source), Mapped) and len(structure.sources) == 1:
+            if not _is_known(structure.function):
+                break
+            functions.insert(0, structure.function)
+            source = unwrapped(structure.sources[0])
+        if not functions or (deferring := self.deferring(functions)) is None:
+            return None
+        clone = copy.copy(with_sources(dataset, [self._quicker(source, may_defer=False)]))
+        clone.f = deferring
+        return clone
+
+
+@singledispatch
+def table_of(dataset: Any, found: Recognition) -> Table | None:
+    """Another library's dataset as a table. None if unknown, and `NotATable` if it will not do."""
+    return None
+
+
+@singledispatch
+def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+    """A dataset that gives the same samples, or with `may_defer` the same batches, sooner."""
+    return dataset
+
+
+def spread_rows(length: int) -> Any:
+    """A few rows from all over a dataset, to compare a fast path on."""
+    return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
+
+
+def _has_quicker(cls: type) -> bool:
+    import_plugin(cls)
+    is_registered = quicker_copy.dispatch(cls) is not quicker_copy.registry[object]
+    return is_registered or issubclass(cls, MapView | Node)
+
+
+def _is_label(part: Any) -> bool:
+    return isinstance(part, Column) and part.row_shape == () and part.row_type is not np.ndarray
+
+
+def _is_known(function: Any) -> bool:
+    """Whether a transform, or the last part of one, has a batched form."""
+    singles, _ = flattened(function)
+    return bool(singles) and why_unknown(singles[-1]) is None

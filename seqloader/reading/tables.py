@@ -1,0 +1,419 @@
+"""Datasets that are nothing but arrays, so that a batch is one numpy `take` per column."""
+
+from abc import ABC, abstractmethod
+from array import array as packed_array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloader.arrays.mapped_files import is_mapped
+from seqloader.arrays.paging import Adviser
+from seqloader.batches.collate import collate_into, follows_stock_rules, has_own_rule, regroup
+from seqloader.batches.containers import children
+from seqloader.batches.memory import (
+    HEAP,
+    HEAPS,
+    HELD_HEAP,
+    NUMPY_DTYPES,
+    STAY_IN_NUMPY,
+    TORCH_DTYPES,
+    Memory,
+    held_tensor,
+    integers_like,
+    is_dense,
+    native,
+)
+from seqloader.batches.packed import USE_CACHE
+from seqloader.compat.tags import stored_as
+from seqloader.orders.order import Order, from_start
+from seqloader.reading.draws import draw_integers
+
+Rows = NDArray[np.intp]
+Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
+Drawn = NDArray[np.int64] | None  # for each row, an integer below each of a table's `ranges`
+OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects, which get collated
+_ROWS_WORTH_A_TABLE = 16
+_POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Column:
+    """What one leaf of every sample looks like."""
+
+    row_type: type
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    view_dtype: torch.dtype | None = None  # a dtype that numpy lacks, read as integers of its size
+
+
+# The shape of a sample: a Column, or a container of layouts.
+Layout = Any
+
+
+class NotATable(Exception):
+    """A dataset, or one batch of it, cannot be read by column. The message is for `explain()`."""
+
+
+class WrongBatchError(ValueError):
+    """A dataset that promised whole batches gave one that differs from its samples."""
+
+
+class Table(ABC):
+    """A dataset as columns of one length, which are read many rows at a time."""
+
+    layout: Layout
+    length: int
+    is_cheap: bool  # whether a batch takes less time to make than to send from a worker
+    ranges: tuple[int, ...] = ()  # of the random integers that each row needs, in torch's order
+    is_composable = True  # if not, it holds only where torch would make one batched read of it
+
+    @abstractmethod
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        """A new array per column. Negative rows count from the end; others raise `IndexError`."""
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        """The rows as the default collate would stack them."""
+        drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
+        return assemble(self.layout, iter(self.read(rows, memory, drawn)), memory)
+
+    def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
+        """The same for consecutive rows, of which there may be fewer than asked for."""
+        return self.batch(np.arange(start, min(stop, self.length)), memory)
+
+
+class ArrayTable(Table):
+    """One column, which is a numpy array."""
+
+    def __init__(self, array: NDArray[Any], column: Column, is_cheap: bool) -> None:
+        self.array = array
+        self.layout = column
+        self.length = len(array)
+        self.is_cheap = is_cheap
+        # `take` would first copy the whole of any other array.
+        self._can_take = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        self._adviser = None if is_cheap else Adviser.of(array)
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        array = self.array
+        if self._adviser is not None:
+            self._adviser.expect(from_start(rows, self.length))
+        if memory in HEAPS and self._can_take:
+            return [array.take(rows, 0)]
+        out = memory.array((len(rows), *array.shape[1:]), self.layout.dtype)
+        if self._can_take:
+            # The default mode would check the bounds itself, but by way of a temporary.
+            array.take(from_start(rows, self.length), 0, out, "clip")
+        else:
+            out[...] = array[rows]
+        return [out]
+
+
+class TensorTable(ArrayTable):
+    """One column, which is a tensor. numpy reads it, as `carrier` if it lacks the dtype."""
+
+    def __init__(self, tensor: torch.Tensor, carrier: torch.dtype | None) -> None:
+        self._tensor = tensor if carrier is None else tensor.view(carrier)
+        self._pointer = tensor.data_ptr()
+        # Unlike `.numpy()`, this leaves the user's tensor resizable.
+        array = np.from_dlpack(self._tensor)
+        view_dtype = None if carrier is None else tensor.dtype
+        column = Column(torch.Tensor, array.shape[1:], array.dtype, view_dtype)
+        super().__init__(array, column, is_cheap=True)
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        if self._tensor.data_ptr() != self._pointer:
+            # `share_memory_()` moves a tensor and frees the memory that our array points to.
+            self._pointer = self._tensor.data_ptr()
+            self.array = np.from_dlpack(self._tensor)
+        if memory in HEAPS and self._can_take:
+            return [self.array.take(rows, 0)]
+        return super().read(rows, memory)
+
+
+class FetchedTable(Table):
+    """One column, whose rows a function fetches."""
+
+    def __init__(
+        self, fetch: Callable[[Rows], Any], column: Column, length: int, is_cheap: bool
+    ) -> None:
+        self._fetch = fetch
+        self.layout = column
+        self.length = length
+        self.is_cheap = is_cheap
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        out = _empty_column(self.layout, len(rows), memory)
+        out[...] = self._fetch(from_start(rows, self.length))
+        return [out]
+
+
+class _LiveIndexes:
+    """A user's list or array of indices. It is never copied, as they may edit it at any time."""
+
+    def __init__(self, indexes: Any) -> None:
+        self._indexes = indexes
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    def at(self, positions: Rows) -> Rows:
+        if isinstance(self._indexes, np.ndarray | torch.Tensor):
+            return self._checked(self._indexes[positions])
+        return self._checked(list(map(self._indexes.__getitem__, positions.tolist())))
+
+    def block(self, start: int, stop: int) -> Rows:
+        return self._checked(self._indexes[start:stop])
+
+    def _checked(self, indexes: Any) -> Rows:
+        if (rows := as_rows(indexes)) is None:
+            raise NotATable("some of the indices are not integers")
+        return rows
+
+
+class GatheredTable(Table):
+    """Some rows of another table, in an order that is not drawn until it is needed."""
+
+    def __init__(self, table: Table, order: Order | _LiveIndexes) -> None:
+        self._table = table
+        self._order = order
+        self.layout = table.layout
+        self.is_cheap = table.is_cheap
+        self.ranges, self.is_composable = table.ranges, table.is_composable
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self._order)
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        return self._table.read(self._order.at(rows), memory, drawn)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        return self._table.batch(self._order.at(rows), memory)
+
+    def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
+        return self._table.batch(self._order.block(start, stop), memory)
+
+
+class ZippedTable(Table):
+    """Tables of one length, side by side."""
+
+    def __init__(self, tables: Sequence[Table], arrange: Arrange) -> None:
+        self._tables = tables
+        self.layout = arrange([table.layout for table in tables])
+        self.length = tables[0].length
+        self.is_cheap = all(table.is_cheap for table in tables)
+        self.ranges = max((table.ranges for table in tables), key=len)
+        self._is_flat = not self.ranges and is_flat(self.layout)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        if not self._is_flat:
+            return super().batch(rows, memory)
+        tensors, to_tensor = [], held_tensor if memory is HELD_HEAP else torch.from_numpy
+        for table in self._tables:  # quicker than a comprehension, which shows on small batches
+            tensors.append(to_tensor(table.read(rows, memory)[0]))
+        if type(self.layout) is tuple:
+            return tensors
+        return dict(zip(self.layout, tensors, strict=True))
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        columns = []
+        for table in self._tables:
+            columns += table.read(rows, memory, drawn)
+        return columns
+
+
+class JoinedTable(Table):
+    """Tables of one layout, end to end. `part` gives each by its number."""
+
+    def __init__(self, part: Callable[[int], Table], ends: Sequence[int], is_cheap: bool) -> None:
+        self._part = part
+        self._ends: Any = ends  # an array from the first read on, which may never come
+        self.layout, self.ranges = part(0).layout, part(0).ranges
+        self.length = int(ends[-1])
+        self.is_cheap = is_cheap
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        rows = from_start(rows, self.length)
+        self._ends = np.asarray(self._ends)
+        owners = self._ends.searchsorted(rows, side="right")
+        columns = [
+            _empty_column(part, len(rows), memory)
+            for part in walk_layout(self.layout)
+            if isinstance(part, Column)
+        ]
+        for owner in set(owners.tolist()):
+            table, places = self._part(owner), (owners == owner).nonzero()[0]
+            own_rows = rows[places] - (self._ends[owner] - table.length)
+            pieces = table.read(own_rows, HEAP, None if drawn is None else drawn[places])
+            for column, piece in zip(columns, pieces, strict=True):
+                column[places] = piece
+        return columns
+
+
+class LazyJoinedTable(JoinedTable):
+    """So many parts that each becomes a table only when it is read, and may then prove unfit."""
+
+    def __init__(self, build: Callable[[int], Table], ends: Sequence[int]) -> None:
+        first = build(0)
+
+        @cache
+        def part(number: int) -> Table:
+            table, length = build(number), ends[number] - (ends[number - 1] if number else 0)
+            if table.length != length or _outline(table.layout) != _outline(first.layout):
+                raise NotATable(f"part {number} has changed in length, or differs from the first")
+            return table
+
+        super().__init__(part, ends, is_cheap=False)  # the other parts may be anything
+        self._owner_of = partial(bisect_right, ends)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        owners = set(map(self._owner_of, rows.tolist()))
+        if len(owners) * _ROWS_WORTH_A_TABLE > len(rows):
+            raise NotATable("so few rows of each part are read more quickly one by one")
+        return super().batch(rows, memory)
+
+
+def gathered_table(table: Table, indexes: Any, label: str) -> Table:
+    if isinstance(indexes, Order | range):
+        return GatheredTable(table, indexes if isinstance(indexes, Order) else Order.of(indexes))
+    # Others, such as a pandas Series, may be indexed by something else than position.
+    if not isinstance(indexes, _POSITIONAL) or as_rows(indexes[:1]) is None:
+        raise NotATable(f"the indices of {label} are not a list or array of integers")
+    return GatheredTable(table, _LiveIndexes(indexes))
+
+
+def zipped_table(tables: Sequence[Table], names: Any, length: int, label: str) -> Table:
+    if {table.length for table in tables} != {length}:
+        raise NotATable(f"the parts of {label} differ in length")
+    if sum(bool(table.ranges) for table in tables) > 1:
+        raise NotATable(f"several parts of {label} draw random numbers")
+    return ZippedTable(tables, arrangement(names))
+
+
+def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Table:
+    if not tables or list(ends) != list(accumulate(table.length for table in tables)):
+        raise NotATable(f"{label} is empty, or its parts have changed in length")
+    outline = _outline(tables[0].layout)
+    if any(_outline(table.layout) != outline for table in tables):
+        raise NotATable(f"the parts of {label} differ in structure, shape or dtype")
+    if len({table.ranges for table in tables}) > 1:
+        raise NotATable(f"the parts of {label} draw different random numbers")
+    return JoinedTable(tables.__getitem__, list(ends), all(table.is_cheap for table in tables))
+
+
+def check_collates(layout: Layout) -> None:
+    """Raise `NotATable` unless the default collate would simply stack samples of this layout."""
+    types = {p.row_type if isinstance(p, Column) else type(p) for p in walk_layout(layout)}
+    if holds_pictures(layout):
+        raise NotATable("its samples hold PIL images, which cannot be stacked")
+    if any(issubclass(cls, np.ndarray) for cls in types):
+        types.add(torch.Tensor)
+    if not follows_stock_rules(types):
+        raise NotATable("another collate is registered for its types, or a default device is set")
+
+
+def holds_pictures(layout: Layout) -> bool:
+    columns = (part for part in walk_layout(layout) if isinstance(part, Column))
+    return any(column.row_type.__module__.startswith("PIL.") for column in columns)
+
+
+def as_rows(keys: Any) -> Rows | None:
+    """Keys as row numbers, or None if there are none or they are not all integers."""
+    if type(keys) is range:
+        keys = np.arange(keys.start, keys.stop, keys.step)
+    elif type(keys) is not list and isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:
+        return None  # torch reads these as masks
+    try:
+        rows = np.asarray(keys)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
+        return None
+    return rows.astype(np.intp, copy=False)
+
+
+def array_table(array: NDArray[Any]) -> Table | None:
+    if array.ndim == 0:
+        return None
+    if names := array.dtype.names:
+        fields = [table for name in names if (table := array_table(array[name]))]
+        is_whole = len(fields) == len(names) and not has_own_rule(np.void)
+        return ZippedTable(fields, arrangement(names)) if is_whole else None
+    dtype, is_cheap = native(array.dtype), not is_mapped(array)
+    row_type = type(array) if array.ndim > 1 else dtype.type
+    if row_type in (np.str_, np.bytes_):
+        column = Column(row_type, (), OBJECTS)
+        return FetchedTable(lambda rows: list(array[rows]), column, len(array), is_cheap)
+    if dtype.hasobject or not (dtype in TORCH_DTYPES or dtype.kind in STAY_IN_NUMPY):
+        return None
+    return ArrayTable(np.asarray(array), Column(row_type, array.shape[1:], dtype), is_cheap)
+
+
+def tensor_table(tensor: torch.Tensor) -> Table | None:
+    if not is_dense(tensor) or tensor.ndim == 0 or not tensor.numel():
+        return None
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return None
+    known = tensor.dtype in NUMPY_DTYPES
+    return TensorTable(tensor, None if known else integers_like(tensor.dtype))
+
+
+def arrangement(names: Sequence[Any] | None, mapping: type = dict) -> Arrange:
+    """What makes a mapping with these names, or without them a tuple."""
+    return tuple if names is None else partial(_named, mapping, names)
+
+
+def is_flat(layout: Layout) -> bool:
+    """Whether a sample is a plain tuple or dict of arrays that both numpy and torch can hold."""
+    if type(layout) is dict and USE_CACHE in layout:
+        return False  # packed rows, whose batch gains fields
+    return type(layout) in (tuple, dict) and all(
+        isinstance(part, Column) and part.dtype in TORCH_DTYPES and part.view_dtype is None
+        for part in (layout if type(layout) is tuple else layout.values())
+    )
+
+
+def walk_layout(layout: Layout) -> Iterator[Layout]:
+    """A layout and everything in it, with the columns in the order in which they are read."""
+    yield layout
+    if not isinstance(layout, Column):
+        for part in (children(layout) or {}).values():
+            yield from walk_layout(part)
+
+
+def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type = list) -> Any:
+    """A batch of the columns' arrays. As in torch, objects under a sequence come as a tuple."""
+    if isinstance(layout, Column):
+        if layout.dtype is OBJECTS:
+            return collate_into(group(next(arrays)), memory)
+        if layout.dtype.kind in STAY_IN_NUMPY:
+            return next(arrays)
+        tensor = (held_tensor if memory is HELD_HEAP else torch.from_numpy)(next(arrays))
+        return tensor if layout.view_dtype is None else tensor.view(layout.view_dtype)
+    if type(layout) is tuple:
+        return [assemble(part, arrays, memory, tuple) for part in layout]
+    if type(layout) is dict:
+        return regroup(layout, {k: assemble(part, arrays, memory) for k, part in layout.items()})
+    group, parts = tuple if isinstance(layout, Sequence) else list, children(layout) or {}
+    return regroup(layout, {k: assemble(part, arrays, memory, group) for k, part in parts.items()})
+
+
+def _outline(layout: Layout) -> list[Any]:
+    parts = walk_layout(layout)
+    return [p if isinstance(p, Column) else (type(p), *(children(p) or ())) for p in parts]
+
+
+@stored_as("make_mapping")
+def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
+    return mapping(zip(names, values, strict=True))
+
+
+def _empty_column(column: Column, count: int, memory: Memory) -> NDArray[Any]:
+    return memory.array((count, *column.row_shape), column.dtype)

@@ -1,0 +1,107 @@
+"""Comparing a fast path with the slow one on a few samples, before it is trusted."""
+
+import copy
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.base.reports import name_of
+from seqloader.base.seeding import BackgroundThread, global_states, random_state_kept
+from seqloader.batches.containers import children, path_step
+from seqloader.reading.tables import NotATable
+
+# What has passed before. Other threads' draws would upset a comparison that is made beside them.
+_passed: set[Hashable] = set()
+_lock = threading.RLock()
+
+
+def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:
+    """Raise `NotATable` unless both give the same batch and draw the same random numbers.
+
+    That guards against a patch, or another version of a library. `draws` is what `fast` draws.
+    """
+    is_shared = bool(draws) and isinstance(threading.current_thread(), BackgroundThread)
+    with _lock if is_shared else nullcontext():
+        if is_shared and (name, draws) in _passed:
+            return
+        try:
+            (ours, our_states), (theirs, their_states) = _outcome(fast), _outcome(slow)
+        except NotATable:
+            raise
+        except Exception as error:  # reading by sample will raise it, at the right time
+            raise NotATable(f"trying {name} on a few samples raised {error!r}") from None
+        if difference := difference_between(ours, theirs):
+            raise NotATable(f"{name} gave {difference}")
+        if our_states != their_states:
+            raise NotATable(f"{name} drew other random numbers by the batch than one by one")
+        _passed.add((name, draws))
+
+
+def on_a_copy(transforms: Sequence[Any], value: Any) -> Any:
+    """Some transforms in turn, on a copy of `value`. It raises `NotATable` if they change that.
+
+    In torch's loader they would change the dataset itself, which a batched form never does.
+    """
+    result = given = copy.deepcopy(value)
+    for transform in transforms:
+        result = transform(result)
+    if _contents(given) != _contents(value):
+        raise NotATable(f"{', '.join(map(name_of, transforms))} changes its input in place")
+    return result
+
+
+def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
+    """How a batch differs from what its samples give one by one, or None if it does not."""
+    parts, expected_parts = children(batch), children(expected)
+    if type(batch) is type(expected) and parts and expected_parts and [*parts] == [*expected_parts]:
+        found = (
+            difference_between(part, expected_parts[key], path + path_step(batch, key))
+            for key, part in parts.items()
+        )
+        return next(filter(None, found), None)
+    ours, theirs, where = describe(batch), describe(expected), path and f" in field {path}"
+    if ours != theirs:
+        return f"{ours}{where} by the batch, but {theirs} one by one"
+    if isinstance(batch, torch.Tensor):
+        is_alike = batch.stride() == expected.stride()
+        is_same = not batch.numel() or (is_alike and _bits(batch) == _bits(expected))
+    elif isinstance(batch, np.ndarray | np.generic):
+        is_same = batch.tobytes() == expected.tobytes()
+    else:
+        is_same = batch == expected
+    return None if is_same else f"other values{where} by the batch than one by one, both as {ours}"
+
+
+def describe(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, str):
+        dtype = str(value.dtype).removeprefix("torch.")
+        return f"{type(value).__name__} of shape {tuple(value.shape)} and dtype {dtype}"
+    parts = children(value)
+    return type(value).__name__ + ("" if parts is None else f" of length {len(parts)}")
+
+
+def _outcome(read: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    with random_state_kept():
+        return read(), global_states()
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _bits(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    return [_contents(part) for part in (children(value) or {}).values()]
+
+
+def _bits(tensor: torch.Tensor) -> bytes:
+    return (
+        tensor.flatten()
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )

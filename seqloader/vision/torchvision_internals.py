@@ -1,0 +1,33 @@
+"""The private names of torchvision that we use, and what differs between its versions."""
+
+from typing import Any
+
+
+def fill_of(transform: Any, cls: type) -> Any:
+    """What a padding transform of either version fills an input of that type with."""
+    by_type = getattr(transform, "_fill", None)
+    return transform.fill if by_type is None else by_type.get(cls, by_type.get("others", ...))
+
+
+def drawn_parameters(transform: Any, image: Any) -> dict[str, Any]:
+    """What a v2 transform draws for an image. The method became public in torchvision 0.21."""
+    draw = getattr(transform, "make_params", None) or transform._get_params
+    parameters: dict[str, Any] = draw([image])
+    return parameters
+
+
+def kept_log_ratios(transform: Any) -> list[float] | None:
+    """The logarithms of its `ratio` that v2's `RandomResizedCrop` took when it was made."""
+    kept = vars(transform).get("_log_ratio")
+    return None if kept is None else kept.tolist()[:2]
+
+
+def is_classification_preset(transform: Any) -> bool:
+    """Whether it is what `transforms()` gives for the weights of a classifier of torchvision's."""
+    name = f"{type(transform).__module__}.{type(transform).__name__}"
+    return name == "torchvision.transforms._presets.ImageClassification"
+
+
+def with_parameters(transform: Any, image: Any, parameters: dict[str, Any]) -> Any:
+    """What a v2 transform gives for an image, once it has drawn."""
+    return (getattr(transform, "transform", None) or transform._transform)(image, parameters)
