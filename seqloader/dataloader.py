@@ -8,9 +8,9 @@ from typing import Any, Generic, Literal, Self, TypeVar, cast
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from seqloader.base import versions
+from seqloader.base import torch_internals
 from seqloader.base.arguments import integer, non_negative
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
@@ -155,7 +155,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            **versions.in_order_argument(in_order),
+            **torch_internals.in_order_argument(in_order),
         )
         config_of(self).check()
         for layer in layers_of(batch_sampler):

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from seqloader import stages
 from seqloader.base import torch_internals
-from seqloader.base.seeding import random_state_kept
+from seqloader.base.generators import random_state_kept
 from seqloader.reading.composites import Gathered, Joined, Mapped, Zipped, structure_of
 
 

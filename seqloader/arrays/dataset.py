@@ -15,7 +15,7 @@ from seqloader.arrays.columns import (
 )
 from seqloader.arrays.foreign import ForeignRows
 from seqloader.base.arguments import check_sequence
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import Rows, arrangement
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.base import versions
 from seqloader.compat.tags import stored_as
 
 MAX_HEADER = 1 << 20  # numpy's own limit refuses records of a few hundred fields
@@ -29,7 +28,9 @@ class MappedArray(np.memmap[Any, Any]):
         return np.ndarray.__getitem__(self, key)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None) -> Any:
-        return array[()] if versions.is_scalar_wanted(array, return_scalar) else np.asarray(array)
+        if return_scalar is None:  # numpy 1 does not say
+            return_scalar = array.ndim == 0
+        return array[()] if return_scalar else np.asarray(array)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = reduce_to_file(self)

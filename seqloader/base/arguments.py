@@ -1,8 +1,10 @@
 """Checks on arguments, so that a bad one fails when a stage or a sampler is built."""
 
-import linecache
+import os
+import re
 from collections.abc import Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from seqloader.base.reports import callers_frame, type_name
+from seqloader.base.messages import type_name
+
+# One slash is enough, as `Path` drops the second. One letter would be a drive of Windows.
+_SCHEME = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+):[/\\]")
 
 
 def check_sequence(sequence: Any, user: str = "A stage") -> None:
@@ -75,9 +80,14 @@ def as_indices(key: Any, length: int) -> NDArray[np.int64]:
     return indices
 
 
-def calling_line() -> str:
-    """The file, line and text of the user's call. `inspect.stack()` is a hundred times slower."""
-    frame, _ = callers_frame()
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    text = linecache.getline(file, number).strip()
-    return f"{file}, line {number}" + (f": `{text}`" if text else "")
+def local_folder(name: str, path: str | os.PathLike[str]) -> Path:
+    """The absolute path of the argument called `name`, which may not be a URL.
+
+    As a path, `s3://bucket` would be a folder called `s3:` on this machine's disk.
+    """
+    if url := _SCHEME.match(os.fspath(path)):  # the rest of it may hold a password
+        raise ValueError(
+            f"{name} must be a folder on a local or mounted disk, not a {url[1]}:// URL. Pass "
+            "such a path, and copy the folder to or from the store yourself."
+        )
+    return Path(path).expanduser().absolute()

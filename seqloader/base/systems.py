@@ -11,9 +11,21 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+
+def make_private_folder(path: Path) -> None:
+    """Create a folder and its missing parents, for their owner alone.
+
+    What is cached there may come from files that others cannot read. A folder that exists keeps
+    its mode, which is how a user shares one.
+    """
+    for folder in [*reversed(path.parents), path]:
+        if not folder.is_dir():
+            folder.mkdir(0o700, exist_ok=True)
 
 
 def mapped_for_writing() -> set[str]:

@@ -1,5 +1,6 @@
 """The private names of torch that we use. Tests pin each one, so an upgrade fails loudly."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.utils.data._utils import collate, worker
 
 # Lightning leaves an iterator out of a pickled Trainer only if it derives from this class.
 BaseIterator = dataloader._BaseDataLoaderIter
+
+_HAS_IN_ORDER = "in_order" in inspect.signature(DataLoader).parameters  # since torch 2.6
 
 collate_map = collate.default_collate_fn_map
 STOCK_COLLATE_MAP: dict[Any, Callable[..., Any]] = {
@@ -91,3 +94,12 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 def typed(storage: Any, dtype: torch.dtype) -> torch.TypedStorage:
     storage = untyped(storage) if isinstance(storage, torch.TypedStorage) else storage
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def in_order_argument(in_order: bool) -> dict[str, Any]:
+    """`in_order` as a keyword argument of torch's loader, if that takes it."""
+    return {"in_order": in_order} if _HAS_IN_ORDER else {}
+
+
+def in_order_of(loader: Any) -> bool:
+    return getattr(loader, "in_order", True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, transpose
 

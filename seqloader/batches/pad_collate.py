@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from seqloader.base.arguments import is_count, is_integer
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.batches.casting import cast, torch_dtype
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from seqloader.base.arguments import check_callable, check_sequence, integer
-from seqloader.base.folders import local_folder
-from seqloader.base.reports import add_note, type_name
+from seqloader.base.arguments import check_callable, check_sequence, integer, local_folder
+from seqloader.base.messages import add_note, type_name
 from seqloader.base.seqtools_views import original_error
 from seqloader.caching.building import Build
 from seqloader.caching.cache import BuildOptions, open_or_build

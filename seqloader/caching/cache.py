@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from seqloader.base.arguments import check_sequence, integer
-from seqloader.base.folders import local_folder, make_private_folder
-from seqloader.base.reports import add_note, warn
-from seqloader.base.seeding import random_state_kept
+from seqloader.base.arguments import check_sequence, integer, local_folder
+from seqloader.base.generators import random_state_kept
+from seqloader.base.messages import add_note, warn
+from seqloader.base.systems import make_private_folder
 from seqloader.caching.attributes import encode_attributes, lend_attributes
 from seqloader.caching.building import Build
 from seqloader.caching.cached import (

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import SourceView
-from seqloader.base.folders import local_folder
-from seqloader.base.reports import add_note, format_bytes
+from seqloader.base.arguments import local_folder
+from seqloader.base.messages import add_note, format_bytes
 from seqloader.caching import directory
 from seqloader.caching.dask_arrays import as_dask
 from seqloader.caching.decoding import Decoder

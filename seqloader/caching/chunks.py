@@ -4,7 +4,7 @@ import functools
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.base.seqtools_views import original_error
 from seqloader.batches.mismatch import name_keys
 from seqloader.caching.conversions import snapshot

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, map_columns
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 from seqloader.caching.stored import Fixed, Sequences
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqloader.base.reports import add_note
-from seqloader.base.seeding import is_generator
+from seqloader.base.generators import is_generator
+from seqloader.base.messages import add_note
 from seqloader.caching.directory import without_credentials
 from seqloader.caching.file_stamps import FileStamper, names_here
 from seqloader.caching.handles import is_within_lmdb

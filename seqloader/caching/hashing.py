@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Source
 from seqloader.arrays.mapped_files import mirrored_map, start_in_map
-from seqloader.base.reports import is_ours
-from seqloader.base.seeding import is_generator
+from seqloader.base.generators import is_generator
+from seqloader.base.messages import is_ours
 from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array

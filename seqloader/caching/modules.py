@@ -13,7 +13,7 @@ from itertools import pairwise, takewhile
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from seqloader.base.seeding import random_state_kept
+from seqloader.base.generators import random_state_kept
 from seqloader.reading.reachable import LIBRARIES, variables_used
 
 Chain = tuple[str, ...]  # the attributes that follow a variable: ("b", "c") for `a.b.c`

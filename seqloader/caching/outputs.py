@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.batches.memory import NUMPY_DTYPES
 from seqloader.caching.conversions import snapshot
 

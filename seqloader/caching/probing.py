@@ -8,14 +8,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from seqloader.base.seeding import (
-    GLOBAL_GENERATORS,
-    Seeds,
-    SeedStream,
-    random_state_kept,
-    seed_generator,
-    state_of,
-)
+from seqloader.base.generators import GLOBAL_GENERATORS, random_state_kept, seed_generator, state_of
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.caching.chunks import is_readable, read_chunk
 from seqloader.caching.encoding import Encoder, variants_in
 from seqloader.caching.fingerprints import fingerprint

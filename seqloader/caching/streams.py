@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from seqloader.base.reports import add_note, type_name
+from seqloader.base.messages import add_note, type_name
 from seqloader.caching import directory
 from seqloader.caching.building import Build
 from seqloader.reading.reachable import reachable

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from seqloader.base import torch_internals
-from seqloader.base.reports import Report, format_bytes
+from seqloader.base.messages import Report, format_bytes
 from seqloader.batches.containers import children, path_step
 
 _MAX_CHILDREN = 20

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.base import resources
-from seqloader.base.reports import Report, type_name
+from seqloader.base.messages import Report, type_name
 from seqloader.compat.tags import stored_as
 from seqloader.dataloader import DataLoader, config_of, own_options
 from seqloader.diagnostics.explain import skips_workers

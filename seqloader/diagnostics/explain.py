@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from seqloader.base.accelerators import why_not_pin
-from seqloader.base.reports import Report, name_of
-from seqloader.base.seeding import random_state_kept
+from seqloader.base.generators import random_state_kept
+from seqloader.base.messages import Report, name_of
 from seqloader.base.seqtools_views import iterates_its_sources
 from seqloader.batches.collate import follows_stock_rules, writer_of
 from seqloader.diagnostics.trials import can_fork, in_a_fork

@@ -8,7 +8,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from seqloader.base.reports import Report, name_of
+from seqloader.base.messages import Report, name_of
 from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork

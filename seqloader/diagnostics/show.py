@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 from seqloader.base.seqtools_views import is_batch_view
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.base import torch_internals
-from seqloader.base.reports import format_bytes
-from seqloader.base.seeding import is_generator, seed_worker, state_of
+from seqloader.base.generators import is_generator, seed_worker, state_of
+from seqloader.base.messages import format_bytes
 from seqloader.batches.containers import children
 from seqloader.diagnostics.trials import become_worker, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart

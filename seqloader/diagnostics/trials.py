@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from seqloader.base import torch_internals
-from seqloader.base.seeding import seed_worker
+from seqloader.base.generators import seed_worker
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import sharding_hook
 from seqloader.workers import open_files, pickling, signals

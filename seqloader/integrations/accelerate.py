@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.integrations.framework_internals import ReadAheadHook, prepared_loaders

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, TypeVar
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.integrations import accelerate, lightning
 from seqloader.integrations.transformers import TrainerHooks
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 
 
 def save_for_rank(path: Path, state: Any, ranks: int, rank: int) -> None:

@@ -3,7 +3,7 @@
 import sys
 from importlib.metadata import entry_points
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 
 is_callback_known = False  # whether it has been looked for, or added by hand
 

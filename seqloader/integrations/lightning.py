@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.integrations import entry_points
 from seqloader.integrations import lightning_loop as counts
 from seqloader.integrations.framework_internals import (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from seqloader.base.reports import name_of, type_name
+from seqloader.base.messages import name_of, type_name
 from seqloader.batches.packed import POSITIONS, USE_CACHE
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS

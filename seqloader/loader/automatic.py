@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, MapDataPipe
 
 from seqloader.base import resources
-from seqloader.base.seeding import draw_seed
+from seqloader.base.generators import draw_seed
 from seqloader.compat.tags import stored_as
 
 AUTO = "auto"

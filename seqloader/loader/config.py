@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from seqloader.base import accelerators, torch_internals
 from seqloader.base.arguments import non_negative
-from seqloader.base.reports import type_name, warn
+from seqloader.base.messages import type_name, warn
 from seqloader.loader.automatic import AutoWorkers
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.inspection import (

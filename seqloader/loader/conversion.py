@@ -11,7 +11,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from seqloader.base import versions
+from seqloader.base import torch_internals
 from seqloader.base.torch_internals import iterator_module
 from seqloader.loader.automatic import is_auto
 from seqloader.samplers.inspection import layers_of
@@ -33,7 +33,7 @@ def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) ->
     """Arguments that make the same loader, but for `overrides` and what those rule out."""
     check_convertible(loader)
     arguments = {name: getattr(loader, name) for name in _ALWAYS} | own
-    arguments["in_order"] = versions.in_order_of(loader)
+    arguments["in_order"] = torch_internals.in_order_of(loader)
     if "dataset" in overrides:
         raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
     if "batch_sampler" not in overrides:

@@ -10,7 +10,8 @@ from torch.utils.data import get_worker_info
 from torch.utils.data.graph_settings import apply_sharding
 
 from seqloader.base import torch_internals
-from seqloader.base.seeding import Seeds, SeedStream, seed_datapipe
+from seqloader.base.generators import seed_datapipe
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.loader.config import LoaderConfig
 from seqloader.samplers.ranks import is_distributed, world_size_and_rank
 

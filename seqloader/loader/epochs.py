@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.base.seeding import encode_states, restore_encoded
 from seqloader.compat.tags import stored_as
 from seqloader.loader.chain import datasets_with_epochs

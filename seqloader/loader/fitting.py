@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.compat.tags import renamed_samplers
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import (

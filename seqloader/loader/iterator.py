@@ -9,13 +9,8 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from seqloader.base import torch_internals
-from seqloader.base.seeding import (
-    Seeds,
-    SeedStream,
-    draw_seed,
-    may_seed_generators,
-    warn_of_unseeded_draws,
-)
+from seqloader.base.generators import draw_seed, may_seed_generators
+from seqloader.base.seeding import Seeds, SeedStream, warn_of_unseeded_draws
 from seqloader.loader.chain import BatchesFactory, build_chain
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.datapipes import PipeSeeder

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.compat.tags import stored_as
 
 State = dict[str, Any]  # what `state_dict` returns, or a part of it

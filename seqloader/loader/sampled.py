@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.base.seeding import ITER, Seeds
 from seqloader.loader.chain import EpochPlan, SamplerStart
 from seqloader.loader.config import LoaderConfig

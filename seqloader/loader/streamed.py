@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.base.seeding import ALL_GLOBALS, ITER, RngSnapshot
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.base.reports import name_of
+from seqloader.base.messages import name_of
 from seqloader.batches.collate import collate_into, default_collate, register_builtin
 from seqloader.batches.containers import map_children
 from seqloader.batches.memory import HEAP, Memory

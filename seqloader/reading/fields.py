@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Source, column_in, select_rows
 from seqloader.base.dispatch import import_plugin
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.reading.composites import (
     Forwarded,
     Gathered,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from seqloader.base.seeding import (
+from seqloader.base.generators import (
     GLOBAL_GENERATORS,
     global_states,
     random_state_kept,

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.base.seeding import is_generator, is_generator_class
+from seqloader.base.generators import is_generator, is_generator_class
 from seqloader.base.stdlib import attributes_of
 from seqloader.batches.containers import children
 from seqloader.reading.composites import (

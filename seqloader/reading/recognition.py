@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from seqloader.base.dispatch import import_plugin
-from seqloader.base.reports import name_of
+from seqloader.base.messages import name_of
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.collate import default_collate, follows_stock_rules
 from seqloader.batches.containers import children

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from seqloader.arrays.columns import Source, table_of_source
 from seqloader.arrays.mapped_files import MappedArray
 from seqloader.base.dispatch import PLUGINS, Handler, extension_point, import_plugin
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.batches.collate import ColumnBacked, collate_into
 from seqloader.batches.memory import Memory
 from seqloader.orders.order import Order

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.base.dispatch import extension_point, import_plugin
-from seqloader.base.reports import name_of
-from seqloader.base.seeding import global_states, random_state_kept
+from seqloader.base.generators import global_states, random_state_kept
+from seqloader.base.messages import name_of
 from seqloader.base.torch_internals import is_plain_call
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, rebuild

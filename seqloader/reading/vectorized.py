@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.base.seeding import global_states, random_state_kept
+from seqloader.base.generators import global_states, random_state_kept
 from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, rebuild
 from seqloader.batches.convert import into_tensors

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.base.reports import name_of
-from seqloader.base.seeding import BackgroundThread, global_states, random_state_kept
+from seqloader.base.generators import BackgroundThread, global_states, random_state_kept
+from seqloader.base.messages import name_of
 from seqloader.batches.containers import children, path_step
 from seqloader.reading.tables import NotATable
 

@@ -18,8 +18,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from seqloader.base.reports import is_ours
-from seqloader.base.seeding import ALL_GLOBALS, RngSnapshot, Seeds, draw_seed
+from seqloader.base.generators import draw_seed
+from seqloader.base.messages import is_ours
+from seqloader.base.seeding import ALL_GLOBALS, RngSnapshot, Seeds
 from seqloader.compat.tags import tag_of
 from seqloader.integrations.library_internals import sampler_in_wrapper
 from seqloader.orders.computed import Indices

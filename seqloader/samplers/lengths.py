@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.base.arguments import check_sequence
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.orders.computed import Integers
 from seqloader.reading.fields import lengths_of
 

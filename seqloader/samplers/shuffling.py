@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from seqloader.base.seeding import draw_seed
+from seqloader.base.generators import draw_seed
 from seqloader.compat.tags import stored_as
 from seqloader.orders.computed import ComputedIndices, Indices, Integers, pick
 from seqloader.samplers.blocks import fetched_sources

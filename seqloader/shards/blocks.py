@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from seqloader.base.reports import format_bytes
+from seqloader.base.messages import format_bytes
 from seqloader.orders.computed import Integers
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.storage import Storage

@@ -18,9 +18,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from seqloader.base.folders import make_private_folder
-from seqloader.base.reports import add_note, format_bytes
-from seqloader.base.systems import file_lock, try_lock, when_not_in_use
+from seqloader.base.messages import add_note, format_bytes
+from seqloader.base.systems import file_lock, make_private_folder, try_lock, when_not_in_use
 
 # After each entry's contents: the start and the end of their CRC-32, and when it was last right.
 _TRAILER = struct.Struct("<IId")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Protocol
 
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 DECOMPRESSORS = {".gz": "gzip", ".tgz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}

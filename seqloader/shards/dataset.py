@@ -19,9 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from seqloader.base.arguments import as_indices, is_count
-from seqloader.base.folders import local_folder
-from seqloader.base.reports import add_note, format_bytes, type_name, warn
+from seqloader.base.arguments import as_indices, is_count, local_folder
+from seqloader.base.messages import add_note, format_bytes, type_name, warn
 from seqloader.compat.tags import stored_as
 from seqloader.orders.computed import Integers
 from seqloader.reading.fields import as_length, stored_column

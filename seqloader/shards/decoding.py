@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqloader.base.extras import import_extra
-from seqloader.base.reports import add_note, type_name
+from seqloader.base.messages import add_note, import_extra, type_name
 from seqloader.shards.blocks import MAX_SAMPLE_BYTES, too_large
 
 if TYPE_CHECKING:

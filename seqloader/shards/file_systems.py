@@ -7,8 +7,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from seqloader.base.extras import import_extra
-from seqloader.base.reports import format_bytes
+from seqloader.base.messages import format_bytes, import_extra
 from seqloader.shards.urls import is_http, join_name, server_of, split_query
 from seqloader.shards.versions import File, file_from
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.shards.searching import check_count, search
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads

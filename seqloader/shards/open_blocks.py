@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from seqloader.base.seeding import BackgroundThread
+from seqloader.base.generators import BackgroundThread
 
 _IDLE_SECONDS = 0.25
 _MAX_OPEN = 200  # each takes a file descriptor

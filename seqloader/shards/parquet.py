@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.blocks import (
     BLOCK_BYTES,

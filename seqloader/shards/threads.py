@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from seqloader.base.seeding import BackgroundThread
+from seqloader.base.generators import BackgroundThread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

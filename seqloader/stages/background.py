@@ -7,7 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from seqloader.base.seeding import BackgroundThread
+from seqloader.base.generators import BackgroundThread
 from seqloader.workers.pool import stop_abandoned
 
 # How long stopping waits for the item under way, in seconds.

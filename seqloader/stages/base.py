@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.base.arguments import as_indices
-from seqloader.base.reports import Report
+from seqloader.base.messages import Report
 from seqloader.base.seqtools_views import (
     VIEW_TYPES,
     GatherView,

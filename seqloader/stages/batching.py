@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqloader.base.reports import add_note, name_of, name_stage
+from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
 from seqloader.batches.collate import is_default_collate

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys

@@ -10,14 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from seqloader.base.accelerators import why_not_pin
-from seqloader.base.arguments import (
-    as_indices,
-    calling_line,
-    check_callable,
-    check_sequence,
-    integer,
-)
-from seqloader.base.reports import name_of, type_name, warn
+from seqloader.base.arguments import as_indices, check_callable, check_sequence, integer
+from seqloader.base.messages import calling_line, name_of, type_name, warn
 from seqloader.base.seeding import SeedStream
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqloader.base.seeding import (
-    Seeds,
-    SeedStream,
+from seqloader.base.generators import (
     is_generator,
     is_generator_class,
     may_seed_generators,
@@ -19,6 +17,7 @@ from seqloader.base.seeding import (
     seed_generator,
     state_of,
 )
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.stdlib import attributes_of
 from seqloader.reading.reachable import instances_in, reachable
 from seqloader.samplers.inspection import is_stateful

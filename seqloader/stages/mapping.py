@@ -7,8 +7,9 @@ from functools import partial
 from itertools import count, repeat
 from typing import Any, NoReturn, Self
 
-from seqloader.base.reports import add_note, name_stage, warn
-from seqloader.base.seeding import BackgroundThread, Seeds, SeedStream, random_state_kept
+from seqloader.base.generators import BackgroundThread, random_state_kept
+from seqloader.base.messages import add_note, name_stage, warn
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
 from seqloader.compat.tags import stored_as

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.compat.tags import stored_as
 from seqloader.orders.computed import Indices
 from seqloader.stages.base import Identity, at_epoch, each, reads_ahead

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.compat.tags import stored_as
 from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers.failures import Failure

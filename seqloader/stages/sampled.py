@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import WrongBatchError, as_rows
 from seqloader.reading.take import Cursor, read_samples

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.base.seeding import SeedStream
 from seqloader.orders.computed import Integers
 from seqloader.orders.seeded import permutation

@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
-from seqloader.base.reports import add_note
-from seqloader.base.seeding import Seeds, SeedStream, seed_datapipe
+from seqloader.base.generators import seed_datapipe
+from seqloader.base.messages import add_note
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.integrations.library_internals import forget_loaded_state, has_shuffle_buffer
 from seqloader.reading.reachable import instances_in
 from seqloader.reading.take import NO_SAMPLE

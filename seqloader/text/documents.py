@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, map_columns, root_of, view_row
 from seqloader.base.dispatch import import_plugin
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.packing import Packed
 from seqloader.caching.stored import Fixed, Sequences

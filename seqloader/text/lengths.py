@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.orders.computed import Integers
 from seqloader.reading.composites import (

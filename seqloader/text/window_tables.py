@@ -8,7 +8,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
 from seqloader.orders.order import from_start, spans
 from seqloader.reading.tables import Column, Drawn, Rows, Table, array_table, tensor_table

@@ -12,7 +12,7 @@ from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import Source
 from seqloader.arrays.mapped_files import by_reference
 from seqloader.base.arguments import integer, is_integer
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.batches.memory import HEAP, is_plain_array
 from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Order

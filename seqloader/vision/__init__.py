@@ -3,7 +3,7 @@
 It needs the extra `vision`. The core imports it once it meets one of torchvision's objects.
 """
 
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 
 import_extra("torchvision", "vision", "seqloader.vision")
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.reading.verification import describe
 from seqloader.vision import jpeg
 from seqloader.vision.lazy_image import Info, LazyImage, Pixels

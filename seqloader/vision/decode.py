@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from seqloader.base.reports import name_of, type_name
+from seqloader.base.messages import name_of, type_name
 from seqloader.reading.transforms import flattened, parts_of, why_unknown
 from seqloader.vision import geometry, jpeg
 from seqloader.vision.codecs import open_image

@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from seqloader.arrays.columns import view_row
-from seqloader.base.reports import format_bytes, warn
+from seqloader.base.messages import format_bytes, warn
 from seqloader.caching import directory
 from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache

@@ -9,9 +9,8 @@ from typing import Any
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
-from seqloader.base.arguments import integer
-from seqloader.base.folders import local_folder
-from seqloader.base.reports import warn
+from seqloader.base.arguments import integer, local_folder
+from seqloader.base.messages import warn
 from seqloader.reading.composites import label_of, reads_like
 from seqloader.reading.recognition import Recognition, quicker_copy, table_of
 from seqloader.reading.tables import NotATable

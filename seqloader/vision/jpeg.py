@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.base.extras import import_extra
+from seqloader.base.messages import import_extra
 from seqloader.vision.lazy_image import Pixels
 
 _START = b"\xff\xd8\xff"

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from seqloader.base import torch_internals
 from seqloader.base.arguments import is_integer
-from seqloader.base.reports import name_of
+from seqloader.base.messages import name_of
 from seqloader.reading.deferred import column_of, variant_of
 from seqloader.reading.tables import Column, NotATable
 from seqloader.reading.transforms import (

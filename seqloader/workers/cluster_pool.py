@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from seqloader.base.dispatch import Registrations
-from seqloader.base.reports import type_name, warn
+from seqloader.base.messages import type_name, warn
 from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers.cluster import Broadcast, Cluster, Pickled, count_workers, dumps
 from seqloader.workers.cluster_worker import Death, EpochOnCluster, compute_job

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
-from seqloader.base.seeding import draw_seed
+from seqloader.base.generators import draw_seed
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
 from seqloader.batches.recycling import Recycler, recycler
 from seqloader.compat.tags import stored_as

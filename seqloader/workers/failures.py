@@ -4,7 +4,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.workers import pickling
 
 

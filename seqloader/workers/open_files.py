@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 
 _DESCRIPTORS = "/proc/self/fd"
 # How a file was opened, which would make opening it again fail.

@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 from typing import Any, NamedTuple, NoReturn, cast
 
 from seqloader.base import resources, stdlib, systems
-from seqloader.base.reports import add_note
+from seqloader.base.messages import add_note
 from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers import open_files, signals, spawning
 from seqloader.workers.channel import (

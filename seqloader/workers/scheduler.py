@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 from seqloader.workers.jobs import INTERRUPTED, Task
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 

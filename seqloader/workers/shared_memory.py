@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.base import systems
-from seqloader.base.reports import warn
+from seqloader.base.messages import warn
 
 # Mapping every page at once spares a fault for each.
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)

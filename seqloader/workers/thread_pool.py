@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from seqloader.base import stdlib
-from seqloader.base.seeding import BackgroundThread, random_state_kept
+from seqloader.base.generators import BackgroundThread, random_state_kept
 from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.workers import signals
 from seqloader.workers.failures import Failure

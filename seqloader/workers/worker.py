@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from seqloader.base import systems, torch_internals
-from seqloader.base.reports import add_note
-from seqloader.base.seeding import seed_worker
+from seqloader.base.generators import seed_worker
+from seqloader.base.messages import add_note
 from seqloader.batches.memory import HEAP
 from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning

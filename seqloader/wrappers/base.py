@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from torch.utils.data import BatchSampler, DataLoader
 
 from seqloader.base.arguments import non_negative
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.integrations.library_internals import IS_PREPARED
 from seqloader.loader.position import EpochIterator, EpochTracker

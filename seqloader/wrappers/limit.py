@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 from seqloader.base.arguments import is_count, is_integer, non_negative
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
     AFTER_EPOCH,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from seqloader.base.reports import type_name
+from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
     STATE_VERSION,

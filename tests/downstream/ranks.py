@@ -53,7 +53,7 @@ def _rank(rank, count, port, sender, function, args):
 
     def record(message, *_):
         callers = [frame.filename for frame in traceback.extract_stack()]
-        if str(Path(seqloader.__file__).parent / "base/reports.py") in callers:
+        if str(Path(seqloader.__file__).parent / "base/messages.py") in callers:
             ours.append(str(message))
 
     try:

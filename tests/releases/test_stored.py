@@ -139,7 +139,7 @@ def test_caches_stay_hits_when_our_classes_move(roots, name, monkeypatch, caplog
     for module in [each for name, each in sys.modules.items() if name.startswith("seqloader.")]:
         for cls in [each for each in vars(module).values() if isinstance(each, type)]:
             if cls.__module__.startswith("seqloader."):
-                monkeypatch.setattr(cls, "__module__", "seqloader.base.extras")
+                monkeypatch.setattr(cls, "__module__", "seqloader.base.messages")
     seqloader.cache(cases.DATASETS[name](), roots["3346460"] / "caches" / name, progress=False)
     assert not caplog.text
 

@@ -10,7 +10,7 @@ import torch
 from torchvision.transforms import v2
 
 from seqloader import DataLoader, Pipeline
-from seqloader.base.seeding import BackgroundThread
+from seqloader.base.generators import BackgroundThread
 from tests.support import assert_same, random_states
 
 

@@ -1,5 +1,7 @@
 """Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
 
+import importlib
+import linecache
 import sys
 import warnings
 from collections.abc import Sequence
@@ -120,3 +122,21 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.1f} GB"
+
+
+def calling_line() -> str:
+    """The file, line and text of the user's call. `inspect.stack()` is a hundred times slower."""
+    frame, _ = callers_frame()
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, number).strip()
+    return f"{file}, line {number}" + (f": `{text}`" if text else "")
+
+
+def import_extra(module: str, extra: str, feature: str) -> Any:
+    """Import an optional module, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'{feature} needs {module}. Install it with: pip install "seqloader[{extra}]"'
+        ) from error
