@@ -19,7 +19,7 @@ from benchmarks.contestants import FORK, LOADERS, PEERS, WORKERS
 from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns
-from seqloader.vision import ImageFolder, jpeg
+from seqloader.vision import ImageFolder, codecs
 
 # By the longer side: how many files, in batches of how many, and the target without a cache.
 SIZES = {500: (1_024, 32, 2.5), 3_000: (96, 8, 2.8)}
@@ -44,7 +44,7 @@ def write_folder(root, photographs, side, count):
 
 def decode_files(jobs):
     for path, *needed in jobs:
-        jpeg.decode(Path(path).read_bytes(), *needed)
+        codecs.decode_jpeg(Path(path).read_bytes(), *needed)
     return None, jobs
 
 

@@ -14,7 +14,7 @@ import psutil
 import seqloader
 from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine, judge
-from seqloader.shards import index_file
+from seqloader.shards.index import PUBLISHED_NAME, decode_index, encode_index
 
 FILES, PER_FILE, SAMPLE_BYTES = 100_000, 10_000, 3500
 LATENCY, PAGE = 0.02, 1000  # of a request, and the names in a page of a listing, as on S3
@@ -30,7 +30,7 @@ class Store(fsspec.AbstractFileSystem):
 
     def ls(self, path, detail=True, **options):
         self._request(FILES // PAGE)
-        return [self._entry(f"data/{name}") for name in [*NAMES, index_file.PUBLISHED_NAME]]
+        return [self._entry(f"data/{name}") for name in [*NAMES, PUBLISHED_NAME]]
 
     def info(self, path, **options):
         self._request()
@@ -63,8 +63,8 @@ def fill_store(folder):
             tar.addfile(member, io.BytesIO(bytes(SAMPLE_BYTES)))
     (published,) = seqloader.open_shards(path, cache_dir=f"{folder}/scan").publish_index()
     with open(path, "rb") as shard, open(published, "rb") as index:
-        Store.shard, (place, indexes) = shard.read(), index_file.decode(index.read())
-    Store.index = index_file.encode(place, dict.fromkeys(NAMES, indexes[NAMES[0]]))
+        Store.shard, (place, indexes) = shard.read(), decode_index(index.read())
+    Store.index = encode_index(place, dict.fromkeys(NAMES, indexes[NAMES[0]]))
     fsspec.register_implementation(Store.protocol, Store)
 
 

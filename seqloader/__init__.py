@@ -44,8 +44,8 @@ from seqloader.batches.pad_collate import PadCollate
 from seqloader.caching.batched_map import map_to_cache
 from seqloader.caching.cache import cache
 from seqloader.caching.cached import CachedDataset, open_cache
-from seqloader.caching.conversions import from_storable, to_storable
 from seqloader.caching.packing import pack
+from seqloader.caching.storage.conversions import from_storable, to_storable
 from seqloader.compat import released
 from seqloader.dataloader import DataLoader
 from seqloader.diagnostics.diagnose import diagnose

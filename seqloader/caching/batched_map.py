@@ -1,31 +1,46 @@
 """`map_to_cache`: caching what a function makes of each batch of some inputs."""
 
 import copy
+import io
+import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Sized
 from contextlib import suppress
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.base.arguments import check_callable, check_sequence, integer, local_folder
 from seqloader.base.messages import add_note, type_name
 from seqloader.base.seqtools_views import original_error
+from seqloader.batches.memory import NUMPY_DTYPES
+from seqloader.caching import directory
 from seqloader.caching.building import Build
 from seqloader.caching.cache import BuildOptions, open_or_build
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.chunks import Chunk, Work
-from seqloader.caching.encoding import Encoder
-from seqloader.caching.identity import Identity, check_key
-from seqloader.caching.outputs import Dtypes, dtypes_from, samples_in
-from seqloader.caching.probing import shallow_copies
-from seqloader.caching.streams import InputBatch, Stream, check_has_fingerprint
+from seqloader.caching.identity import Identity, check_key, shallow_copies
+from seqloader.caching.storage.conversions import snapshot
+from seqloader.caching.storage.encoding import Encoder
 from seqloader.reading.composites import unwrapped
+from seqloader.reading.reachable import reachable
 from seqloader.reading.take import stream_samples
 from seqloader.stages.base import Stage
 from seqloader.stages.iterators import stray_stop
 
 _PROBED_INPUTS = 4
+
+_IDENTIFYING = 8  # how many of its first inputs a stream is recognised by
+
+Dtypes = dict[Any, np.dtype[Any]]  # by field, and under None for all the others
+
+# A mask needs only a byte, and torch's losses refuse any narrower labels.
+_USUAL = {None: "int32", "attention_mask": "int8", "special_tokens_mask": "int8", "labels": "int64"}
+_ADVICE = "Return a list of samples, or a dict with a list for each field."
 
 
 def map_to_cache(
@@ -107,6 +122,14 @@ def _is_stream(inputs: Any) -> bool:
     return False
 
 
+class InputBatch(NamedTuple):
+    """The inputs of one call of a batched function."""
+
+    positions: range
+    inputs: list[Any] | None = None  # None if whoever computes can read them by index
+    checksum: int = 0  # of a stream's inputs, up to the last of these
+
+
 class _BatchedMap(NamedTuple):
     """A function and its inputs, as a `ChunkMaker` that makes a chunk of each batch."""
 
@@ -175,3 +198,185 @@ class _Trials(Stage):
             if samples or position:
                 return samples
         return mapping.samples_of(InputBatch(whole), True)
+
+
+class Stream:
+    """One pass over an iterable, whose first inputs can be looked at beforehand.
+
+    It calls `iter()` only once, as a second pass might go on where the first had stopped.
+    """
+
+    def __init__(self, iterable: Iterable[Any], batch_size: int) -> None:
+        self._batches = _batches_of(iter(iterable), batch_size)
+        self._read_ahead: list[InputBatch] = []
+        self.head: list[Any] = []
+        while len(self.head) < _IDENTIFYING and (batch := next(self._batches, None)):
+            self._read_ahead.append(batch)
+            self.head += batch.inputs or ()
+        if not self.head:
+            raise ValueError(
+                f"This {type_name(iterable)} gave no inputs. If it is used up, make a new one."
+            )
+        self.head_checksum = _checksum(self.head[:_IDENTIFYING], 0)
+
+    def rest_for(self, build: Build) -> Iterator[InputBatch]:
+        """The batches that a build lacks. Those that it has are read again, and must match."""
+        batches = chain(self._read_ahead, self._batches)
+        if build.inputs:
+            last = next((each for each in batches if each.positions.stop >= build.inputs), None)
+            if not last or (last.positions.stop, last.checksum) != (build.inputs, build.checksum):
+                directory.clear(build.path, keep=set())
+                raise ValueError(
+                    f"The unfinished cache in {build.path.parent} cannot be resumed, because the "
+                    f"first {build.inputs:,} inputs are no longer those that it was begun with. It "
+                    "has been deleted. Run this again, with a new iterable, to build it afresh."
+                )
+        return batches
+
+
+def check_has_fingerprint(iterable: Any) -> None:
+    """Refuse an iterable that hides where its items come from."""
+    for path, part in reachable(inputs=iterable):
+        is_named_file = isinstance(part, io.IOBase) and os.path.isfile(
+            str(getattr(part, "name", ""))
+        )
+        is_opaque = isinstance(part, Iterator | MappingView)
+        if is_opaque and not (is_named_file or isinstance(part, IterableDataset)):
+            raise TypeError(
+                f"{path} is a {type_name(part)}, which has no fingerprint, so a later call could "
+                'not tell whether the data has changed. Pass a key, such as key="corpus-v1", and '
+                "change it whenever the data or the function does."
+            )
+
+
+def _batches_of(inputs: Iterator[Any], size: int) -> Iterator[InputBatch]:
+    start, checksum, has_ended = 0, 0, False
+    while not has_ended:
+        batch: list[Any] = []
+        try:
+            # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
+            for _ in range(size):
+                batch.append(next(inputs))
+        except StopIteration:
+            has_ended = True
+        except Exception as error:
+            add_note(error, f"Raised while reading input {start + len(batch)}.")
+            raise
+        if batch:
+            checksum = _checksum(batch, checksum)
+            yield InputBatch(range(start, start := start + len(batch)), batch, checksum)
+
+
+def _checksum(inputs: list[Any], earlier: int) -> int:
+    # Unlike a pickle, JSON is the same for equal values in every process.
+    try:
+        text = json.dumps(inputs, skipkeys=True, default=_as_json)
+    except (RecursionError, ValueError):  # an input holds itself
+        text = str(len(inputs))
+    return zlib.crc32(text.encode(), earlier)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        value = value.detach().flatten().contiguous().view(torch.uint8).numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype.hasobject else zlib.crc32(value.tobytes())
+    if isinstance(value, bytes | bytearray):
+        return zlib.crc32(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {name: getattr(value, name, None) for name in getattr(value, "__match_args__", ())}
+
+
+def dtypes_from(given: Any) -> Dtypes:
+    """The dtype for each field's lists of integers, from one dtype or a dict of them."""
+    chosen = given if isinstance(given, Mapping) else {} if given is None else {None: given}
+    return {name: _integer_dtype(each) for name, each in {**_USUAL, **chosen}.items()}
+
+
+def samples_in(result: Any, dtypes: Dtypes) -> list[Any]:
+    """Copies of the samples in a list, an iterator, an array or a mapping of columns."""
+    if isinstance(result, Mapping):
+        result = _rows(result)
+    elif not (isinstance(result, list | Iterator) or _is_array(result)):
+        # A tuple might be of samples or of columns, and a data frame iterates its names.
+        raise TypeError(f"The function returned a {type_name(result)}. {_ADVICE}")
+    return _compact([snapshot(_plain(sample)) for sample in result], None, dtypes)
+
+
+def _integer_dtype(given: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(NUMPY_DTYPES.get(given, given))
+        if dtype.kind in "iu":
+            return dtype
+    except TypeError:
+        pass
+    raise TypeError(f"dtype must be an integer dtype, or a dict of them by field, not {given!r}")
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
+
+
+def _plain(sample: Any) -> Any:
+    """A tokenizer's result for one text as a dict, and any other sample as it is."""
+    return dict(sample) if type(sample).__name__ in ("BatchEncoding", "BatchFeature") else sample
+
+
+def _rows(columns: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
+    names = list(columns)
+    values = [columns[name] for name in names]
+    for name, column in zip(names, values, strict=True):
+        if not (isinstance(column, list | tuple | range) or _is_array(column)):
+            raise TypeError(
+                f"The function returned a {type_name(column)} as the column {name!r}. {_ADVICE}"
+            )
+    if len(set(map(len, values))) > 1:
+        found = ", ".join(f"{name!r} has {len(columns[name])}" for name in names)
+        raise ValueError(
+            f"The function returned columns of different lengths: {found}. Give each column one "
+            "value for each sample that comes out, or leave it out."
+        )
+    return (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
+
+
+def _compact(values: Sequence[Any], name: Any, dtypes: Dtypes) -> list[Any]:
+    """One field's values, with arrays for its lists if those hold nothing but integers."""
+    values, types = list(values), set(map(type, values))
+    if types == {tuple} and len(set(map(len, values))) == 1 and values[0]:
+        fields = [_compact(field, name, dtypes) for field in zip(*values, strict=True)]
+        return list(zip(*fields, strict=True))
+    records = [value for value in values if type(value) is dict]
+    for key in dict.fromkeys(chain.from_iterable(records)):
+        holders = [record for record in records if key in record]
+        field = _compact([record[key] for record in holders], key, dtypes)
+        for record, value in zip(holders, field, strict=True):
+            record[key] = value
+    lists = [value for value in values if type(value) is list]
+    if not lists or not set(map(type, chain.from_iterable(lists))) <= {int}:
+        return values
+    arrays = _as_arrays(lists, name, dtypes.get(name, dtypes[None]))
+    return [next(arrays) if type(value) is list else value for value in values]
+
+
+def _as_arrays(lists: list[list[int]], name: Any, dtype: np.dtype[Any]) -> Iterator[Any]:
+    offsets, limits = list(accumulate(map(len, lists), initial=0)), np.iinfo(dtype)
+    try:
+        flat = np.fromiter(chain.from_iterable(lists), np.int64, offsets[-1])
+    except OverflowError:
+        flat = np.fromiter(chain.from_iterable(lists), object, offsets[-1])
+    for extreme in (flat.min(initial=0), flat.max(initial=0)):
+        if not limits.min <= int(extreme) <= limits.max:
+            where, cure = (
+                ("A sample", "np.int64")
+                if name is None
+                else (f"The field {name!r}", f"{{{name!r}: np.int64}}")
+            )
+            raise OverflowError(
+                f"{where} holds {extreme}, which does not fit {dtype}. Pass a dtype that it fits, "
+                f"as in dtype={cure}."
+            )
+    flat = flat.astype(dtype)
+    return (flat[start:stop] for start, stop in pairwise(offsets))

@@ -12,8 +12,7 @@ from seqloader.base.arguments import check_sequence, integer, local_folder
 from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import add_note, warn
 from seqloader.base.systems import make_private_folder
-from seqloader.caching.attributes import encode_attributes, lend_attributes
-from seqloader.caching.building import Build
+from seqloader.caching.building import Build, encode_attributes, lend_attributes
 from seqloader.caching.cached import (
     CachedDataset,
     has_random_samples,
@@ -32,8 +31,7 @@ from seqloader.caching.directory import (
     finished_build,
     read_manifest,
 )
-from seqloader.caching.identity import Identity, check_key
-from seqloader.caching.probing import shallow_copies
+from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.reading.composites import unwrapped
 from seqloader.workers.cluster import check_client, count_workers, refuse_workers_beside_client
 

@@ -15,12 +15,12 @@ from seqloader.arrays.columns import SourceView
 from seqloader.base.arguments import local_folder
 from seqloader.base.messages import add_note, format_bytes
 from seqloader.caching import directory
+from seqloader.caching.building import checksum
 from seqloader.caching.dask_arrays import as_dask
-from seqloader.caching.decoding import Decoder
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
-from seqloader.caching.files import checksum
-from seqloader.caching.joining import Json
 from seqloader.caching.lengths import lengths_in
+from seqloader.caching.storage.decoding import Decoder
+from seqloader.caching.storage.encoding import Json
 from seqloader.compat.tags import stored_as
 from seqloader.stages.replacement import BadSample
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, Self
 from seqloader.base.messages import add_note
 from seqloader.base.seqtools_views import original_error
 from seqloader.batches.mismatch import name_keys
-from seqloader.caching.conversions import snapshot
 from seqloader.caching.directory import without_credentials
-from seqloader.caching.encoding import Encoder, Field
-from seqloader.caching.kinds import UnstorableError
+from seqloader.caching.storage.conversions import snapshot
+from seqloader.caching.storage.encoding import Encoder, Field
+from seqloader.caching.storage.kinds import UnstorableError
 from seqloader.reading.take import stream_samples
 from seqloader.stages.file_names import file_of
 from seqloader.stages.functions import prefetch_executor

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, map_columns
 from seqloader.base.messages import import_extra
-from seqloader.caching.stored import Fixed, Sequences
+from seqloader.caching.storage.columns import Fixed, Sequences
 
 
 def as_dask(root: Source, token: str) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import read_rows
-from seqloader.caching.decoding import Decoder
-from seqloader.caching.joining import Json
-from seqloader.caching.kinds import MAPPINGS
+from seqloader.caching.storage.decoding import Decoder
+from seqloader.caching.storage.encoding import Json
+from seqloader.caching.storage.kinds import MAPPINGS
 from seqloader.reading.tables import Rows
 
 _ROWS_AT_A_TIME = 256

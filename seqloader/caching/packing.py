@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import SourceView
-from seqloader.caching.decoding import Decoder
-from seqloader.caching.encoding import Encoder
-from seqloader.caching.joining import ChunkWriter
+from seqloader.caching.storage.decoding import Decoder
+from seqloader.caching.storage.encoding import ChunkWriter, Encoder
 from seqloader.compat.tags import stored_as
 
 

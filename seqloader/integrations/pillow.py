@@ -4,7 +4,7 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin, TiffImagePlugin
 
-from seqloader.caching.conversions import from_storable, to_storable
+from seqloader.caching.storage.conversions import from_storable, to_storable
 
 # A cache names each image's class, and PIL imports a format's only on meeting such a file.
 Image.preinit()

@@ -1,5 +1,6 @@
 """What the index records of a file, and what each format does with one of its blocks."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 from seqloader.base.messages import format_bytes
 from seqloader.orders.computed import Integers
 from seqloader.shards.cache import Cache, Create
+from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
-from seqloader.shards.versions import File
 
 Columns = Sequence[str] | None
 Progress = Callable[[int], object]  # takes a number of bytes of the file that have been read
@@ -16,6 +17,15 @@ Progress = Callable[[int], object]  # takes a number of bytes of the file that h
 # Changing this would change users' orders, and set indexes at odds with each other.
 BLOCK_BYTES = 4_000_000
 MAX_SAMPLE_BYTES = 1_000_000_000
+
+_NAMES = (
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|rst|txt|cff))?",
+    r"(md5|sha\d+|check)sums?(\.txt)?|.+\.(md5|sha\d+|crc|tar\.idx)",
+    r"_success|_(common_)?metadata|_(started|committed)_\d+|.+_\$folder\$",
+    r"(dataset_infos?|dataset_dict|info|meta|metadata|index|manifest|config|schema|stats|sizes)\.json",
+    r"index\.html|thumbs\.db|desktop\.ini|seqloader-index\.npz(\.\d+\.part)?",
+)
+_NOT_DATA = re.compile("|".join(_NAMES), re.IGNORECASE)
 
 
 class Boundary(NamedTuple):
@@ -87,3 +97,7 @@ def damaged(file: File) -> OSError:
         f"{file.name} does not hold the bytes that its index describes. If an index has been "
         "published beside it, that is out of date: delete it. Otherwise check the server or disk."
     )
+
+
+def is_not_data(name: str) -> bool:
+    return _NOT_DATA.fullmatch(name) is not None

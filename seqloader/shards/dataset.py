@@ -28,18 +28,16 @@ from seqloader.reading.recognition import Recognition, table_of
 from seqloader.reading.tables import NotATable, Table
 from seqloader.samplers.blocks import Blocks, BlockSource
 from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
-from seqloader.shards import indexing
 from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
-from seqloader.shards.credentials import Access
-from seqloader.shards.formats import common_format
-from seqloader.shards.listing import as_urls, is_remote, list_files
+from seqloader.shards.file_systems import File
+from seqloader.shards.index import indexes_of, publish
+from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
 from seqloader.shards.table import ParquetTable
-from seqloader.shards.urls import key_of, server_of
-from seqloader.shards.versions import File
+from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
 _DEFAULT_LIMIT = 20_000_000_000
@@ -79,7 +77,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         _check_writable(self._cache)
         self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
         self._format = common_format(self._files)
-        self._indexes = indexing.indexes_of(self._files, self._format, self._storage, self._cache)
+        self._indexes = indexes_of(self._files, self._format, self._storage, self._cache)
         self._reader = BlockReader(
             self._files, self._indexes, self._format, columns, self._storage, self._cache
         )
@@ -191,7 +189,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
         Whoever opens those folders, or copies of them, then need not scan the files.
         """
-        return indexing.publish(self._indexes, self._storage)
+        return publish(self._indexes, self._storage)
 
     def visit(self, indices: Integers, use: Callable[[Any, list[int], list[int]], None]) -> None:
         """Call `use` with each open block, the places of its indices and their rows in it."""

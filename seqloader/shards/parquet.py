@@ -26,10 +26,10 @@ from seqloader.shards.blocks import (
     too_large,
 )
 from seqloader.shards.cache import Cache, Create
+from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import key_of
-from seqloader.shards.versions import File
 
 _MAGIC = b"PAR1"
 _USUAL_FOOTER_BYTES = 1 << 14

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -9,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from seqloader.base.generators import BackgroundThread
 from seqloader.shards.blocks import Block, Boundary, Columns, Format
 from seqloader.shards.cache import Cache, Create
-from seqloader.shards.indexing import Indexes
-from seqloader.shards.open_blocks import OPEN
+from seqloader.shards.file_systems import File
+from seqloader.shards.index import Indexes
 from seqloader.shards.records import RecordFormat
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import JobQueue
 from seqloader.shards.urls import key_of
-from seqloader.shards.versions import File
 
 _OFFSETS_KEPT_BYTES = 64_000_000  # in each process, for files that are read in place
 _AHEAD_RETRY_SECONDS = 3  # after which it is left to whoever needs the block
 _owners = itertools.count()
+
+_IDLE_SECONDS = 0.25
+_MAX_OPEN = 200  # each takes a file descriptor
 
 
 class BlockReader:
@@ -124,3 +128,52 @@ class BlockReader:
         firsts, differences = self._firsts[self._firsts < len(totals)], np.diff(totals, prepend=0)
         differences[firsts] = totals[firsts]
         return differences
+
+
+class OpenBlocks:
+    """Mapped blocks by their owner and number: those read in this period, and in the one before."""
+
+    def __init__(self) -> None:
+        self.recent: dict[tuple[int, int], Any] = {}
+        self._older: dict[tuple[int, int], Any] = {}
+        self._lock = threading.Lock()
+        self._is_watched = False
+
+    def __contains__(self, key: tuple[int, int]) -> bool:
+        return key in self.recent or key in self._older
+
+    def get(self, key: tuple[int, int], open_block: Callable[[], Any]) -> Any:
+        if (block := self._older.pop(key, None)) is None:
+            block = open_block()
+        with self._lock:
+            if len(self.recent) >= _MAX_OPEN // 2:
+                self._older, self.recent = self.recent, {}
+            self.recent[key] = block
+            if not self._is_watched:
+                BackgroundThread(target=self._watch, name="seqloader-blocks", daemon=True).start()
+                self._is_watched = True
+        return block
+
+    def close(self, is_done: Callable[[tuple[int, int]], bool] = bool) -> None:
+        for blocks in (self.recent, self._older):
+            for key in filter(is_done, list(blocks)):
+                blocks.pop(key, None)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_IDLE_SECONDS)
+            with self._lock:
+                self._older, self.recent = self.recent, {}
+                if not self._older:
+                    self._is_watched = False
+                    return
+
+
+def _forget_parents() -> None:
+    OPEN.close()
+    vars(OPEN).update(vars(OpenBlocks()))
+
+
+OPEN = OpenBlocks()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents)

@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from seqloader.shards.file_systems import Disk, Entry, file_system_for
+from seqloader.shards.file_systems import Disk, Entry, File, file_from, file_system_for
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import server_of, shown, without_secrets
-from seqloader.shards.versions import File, file_from
 
 Result = TypeVar("Result")
 

@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any
 
-from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, FileIndex, too_large
-from seqloader.shards.not_data import is_not_data
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, FileIndex, is_not_data, too_large
+from seqloader.shards.file_systems import File
 from seqloader.shards.records import CHUNK_BYTES, RecordFormat
-from seqloader.shards.versions import File
 
 _HEADER = 512
 _END = bytes(_HEADER)

@@ -11,8 +11,7 @@ from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.packed import POSITIONS, model_arguments
 from seqloader.batches.padding import IGNORED, LABELS
 from seqloader.compat.tags import stored_as
-from seqloader.text.documents import TOKENS
-from seqloader.text.fields import Fields, fields_of, joined
+from seqloader.text.documents import TOKENS, Fields, fields_of, joined
 
 
 @stored_as("PaddingFreeCollate")

@@ -12,8 +12,13 @@ from seqloader.base.messages import type_name
 from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
 from seqloader.orders.order import from_start, spans
 from seqloader.reading.tables import Column, Drawn, Rows, Table, array_table, tensor_table
-from seqloader.text.documents import DocumentReader, read_documents, tokens_of, within_int64
-from seqloader.text.fields import check_unmasked
+from seqloader.text.documents import (
+    DocumentReader,
+    check_unmasked,
+    read_documents,
+    tokens_of,
+    within_int64,
+)
 
 _INT64 = np.dtype(np.int64)
 

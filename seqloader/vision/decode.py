@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 from seqloader.base.messages import name_of, type_name
 from seqloader.reading.transforms import flattened, parts_of, why_unknown
-from seqloader.vision import geometry, jpeg
-from seqloader.vision.codecs import open_image
+from seqloader.vision import geometry
+from seqloader.vision.codecs import jpeg_library, open_image
 from seqloader.vision.torchvision_internals import is_classification_preset
 from seqloader.vision.transforms import patch_of
 
@@ -45,7 +45,7 @@ class Decode:
             raise TypeError(
                 f"transform must be callable, such as a Compose, not a {type_name(transform)}"
             )
-        jpeg.decoder()
+        jpeg_library()
         self.transform = transform
         self._plan = _Plan.of(transform)
 

@@ -15,7 +15,7 @@ from seqloader.reading.composites import label_of, reads_like
 from seqloader.reading.recognition import Recognition, quicker_copy, table_of
 from seqloader.reading.tables import NotATable
 from seqloader.reading.transforms import flattened
-from seqloader.vision import jpeg
+from seqloader.vision.codecs import jpeg_library
 from seqloader.vision.decode import Decode, steps_of
 from seqloader.vision.geometry import resizes_first
 from seqloader.vision.image_cache import ImageCache
@@ -56,7 +56,7 @@ class ImageFolder(datasets.ImageFolder):
         short_side = None if short_side is None else integer("short_side", short_side, 1)
         folder = None if cache_dir is None else local_folder("cache_dir", cache_dir)
         _check_caching(root, loader, folder, short_side)
-        jpeg.decoder()
+        jpeg_library()
         super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
         self.cache_dir, self.short_side = cache_dir, short_side
         if folder is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torchvision.tv_tensors import TVTensor
 
-from seqloader.caching.conversions import from_storable, to_storable
+from seqloader.caching.storage.conversions import from_storable, to_storable
 
 
 @to_storable.register(TVTensor)

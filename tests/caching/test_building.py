@@ -15,8 +15,8 @@ from distributed import Client, LocalCluster
 
 import seqloader
 from seqloader import open_cache
-from seqloader.caching.file_stamps import FileStamper
-from seqloader.caching.files import FileStore
+from seqloader.caching.building import FileStore
+from seqloader.caching.fingerprint.files import FileStamper
 from tests.caching.test_classes import make_point_class
 from tests.support import assert_same, resource
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from seqloader import Pipeline, TokenBatchSampler, open_cache
-from seqloader.caching import stored
+from seqloader.caching.storage import columns
 from tests.storage.samples import Pair, boxes
 from tests.support import Computed, assert_same
 
@@ -126,8 +126,8 @@ def sample(n):
 def test_lengths_are_those_of_the_field(cache, monkeypatch, field):
     cached = cache(Computed(sample, 7), chunk_size=3)
     if field not in ("text", "boxes"):
-        monkeypatch.setattr(stored.Source, "_read", None)
-        monkeypatch.setattr(stored.Fixed, "_read", None)
+        monkeypatch.setattr(columns.Source, "_read", None)
+        monkeypatch.setattr(columns.Fixed, "_read", None)
     assert_same(cached.lengths(field), np.array([len(sample(n)[field]) for n in range(7)]))
 
 

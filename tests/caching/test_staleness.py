@@ -19,7 +19,7 @@ import torch
 from torchvision import transforms
 
 from seqloader import ArrayDataset, Pipeline, map_to_cache, open_array, pack
-from seqloader.caching.fingerprints import fingerprint
+from seqloader.caching.fingerprint.digests import fingerprint
 from tests.support import Computed, assert_same, random_states, run_script
 
 SCRIPT = """

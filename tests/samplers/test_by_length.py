@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler
 import seqloader
 from seqloader import Pipeline, SortishSampler, SortSampler, TokenBatchSampler
 from seqloader.arrays.columns import Records
-from seqloader.caching.stored import Ragged
+from seqloader.caching.storage.columns import Ragged
 from tests.support import assert_matches_torch, numbers
 
 any_lengths = st.lists(st.integers(0, 20), max_size=50)

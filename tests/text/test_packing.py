@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, SubsetRandomSa
 
 import seqloader
 from seqloader import DataLoader, PaddingFreeCollate, Pipeline, pack_sequences
-from seqloader.text.best_fit import BestFit
 from seqloader.text.documents import with_views
+from seqloader.text.packing import BestFit
 from tests.support import Computed, assert_same
 from tests.text.documents import (
     Counting,

@@ -16,7 +16,7 @@ from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 import seqloader
-from seqloader.vision import Decode, geometry, jpeg
+from seqloader.vision import Decode, codecs, geometry
 from seqloader.vision.torchvision_internals import drawn_parameters
 from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
 
@@ -150,7 +150,7 @@ def test_a_crop_of_a_sound_jpeg_is_exact_and_needs_no_pillow(options, monkeypatc
 
 def test_rows_below_a_crop_are_not_decoded():
     data, size = encoded(photograph()), (600, 512)
-    whole, top = (jpeg.decode(data, size, 2, rows).array for rows in (600, 100))
+    whole, top = (codecs.decode_jpeg(data, size, 2, rows).array for rows in (600, 100))
     assert len(top) < 60
     assert np.array_equal(top[:50], whole[:50])
 

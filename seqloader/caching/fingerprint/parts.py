@@ -26,9 +26,8 @@ from seqloader.base.messages import is_ours
 from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
-from seqloader.caching import handles, modules
-from seqloader.caching.remote import is_remote
-from seqloader.caching.stored import Texts
+from seqloader.caching.fingerprint import bytecode, handles
+from seqloader.caching.storage.columns import Texts
 from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.integrations.library_internals import tokenizer_settings, without_bookkeeping
 from seqloader.orders.order import Order
@@ -169,12 +168,12 @@ def _definition(value: Any) -> Iterator[Step]:
     """
     if isinstance(value, ModuleType):
         yield "", value.__name__.encode()
-        if modules.is_users_module(value):
-            yield from modules.contents_of(value.__name__, vars(value))
+        if bytecode.is_users_module(value):
+            yield from bytecode.contents_of(value.__name__, vars(value))
     elif isinstance(value, MethodType):
         yield from _unnamed([value.__func__, value.__self__])
     elif isinstance(value, CodeType):
-        keys = modules.subscripts_in(value)
+        keys = bytecode.subscripts_in(value)
         constants = (Word(c) if type(c) is str and c in keys else c for c in value.co_consts)
         yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *constants])
     elif isinstance(value, type):
@@ -191,10 +190,12 @@ def _definition(value: Any) -> Iterator[Step]:
             yield f"a default of {name}", (value.__defaults__, value.__kwdefaults__)
         is_library = value.__code__.co_filename.startswith(LIBRARIES)
         if not is_library:
-            yield from modules.other_reads(value)  # first, as its imports may add to a package
-            yield from modules.contents_of(name, vars(value))
+            yield from bytecode.other_reads(value)  # first, as its imports may add to a package
+            yield from bytecode.contents_of(name, vars(value))
         for variable, part in variables_used(value, with_globals=not is_library).items():
-            yield from modules.reads_through(value, variable, f"{name}'s variable {variable}", part)
+            yield from bytecode.reads_through(
+                value, variable, f"{name}'s variable {variable}", part
+            )
 
 
 def _class(cls: type) -> Iterator[Step]:
@@ -230,7 +231,7 @@ def _object(value: Any) -> Iterator[Step]:
         yield from _unnamed(map(HiddenFile, handles.files_behind(each)))
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
-    if is_remote(value):
+    if handles.is_remote(value):
         yield "", Uncovered(cls, is_remote=True)
     elif (settings := tokenizer_settings(value)) is not None:
         # A subclass may read a file of its own.

@@ -12,7 +12,7 @@ import torch
 from seqloader.base.dispatch import extension_point, import_plugin
 from seqloader.batches.containers import children, is_namedtuple, rebuild
 from seqloader.batches.memory import is_plain_array
-from seqloader.caching.kinds import (
+from seqloader.caching.storage.kinds import (
     MAX_DEPTH,
     Converted,
     UnstorableError,

@@ -1,12 +1,16 @@
 """The size and modification time of whatever files a string names."""
 
+import errno
+import hashlib
 import os
 import re
 import stat
+import sys
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -24,6 +28,8 @@ _FILE_URL = re.compile(
     r"(?:(?:sqlite|duckdb)(?:\+\w+)?:///(?:file:)?|file:(?://(?:localhost)?)?)([^?#]+)"
 )
 _PAGE_BYTES = 512  # a database's size is a multiple of this
+
+_BLOCK_BYTES = 1 << 20
 
 
 class Stamp(NamedTuple):
@@ -165,3 +171,38 @@ def _status(path: str) -> os.stat_result | None:
         return os.stat(os.path.expanduser(path) if path[:2] in ("~/", f"~{os.sep}") else path)
     except (OSError, ValueError):
         return None
+
+
+def write_back(path: str) -> None:
+    """Flush a file, so that the next edit through any process's map changes its time.
+
+    The kernel sets the time only when a clean page is written to.
+    """
+    mode = "r+b" if sys.platform == "win32" else "rb"  # Windows flushes only for a writer
+    with suppress(OSError), open(path, mode) as file:
+        os.fsync(file.fileno())
+
+
+def digest_of(path: str) -> str | None:
+    """A digest of a file's contents. It skips holes, as a mapped file may be terabytes of them."""
+    digest, position = hashlib.sha256(), 0
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while (position := _next_data(file, position)) >= 0:
+                file.seek(position)
+                if not (block := file.read(_BLOCK_BYTES)):
+                    break
+                if block != bytes(len(block)):  # a hole that has been read may be one no longer
+                    digest.update(b"%d:" % position + block)
+                position += _BLOCK_BYTES
+    except OSError:
+        return None
+    return digest.hexdigest()[:16]
+
+
+def _next_data(file: FileIO, position: int) -> int:
+    """Where the next block that is not a hole begins, or -1 if there is none."""
+    try:
+        return file.seek(position, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
+    except (AttributeError, OSError) as error:  # Windows and some of macOS's disks do not tell
+        return -1 if getattr(error, "errno", None) == errno.ENXIO else position

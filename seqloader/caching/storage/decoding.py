@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, read_rows
 from seqloader.base.dispatch import import_plugin_for
-from seqloader.caching.conversions import from_storable
-from seqloader.caching.joining import Json
-from seqloader.caching.kinds import MAPPINGS, SCALARS, SEQUENCES, TEXTS, name_class
-from seqloader.caching.stored import Fixed, Nones, Pickles, Ragged, Sequences, Texts, Union
+from seqloader.caching.storage.columns import Fixed, Nones, Pickles, Ragged, Sequences, Texts, Union
+from seqloader.caching.storage.conversions import from_storable
+from seqloader.caching.storage.encoding import Json
+from seqloader.caching.storage.kinds import MAPPINGS, SCALARS, SEQUENCES, TEXTS, name_class
 from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import Arrange, Rows, arrangement
 

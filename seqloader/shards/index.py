@@ -1,26 +1,35 @@
 """Finding each file's index: in the cache, published beside the file, or else by a scan."""
 
+import io
+import json
 import logging
 import threading
 import time
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import accumulate, pairwise
 
-from seqloader.shards import index_file
+import numpy as np
+
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, Create, NoRoomError
+from seqloader.shards.file_systems import File, validators_in
 from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import join_name, key_of, server_of, shown, split_name
-from seqloader.shards.versions import File, validators_in
 
 Indexes = dict[File, FileIndex]
 
 _SAVE_EVERY_SECONDS = 30
 _logger = logging.getLogger("seqloader")
+
+PUBLISHED_NAME = "seqloader-index.npz"
+_FORMAT, _VERSION = "seqloader-shards", 1
 
 
 def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
@@ -48,16 +57,16 @@ def publish(indexes: Indexes, storage: Storage) -> list[str]:
     """Write each folder's index beside its shards, keeping what is there of other files."""
     written = []
     for folder, files in _by_folder(list(indexes)).items():
-        url, key, kept = join_name(folder, index_file.PUBLISHED_NAME), _place_of(folder), {}
+        url, key, kept = join_name(folder, PUBLISHED_NAME), _place_of(folder), {}
         with suppress(FileNotFoundError, ValueError):
             if (old := storage.stat(url)) is not None:
-                made_in, others = index_file.decode(storage.read(old, 0, old.size))
+                made_in, others = decode_index(storage.read(old, 0, old.size))
                 kept = others if made_in == key else {}
         ours = {
             name: indexes[file]._replace(version=_published_version(file))
             for name, file in files.items()
         }
-        storage.write(url, index_file.encode(key, kept | ours))
+        storage.write(url, encode_index(key, kept | ours))
         written.append(shown(url))
     return written
 
@@ -84,13 +93,13 @@ def _cached(files: Sequence[File], cache: Cache) -> Indexes:
 
 def _decoded(data: bytes | None) -> dict[str, FileIndex]:
     with suppress(ValueError):
-        return index_file.decode(data)[1] if data else {}
+        return decode_index(data)[1] if data else {}
     return {}
 
 
 def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: Cache) -> Indexes:
     try:
-        found = storage.retrying_for(10).stat(join_name(folder, index_file.PUBLISHED_NAME))
+        found = storage.retrying_for(10).stat(join_name(folder, PUBLISHED_NAME))
     except OSError:  # where listing is forbidden, or URLs are signed, a missing file is forbidden
         return {}
     if found is None:
@@ -109,7 +118,7 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
         return index.version == _published_version(file) and not is_newer
 
     try:
-        made_in, indexes = index_file.decode(bytes(cache.get(f"{key_of(*source)}.index", fetch)))
+        made_in, indexes = decode_index(bytes(cache.get(f"{key_of(*source)}.index", fetch)))
     except (ValueError, NoRoomError) as error:
         _logger.warning("The index in %s cannot be used (%s).", shown(folder), error)
         return {}
@@ -174,4 +183,37 @@ def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -
 
 
 def _updated(place: str, new: Mapping[str, FileIndex], old: bytes | None) -> bytes:
-    return index_file.encode(place, {**_decoded(old), **new})
+    return encode_index(place, {**_decoded(old), **new})
+
+
+def encode_index(folder_key: str, indexes: Mapping[str, FileIndex]) -> bytes:
+    files = [
+        (name, size, version, len(boundaries), columns)
+        for name, (size, version, boundaries, columns) in indexes.items()
+    ]
+    header = {"format": _FORMAT, "version": _VERSION, "folder": folder_key, "files": files}
+    blocks = np.concatenate([np.empty((0, 4), "<i8"), *(i.boundaries for i in indexes.values())])
+    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    np.savez_compressed(buffer := io.BytesIO(), header=text, blocks=blocks)
+    return buffer.getvalue()
+
+
+def decode_index(data: bytes) -> tuple[str, dict[str, FileIndex]]:
+    """The key of the folder in which an index was made, and each file's. It raises `ValueError`."""
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            header = json.loads(arrays["header"].tobytes())
+            if (header["format"], header["version"]) != (_FORMAT, _VERSION):
+                raise ValueError(f"its version is {header['version']}, so upgrade seqloader")
+            blocks, files = arrays["blocks"].astype(np.int64, copy=False), header["files"]
+        ends = list(accumulate((file[3] for file in files), initial=0))
+        if blocks.shape != (ends[-1], 4):
+            raise ValueError("it has the wrong number of blocks")
+        return header["folder"], {
+            name: FileIndex(size, version, blocks[start:stop], columns)
+            for (name, size, version, _, columns), (start, stop) in zip(
+                files, pairwise(ends), strict=True
+            )
+        }
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, OSError) as error:
+        raise ValueError(f"it is damaged: {error}") from None

@@ -14,9 +14,9 @@ import numpy as np
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import add_note
 from seqloader.caching.directory import without_credentials
-from seqloader.caching.file_stamps import FileStamper, names_here
-from seqloader.caching.handles import is_within_lmdb
-from seqloader.caching.hashing import (
+from seqloader.caching.fingerprint.files import FileStamper, names_here, write_back
+from seqloader.caching.fingerprint.handles import is_within_lmdb, remote_calls
+from seqloader.caching.fingerprint.parts import (
     PLAIN,
     Aliases,
     HiddenFile,
@@ -27,8 +27,6 @@ from seqloader.caching.hashing import (
     Word,
     parts_of,
 )
-from seqloader.caching.mapped_edits import write_back
-from seqloader.caching.remote import remote_calls
 from seqloader.compat.tags import retired_parts
 
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
