@@ -34,7 +34,7 @@ from seqloader.samplers.shuffling import (
 )
 from seqloader.stages.replacement import BadSample
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
-from seqloader.workers.executors import PoolRegistry
+from seqloader.workers.executor import PoolRegistry
 
 T_co = TypeVar("T_co", covariant=True)
 

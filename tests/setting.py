@@ -6,12 +6,12 @@
 import multiprocessing
 import os
 
-from seqloader.workers import executors
-from seqloader.workers.portable_pool import PortablePool
+from seqloader.workers import executor
+from seqloader.workers.portable import PortablePool
 
 # Tests that name no start method count on fork, which macOS and Python 3.14 do not default to.
 if os.name == "posix":
     multiprocessing.set_start_method("fork", force=True)
 if os.environ.get("SEQLOADER_TEST_PORTABLE"):
-    executors.PROCESS_POOL = PortablePool
-IS_PORTABLE = executors.PROCESS_POOL is PortablePool
+    executor.PROCESS_POOL = PortablePool
+IS_PORTABLE = executor.PROCESS_POOL is PortablePool

@@ -35,7 +35,7 @@ from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognis
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.auto import CHEAP
 from seqloader.workers.cluster import count_workers
-from seqloader.workers.executors import PoolRegistry
+from seqloader.workers.executor import PoolRegistry
 
 _BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"

@@ -23,7 +23,7 @@ from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import Pulls, SampledBatch
 from seqloader.stages.streamed import StreamBatch, StreamStart
-from seqloader.workers.executors import Executor
+from seqloader.workers.executor import Executor
 
 
 @stored_as("SamplerStart")

@@ -22,7 +22,7 @@ from seqloader.loader.sampled import SampledProgress
 from seqloader.loader.streamed import StreamProgress
 from seqloader.loader.workers import executor_for
 from seqloader.samplers.inspection import next_plan
-from seqloader.workers.executors import PoolRegistry, Run
+from seqloader.workers.executor import PoolRegistry, Run
 from seqloader.workers.jobs import INTERRUPTED
 
 _PROFILER_NAME = "enumerate(DataLoader)#LoaderIterator.__next__"

@@ -17,7 +17,7 @@ from seqloader.loader.workers import executor_for
 from seqloader.orders.order import Order
 from seqloader.samplers.inspection import is_planned
 from seqloader.stages.replacement import without_replacements
-from seqloader.workers.executors import PoolRegistry
+from seqloader.workers.executor import PoolRegistry
 
 
 def preview(config: LoaderConfig, epochs: LoaderEpochs, pools: PoolRegistry) -> Sequence[Any]:

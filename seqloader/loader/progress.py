@@ -16,7 +16,7 @@ from seqloader.orders.order import Order, Plan
 from seqloader.samplers.inspection import rng_snapshot_for, samples_per_batch, works_in_iter
 from seqloader.stages.base import Stage
 from seqloader.stages.replacement import ErrorBudget
-from seqloader.workers.executors import Run
+from seqloader.workers.executor import Run
 
 
 @stored_as("Stats")

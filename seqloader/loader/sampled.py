@@ -21,7 +21,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import Position, State, make_position, refuse_inexact
 from seqloader.loader.progress import Progress, Start
 from seqloader.samplers.inspection import layers_of, rng_snapshot_for, stateful_layer
-from seqloader.workers.scheduler import snapshot
+from seqloader.workers.jobs import snapshot
 
 _NO_KEYS: Any = object()
 

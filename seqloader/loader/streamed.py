@@ -23,7 +23,7 @@ from seqloader.loader.position import Position, State, check_fields, make_positi
 from seqloader.loader.progress import Progress, Start
 from seqloader.stages.base import Stage
 from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, has_whole_state
-from seqloader.workers.executors import Run
+from seqloader.workers.executor import Run
 
 # What version 1 of a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"

@@ -5,7 +5,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.samplers.inspection import is_planned
 from seqloader.workers.auto import AutoExecutor
 from seqloader.workers.cluster import count_workers
-from seqloader.workers.executors import Executor, ExecutorSettings, PoolRegistry, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings, PoolRegistry, make_executor
 
 # With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
 _AUTO_LOOKAHEAD = 16

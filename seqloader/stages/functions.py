@@ -31,7 +31,7 @@ from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.reshuffling import Mix, Names, Selection, Shuffle, check_selectable
 from seqloader.stages.splitting import assign_parts
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
-from seqloader.workers.executors import Executor, ExecutorSettings, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings, make_executor
 
 Function = Callable[..., Any]
 Sources = Iterable[Any] | Mapping[str, Any]

@@ -12,10 +12,10 @@ from seqloader.orders.computed import Indices
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import LoaderTensors, Map, Unpack
-from seqloader.stages.pin_thread import Function, attempt
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.replacement import WithReplacements
 from seqloader.stages.streamed import WithCheckpoint
+from seqloader.workers.background import Function, attempt
 from seqloader.workers.jobs import Outcome
 
 

@@ -11,8 +11,8 @@ from seqloader.orders.computed import Indices
 from seqloader.stages.base import Identity, at_epoch, each, reads_ahead
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.iterators import stray_stop
-from seqloader.stages.pin_thread import PinnedRun
-from seqloader.workers.executors import Executor, make_executor
+from seqloader.workers.background import PinnedRun
+from seqloader.workers.executor import Executor, make_executor
 from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContext
 
 

@@ -15,8 +15,7 @@ from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import WrongBatchError, as_rows
 from seqloader.reading.take import Cursor, read_samples
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
-from seqloader.workers.jobs import WorkerContext
-from seqloader.workers.scheduler import snapshot
+from seqloader.workers.jobs import WorkerContext, snapshot
 
 _MAX_SPARES = 32
 

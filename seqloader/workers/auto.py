@@ -13,9 +13,9 @@ from time import perf_counter, thread_time
 from typing import Any, Self, cast
 
 from seqloader.workers.balancing import BalancingScheduler
-from seqloader.workers.executors import ExecutorSettings, PoolExecutor, PoolRegistry, Run
-from seqloader.workers.jobs import Task, WorkerConfig
-from seqloader.workers.scheduler import Scheduler, snapshot
+from seqloader.workers.executor import ExecutorSettings, PoolExecutor, PoolRegistry, Run
+from seqloader.workers.jobs import Task, WorkerConfig, snapshot
+from seqloader.workers.scheduler import Scheduler
 from seqloader.workers.tuning import MAX_WORKERS
 
 CHEAP = "these arrays in memory are quicker to copy than to send"

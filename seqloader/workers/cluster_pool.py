@@ -17,7 +17,7 @@ from seqloader.workers.cluster import Broadcast, Cluster, Pickled, count_workers
 from seqloader.workers.cluster_worker import Death, EpochOnCluster, compute_job
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Producer, WorkerConfig
-from seqloader.workers.pickle_errors import name_unpicklable
+from seqloader.workers.pickling import name_unpicklable
 from seqloader.workers.pool import Job, WorkerPool, WorkerStatus
 from seqloader.workers.scheduler import PoolRun, Scheduler
 from seqloader.workers.serialization import deserialize

@@ -16,7 +16,7 @@ from seqloader.workers import cluster
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Producer, WorkerConfig, WorkerContext
 from seqloader.workers.pool import Job, WorkerPool, pending
-from seqloader.workers.portable_pool import PROCESS_POOL
+from seqloader.workers.portable import PROCESS_POOL
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.worker import serialized_item
 

@@ -1,9 +1,13 @@
 """What a stage gives an executor to do, and what a worker gives the stage to do it with."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
+
+import numpy as np
+import torch
 
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.reading.take import NO_SAMPLE, Cursor
@@ -108,3 +112,14 @@ class WorkerConfig(NamedTuple):
     start_hook: Callable[[int], object] | None
     base_seed: int
     is_tuned: bool = False  # whether workers may be added, and must time their jobs
+
+
+def snapshot(request: Any) -> Any:
+    """A copy of a request, since a batch sampler may go on to refill what it yielded."""
+    if type(request) is int:
+        return request
+    if type(request) is list:
+        return request.copy()
+    if isinstance(request, torch.Tensor):
+        return request.clone()
+    return copy.copy(request) if isinstance(request, list | np.ndarray) else request

@@ -6,10 +6,12 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 from seqloader.base import stdlib
+from seqloader.reading.reachable import steps_into
 
 # Returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
 Reducer = Callable[[Any], Any]
@@ -143,3 +145,21 @@ def _find_class(identity: int) -> type | None:
             seen.add(id(cls))
             unvisited += type.__subclasses__(cls)
     return None
+
+
+def name_unpicklable(value: Any, path: str, dump: Callable[[Any], object]) -> str:
+    """A remark such as ` (dataset.db is a Connection)`, which extends `path` down to the fault."""
+
+    def fails(part: Any) -> bool:
+        with suppress(Exception):
+            dump(part)
+            return False
+        return True
+
+    visited = {id(value)}
+    while True:
+        steps = (s for s in steps_into(value) if id(s[1]) not in visited and fails(s[1]))
+        if (step := next(steps, None)) is None:
+            return f" ({path.lstrip('.')} is a {type(value).__qualname__})" if path else ""
+        path, value = path + step[0], step[1]
+        visited.add(id(value))

@@ -19,7 +19,7 @@ from seqloader.workers.jobs import (
     pack_range,
     unpack_range,
 )
-from seqloader.workers.usage import Usage
+from seqloader.workers.tuning import Usage
 
 # How long a busy worker may take to finish its batch when told to stop, in seconds.
 STOP_TIMEOUT = 0.5

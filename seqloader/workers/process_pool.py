@@ -48,8 +48,7 @@ from seqloader.workers.pool import (
 from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment, SlotLease, Slots
 from seqloader.workers.template import SERVER_LOST, ForkedProcess, serve_as_template
-from seqloader.workers.tuning import MAX_WORKERS
-from seqloader.workers.usage import Usage
+from seqloader.workers.tuning import MAX_WORKERS, Usage
 from seqloader.workers.worker import ProcessArgs, attach, serve
 
 _UNWINDING_SECONDS = 0.25

@@ -10,11 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-import torch
-
 from seqloader.base.messages import warn
-from seqloader.workers.jobs import INTERRUPTED, Task
+from seqloader.workers.jobs import INTERRUPTED, Task, snapshot
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
 # With no timeout, a wait of this many seconds gives a warning.
@@ -211,14 +208,3 @@ class PoolRun:
                 if self.hand_over is not None and job.outcome is not exhausted:
                     job.outcome = self.hand_over(job.outcome)
                 self.answered.append(job)
-
-
-def snapshot(request: Any) -> Any:
-    """A copy of a request, since a batch sampler may go on to refill what it yielded."""
-    if type(request) is int:
-        return request
-    if type(request) is list:
-        return request.copy()
-    if isinstance(request, torch.Tensor):
-        return request.clone()
-    return copy.copy(request) if isinstance(request, list | np.ndarray) else request

@@ -23,9 +23,9 @@ from seqloader.base.dispatch import Registrations
 from seqloader.batches.memory import is_dense
 from seqloader.samplers.blocks import BlockSource
 from seqloader.workers import pickling
-from seqloader.workers.arena import aligned
 from seqloader.workers.jobs import WorkerConfig
-from seqloader.workers.pickle_errors import name_unpicklable
+from seqloader.workers.pickling import name_unpicklable
+from seqloader.workers.serialization import aligned
 from seqloader.workers.shared_memory import Segment
 
 

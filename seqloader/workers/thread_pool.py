@@ -25,7 +25,7 @@ from seqloader.workers.jobs import (
     is_next_skipped,
 )
 from seqloader.workers.pool import STARTING, STOP_TIMEOUT, Job, WorkerPool, WorkerStatus, exhausted
-from seqloader.workers.usage import JobTimer, Usage
+from seqloader.workers.tuning import JobTimer, Usage
 
 # How long `iter()` waits for the start hooks. After that, the timeout and the stall warning apply.
 _HOOK_SECONDS = 1.0

@@ -19,7 +19,6 @@ from seqloader.base.messages import add_note
 from seqloader.batches.memory import HEAP
 from seqloader.reading.take import NO_SAMPLE
 from seqloader.workers import open_files, signals, spawning
-from seqloader.workers.arena import Arena
 from seqloader.workers.channel import (
     BeginEpoch,
     Channel,
@@ -41,11 +40,10 @@ from seqloader.workers.jobs import (
     WorkerContext,
     is_next_skipped,
 )
-from seqloader.workers.pickle_errors import name_unpicklable
-from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.serialization import SerializedBatch, deserialize, serialize
+from seqloader.workers.pickling import name_unpicklable, reduce_by_identity
+from seqloader.workers.serialization import Arena, SerializedBatch, deserialize, serialize
 from seqloader.workers.shared_memory import Segment
-from seqloader.workers.usage import JobTimer
+from seqloader.workers.tuning import JobTimer
 
 # Linux counts the descriptors that lie unread in all of a user's sockets against `ulimit -n`.
 _MAX_UNREAD_SEGMENTS = 16

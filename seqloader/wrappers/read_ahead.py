@@ -4,7 +4,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from seqloader.stages.background import StoppableThread
+from seqloader.workers.background import StoppableThread
 
 
 class ReadAhead:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import seqloader
-from seqloader.workers import arena
 from tests.support import Computed, image
 
 
@@ -32,8 +31,10 @@ def test_it_gives_the_same_batches_wherever_it_runs(make_loader):
 
 def test_once_the_slots_have_grown_nothing_is_copied_into_them(monkeypatch):
     copies = torch.zeros(()).share_memory_()
-    copy_to = arena.copy_to
-    monkeypatch.setattr(arena, "copy_to", lambda *arguments: (copies.add_(1), copy_to(*arguments)))
+    copy_to = serialization.copy_to
+    monkeypatch.setattr(
+        serialization, "copy_to", lambda *arguments: (copies.add_(1), copy_to(*arguments))
+    )
     loader = seqloader.DataLoader(Computed(image, 40), 2, num_workers=1, collate_fn=Stacking())
     assert sum(1 for _ in loader) == 20
     assert copies <= 2

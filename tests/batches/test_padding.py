@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from seqloader import PadCollate, default_collate
-from seqloader.workers.arena import Arena
+from seqloader.workers.serialization import Arena
 from seqloader.workers.shared_memory import Segment
 from tests.storage.samples import Pair
 from tests.support import TorchLoader, assert_same

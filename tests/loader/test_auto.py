@@ -15,8 +15,8 @@ import torch
 from torch.utils import data
 
 from seqloader import DataLoader, DevicePrefetch
-from seqloader.workers import executors, usage
-from seqloader.workers.portable_pool import PortablePool
+from seqloader.workers import executor, tuning
+from seqloader.workers.portable import PortablePool
 from seqloader.workers.tuning import Tuner
 from tests.support import (
     Computed,
@@ -42,7 +42,7 @@ def restless(monkeypatch):
 
     monkeypatch.setattr(Tuner, "observe", observe)
     for name, value in {"_MEASURED_SECONDS": 0, "_MEASURED_BATCHES": 2, "_ROUNDS": 1}.items():
-        monkeypatch.setattr(usage, name, value)
+        monkeypatch.setattr(tuning, name, value)
     return chosen
 
 
@@ -53,7 +53,7 @@ def restless(monkeypatch):
 )
 def test_batches_and_states_do_not_depend_on_the_choice(restless, options, monkeypatch):
     if options == "portable":
-        options = monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool) or {}
+        options = monkeypatch.setattr(executor, "PROCESS_POOL", PortablePool) or {}
     order = {"sampler": options["sampler"]} if "sampler" in options else {"shuffle": True}
     here = DataLoader(AUGMENTED, 2, seed=1, **order)
     with DataLoader(AUGMENTED, 2, num_workers="auto", seed=1, **order | options) as loader:
@@ -194,7 +194,7 @@ class Labels(data.Dataset):
 @pytest.mark.parametrize("transport", ["fork", "portable"])
 def test_an_epoch_sees_the_dataset_as_it_was_at_iter(restless, persistent, transport, monkeypatch):
     if transport == "portable":
-        monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool)
+        monkeypatch.setattr(executor, "PROCESS_POOL", PortablePool)
     dataset = Labels()
     with DataLoader(dataset, num_workers="auto", persistent_workers=persistent) as loader:
         for version in range(3):

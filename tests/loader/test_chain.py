@@ -14,7 +14,7 @@ from seqloader.stages.mapping import LoaderTensors
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.sampled import SampledBatch
 from seqloader.stages.streamed import StreamBatch
-from seqloader.workers.executors import InlineExecutor, PoolExecutor
+from seqloader.workers.executor import InlineExecutor, PoolExecutor
 from tests.support import flatten, numbers
 
 

@@ -8,8 +8,8 @@ import pytest
 from torch.utils import data
 
 from seqloader import DataLoader
-from seqloader.workers import executors
-from seqloader.workers.portable_pool import PortablePool
+from seqloader.workers import executor
+from seqloader.workers.portable import PortablePool
 from tests.support import Computed, assert_same, flatten, image, random_draws, wait_until
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*workers are threads")]
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*workers ar
 @pytest.fixture(params=["processes", "portable", "threads"])
 def workers(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool)
+        monkeypatch.setattr(executor, "PROCESS_POOL", PortablePool)
     return {"worker_method": "thread"} if request.param == "threads" else {}
 
 

@@ -19,9 +19,8 @@ import psutil
 import pytest
 
 import seqloader
-from seqloader.workers import executors, signals
-from seqloader.workers.portable_channel import PortableChannel, connected_pair
-from seqloader.workers.portable_pool import PortablePool
+from seqloader.workers import executor, signals
+from seqloader.workers.portable import PortableChannel, PortablePool, connected_pair
 from seqloader.workers.shared_memory import Segment
 from tests.support import (
     Computed,
@@ -48,7 +47,7 @@ PORTABLE = pytest.mark.skipif(sys.platform == "darwin", reason="needs Windows, o
 @pytest.fixture(autouse=True)
 def transport(monkeypatch):
     if sys.platform == "linux":
-        monkeypatch.setattr(executors, "PROCESS_POOL", PortablePool)
+        monkeypatch.setattr(executor, "PROCESS_POOL", PortablePool)
         monkeypatch.setenv("SEQLOADER_TEST_PORTABLE", "1")
 
 

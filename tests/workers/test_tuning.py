@@ -9,8 +9,7 @@ import pytest
 
 from seqloader.base import resources
 from seqloader.diagnostics import diagnose
-from seqloader.workers.tuning import MAX_WORKERS, Tuner
-from seqloader.workers.usage import Measurement, Meter, Usage
+from seqloader.workers.tuning import MAX_WORKERS, Measurement, Meter, Tuner, Usage
 
 
 class Model(NamedTuple):

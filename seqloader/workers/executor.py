@@ -15,10 +15,17 @@ from seqloader.compat.tags import stored_as
 from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.cluster import Cluster
 from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler
-from seqloader.workers.jobs import INTERRUPTED, Producer, Task, WorkerConfig, WorkerContext
+from seqloader.workers.jobs import (
+    INTERRUPTED,
+    Producer,
+    Task,
+    WorkerConfig,
+    WorkerContext,
+    snapshot,
+)
 from seqloader.workers.pool import WorkerPool
-from seqloader.workers.portable_pool import PROCESS_POOL
-from seqloader.workers.scheduler import PoolRun, Scheduler, snapshot
+from seqloader.workers.portable import PROCESS_POOL
+from seqloader.workers.scheduler import PoolRun, Scheduler
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
 from seqloader.workers.tuning import Tuner
