@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import seqloader
+from seqloader.workers import serialization
 from tests.support import Computed, image
 
 
