@@ -9,12 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from seqloader.arrays.mapped_files import by_reference, is_direct_view
-from seqloader.arrays.paging import Adviser
 from seqloader.base.arguments import as_indices
 from seqloader.batches.memory import native
 from seqloader.compat.tags import stored_as
 from seqloader.reading.composites import reads_like
+from seqloader.reading.mapped_files import Adviser, by_reference, is_direct_view
 from seqloader.reading.tables import (
     Arrange,
     Rows,

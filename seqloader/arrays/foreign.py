@@ -1,5 +1,6 @@
 """The rows of other libraries' arrays: h5py's, zarr's, netCDF4's, Dask's and any like them."""
 
+import math
 import os
 import threading
 import weakref
@@ -11,11 +12,14 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from seqloader.arrays.columns import ArrayRows
-from seqloader.arrays.hdf5 import SliceReader
 from seqloader.batches.memory import TORCH_DTYPES, native
 from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import Column, FetchedTable, NotATable, Rows, Table
 
+_BYTES_WORTH_A_CALL = 2048  # h5py reads this much more in less time than another call takes
+_MAX_SLICE_BYTES = 1 << 28
+# Without chunks, a list is quicker from this many rows on, if they are small.
+_MIN_LISTED_ROWS, _MAX_LISTED_ROW_BYTES = 16, 4096
 # netCDF's C library is not thread-safe, even across files, and netCDF4 calls it without the GIL.
 _netcdf_lock = threading.RLock()  # a file may be collected during a read
 if hasattr(os, "register_at_fork"):
@@ -24,6 +28,56 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_netcdf_lock.release,
         after_in_child=_netcdf_lock.release,
     )
+
+
+class SliceReader:
+    """Reads scattered rows of an HDF5 dataset in rising order, and near ones in one slice.
+
+    HDF5 matches a list of rows to its chunks element by element, which takes dozens of times as
+    long as a call for each row. The rising order keeps chunks in its cache.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._row_shape, self._dtype = dataset.shape[1:], dataset.dtype
+        chunks = getattr(dataset, "chunks", (1,))  # a view such as `asstr()` does not say
+        self._height = chunks[0] if chunks else 1
+        row_bytes = max(1, math.prod(self._row_shape) * self._dtype.itemsize)
+        self._takes_lists = not (chunks or dataset.is_virtual or row_bytes > _MAX_LISTED_ROW_BYTES)
+        self._max_step = min(self._height, 1 + _BYTES_WORTH_A_CALL // row_bytes)
+        self._joins_whole_chunks = False
+        if self._height > 1 and dataset.compression:
+            # If a row's chunks overflow the cache, each call decompresses them again.
+            _, cache_bytes, _ = dataset.id.get_access_plist().get_chunk_cache()
+            self._joins_whole_chunks = cache_bytes < self._height * row_bytes <= _MAX_SLICE_BYTES
+
+    def beats_a_list_of(self, count: int) -> bool:
+        return not self._takes_lists or count < _MIN_LISTED_ROWS
+
+    def read(self, rows: list[int]) -> NDArray[Any]:
+        out = np.empty((len(rows), *self._row_shape), self._dtype)
+        for places in self._groups(rows):
+            first = rows[places[0]]
+            if len(places) == 1:
+                out[places[0]] = self._dataset[first]
+            else:
+                piece = self._dataset[first : rows[places[-1]] + 1]
+                for place in places:
+                    out[place] = piece[rows[place] - first]
+        return out
+
+    def _groups(self, rows: list[int]) -> list[list[int]]:
+        """The places in `rows` that each call is to fill."""
+        groups: list[list[int]] = []
+        reach = -1
+        for place in sorted(range(len(rows)), key=rows.__getitem__):
+            if (row := rows[place]) > reach:
+                groups.append([])
+            groups[-1].append(place)
+            reach = row + self._max_step
+            if self._joins_whole_chunks:
+                reach = row - row % self._height + self._height - 1
+        return groups
 
 
 @stored_as("ForeignRows")

@@ -12,8 +12,8 @@ from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder, Field
 from seqloader.caching.storage.kinds import UnstorableError
 from seqloader.reading.take import stream_samples
-from seqloader.stages.file_names import file_of
 from seqloader.stages.functions import prefetch_executor
+from seqloader.stages.replacement import file_of
 from seqloader.workers.executor import Executor
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Task, WorkerContext

@@ -17,8 +17,14 @@ from seqloader.base.messages import name_of
 from seqloader.batches.collate import collate_into, default_collate, register_builtin
 from seqloader.batches.containers import map_children
 from seqloader.batches.memory import HEAP, Memory
-from seqloader.reading.draws import draw_integers
-from seqloader.reading.tables import Column, Drawn, NotATable, assemble, check_collates
+from seqloader.reading.tables import (
+    Column,
+    Drawn,
+    NotATable,
+    assemble,
+    check_collates,
+    draw_integers,
+)
 from seqloader.reading.transforms import Program, as_row, steps_for, why_unknown
 from seqloader.reading.verification import on_a_copy, verify
 

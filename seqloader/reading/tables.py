@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.arrays.mapped_files import is_mapped
-from seqloader.arrays.paging import Adviser
 from seqloader.batches.collate import collate_into, follows_stock_rules, has_own_rule, regroup
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
@@ -33,7 +31,7 @@ from seqloader.batches.memory import (
 from seqloader.batches.packed import USE_CACHE
 from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Order, from_start
-from seqloader.reading.draws import draw_integers
+from seqloader.reading.mapped_files import Adviser, is_mapped
 
 Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
@@ -417,3 +415,23 @@ def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
 
 def _empty_column(column: Column, count: int, memory: Memory) -> NDArray[Any]:
     return memory.array((count, *column.row_shape), column.dtype)
+
+
+# `torch.rand(1)` is an integer in this range, divided by it.
+RAND_RANGE = 1 << 24
+
+
+def draw_integers(count: int, ranges: tuple[int, ...]) -> NDArray[np.int64]:
+    """For each of `count` samples, what `torch.randint(n, ())` would give for each n in `ranges`.
+
+    For an n under 2²⁸, that call takes one 32-bit word from the generator, modulo n. A draw of 64
+    bits takes two words, the high one first.
+    """
+    total = count * len(ranges)
+    words = np.empty(total, np.int64)
+    if total > 1:
+        pairs = torch.empty(total // 2, dtype=torch.int64).random_(-(1 << 63), None).numpy()
+        words[0 : total - 1 : 2], words[1::2] = pairs >> 32, pairs
+    if total % 2:
+        words[-1] = torch.randint(ranges[-1], ()).item()
+    return (words & 0xFFFFFFFF).reshape(count, len(ranges)) % ranges

@@ -10,14 +10,20 @@ from contextlib import suppress
 from functools import singledispatch
 from operator import itemgetter
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from seqloader.arrays.columns import Source, table_of_source
-from seqloader.arrays.mapped_files import MappedArray
 from seqloader.base.dispatch import PLUGINS, Handler, extension_point, import_plugin
+from seqloader.base.generators import (
+    GLOBAL_GENERATORS,
+    global_states,
+    random_state_kept,
+    restore_state,
+)
 from seqloader.base.messages import type_name
 from seqloader.batches.collate import ColumnBacked, collate_into
 from seqloader.batches.memory import Memory
@@ -38,7 +44,7 @@ from seqloader.reading.composites import (
     structure_of,
     unwrapped,
 )
-from seqloader.reading.getitems import read_batched
+from seqloader.reading.mapped_files import MappedArray
 from seqloader.reading.tables import (
     LazyJoinedTable,
     NotATable,
@@ -333,3 +339,48 @@ class _TableRows(ColumnBacked):
             return self._table.batch(self._rows, memory)
         samples = read_samples(self._source, self._rows.tolist(), [NO_SAMPLE], in_bulk=True)
         return collate_into(samples, memory)
+
+
+# By id, the datasets whose `__getitems__` has been seen to return samples, and something else.
+_give_samples: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_give_batches: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def read_batched(dataset: Any, keys: list[Any]) -> Iterator[Any] | None:
+    """One sample for each key, or None if they have to be read one by one."""
+    if id(dataset) in _give_batches or not _goes_with_getitem(dataset):
+        return None
+    is_known = id(dataset) in _give_samples
+    states = [] if is_known else global_states()
+    try:
+        result = dataset.__getitems__(keys)
+    except NotImplementedError:
+        result = None
+    is_samples = isinstance(result, list) and len(result) == len(keys)
+    if is_samples and not is_known and all(_is_column(each, len(keys)) for each in result):
+        # `[images, labels]` of two samples looks like two samples. Another count tells them apart.
+        others = keys[:1] if len(keys) > 1 else keys * 2
+        with random_state_kept():
+            is_samples = len(dataset.__getitems__(others)) == len(others)
+    with suppress(TypeError):  # one that cannot be referred to weakly is judged each time
+        (_give_samples if is_samples else _give_batches)[id(dataset)] = dataset
+    if is_samples:
+        return iter(list(result))
+    for generator, state in zip(GLOBAL_GENERATORS.values(), states, strict=False):
+        restore_state(generator, state)
+    return None
+
+
+def _goes_with_getitem(dataset: Any) -> bool:
+    """Whether its `__getitems__` is its own, and no subclass has overridden only `__getitem__`."""
+    for holder in (dataset, *type(dataset).__mro__):
+        names = getattr(holder, "__dict__", {})
+        if "__getitems__" in names or "__getitem__" in names:
+            return "__getitems__" in names
+    return False
+
+
+def _is_column(value: Any, length: int) -> bool:
+    if isinstance(value, dict):
+        return all(_is_column(part, length) for part in value.values())
+    return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == length

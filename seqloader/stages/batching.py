@@ -1,7 +1,7 @@
 """The batch stage: it reads a group of samples from the stage below, and collates them."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -12,24 +12,25 @@ import torch
 from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
-from seqloader.batches.collate import is_default_collate
-from seqloader.batches.memory import HEAP
-from seqloader.batches.mismatch import name_keys
+from seqloader.batches.collate import is_default_collate, writer_of
+from seqloader.batches.memory import HEAP, Memory
+from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.compat.tags import stored_as
 from seqloader.orders.computed import Indices
 from seqloader.orders.order import Order, Plan
+from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
-from seqloader.reading.tables import WrongBatchError
+from seqloader.reading.tables import WrongBatchError, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
-from seqloader.stages.collating import Collator
 from seqloader.stages.fetching import FetchAhead
-from seqloader.stages.file_names import file_of
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
-from seqloader.stages.replacement import Replacement, Replacer, WithReplacements
+from seqloader.stages.replacement import Replacement, Replacer, WithReplacements, file_of
+from seqloader.workers.failures import UnquotedMessage
 from seqloader.workers.jobs import WorkerContext
 
+_PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
 # A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
@@ -76,6 +77,39 @@ class BatchStage(Stage):
         return self.compute(self.request_for(position), WorkerContext())
 
 
+class Collator:
+    """Calls a `collate_fn`. An error names samples by `key_name` and `known_as(keys)`."""
+
+    def __init__(
+        self, collate_fn: Any, key_name: str, known_as: Callable[[Any], Sequence[Any]] = list
+    ) -> None:
+        self._collate_fn = collate_fn
+        self._write = writer_of(collate_fn)
+        self._key_name = key_name
+        self._known_as = known_as
+
+    def collate(self, samples: Any, keys: Any, memory: Memory) -> Any:
+        """The batch of the samples that were read from `keys`, in `memory` if the collate can."""
+        try:
+            return (
+                self._collate_fn(samples) if self._write is None else self._write(samples, memory)
+            )
+        except Exception as error:
+            is_default = is_default_collate(self._collate_fn)
+            if is_default and (finished := resolved(samples)) is not samples:
+                # Only some were deferred, or else the message has to show what they come to.
+                return self.collate(finished, keys, memory)
+            keys = self._known_as(keys)
+            if isinstance(error, StopIteration):
+                raise stray_stop(f"Collating {name_keys(self._key_name, keys)}") from error
+            one_per_key = isinstance(samples, list) and len(samples) == len(keys) > 0
+            if is_default and one_per_key and type(error) in _PLAIN_ERRORS:
+                explanation = explain_mismatch(samples, keys, self._key_name)
+                raise type(error)(UnquotedMessage(f"{explanation}\nThe cause: {error}")) from error
+            add_note(error, f"Raised while collating {name_keys(self._key_name, keys)}.")
+            raise
+
+
 class _Reading(NamedTuple):
     """How a batch stage reads and collates, for one pass."""
 
@@ -104,6 +138,41 @@ class MapStyleBatch(BatchStage):
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a table would be a copy of the data, cut off from the dataset's.
         return {**vars(self), "_reading": None, "_generators": None, "_fetch_ahead": None}
+
+    def make_batch(
+        self, keys: Any, number: int, context: WorkerContext, spares: Sequence[Any] = ()
+    ) -> Any:
+        """Batch `number` of the epoch: from the table if that can make it, or else by sample.
+
+        `keys` are a collection of keys, or a slice of the sequence's positions. `spares` may stand
+        in for them under `max_errors`, if all of them are bad.
+        """
+        reading = self._reading
+        if reading is None or (reading.found.is_watching and not reading.found.is_current()):
+            reading = self._look()
+        found = reading.found
+        if (table := found.table) is not None:
+            try:
+                if type(keys) is slice:
+                    if not found.may_draw:
+                        return table.batch_between(keys.start, keys.stop, context.memory)
+                    return self._drawing(
+                        number, context, table.batch_between, keys.start, keys.stop
+                    )
+                if (rows := as_rows(keys)) is not None:
+                    if not found.may_draw:
+                        return table.batch(rows, context.memory)
+                    return self._drawing(number, context, table.batch, rows)
+            except WrongBatchError:
+                raise
+            except Exception:
+                pass  # reading by sample will raise the dataset's own error, and name the index
+        if type(keys) is slice:
+            start, stop = keys.start, keys.stop
+            keys = range(start, stop if stop == start + 1 else min(stop, len(self.sequence)))
+        if self.options.seeds is None:
+            return self._by_sample(reading, keys, context, spares)
+        return self._seeded(number, context, self._by_sample, reading, keys, context, spares)
 
     def _look(self) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
@@ -255,26 +324,13 @@ class Batch(MapStyleBatch, BatchesView):
             yield full
 
     def compute(self, request: int, context: WorkerContext) -> Any:
-        reading, size = self._reading, self.batch_size
+        start = request * (size := self.batch_size)
         try:
-            if reading is None or (reading.found.is_watching and not reading.found.is_current()):
-                reading = self._look()
-            start, found, number = request * size, reading.found, self.options.first + request
             if self._fetch_ahead is not None:
                 self._fetch_ahead.reading(start, size)
-            if (table := found.table) is not None:
-                try:
-                    if not found.may_draw:
-                        return table.batch_between(start, start + size, context.memory)
-                    return self._drawing(number, context, table.batch_between, start, start + size)
-                except WrongBatchError:
-                    raise
-                except Exception:
-                    pass  # reading by sample will raise the dataset's own error, and name the index
-            positions = range(start, start + 1) if size == 1 else self._positions(request)
-            if self.options.seeds is None:
-                return self._by_sample(reading, positions, context, ())
-            return self._seeded(number, context, self._by_sample, reading, positions, context, ())
+            return self.make_batch(
+                slice(start, start + size), self.options.first + request, context
+            )
         except Exception as error:
             self._add_note(error, request)
             raise

@@ -12,7 +12,6 @@ from torch.utils.data import BatchSampler
 
 from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
-from seqloader.reading.tables import WrongBatchError, as_rows
 from seqloader.reading.take import Cursor, read_samples
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
 from seqloader.workers.jobs import WorkerContext, snapshot
@@ -64,21 +63,7 @@ class SampledBatch(MapStyleBatch):
             keys = [keys]
         elif type(keys) is not list and not isinstance(keys, Sized):
             keys = list(keys)
-        reading = self._reading
-        if reading is None or (reading.found.is_watching and not reading.found.is_current()):
-            reading = self._look()
-        if (table := reading.found.table) is not None and (rows := as_rows(keys)) is not None:
-            try:
-                if not reading.found.may_draw:
-                    return table.batch(rows, context.memory)
-                return self._drawing(number, context, table.batch, rows)
-            except WrongBatchError:
-                raise
-            except Exception:
-                pass  # reading by sample will raise the dataset's own error, and name the index
-        if self.options.seeds is None:
-            return self._by_sample(reading, keys, context, spares)
-        return self._seeded(number, context, self._by_sample, reading, keys, context, spares)
+        return self.make_batch(keys, number, context, spares)
 
     def locate(self, request: Any, position: int) -> str:
         keys = request.keys if type(request) is _NumberedRequest else request

@@ -14,8 +14,7 @@ from seqloader.integrations.library_internals import forget_loaded_state, has_sh
 from seqloader.reading.reachable import instances_in
 from seqloader.reading.take import NO_SAMPLE
 from seqloader.samplers.inspection import is_stateful
-from seqloader.stages.batching import BatchStage
-from seqloader.stages.collating import Collator
+from seqloader.stages.batching import BatchStage, Collator
 from seqloader.stages.generators import (
     BatchGenerators,
     FirstStates,

@@ -10,7 +10,6 @@ import torch
 
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import Source
-from seqloader.arrays.mapped_files import by_reference
 from seqloader.base.arguments import integer, is_integer
 from seqloader.base.messages import add_note
 from seqloader.batches.memory import HEAP, is_plain_array
@@ -26,6 +25,7 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
+from seqloader.reading.mapped_files import by_reference
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.reading.take import has_registered_reader
 from seqloader.text.base import TokenStage

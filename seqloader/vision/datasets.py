@@ -12,7 +12,6 @@ from torchvision import datasets
 
 from seqloader.batches.memory import Memory
 from seqloader.reading.composites import label_of, reads_like
-from seqloader.reading.draws import draw_integers
 from seqloader.reading.recognition import Recognition, quicker_copy, table_of
 from seqloader.reading.tables import (
     OBJECTS,
@@ -23,6 +22,7 @@ from seqloader.reading.tables import (
     Rows,
     Table,
     ZippedTable,
+    draw_integers,
 )
 from seqloader.reading.take import as_table
 from seqloader.reading.transforms import TransformedTable

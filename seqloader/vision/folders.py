@@ -19,9 +19,8 @@ from torchvision.transforms import v2
 
 from seqloader.batches.memory import Memory
 from seqloader.reading.composites import label_of
-from seqloader.reading.draws import draw_integers
 from seqloader.reading.recognition import Recognition
-from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table
+from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, draw_integers
 from seqloader.reading.transforms import Program, as_row, flattened
 from seqloader.vision.torchvision_internals import drawn_parameters, with_parameters
 from seqloader.vision.transforms import is_torchvisions, patch_of

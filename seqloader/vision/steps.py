@@ -7,8 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from seqloader.reading.draws import RAND_RANGE
-from seqloader.reading.tables import Column
+from seqloader.reading.tables import RAND_RANGE, Column
 from seqloader.reading.transforms import Step
 
 Array = NDArray[Any]

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 import cloudpickle
 import numpy as np
 
-from seqloader.arrays.mapped_files import reduce_to_file
 from seqloader.base.messages import add_note, type_name
 from seqloader.integrations.library_internals import give_dask_its_own_generator
+from seqloader.reading.mapped_files import reduce_to_file
 from seqloader.samplers.blocks import BlockSource
 from seqloader.workers import pickling
 

@@ -17,10 +17,10 @@ import cloudpickle
 import numpy as np
 import torch
 
-from seqloader.arrays.mapped_files import reduce_to_file
 from seqloader.base import stdlib, torch_internals
 from seqloader.base.dispatch import Registrations
 from seqloader.batches.memory import is_dense
+from seqloader.reading.mapped_files import reduce_to_file
 from seqloader.samplers.blocks import BlockSource
 from seqloader.workers import pickling
 from seqloader.workers.jobs import WorkerConfig

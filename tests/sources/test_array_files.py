@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from seqloader import ArrayDataset, ChunkSampler, DataLoader, PadCollate, open_array
-from seqloader.arrays.mapped_files import is_mapped, mirrored_map, reduce_to_file
+from seqloader.reading.mapped_files import is_mapped, mirrored_map, reduce_to_file
 from tests.support import Computed, TorchLoader, assert_same
 
 VALUES = np.arange(30, dtype=np.float32).reshape(10, 3)

@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from seqloader import ArrayDataset, Pipeline, transform_batch
-from seqloader.reading.draws import RAND_RANGE, draw_integers
+from seqloader.reading.tables import RAND_RANGE, draw_integers
 from tests.support import assert_matches_torch, assert_same, seed_everything
 from tests.vision.data import assert_same_epochs, explained, make, pixels
 

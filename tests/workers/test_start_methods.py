@@ -18,7 +18,7 @@ import torch
 from torch.utils import data
 
 import seqloader
-from seqloader.arrays import mapped_files
+from seqloader.reading import mapped_files
 from tests.support import (
     ROOT,
     Computed,

@@ -20,7 +20,6 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Source
-from seqloader.arrays.mapped_files import mirrored_map, start_in_map
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import is_ours
 from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
@@ -32,6 +31,7 @@ from seqloader.compat.tags import hashed_name, tag_of
 from seqloader.integrations.library_internals import tokenizer_settings, without_bookkeeping
 from seqloader.orders.order import Order
 from seqloader.reading.composites import Wrapper, label_of, sources_of
+from seqloader.reading.mapped_files import mirrored_map, start_in_map
 from seqloader.reading.reachable import LIBRARIES, PACKAGE, variables_used
 from seqloader.samplers.blocks import BlockSource
 from seqloader.stages.base import Stage

@@ -11,11 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, read_rows, table_of_source
-from seqloader.arrays.mapped_files import is_mapped
-from seqloader.arrays.paging import Adviser
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
 from seqloader.compat.tags import stored_as
 from seqloader.orders.order import spans
+from seqloader.reading.mapped_files import Adviser, is_mapped
 from seqloader.reading.tables import OBJECTS, ArrayTable, Column, FetchedTable, Rows, Table
 
 
