@@ -55,8 +55,7 @@ from seqloader.reading.take import take
 from seqloader.reading.transforms import transform_batch
 from seqloader.reading.vectorized import vectorized
 from seqloader.samplers.by_length import SortishSampler, SortSampler, TokenBatchSampler
-from seqloader.samplers.chunked import ChunkSampler
-from seqloader.samplers.shuffling import ShardSampler
+from seqloader.samplers.shuffling import ChunkSampler, ShardSampler
 from seqloader.shards.dataset import open_shards
 from seqloader.shards.decoding import decode_sample
 from seqloader.text.padding_free import PaddingFreeCollate

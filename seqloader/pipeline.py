@@ -16,7 +16,8 @@ from seqloader.diagnostics.profile import Profile, profile
 from seqloader.diagnostics.show import show
 from seqloader.reading.composites import Wrapper, unwrapped, walk
 from seqloader.stages import functions as stages
-from seqloader.stages.base import Gather, Identity, added_at, at_epoch, iterate, outline
+from seqloader.stages.base import Gather, Identity, iterate, outline
+from seqloader.stages.epochs import added_at, at_epoch
 from seqloader.stages.mixing import source_counts
 from seqloader.stages.piping import call_with
 from seqloader.stages.prefetching import Prefetch

@@ -20,6 +20,7 @@ from seqloader.base.torch_internals import STOCK_COLLATE_MAP, collate_map, has_f
 from seqloader.batches.containers import is_namedtuple, rebuild, transpose
 from seqloader.batches.memory import (
     HEAP,
+    MIN_BYTES,
     STAY_IN_NUMPY,
     TORCH_DTYPES,
     Memory,
@@ -29,7 +30,6 @@ from seqloader.batches.memory import (
     native,
 )
 from seqloader.batches.packed import arguments_for_rows
-from seqloader.batches.recycling import MIN_BYTES
 
 _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),

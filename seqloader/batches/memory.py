@@ -1,14 +1,15 @@
 """Where a collate writes its result."""
 
 import math
+import os
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
-
-from seqloader.batches.recycling import MIN_BYTES, recycler
 
 # The dtypes that numpy and torch both have, in native byte order.
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
@@ -22,6 +23,12 @@ NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items(
 STAY_IN_NUMPY = "mMSUT"  # the kinds of durations, dates and strings, which no tensor can hold
 # Up to this size, numpy takes longer to set up an array's copy than a second copy takes.
 _SMALL_BYTES = 4096
+MIN_BYTES = 1 << 22  # of a buffer that is worth recycling
+_MAX_BUFFERS = 8
+_ALIGNMENT = 64  # as torch's allocator has it
+
+Bytes = NDArray[np.uint8]
+_Entry = tuple[memoryview, weakref.ref[Bytes]]
 
 
 class Memory(Protocol):
@@ -29,6 +36,54 @@ class Memory(Protocol):
 
     def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]: ...
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
+
+
+class Recycler:
+    """Reuses the memory of large batches that are made in the training process.
+
+    malloc gives each large block back to the system, so every batch would pay a fault for each
+    page. This keeps the buffers that it handed out last, each with a weak reference to its user,
+    and hands one out again once nothing refers to it. An epoch holds the recycler, so the buffers
+    are freed when that ends.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: deque[_Entry] = deque(maxlen=_MAX_BUFFERS)
+
+    def allocate(self, size: int) -> Bytes:
+        """Bytes that are not handed out again while this array, or any view of it, lives."""
+        if (buffer := self._take_spare(size)) is None:
+            fresh = np.empty(size + _ALIGNMENT, np.uint8)
+            buffer = fresh[-fresh.ctypes.data % _ALIGNMENT :][:size].data
+        # An array over a memoryview is the base of all its views, which one over an array is not.
+        region = np.frombuffer(buffer, np.uint8, size)
+        self._buffers.append((buffer, weakref.ref(region)))
+        return region
+
+    def _take_spare(self, size: int) -> memoryview | None:
+        """A free buffer of about that size. If there is none, all the free ones are let go."""
+        unfit: list[_Entry] = []
+        for _ in range(len(self._buffers)):
+            try:
+                buffer, user = entry = self._buffers.popleft()  # so no other thread can take it
+            except IndexError:
+                break
+            if user() is not None:
+                self._buffers.append(entry)
+            elif size <= len(buffer) <= 1.25 * size:
+                self._buffers.extend(unfit)
+                return buffer
+            else:
+                unfit.append(entry)
+        return None
+
+
+_current: weakref.WeakValueDictionary[int, Recycler] = weakref.WeakValueDictionary()
+
+
+def recycler() -> Recycler:
+    """This process's recycler. It keeps its buffers only for as long as a caller holds it."""
+    return _current.setdefault(os.getpid(), Recycler())
 
 
 class _Heap:

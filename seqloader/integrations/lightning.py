@@ -26,7 +26,7 @@ from seqloader.loader.position import AFTER_EPOCH, State, is_resumed_by_framewor
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.inspection import is_stateful, layers_of
 from seqloader.samplers.ranks import is_distributed
-from seqloader.stages.reshuffling import moves_with_the_epoch
+from seqloader.stages.epochs import moves_with_the_epoch
 from seqloader.wrappers.base import LoaderWrapper, innermost, start
 from seqloader.wrappers.resuming import (
     batches_left,

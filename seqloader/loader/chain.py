@@ -15,8 +15,9 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.orders.order import Plan
 from seqloader.reading.composites import types_in, walk
 from seqloader.samplers.inspection import goes_by_index, layers_of, unshuffled_plan
-from seqloader.stages.base import SamplerGather, Stage, at_epoch
+from seqloader.stages.base import SamplerGather, Stage
 from seqloader.stages.batching import Batch, BatchOptions, BatchStage
+from seqloader.stages.epochs import at_epoch
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.mapping import LoaderTensors, Unpack
 from seqloader.stages.pinning import Pin

@@ -25,10 +25,9 @@ from seqloader.samplers.inspection import (
     stateful_layer,
 )
 from seqloader.samplers.marks import is_epoch_marked, mark_epoch
-from seqloader.stages.base import has_stages, hides_its_source
+from seqloader.stages.epochs import has_stages, hides_its_source, moves_with_the_epoch
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.mixing import is_thinned
-from seqloader.stages.reshuffling import moves_with_the_epoch
 
 
 @stored_as("LoaderEpochs")

@@ -26,8 +26,14 @@ from seqloader.samplers.inspection import (
     shard_sampler_in,
     sharding_layers,
 )
-from seqloader.stages.mixing import ContinuousMix, describe_mixes, final_stage
-from seqloader.stages.reshuffling import mixed_counts, shuffling_seeds, stage_settings
+from seqloader.stages.base import stage_settings
+from seqloader.stages.mixing import (
+    ContinuousMix,
+    describe_mixes,
+    final_stage,
+    mixed_counts,
+    shuffling_seeds,
+)
 
 # The parts of a position that hold only for the rank that saved them.
 _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", "digests"}

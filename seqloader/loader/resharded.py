@@ -11,7 +11,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import State
 from seqloader.loader.progress import Progress, Start
 from seqloader.orders.order import Order, Plan
-from seqloader.samplers.blocks import fetched_sources
+from seqloader.samplers.blocks import check_room, fetched_sources
 from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.elastic import (
     IN_BLOCKS,
@@ -23,7 +23,6 @@ from seqloader.samplers.elastic import (
 )
 from seqloader.samplers.epochs import EpochSampler, skip_epoch
 from seqloader.samplers.inspection import drawn, layers_of, rng_snapshot_for
-from seqloader.samplers.lanes import check_room
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.shuffling import shuffled_data
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import MAX_STORED, ComputedIndices, Indices, Integers
+from seqloader.orders.order import MAX_STORED, ComputedIndices, Indices, Integers
 
 _ROUNDS = 8
 

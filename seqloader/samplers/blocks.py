@@ -1,16 +1,17 @@
 """Datasets that are fetched a block at a time, and where their blocks lie in a composite."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
-from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import MAX_STORED, Integers, as_array
-from seqloader.orders.order import Order, from_start
+from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
+from seqloader.orders.order import MAX_STORED, Indices, Integers, Order, as_array, from_start
+from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import (
     Forwarded,
     Gathered,
@@ -22,16 +23,6 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
-
-
-@stored_as("Blocks")
-class Blocks(NamedTuple):
-    """How the samples of a dataset are grouped in storage."""
-
-    counts: Integers  # of the samples in each block
-    sizes: Integers  # in bytes, once fetched
-    members: Integers | None = None  # the samples block by block, unless that is their order
-    is_shuffled: bool = False  # whether a stage has shuffled them in lanes, and only `counts` holds
 
 
 class BlockSource(ABC):
@@ -168,3 +159,25 @@ def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> B
                 members[start:stop] = start + part.members
     counts, sizes = (np.concatenate([part[field] for part in found]) for field in (0, 1))
     return Blocks(counts, sizes, members)
+
+
+def shuffle_of(dataset: Any, seed: int, epoch: int, ranks: int = 1) -> Indices:
+    """A dataset's shuffled order for that many ranks. It follows the blocks, if it has any."""
+    if (blocks := blocks_of(dataset)) is None:
+        return shuffled(len(dataset), seed, epoch)
+    return in_lanes(blocks, lanes_for(ranks), seed, epoch)
+
+
+def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) -> None:
+    """Refuse to shuffle through a cache that is too small. A machine is taken to read 8 lanes."""
+    lanes = lanes_for(arranged_for or ranks)
+    read_here = max(lanes // math.gcd(lanes, ranks), lanes if lanes < 2 * LANES else LANES)
+    for source in fetched_sources(dataset):
+        source.check_room(read_here, ())
+
+
+def check_room_to_mix(datasets: Sequence[Any]) -> None:
+    """The same for datasets that are each shuffled apart, and read at the same time."""
+    firsts = [source for dataset in datasets for source in fetched_sources(dataset)[:1]]
+    for source in firsts:
+        source.check_room(LANES, [other for other in firsts if other is not source])

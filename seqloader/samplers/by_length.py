@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 from seqloader.base.arguments import integer
 from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.orders.seeded import permutation
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.lengths import PARTS_OF_A_UNIT, Key, as_integers, bucketed, checked_lengths

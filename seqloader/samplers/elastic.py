@@ -21,10 +21,10 @@ from torch.utils.data import (
 )
 
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import ComputedIndices, Indices, Integers, pick
+from seqloader.orders.order import ComputedIndices, Indices, Integers, pick
 from seqloader.orders.seeded import shuffled
 from seqloader.samplers import by_length
-from seqloader.samplers.blocks import fetched_sources
+from seqloader.samplers.blocks import fetched_sources, shuffle_of
 from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
 from seqloader.samplers.epochs import EpochSampler, peek_order
 from seqloader.samplers.inspection import (
@@ -34,7 +34,6 @@ from seqloader.samplers.inspection import (
     settings_of,
     sharding_layers,
 )
-from seqloader.samplers.lanes import shuffle_of
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,

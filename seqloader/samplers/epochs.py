@@ -7,8 +7,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from seqloader.base.arguments import integer
-from seqloader.orders.computed import BLOCK, Indices
-from seqloader.orders.order import Order
+from seqloader.orders.order import BLOCK, Indices, Order
 
 
 class EpochSampler(Sampler[Any], ABC):

@@ -23,15 +23,14 @@ from seqloader.base.messages import is_ours
 from seqloader.base.seeding import ALL_GLOBALS, RngSnapshot, Seeds
 from seqloader.compat.tags import tag_of
 from seqloader.integrations.library_internals import sampler_in_wrapper
-from seqloader.orders.computed import Indices
-from seqloader.orders.order import Order, Plan
+from seqloader.orders.order import Indices, Order, Plan
 from seqloader.samplers.by_length import ByLength, settings_by_length
-from seqloader.samplers.chunked import ChunkSampler
 from seqloader.samplers.epochs import EpochSampler, begin_epoch, peek_order
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
+    ChunkSampler,
     SeededRandomSampler,
     ShardSampler,
     order_in_blocks,

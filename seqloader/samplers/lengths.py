@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seqloader.base.arguments import check_sequence
 from seqloader.base.messages import type_name
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.reading.fields import lengths_of
 
 Key = Callable[[Any], float] | str

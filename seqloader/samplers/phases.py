@@ -6,17 +6,19 @@ A shuffle of the whole would blend the schedule's phases, so each phase is shuff
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence, Sized
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.base.stdlib import attributes_of
-from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import ComputedIndices, Indices, Integers, as_array, pick
-from seqloader.orders.order import Order, from_start
-from seqloader.orders.seeded import keyed_permutation
+from seqloader.orders.mixture import in_phases
+from seqloader.orders.order import (
+    Indices,
+    Order,
+    as_array,
+    from_start,
+)
 from seqloader.reading.composites import (
     MANY_PARTS,
     Composite,
@@ -32,8 +34,7 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
-from seqloader.samplers.blocks import blocks_of
-from seqloader.samplers.lanes import in_lanes, lanes_for, shuffle_of
+from seqloader.samplers.blocks import blocks_of, shuffle_of
 
 
 class Scheduled(ABC):
@@ -76,14 +77,7 @@ def shuffle_in_phases(dataset: Sized, seed: int, epoch: int, ranks: int = 1) -> 
     cuts, blocks = _cuts(dataset), blocks_of(dataset)
     if cuts is None or not len(dataset) or (blocks and not blocks.is_shuffled):
         return range(len(dataset))  # which the mix has shuffled
-    bounds = np.unique([0, *cuts, len(dataset)])
-    orders = [
-        in_lanes(blocks._replace(counts=np.array([size])), lanes_for(ranks), seed, epoch, phase)
-        if blocks
-        else keyed_permutation(size, seed, epoch, phase)
-        for phase, size in enumerate(np.diff(bounds).tolist())
-    ]
-    return ComputedIndices(partial(_look_up, bounds, orders), range(len(dataset)))
+    return in_phases(len(dataset), cuts, blocks, seed, epoch, ranks)
 
 
 def _inner(dataset: object) -> Sequence[Any]:
@@ -124,12 +118,3 @@ def _cuts(dataset: Any) -> list[int] | None:
             return cuts
     cure = "Make the mix the last step, or do not shuffle: the mix is shuffled already."
     raise would_lose_schedule(f"Shuffling this {label_of(dataset)}", cure)
-
-
-@stored_as("phase_order")
-def _look_up(bounds: Integers, orders: Sequence[Indices], positions: Integers) -> Integers:
-    phases, indices = bounds.searchsorted(positions, "right") - 1, np.empty_like(positions)
-    for phase in np.unique(phases).tolist():
-        its, start = phases == phase, bounds[phase]
-        indices[its] = start + as_array(pick(orders[phase], positions[its] - start))
-    return indices

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seqloader.base.messages import format_bytes
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage

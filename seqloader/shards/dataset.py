@@ -22,12 +22,12 @@ from torch.utils.data import Dataset
 from seqloader.base.arguments import as_indices, is_count, local_folder
 from seqloader.base.messages import add_note, format_bytes, type_name, warn
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Integers
+from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
+from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, stored_column
 from seqloader.reading.recognition import Recognition, table_of
 from seqloader.reading.tables import NotATable, Table
-from seqloader.samplers.blocks import Blocks, BlockSource
-from seqloader.samplers.lanes import LANES, WINDOW_BYTES, working_set
+from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
 from seqloader.shards.file_systems import File

@@ -16,8 +16,7 @@ from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices
-from seqloader.orders.order import Order, Plan
+from seqloader.orders.order import Indices, Order, Plan
 from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import WrongBatchError, as_rows

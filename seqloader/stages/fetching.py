@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.samplers.blocks import BlockSource, fetched_sources, reads_of
 
 _POSITIONS_LOOKED_AT = 2048

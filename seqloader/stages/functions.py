@@ -16,20 +16,21 @@ from seqloader.base.seeding import SeedStream
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
 from seqloader.compat.tags import stored_as
+from seqloader.orders.mixture import Schedule
 from seqloader.orders.order import Order
 from seqloader.orders.seeded import permutation
+from seqloader.orders.splits import apportion, assign_parts
 from seqloader.reading.composites import unwrapped
-from seqloader.samplers.mixture import Schedule
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
 from seqloader.stages.joining import Concat, Zip
 from seqloader.stages.mapping import Map, RandomMap, SeededMap, StarMap
-from seqloader.stages.mixing import ContinuousMix
+from seqloader.stages.mixing import ContinuousMix, Mix, Names
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.reshuffling import Mix, Names, Selection, Shuffle, check_selectable
-from seqloader.stages.splitting import assign_parts
+from seqloader.stages.selecting import Selection, check_selectable, label_codes
+from seqloader.stages.shuffling import Shuffle
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executor import Executor, ExecutorSettings, make_executor
 
@@ -158,7 +159,9 @@ def split(
     counts, seed = _counts(shares, len(source)), integer("seed", seed, 0)
     check_selectable(source, "split")
     if stratify is not None or group is not None:
-        assigned = assign_parts(source, counts, shares, seed, stratify, group)
+        labels = label_codes("stratify", stratify, source)
+        groups = label_codes("group", group, source)
+        assigned = assign_parts(labels, groups, counts, shares, seed)
         places = [np.flatnonzero(assigned == number) for number in range(len(counts))]
         return [
             Selection(source, Order.of(each), len(each), f"split(seed={seed})[{number}]")
@@ -226,7 +229,7 @@ def mix(
         return ContinuousMix(sources, _schedule(phases, sources.sources, names), total, seed, names)
     if is_schedule:
         raise ValueError("A schedule of weights needs continuous=True. Or pass a list of weights.")
-    return Mix(sources, _apportion(_weights(weights, sources.sources, names), total), seed, names)
+    return Mix(sources, apportion(_weights(weights, sources.sources, names), total), seed, names)
 
 
 def named_sources(sequences: Sources) -> tuple[Names, list[Any]]:
@@ -447,16 +450,8 @@ def _counts(sizes: Iterable[float], total: int) -> list[int]:
     if all(isinstance(each, Integral) for each in amounts) and sum(amounts) == total:
         return [int(each) for each in amounts]
     if math.isclose(sum(amounts), 1, rel_tol=1e-6):
-        return _apportion(amounts, total)
+        return apportion(amounts, total)
     raise ValueError(
         f"sizes must be fractions that add up to 1, or counts that add up to {total}. "
         f"{amounts} add up to {sum(amounts):g}."
     )
-
-
-def _apportion(weights: Sequence[float], total: int) -> list[int]:
-    """Whole shares that add up to `total`, with the largest remainders rounded up."""
-    exact = np.asarray(weights, float) / math.fsum(weights) * total
-    counts = np.floor(exact).astype(int)
-    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
-    return [int(count) for count in counts]

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices
+from seqloader.orders.order import Indices
 from seqloader.reading.composites import Composite, Joined, Zipped
 from seqloader.stages.base import Origin, Stage, iterate, origin, reads_ahead
 from seqloader.stages.iterators import Applying, pull_each

@@ -13,7 +13,7 @@ from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices
+from seqloader.orders.order import Indices
 from seqloader.orders.seeded import generator_for
 from seqloader.reading.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, Stage, each, iterate, origin

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Hashable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import ComputedIndices
-from seqloader.orders.order import Order
+from seqloader.orders.mixture import Mixture, Schedule, mix_order
+from seqloader.orders.order import ComputedIndices, Order
 from seqloader.reading.composites import (
     Forwarded,
     Mapped,
@@ -19,13 +20,37 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
-from seqloader.samplers.blocks import blocks_of
-from seqloader.samplers.lanes import check_room_to_mix
-from seqloader.samplers.mixture import Mixture, Schedule
+from seqloader.samplers.blocks import blocks_of, check_room_to_mix
 from seqloader.samplers.phases import Scheduled
 from seqloader.stages.base import Finding, Origin, Reordering
 from seqloader.stages.joining import Concat
-from seqloader.stages.reshuffling import Mix, Names, mixed_counts
+from seqloader.stages.shuffling import PerEpoch, Shuffle
+
+Names = tuple[Hashable, ...]  # of a mix's sources, if they were given as a dict
+
+
+@stored_as("Mix")
+class Mix(PerEpoch):
+    """`counts[n]` items of source n, all in a random order."""
+
+    distinct = False
+    reshuffles = True
+    names: Names = ()
+
+    def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
+        self.seed, self.names = seed, names
+        self._draw = partial(mix_order, sources.starts, counts, seed)
+        if any(blocks := list(map(blocks_of, sources.sources))):
+            check_room_to_mix(sources.sources)
+            self._draw, self.is_shuffled_in_lanes = partial(self._draw, blocks=blocks), True
+        shares = map("{}: {:,}".format, names, counts) if names else map("{:,}".format, counts)
+        super().__init__(sources, sum(counts), f"mix({', '.join(shares)}; seed={seed})")
+
+    def parameters(self) -> Sequence[Any]:
+        return self.seed, self._draw, *super().parameters()
+
+    def _order(self, epoch: int) -> Order:
+        return Order(partial(self._draw, epoch))
 
 
 @stored_as("ContinuousMix")
@@ -139,3 +164,17 @@ def source_counts(sequence: Any, stop: int) -> list[int] | dict[Hashable, int]:
             "of one."
         )
     return dict(zip(stage.names, counts, strict=True)) if stage.names else counts
+
+
+def mixed_counts(sequence: Any) -> list[tuple[int, int]]:
+    """For each source of each mix, how many items an epoch takes of it, and how many it has."""
+    mixes = (part._draw.args for part in walk(sequence) if isinstance(part, Mix))
+    return [
+        (int(count), stop - start)
+        for starts, counts, _ in mixes
+        for count, (start, stop) in zip(counts, pairwise(starts), strict=True)
+    ]
+
+
+def shuffling_seeds(sequence: Any) -> list[int]:
+    return [part.seed for part in walk(sequence) if isinstance(part, Shuffle | Mix)]

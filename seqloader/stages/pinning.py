@@ -8,7 +8,7 @@ from typing import Any
 from seqloader.base import accelerators
 from seqloader.batches.convert import into_tensors
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices
+from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import LoaderTensors, Map, Unpack

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from seqloader.base.messages import add_note
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices
-from seqloader.stages.base import Identity, at_epoch, each, reads_ahead
+from seqloader.orders.order import Indices
+from seqloader.stages.base import Identity, each, reads_ahead
 from seqloader.stages.batching import BatchStage
+from seqloader.stages.epochs import at_epoch
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.background import PinnedRun
 from seqloader.workers.executor import Executor, make_executor

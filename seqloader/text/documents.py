@@ -17,7 +17,7 @@ from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.packing import Packed
 from seqloader.caching.storage.columns import Fixed, Sequences
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
     Forwarded,
     Gathered,

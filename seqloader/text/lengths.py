@@ -8,12 +8,13 @@ import torch
 
 from seqloader.base.messages import type_name
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
     unwrapped,
 )
 from seqloader.reading.fields import lengths_of, stored_field
-from seqloader.stages.reshuffling import check_selectable, identities, moves_with_the_epoch
+from seqloader.stages.epochs import moves_with_the_epoch
+from seqloader.stages.selecting import check_selectable, identities
 from seqloader.text.documents import TOKENS, DocumentReader, read_documents, tokens_of, with_views
 
 _DOCUMENTS_AT_A_TIME = 256

@@ -12,8 +12,7 @@ from seqloader.base.seeding import SeedStream
 from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Integers
-from seqloader.orders.order import spans
+from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.samplers.phases import has_schedule, would_lose_schedule

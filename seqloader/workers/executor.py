@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.base.generators import draw_seed
-from seqloader.batches.memory import HEAP, HELD_HEAP, Memory
-from seqloader.batches.recycling import Recycler, recycler
+from seqloader.batches.memory import HEAP, HELD_HEAP, Memory, Recycler, recycler
 from seqloader.compat.tags import stored_as
 from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.cluster import Cluster

@@ -11,7 +11,7 @@ import torch
 
 import seqloader
 from benchmarks.file_server import FileServer
-from seqloader.samplers import lanes
+from seqloader.orders import lanes
 from seqloader.shards import records
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.ranks import on_ranks, rank_and_count

@@ -5,7 +5,7 @@ import pytest
 
 import seqloader
 from benchmarks.file_server import FileServer
-from seqloader.samplers import lanes
+from seqloader.orders import lanes
 from seqloader.shards import parquet, records
 from tests.shards.files import SECRET
 

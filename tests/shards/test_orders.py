@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 import seqloader
 from benchmarks.shards import size_of
 from seqloader import DataLoader, DistributedSampler, Pipeline, ShardSampler
-from seqloader.samplers.blocks import Blocks
-from seqloader.samplers.lanes import in_lanes
+from seqloader.orders.lanes import Blocks, in_lanes
 from tests.shards.files import bytes_in, ids, ids_in, write_many
 from tests.support import TorchLoader
 

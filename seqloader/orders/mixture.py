@@ -6,6 +6,8 @@ The nth item that is drawn of a source is the nth of its shuffled passes, laid e
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,9 @@ from numpy.typing import NDArray
 
 from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import Indices, Integers, as_array, pick
-from seqloader.orders.seeded import hashed, keys_for, permute_each
-from seqloader.samplers.blocks import Blocks
-from seqloader.samplers.lanes import LANES, in_lanes
+from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
+from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, pick
+from seqloader.orders.seeded import hashed, keyed_permutation, keys_for, permutation, permute_each
 
 Schedule = Sequence[tuple[int, Sequence[float]]]  # weights, and the position from which they hold
 
@@ -144,3 +145,54 @@ def _earlier_alike(values: Integers) -> Integers:
     counts = np.empty_like(order)
     np.put_along_axis(counts, order, steps - np.maximum.accumulate(is_first * steps, -1), -1)
     return counts
+
+
+@stored_as("mix_order")
+def mix_order(
+    starts: list[int],
+    counts: Sequence[int],
+    seed: int,
+    epoch: int,
+    blocks: Sequence[Blocks | None] = (),
+) -> NDArray[np.int64]:
+    shares = []
+    for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True)):
+        if blocks and (its := blocks[number]):
+            order = np.asarray(in_lanes(its, LANES, seed, epoch, number + 1)[:count], np.int64)
+        else:
+            order = permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1)
+        # Cycling through a permutation repeats no item of a source before all the others have come.
+        shares.append(start + np.resize(order, count))
+    blend: NDArray[np.int64] = np.concatenate(shares)
+    if not blocks:
+        return blend[permutation(len(blend), SeedStream.MIX, seed, epoch, 0)]
+    # Only the sources' turns are shuffled, so that each keeps its order in each lane.
+    for lane in range(LANES):
+        items = blend[lane::LANES]
+        owners = np.searchsorted(starts, items, "right")
+        turns = owners[permutation(len(items), SeedStream.MIX, seed, epoch, 0, lane)]
+        items[turns.argsort(kind="stable")] = items.copy()
+    return blend
+
+
+def in_phases(
+    length: int, cuts: Sequence[int], blocks: Blocks | None, seed: int, epoch: int, ranks: int
+) -> Indices:
+    """A shuffle in which no position crosses a cut. With `blocks`, each phase keeps its lanes."""
+    bounds = np.unique([0, *cuts, length])
+    orders = [
+        in_lanes(blocks._replace(counts=np.array([size])), lanes_for(ranks), seed, epoch, phase)
+        if blocks
+        else keyed_permutation(size, seed, epoch, phase)
+        for phase, size in enumerate(np.diff(bounds).tolist())
+    ]
+    return ComputedIndices(partial(_look_up, bounds, orders), range(length))
+
+
+@stored_as("phase_order")
+def _look_up(bounds: Integers, orders: Sequence[Indices], positions: Integers) -> Integers:
+    phases, indices = bounds.searchsorted(positions, "right") - 1, np.empty_like(positions)
+    for phase in np.unique(phases).tolist():
+        its, start = phases == phase, bounds[phase]
+        indices[its] = start + as_array(pick(orders[phase], positions[its] - start))
+    return indices

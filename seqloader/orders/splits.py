@@ -1,23 +1,35 @@
-"""Which part of a split each item goes to, when labels are to be spread or groups kept whole."""
+"""Which part of a split each item goes to, when labels are to be spread or groups kept whole.
+
+Labels and groups come here as numbers, counted from 0 in the order in which they first appear.
+"""
 
 import heapq
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from seqloader.base.messages import type_name
 from seqloader.base.seeding import SeedStream
-from seqloader.orders.computed import Integers
+from seqloader.orders.order import Integers
 from seqloader.orders.seeded import permutation
-from seqloader.reading.fields import samples_of, values_of
+
+
+def apportion(weights: Sequence[float], total: int) -> list[int]:
+    """Whole shares that add up to `total`, with the largest remainders rounded up."""
+    exact = np.asarray(weights, float) / math.fsum(weights) * total
+    counts = np.floor(exact).astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return [int(count) for count in counts]
 
 
 def assign_parts(
-    sequence: Any, counts: list[int], shares: list[float], seed: int, stratify: Any, group: Any
+    labels: Integers | None,
+    groups: Integers | None,
+    counts: list[int],
+    shares: list[float],
+    seed: int,
 ) -> Integers:
-    """The number of each item's part, by `stratify=`, `group=` or both."""
-    labels, groups = _codes("stratify", stratify, sequence), _codes("group", group, sequence)
+    """The number of each item's part, given the numbers of its label, its group or both."""
     if groups is None:
         assert labels is not None
         return _spread(_by_label(labels, seed), counts)
@@ -70,44 +82,3 @@ def _rarest(labels: Integers, groups: Integers) -> Integers:
     rarest = np.full(int(groups.max()) + 1, len(ranks), np.int64)
     np.minimum.at(rarest, groups, ranks[labels])
     return rarest
-
-
-def _codes(name: str, given: Any, sequence: Any) -> Integers | None:
-    """A number for each item's label, counting the labels as they first appear."""
-    if given is None:
-        return None
-    if isinstance(given, str):
-        given = values_of(sequence, given)
-    elif callable(given):
-        given = map(given, samples_of(sequence))
-    if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"{name} must be a label for each item, a field's name or a function of an item, not "
-            f"a {type_name(given)}"
-        )
-    numbers: dict[Any, int] = {}
-    try:
-        values = given.tolist() if hasattr(given, "tolist") else given
-        codes = np.fromiter((numbers.setdefault(_key(v), len(numbers)) for v in values), np.int64)
-    except TypeError as error:
-        if "unhashable" not in str(error):
-            raise
-        raise TypeError(
-            f"{name} needs one label for each item, such as a number, a string or a tuple: {error}"
-        ) from error
-    if len(codes) != len(sequence):
-        raise ValueError(f"{name} has {len(codes)} labels for {len(sequence)} items.")
-    for label in numbers:
-        if isinstance(label, float) and (label != label or (name == "stratify" and label % 1)):
-            raise ValueError(
-                f"{name} has the label {label}. Fill in missing labels, and put continuous ones "
-                "into bins, as np.digitize does."
-            )
-    return codes
-
-
-def _key(label: Any) -> Any:
-    """A label that is equal to others by value, as a tensor is not."""
-    if type(label) is tuple:
-        return tuple(map(_key, label))
-    return label.tolist() if hasattr(label, "tolist") else label

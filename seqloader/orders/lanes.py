@@ -5,28 +5,29 @@ a few blocks, and position p of the order is from lane p mod the number of lanes
 takes every nth position reads lanes of its own.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from seqloader.base.seeding import SeedStream
 from seqloader.compat.tags import stored_as
-from seqloader.orders.computed import BLOCK, ComputedIndices, Indices, Integers
-from seqloader.orders.seeded import keys_for, permutation, permute_each, shuffled
-from seqloader.samplers.blocks import Blocks, blocks_of, fetched_sources
+from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers
+from seqloader.orders.seeded import keys_for, permutation, permute_each
 
 LANES = 8
 WINDOW_BYTES = 20_000_000
 _RESHUFFLED_TOGETHER = 32  # samples of a lane that a stage has shuffled already
 
 
-def shuffle_of(dataset: Any, seed: int, epoch: int, ranks: int = 1) -> Indices:
-    """A dataset's shuffled order for that many ranks. It follows the blocks, if it has any."""
-    if (blocks := blocks_of(dataset)) is None:
-        return shuffled(len(dataset), seed, epoch)
-    return in_lanes(blocks, lanes_for(ranks), seed, epoch)
+@stored_as("Blocks")
+class Blocks(NamedTuple):
+    """How the samples of a dataset are grouped in storage."""
+
+    counts: Integers  # of the samples in each block
+    sizes: Integers  # in bytes, once fetched
+    members: Integers | None = None  # the samples block by block, unless that is their order
+    is_shuffled: bool = False  # whether a stage has shuffled them in lanes, and only `counts` holds
 
 
 def in_lanes(blocks: Blocks, lanes: int, seed: int, *counters: int) -> Indices:
@@ -44,21 +45,6 @@ def working_set(sizes: Integers, lanes: int) -> int:
     """The bytes that a shuffle needs in the cache: a window for each lane, and two ahead."""
     largest = np.sort(sizes)[-(lanes + 2) :]
     return min(int(sizes.sum()), int(np.maximum(largest, WINDOW_BYTES).sum()))
-
-
-def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) -> None:
-    """Refuse to shuffle through a cache that is too small. A machine is taken to read 8 lanes."""
-    lanes = lanes_for(arranged_for or ranks)
-    read_here = max(lanes // math.gcd(lanes, ranks), lanes if lanes < 2 * LANES else LANES)
-    for source in fetched_sources(dataset):
-        source.check_room(read_here, ())
-
-
-def check_room_to_mix(datasets: Sequence[Any]) -> None:
-    """The same for datasets that are each shuffled apart, and read at the same time."""
-    firsts = [source for dataset in datasets for source in fetched_sources(dataset)[:1]]
-    for source in firsts:
-        source.check_room(LANES, [other for other in firsts if other is not source])
 
 
 @stored_as("LaneOrder")

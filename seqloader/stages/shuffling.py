@@ -1,0 +1,61 @@
+"""The stages whose order can change with the epoch."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+from seqloader.compat.tags import stored_as
+from seqloader.orders.lanes import LANES, Blocks, in_lanes
+from seqloader.orders.order import Order
+from seqloader.orders.seeded import shuffled
+from seqloader.samplers.blocks import blocks_of, check_room
+from seqloader.stages.base import Reordering
+
+
+class PerEpoch(Reordering):
+    """A reordering for each epoch, worked out at the first read so that building it is free."""
+
+    def __init__(self, sequence: Any, length: int, label: str) -> None:
+        self.sequence = sequence
+        self.label = label
+        self._length = length
+        self.indexes = self._order(0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def parameters(self) -> Sequence[Any]:
+        return self.label, self._length, self.indexes
+
+    def for_epoch(self, epoch: int) -> Self:
+        clone = copy.copy(self)
+        clone.indexes = self._order(epoch)
+        return clone
+
+    @abstractmethod
+    def _order(self, epoch: int) -> Order: ...
+
+
+@stored_as("Shuffle")
+class Shuffle(PerEpoch):
+    """All the items, in an order that depends on the seed and the epoch."""
+
+    reshuffles = True
+    _blocks: Blocks | None = None
+
+    def __init__(self, sequence: Any, seed: int) -> None:
+        self.seed = seed
+        if (blocks := blocks_of(sequence)) is not None:
+            check_room(sequence)
+            self._blocks, self.is_shuffled_in_lanes = blocks, True
+        super().__init__(sequence, len(sequence), f"shuffle(seed={seed})")
+
+    def parameters(self) -> Sequence[Any]:
+        return self.seed, *super().parameters()
+
+    def _order(self, epoch: int) -> Order:
+        if self._blocks is not None:
+            return Order(partial(in_lanes, self._blocks, LANES, self.seed, epoch))
+        return Order(partial(shuffled, len(self), self.seed, epoch))
