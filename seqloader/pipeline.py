@@ -1,10 +1,17 @@
-"""`Pipeline`: the stage functions as methods, so that a chain reads from left to right."""
+"""`Pipeline`: the stage functions as methods, so that a chain reads from left to right.
+
+A method only calls its function, which checks the arguments and is where they are documented. The
+signatures are written out again so that editors and the manual can show them. What a pipeline adds
+is its epoch, which the stages that are added to it take on, and the reports.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
+
+import seqtools
 
 from seqloader.base.arguments import check_callable, check_sequence, integer
 from seqloader.caching.batched_map import map_to_cache
@@ -18,13 +25,11 @@ from seqloader.reading.composites import Wrapper, unwrapped, walk
 from seqloader.stages import functions as stages
 from seqloader.stages.base import Gather, Identity, iterate, outline
 from seqloader.stages.epochs import added_at, at_epoch
+from seqloader.stages.functions import Function
 from seqloader.stages.mixing import source_counts
-from seqloader.stages.piping import call_with
 from seqloader.stages.prefetching import Prefetch
 from seqloader.text.packing import Overflow, PackedRows
 from seqloader.text.windows import Windows, mapped_if_path
-
-Function = Callable[..., Any]
 
 
 @stored_as("Pipeline")
@@ -230,15 +235,15 @@ class Pipeline(Wrapper, Sequence[Any]):
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:
         """Apply a function from sequence to sequence, such as any of seqtools'.
 
-        The pipeline goes wherever you write `...`. Otherwise it is the first sequence that the
-        function takes.
+        The pipeline goes wherever you write `...`. Otherwise it is the first argument, or for a
+        function of seqtools' or seqloader's, the first sequence that it takes.
 
         >>> import seqtools
         >>> list(Pipeline("ab").pipe(seqtools.cycle, 3).pipe(seqtools.smap, str.upper))
         ['A', 'B', 'A']
         """
         check_callable("function", function)
-        return self._then(call_with(self, function, args, kwargs), *args, *kwargs.values())
+        return self._then(_call_with(self, function, args, kwargs), *args, *kwargs.values())
 
     def epoch(self, n: int) -> Pipeline:
         """The same pipeline with that epoch's order and randomness. A new one is at epoch 0."""
@@ -399,3 +404,45 @@ def prefetch(
         persistent_workers=persistent_workers,
         client=client,
     )
+
+
+# The functions of seqtools' and ours whose first argument is not a sequence. `pipe` puts the
+# pipeline second for those that take a function first, and at the head of the list for the others.
+_TAKE_A_FUNCTION = (
+    *(seqtools.smap, seqtools.starmap, map_to_cache),
+    *(stages.smap, stages.starmap, stages.random_map, stages.seeded_map, stages.sfilter),
+)
+_TAKE_A_LIST = (seqtools.collate, seqtools.concatenate, stages.mix, mix)
+
+
+def _call_with(
+    pipeline: Pipeline, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `function` with the pipeline in place of `...`, or else as its first sequence."""
+    if not any(map(_has_placeholder, (*args, *kwargs.values()))):
+        if function in _TAKE_A_FUNCTION:
+            args = (*args[:1], ..., *args[1:])
+        else:
+            args = ([..., *args],) if function in _TAKE_A_LIST else (..., *args)
+
+    def fill(argument: Any) -> Any:
+        if argument is ...:
+            return pipeline
+        return [fill(each) for each in argument] if _has_placeholder(argument) else argument
+
+    function = _seqtools_prefetch if function is seqtools.prefetch else function
+    return function(*map(fill, args), **{name: fill(value) for name, value in kwargs.items()})
+
+
+def _has_placeholder(argument: Any) -> bool:
+    return argument is ... or (type(argument) in (list, tuple) and any(e is ... for e in argument))
+
+
+def _seqtools_prefetch(
+    sequence: Any, nworkers: int = 0, method: str = "thread", max_buffered: int = 10, **rest: Any
+) -> Prefetch:
+    """Our `prefetch`, with seqtools' defaults. Theirs starts at once, and stays at one epoch."""
+    nworkers = nworkers if nworkers > 0 else max(1, (os.cpu_count() or 1) + nworkers)
+    ours: Any = "sharedmem" if method == "process" else method
+    depth = max(nworkers, max_buffered)
+    return stages.prefetch(sequence, nworkers, ours, max_buffered=depth, **rest)

@@ -82,3 +82,5 @@ def test_our_views_have_every_attribute_of_seqtools_own():
     assert vars(stages.gather([1], [0])).keys() >= vars(seqtools.gather([1], [0])).keys()
     assert vars(stages.smap(abs, [1])).keys() >= vars(seqtools.smap(abs, [1])).keys()
     assert vars(stages.batch([1], 2)).keys() >= vars(seqtools.batch([1], 2)).keys()
+    assert vars(stages.szip([1])).keys() >= vars(seqtools.collate([[1]])).keys()
+    assert vars(stages.concat([1])).keys() >= vars(seqtools.concatenate([[1]])).keys()

@@ -18,8 +18,7 @@ from seqtools.shape import BatchView, Collation, Concatenation, Unbatching
 from seqloader.base import stdlib
 from seqloader.base.messages import add_note, name_of, name_stage
 
-# Our stages subclass the first three. They set the views' attributes themselves, as seqtools'
-# constructors would copy a gather's indexes, and take 7 ms to record a map's stack.
+# The views that our stages subclass. Each stage says which of seqtools' methods it keeps.
 GatherView: TypeAlias = Gathering
 MapView: TypeAlias = Mapping
 BatchesView: TypeAlias = BatchView

@@ -17,7 +17,7 @@ from seqloader.caching.fingerprint.digests import Fingerprint, Parts, changed_pa
 from seqloader.caching.fingerprint.files import FileStamper, digest_of
 from seqloader.caching.storage.encoding import Encoder, Json, variants_in
 from seqloader.reading.composites import sources_of, walk, with_sources
-from seqloader.stages.base import Stage
+from seqloader.stages.base import Movement, Stage
 from seqloader.stages.mapping import RandomMap
 
 _MAX_NAMED = 3
@@ -200,7 +200,9 @@ class Probe:
     def is_random(self) -> bool:
         """Whether the dataset gives other samples at another read, or in another epoch."""
         stages = [part for part in walk(self._dataset) if isinstance(part, Stage)]
-        if any(stage.reshuffles or isinstance(stage, RandomMap) for stage in stages):
+        if any(
+            stage.movement is not Movement.NONE or isinstance(stage, RandomMap) for stage in stages
+        ):
             return True
         # A draw may only seldom change the sample, or never if the dataset seeds each one itself.
         return any(

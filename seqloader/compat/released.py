@@ -153,15 +153,30 @@ def _prefetch(state: State) -> State:
     return upgraded | {"sequence": state["sequence"], "_epoch_state": state.get("_epoch")}
 
 
+def _gather(state: State) -> State:
+    return {"is_shard": state["label"].startswith("shard(")}
+
+
+def _zip(state: State) -> State:
+    return {"sequences": state["_sequences"]}
+
+
+def _concat(state: State) -> State:
+    return {"sequences": state["_sequences"], "offsets": state["starts"]}
+
+
 # By tag: an attribute that the old objects lack, and what gives all those that they lack.
 _UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
     "Batch": ("options", _batch),
     "BatchLimit": ("_tracker", _tracker),
+    "Concat": ("sequences", _concat),
     "DataLoader": ("_seqloader", _loader),
     "DevicePrefetch": ("_tracker", _device_prefetch),
+    "Gather": ("is_shard", _gather),
     "Prefetch": ("executor", _prefetch),
     "Replayed": ("_tracker", _tracker),
     "SampledBatch": ("options", _batch),
+    "Zip": ("sequences", _zip),
 }
 
 

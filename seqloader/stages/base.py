@@ -1,9 +1,15 @@
-"""What all stages share, and the functions that treat a chain of them as a whole."""
+"""What all stages share, and the simplest of them: the gather and the identity.
+
+A stage is a lazy, immutable sequence over other sequences. It can be read in three ways: `item`
+computes one item, `iterate` goes through many, and `structure` tells the `reading` package how to
+read a whole batch through it. The functions at the end apply the same ideas to any sequence.
+"""
 
 import copy
 import operator
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
+from enum import Enum, auto
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -29,34 +35,56 @@ from seqloader.reading.composites import (
 from seqloader.reading.take import Cursor, read_samples
 from seqloader.stages.iterators import Applying
 
-Origin = tuple[int, ...]
+Origin = tuple[int, ...]  # identifies a sample, wherever it has been moved to
 Finding = tuple[str, bool, str]  # a fast path, whether it applies, and why
+
+
+class Movement(Enum):
+    """How a stage moves samples from one epoch to the next, which `at_epoch` has to know."""
+
+    NONE = auto()  # each position keeps its sample, though a random transform of it may change
+    SHUFFLES = auto()  # its items come in another order, as after a shuffle or a mix
+    REGROUPS = auto()  # its items are made of other samples, as packed rows hold other documents
+    CONTINUES = auto()  # it goes on along one endless order, so its sources must keep theirs
 
 
 class Stage(Node, Sequence[Any]):
     """A lazy, immutable sequence over other sequences, by default over the one `sequence`.
 
-    It comes before a seqtools class among the bases, to correct that one's slicing.
+    A subclass gives a `label`, `__len__` and `item`. Where seqtools has a view for the job, the
+    stage subclasses that too, with `Stage` first among its bases: seqtools' slices can be wrong,
+    its views take no array or tensor as an index, and assigning to one changes the data under it.
+
+    Attributes:
+        movement: how its samples move from epoch to epoch.
+        reads_ahead: true for a prefetch that has workers, which is quicker to iterate than to
+            index. The stages after it then iterate it too.
+        has_fixed_epoch: true for the prefetch of a loader. That chain is one epoch of the loader,
+            and `Pipeline.epoch` leaves it as it is.
     """
 
     sequence: Any
+    movement = Movement.NONE
     reads_ahead = False
-    reshuffles = False  # whether its order changes with the epoch
-    is_shuffled_in_lanes = False  # whether that order follows the blocks of shards
-    regroups = False  # whether that also moves samples between its items, though nobody shuffled
-    holds_its_sources = False  # whether their orders must stay as they are in every epoch
-    has_fixed_epoch = False  # whether it is one epoch of a loader, which only that can move on
+    has_fixed_epoch = False
 
     @abstractmethod
     def item(self, position: int) -> Any:
         """The item at a position that is known to be in range."""
 
     def iterate(self, positions: Indices | None) -> Iterator[Any]:
-        """The items at `positions`, or all of them, which lets a prefetch below read ahead."""
+        """The items at `positions`, or all of them.
+
+        Passing the positions down the chain is how a slice, a shuffle or a batch that comes after a
+        prefetch still reads ahead.
+        """
         return Applying(self.item, each(positions, self))
 
     def origin(self, position: int) -> Origin:
-        """Numbers for the sample at `position` that shuffling and selecting do not change."""
+        """Numbers for the sample at `position`, which shuffling and selecting do not change.
+
+        Random maps are seeded from them, so a sample gets the same draws wherever it ends up.
+        """
         return (position,)
 
     @property
@@ -77,7 +105,10 @@ class Stage(Node, Sequence[Any]):
         return ()
 
     def settings(self) -> str:
-        """What decides its items that a state from the middle of an epoch has no other note of."""
+        """What a loader's state records of this stage, in order to refuse to resume over another.
+
+        It is needed only where the length and the seeds would not show the difference.
+        """
         return ""
 
     def findings(self) -> Sequence[Finding]:
@@ -89,7 +120,10 @@ class Stage(Node, Sequence[Any]):
         return self
 
     def added_at(self, epoch: int) -> Self:
-        """The same for a stage that has just been made, whose sources may be at any epoch."""
+        """Like `for_epoch`, when its sources may be at other epochs and have to stay there.
+
+        Only a prefetch differs: its workers would otherwise set the whole chain to the epoch.
+        """
         return self.for_epoch(epoch)
 
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
@@ -99,6 +133,8 @@ class Stage(Node, Sequence[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         length = len(self)
+        if type(key) is int and 0 <= key < length:
+            return self.item(key)
         if isinstance(key, slice):
             return Gather(self, range(length)[key], _slice_label(key), distinct=True)
         if isinstance(key, list | range) or getattr(key, "ndim", 0) > 0:
@@ -126,16 +162,38 @@ class Stage(Node, Sequence[Any]):
         return outline(self)._repr_html_()
 
 
+class OverSeveral(Stage):
+    """A stage over any number of `sequences`."""
+
+    sequences: Sequence[Any]
+
+    @property
+    def sources(self) -> Sequence[Any]:
+        return self.sequences
+
+    def with_sources(self, sources: Sequence[Any]) -> Self:
+        clone = copy.copy(self)
+        clone.sequences = tuple(sources)
+        return clone
+
+
 class Reordering(Stage):
     """Item i is `sequence[indexes[i]]`.
 
     sequence:  a b c d
     indexes:   2 0 3
     items:     c a d
+
+    Attributes:
+        distinct: whether no item of `sequence` comes twice. If one may, its repeats are told apart
+            in `origin`, so that each is augmented differently.
+        is_shuffled_in_lanes: whether it shuffles shards as `orders.lanes` does. A later shuffle
+            then has to keep to those lanes, or each block would be fetched many times.
     """
 
     indexes: Order
-    distinct = True  # whether no item of `sequence` comes twice
+    distinct = True
+    is_shuffled_in_lanes = False
 
     def structure(self) -> Composite:
         return Gathered([self.sequence], self.with_sources, self.indexes)
@@ -153,18 +211,32 @@ class Reordering(Stage):
 
 @stored_as("Gather")
 class Gather(Reordering, GatherView):
-    """A reordering that is the same in every epoch, so that seqtools may copy its indexes."""
+    """A reordering that is the same in every epoch: a gather, a slice or a shard.
+
+    It is seqtools' gather but for two things. seqtools' constructor merges a gather of a gather
+    into one list of indices, which would draw and copy a lazy order. And `item` skips checks that
+    would slow each sample of a loader that does not batch.
+
+    Attributes:
+        is_shard: whether other ranks read the rest of `sequence` in the same epoch. Any other
+            gather may be one part of a split, which must not trade samples with the other parts.
+    """
 
     def __init__(
-        self, sequence: Any, indexes: Order | Indices, label: str = "gather", distinct: bool = False
+        self,
+        sequence: Any,
+        indexes: Order | Indices,
+        label: str = "gather",
+        distinct: bool = False,
+        is_shard: bool = False,
     ) -> None:
         self.sequence = sequence
         self.indexes = indexes if isinstance(indexes, Order) else Order.of(indexes)
         self.label = label
         self.distinct = distinct
+        self.is_shard = is_shard
 
-    def __len__(self) -> int:
-        return len(self.indexes)
+    __len__ = GatherView.__len__
 
     def parameters(self) -> Sequence[Any]:
         return self.indexes, self.label, self.distinct
@@ -229,13 +301,15 @@ def iterate(sequence: Any, positions: Indices | None) -> Iterator[Any]:
     return Applying(sequence.__getitem__, each(positions, sequence))
 
 
-def each(positions: Indices | None, sequence: Any) -> Iterator[int]:
+def each(positions: Indices | None, sequence: Sized) -> Iterator[int]:
+    """The positions as Python integers, or with None all those of the sequence."""
     if positions is None:
         return iter(range(len(sequence)))
     return map(int, positions) if isinstance(positions, np.ndarray) else iter(positions)
 
 
 def origin(sequence: Any, position: int) -> Origin:
+    """`Stage.origin` for any sequence."""
     sequence = unwrapped(sequence)
     return sequence.origin(position) if isinstance(sequence, Stage) else (position,)
 
@@ -246,6 +320,7 @@ def reads_ahead(sequence: Any) -> bool:
 
 
 def stage_settings(sequence: Any) -> str:
+    """The `settings` of all the stages of a chain."""
     stages = (part for part in walk(sequence) if isinstance(part, Stage))
     return "; ".join(filter(None, (stage.settings() for stage in stages)))
 
@@ -258,7 +333,7 @@ def outline(sequence: Any) -> Report:
     return Report(f"Pipeline of {_length(sequence)} items", ["stage", ">length"], rows)
 
 
-def _length(sequence: Any) -> str:
+def _length(sequence: Sized) -> str:
     try:
         return f"{len(sequence):,}"
     except TypeError:

@@ -1,4 +1,12 @@
-"""Setting the epoch of a chain of stages."""
+"""Setting the epoch of a chain of stages.
+
+Stages are immutable, so the path down to each seeded stage is copied, and the rest is shared. That
+needs only the epoch's number, so a worker is sent that and computes the shuffles for itself.
+
+Some stages must not move their samples, because something above them has chosen by position. If
+the dataset under the parts of a `random_split` were reshuffled, they would trade samples. Such
+stages are held as they are, while random transforms still follow the epoch.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,39 +28,30 @@ from seqloader.reading.composites import (
     walk,
     with_sources,
 )
-from seqloader.stages.base import Gather, Stage
-
-
-def has_stages(sequence: Any) -> bool:
-    return any(issubclass(cls, Stage) for cls in types_in(sequence))
-
-
-def hides_its_source(sequence: Any) -> bool:
-    """Whether part of it is a `seqtools.prefetch` on processes, which alone hold its source."""
-    if types_in(sequence).isdisjoint(VIEW_TYPES):
-        return False
-    return any(is_prefetch_view(part) and not sources_of(part) for part in walk(sequence))
+from seqloader.stages.base import Gather, Movement, Stage
 
 
 def at_epoch(sequence: Any, epoch: int, reshuffle: bool = True, regroup: bool = True) -> Any:
-    """The chain with every seeded stage set to `epoch`. Whatever has none is shared, not copied."""
+    """The chain with every seeded stage set to `epoch`.
+
+    Args:
+        reshuffle: if false, every stage that moves samples is held.
+        regroup: if false, each stage that regroups samples is held, with all that lies under it.
+    """
     if _has_fixed_epoch(sequence) or not has_stages(sequence):
         return sequence
-    reshuffle = reshuffle and (regroup or not _regroups(sequence))
-    # Reshuffling under the parts of a `random_split` would move samples from one to another.
-    below = reshuffle and not isinstance(sequence, Subset)
-    # So would regrouping under two slices.
-    is_held = _may_take_a_part(sequence) and any(map(_regroups, walk(sequence)))
-    if isinstance(sequence, Stage) and sequence.holds_its_sources:
-        below, is_held = False, True
-    sources = [
-        at_epoch(source, epoch, below, regroup and not is_held) for source in sources_of(sequence)
-    ]
+    movement = _movement_of(sequence)
+    if movement is Movement.REGROUPS and not regroup:
+        reshuffle = False
+    holds_orders = movement is Movement.CONTINUES or isinstance(sequence, Subset)
+    holds_groups = movement is Movement.CONTINUES or _takes_part_of_groups(sequence)
+    below = reshuffle and not holds_orders, regroup and not holds_groups
+    sources = [at_epoch(source, epoch, *below) for source in sources_of(sequence)]
     rebuilt = with_sources(sequence, sources)
-    if isinstance(rebuilt, Stage) and (reshuffle or not rebuilt.reshuffles):
-        # The workers of a prefetch would not know to hold the stages below it still.
-        return rebuilt.for_epoch(epoch) if regroup else rebuilt.added_at(epoch)
-    return rebuilt
+    if not isinstance(rebuilt, Stage) or (movement is not Movement.NONE and not reshuffle):
+        return rebuilt
+    # The workers of a prefetch would not know to hold the stages below it.
+    return rebuilt.for_epoch(epoch) if regroup else rebuilt.added_at(epoch)
 
 
 def added_at(sequence: Any, epoch: int, inputs: Iterable[Any]) -> Any:
@@ -68,29 +67,41 @@ def added_at(sequence: Any, epoch: int, inputs: Iterable[Any]) -> Any:
     return visit(sequence)
 
 
-def moves_with_the_epoch(sequence: Any) -> bool:
+def has_stages(sequence: object) -> bool:
+    return any(issubclass(cls, Stage) for cls in types_in(sequence))
+
+
+def hides_its_source(sequence: Any) -> bool:
+    """Whether part of it is a `seqtools.prefetch` on processes, which alone hold its source."""
+    if types_in(sequence).isdisjoint(VIEW_TYPES):
+        return False
+    return any(is_prefetch_view(part) and not sources_of(part) for part in walk(sequence))
+
+
+def is_reshuffled(sequence: object) -> bool:
+    """Whether any of its stages moves samples with the epoch, even one that is held."""
+    return any(_movement_of(part) is not Movement.NONE for part in walk(sequence))
+
+
+def moves_with_the_epoch(sequence: object) -> bool:
     """Whether `at_epoch` puts other samples at its indices."""
-    return is_reshuffled(sequence, stop_at=Subset)
+    return any(_movement_of(part) is not Movement.NONE for part in walk(sequence, Subset))
 
 
-def is_reshuffled(sequence: Any, stop_at: type | tuple[()] = ()) -> bool:
-    return any(isinstance(part, Stage) and part.reshuffles for part in walk(sequence, stop_at))
-
-
-def _has_fixed_epoch(sequence: Any) -> bool:
+def _has_fixed_epoch(sequence: object) -> bool:
     return isinstance(sequence, Stage) and sequence.has_fixed_epoch
 
 
-def _regroups(sequence: Any) -> bool:
-    return isinstance(sequence, Stage) and sequence.regroups
+def _movement_of(sequence: object) -> Movement:
+    return sequence.movement if isinstance(sequence, Stage) else Movement.NONE
 
 
-def _may_take_a_part(sequence: Any) -> bool:
-    """Whether it is a slice or the like. Shards are not: together they are read as one epoch."""
+def _takes_part_of_groups(sequence: object) -> bool:
+    """Whether it is a slice or the like of packed rows, which must then keep their documents."""
     if isinstance(sequence, Gather):
-        return not sequence.label.startswith("shard(")
-    if is_prefetch_view(sequence):
-        return False
-    return type(sequence) in VIEW_TYPES and not isinstance(
-        structure_of(sequence), Mapped | Zipped | Joined
-    )
+        takes_part = not sequence.is_shard
+    elif type(sequence) in VIEW_TYPES and not is_prefetch_view(sequence):
+        takes_part = not isinstance(structure_of(sequence), Mapped | Zipped | Joined)
+    else:
+        takes_part = False
+    return takes_part and Movement.REGROUPS in map(_movement_of, walk(sequence))

@@ -136,7 +136,7 @@ def shard(sequence: Any, num_shards: int, index: int) -> Stage:
     if integer("index", index, 0) >= integer("num_shards", num_shards, 1):
         raise ValueError(f"index must be less than num_shards={num_shards}, not {index}")
     positions = range(index, len(source), num_shards)
-    return Gather(source, positions, f"shard({num_shards}, {index})", distinct=True)
+    return Gather(source, positions, f"shard({num_shards}, {index})", distinct=True, is_shard=True)
 
 
 def split(

@@ -16,17 +16,21 @@ from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Indices
 from seqloader.orders.seeded import generator_for
 from seqloader.reading.composites import Composite, Mapped, walk
-from seqloader.stages.base import Origin, Stage, each, iterate, origin
+from seqloader.stages.base import Origin, OverSeveral, each, iterate, origin
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.workers.jobs import INTERRUPTED
 
 
 @stored_as("Map")
-class Map(Stage, MapView):
+class Map(OverSeveral, MapView):
     """Item i is `function` of item i of each sequence.
 
     sequence:  a    b    c
     items:     f(a) f(b) f(c)
+
+    It is seqtools' `smap`, but calls the function itself, since seqtools would wrap the user's
+    exception in one of its own. And it notes only the line that made it: seqtools' constructor
+    takes milliseconds to record the whole stack, and a loader makes maps for every epoch.
     """
 
     def __init__(
@@ -34,21 +38,11 @@ class Map(Stage, MapView):
     ) -> None:
         self.f = function
         self.sequences = tuple(sequences)
-        self.stack = ""
+        self.stack = ""  # seqtools' record of where a map was made
         self.label = label
         self._made_at = made_at
 
-    def __len__(self) -> int:
-        return len(self.sequences[0])
-
-    @property
-    def sources(self) -> Sequence[Any]:
-        return list(self.sequences)
-
-    def with_sources(self, sources: Sequence[Any]) -> Self:
-        clone = copy.copy(self)
-        clone.sequences = tuple(sources)
-        return clone
+    __len__ = MapView.__len__
 
     def with_function(self, function: Callable[..., Any]) -> "Map":
         """A plain map of that function, with this one's sources and its name in errors."""
@@ -115,7 +109,7 @@ class RandomMap(Map):
         super().__init__(function, [sequence], label, made_at)
         self._seed = seed
         self._epoch = 0
-        # Or a crop and a flip with the default seed would draw the same numbers.
+        # Its place among the chain's random maps, so that two with one seed draw differently.
         self._rank = sum(isinstance(part, RandomMap) for part in walk(sequence))
 
     def parameters(self) -> Sequence[Any]:
@@ -188,7 +182,10 @@ class LoaderTensors(Map):
 
 
 class _MapIterator:
-    """Iterates a plain map of one sequence. Over a prefetch, it passes on `Run.taken`."""
+    """Iterates a plain map of one sequence, with the fewest calls for each item.
+
+    A loader's batches pass through it, so it hands on the prefetch's count of `taken` items.
+    """
 
     def __init__(self, stage: Map, places: Iterator[int], items: Iterator[Any]) -> None:
         self._stage = stage

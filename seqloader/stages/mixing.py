@@ -1,9 +1,12 @@
-"""The mix that goes on from epoch to epoch, and how many items a mix takes of each source."""
+"""The stages that blend sources by weight, and what can be asked of a chain that has them.
+
+Each is a reordering of its sources laid end to end. `Mix` draws a new blend for each epoch, and
+`ContinuousMix` cuts the epochs from one endless blend. The orders are in `orders.mixture`.
+"""
 
 import copy
 from collections.abc import Hashable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +25,7 @@ from seqloader.reading.composites import (
 )
 from seqloader.samplers.blocks import blocks_of, check_room_to_mix
 from seqloader.samplers.phases import Scheduled
-from seqloader.stages.base import Finding, Origin, Reordering
+from seqloader.stages.base import Finding, Movement, Origin, Reordering
 from seqloader.stages.joining import Concat
 from seqloader.stages.shuffling import PerEpoch, Shuffle
 
@@ -34,12 +37,12 @@ class Mix(PerEpoch):
     """`counts[n]` items of source n, all in a random order."""
 
     distinct = False
-    reshuffles = True
+    movement = Movement.SHUFFLES
     names: Names = ()
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
         self.seed, self.names = seed, names
-        self._draw = partial(mix_order, sources.starts, counts, seed)
+        self._draw = partial(mix_order, sources.offsets, counts, seed)
         if any(blocks := list(map(blocks_of, sources.sources))):
             check_room_to_mix(sources.sources)
             self._draw, self.is_shuffled_in_lanes = partial(self._draw, blocks=blocks), True
@@ -48,6 +51,17 @@ class Mix(PerEpoch):
 
     def parameters(self) -> Sequence[Any]:
         return self.seed, self._draw, *super().parameters()
+
+    def counts(self, stop: int) -> list[int]:
+        """How many of the first `stop` items are from each source."""
+        offsets = self.sequence.offsets
+        owners = np.searchsorted(offsets, self.indexes.block(0, stop), "right") - 1
+        return list(map(int, np.bincount(owners, minlength=len(offsets) - 1)))
+
+    def shares(self) -> list[tuple[int, int]]:
+        """For each source, how many items an epoch takes of it, and how many it has."""
+        offsets, counts, _ = self._draw.args
+        return list(zip(map(int, counts), np.diff(offsets).tolist(), strict=True))
 
     def _order(self, epoch: int) -> Order:
         return Order(partial(self._draw, epoch))
@@ -62,7 +76,7 @@ class ContinuousMix(Reordering, Scheduled):
     """
 
     distinct = False
-    reshuffles = holds_its_sources = True
+    movement = Movement.CONTINUES
     names: Names = ()
 
     def __init__(
@@ -73,7 +87,7 @@ class ContinuousMix(Reordering, Scheduled):
         if any(blocks := [blocks_of(source, is_frozen=True) for source in sources.sources]):
             check_room_to_mix(sources.sources)
             self.is_shuffled_in_lanes = True
-        self._mixture = Mixture(sources.starts, blocks, schedule, seed)
+        self._mixture = Mixture(sources.offsets, blocks, schedule, seed)
         named = f"{', '.join(map(str, names))}; " if names else ""
         self.label = f"mix({named}continuous; seed={seed})"
         self._start_at(0)
@@ -98,6 +112,7 @@ class ContinuousMix(Reordering, Scheduled):
         return [start % max(1, self._length) for start, _ in self._schedule[1:]]
 
     def counts(self, stop: int) -> list[int]:
+        """How many of this epoch's first `stop` items are from each source."""
         before, after = (self._mixture.counts(self._start + each) for each in (0, stop))
         return list(map(int, after - before))
 
@@ -116,6 +131,7 @@ class ContinuousMix(Reordering, Scheduled):
         return clone
 
     def origin(self, position: int) -> Origin:
+        """Its position in the endless blend, so that each pass over a sample draws afresh."""
         return (self._start + position,)
 
     def _start_at(self, start: int) -> None:
@@ -128,6 +144,7 @@ class ContinuousMix(Reordering, Scheduled):
 
 
 def describe_mixes(sequence: Any) -> str:
+    """What a loader's state records of a chain's continuous mixes."""
     if ContinuousMix not in types_in(sequence):
         return ""
     return "; ".join(part.description() for part in walk(sequence) if type(part) is ContinuousMix)
@@ -152,29 +169,20 @@ def final_stage(sequence: Any) -> Any:
 
 def source_counts(sequence: Any, stop: int) -> list[int] | dict[Hashable, int]:
     """How many of a mix's first `stop` items are from each source, by name if they have names."""
-    if isinstance(stage := final_stage(sequence), ContinuousMix):
-        counts = stage.counts(stop)
-    elif isinstance(stage, Mix):
-        starts = stage.sequence.starts
-        owners = np.searchsorted(starts, stage.indexes.block(0, stop), "right") - 1
-        counts = list(map(int, np.bincount(owners, minlength=len(starts) - 1)))
-    else:
+    if not isinstance(stage := final_stage(sequence), Mix | ContinuousMix):
         raise TypeError(
             f"This pipeline ends in {label_of(stage)}. Call source_counts() on a mix, or on a map "
             "of one."
         )
+    counts = stage.counts(stop)
     return dict(zip(stage.names, counts, strict=True)) if stage.names else counts
 
 
 def mixed_counts(sequence: Any) -> list[tuple[int, int]]:
     """For each source of each mix, how many items an epoch takes of it, and how many it has."""
-    mixes = (part._draw.args for part in walk(sequence) if isinstance(part, Mix))
-    return [
-        (int(count), stop - start)
-        for starts, counts, _ in mixes
-        for count, (start, stop) in zip(counts, pairwise(starts), strict=True)
-    ]
+    return [share for part in walk(sequence) if isinstance(part, Mix) for share in part.shares()]
 
 
 def shuffling_seeds(sequence: Any) -> list[int]:
+    """The seeds of a chain's shuffles, and of its mixes that are not continuous."""
     return [part.seed for part in walk(sequence) if isinstance(part, Shuffle | Mix)]

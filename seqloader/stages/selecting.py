@@ -1,6 +1,11 @@
-"""Which part of a split each item goes to, when labels are to be spread or groups kept whole."""
+"""The stage behind `split` and `filter`, which keeps the same samples in every epoch.
 
-from collections.abc import Iterable, Mapping, Sequence
+A gather keeps positions, so after a shuffle it would hold other samples in each epoch, and a
+validation set would leak into training. A selection remembers its samples by their identities,
+which are their positions before any shuffle, and looks up where each epoch has put them.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -83,16 +88,9 @@ def label_codes(name: str, given: Any, sequence: Any) -> Integers | None:
             f"{name} must be a label for each item, a field's name or a function of an item, not "
             f"a {type_name(given)}"
         )
-    numbers: dict[Any, int] = {}
-    try:
-        values = given.tolist() if hasattr(given, "tolist") else given
-        codes = np.fromiter((numbers.setdefault(_key(v), len(numbers)) for v in values), np.int64)
-    except TypeError as error:
-        if "unhashable" not in str(error):
-            raise
-        raise TypeError(
-            f"{name} needs one label for each item, such as a number, a string or a tuple: {error}"
-        ) from error
+    numbers: dict[Hashable, int] = {}
+    values = given.tolist() if hasattr(given, "tolist") else given
+    codes = np.fromiter(_numbered(name, values, numbers), np.int64)
     if len(codes) != len(sequence):
         raise ValueError(f"{name} has {len(codes)} labels for {len(sequence)} items.")
     for label in numbers:
@@ -102,6 +100,17 @@ def label_codes(name: str, given: Any, sequence: Any) -> Integers | None:
                 "into bins, as np.digitize does."
             )
     return codes
+
+
+def _numbered(name: str, labels: Iterable[Any], numbers: dict[Hashable, int]) -> Iterator[int]:
+    for label in labels:
+        try:
+            yield numbers.setdefault(_key(label), len(numbers))
+        except TypeError as error:
+            raise TypeError(
+                f"{name} needs one label for each item, such as a number, a string or a tuple: "
+                f"{error}"
+            ) from error
 
 
 def _key(label: Any) -> Any:

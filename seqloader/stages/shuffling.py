@@ -1,4 +1,4 @@
-"""The stages whose order can change with the epoch."""
+"""The shuffle, and the base of the stages that have another order in each epoch."""
 
 import copy
 from abc import abstractmethod
@@ -11,11 +11,15 @@ from seqloader.orders.lanes import LANES, Blocks, in_lanes
 from seqloader.orders.order import Order
 from seqloader.orders.seeded import shuffled
 from seqloader.samplers.blocks import blocks_of, check_room
-from seqloader.stages.base import Reordering
+from seqloader.stages.base import Movement, Reordering
 
 
 class PerEpoch(Reordering):
-    """A reordering for each epoch, worked out at the first read so that building it is free."""
+    """A reordering for each epoch, worked out at the first read so that building it is free.
+
+    It is not one of seqtools' gathers, because `seqtools.gather` would copy its indices and so
+    freeze them at one epoch.
+    """
 
     def __init__(self, sequence: Any, length: int, label: str) -> None:
         self.sequence = sequence
@@ -40,9 +44,12 @@ class PerEpoch(Reordering):
 
 @stored_as("Shuffle")
 class Shuffle(PerEpoch):
-    """All the items, in an order that depends on the seed and the epoch."""
+    """All the items, in an order that depends on the seed and the epoch.
 
-    reshuffles = True
+    Over shards it follows their blocks, so that each is fetched once.
+    """
+
+    movement = Movement.SHUFFLES
     _blocks: Blocks | None = None
 
     def __init__(self, sequence: Any, seed: int) -> None:

@@ -16,7 +16,7 @@ from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
-from seqloader.stages.base import Finding
+from seqloader.stages.base import Finding, Movement
 from seqloader.text.base import TokenStage
 from seqloader.text.documents import TOKENS, DocumentReader, Fields, fields_of, joined
 from seqloader.text.lengths import DocumentLengths
@@ -41,7 +41,7 @@ class PackedRows(TokenStage):
     rows:       baaa ccdd eeee
     """
 
-    reshuffles = regroups = True
+    movement = Movement.REGROUPS
 
     def __init__(
         self, documents: Any, length: int, lengths: Any, overflow: str, pad_value: int, seed: int

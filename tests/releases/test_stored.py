@@ -14,6 +14,8 @@ import pytest
 import torch
 
 import seqloader
+from seqloader.reading.composites import walk
+from seqloader.stages.base import Gather
 from tests.releases import cases, feature_cases, record
 from tests.support import wait_until
 from tests.versions import HAS_NUMPY_2, needs_torch
@@ -120,6 +122,12 @@ def test_its_indexes_and_the_caches_of_its_features_open(features, name, caplog)
 @each("pickles")
 def test_its_pickles_load(roots, release, name):
     assert cases.contents(record.load(roots[release], name)) == EXPECTED[release]["pickles"][name]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_shards_are_told_from_its_other_gathers(roots, release):
+    parts = walk(record.load(roots[release], "selections"))
+    assert [part.is_shard for part in parts if isinstance(part, Gather)] == [True, False, False]
 
 
 @pytest.mark.parametrize("name", [name for name in FEATURES["pickles"] if BLENDED not in name])

@@ -1,5 +1,7 @@
 """Every stage behaves as the list that it stands for."""
 
+import inspect
+
 import numpy as np
 import pytest
 import seqtools
@@ -7,7 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import seqloader
 from seqloader import Pipeline, mix, stages, take
+from seqloader.pipeline import _TAKE_A_FUNCTION, _TAKE_A_LIST
 from tests.support import ROOT, Computed
 
 BOUNDS = st.none() | st.integers(-9, 9)
@@ -224,12 +228,31 @@ def test_stop_iteration_never_shortens_a_pipeline(finish):
         ((seqtools.case, [1, 0], "xy", ...), "ay"),
         ((seqtools.prefetch, 1), "ab"),
         ((sorted,), "ab"),
+        ((lambda f, n: list(f)[:n], 1), "a"),
+        ((lambda sequences: list(sequences)[::-1],), "ba"),
+        ((lambda function, items: list(map(function, items)), str.upper, ...), "AB"),
     ],
 )
 def test_pipe_puts_the_pipeline_in_its_place(arguments, expected):
     source = ["aa", "ab"] if arguments[0] is seqtools.starmap else "ab"
     with Pipeline(source).pipe(*arguments) as piped:
         assert "".join(piped) == expected
+
+
+def test_pipe_knows_each_function_whose_first_argument_is_not_a_sequence():
+    for module in (seqtools, stages, seqloader):
+        for function in filter(inspect.isfunction, (getattr(module, n) for n in module.__all__)):
+            first = next(iter(inspect.signature(function).parameters.values()), None)
+            name = first.name if first and first.kind is not first.VAR_POSITIONAL else None
+            assert (function in _TAKE_A_FUNCTION) == (name in ("f", "function", "predicate"))
+            assert (function in _TAKE_A_LIST) == (name == "sequences")
+
+
+def test_a_concat_goes_on_after_an_error():
+    iterator = iter(Pipeline([0, 1]).map(invert).concat([], [5]))
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    assert list(iterator) == [1, 5]
 
 
 def test_an_error_in_seqtools_smap_names_its_stage_too():
