@@ -1,4 +1,8 @@
-"""The accelerator and the threads that use it, on each version of torch."""
+"""The accelerator and the threads that use it, on each version of torch.
+
+`torch.accelerator` is recent, and older versions have a module for each kind of device. Every use
+of either is here, so that pinning and `DevicePrefetch` need not know the difference.
+"""
 
 import ctypes
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Checks on arguments, so that a bad one fails when a stage or a sampler is built."""
+"""Checks on arguments, so that a bad one fails when a stage or a sampler is built.
+
+Stages are lazy, so without these a mistake would show only in the middle of an epoch, in a worker,
+and far from the line that made it. `name` is always the argument's name, for the message.
+"""
 
 import os
 import re
@@ -19,6 +23,7 @@ _SCHEME = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+):[/\\]")
 
 
 def check_sequence(sequence: Any, user: str = "A stage") -> None:
+    """Refuse what cannot be indexed by position, or has no length. `user` is what needs it."""
     advice = "Pass a list, an array or a map-style dataset."
     name = type_name(sequence)
     if isinstance(sequence, Mapping | IterableDataset) or not hasattr(sequence, "__getitem__"):
@@ -31,16 +36,16 @@ def check_sequence(sequence: Any, user: str = "A stage") -> None:
         raise TypeError(f"{user} needs a length, and this {name} has none. {advice}") from None
 
 
-def check_callable(name: str, function: Any) -> None:
+def check_callable(name: str, function: object) -> None:
     if not callable(function):
         raise TypeError(f"{name} must be callable, and a {type_name(function)} is not")
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> bool:
     return is_integer(value) and value >= 1
 
 

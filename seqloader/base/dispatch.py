@@ -1,4 +1,10 @@
-"""The singledispatch functions that users extend, and what they have registered on them."""
+"""The singledispatch functions that users extend, and what has been registered on them.
+
+Our own handlers are registered in the same way as a user's. Those for another library's types lie
+in a plugin module, which is imported when one of that library's objects first turns up, so that
+nobody pays for a library that they do not use. A spawned worker starts with empty registries, and
+`Registrations` carries the user's handlers to it.
+"""
 
 import importlib
 from collections.abc import Callable, Mapping

@@ -1,4 +1,9 @@
-"""Random generators: seeding them, and saving and restoring their states."""
+"""Random generators: seeding them, and saving and restoring their states.
+
+Python, numpy and torch each have a global generator and classes of their own, all with different
+methods. The functions here treat them alike. The global ones are shared by all the threads of a
+process, which is why only the training loop's thread may seed them.
+"""
 
 import random
 import threading
@@ -35,7 +40,7 @@ def seed_worker(base_seed: int, worker: int) -> int:
     return seed
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     """Whether it is a random generator with a state."""
     return is_generator_class(type(value))
 
@@ -45,6 +50,7 @@ def is_generator_class(cls: type) -> bool:
 
 
 def seed_generator(generator: Any, seed: int) -> None:
+    """Seed any kind of generator with 63 bits. numpy's old kind takes only the upper half."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)  # `torch.manual_seed` is slow, and seeds CUDA too
     elif isinstance(generator, np.random.Generator):
@@ -71,6 +77,7 @@ def random_state_kept(others: Sequence[Any] = ()) -> Iterator[None]:
 
 
 def save_globals() -> tuple[Callable[[], object], ...]:
+    """A function for each global generator that puts it back as it is now."""
     generator = torch.default_generator
     return (
         partial(random.setstate, random.getstate()),
@@ -86,6 +93,7 @@ def _restore_numpy(bits: np.random.BitGenerator, state: dict[str, Any]) -> None:
 
 
 def global_states() -> list[Any]:
+    """The state of each global generator, for telling whether something has drawn from it."""
     return list(map(state_of, GLOBAL_GENERATORS.values()))
 
 
@@ -102,6 +110,7 @@ def state_of(generator: Any) -> Any:
 
 
 def restore_state(generator: Any, state: Any) -> None:
+    """Give a generator a state that `state_of` returned."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):

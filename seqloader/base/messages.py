@@ -1,4 +1,8 @@
-"""Text for a person to read: names, notes on errors, and tables for the terminal and Jupyter."""
+"""Text for a person to read: names, notes on errors, warnings, and tables.
+
+A lazy stage fails long after the line that made it, and a warning's cause is often found deep in
+the package. So these helpers find the user's own line, and name things as the user knows them.
+"""
 
 import importlib
 import linecache
@@ -41,7 +45,7 @@ class Report(str):
         report._table = title, columns, rows, remarks
         return report
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
+    def __getnewargs__(self) -> tuple[str, Row, Sequence[Row], Sequence[str]]:
         return self._table
 
     def __repr__(self) -> str:
@@ -75,7 +79,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     """The name of a value's class for a message. A private class of ours goes by its kind."""
     cls = type(value)
     if not is_ours(cls) or cls.__name__ in sys.modules["seqloader"].__all__:
@@ -93,6 +97,7 @@ def is_ours(cls: type) -> bool:
 
 
 def name_stage(label: str, made_at: str) -> str:
+    """A stage as an error names it, with the `calling_line` that made it if that is known."""
     return f"the stage {label}" + (f" (made at {made_at})" if made_at else "")
 
 

@@ -1,4 +1,8 @@
-"""The cores and the memory that this process may use, as far as its system tells."""
+"""The cores and the memory that this process may use, as far as its system tells.
+
+`num_workers="auto"` stays within these. A container's limits are in its cgroups, which
+`os.cpu_count()` knows nothing of, and the ranks on one machine have to share what there is.
+"""
 
 import math
 import os
@@ -33,6 +37,7 @@ class Cores(NamedTuple):
 
 
 def usable_cores() -> Cores:
+    """The cores that this rank's affinity, its cgroups' quotas and the other ranks leave to it."""
     own, ranks = _affinity(0), ranks_on_this_machine()
     # A launcher may have bound each rank to cores of its own, out of those that it has.
     shared = float(len(own | _affinity(os.getppid())) if ranks > 1 else len(own))
@@ -45,6 +50,7 @@ def usable_cores() -> Cores:
 
 
 def ranks_on_this_machine() -> int:
+    """As the launcher says, or else one for each GPU if there is a process group."""
     for name in _LOCAL_SIZES:
         if (value := os.environ.get(name, "")).isdecimal():
             return max(1, int(value))

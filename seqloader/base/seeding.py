@@ -1,4 +1,10 @@
-"""The seeds that a loader derives from its `seed=`."""
+"""The seeds that are derived from a user's `seed=`.
+
+One seed has to serve the order, each batch's augmentations, each worker and more, without any two
+of them drawing the same numbers. So each use has a `SeedStream`, and a derived seed is a hash of
+the seed, the stream and counters such as the epoch. It depends on nothing that was drawn before,
+which is what lets any worker make any batch, and an epoch resume in the middle.
+"""
 
 import base64
 import copy
@@ -29,7 +35,10 @@ Result = TypeVar("Result")
 
 
 class SeedStream(IntEnum):
-    """The uses of a seed, each of which gets an independent stream of random numbers."""
+    """The uses of a seed, each of which gets an independent stream of random numbers.
+
+    The values go into the hashes, so changing one would change users' orders.
+    """
 
     SHUFFLE = 0
     SPLIT = 1

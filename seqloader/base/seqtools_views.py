@@ -1,4 +1,9 @@
-"""Everything we know of seqtools' view classes. Tests pin it, so an upgrade fails loudly."""
+"""Everything that we know of seqtools' view classes, which seqtools does not export.
+
+A user may put any of seqtools' views in a chain. To set the epoch under one, to hash it for a cache
+or to read a batch through it, we have to take it apart and put it together again, and that needs
+its attributes. `tests/test_upstream.py` pins them, so that an upgrade fails loudly.
+"""
 
 import copy
 import inspect
@@ -45,6 +50,7 @@ _FUNCTION_NAMES = {
 
 
 def sources_of_view(view: Any) -> list[Any]:
+    """The sequences that a view reads from. A prefetch on processes has none that we can reach."""
     if isinstance(view, Case):
         return [view.selector, *view.values]
     if isinstance(view, Prefetch):  # only its workers have the sequence
@@ -55,6 +61,7 @@ def sources_of_view(view: Any) -> list[Any]:
 
 
 def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
+    """A copy of a view that reads from other sequences."""
     if isinstance(view, Case):
         return Case(*sources)
     if isinstance(view, Prefetch):  # whose threads cannot be given another sequence
@@ -69,7 +76,7 @@ def view_with_sources(view: Any, sources: Sequence[Any]) -> Any:
     return clone
 
 
-def parameters_of_view(view: Any) -> list[Any]:
+def parameters_of_view(view: object) -> list[Any]:
     """What decides a view's items, other than its sources."""
     incidental = ("stack", "cache", "sequence", "sequences")
     if isinstance(view, Prefetch) and sources_of_view(view):
@@ -78,6 +85,7 @@ def parameters_of_view(view: Any) -> list[Any]:
 
 
 def label_of_view(view: Any) -> str:
+    """What to call a view in a report: the function of seqtools that makes it."""
     name = type(view).__name__
     if isinstance(view, Mapping):
         # `starmap` is an `smap` of a lambda that closes over the user's function.
@@ -87,16 +95,16 @@ def label_of_view(view: Any) -> str:
     return f"seqtools.{_FUNCTION_NAMES.get(name, name.lower())}"
 
 
-def iterates_its_sources(view: Any) -> bool:
+def iterates_its_sources(view: object) -> bool:
     """Whether iterating a view iterates what lies under it, rather than indexing that."""
     return type(view) in (Collation, Concatenation, Cycle, Interleaving, Mapping, Unbatching)
 
 
-def is_prefetch_view(view: Any) -> bool:
+def is_prefetch_view(view: object) -> bool:
     return isinstance(view, Prefetch)
 
 
-def is_batch_view(view: Any) -> bool:
+def is_batch_view(view: object) -> bool:
     return isinstance(view, BatchView)
 
 

@@ -1,4 +1,7 @@
-"""The private names of the standard library that we use."""
+"""The private names of the standard library that we use.
+
+They are kept together so that there is one file to check against a new version of Python.
+"""
 
 import ctypes
 import functools

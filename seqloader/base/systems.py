@@ -1,4 +1,8 @@
-"""The calls that differ between Linux, macOS and Windows, and between builds of Python."""
+"""The calls that differ between Linux, macOS and Windows, and between builds of Python.
+
+They cover private folders, file locks, shared memory, pipes and the ends of processes. A function
+that only some systems can serve says what it does on the others, or exists only where it is used.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,8 @@
-"""The private names of torch that we use. Tests pin each one, so an upgrade fails loudly."""
+"""The private names of torch that we use, and the arguments that only some of its versions take.
+
+To stand in for torch's loader we must set its worker info, follow its collate map and subclass its
+iterator, none of which is public. `tests/test_upstream.py` pins them, so an upgrade fails loudly.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -101,5 +105,5 @@ def in_order_argument(in_order: bool) -> dict[str, Any]:
     return {"in_order": in_order} if _HAS_IN_ORDER else {}
 
 
-def in_order_of(loader: Any) -> bool:
+def in_order_of(loader: object) -> bool:
     return getattr(loader, "in_order", True)

@@ -1,4 +1,12 @@
-"""`default_collate`: torch's rules, but able to stack straight into a given memory."""
+"""`default_collate`: torch's rules, but able to stack straight into a given memory.
+
+torch's collate makes a new tensor for each field, which a worker must then get to the training
+process. `collate_into` takes the destination, so the samples are copied once, into shared memory.
+
+The result must be the one that torch gives, whatever a user has changed. So a rule registered here
+comes first, then a changed entry of torch's `default_collate_fn_map`, and only then our own. Each
+of ours takes a quick way for uniform samples, and leaves any others to torch's functions.
+"""
 
 import functools
 from abc import abstractmethod
@@ -49,6 +57,7 @@ class ColumnBacked(Sequence[Any]):
 
 @functools.singledispatch
 def _stack(samples: Any, memory: Memory = HEAP) -> Any:
+    """The rule for containers, which collates each field. Rules for leaves are registered on it."""
     first = samples[0]
     groups = transpose(samples)
     if groups is None:
@@ -134,10 +143,12 @@ def has_own_rule(cls: type) -> bool:
 
 
 def follows_stock_rules(types: Iterable[type]) -> bool:
+    """Whether these types collate as in a fresh torch, so that a shortcut gives the same batch."""
     return not has_function_mode() and not any(map(has_own_rule, types))
 
 
 def _collate_group(samples: Sequence[Any], memory: Memory) -> Any:
+    """Collate the values of one field, by whichever rule applies to the first."""
     cls = type(samples[0])
     if cls in _COMMON and _stack.registry == _OWN_RULES and collate_map == STOCK_COLLATE_MAP:
         return _COMMON[cls](samples, memory)

@@ -1,4 +1,8 @@
-"""The one walk over containers: mappings, tuples, namedtuples, other sequences and dataclasses."""
+"""The one walk over containers: mappings, tuples, namedtuples, other sequences and dataclasses.
+
+The collates, the converters and the reports all take a sample apart and put it together again.
+Doing that here means that they agree on what is a leaf, and that a batch keeps its samples' types.
+"""
 
 import copy
 import dataclasses
@@ -77,11 +81,11 @@ def path_step(container: Any, key: Any) -> str:
     return f'["{key}"]' if isinstance(key, str) else f"[{key!r}]"
 
 
-def is_namedtuple(value: Any) -> bool:
+def is_namedtuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

@@ -1,4 +1,8 @@
-"""Converters that visit every leaf of a nested batch and keep its containers."""
+"""Converters that visit every leaf of a nested batch and keep its containers.
+
+Each is a singledispatch function, on which a user can register a type of their own. None changes
+the batch that it is given, since the dataset may still hold parts of that.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Where a collate writes its result."""
+"""Where a collate writes its result, and which arrays and tensors can be written there.
+
+A collate asks a `Memory` for each array that it fills. In a worker process that is a slot of shared
+memory, and anywhere else it is `HEAP`, so one collate serves both.
+"""
 
 import math
 import os
@@ -87,7 +91,7 @@ def recycler() -> Recycler:
 
 
 class _Heap:
-    """Ordinary memory, for a batch that stays in the process that makes it. Large is recycled."""
+    """Ordinary memory, for a batch that stays in its process. Large buffers are recycled."""
 
     def array(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         array = np.empty(tuple(shape), dtype)  # no page of a large one is touched
@@ -102,7 +106,10 @@ class _Heap:
 
 
 class _HeldHeap(_Heap):
-    """The same, for a batch that is made in place of a worker's, and must be as safe to move."""
+    """The same, for a loader that was asked for workers but starts none.
+
+    Its batches must be as safe to put on a queue as a worker's are. `held_tensor` says why.
+    """
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if dtype not in NUMPY_DTYPES:  # it has no numpy views to spoil

@@ -1,4 +1,8 @@
-"""Explaining why samples would not collate: which field, which samples, and how they differ."""
+"""Explaining why samples would not collate: which field, which samples, and how they differ.
+
+torch's error gives two shapes and no index. This runs only after a collate has failed, so it can
+afford to collate each field again in order to find the one at fault.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,8 @@
-"""What a batch of packed rows carries, so that a model keeps its documents apart."""
+"""What a batch of packed rows carries, so that a model keeps its documents apart.
+
+Those arguments describe the whole batch, so no row can hold them, and the collate has to add them.
+That is why this lies beside the collates, and not in `text` with the packing.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""A collate for samples that differ in length."""
+"""`PadCollate`, a collate for samples that differ in length.
+
+This file walks a sample, and works out which options apply to each field. `padding` then pads the
+field, and whatever cannot be padded is left to the default collate.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -1,4 +1,9 @@
-"""Stacking the values of one field, which differ in length along some axes."""
+"""Stacking the values of one field, which differ in length along some axes.
+
+There are two ways, with one result. Short sequences that differ only along their first axis are
+joined end to end and put in place by one masked assignment, as a call for each would take longer
+than the copying. Anything else is copied value by value.
+"""
 
 import functools
 import math

@@ -1,1 +1,5 @@
-"""Reports on a chain or a loader: what it holds, which fast paths apply, where time goes."""
+"""Reports on a pipeline or a loader: what it holds, and why it is slow.
+
+`describe` and `show` look at items. `explain` says which fast paths apply, `profile` times each
+stage, and `diagnose` tries other worker settings and looks for `traps`.
+"""

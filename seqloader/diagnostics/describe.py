@@ -1,4 +1,7 @@
-"""`describe`: a table of the fields of one item."""
+"""`describe`: a table of the fields of one item, with their shapes, dtypes and bytes.
+
+It walks the item as the collate would, so its rows are the fields that a batch will have.
+"""
 
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Where a chain or a loader spends its time, stage by stage and transform by transform."""
+"""`profile`: where a chain or a loader spends its time, stage by stage and transform by transform.
+
+It reads from a copy of the chain in which each part is wrapped in a clock, and leaves the user's
+objects as they are. A wrapper would switch off a fast path that looks through it, so parts that are
+read together, such as a table, share one clock. A loader is profiled in a forked process, which
+keeps its sampler and the random generators from moving on.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -65,6 +71,8 @@ class _Clock:
 
 
 class _TimedSequence:
+    """A sequence whose reads run a clock. It reads in bulk if the sequence does."""
+
     def __init__(self, sequence: Any, clock: _Clock) -> None:
         self._sequence = sequence
         self._clock = clock
@@ -79,6 +87,8 @@ class _TimedSequence:
 
 
 class _TimedStream:
+    """One pass over an iterable dataset, whose pulls run a clock."""
+
     def __init__(self, dataset: Any, clock: _Clock) -> None:
         self._samples = iter(dataset)
         self._clock = clock
@@ -214,6 +224,7 @@ class _Profiler:
 
 
 def profile(chain: Sequence[Any], count: int) -> Profile:
+    """Time `count` items of a chain, in this process."""
     timed = (profiler := _Profiler()).timed_stages(chain, workers=1)
     # They are spread out, as a chain may cost more in one part than another. The first warms up.
     spread = sorted({step * len(timed) // count for step in range(count)})
@@ -222,6 +233,7 @@ def profile(chain: Sequence[Any], count: int) -> Profile:
 
 
 def profile_loader(config: LoaderConfig, count: int) -> Profile:
+    """Time the first `count` batches of a loader, as one of its workers would make them."""
     return in_a_fork(partial(_profile_loader, config, count))
 
 

@@ -1,4 +1,8 @@
-"""Drawing image samples, or the images of a batch, as a labelled grid."""
+"""`show`: image samples, or the images of a batch, drawn as a labelled grid.
+
+An item does not say which of its fields is the image. The largest that has the shape of one is
+drawn, and the item's numbers and strings make its title.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,9 @@
-"""The mistakes that cost users their data or their memory without any error."""
+"""The mistakes that cost users their data or their memory without any error.
+
+There are three: every worker yields the whole of a stream, every worker draws the same numbers from
+a generator that the dataset holds, and every worker comes to copy a large Python list. The first
+two are found by acting as two workers in forked processes, and comparing what they do.
+"""
 
 import hashlib
 import pickle

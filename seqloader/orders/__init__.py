@@ -1,1 +1,6 @@
-"""Orders of indices. Their arithmetic is frozen, since each seed must keep its order."""
+"""Orders of indices, as pure arithmetic on lengths and seeds. Nothing here looks at a dataset.
+
+The arithmetic is frozen: each seed must keep its order from release to release, or users' runs
+could not be repeated, nor their states resumed. `order` holds an order. `seeded` has the plain
+shuffle, `lanes` that of shards, `mixture` those of mixes, and `splits` the parts of a split.
+"""

@@ -2,7 +2,10 @@
 
 The blocks are permuted, and cut into lanes of equal length. Each lane is shuffled within windows of
 a few blocks, and position p of the order is from lane p mod the number of lanes. So a rank that
-takes every nth position reads lanes of its own.
+takes every nth position reads lanes of its own, and fetches only their blocks. A windowed shuffle
+that was then strided would make every rank fetch every block.
+
+It shuffles indices and not samples, so there is no buffer to save, and resuming is a jump.
 """
 
 from collections.abc import Sequence
@@ -31,6 +34,7 @@ class Blocks(NamedTuple):
 
 
 def in_lanes(blocks: Blocks, lanes: int, seed: int, *counters: int) -> Indices:
+    """The shuffled order of the samples in these blocks. `counters` are the epoch and the like."""
     if not (length := int(blocks.counts.sum())):
         return range(0)
     return ComputedIndices(_LaneOrder(blocks, lanes, seed, counters), range(length))
@@ -49,7 +53,11 @@ def working_set(sizes: Integers, lanes: int) -> int:
 
 @stored_as("LaneOrder")
 class _LaneOrder:
-    """Gives the index at any position of the order, from a few numbers for each block."""
+    """Gives the index at any position of the order, from a few numbers for each block.
+
+    If a stage has shuffled the dataset in lanes already, its blocks cannot be told apart. Then only
+    short runs within each of that stage's lanes are shuffled, which keeps its fetching as it was.
+    """
 
     def __init__(self, blocks: Blocks, lanes: int, seed: int, counters: Sequence[int]) -> None:
         length = int(blocks.counts.sum())

@@ -1,8 +1,8 @@
-"""The endless order of a continuous mix. Users rely on it never changing.
+"""The orders of mixes. Users rely on them never changing.
 
-A phase of the schedule is cut into periods. Each period has a whole number of rows for each source,
-by rounding its running total. A row has a place in each lane, and each lane shuffles its own turns.
-The nth item that is drawn of a source is the nth of its shuffled passes, laid end to end.
+Each gives indices into the sources laid end to end. `Mixture` is the endless order of a continuous
+mix, and `mix_order` is one epoch of a plain mix. `in_phases` is a loader's shuffle of a mix whose
+weights follow a schedule, which must not blend one phase into the next.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,8 @@ _SOURCE_BITS = 24  # of the number that tells the passes of all sources apart
 
 @stored_as("MixturePhase")
 class _Phase(NamedTuple):
+    """A stretch of the order in which the weights stay the same."""
+
     start: int
     weights: NDArray[np.float64]
     drawn: Integers  # before it, by source and lane
@@ -36,7 +38,13 @@ class _Phase(NamedTuple):
 
 @stored_as("Mixture")
 class Mixture:
-    """Gives the index into the sources, laid end to end, at any position."""
+    """The endless order of a continuous mix, which gives the index at any position by itself.
+
+    A phase of the schedule is cut into periods. Each period has a whole number of rows for each
+    source, by rounding its running total. A row has a place in each lane, and each lane shuffles
+    its own turns. The nth item that is drawn of a source is the nth of its shuffled passes, laid
+    end to end.
+    """
 
     def __init__(
         self, starts: Sequence[int], blocks: Sequence[Blocks | None], schedule: Schedule, seed: int
@@ -115,6 +123,7 @@ class Mixture:
         return before, np.take_along_axis(rows, shuffles, axis=1)
 
     def _drawn_before(self, position: int) -> Integers:
+        """How many items each source has given to each lane before a position."""
         phase = next(phase for phase in reversed(self._phases) if phase.start <= position)
         period, offset = divmod(position - phase.start, _PERIOD)
         [rows], turns = self._periods(phase, np.array([period]))
@@ -155,6 +164,7 @@ def mix_order(
     epoch: int,
     blocks: Sequence[Blocks | None] = (),
 ) -> NDArray[np.int64]:
+    """`counts[n]` indices from the source that begins at `starts[n]`, all in a random order."""
     shares = []
     for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True)):
         if blocks and (its := blocks[number]):

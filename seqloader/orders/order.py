@@ -18,12 +18,16 @@ Integers = NDArray[np.int64]
 
 # Up to this many indices are stored. Changing it changes users' orders.
 MAX_STORED = 1 << 24
-BLOCK = 1 << 14
+BLOCK = 1 << 14  # how many indices are computed at a time
 
 
 @stored_as("ComputedIndices")
 class ComputedIndices:
-    """A lazy array of indices, whose item i is `lookup` of `positions[i]`."""
+    """A lazy array of indices, whose item i is `lookup` of `positions[i]`.
+
+    Looking up a block of positions costs little more than a batch of them. So when neighbouring
+    ones are asked for, it computes a whole block, and keeps it for the batches that follow.
+    """
 
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
         self._lookup = lookup
@@ -53,7 +57,6 @@ class ComputedIndices:
         if not start <= first <= last < start + len(window):
             if len(places) < 2 or last - first >= BLOCK:
                 return self._lookup(as_array(pick(self._positions, places)))
-            # A block costs little more than a batch does, and the next batches will need it.
             start, window = self._window = first, as_array(self[first : first + BLOCK])
         return window[places - start]
 
@@ -87,7 +90,10 @@ def _pick_some(indices: Indices, positions: Indices, places: Integers) -> Intege
 
 @stored_as("Order")
 class Order:
-    """Dataset indices, drawn when they are first needed and never changed afterwards."""
+    """Dataset indices, drawn when they are first needed and never changed afterwards.
+
+    Drawing late makes building a stage free, and lets a sampler draw just when torch's would.
+    """
 
     def __init__(self, draw: Callable[[], Indices], run_out: Callable[[], object] = object) -> None:
         self._draw = draw
@@ -113,10 +119,11 @@ class Order:
     def __getitem__(self, position: int) -> int:
         return int((self._indices if self._drawn is None else self._drawn)[position])
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.int64]:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Integers:
         return as_array(self._indices)
 
-    def block(self, start: int, stop: int) -> NDArray[np.int64]:
+    def block(self, start: int, stop: int) -> Integers:
+        """The indices from position `start` up to `stop`, or to the end if that comes first."""
         if type(self._drawn) is np.ndarray:
             return self._drawn[start:stop]
         indices = self._indices
@@ -124,7 +131,7 @@ class Order:
             return as_array(pick(indices, range(len(indices))[start:stop]))
         return as_array(indices[start:stop])
 
-    def at(self, positions: NDArray[np.intp]) -> NDArray[np.int64]:
+    def at(self, positions: NDArray[np.intp]) -> Integers:
         """The indices at some positions. Negative ones count from the end, as in a list."""
         indices = self._indices
         if isinstance(indices, np.ndarray):
@@ -175,7 +182,7 @@ def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
     return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
 
 
-def spans(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def spans(starts: Integers, lengths: Integers) -> Integers:
     """`range(start, start + length)` for each pair, end to end."""
-    shifts: NDArray[np.int64] = np.repeat(starts + lengths - lengths.cumsum(), lengths)
+    shifts: Integers = np.repeat(starts + lengths - lengths.cumsum(), lengths)
     return shifts + np.arange(len(shifts))

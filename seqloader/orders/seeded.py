@@ -1,4 +1,8 @@
-"""Randomness that depends on a seed and on nothing else. Users rely on it never changing."""
+"""Randomness that depends on a seed and on nothing else. Users rely on it never changing.
+
+A short order is a stored permutation. A long one is a keyed bijection that gives the index at any
+position by itself, so it takes no memory, and resuming in the middle is a jump.
+"""
 
 from functools import partial
 from typing import Any
@@ -14,6 +18,7 @@ _ROUNDS = 8
 
 
 def generator_for(stream: SeedStream, seed: int, *counters: int) -> np.random.Generator:
+    """A numpy generator for one use of a seed, such as one sample in one epoch."""
     return np.random.Generator(_bits(stream, seed, counters))
 
 
@@ -37,6 +42,7 @@ def keyed_permutation(length: int, seed: int, epoch: int, *counters: int) -> Com
 
 
 def keys_for(stream: SeedStream, seed: int, *counters: int) -> NDArray[np.uint64]:
+    """The keys for the rounds of a computed permutation."""
     return _bits(stream, seed, counters).random_raw(_ROUNDS)
 
 

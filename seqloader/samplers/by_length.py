@@ -1,4 +1,9 @@
-"""Samplers that put sequences of similar length together, so that little of a batch is padding."""
+"""Samplers that put sequences of similar length together, so that little of a batch is padding.
+
+`SortSampler` sorts outright, for evaluation. `SortishSampler` sorts within large random pools, and
+`TokenBatchSampler` also varies the batch's size. Those two share an epoch among the ranks by whole
+batches, as dealing out single samples would undo the grouping.
+"""
 
 import math
 import zlib

@@ -1,4 +1,8 @@
-"""Which part of the data this process should take."""
+"""Which part of the data this process should take, when there are several ranks.
+
+A sampler that takes itself for the only rank gives every process all of the data, with no error.
+So `RankedSampler` refuses to run where a launcher has started several and nobody has said which.
+"""
 
 import os
 

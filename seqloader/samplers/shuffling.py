@@ -1,4 +1,10 @@
-"""The samplers that a loader shuffles by: all of the order, or one rank's shard of it."""
+"""The samplers that shuffle: the whole dataset, one rank's shard of it, or its chunks.
+
+`ShardSampler` and `ChunkSampler` are public. The others are what a loader puts in place of torch's
+own, when it has a seed, or when torch's shuffle would fetch shards again and again or blend the
+phases of a mix. They subclass torch's samplers, since frameworks decide by `isinstance` whether a
+loader shuffles and whether it is sharded already.
+"""
 
 from collections.abc import Iterator, Sized
 from functools import partial

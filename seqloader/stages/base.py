@@ -55,6 +55,9 @@ class Stage(Node, Sequence[Any]):
     stage subclasses that too, with `Stage` first among its bases: seqtools' slices can be wrong,
     its views take no array or tensor as an index, and assigning to one changes the data under it.
 
+    It has no `__getitems__`, as a dataset that forwards its attributes to a stage would then have
+    its own `__getitem__` passed over.
+
     Attributes:
         movement: how its samples move from epoch to epoch.
         reads_ahead: true for a prefetch that has workers, which is quicker to iterate than to

@@ -1,4 +1,8 @@
-"""The public stage functions. Each checks its arguments and builds one stage."""
+"""The public stage functions. Each checks its arguments and builds one stage.
+
+The stages' classes trust their arguments, because a loader builds them for every epoch and setting
+an epoch copies them. So all that a user can get wrong is caught here, on the line that did it.
+"""
 
 import functools
 import math

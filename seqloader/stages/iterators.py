@@ -1,4 +1,9 @@
-"""Iterators that, unlike generators, go on after an error, and never just end after Ctrl-C."""
+"""Iterators that, unlike generators, go on after an error, and never just end after Ctrl-C.
+
+A generator that has raised is finished, so a loop that skips a bad item would lose the rest of its
+epoch without a word. These go on with the next item, as torch's loader does. An interrupt may have
+left a stage half way through an item, so after one they raise on every call.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self

@@ -1,4 +1,8 @@
-"""The stages that call a function on each item."""
+"""The stages that call a function on each item.
+
+`Map` is the plain one. `RandomMap` and `SeededMap` give each sample random numbers that depend only
+on the seed, the epoch and which sample it is, and so not on the order or the number of workers.
+"""
 
 import copy
 import threading
@@ -168,7 +172,9 @@ class Unpack(Map):
 class LoaderTensors(Map):
     """Each batch, with the types that users have registered with `into_tensors` converted.
 
-    Tensors need nothing, as they are rebuilt on their way out of a worker.
+    Tensors need nothing here, as they are rebuilt while a worker's reply is unpickled. That reaches
+    those inside users' objects, leaves a custom collate's numpy alone, and spares a walk over
+    every batch.
     """
 
     def __init__(self, batches: Any) -> None:
