@@ -107,6 +107,11 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         last_step = rest[self._share_of_last_step(len(rest))]
         return np.concatenate([batches[rank::ranks].ravel(), last_step])
 
+    def _order_of_all_ranks(self, epoch: int, ranks: int) -> Integers:
+        """An epoch's samples, step by step, as that many ranks have them."""
+        batches, rest = self._batches(epoch, ranks)
+        return np.concatenate([batches.ravel(), rest])
+
     def _batches(self, epoch: int, ranks: int) -> tuple[Integers, Integers]:
         """The batches of all ranks in turn, and the samples of the last step, which is short."""
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
@@ -249,22 +254,6 @@ def evened_out(rest: int, ranks: int, batch_size: int) -> int:
     """
     most = -(-rest // ranks)
     return most * ranks if most in (1, batch_size) else rest
-
-
-def order_of_all_ranks(sampler: SortishSampler, epoch: int, ranks: int) -> Integers:
-    """An epoch's samples, step by step, as that many ranks have them."""
-    batches, rest = sampler._batches(epoch, ranks)
-    return np.concatenate([batches.ravel(), rest])
-
-
-def spans_of_all_ranks(sampler: TokenBatchSampler, epoch: int, ranks: int) -> Integers:
-    """An epoch's batches, step by step, as spans of the sampler's order."""
-    return sampler._spans(epoch, ranks)
-
-
-def count_of(sampler: ByLength) -> int:
-    """The number of samples of all ranks."""
-    return len(sampler._shortfalls)
 
 
 def settings_by_length(sampler: ByLength) -> dict[str, Any]:

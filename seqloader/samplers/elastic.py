@@ -99,7 +99,7 @@ class Sharding(NamedTuple):
 
     def share_of_batches(self, order: WholeOrder, taken: int) -> list[Integers]:
         """This rank's batches of what is left. The last few are split to give each rank one."""
-        spans = by_length.spans_of_all_ranks(self.source, order.epoch, order.ranks)[taken:]
+        spans = self.source._spans(order.epoch, order.ranks)[taken:]
         spans, last = np.split(spans, [len(spans) - len(spans) % self.ranks])
         if len(last):
             last = np.resize(by_length.halved(last, self.ranks - len(last)), (self.ranks, 2))
@@ -189,7 +189,7 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
         shuffle = shuffle_in_phases if order.kind in IN_PHASES else shuffle_of
         indices = shuffle(_data_of(source), order.seed, order.epoch, order.ranks)
     elif isinstance(source, SortishSampler):
-        indices = by_length.order_of_all_ranks(source, order.epoch, order.ranks)
+        indices = source._order_of_all_ranks(order.epoch, order.ranks)
     elif order.kind not in _DRAWN and isinstance(source, EpochSampler):
         indices = peek_order(source, order.epoch)
     else:
@@ -240,9 +240,9 @@ def _describe_source(source: Any, epoch: int) -> WholeOrder:
     settings = settings_of(source)
     ranks = settings.pop("sampler.num_replicas", 1)
     if isinstance(source, TokenBatchSampler):
-        length = len(by_length.spans_of_all_ranks(source, epoch, ranks))
+        length = len(source._spans(epoch, ranks))
     elif isinstance(source, SortishSampler):
-        length = by_length.count_of(source)
+        length = len(source._shortfalls)
     return WholeOrder(" ".join(map(str, settings.values())), length, epoch=epoch, ranks=ranks)
 
 
