@@ -45,7 +45,7 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def is_count(value: object) -> bool:
+def is_count(value: Any) -> bool:
     return is_integer(value) and value >= 1
 
 

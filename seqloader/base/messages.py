@@ -45,7 +45,7 @@ class Report(str):
         report._table = title, columns, rows, remarks
         return report
 
-    def __getnewargs__(self) -> tuple[str, Row, Sequence[Row], Sequence[str]]:
+    def __getnewargs__(self) -> tuple[Any, ...]:
         return self._table
 
     def __repr__(self) -> str:
