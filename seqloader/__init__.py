@@ -37,7 +37,7 @@ from torch.utils.data import (
 from seqloader import stages
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.dataset import ArrayDataset
-from seqloader.base import dispatch
+from seqloader.base import dispatch, stored
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_numpy
 from seqloader.batches.pad_collate import PadCollate
@@ -121,12 +121,12 @@ __all__ = [
 ]
 
 # Pipelines hold these functions, and so their pickles name them.
-for _function in (default_collate, into_tensors, pin_memory, to_device, to_numpy):
+for _function in (decode_sample, default_collate, into_tensors, pin_memory, to_device, to_numpy):
     _function.__module__ = __name__
 dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
 dispatch.PLUGINS["torchvision."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
-released.install({name: globals()[name] for name in __all__})
+released.install(lambda name: globals()[name] if name in __all__ else stored.definition_of(name))
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

@@ -14,9 +14,9 @@ from typing import Any, Literal, Self
 import seqtools
 
 from seqloader.base.arguments import check_callable, check_sequence, integer
+from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.caching.batched_map import map_to_cache
 from seqloader.caching.cache import cache
-from seqloader.compat.tags import stored_as
 from seqloader.diagnostics.describe import describe
 from seqloader.diagnostics.explain import explain
 from seqloader.diagnostics.profile import Profile, profile
@@ -33,13 +33,15 @@ from seqloader.text.windows import Windows, mapped_if_path
 
 
 @stored_as("Pipeline")
-class Pipeline(Wrapper, Sequence[Any]):
+class Pipeline(Wrapper, Stored, Sequence[Any]):
     """An immutable, lazy sequence. Its stages are those of `seqloader.stages`.
 
     >>> p = Pipeline(range(10)).map(lambda n: n * n).batch(4)
     >>> len(p), p[-1]
     (3, tensor([64, 81]))
     """
+
+    _stored = fields(sequence="_wrapped", epoch="_epoch")
 
     def __init__(self, sequence: Any) -> None:
         check_sequence(sequence)

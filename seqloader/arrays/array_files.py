@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.reading.mapped_files import MAX_HEADER, MappedArray
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a member's header, up to the sizes of its name and extras

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.base.arguments import as_indices
+from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.batches.memory import native
-from seqloader.compat.tags import stored_as
 from seqloader.reading.composites import reads_like
 from seqloader.reading.mapped_files import Adviser, by_reference, is_direct_view
 from seqloader.reading.tables import (
@@ -24,10 +24,11 @@ from seqloader.reading.tables import (
 )
 
 
-class Source(Dataset[Any]):
+class Source(Stored, Dataset[Any]):
     """The base of our datasets. Its private methods get rows that are in range, not negative."""
 
     _length: int
+    _stored = fields(length="_length")
 
     def __len__(self) -> int:
         return self._length
@@ -65,10 +66,16 @@ class Source(Dataset[Any]):
     def _table(self) -> Table | None:
         return None
 
+    def _argument(self) -> Any:
+        """What an `ArrayDataset` would be given for this column."""
+        return self
+
 
 @stored_as("Records")
 class Records(Source):
     """A source whose samples are containers, with one value from each column."""
+
+    _stored = fields(columns="_columns", arrange="_arrange")
 
     def __init__(self, columns: Sequence[Source], arrange: Arrange, length: int) -> None:
         self._columns = columns
@@ -96,6 +103,8 @@ class Records(Source):
 class SourceView(Source):
     """The samples of another source, under a class with methods of its own."""
 
+    _stored = fields(root="_root")
+
     def __init__(self, root: Source) -> None:
         self._root = root
         self._length = len(root)
@@ -113,7 +122,6 @@ class SourceView(Source):
         return self._root._table()
 
 
-@stored_as("HeldRows")
 class HeldRows(Source):
     """The items of a tensor or of a Python sequence, as they are."""
 
@@ -131,8 +139,10 @@ class HeldRows(Source):
     def _table(self) -> Table | None:
         return tensor_table(self._sequence) if type(self._sequence) is torch.Tensor else None
 
+    def _argument(self) -> Any:
+        return self._sequence
 
-@stored_as("ArrayRows")
+
 class ArrayRows(Source):
     """Copies of an array's rows, as torch needs them: writable, native and unstructured."""
 
@@ -154,6 +164,9 @@ class ArrayRows(Source):
 
     def _table(self) -> Table | None:
         return array_table(np.asarray(self._array))
+
+    def _argument(self) -> Any:
+        return self._array
 
 
 def read_rows(source: Source, rows: Rows) -> list[Any]:

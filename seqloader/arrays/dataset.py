@@ -16,7 +16,7 @@ from seqloader.arrays.columns import (
 from seqloader.arrays.foreign import ForeignRows
 from seqloader.base.arguments import check_sequence
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Fields, stored_as
 from seqloader.reading.tables import Rows, arrangement
 
 
@@ -53,6 +53,16 @@ class ArrayDataset(Records):
     def _select(self, rows: Rows) -> Any:
         # As a TensorDataset does.
         return map_columns(lambda column: select_rows(column, rows), self)
+
+    def _fields(self) -> Fields:
+        sample = self._arrange(self._columns)
+        names = list(sample) if isinstance(sample, dict) else None
+        columns = [column._argument() for column in self._columns]
+        return {"columns": columns, "names": names, "length": self._length}
+
+    def _restore(self, fields: Fields) -> None:
+        columns = [_as_source("column", column) for column in fields["columns"]]
+        Records.__init__(self, columns, arrangement(fields["names"]), fields["length"])
 
 
 def _as_source(name: str, column: Any) -> Source:

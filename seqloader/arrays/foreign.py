@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from seqloader.arrays.columns import ArrayRows
+from seqloader.base.stored import stored_as
 from seqloader.batches.memory import TORCH_DTYPES, native
-from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import Column, FetchedTable, NotATable, Rows, Table
 
 _BYTES_WORTH_A_CALL = 2048  # h5py reads this much more in less time than another call takes
@@ -80,7 +80,6 @@ class SliceReader:
         return groups
 
 
-@stored_as("ForeignRows")
 class ForeignRows(ArrayRows):
     """The rows of an array that has a `shape` and a `dtype`, read a batch at a time."""
 
@@ -146,7 +145,11 @@ class ForeignRows(ArrayRows):
             group, switches = array.group(), (array.mask, array.scale, array.chartostring)
             name = f"{group.path.rstrip('/')}/{array.name}"
             return _open_netcdf, (group.filepath(), name.encode(), *switches)
-        return super().__reduce_ex__(protocol)
+        return object.__reduce_ex__(self, protocol)  # for a fingerprint
+
+    def _argument(self) -> Any:
+        is_stored_by_path = _is_from(self._array, "h5py") or _is_from(self._array, "netCDF4")
+        return self if is_stored_by_path else self._array
 
 
 def _is_from(array: Any, library: str) -> bool:

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, Self
 
 from seqloader.base import stdlib
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 
 Row = Sequence[str]
 
@@ -47,6 +47,9 @@ class Report(str):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self._table
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_table"}
 
     def __repr__(self) -> str:
         return str(self)

@@ -29,7 +29,6 @@ from seqloader.base.generators import (
     state_of,
 )
 from seqloader.base.messages import warn
-from seqloader.compat.tags import stored_as
 
 Result = TypeVar("Result")
 
@@ -58,7 +57,6 @@ class SeedStream(IntEnum):
     SEEDED_MAP = 15
 
 
-@stored_as("Seeds")
 class Seeds(NamedTuple):
     """The seeds of one epoch on one rank, for a loader that was given `seed=`."""
 

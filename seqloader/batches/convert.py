@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import PackedSequence
 from seqloader.base import accelerators
 from seqloader.base.dispatch import extension_point, user_handler
 from seqloader.base.messages import add_note, type_name
+from seqloader.base.stored import stored_as
 from seqloader.batches.containers import contents, map_children, refillable_copy
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES, is_dense, native
-from seqloader.compat.tags import stored_as
 
 
 @extension_point

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 
 POSITIONS, USE_CACHE = "position_ids", "use_cache"
 

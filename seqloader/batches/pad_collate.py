@@ -15,11 +15,11 @@ import torch
 
 from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.messages import add_note
+from seqloader.base.stored import stored_as
 from seqloader.batches.collate import collate_into, has_own_rule, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS, Padding, cast, torch_dtype
-from seqloader.compat.tags import stored_as
 
 
 @stored_as("PadCollate")

@@ -14,6 +14,7 @@ from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import SourceView
 from seqloader.base.arguments import local_folder
 from seqloader.base.messages import add_note, format_bytes
+from seqloader.base.stored import stored_as
 from seqloader.caching import directory
 from seqloader.caching.building import checksum
 from seqloader.caching.dask_arrays import as_dask
@@ -21,7 +22,6 @@ from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.lengths import lengths_in
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import Json
-from seqloader.compat.tags import stored_as
 from seqloader.stages.replacement import BadSample
 
 # The contents of a file up to this size are checked whenever it is opened.

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import SourceView
+from seqloader.base.stored import stored_as
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import ChunkWriter, Encoder
-from seqloader.compat.tags import stored_as
 
 
 @stored_as("Packed")

@@ -1,19 +1,22 @@
-"""What seqloader 0.1.0 stored, before there were tags: its names, and its objects' attributes.
+"""The names that bd31887 and 3346460 gave our classes and functions, and what they mean today.
 
-Its pickles import those names, its cache fingerprints hash them, and its states hold two of them.
+Pickles hold those names, and a cache's fingerprint hashes them. Pickle finds a name by importing
+its module, so each module that is gone has an empty stand-in, which resolves only these names.
 """
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
-from seqloader.compat import tags
+from seqloader.compat.pickles import Arguments, Record
 
 State = dict[str, Any]
 
-# By module. Each is also today's tag or public name, unless another follows `=`.
-_NAMES = {
+# By module, the names of bd31887. Each is also a tag or a public name, unless another follows `=`.
+_FIRST_NAMES = {
     "batches.collate": "default_collate",
     "batches.convert": "into_tensors pin_memory to_device to_numpy registered_into_tensors",
     "batches.pad_collate": "PadCollate",
@@ -23,6 +26,7 @@ _NAMES = {
     "loader.dataloader": "DataLoader",
     "loader.diagnosis": "diagnose Diagnosis",
     "loader.frameworks": "adopt",
+    "loader.timeline": "Timeline",
     "loader.stats": "Stats",
     "pipeline.pipeline": "Pipeline mix prefetch",
     "pipeline.profiling": "Profile",
@@ -44,10 +48,11 @@ _NAMES = {
     "sources.take": "take",
     "stages.base": "Gather Passing=Identity",
     "stages.batches": "Batch PlannedBatches=Batch",
+    "stages.fetching": "Fetcher",
     "stages.functions": "_pin_if_possible=pin",
     "stages.joining": "Concat Zip",
     "stages.mapping": "Map RandomMap StarMap",
-    "stages.prefetching": "Prefetch LoaderPrefetch=Prefetch",
+    "stages.prefetching": "Prefetch LoaderPrefetch=Prefetch WorkerSettings _Workers=Workers",
     "stages.reshuffling": "Mix Selection Shuffle _blend=mix_order",
     "stages.sampled": "SampledBatches=SampledBatch",
     "stopwatch": "Stopwatch=EpochStats",
@@ -55,57 +60,97 @@ _NAMES = {
     "storage.packing": "pack Packed",
     "storage.stored": "Fixed Nones Pickles Ragged Sequences Texts Union",
     "workers.batch_seeds": "Seeds",
-    "wrappers.device_prefetch": "DevicePrefetch",
-    "wrappers.limit": "BatchLimit",
-    "wrappers.replayed": "Replayed",
-}
-# These classes are gone. Their pickles load as plain records, for the upgrades below to read.
-_GONE = {
-    "loader.timeline": "Timeline",
-    "stages.fetching": "Fetcher",
-    "stages.prefetching": "WorkerSettings _Workers",
     "workers.executors": "InCaller",
-    "wrappers.device_prefetch": "_Snapshot",
-    "wrappers.replayed": "Place",
+    "wrappers.device_prefetch": "DevicePrefetch _Snapshot=Snapshot",
+    "wrappers.limit": "BatchLimit",
+    "wrappers.replayed": "Replayed Place",
 }
-# Its fingerprints also hashed the code of these functions of ours.
-_HASHED_CODE = "Adviser.of into_tensors pin_memory take to_device to_numpy"
+# And those that 3346460 added without a tag.
+_UNTAGGED_NAMES = {
+    "caching.batched_map": "map_to_cache",
+    "caching.directory": "DamagedCacheError",
+    "integrations.adoption": "adopt",
+    "diagnostics.diagnose": "diagnose",
+    "shards.cache": "NoRoomError",
+    "shards.dataset": "open_shards",
+    "shards.decoding": "decode_sample",
+    "shards.storage": "ChangedFileError",
+    "sources.tables": "Column WrongBatchError",
+    "sources.transforms": "transform_batch",
+    "sources.vectorized": "vectorized",
+    "stages.pipeline": "Pipeline mix pack_sequences prefetch windows",
+    "storage.conversions": "from_storable to_storable",
+    "storage.decoding": "_Objects=Objects",
+    "storage.kinds": "UnstorableError",
+    "text.padding_free": "PaddingFreeCollate",
+    "vision": "ImageFolder",
+    "workers.failures": "UnquotedMessage",
+}
+# What pickles no longer hold. It loads as a stand-in, for the upgrade of its holder to read.
+_RECORDS = (
+    "ArrayRows BatchesFactory Column Fetcher ForeignRows HeldRows InCaller Mixture Place "
+    "SamplerStart SequenceFactory Snapshot Timeline"
+)
+_ARGUMENTS = (
+    "Adviser BatchOptions Blocks DocumentLengths EpochPlan ExecutorSettings MixturePhase Order "
+    "Plan Seeds WorkerSettings Workers make_executor mix_order"
+)
+_STAND_INS = dict.fromkeys(_RECORDS.split(), Record) | dict.fromkeys(_ARGUMENTS.split(), Arguments)
+
+_PACKAGE = Path(__file__).parents[1]
+_find_today: Callable[[str], Any]
+_old_names: dict[str, dict[str, str]] = {}  # by module and old name, the tag or public name
+_hashed_names: dict[str, tuple[str, str]] = {}
+for _path, _entries in [*_FIRST_NAMES.items(), *_UNTAGGED_NAMES.items()]:
+    for _old, _, _new in (entry.partition("=") for entry in _entries.split()):
+        _old_names.setdefault(f"seqloader.{_path}", {})[_old] = _new or _old
+        _hashed_names.setdefault(_new or _old, (f"seqloader.{_path}", _old))
 
 
-def install(public: dict[str, Any]) -> None:
-    """Make each old name importable again, and have fingerprints and states go on knowing it."""
-    for module, names in _NAMES.items():
-        for entry in names.split():
-            old, _, tag = entry.partition("=")
-            definition = getattr(tags, tag) if tag else public.get(old) or getattr(tags, old)
-            tags.hashed_names.setdefault(definition, (f"seqloader.{module}", old))
-            _add_name(module, old, definition)
-    _add_name("sources.tables", "Column", sys.modules["seqloader.reading.tables"].Column)
-    for module, names in _GONE.items():
-        for old in names.split():
-            _add_name(module, old, _Record)
+def install(find_today: Callable[[str], Any]) -> None:
+    """Let pickle import the old names. `find_today` looks up a tag or a public name."""
+    global _find_today
+    _find_today = find_today
+    for module in _old_names:
+        for path in module, module.rpartition(".")[0]:
+            if not _exists(path):
+                sys.modules.setdefault(path, ModuleType(path))
+        if module in sys.modules:
+            add_old_names(module)
     for tag, (attribute, upgrade) in _UPGRADES.items():
-        _upgrade_on_loading(getattr(tags, tag), attribute, upgrade)
-    tags.renamed_samplers.update(Shuffler="shuffle=True", InOrder="shuffle=False")
-    for name in _HASHED_CODE.split():
-        tags.retired_parts.update((f"the code of {name}", f"a default of {name}"))
+        _upgrade_on_loading(find(tag), attribute, upgrade)
 
 
-class _Record:
-    """An object of a class that is gone: the arguments that made it, and its attributes."""
+def add_old_names(module: str) -> None:
+    """Give a module the names that it has lost. One that is imported later must ask for itself."""
+    vars(sys.modules[module])["__getattr__"] = partial(_find_in, module)
 
-    arguments: tuple[Any, ...]
 
-    def __new__(cls, *arguments: Any) -> Self:
-        record = super().__new__(cls)
-        record.arguments = arguments
-        return record
+def find(name: str) -> Any:
+    """What an old pickle means by a tag or a public name."""
+    return _STAND_INS.get(name) or _find_today(name)
+
+
+def hashed_name(name: str) -> tuple[str, str]:
+    """The module and name that fingerprints have always had for a class or function of ours."""
+    return _hashed_names.get(name, ("seqloader", name))
+
+
+def _find_in(module: str, name: str) -> Any:
+    if name not in _old_names[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return find(_old_names[module][name])
+
+
+def _exists(module: str) -> bool:
+    path = _PACKAGE.joinpath(*module.split(".")[1:])
+    return path.with_suffix(".py").exists() or (path / "__init__.py").exists()
 
 
 def _upgrade_on_loading(cls: Any, new_attribute: str, upgrade: Callable[[State], State]) -> None:
     def set_state(self: Any, state: State) -> None:
         if new_attribute not in state:
-            kept = {name: value for name, value in state.items() if type(value) is not _Record}
+            kept = {name: value for name, value in state.items() if type(value) is not Record}
             state = kept | upgrade(state)
         vars(self).update(state)
 
@@ -114,75 +159,32 @@ def _upgrade_on_loading(cls: Any, new_attribute: str, upgrade: Callable[[State],
 
 def _tracker(state: State) -> State:
     place = state["_place"]
-    tracker = tags.EpochTracker(place.epoch + 1)
+    tracker = find("EpochTracker")(place.epoch + 1)
     if not place.has_begun:
-        tracker.load(tags.Position(place.epoch, place.position))
+        tracker.load(find("Position")(place.epoch, place.position))
     return {"_tracker": tracker}
 
 
 def _device_prefetch(state: State) -> State:
-    return {"_tracker": tags.EpochTracker(), "_stats": state["_stopwatch"]}
+    return {"_tracker": find("EpochTracker")(), "_stats": state["_stopwatch"]}
 
 
 def _loader(state: State) -> State:
     if "_timeline" not in state:  # a subclass that skips `__init__`
         return {}
     old = vars(state["_timeline"])
-    epochs, loaded = tags.LoaderEpochs(old["seed"]), old["loaded"]
+    epochs, loaded = find("LoaderEpochs")(old["seed"]), old["loaded"]
     batches = loaded["position"].get("batches", 0) if loaded else 0
-    epochs.tracker.load(tags.Position(old["next_epoch"], batches, loaded))
+    epochs.tracker.load(find("Position")(old["next_epoch"], batches, loaded))
     vars(epochs).update({name: old[name] for name in ("datasets_epoch", "_last_seen")})
     vars(epochs).update(_was_resumed=old["was_resumed"])
-    return {"_seqloader": tags.LoaderRuntime(epochs), "vectorize": True}
-
-
-def _batch(state: State) -> State:
-    old, first = state["fetcher"], state["_plan"].first if "_plan" in state else 0
-    options = tags.BatchOptions(old.batched, old.max_errors, old.seeds, first)
-    upgraded = {"options": options, "collate_fn": old.collate_fn, "_pulls": None}
-    return {**upgraded, "_made_at": state.get("_made_at", "")}
-
-
-def _prefetch(state: State) -> State:
-    if "_workers" in state:
-        first_sequence, settings = state["_workers"].arguments
-        executor = tags.prefetch_executor(*settings.arguments)
-    else:  # a loader's, which could be pickled only if it had no workers
-        first_sequence, executor = state["sequence"], tags.make_executor(tags.ExecutorSettings())
-    upgraded: State = vars(tags.Prefetch(first_sequence, executor))
-    return upgraded | {"sequence": state["sequence"], "_epoch_state": state.get("_epoch")}
-
-
-def _gather(state: State) -> State:
-    return {"is_shard": state["label"].startswith("shard(")}
-
-
-def _zip(state: State) -> State:
-    return {"sequences": state["_sequences"]}
-
-
-def _concat(state: State) -> State:
-    return {"sequences": state["_sequences"], "offsets": state["starts"]}
+    return {"_seqloader": find("LoaderRuntime")(epochs), "vectorize": True}
 
 
 # By tag: an attribute that the old objects lack, and what gives all those that they lack.
 _UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
-    "Batch": ("options", _batch),
     "BatchLimit": ("_tracker", _tracker),
-    "Concat": ("sequences", _concat),
     "DataLoader": ("_seqloader", _loader),
     "DevicePrefetch": ("_tracker", _device_prefetch),
-    "Gather": ("is_shard", _gather),
-    "Prefetch": ("executor", _prefetch),
     "Replayed": ("_tracker", _tracker),
-    "SampledBatch": ("options", _batch),
-    "Zip": ("sequences", _zip),
 }
-
-
-def _add_name(module: str, name: str, definition: Any) -> None:
-    path = f"seqloader.{module}"
-    if path not in sys.modules and "." in module:
-        package, _, last = module.rpartition(".")
-        _add_name(package, last, sys.modules.setdefault(path, ModuleType(path)))
-    vars(sys.modules.setdefault(path, ModuleType(path))).setdefault(name, definition)

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from seqloader.base import resources
 from seqloader.base.messages import Report, type_name
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.dataloader import DataLoader, config_of, own_options
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.traps import find_traps

@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from seqloader.base.messages import Report, name_of
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqloader.base.seeding import SeedStream
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers
 from seqloader.orders.seeded import keys_for, permutation, permute_each
 
@@ -23,7 +23,6 @@ WINDOW_BYTES = 20_000_000
 _RESHUFFLED_TOGETHER = 32  # samples of a lane that a stage has shuffled already
 
 
-@stored_as("Blocks")
 class Blocks(NamedTuple):
     """How the samples of a dataset are grouped in storage."""
 
@@ -52,12 +51,21 @@ def working_set(sizes: Integers, lanes: int) -> int:
 
 
 @stored_as("LaneOrder")
-class _LaneOrder:
+class _LaneOrder(Stored):
     """Gives the index at any position of the order, from a few numbers for each block.
 
     If a stage has shuffled the dataset in lanes already, its blocks cannot be told apart. Then only
     short runs within each of that stage's lanes are shuffled, which keeps its fetching as it was.
     """
+
+    _stored = fields(
+        members="_members",
+        keys="_keys",
+        lanes="_lanes",
+        windows="_windows",
+        ends="_ends",
+        shifts="_shifts",
+    )
 
     def __init__(self, blocks: Blocks, lanes: int, seed: int, counters: Sequence[int]) -> None:
         length = int(blocks.counts.sum())

@@ -8,13 +8,13 @@ weights follow a schedule, which must not blend one phase into the next.
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.base.seeding import SeedStream
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
 from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, pick
 from seqloader.orders.seeded import hashed, keyed_permutation, keys_for, permutation, permute_each
@@ -27,7 +27,6 @@ _PERIODS_AT_A_TIME = 256
 _SOURCE_BITS = 24  # of the number that tells the passes of all sources apart
 
 
-@stored_as("MixturePhase")
 class _Phase(NamedTuple):
     """A stretch of the order in which the weights stay the same."""
 
@@ -36,7 +35,6 @@ class _Phase(NamedTuple):
     drawn: Integers  # before it, by source and lane
 
 
-@stored_as("Mixture")
 class Mixture:
     """The endless order of a continuous mix, which gives the index at any position by itself.
 
@@ -67,9 +65,6 @@ class Mixture:
         for phase, places in self._pieces(positions):
             indices[places] = self._indices(*self._draws(phase, positions[places]))
         return indices
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_passes": {}}
 
     def _pieces(self, positions: Integers) -> Iterator[tuple[_Phase, Integers]]:
         """The places of the positions, in groups of one phase and a bounded number of periods."""
@@ -156,7 +151,6 @@ def _earlier_alike(values: Integers) -> Integers:
     return counts
 
 
-@stored_as("mix_order")
 def mix_order(
     starts: list[int],
     counts: Sequence[int],

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Field, Stored, fields, stored_as
 
 Integers = NDArray[np.int64]
 
@@ -22,17 +22,20 @@ BLOCK = 1 << 14  # how many indices are computed at a time
 
 
 @stored_as("ComputedIndices")
-class ComputedIndices:
+class ComputedIndices(Stored):
     """A lazy array of indices, whose item i is `lookup` of `positions[i]`.
 
     Looking up a block of positions costs little more than a batch of them. So when neighbouring
     ones are asked for, it computes a whole block, and keeps it for the batches that follow.
     """
 
+    _window = 0, np.empty(0, np.int64)  # the latest block: where it starts, and its indices
+    _stored = fields(lookup="_lookup", positions="_positions")
+    _derived = ("_window",)
+
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
         self._lookup = lookup
         self._positions = positions
-        self._window = 0, np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -88,7 +91,6 @@ def _pick_some(indices: Indices, positions: Indices, places: Integers) -> Intege
     return as_array(pick(indices, pick(positions, places)))
 
 
-@stored_as("Order")
 class Order:
     """Dataset indices, drawn when they are first needed and never changed afterwards.
 
@@ -164,7 +166,11 @@ class Order:
         return Order.of, (self._indices,)
 
 
-@stored_as("Plan")
+def order_field(attribute: str) -> Field:
+    """The field for an order, which is stored as its indices."""
+    return Field(attribute, lambda order: order.select(None), Order.of)
+
+
 class Plan(NamedTuple):
     """An order, cut into batches."""
 

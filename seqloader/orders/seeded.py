@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.base.seeding import SeedStream
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.orders.order import MAX_STORED, ComputedIndices, Indices, Integers
 
 _ROUNDS = 8

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 
 MAX_HEADER = 1 << 20  # numpy's own limit refuses records of a few hundred fields
 _MAPS = "/proc/self/maps"
@@ -188,7 +188,6 @@ def _view_of(root: Any, cls: Any, shape: Any, dtype: Any, start: int, strides: A
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-@stored_as("Adviser")
 class Adviser:
     """Calls `madvise` on a mapped array, to suit the way in which its rows are being read.
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.base.stored import stored_as
 from seqloader.batches.collate import collate_into, follows_stock_rules, has_own_rule, regroup
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
@@ -29,7 +30,6 @@ from seqloader.batches.memory import (
     native,
 )
 from seqloader.batches.packed import USE_CACHE
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Order, from_start
 from seqloader.reading.mapped_files import Adviser, is_mapped
 

@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler
 
 from seqloader.base.arguments import integer
 from seqloader.base.seeding import SeedStream
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import fields, stored_as
 from seqloader.orders.order import Integers
 from seqloader.orders.seeded import permutation
 from seqloader.samplers.epochs import EpochSampler
@@ -31,8 +31,10 @@ _POOL_BATCHES = 100
 class ByLength(EpochSampler):
     """The base of the samplers that go by each sample's length."""
 
+    _stored = fields(shortfalls="_shortfalls", checksum="_checksum")
+
     def _set_lengths(self, lengths: Integers) -> None:
-        # `_shortfalls`, a name that pickles fix, is how much shorter each is than the longest.
+        # `_shortfalls` is how much shorter each is than the longest.
         # Its dtype is small, so that numpy sorts it by radix.
         longest = lengths.max(initial=0)
         self._shortfalls: NDArray[Any] = (longest - lengths).astype(np.min_scalar_type(longest))
@@ -166,6 +168,7 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
     # An instance has these only with a tolerance, so that older pickles and fingerprints hold.
     tolerance: float = 0
     _longest: int | None = None
+    _stored = fields(starts="_starts", longest="_longest")
 
     def __init__(
         self,

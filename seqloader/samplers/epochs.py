@@ -7,11 +7,14 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from seqloader.base.arguments import integer
+from seqloader.base.stored import Stored, fields
 from seqloader.orders.order import BLOCK, Indices, Order
 
 
-class EpochSampler(Sampler[Any], ABC):
+class EpochSampler(Stored, Sampler[Any], ABC):
     """The base of our samplers. Each pass is the next epoch, unless `set_epoch` says otherwise."""
+
+    _stored = fields(times_set="_times_set")
 
     def __init__(self, seed: int) -> None:
         self.seed = integer("seed", seed, 0)

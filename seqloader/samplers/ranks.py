@@ -9,6 +9,7 @@ import os
 import torch.distributed as dist
 
 from seqloader.base.arguments import integer
+from seqloader.base.stored import fields
 from seqloader.samplers.epochs import EpochSampler
 
 # How many processes torchrun, Open MPI, MPICH and srun have started. They nest in that order, so
@@ -29,6 +30,8 @@ class RankedSampler(EpochSampler):
 
     It asks `torch.distributed` only when it is used, so it may be made before the process group.
     """
+
+    _stored = fields(given="_given")
 
     def __init__(self, seed: int, num_replicas: int | None, rank: int | None) -> None:
         super().__init__(seed)

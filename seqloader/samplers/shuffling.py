@@ -18,7 +18,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from seqloader.base.arguments import integer
 from seqloader.base.generators import draw_seed
 from seqloader.base.seeding import SeedStream
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick, spans
 from seqloader.orders.seeded import permutation
 from seqloader.samplers.blocks import check_room, fetched_sources, shuffle_of

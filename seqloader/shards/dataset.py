@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 
 from seqloader.base.arguments import as_indices, is_count, local_folder
 from seqloader.base.messages import add_note, format_bytes, type_name, warn
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, stored_column

@@ -20,8 +20,8 @@ from seqloader.base.seqtools_views import (
     GatherView,
     iterates_its_sources,
 )
-from seqloader.compat.tags import stored_as
-from seqloader.orders.order import Indices, Order
+from seqloader.base.stored import Stored, fields, stored_as
+from seqloader.orders.order import Indices, Order, order_field
 from seqloader.reading.composites import (
     Composite,
     Forwarded,
@@ -48,7 +48,7 @@ class Movement(Enum):
     CONTINUES = auto()  # it goes on along one endless order, so its sources must keep theirs
 
 
-class Stage(Node, Sequence[Any]):
+class Stage(Stored, Node, Sequence[Any]):
     """A lazy, immutable sequence over other sequences, by default over the one `sequence`.
 
     A subclass gives a `label`, `__len__` and `item`. Where seqtools has a view for the job, the
@@ -70,6 +70,7 @@ class Stage(Node, Sequence[Any]):
     movement = Movement.NONE
     reads_ahead = False
     has_fixed_epoch = False
+    _stored = fields("sequence")
 
     @abstractmethod
     def item(self, position: int) -> Any:
@@ -169,6 +170,7 @@ class OverSeveral(Stage):
     """A stage over any number of `sequences`."""
 
     sequences: Sequence[Any]
+    _stored = fields("sequences")
 
     @property
     def sources(self) -> Sequence[Any]:
@@ -224,6 +226,8 @@ class Gather(Reordering, GatherView):
         is_shard: whether other ranks read the rest of `sequence` in the same epoch. Any other
             gather may be one part of a split, which must not trade samples with the other parts.
     """
+
+    _stored = fields("label", "distinct", "is_shard", indices=order_field("indexes"))
 
     def __init__(
         self,

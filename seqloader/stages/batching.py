@@ -12,10 +12,10 @@ import torch
 from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
+from seqloader.base.stored import Field, Fields, fields, stored_as
 from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Indices, Order, Plan
 from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
@@ -36,7 +36,6 @@ _MAX_KEYS_NAMED = 256
 _MAX_ATTEMPTS = 8
 
 
-@stored_as("BatchOptions")
 class BatchOptions(NamedTuple):
     """What a loader's batch stage does beyond reading and collating."""
 
@@ -45,6 +44,14 @@ class BatchOptions(NamedTuple):
     seeds: Seeds | None = None
     first: int = 0  # the number of its first batch, if it is the rest of an epoch
     vectorize: bool = True
+
+
+def _plain_options(options: BatchOptions) -> Fields:
+    return options._asdict() | {"seeds": options.seeds and tuple(options.seeds)}
+
+
+def _options_from(stored: Fields) -> BatchOptions:
+    return BatchOptions(**stored | {"seeds": stored["seeds"] and Seeds(*stored["seeds"])})
 
 
 class BatchStage(Stage):
@@ -124,6 +131,8 @@ class MapStyleBatch(BatchStage):
     _reading: _Reading | None = None
     _generators: BatchGenerators | None = None
     _fetch_ahead: FetchAhead | None = None
+    _stored = fields("collate_fn", options=Field("options", _plain_options, _options_from))
+    _derived = "_reading", "_generators", "_fetch_ahead"
 
     def begin(self, context: WorkerContext) -> None:
         self._reading = self._generators = None
@@ -285,6 +294,8 @@ class Batch(MapStyleBatch, BatchesView):
     sequence:  a b c d e
     batches:   (a b) (c d) (e)
     """
+
+    _stored = fields("batch_size", "drop_last", "pad", made_at="_made_at")
 
     def __init__(
         self,

@@ -17,9 +17,9 @@ from seqloader.base.accelerators import why_not_pin
 from seqloader.base.arguments import as_indices, check_callable, check_sequence, integer
 from seqloader.base.messages import calling_line, name_of, type_name, warn
 from seqloader.base.seeding import SeedStream
+from seqloader.base.stored import stored_as
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
-from seqloader.compat.tags import stored_as
 from seqloader.orders.mixture import Schedule
 from seqloader.orders.order import Order
 from seqloader.orders.seeded import permutation
@@ -353,7 +353,6 @@ def _worker_kind(method: Any, worker_method: Any) -> str:
     return "thread" if "thread" in (method, worker_method) else "sharedmem"
 
 
-@stored_as("prefetch_executor")
 def prefetch_executor(
     nworkers: int, method: str, depth: int, start_hook: Any, persistent: bool = True
 ) -> Executor:

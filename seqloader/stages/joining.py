@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from seqloader.base.seqtools_views import ConcatView, ZipView
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import fields, stored_as
 from seqloader.orders.order import Indices
 from seqloader.reading.composites import Composite, Joined, Zipped
 from seqloader.stages.base import Origin, OverSeveral, iterate, origin, reads_ahead
@@ -57,6 +57,7 @@ class Concat(OverSeveral, ConcatView):
     label = "concat"
     __len__ = ConcatView.__len__
     item = ConcatView.__getitem__
+    _stored = fields(starts="offsets")
 
     def __init__(self, sequences: Sequence[Any]) -> None:
         # seqtools' constructor would flatten a concat of concats, which a mix takes as one source.

@@ -15,8 +15,8 @@ from seqloader.base.generators import BackgroundThread, random_state_kept
 from seqloader.base.messages import add_note, name_stage, warn
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import MapView
+from seqloader.base.stored import fields, stored_as
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Indices
 from seqloader.orders.seeded import generator_for
 from seqloader.reading.composites import Composite, Mapped, walk
@@ -37,12 +37,14 @@ class Map(OverSeveral, MapView):
     takes milliseconds to record the whole stack, and a loader makes maps for every epoch.
     """
 
+    stack = ""  # seqtools' record of where a map was made
+    _stored = fields("label", function="f", made_at="_made_at")
+
     def __init__(
         self, function: Callable[..., Any], sequences: Sequence[Any], label: str, made_at: str = ""
     ) -> None:
         self.f = function
         self.sequences = tuple(sequences)
-        self.stack = ""  # seqtools' record of where a map was made
         self.label = label
         self._made_at = made_at
 
@@ -106,6 +108,8 @@ class StarMap(Map):
 @stored_as("RandomMap")
 class RandomMap(Map):
     """Item i is `function(item, generator)`, with a generator of that sample's and epoch's own."""
+
+    _stored = fields(seed="_seed", epoch="_epoch", rank="_rank")
 
     def __init__(
         self, function: Callable[..., Any], sequence: Any, seed: int, label: str, made_at: str

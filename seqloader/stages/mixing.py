@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Fields, fields, stored_as
+from seqloader.orders.lanes import Blocks
 from seqloader.orders.mixture import Mixture, Schedule, mix_order
 from seqloader.orders.order import ComputedIndices, Order
 from seqloader.reading.composites import (
@@ -39,6 +40,8 @@ class Mix(PerEpoch):
     distinct = False
     movement = Movement.SHUFFLES
     names: Names = ()
+    _stored = fields("seed", "names", "is_shuffled_in_lanes")
+    _derived = ("_draw",)
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
         self.seed, self.names = seed, names
@@ -66,6 +69,17 @@ class Mix(PerEpoch):
     def _order(self, epoch: int) -> Order:
         return Order(partial(self._draw, epoch))
 
+    def _fields(self) -> Fields:
+        starts, counts, _ = self._draw.args
+        blocks = [its and tuple(its) for its in self._draw.keywords.get("blocks", ())]
+        return super()._fields() | {"starts": starts, "counts": counts, "blocks": blocks}
+
+    def _restore(self, fields: Fields) -> None:
+        super()._restore(fields)
+        self._draw = partial(mix_order, fields["starts"], fields["counts"], self.seed)
+        if blocks := [its and Blocks(*its) for its in fields["blocks"]]:
+            self._draw = partial(self._draw, blocks=blocks)
+
 
 @stored_as("ContinuousMix")
 class ContinuousMix(Reordering, Scheduled):
@@ -78,16 +92,27 @@ class ContinuousMix(Reordering, Scheduled):
     distinct = False
     movement = Movement.CONTINUES
     names: Names = ()
+    _stored = fields(
+        "label",
+        "names",
+        "is_shuffled_in_lanes",
+        schedule="_schedule",
+        length="_length",
+        seed="_seed",
+        start="_start",
+    )
+    _derived = "_blocks", "_mixture", "indexes"
 
     def __init__(
         self, sources: Concat, schedule: Schedule, length: int, seed: int, names: Names
     ) -> None:
         self.sequence, self.names = sources, names
         self._schedule, self._length, self._seed = schedule, length, seed
-        if any(blocks := [blocks_of(source, is_frozen=True) for source in sources.sources]):
+        self._blocks = [blocks_of(source, is_frozen=True) for source in sources.sources]
+        if any(self._blocks):
             check_room_to_mix(sources.sources)
             self.is_shuffled_in_lanes = True
-        self._mixture = Mixture(sources.offsets, blocks, schedule, seed)
+        self._mixture = Mixture(sources.offsets, self._blocks, schedule, seed)
         named = f"{', '.join(map(str, names))}; " if names else ""
         self.label = f"mix({named}continuous; seed={seed})"
         self._start_at(0)
@@ -141,6 +166,16 @@ class ContinuousMix(Reordering, Scheduled):
     def _described(self, schedule: Schedule) -> str:
         sizes = list(map(len, self.sequence.sources))
         return f"{self.label} of sources of {sizes} items with weights {dict(schedule)}"
+
+    def _fields(self) -> Fields:
+        blocks = [its and tuple(its) for its in self._blocks]
+        return super()._fields() | {"starts": self.sequence.offsets, "blocks": blocks}
+
+    def _restore(self, fields: Fields) -> None:
+        super()._restore(fields)
+        self._blocks = [its and Blocks(*its) for its in fields["blocks"]]
+        self._mixture = Mixture(fields["starts"], self._blocks, self._schedule, self._seed)
+        self._start_at(self._start)
 
 
 def describe_mixes(sequence: Any) -> str:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from seqloader.base import accelerators
+from seqloader.base.stored import stored_as
 from seqloader.batches.convert import into_tensors
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from seqloader.base.messages import add_note
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Fields, fields, stored_as
 from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, each, reads_ahead
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.epochs import at_epoch
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.background import PinnedRun
-from seqloader.workers.executor import Executor, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings, make_executor
 from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContext
 
 
@@ -26,6 +26,8 @@ class Prefetch(Identity):
     """
 
     _on_pin_thread: Callable[[Any], Any] | None = None
+    _stored = fields("has_fixed_epoch")
+    _derived = "executor", "label", "reads_ahead", "_factory", "_epoch_state", "_on_pin_thread"
 
     def __init__(
         self,
@@ -85,8 +87,16 @@ class Prefetch(Identity):
         """Stop the workers and free their memory. Iterating again starts new ones."""
         self.executor.close()
 
+    def _fields(self) -> Fields:
+        return super()._fields() | {"settings": self.executor.settings._asdict()}
 
-@stored_as("SequenceFactory")
+    def _restore(self, fields: Fields) -> None:
+        # Its workers take the sequence as it is, which is already at its epoch.
+        executor = make_executor(ExecutorSettings(**fields["settings"]))
+        Prefetch.__init__(self, fields["sequence"], executor)
+        super()._restore(fields)
+
+
 @dataclass(frozen=True)
 class _SequenceFactory:
     """A `ProducerFactory` that sets a sequence to an epoch, or with None leaves it as it is."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqloader.base.messages import add_note
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.reading.composites import (
     Forwarded,
     Gathered,

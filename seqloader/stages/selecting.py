@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
-from seqloader.orders.order import Integers, Order
+from seqloader.base.stored import fields, stored_as
+from seqloader.orders.order import Integers, Order, order_field
 from seqloader.reading.composites import Wrapper, label_of, sources_of
 from seqloader.reading.fields import samples_of, values_of
 from seqloader.stages.base import Identity, Reordering
@@ -26,6 +26,8 @@ from seqloader.stages.shuffling import PerEpoch, Shuffle
 @stored_as("Selection")
 class Selection(PerEpoch):
     """The items that are now at `positions`. It keeps those very items when their order changes."""
+
+    _stored = fields(kept=order_field("_kept"))
 
     def __init__(self, sequence: Any, positions: Order, count: int, label: str) -> None:
         self._kept = Order(partial(_identities_at, positions, sequence))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import Field, fields, stored_as
 from seqloader.orders.lanes import LANES, Blocks, in_lanes
-from seqloader.orders.order import Order
+from seqloader.orders.order import Order, order_field
 from seqloader.orders.seeded import shuffled
 from seqloader.samplers.blocks import blocks_of, check_room
 from seqloader.stages.base import Movement, Reordering
@@ -20,6 +20,8 @@ class PerEpoch(Reordering):
     It is not one of seqtools' gathers, because `seqtools.gather` would copy its indices and so
     freeze them at one epoch.
     """
+
+    _stored = fields("label", length="_length", indices=order_field("indexes"))
 
     def __init__(self, sequence: Any, length: int, label: str) -> None:
         self.sequence = sequence
@@ -51,6 +53,7 @@ class Shuffle(PerEpoch):
 
     movement = Movement.SHUFFLES
     _blocks: Blocks | None = None
+    _stored = fields("seed", "is_shuffled_in_lanes", blocks=Field.of_tuple("_blocks", Blocks))
 
     def __init__(self, sequence: Any, seed: int) -> None:
         self.seed = seed

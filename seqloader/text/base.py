@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from seqloader.base.stored import Field, fields
 from seqloader.reading.composites import Composite, Regrouped
 from seqloader.reading.tables import Rows, Table
 from seqloader.stages.base import Stage
+from seqloader.text.lengths import DocumentLengths
 
 
 class TokenStage(Stage):
     """A stage that cuts and joins its source's items into rows, and reads many rows at a time."""
 
     _reader: Any = None
+    _stored = fields("label", lengths=Field.of_tuple("_lengths", DocumentLengths))
+    _derived = ("_reader",)
 
     @abstractmethod
     def read(self, rows: Rows) -> list[Any]:

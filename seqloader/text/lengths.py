@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
     unwrapped,
@@ -20,7 +19,6 @@ from seqloader.text.documents import TOKENS, DocumentReader, read_documents, tok
 _DOCUMENTS_AT_A_TIME = 256
 
 
-@stored_as("DocumentLengths")
 class DocumentLengths(NamedTuple):
     """The lengths of a sequence's documents, which follow them when a shuffle moves them."""
 

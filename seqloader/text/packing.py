@@ -9,9 +9,9 @@ import numpy as np
 
 from seqloader.base.arguments import integer
 from seqloader.base.seeding import SeedStream
+from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
 from seqloader.reading.tables import NotATable, Rows, Table
@@ -42,6 +42,15 @@ class PackedRows(TokenStage):
     """
 
     movement = Movement.REGROUPS
+    _stored = fields(
+        length="_length",
+        overflow="_overflow",
+        pad_value="_pad_value",
+        seed="_seed",
+        epoch="_epoch",
+        plan="_plan",
+        tokens="_tokens",
+    )
 
     def __init__(
         self, documents: Any, length: int, lengths: Any, overflow: str, pad_value: int, seed: int
@@ -162,12 +171,21 @@ def _fields(document: Any, number: int) -> Fields:
 
 
 @stored_as("BestFit")
-class BestFit:
+class BestFit(Stored):
     """Which items share a row. An item goes by its rank, from the largest to the smallest.
 
     Rows with the same contents are filled together, so the time and the memory depend on the number
     of distinct sizes rather than of items. A step gives each of a run of rows some items of a size.
     """
+
+    _stored = fields(
+        first_rows="_first_rows",
+        each="_each",
+        first_ranks="_first_ranks",
+        bounds="_bounds",
+        steps="_steps",
+        offsets="_offsets",
+    )
 
     def __init__(self, sizes: Integers, capacity: int) -> None:
         steps = np.array(list(_steps(np.bincount(sizes), capacity)), np.int64).reshape(-1, 3)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seqloader.base.stored import stored_as
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.packed import POSITIONS, model_arguments
 from seqloader.batches.padding import IGNORED, LABELS
-from seqloader.compat.tags import stored_as
 from seqloader.text.documents import TOKENS, Fields, fields_of, joined
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from numbers import Real
 from typing import Any
 
@@ -12,8 +13,8 @@ from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import Source
 from seqloader.base.arguments import integer, is_integer
 from seqloader.base.messages import add_note
+from seqloader.base.stored import Field, fields, stored_as
 from seqloader.batches.memory import HEAP, is_plain_array
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import Order
 from seqloader.reading.composites import (
     Forwarded,
@@ -26,7 +27,7 @@ from seqloader.reading.composites import (
     walk,
 )
 from seqloader.reading.mapped_files import by_reference
-from seqloader.reading.tables import NotATable, Rows, Table
+from seqloader.reading.tables import Column, NotATable, Rows, Table
 from seqloader.reading.take import has_registered_reader
 from seqloader.text.base import TokenStage
 from seqloader.text.documents import PASSING, DocumentReader, is_sequence, tokens_of
@@ -47,6 +48,13 @@ class Windows(TokenStage):
     tokens:   a b c d e f
     windows:  (a b c) (c d e), for a length of 3 and a stride of 2
     """
+
+    _stored = fields(
+        stride="_stride",
+        count="_count",
+        separator="_separator",
+        column=Field("_column", astuple, lambda stored: Column(*stored)),
+    )
 
     def __init__(
         self, tokens: Any, length: int, stride: int | None, separator: Any, lengths: Any

@@ -18,10 +18,10 @@ from PIL import Image
 
 from seqloader.arrays.columns import view_row
 from seqloader.base.messages import format_bytes, warn
+from seqloader.base.stored import stored_as
 from seqloader.caching import directory
 from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache
-from seqloader.compat.tags import stored_as
 from seqloader.reading.take import take
 from seqloader.vision.codecs import open_image
 from seqloader.vision.lazy_image import Array, Info, LazyImage, Pixels

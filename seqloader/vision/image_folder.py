@@ -11,6 +11,7 @@ from torchvision.datasets.folder import default_loader, pil_loader
 
 from seqloader.base.arguments import integer, local_folder
 from seqloader.base.messages import warn
+from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.reading.composites import label_of, reads_like
 from seqloader.reading.recognition import Recognition, quicker_copy, table_of
 from seqloader.reading.tables import NotATable
@@ -23,7 +24,8 @@ from seqloader.vision.image_cache import ImageCache
 _USUAL_LOADERS = (default_loader, pil_loader)
 
 
-class ImageFolder(datasets.ImageFolder):
+@stored_as("ImageFolder")
+class ImageFolder(Stored, datasets.ImageFolder):
     """torchvision's `ImageFolder`, with each image read through `Decode`.
 
     It has the same arguments, attributes and order, and makes the same random draws. Pixels differ
@@ -40,6 +42,7 @@ class ImageFolder(datasets.ImageFolder):
     _seqloader_cache: ImageCache | None = None
     _seqloader_decode: Decode | None = None
     _seqloader_deferring: Callable[[Any], Any] | None = None  # a loader's stand-in for the `Decode`
+    _stored = fields(image_cache="_seqloader_cache", decode="_seqloader_decode")
 
     def __init__(
         self,

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.base.generators import draw_seed
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory, Recycler, recycler
-from seqloader.compat.tags import stored_as
 from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.cluster import Cluster
 from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler
@@ -30,7 +29,6 @@ from seqloader.workers.thread_pool import ThreadPool
 from seqloader.workers.tuning import Tuner
 
 
-@stored_as("ExecutorSettings")
 class ExecutorSettings(NamedTuple):
     """How many workers to run, of what kind, and how far ahead."""
 
@@ -125,7 +123,6 @@ class PoolRegistry:
         self._slots.clear()
 
 
-@stored_as("make_executor")
 def make_executor(settings: ExecutorSettings, registry: PoolRegistry | None = None) -> Executor:
     """The executor for some settings. Without a `registry`, closing it frees its slots too."""
     if settings.cluster is not None:

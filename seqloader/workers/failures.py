@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from seqloader.base.messages import add_note
+from seqloader.base.stored import stored_as
 from seqloader.workers import pickling
 
 
+@stored_as("UnquotedMessage")
 class UnquotedMessage(str):
     """A message for `KeyError`, which would otherwise show it quoted and on one line."""
 

@@ -17,6 +17,7 @@ import seqloader
 from seqloader.reading.composites import walk
 from seqloader.stages.base import Gather
 from tests.releases import cases, feature_cases, record
+from tests.shards import files
 from tests.support import wait_until
 from tests.versions import HAS_NUMPY_2, needs_torch
 
@@ -69,11 +70,11 @@ def pickled_again(value):
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module, name):
-            modules.add(f"{module}.{name}" if module != "seqloader.compat.tags" else "a tag")
+            modules.add(f"{module}.{name}" if module != "seqloader.base.stored" else "a tag")
             return super().find_class(module, name)
 
     loaded = Unpickler(io.BytesIO(pickle.dumps(value))).load()
-    public = {f"seqloader.{name}" for name in seqloader.__all__}
+    public = {f"seqloader.{name}" for name in [*seqloader.__all__, "vision.Decode"]}
     assert {name for name in modules if name.startswith("seqloader")} <= public
     return loaded
 
@@ -139,6 +140,13 @@ def test_the_pickles_of_its_features_load(features, name):
 def test_todays_pickles_hold_tags_and_no_module_that_could_move(roots, release, name):
     loaded = pickled_again(record.load(roots[release], name))
     assert cases.contents(loaded) == EXPECTED[release]["pickles"][name]
+
+
+@pytest.mark.parametrize("name", [name for name in FEATURES["pickles"] if BLENDED not in name])
+def test_so_do_todays_pickles_of_the_features(features, name):
+    for form in files.FORMATS:  # as today's hold no credentials
+        feature_cases.in_store(form)
+    assert cases.contents(pickled_again(record.load(features, name))) == FEATURES["pickles"][name]
 
 
 @pytest.mark.filterwarnings("ignore:This dataset's samples are random")

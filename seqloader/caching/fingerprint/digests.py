@@ -27,7 +27,7 @@ from seqloader.caching.fingerprint.parts import (
     Word,
     parts_of,
 )
-from seqloader.compat.tags import retired_parts
+from seqloader.compat.caches import RETIRED_PARTS
 
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
 
@@ -175,7 +175,7 @@ def fingerprint(dataset: Any) -> Fingerprint:
 def changed_parts(old: Parts, new: Parts) -> list[str]:
     """The names of the parts that differ, with those that both have first."""
     edited = [path for path in new if old.get(path, new[path]) != new[path]]
-    gone = {path for path in old.keys() - new.keys() if path.partition("[")[0] not in retired_parts}
+    gone = {path for path in old.keys() - new.keys() if path.partition("[")[0] not in RETIRED_PARTS}
     return edited + sorted(gone | (new.keys() - old.keys()))
 
 

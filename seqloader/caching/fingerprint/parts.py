@@ -23,11 +23,12 @@ from seqloader.arrays.columns import Source
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import is_ours
 from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
+from seqloader.base.stored import Stored, tag_of
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
 from seqloader.caching.fingerprint import bytecode, handles
 from seqloader.caching.storage.columns import Texts
-from seqloader.compat.tags import hashed_name, tag_of
+from seqloader.compat.released import hashed_name
 from seqloader.integrations.library_internals import tokenizer_settings, without_bookkeeping
 from seqloader.orders.order import Order
 from seqloader.reading.composites import Wrapper, label_of, sources_of
@@ -177,10 +178,10 @@ def _definition(value: Any) -> Iterator[Step]:
         constants = (Word(c) if type(c) is str and c in keys else c for c in value.co_consts)
         yield from _unnamed([value.co_code, " ".join(value.co_names).encode(), *constants])
     elif isinstance(value, type):
-        yield "", hashed_name(value)[1].encode()
+        yield "", _name_of(value)[1].encode()
         yield from _class(value)
     elif value.__code__.co_filename.startswith(LIBRARIES) and is_importable(value):
-        yield "", ".".join(hashed_name(value)).encode()
+        yield "", ".".join(_name_of(value)).encode()
         yield "", getattr(value, "__wrapped__", None)
     else:
         name = value.__qualname__.rpartition("<locals>.")[2]
@@ -198,11 +199,19 @@ def _definition(value: Any) -> Iterator[Step]:
             )
 
 
+def _name_of(definition: Any) -> tuple[str, str]:
+    """The module and name of a class or function. Ours stay the same wherever the code moves."""
+    module, name = definition.__module__, definition.__qualname__
+    if str(module).partition(".")[0] != "seqloader":
+        return module, name
+    return hashed_name(tag_of(definition) or name)
+
+
 def _class(cls: type) -> Iterator[Step]:
     module = sys.modules.get(cls.__module__)
     is_builtin = cls.__module__ in sys.builtin_module_names
     if is_builtin or str(getattr(module, "__file__", "")).startswith(LIBRARIES):
-        yield "", hashed_name(cls)[0].encode()
+        yield "", _name_of(cls)[0].encode()
         return
     yield from _unnamed(cls.__bases__)
     for name, part in list(vars(cls).items()):
@@ -278,6 +287,7 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
         yield "", Rest.ACCOUNTED_FOR
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
+        by_attributes |= type(value).__reduce_ex__ is Stored.__reduce_ex__  # as caches have them
         reduce = partial(object.__reduce_ex__, value) if by_attributes else value.__reduce_ex__
         reduced: Any = reduce(4) if reducer is None else reducer(value)
     except Exception:  # an open file, a connection, a lock

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, read_rows, table_of_source
+from seqloader.base.stored import Fields, fields, stored_as
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
-from seqloader.compat.tags import stored_as
 from seqloader.orders.order import spans
 from seqloader.reading.mapped_files import Adviser, is_mapped
 from seqloader.reading.tables import OBJECTS, ArrayTable, Column, FetchedTable, Rows, Table
@@ -33,10 +33,13 @@ class Nones(Source):
 class Fixed(Source):
     """Scalars, arrays or tensors of one shape: the rows of one array."""
 
+    _stored = fields("values", "row_type", "disguised")
+    _derived = ("_adviser",)
+
     def __init__(self, values: NDArray[Any], row_type: type, dtype: torch.dtype | None) -> None:
         self.values = values
         self.row_type = row_type
-        # A torch dtype that numpy lacks, stored as integers. Pickles fix this attribute's name.
+        # A torch dtype that numpy lacks, stored as integers.
         self.disguised = None if dtype in NUMPY_DTYPES else dtype
         self._length = len(values)
         self._adviser = Adviser.of(values)
@@ -64,9 +67,15 @@ class Fixed(Source):
         column = Column(self.row_type, values.shape[1:], values.dtype)
         return ArrayTable(values, replace(column, view_dtype=self.disguised), not is_mapped(values))
 
+    def _restore(self, fields: Fields) -> None:
+        super()._restore(fields)
+        self._adviser = Adviser.of(self.values)
+
 
 class _Spans(Source):
     """Values that lie end to end in one flat array."""
+
+    _stored = fields(values="_values", offsets="_offsets")
 
     def __init__(self, values: NDArray[Any], offsets: NDArray[np.int64]) -> None:
         # Plain arrays are several times quicker to slice.
@@ -80,6 +89,8 @@ class _Spans(Source):
 @stored_as("Ragged")
 class Ragged(_Spans):
     """Arrays or tensors that differ in shape."""
+
+    _stored = fields(shapes="_shapes", dtype="_dtype")
 
     def __init__(
         self, values: Any, offsets: Any, shapes: NDArray[np.int64] | None, dtype: torch.dtype | None
@@ -103,6 +114,8 @@ class Ragged(_Spans):
 @stored_as("Texts")
 class Texts(_Spans):
     """Strings or bytes."""
+
+    _stored = fields("row_type")
 
     def __init__(self, values: Any, offsets: Any, row_type: type) -> None:
         super().__init__(values, offsets)
@@ -133,6 +146,8 @@ class Pickles(_Spans):
 class Sequences(Source):
     """Lists or tuples. `extents` are their offsets in `items`, or the length that all have."""
 
+    _stored = fields("items", "extents", cls="_cls")
+
     def __init__(self, items: Source, extents: int | NDArray[np.int64], cls: Any, length: int):
         self.items = items
         self.extents = extents
@@ -161,6 +176,8 @@ class Sequences(Source):
 @stored_as("Union")
 class Union(Source):
     """Values of several kinds: value i is value `places[i]` of variant `tags[i]`."""
+
+    _stored = fields(variants="_variants", tags="_tags", places="_places")
 
     def __init__(self, variants: Sequence[Source], tags: Any, places: Any) -> None:
         self._variants = variants

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source, read_rows
 from seqloader.base.dispatch import import_plugin_for
+from seqloader.base.stored import fields, stored_as
 from seqloader.caching.storage.columns import Fixed, Nones, Pickles, Ragged, Sequences, Texts, Union
 from seqloader.caching.storage.conversions import from_storable
 from seqloader.caching.storage.encoding import Json
 from seqloader.caching.storage.kinds import MAPPINGS, SCALARS, SEQUENCES, TEXTS, name_class
-from seqloader.compat.tags import stored_as
 from seqloader.reading.tables import Arrange, Rows, arrangement
 
 
@@ -82,11 +82,14 @@ class Decoder(NamedTuple):
         return functools.partial(_new_dataclass, cls, keys)
 
 
+@stored_as("Objects")
 class _Objects(Source):
     """Values of a registered class, made from their parts.
 
     The class is looked for at the first read, as a spawned worker gets registrations late.
     """
+
+    _stored = fields(parts="_parts", name="_name", classes="_classes", cls="_cls")
 
     def __init__(self, parts: Source, name: str, classes: Mapping[str, type]) -> None:
         self._parts = parts
