@@ -54,13 +54,13 @@ class ArrayDataset(Records):
         # As a TensorDataset does.
         return map_columns(lambda column: select_rows(column, rows), self)
 
-    def _fields(self) -> Fields:
+    def _to_fields(self) -> Fields:
         sample = self._arrange(self._columns)
         names = list(sample) if isinstance(sample, dict) else None
         columns = [column._argument() for column in self._columns]
         return {"columns": columns, "names": names, "length": self._length}
 
-    def _restore(self, fields: Fields) -> None:
+    def _from_fields(self, fields: Fields) -> None:
         columns = [_as_source("column", column) for column in fields["columns"]]
         Records.__init__(self, columns, arrangement(fields["names"]), fields["length"])
 

@@ -104,7 +104,7 @@ class Stored:
     """A base for the classes that are pickled as fields, and not as their attributes.
 
     A class lists its fields in `_stored`, and in `_derived` the attributes that it can do without
-    or sets in `_restore`. Both add to its bases' lists. Any other attribute is taken to be public
+    or sets in `_from_fields`. Both add to its bases' lists. Any other attribute is taken to be public
     or the user's, and is pickled under its own name. A subclass that has pickling methods of its
     own gets the attributes, as those methods expect.
     """
@@ -117,11 +117,11 @@ class Stored:
         super().__init_subclass__(**options)
         cls._stored_layout = _Layout.of(cls)
 
-    def _fields(self) -> Fields:
+    def _to_fields(self) -> Fields:
         held, stored = vars(self), self._stored_layout.fields.items()
         return {name: f.store(held[f.attribute]) for name, f in stored if f.attribute in held}
 
-    def _restore(self, fields: Fields) -> None:
+    def _from_fields(self, fields: Fields) -> None:
         """Set the attributes. It must not look into a dataset or a function among the fields.
 
         That may be half unpickled, if it refers back to this object, or lie on another machine.
@@ -130,7 +130,7 @@ class Stored:
         vars(self).update({f.attribute: f.restore(fields[n]) for n, f in stored if n in fields})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._reduced(None if self._stored_layout.has_own_pickling else self._fields())
+        return self._reduced(None if self._stored_layout.has_own_pickling else self._to_fields())
 
     def __copy__(self) -> Self:
         # A shallow copy shares what fields would make anew, such as a prefetch's workers.
@@ -148,14 +148,15 @@ class Stored:
             tag = next(filter(None, map(tag_of, type(self).__mro__)), "")
             stored, attributes = upgrade(tag, attributes)
         if stored is not None:
-            self._restore(stored)
+            self._from_fields(stored)
         getattr(super(), "__setstate__", vars(self).update)(attributes)  # a user's other base
         for name, value in slots.items():
             setattr(self, name, value)
 
     def _reduced(self, stored: Fields | None) -> tuple[Any, ...]:
         """What Python would pickle, with `stored` in place of our attributes unless it is None."""
-        function, arguments, *rest = super().__reduce_ex__(4)
+        reduced: Any = super().__reduce_ex__(4)
+        function, arguments, *rest = reduced
         state: Any = rest[0] if rest else None
         has_slots = isinstance(state, tuple) and type(self).__setstate__ is Stored.__setstate__
         if isinstance(attributes := state[0] if has_slots else state, dict):

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from seqloader.base.stored import stored_as, tag_of  # noqa: F401
+from seqloader.base.stored import stored_as as stored_as
+from seqloader.base.stored import tag_of as tag_of
 from seqloader.compat import released
 
 renamed_samplers = {"Shuffler": "shuffle=True", "InOrder": "shuffle=False"}

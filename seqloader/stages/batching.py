@@ -51,7 +51,7 @@ def _plain_options(options: BatchOptions) -> Fields:
 
 
 def _options_from(stored: Fields) -> BatchOptions:
-    return BatchOptions(**stored | {"seeds": stored["seeds"] and Seeds(*stored["seeds"])})
+    return BatchOptions(**stored)._replace(seeds=stored["seeds"] and Seeds(*stored["seeds"]))
 
 
 class BatchStage(Stage):

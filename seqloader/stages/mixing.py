@@ -69,13 +69,13 @@ class Mix(PerEpoch):
     def _order(self, epoch: int) -> Order:
         return Order(partial(self._draw, epoch))
 
-    def _fields(self) -> Fields:
+    def _to_fields(self) -> Fields:
         starts, counts, _ = self._draw.args
         blocks = [its and tuple(its) for its in self._draw.keywords.get("blocks", ())]
-        return super()._fields() | {"starts": starts, "counts": counts, "blocks": blocks}
+        return super()._to_fields() | {"starts": starts, "counts": counts, "blocks": blocks}
 
-    def _restore(self, fields: Fields) -> None:
-        super()._restore(fields)
+    def _from_fields(self, fields: Fields) -> None:
+        super()._from_fields(fields)
         self._draw = partial(mix_order, fields["starts"], fields["counts"], self.seed)
         if blocks := [its and Blocks(*its) for its in fields["blocks"]]:
             self._draw = partial(self._draw, blocks=blocks)
@@ -167,12 +167,12 @@ class ContinuousMix(Reordering, Scheduled):
         sizes = list(map(len, self.sequence.sources))
         return f"{self.label} of sources of {sizes} items with weights {dict(schedule)}"
 
-    def _fields(self) -> Fields:
+    def _to_fields(self) -> Fields:
         blocks = [its and tuple(its) for its in self._blocks]
-        return super()._fields() | {"starts": self.sequence.offsets, "blocks": blocks}
+        return super()._to_fields() | {"starts": self.sequence.offsets, "blocks": blocks}
 
-    def _restore(self, fields: Fields) -> None:
-        super()._restore(fields)
+    def _from_fields(self, fields: Fields) -> None:
+        super()._from_fields(fields)
         self._blocks = [its and Blocks(*its) for its in fields["blocks"]]
         self._mixture = Mixture(fields["starts"], self._blocks, self._schedule, self._seed)
         self._start_at(self._start)

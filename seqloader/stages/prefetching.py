@@ -87,14 +87,14 @@ class Prefetch(Identity):
         """Stop the workers and free their memory. Iterating again starts new ones."""
         self.executor.close()
 
-    def _fields(self) -> Fields:
-        return super()._fields() | {"settings": self.executor.settings._asdict()}
+    def _to_fields(self) -> Fields:
+        return super()._to_fields() | {"settings": self.executor.settings._asdict()}
 
-    def _restore(self, fields: Fields) -> None:
+    def _from_fields(self, fields: Fields) -> None:
         # Its workers take the sequence as it is, which is already at its epoch.
         executor = make_executor(ExecutorSettings(**fields["settings"]))
         Prefetch.__init__(self, fields["sequence"], executor)
-        super()._restore(fields)
+        super()._from_fields(fields)
 
 
 @dataclass(frozen=True)

@@ -67,8 +67,8 @@ class Fixed(Source):
         column = Column(self.row_type, values.shape[1:], values.dtype)
         return ArrayTable(values, replace(column, view_dtype=self.disguised), not is_mapped(values))
 
-    def _restore(self, fields: Fields) -> None:
-        super()._restore(fields)
+    def _from_fields(self, fields: Fields) -> None:
+        super()._from_fields(fields)
         self._adviser = Adviser.of(self.values)
 
 
