@@ -175,3 +175,12 @@ def mapped_segment_bytes():
     lines = proc_file("self/maps").splitlines()
     spans = [line.split()[0].split("-") for line in lines if "memfd:seqloader" in line]
     return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
+def replace_keeping_time(path, data):
+    """Give a file other bytes as `cp -p` would, late enough for a coarse clock to have moved."""
+    before = path.stat()
+    time.sleep(0.02)
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size

@@ -31,6 +31,16 @@ Point = TypeVar("Point")
 _points: list[Any] = []
 # By the start of a library's module names, our module for its types, until one of those turns up.
 PLUGINS: dict[str, str] = {}
+# By a class's top package and name, as "module:function", what registers how a cache's fingerprint
+# sees that class. Unlike the plugins above these are not optional, so one that fails raises.
+FINGERPRINT_PLUGINS = {
+    name: f"seqloader.integrations.fingerprints:register_{name.partition('.')[0]}"
+    for name in (
+        *("tokenizers.Tokenizer", "transformers.PreTrainedTokenizerBase", "tiktoken.Encoding"),
+        *("sentencepiece.SentencePieceProcessor", "datasets.IterableDataset"),
+        *("datasets._BaseExamplesIterable", "datasets.DatasetBuilder", "datasets.DownloadConfig"),
+    )
+}
 
 
 def extension_point(function: Point) -> Point:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from seqloader.caching import directory
 from seqloader.caching.chunks import Chunk, Replaced
-from seqloader.caching.fingerprint.files import FileStamper
+from seqloader.caching.fingerprint.files import SourceFiles
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import ChunkWriter, Encoder, Field, Json
 from seqloader.caching.storage.kinds import Converted
@@ -53,12 +53,12 @@ class Build:
         self._writer = ChunkWriter(self._files)
 
     @classmethod
-    def begin(cls, cache: Path, identity: Json, stamps: FileStamper) -> Self:
+    def begin(cls, cache: Path, identity: Json, sources: SourceFiles) -> Self:
         build = cls(directory.new_build(cache), identity)
 
         def write() -> None:
             build.path.mkdir(exist_ok=True)
-            stamps.save(build.path)
+            sources.save(build.path)
             build._record({"version": directory.VERSION, "identity": identity})
 
         build._making_room(write)

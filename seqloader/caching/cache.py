@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -226,7 +227,7 @@ def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_err
     if reason is not None or builds:
         cause = reason or f"it has no {MANIFEST}"
         _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
-    return Build.begin(path, identity.as_json(), identity.files)
+    return Build.begin(path, identity.as_json(), identity.sources)
 
 
 def _complete(build: Build, work: Work, identity: Identity, options: BuildOptions) -> None:
@@ -239,13 +240,15 @@ def _complete(build: Build, work: Work, identity: Identity, options: BuildOption
         else compute_on_cluster(work, options.client, build.path)
     )
     bar = tqdm(desc="cache", total=work.total, initial=build.inputs, disable=not options.progress)
+    began = time.monotonic()
     try:
         with closing(computed), bar:
             for chunk in computed:
                 bar.update(chunk.inputs - build.inputs)
                 build.add(chunk, _admit(chunk, len(build.replaced), options.max_errors))
+                identity.sources.add_digests(build.path, began)
         if work.is_read_here or not options.has_workers:  # or it is copies that have been used
-            build.identity["after_use"] += identity.after_use()
+            identity.add_after_use(build.identity)
         build.finish(list(encode_attributes(work.described, build.replaced)))
     except OSError as error:
         if error.errno in _OUT_OF_SPACE:

@@ -94,6 +94,24 @@ def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
     when_not_in_use(lambda: draft.replace(build.parent / MANIFEST))
 
 
+def write_if_possible(path: Path, data: bytes) -> None:
+    """Replace a file that only spares work, atomically. A cache may be read-only, or full."""
+    draft = scratch_file(path.parent)
+    with suppress(OSError):
+        try:
+            draft.write_bytes(data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def begun_at(build: Path) -> int:
+    """When the oldest file of a build was written, in nanoseconds, or 0 if it has gone."""
+    with suppress(OSError, ValueError):
+        return min(path.stat().st_mtime_ns for path in build.iterdir())
+    return 0
+
+
 def delete_manifest(directory: Path) -> None:
     when_not_in_use(lambda: (directory / MANIFEST).unlink(missing_ok=True))
 

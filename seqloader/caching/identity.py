@@ -3,18 +3,20 @@
 import copy
 import hashlib
 import math
+import secrets
 import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from seqloader.base.file_stamps import digest_of
 from seqloader.base.generators import GLOBAL_GENERATORS, random_state_kept, seed_generator, state_of
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.caching.chunks import is_readable, read_chunk
 from seqloader.caching.directory import without_credentials
 from seqloader.caching.fingerprint.digests import Fingerprint, Parts, changed_parts, fingerprint
-from seqloader.caching.fingerprint.files import FileStamper, digest_of
+from seqloader.caching.fingerprint.files import FileFinder
 from seqloader.caching.storage.encoding import Encoder, Json, variants_in
 from seqloader.reading.composites import sources_of, walk, with_sources
 from seqloader.stages.base import Movement, Stage
@@ -44,13 +46,13 @@ class Identity:
     ) -> None:
         """Take the fingerprint. `settings` are the arguments that count even with a key."""
         self._length = length
-        self._key = _stored_key(key)
+        self._key = key
         self._settings = settings or {}
-        nothing = Fingerprint({}, {}, FileStamper(), [], {}, [], [])
+        nothing = Fingerprint({}, {}, FileFinder(), [], {}, [], [])
         self._first = fingerprint(dataset) if key is None else nothing
         _refuse([*self._first.remote, *self._first.opaque])
         self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
-        self.files, self.generators = self._first.files, self._first.generators
+        self.sources, self.generators = self._first.files.sources, self._first.generators
         self.head: int | None = None  # the checksum of a stream's first inputs
 
     def probe_with(self, dataset: Any, samples: Any = None, max_errors: int = 0) -> None:
@@ -64,11 +66,13 @@ class Identity:
         return "map_to_cache" if self._settings else "cache"
 
     def as_json(self) -> Json:
+        salt = secrets.token_hex(8)
         return {
             "length": self._length,
-            "key": self._key,
-            "fingerprint": self._first.parts,
-            "after_use": list(self._after_probe),
+            "salt": salt,
+            "key": _stored_key(self._key, salt),
+            "fingerprint": _salted(self._first.parts, salt),
+            "after_use": [_salted(parts, salt) for parts in self._after_probe],
             "is_local": self._key is None,
             "contents": self._contents,
             "samples": self.probe.digests,
@@ -76,7 +80,11 @@ class Identity:
             **({"settings": self._settings, "head": self.head} if self._settings else {}),
         }
 
-    def after_use(self, must_be_local: bool = False) -> list[Parts]:
+    def add_after_use(self, recorded: Json) -> None:
+        """Add the fingerprint from after a build to what `as_json` gave before it."""
+        recorded["after_use"] += [_salted(p, recorded.get("salt", "")) for p in self._after_use()]
+
+    def _after_use(self, must_be_local: bool = False) -> list[Parts]:
         """The fingerprint as it is now, if reading has changed it and it is still the dataset's."""
         now = first = self._first
         if self._key is None:
@@ -92,8 +100,9 @@ class Identity:
         """How the identity of a build differs from this one, in words, or None if they match."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"
-        if (key := _stored_key(recorded["key"])) != self._key:
-            return f"the key has changed from {key!r} to {self._key!r}"
+        old, new = (_stored_key(k, recorded.get("salt", "")) for k in (recorded["key"], self._key))
+        if old != new:
+            return f"the key has changed from {old!r} to {new!r}"
         settings = recorded.get("settings", {})
         if bool(settings) != bool(self._settings):
             return f"it was not built by {self.maker}()"
@@ -101,7 +110,7 @@ class Identity:
             return f"the dataset's length has changed from {recorded['length']} to {self._length}"
         if changed := self._changed_parts(recorded, build):
             has_files = any(name in self._first.of_files for name in changed)
-            files = self.files.changes_since(build) if has_files else []
+            files = self.sources.changes_since(build) if has_files else []
             which = f": {_some_of(files)}" if files else ""
             return (
                 f"the fingerprint has changed in {_some_of(changed)}{which}. If that is no matter, "
@@ -110,6 +119,8 @@ class Identity:
         for path, digest in recorded.get("contents", {}).items():
             if digest != (self._contents.get(path) or digest_of(path)):
                 return f"{path} has been edited through a memory map"
+        if replaced := self.sources.replaced_since(build):
+            return f"{_some_of(replaced)} may have been replaced, at the same size and time"
         if recorded.get("head") != self.head:
             # To rebuild from what is left of a used iterator would lose samples unnoticed.
             raise ValueError(
@@ -127,7 +138,7 @@ class Identity:
 
     @cached_property
     def _after_probe(self) -> list[Parts]:
-        return self.after_use(must_be_local=True)  # many datasets connect at their first read
+        return self._after_use(must_be_local=True)  # many datasets connect at their first read
 
     def _changed_parts(self, recorded: Json, build: Path) -> list[str]:
         """What differs between the closest two of its fingerprints and ours."""
@@ -140,7 +151,8 @@ class Identity:
             ours.append({name: part for name, part in parts.items() if name not in unchanged})
 
         def closest() -> list[str]:
-            return min((changed_parts(old, new) for old in theirs for new in ours), key=len)
+            salted = [_salted(parts, recorded.get("salt", "")) for parts in ours]
+            return min((changed_parts(old, new) for old in theirs for new in salted), key=len)
 
         # Only then is it worth taking a second fingerprint.
         if closest() or not recorded.get("is_local"):
@@ -153,11 +165,20 @@ def check_key(key: Any) -> None:
         raise TypeError(f"key must be a string or an integer, not {key!r}")
 
 
-def _stored_key(key: str | int | None) -> str | int | None:
+def _stored_key(key: str | int | None, salt: str) -> str | int | None:
     """A key as the manifest has it. A digest stands for the credentials of a URL in it."""
     if not isinstance(key, str) or (shown := without_credentials(key)) == key:
         return key
-    return f"{shown} {hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    return f"{shown} {_digest(salt + key)}"
+
+
+def _salted(parts: Parts, salt: str) -> Parts:
+    """A part may be a password, whose plain digest could be looked up in a table."""
+    return {name: _digest(salt + digest) for name, digest in parts.items()} if salt else parts
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _refuse(uncovered: list[str]) -> None:

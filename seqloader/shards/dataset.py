@@ -22,6 +22,7 @@ from torch.utils.data import Dataset
 from seqloader.base.arguments import as_indices, is_count, local_folder
 from seqloader.base.messages import add_note, format_bytes, type_name, warn
 from seqloader.base.stored import stored_as
+from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, stored_column
@@ -377,6 +378,17 @@ def open_shards(
 @table_of.register(Shards)
 def _table_of_shards(shards: Shards, found: Recognition) -> Table:
     return shards.as_table()
+
+
+@contents_of.register(Shards)
+def _contents_of_shards(shards: Shards) -> Iterator[Step]:
+    """For a cache's fingerprint, which watches files on disk itself and sees through a `chmod`."""
+    versions = []
+    for file in shards._files:
+        if is_local := not server_of(file.url):
+            yield "", OpenedFile(file.url, file.on_disk())
+        versions.append((file.name, file.size, file.stamp if is_local else file.version))
+    yield "", _hash(versions, shards._arguments.columns).encode()
 
 
 @stored_column.register(Shards)

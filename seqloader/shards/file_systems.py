@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from seqloader.base.file_stamps import FileStamp
 from seqloader.base.messages import format_bytes, import_extra
 from seqloader.shards.urls import is_http, join_name, server_of, shown, split_query
 
@@ -24,6 +25,7 @@ _TIMES = frozenset({
 })  # fmt: skip
 _INODES = frozenset({"ino", "inode", "fileid"})
 _VALIDATORS = _TAGS | _TIMES | _INODES
+_RIGHTS, _BESIDE_CTIME = frozenset({"rights"}), frozenset({"mtime", "inode"})
 # Published indexes and pickles hold the first of these, so the list is part of their formats.
 _STAMPS = (
     *("ETag", "etag", "generation", "blob_id"),
@@ -50,9 +52,20 @@ class File(NamedTuple):
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
-    def has_version(self, version: str) -> bool:
+    def has_version(self, version: str, by_inode: bool = True) -> bool:
         """Whether a version agrees in each validator that both have. Listings give fewer."""
-        return version == self.version or _agree(self.version, version, _VALIDATORS) is True
+        keys = _VALIDATORS if by_inode else _TAGS | _TIMES
+        return version == self.version or _agree(self.version, version, keys) is True
+
+    def on_disk(self) -> FileStamp:
+        """The stamp of a local file."""
+        found = _validators_in(self.version)
+        return FileStamp(self.size, *(int(found.get(name, 0)) for name in FileStamp._fields[1:]))
+
+    def has_new_rights(self, now: "File") -> bool:
+        """Whether a `chmod`, a `chown` or a hard link accounts for all that differs."""
+        keeps_the_rest = self.size == now.size and _agree(self.version, now.version, _BESIDE_CTIME)
+        return bool(keeps_the_rest) and _agree(self.version, now.version, _RIGHTS) is False
 
     def is_still(self, now: "File") -> bool:
         """Whether it can still be read in this run.
@@ -73,7 +86,7 @@ def file_from(url: str, size: int, info: Mapping[str, object]) -> File:
     return File(url, size, version, str(next(filter(None, map(info.get, _STAMPS)), "")))
 
 
-def validators_in(version: str) -> dict[str, str]:
+def _validators_in(version: str) -> dict[str, str]:
     return dict(line.partition("=")[::2] for line in version.split("\n"))
 
 
@@ -86,7 +99,7 @@ def _validator_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def _agree(first: str, second: str, keys: frozenset[str]) -> bool | None:
     """Whether two versions agree in those keys, or None if they have none of them in common."""
-    ours, theirs = validators_in(first), validators_in(second)
+    ours, theirs = _validators_in(first), _validators_in(second)
     shared = keys & ours.keys() & theirs.keys()
     return all(ours[key] == theirs[key] for key in shared) if shared else None
 
@@ -100,9 +113,12 @@ class Entry(NamedTuple):
 
 
 def local_file(path: str, status: os.stat_result) -> File:
-    # Unlike the time of modification, ctime cannot be set back by `cp -p` or `rsync -t`.
-    info = {"mtime": str(status.st_mtime_ns), "ctime": status.st_ctime_ns, "inode": status.st_ino}
-    return file_from(path, status.st_size, info)
+    """A file on disk. Its version is its `FileStamp`, and then what else moves its ctime."""
+    size, mtime, ctime, inode = FileStamp.of(status)
+    rights = f"{status.st_mode:o} {status.st_uid} {status.st_gid} {status.st_nlink}"
+    return File(
+        path, size, f"ctime={ctime}\ninode={inode}\nmtime={mtime}\nrights={rights}", str(mtime)
+    )
 
 
 class Disk:

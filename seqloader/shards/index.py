@@ -15,9 +15,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from seqloader.base.file_stamps import inodes_count
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, Create, NoRoomError
-from seqloader.shards.file_systems import File, validators_in
+from seqloader.shards.file_systems import File
 from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
@@ -85,9 +86,12 @@ def _place_of(folder: str) -> str:
 
 def _cached(files: Sequence[File], cache: Cache) -> Indexes:
     found: Indexes = {}
+    by_inode = inodes_count([file.size for file in files])
     for folder, named in _by_folder(files).items():
         indexes = _decoded(cache.read(f"{key_of(folder)}.index"))
-        found |= _matching(named, indexes, lambda file, index: file.has_version(index.version))
+        found |= _matching(
+            named, indexes, lambda file, index: file.has_version(index.version, by_inode)
+        )
     return found
 
 
@@ -114,7 +118,7 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
             return False
         if is_copy:  # a copy has other versions. Reads check the checksums.
             return True
-        is_newer = not server_of(folder) and _ctime(file) > _ctime(source)
+        is_newer = not server_of(folder) and file.on_disk().ctime > source.on_disk().ctime
         return index.version == _published_version(file) and not is_newer
 
     try:
@@ -128,10 +132,6 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
 
 def _published_version(file: File) -> str:
     return file.stamp or file.version
-
-
-def _ctime(file: File) -> int:
-    return int(validators_in(file.version).get("ctime", 0))
 
 
 def _matching(

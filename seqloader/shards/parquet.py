@@ -27,7 +27,7 @@ from seqloader.shards.blocks import (
 )
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
-from seqloader.shards.storage import Storage
+from seqloader.shards.storage import Storage, changed
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import key_of
 
@@ -106,7 +106,7 @@ def _fetch(block: Block, columns: Columns, storage: Storage, footer: bytes, crea
     try:
         source = _PartlyFetched(file, storage, _merged(sorted(map(_span, chunks))))
     finally:
-        storage.check_unchanged(file)
+        _check_unchanged(block, storage)
     check_cancelled()
     with _naming(file):
         reader = _library("pyarrow.parquet").ParquetFile(
@@ -120,6 +120,21 @@ def _fetch(block: Block, columns: Columns, storage: Storage, footer: bytes, crea
     _write(table, pyarrow.PythonFile(create(counter.size()), mode="w"))
 
 
+def _check_unchanged(block: Block, storage: Storage) -> None:
+    """Raise if a block's file has changed.
+
+    A scan reads only the footer, so the index has no checksum of the rest. Where only the file's
+    rights or links have moved its ctime, the footer decides: it has each chunk's size and range.
+    """
+    file = block.file
+    if (now := storage.stat(file.url)) is None:
+        raise changed(file)
+    if file.is_still(now):
+        return
+    if not file.has_new_rights(now) or zlib.crc32(_fetch_footer(now, storage)) != block.end.crc:
+        raise changed(file)
+
+
 def _write(table: Any, sink: Any) -> None:
     with _library("pyarrow").ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -130,7 +145,7 @@ def _footer_of(block: Block, storage: Storage, cache: Cache) -> bytes:
         try:
             footer = _fetch_footer(block.file, storage)
         finally:
-            storage.check_unchanged(block.file)
+            _check_unchanged(block, storage)
         create(len(footer)).write(footer)
 
     footer = bytes(cache.get(f"{key_of(*block.file, 'footer')}.block", store))

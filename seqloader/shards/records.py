@@ -18,6 +18,7 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
+from seqloader.base.file_stamps import FileStamp
 from seqloader.base.messages import import_extra
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
@@ -107,15 +108,14 @@ class RecordFormat(Format):
     def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> Callable[[int], Any]:
         """`open` for a file on disk. It is opened for each read, so that a change shows."""
         starts, file, offset = memoryview(entry).cast("q"), block.file, block.start.offset
-        checked: tuple[int, ...] = ()
+        checked: FileStamp | None = None
 
         def between(start: int, stop: int) -> bytes:
             nonlocal checked
             with open(file.url, "rb", buffering=0) as opened:
                 opened.seek(offset + start)
                 data, status = opened.read(stop - start), os.fstat(opened.fileno())
-                seen = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-                if seen != checked:
+                if (seen := FileStamp.of(status)) != checked:
                     _check_in_place(block, local_file(file.url, status), opened)
                     checked = seen
             if len(data) != stop - start:

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from seqloader.arrays.columns import view_row
+from seqloader.base.file_stamps import Doubt, FileStamp, are_unchanged, digest_of
 from seqloader.base.messages import format_bytes, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching import directory
@@ -31,11 +34,13 @@ _MAX_PARTS = 16  # each keeps a few files open
 _MAX_THREADS = 32
 _SAMPLE_SIZE = 200  # images looked at for an estimate
 
-# A stamp is a file's size, modification time and absolute path. A part's `targets` are its stamps.
+# A file's `FileStamp` and its absolute path. A part's `targets` are those of its rows, as they were
+# when the files were decoded.
 Stamp = str
 Place = tuple[CachedDataset, int]
-# An image's pixels, the original's height and width, and the texts and bytes in its `info`.
-Row = tuple[Array, int, int, list[tuple[str, str | bytes]]]
+# An image's pixels, the original's height and width, the texts and bytes in its `info`, and the
+# digest of its file. Earlier releases' rows lack the last one or two.
+Row = tuple[Array, int, int, list[tuple[str, str | bytes]], str]
 
 
 @stored_as("ImageCache")
@@ -43,13 +48,16 @@ class ImageCache:
     """The cached images of some files, by path. Making one caches those that are missing."""
 
     def __init__(self, paths: Iterable[Any], folder: Path, short_side: int | None) -> None:
-        self._stamps = {path: _stamp_of(path) for path in paths}
+        now = {path: _stamp_of(path) for path in paths}
         self._folder, self._short_side = folder, short_side
-        stamps, parts = list(dict.fromkeys(self._stamps.values())), _Parts(folder, short_side)
+        stamps, parts = list(dict.fromkeys(now.values())), _Parts(folder, short_side)
+        earlier = parts.earlier_stamps(stamps)
+        stamps = [earlier.get(stamp, stamp) for stamp in stamps]
         if parts.missing(stamps):
             with locked(folder):
                 _Parts(folder, short_side).complete(stamps)
                 parts = _Parts(folder, short_side)
+        self._stamps = {path: earlier.get(stamp, stamp) for path, stamp in now.items()}
         self._places = {path: parts.places[stamp] for path, stamp in self._stamps.items()}
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -88,6 +96,7 @@ class _Parts:
     def __init__(self, folder: Path, short_side: int | None) -> None:
         self._folder, self._short_side = folder, short_side
         self._prefix = f"images-{short_side or 'full'}-"
+        self._confirmed = folder / f"unchanged-{short_side or 'full'}.json"
         self._complete: dict[Path, CachedDataset] = {}
         self._others: list[Path] = []  # unfinished or damaged
         self._logged: set[Stamp] = set()
@@ -104,6 +113,36 @@ class _Parts:
                 (decoded if height else failed)[stamp] = part, row
         self.places, self._failed = failed | decoded, failed.keys() - decoded.keys()
 
+    def earlier_stamps(self, stamps: Iterable[Stamp]) -> dict[Stamp, Stamp]:
+        """Those that are cached under another stamp, as after a `chmod`, each with that one.
+
+        A file beside the parts keeps the last stamp at which each was found to be the same, so
+        that it is read only once.
+        """
+        unknown = {_same_in_a_copy(s): s for s in stamps if s not in self.places}
+        if not (unknown and self.places):
+            return {}
+        confirmed: dict[Stamp, Stamp] = {}
+        with suppress(OSError, ValueError):
+            confirmed = json.loads(self._confirmed.read_bytes())
+        began = {id(part): _begun_at(path) for path, part in self._complete.items()}
+        found, doubts = {}, {}
+        for old, (part, row) in self.places.items():
+            if (new := unknown.get(_same_in_a_copy(old))) is None:
+                continue
+            path, then, now = _path_in(new), _status_in(confirmed.get(old, old)), _status_in(new)
+            if then == now:
+                found[old] = new
+            elif then.ctime:
+                doubts[old, new] = Doubt(path, then, now, "".join(view_row(part, row)[4:]))
+            elif now.ctime <= began[id(part)] and not _may_be_clipped(path):  # an earlier release's
+                found[old] = new
+        found |= dict(compress(doubts, are_unchanged(list(doubts.values()))))
+        if not found.items() <= confirmed.items():
+            kept = {old: new for old, new in confirmed.items() if old in self.places}
+            directory.write_if_possible(self._confirmed, json.dumps(kept | found).encode())
+        return {new: old for old, new in found.items()}
+
     def missing(self, stamps: list[Stamp]) -> list[Stamp]:
         """Those that are not cached, or that failed for a cause that has gone away."""
         return [s for s in stamps if s not in self.places or (s in self._failed and _decodes(s))]
@@ -117,7 +156,8 @@ class _Parts:
             self.places.pop(stamp, None)
         untidy = self._untidy()
         images = _Resized([*missing, *(s for kept in untidy.values() for s in kept)], self)
-        names = [*images.targets, *(path.name for path in self._complete)]  # a retry is a new part
+        # An interrupted build goes on after a remount, and a retry is a new part.
+        names = [*map(_without_inode, images.targets), *(path.name for path in self._complete)]
         key = hashlib.sha256(os.fsencode("\0".join(names))).hexdigest()[:16]
         new = self._folder / f"{self._prefix}{key}"
         for path in set(self._others) - {new}:
@@ -134,27 +174,30 @@ class _Parts:
         try:
             if place := self.places.get(stamp):
                 array, height, width, *stored = place[0][place[1]]
-                return array, height, width, _storable(_info(stored, _path_in(stamp)))
-            image = open_image(_path_in(stamp))
+                info = _storable(_info(stored, _path_in(stamp)))
+                return array, height, width, info, "".join(stored[1:])
+            digest, image = digest_of(_path_in(stamp)), open_image(_path_in(stamp))
             _, _, height, width = image.box
             image.resize(*self._cached_size(height, width), "lanczos")
-            return np.ascontiguousarray(image.array()), height, width, _storable(image.info())
+            array = np.ascontiguousarray(image.array())
+            return array, height, width, _storable(image.info()), digest
         except MemoryError:
             raise
         except Exception as error:
             if stamp not in self._logged:  # `cache` reads some samples more than once
                 self._logged.add(stamp)
                 _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
-            return np.empty((0, 0, 3), np.uint8), 0, 0, []
+            return np.empty((0, 0, 3), np.uint8), 0, 0, [], ""
 
     def _untidy(self) -> dict[Path, list[Stamp]]:
         """The parts that are mostly out of date, or small and too many, with their valid stamps."""
         by_size = sorted(self._complete, key=lambda path: -len(self._complete[path]))
         small = by_size[_MAX_PARTS // 2 :] if len(by_size) >= _MAX_PARTS else []
-        untidy = {}
+        now = [_stamp_of(_path_in(stamp)) for stamp in self.places]
+        current, untidy = {*now, *self.earlier_stamps(now).values()}, {}
         for path, part in self._complete.items():
             held = (s for row, s in enumerate(part.targets) if self.places.get(s) == (part, row))
-            valid = list(filter(_is_current, held))
+            valid = [stamp for stamp in held if stamp in current]
             if path in small or 2 * len(valid) <= len(part):
                 untidy[path] = valid
         return untidy
@@ -216,13 +259,27 @@ def _info(stored: list[Any], path: Any) -> Info:
     return dict(stored[0]) if stored else open_image(path).info()
 
 
-def _stamp_of(path: Any) -> Stamp:
+def _stamp_of(path: str | os.PathLike[str]) -> Stamp:
     try:
-        status = os.stat(path)
-        numbers = f"{status.st_size} {status.st_mtime_ns}"
+        numbers = str(FileStamp.of(os.stat(path)))
     except OSError:  # such as a broken link, which raises when its sample is read
         numbers = "- -"
     return f"{numbers} {os.path.abspath(os.fsdecode(path))}"
+
+
+def _status_in(stamp: Stamp) -> FileStamp:
+    return FileStamp.parse(" ".join(stamp.split(" ", 2)[:2]))
+
+
+def _same_in_a_copy(stamp: Stamp) -> str:
+    """Its size, time of modification and path."""
+    size, times, path = stamp.split(" ", 2)
+    return f"{size} {times.partition(':')[0]} {path}"
+
+
+def _without_inode(stamp: Stamp) -> str:
+    size, times, path = stamp.split(" ", 2)
+    return f"{size} {times.rsplit(':', 1)[0]} {path}"
 
 
 def _path_in(stamp: Stamp) -> str:
@@ -237,5 +294,14 @@ def _decodes(stamp: Stamp) -> bool:
     return True
 
 
-def _is_current(stamp: Stamp) -> bool:
-    return _stamp_of(_path_in(stamp)) == stamp
+def _may_be_clipped(path: str) -> bool:
+    """Whether an image has more than 8 bits, of which earlier releases cached a clipped copy."""
+    if path.lower().endswith((".jpg", ".jpeg")):
+        return False
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+        return image.mode.startswith(("I", "F"))
+    return False
+
+
+def _begun_at(part: Path) -> int:
+    return min(map(directory.begun_at, directory.builds_in(part)), default=0)

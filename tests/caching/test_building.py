@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster
 import seqloader
 from seqloader import open_cache
 from seqloader.caching.building import FileStore
-from seqloader.caching.fingerprint.files import FileStamper
+from seqloader.caching.fingerprint.files import SourceFiles
 from tests.caching.test_classes import make_point_class
 from tests.support import assert_same, resource
 
@@ -150,7 +150,7 @@ def test_the_old_cache_gives_way_on_a_full_disk(cache, directory, monkeypatch, c
 
     cache([np.zeros(100_000)])
     monkeypatch.setattr(FileStore, "append", on_a_small_disk(FileStore.append))
-    monkeypatch.setattr(FileStamper, "save", on_a_small_disk(FileStamper.save))
+    monkeypatch.setattr(SourceFiles, "save", on_a_small_disk(SourceFiles.save))
     options = {"batch_size": 10, "key": 1, "progress": False}
     seqloader.map_to_cache(lambda b: map(expected, b), iter(range(100)), directory, **options)
     check(open_cache(directory, verify=True))

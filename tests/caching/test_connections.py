@@ -3,6 +3,7 @@
 import gzip
 import logging
 import mmap
+import os
 import queue
 import socket
 import sqlite3
@@ -14,6 +15,7 @@ import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import boto3
 import datasets
@@ -223,3 +225,13 @@ def test_a_hugging_face_stream_from_a_server_needs_a_key(directory):
     stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"files": ["s3://b/a.json"]})
     with pytest.raises(TypeError, match="has no fingerprint"):
         map_to_cache(list, stream, directory)
+
+
+@pytest.mark.linux
+def test_a_build_leaves_a_database_locked(cache, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "live.db")) as database:
+        database.executescript("pragma journal_mode = wal; create table t (x); select * from t")
+        cache([str(path)])
+        locks = [line.split()[4:6] for line in Path("/proc/locks").read_text().splitlines()]
+        held = {int(file.rpartition(":")[2]) for pid, file in locks if pid == str(os.getpid())}
+        assert path.stat().st_ino in held

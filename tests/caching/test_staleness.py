@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import re
+import shutil
 import sqlite3
 import sys
 from contextlib import closing
@@ -19,8 +20,10 @@ import torch
 from torchvision import transforms
 
 from seqloader import ArrayDataset, Pipeline, map_to_cache, open_array, pack
+from seqloader.base import file_stamps
+from seqloader.caching.fingerprint import files
 from seqloader.caching.fingerprint.digests import fingerprint
-from tests.support import Computed, assert_same, random_states, run_script
+from tests.support import Computed, assert_same, random_states, replace_keeping_time, run_script
 
 SCRIPT = """
     import dataclasses, functools, logging, pathlib, re, sys
@@ -383,7 +386,7 @@ def test_version_1_counted_lock_files_and_is_still_a_hit(why_rebuilt, directory,
     (data / "lock.mdb").touch()
     why_rebuilt([data])
     manifest, taken = json.loads((directory / "manifest.json").read_text()), fingerprint([data])
-    del manifest["checksum"], manifest["identity"]["after_use"]
+    del manifest["checksum"], manifest["identity"]["after_use"], manifest["identity"]["salt"]
     old = taken.parts | taken.of_files
     assert manifest["identity"]["fingerprint"] != old
     manifest["version"], manifest["identity"]["fingerprint"] = 1, old
@@ -403,6 +406,65 @@ def test_the_file_that_changed_is_named(why_rebuilt, data, change, words):
     why_rebuilt([data])
     change(data)
     assert f": {data / words}. If" in why_rebuilt([data])
+
+
+def reader_of(path):
+    return Computed(lambda n: path.read_text() * (n == 3), 50)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_a_file_replaced_at_the_same_size_and_time(why_rebuilt, data, monkeypatch, has_digests):
+    monkeypatch.setattr(files, "_DIGEST_SECONDS", 1 if has_digests else -99)
+    why_rebuilt(reader_of(data / "other"))
+    replace_keeping_time(data / "other", b"2")
+    assert "other may have been replaced" in why_rebuilt(reader_of(data / "other"))
+    assert why_rebuilt(reader_of(data / "other")) == ""
+
+
+@pytest.mark.posix
+def test_the_same_bytes_are_a_hit_and_are_read_once(why_rebuilt, data, monkeypatch):
+    why_rebuilt(dataset := reader_of(path := data / "other"))
+    for change in (
+        lambda: path.chmod(0o600),
+        lambda: os.link(path, data / "link"),
+        lambda: os.replace(shutil.copy2(path, data / "copy"), path),
+    ):
+        change()
+        assert why_rebuilt(dataset) == ""
+    with monkeypatch.context() as patch:
+        patch.setattr(file_stamps, "digest_of", None)
+        assert why_rebuilt(dataset) == ""
+    replace_keeping_time(path, b"2")
+    assert "may have been replaced" in why_rebuilt(dataset)
+
+
+@pytest.mark.posix
+def test_a_cache_without_stamps_goes_by_its_own_time(why_rebuilt, data, directory):
+    for is_replaced in (False, True):
+        why_rebuilt(dataset := reader_of(data / "other"))
+        next(directory.glob("*/stamps.zlib")).unlink()
+        if is_replaced:
+            replace_keeping_time(data / "other", b"2")
+        assert bool(why_rebuilt(dataset)) == is_replaced
+
+
+@pytest.mark.posix
+def test_new_inodes_alone_have_only_small_files_read():
+    def is_unchanged(size):
+        then, now = (file_stamps.FileStamp(size, 1, 2, inode) for inode in (3, 4))
+        return file_stamps.are_unchanged([file_stamps.Doubt("gone", then, now, "digest")])
+
+    assert is_unchanged(10) + is_unchanged(10**12) == [False, True]
+
+
+def test_two_manifests_share_no_digest_of_a_password(cache, tmp_path):
+    def digests(name):
+        cache(Computed(lambda n, password="hunter2": n, 3), directory=tmp_path / name)
+        identity = json.loads((tmp_path / name / "manifest.json").read_text())["identity"]
+        return set(identity["fingerprint"].values())
+
+    assert digests("a").isdisjoint(digests("b"))
 
 
 WORDS = ["output", *(f"word{number}" for number in range(40))]

@@ -1,5 +1,7 @@
 """From texts to a loss, through a real tokenizer, the cache and `PadCollate`."""
 
+import sys
+
 import pytest
 import tokenizers
 import torch
@@ -118,3 +120,13 @@ def test_truncation_is_a_setting_of_a_bare_tokenizer(rebuilds):
     assert not rebuilds(tokenize)
     tokenizer.enable_truncation(100)
     assert rebuilds(tokenize)
+
+
+def test_a_plugin_that_fails_gives_no_weaker_fingerprint(rebuilds, monkeypatch):
+    class Own(SlowTokenizer):
+        pass
+
+    monkeypatch.setitem(sys.modules, "seqloader.integrations.fingerprints", None)
+    for _ in range(2):
+        with pytest.raises(ImportError, match="Pass key="):
+            rebuilds(Own({"w0": 0}))

@@ -59,6 +59,8 @@ def features(roots, tmp_path, monkeypatch):
         pytest.skip("needs /proc")
     monkeypatch.chdir(folder := shutil.copytree(roots["3346460"] / "features", tmp_path / "copy"))
     feature_cases.set_times()
+    for path in folder.glob("images/*/*/*"):  # a cache is younger than its images' last change
+        path.touch()
     yield folder
     # Blocks that are still being fetched would land in the next working directory.
     wait_until(lambda: all(each.name != "seqloader-shards" for each in threading.enumerate()))

@@ -40,12 +40,19 @@ def test_a_file_replaced_at_the_same_size_and_time(form, folder, open_shards, tm
 
 
 @pytest.mark.posix
-def test_chmod_does_not_stop_a_run(folder, open_shards):
-    write(folder / "a.tar", range(3))
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("change", ["chmod", "link"])
+def test_chmod_stops_no_run_and_rebuilds_no_cache(
+    change, form, folder, open_shards, tmp_path, caplog
+):
+    write(path := folder / f"a.{form}", range(3))
+    seqloader.cache(open_shards(folder), tmp_path / "samples", progress=False)
+    shutil.rmtree(tmp_path / "cache")
     shards = open_shards(folder)
-    shards[0]
-    (folder / "a.tar").chmod(0o400)
+    path.chmod(0o400) if change == "chmod" else os.link(path, tmp_path / "link")
     assert ids(shards) == ids(pickle.loads(pickle.dumps(shards))) == [0, 1, 2]
+    seqloader.cache(open_shards(folder), tmp_path / "samples", progress=False)
+    assert not caplog.text
 
 
 @pytest.mark.posix

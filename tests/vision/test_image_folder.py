@@ -9,6 +9,7 @@ import shutil
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -17,7 +18,8 @@ from torchvision import transforms as v1
 
 import seqloader
 from seqloader.vision import ImageFolder, image_cache
-from tests.support import TorchLoader, assert_same
+from seqloader.vision.codecs import open_image
+from tests.support import TorchLoader, assert_same, replace_keeping_time
 from tests.vision.data import (
     assert_close_with_same_draws,
     assert_same_epochs,
@@ -222,6 +224,38 @@ def test_only_new_and_changed_images_are_decoded_again(root, decoded):
     (root / "é 1" / "3.webp").unlink()
     assert_is_up_to_date(cached(root))
     assert decoded == {"new.png", "2.png"}
+
+
+@pytest.mark.posix
+def test_an_image_is_decoded_again_only_for_other_bytes(root, decoded, tmp_path):
+    Image.new("RGB", (8, 8), "blue").save(blue := tmp_path / "blue.bmp")
+    Image.new("RGB", (8, 8), "red").save(path := root / "é 0" / "flat.bmp")
+    cached(root)
+    decoded.clear()
+    for each in root.glob("*/*"):
+        os.replace(shutil.copy2(each, tmp_path / "copy"), each)
+    assert_is_up_to_date(cached(root))
+    assert not decoded
+    replace_keeping_time(path, blue.read_bytes())
+    assert_is_up_to_date(dataset := cached(root))
+    assert_is_up_to_date(pickle.loads(pickle.dumps(dataset)))
+    assert decoded == {"flat.bmp"}
+
+
+@pytest.mark.posix
+def test_an_earlier_releases_cache_is_kept_but_for_what_may_be_wrong(root, decoded, monkeypatch):
+    Image.new("L", (8, 8)).save(replaced := root / "é 0" / "replaced.bmp")
+    Image.fromarray(np.full((8, 8), 999, np.uint16)).save(root / "é 0" / "deep.png")
+    with monkeypatch.context() as patch:
+        stamp_of, same_in_a_copy = image_cache._stamp_of, image_cache._same_in_a_copy
+        patch.setattr(image_cache, "_stamp_of", lambda path: same_in_a_copy(stamp_of(path)))
+        patch.setattr(image_cache, "open_image", lambda p: open_image(Image.open(p).convert("RGB")))
+        cached(root)
+    replace_keeping_time(replaced, replaced.read_bytes()[:-1] + b"\xff")
+    dataset = cached(root)
+    assert decoded == {"replaced.bmp", "deep.png"}
+    with pytest.raises(ValueError, match="values up to 999"):
+        list(dataset)
 
 
 def test_many_small_changes_leave_few_parts(root, decoded, monkeypatch):

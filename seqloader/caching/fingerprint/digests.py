@@ -14,7 +14,7 @@ import numpy as np
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import add_note
 from seqloader.caching.directory import without_credentials
-from seqloader.caching.fingerprint.files import FileStamper, names_here, write_back
+from seqloader.caching.fingerprint.files import FileFinder, names_here, write_back
 from seqloader.caching.fingerprint.handles import is_within_lmdb, remote_calls
 from seqloader.caching.fingerprint.parts import (
     PLAIN,
@@ -22,6 +22,7 @@ from seqloader.caching.fingerprint.parts import (
     HiddenFile,
     Keys,
     MappedFile,
+    OpenedFile,
     Rest,
     Uncovered,
     Word,
@@ -41,7 +42,7 @@ class Fingerprint(NamedTuple):
 
     parts: Parts
     of_files: Parts  # the parts that are files, with their lock files as version 1 had them
-    files: FileStamper
+    files: FileFinder
     generators: list[Any]
     hidden: dict[str, list[str]]  # the files behind handles, by their part's name
     remote: list[str]  # in words, what reads from a server
@@ -98,11 +99,11 @@ def fingerprint(dataset: Any) -> Fingerprint:
     uncovered: dict[Uncovered, str] = {}
     seen: dict[int, tuple[str, Any]] = {}  # holding the objects keeps their ids from being reused
     counts: Counter[str] = Counter()
-    stamper, aliases, here = FileStamper(), Aliases(), names_here()
+    finder, aliases, here = FileFinder(), Aliases(), names_here()
     words: defaultdict[tuple[str, object], _Words] = defaultdict(lambda: _Words(here))
 
     def stamp_files(path: str, text: str) -> None:
-        for folder, stamp, is_lock in stamper.stamps(text):
+        for folder, stamp, is_lock in finder.files_at(text):
             name = f"the files under {folder!r}" if folder else f"a file that {path} names"
             of_files[name].update(stamp)
             if not is_lock:
@@ -134,6 +135,8 @@ def fingerprint(dataset: Any) -> Fingerprint:
                 aliases.update(value)
             elif cls is MappedFile:
                 mapped.add(value)
+            elif cls is OpenedFile:
+                finder.sources.add(*value)
             elif cls is HiddenFile:
                 hidden[f"the file that {path} has open"].append(value.path)
             elif cls in (bytes, memoryview):
@@ -153,18 +156,18 @@ def fingerprint(dataset: Any) -> Fingerprint:
         for text in group.paths():
             stamp_files(path, text)
     for name, paths in hidden.items():
-        for _, stamp, _ in chain.from_iterable(map(stamper.stamps, paths)):
+        for _, stamp, _ in chain.from_iterable(map(finder.files_at, paths)):
             hashes[name].update(stamp)
             of_files[name].update(stamp)
-    stamper.writable.update(file.path for file in mapped if file.is_writable)
+    finder.writable.update(file.path for file in mapped if file.is_writable)
     for file_path in {file.path for file in mapped}:
         write_back(file_path)
     found = [value for _, value in seen.values()]
-    has_lmdb = bool(hidden) or stamper.has_seen("mdb")
+    has_lmdb = bool(hidden) or finder.sources.has_name_ending("mdb")
     return Fingerprint(
         _digests(hashes),
         _digests(of_files),
-        stamper,
+        finder,
         list(filter(is_generator, found)),
         hidden,
         [*(text for each, text in uncovered.items() if each.is_remote), *remote_calls(found)],

@@ -1,22 +1,28 @@
 """The size and modification time of whatever files a string names."""
 
-import errno
-import hashlib
 import os
 import re
 import stat
 import sys
+import time
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from seqloader.base.file_stamps import Doubt, FileStamp, are_unchanged, digests_of, seconds_to_read
 from seqloader.base.systems import mapped_for_writing
-from seqloader.caching.directory import LOCK, MANIFEST, STAMPS, is_build
+from seqloader.caching.directory import (
+    LOCK,
+    MANIFEST,
+    STAMPS,
+    begun_at,
+    is_build,
+    write_if_possible,
+)
 
 _MAX_PATH = 4096
 _PLACEHOLDER = re.compile(r"[{*?[%]")
@@ -27,20 +33,19 @@ _LOCK_ENDINGS = ("-lock", ".lock", "-shm")
 _FILE_URL = re.compile(
     r"(?:(?:sqlite|duckdb)(?:\+\w+)?:///(?:file:)?|file:(?://(?:localhost)?)?)([^?#]+)"
 )
+_DIGEST_SECONDS, _DIGEST_SHARE = 1, 0.25  # what digests may take: so long, and so much of a build
 _PAGE_BYTES = 512  # a database's size is a multiple of this
 
-_BLOCK_BYTES = 1 << 20
 
-
-class Stamp(NamedTuple):
-    """A file's size and modification time."""
+class Found(NamedTuple):
+    """A file that a string has led to."""
 
     folder: str  # the directory that led to it, if it was not named itself
-    text: bytes
+    text: bytes  # its name, size and time of modification, for the fingerprint
     is_lock: bool
 
 
-class FileStamper:
+class FileFinder:
     """Finds the files that strings name, and gives each one's size and modification time.
 
     Any string may be a path, and a dataset that holds a directory may read any file under it.
@@ -55,9 +60,9 @@ class FileStamper:
         }
         self._walked: set[tuple[int, int | str, str]] = set()
         self._listings: dict[tuple[int, int | str], list[str]] = {}
-        self._log = bytearray()  # every stamp, to tell later which file has changed
+        self.sources = SourceFiles()
 
-    def stamps(self, text: str) -> Iterator[Stamp]:
+    def files_at(self, text: str) -> Iterator[Found]:
         """One for each file that `text` leads to."""
         if len(text) > _MAX_PATH:
             return
@@ -73,44 +78,27 @@ class FileStamper:
             return
         root = os.path.expanduser(folder)
         if stat.S_ISREG(status.st_mode):
-            yield self._stamp("", "", root, status)
+            yield self._found("", "", root, status)
             # What has been committed to a database may so far be only in its write-ahead log.
             for ending in ("-wal", ".wal") if status.st_size % _PAGE_BYTES == 0 else ():
                 if (log := _status(path := os.path.realpath(root) + ending)) and log.st_size:
-                    yield self._stamp("", ending, path, log)
+                    yield self._found("", ending, path, log)
         elif stat.S_ISDIR(status.st_mode) and not _NOT_DATA.fullmatch(os.path.realpath(folder)):
             for name, inner in self._under(root, "", status, prefix):
-                yield self._stamp(folder, name, os.path.join(root, name), inner)
+                yield self._found(folder, name, os.path.join(root, name), inner)
 
-    def has_seen(self, ending: str) -> bool:
-        """Whether it has stamped a file whose name ends so."""
-        return os.fsencode(f"{ending}\0") in self._log
-
-    def save(self, build: Path) -> None:
-        if self._log:
-            (build / STAMPS).write_bytes(zlib.compress(self._log, 1))
-
-    def changes_since(self, build: Path) -> list[str]:
-        """In words, the files whose stamps differ from those that were saved in a build."""
-        with suppress(OSError, ValueError, zlib.error):
-            old, new = _by_path(zlib.decompress((build / STAMPS).read_bytes())), _by_path(self._log)
-            edited = [path for path in new if old.get(path, new[path]) != new[path]]
-            return [
-                *(f"{path} has changed" for path in edited),
-                *(f"{path} is new" for path in new if path not in old),
-                *(f"{path} is gone" for path in old if path not in new),
-            ]
-        return []
-
-    def _stamp(self, folder: str, name: str, path: str, status: os.stat_result) -> Stamp:
+    def _found(self, folder: str, name: str, path: str, status: os.stat_result) -> Found:
         numbers = f"{status.st_size} {status.st_mtime_ns}"
         # A mere reader makes an empty write-ahead log.
         is_lock = _is_lock(path) or (path.endswith("-wal") and not status.st_size)
         if not is_lock:
-            self._log += os.fsencode(f"{path}\0{numbers}\0")
+            # SQLite sets its log's owner at each connection, which moves the ctime.
+            stamp = FileStamp.of(status)
+            is_log = path.endswith("-wal")
+            self.sources.add(path, stamp._replace(ctime=stamp.mtime) if is_log else stamp)
             if mapped := self._mapped.get((status.st_dev, status.st_ino)):
                 self.writable.add(mapped)
-        return Stamp(folder, os.fsencode(f"{name} {numbers},"), is_lock)
+        return Found(folder, os.fsencode(f"{name} {numbers},"), is_lock)
 
     def _under(
         self, root: str, folder: str, status: os.stat_result, prefix: str = ""
@@ -133,6 +121,104 @@ class FileStamper:
                 yield path, inner
 
 
+class SourceFiles:
+    """The stamps of the files that a dataset reads, which a build keeps in `stamps.zlib`.
+
+    The fingerprint has each file's size and time of modification. This notices one that has been
+    replaced with both kept. To tell that from a `chmod` it needs a digest of the old bytes, which a
+    build takes once it has run for long enough to be worth it. A dataset may name far more files
+    than it reads, and then building again is quicker than reading them all.
+
+    The stored form is each path and its stamp, all ended by NUL, and then the digests.
+    """
+
+    def __init__(self) -> None:
+        self._log = bytearray()  # a fraction of a dict's size, for millions of files
+        self._digests: bytes = b""  # in the order of the paths, each followed by a comma
+        self._seconds_to_read = 0.0
+
+    def add(self, path: str, stamp: FileStamp) -> None:
+        self._log += os.fsencode(f"{path}\0{stamp}\0")
+        self._seconds_to_read += seconds_to_read([stamp.size])
+
+    def has_name_ending(self, ending: str) -> bool:
+        return os.fsencode(f"{ending}\0") in self._log
+
+    def save(self, build: Path) -> None:
+        if self._log:
+            (build / STAMPS).write_bytes(self._stored_form())
+
+    def add_digests(self, build: Path, began: float) -> None:
+        """Take and save the digests, if that is quick beside the build so far."""
+        allowed = _DIGEST_SECONDS + _DIGEST_SHARE * (time.monotonic() - began)
+        if self._digests or not self._log or self._seconds_to_read > allowed:
+            return
+        stamps = _by_path(self._log)
+        digests = (
+            digest if (status := _status(path)) and FileStamp.of(status) == stamps[path] else ""
+            for path, digest in zip(stamps, digests_of(list(stamps)), strict=True)
+        )
+        self._digests = "".join(f"{digest}," for digest in digests).encode()
+        write_if_possible(build / STAMPS, self._stored_form())
+
+    def changes_since(self, build: Path) -> list[str]:
+        """In words, the files that are new or gone, or have another size or time."""
+        old, new = _by_path(_saved_in(build)[0]), _by_path(self._log)
+        if not old:
+            return []
+        return [
+            *(
+                f"{path} has changed"
+                for path in new
+                if old.get(path, new[path])[:2] != new[path][:2]
+            ),
+            *(f"{path} is new" for path in new if path not in old),
+            *(f"{path} is gone" for path in old if path not in new),
+        ]
+
+    def replaced_since(self, build: Path) -> list[str]:
+        """The files that may have other bytes, of a build whose fingerprint matches.
+
+        If there are none, the build gets their new stamps, so that they are read only once.
+        """
+        log, saved_digests = _saved_in(build)
+        if log == self._log:
+            self._digests = saved_digests
+            return []
+        old, new, began = _by_path(log), _by_path(self._log), begun_at(build)
+        digests = dict(zip(old, saved_digests.decode().split(","), strict=False))
+        replaced, doubts = [], []
+        for path, now in new.items():
+            if path not in old or not old[path].ctime:  # so the build's own time must do
+                replaced += [path] if now.ctime > began else []
+            elif old[path] != now:
+                doubts.append(Doubt(path, old[path], now, digests.get(path, "")))
+        verdicts = zip(doubts, are_unchanged(doubts), strict=True)
+        replaced += [doubt.path for doubt, is_unchanged in verdicts if not is_unchanged]
+        if not replaced and new.keys() >= old.keys():
+            if saved_digests:
+                self._digests = "".join(f"{digests.get(path, '')}," for path in new).encode()
+            write_if_possible(build / STAMPS, self._stored_form())
+        return replaced
+
+    def _stored_form(self) -> bytes:
+        return zlib.compress(self._log + self._digests, 1)
+
+
+def _saved_in(build: Path) -> tuple[bytes, bytes]:
+    """The stamps and the digests that a build has."""
+    try:
+        log, end, digests = zlib.decompress((build / STAMPS).read_bytes()).rpartition(b"\0")
+    except (OSError, zlib.error):
+        return b"", b""
+    return log + end, digests
+
+
+def _by_path(log: bytes | bytearray) -> dict[str, FileStamp]:
+    items = os.fsdecode(bytes(log)).split("\0")[:-1]
+    return dict(zip(items[::2], map(FileStamp.parse, items[1::2]), strict=True))
+
+
 def names_here() -> set[str]:
     """What the working directory holds, in lower case, as some file systems ignore case."""
     with suppress(OSError):
@@ -145,11 +231,6 @@ def _is_lock(path: str) -> bool:
     if path.endswith(_LOCK_ENDINGS):
         return any(os.path.exists(path[: -len(end)]) for end in _LOCK_ENDINGS if path.endswith(end))
     return path.endswith(("/lock.mdb", f"{os.sep}lock.mdb"))
-
-
-def _by_path(log: bytes | bytearray) -> dict[str, str]:
-    items = os.fsdecode(bytes(log)).split("\0")[:-1]
-    return dict(zip(items[::2], items[1::2], strict=True))
 
 
 def _listing(folder: str) -> list[str]:
@@ -181,28 +262,3 @@ def write_back(path: str) -> None:
     mode = "r+b" if sys.platform == "win32" else "rb"  # Windows flushes only for a writer
     with suppress(OSError), open(path, mode) as file:
         os.fsync(file.fileno())
-
-
-def digest_of(path: str) -> str | None:
-    """A digest of a file's contents. It skips holes, as a mapped file may be terabytes of them."""
-    digest, position = hashlib.sha256(), 0
-    try:
-        with open(path, "rb", buffering=0) as file:
-            while (position := _next_data(file, position)) >= 0:
-                file.seek(position)
-                if not (block := file.read(_BLOCK_BYTES)):
-                    break
-                if block != bytes(len(block)):  # a hole that has been read may be one no longer
-                    digest.update(b"%d:" % position + block)
-                position += _BLOCK_BYTES
-    except OSError:
-        return None
-    return digest.hexdigest()[:16]
-
-
-def _next_data(file: FileIO, position: int) -> int:
-    """Where the next block that is not a hole begins, or -1 if there is none."""
-    try:
-        return file.seek(position, os.SEEK_DATA) // _BLOCK_BYTES * _BLOCK_BYTES
-    except (AttributeError, OSError) as error:  # Windows and some of macOS's disks do not tell
-        return -1 if getattr(error, "errno", None) == errno.ENXIO else position

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from seqloader.caching.fingerprint.bytecode import dotted_names, usage_of
-from seqloader.integrations.library_internals import streams_from_a_server
 from seqloader.reading.reachable import LIBRARIES
 
 _NETCDF_CLASSES = ("Dataset", "Group", "Variable")
@@ -149,7 +148,7 @@ def is_remote(value: Any) -> bool:
     if "fsspec.spec.AbstractFileSystem" in names:
         protocols = [value.protocol] if isinstance(value.protocol, str) else value.protocol
         return _LOCAL_PROTOCOLS.isdisjoint(protocols)
-    return any(map(_CLIENT.match, names)) or streams_from_a_server(value)
+    return any(map(_CLIENT.match, names))
 
 
 def remote_calls(found: list[Any]) -> Iterator[str]:

@@ -4,13 +4,14 @@ import copyreg
 import mmap
 import os
 import pickle
+import pkgutil
 import sqlite3
 import struct
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial, singledispatch
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Source
+from seqloader.base.dispatch import FINGERPRINT_PLUGINS
+from seqloader.base.file_stamps import FileStamp
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import is_ours
 from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
@@ -29,12 +32,10 @@ from seqloader.batches.memory import integers_like, is_dense, is_plain_array
 from seqloader.caching.fingerprint import bytecode, handles
 from seqloader.caching.storage.columns import Texts
 from seqloader.compat.released import hashed_name
-from seqloader.integrations.library_internals import tokenizer_settings, without_bookkeeping
 from seqloader.orders.order import Order
 from seqloader.reading.composites import Wrapper, label_of, sources_of
 from seqloader.reading.mapped_files import mirrored_map, start_in_map
 from seqloader.reading.reachable import LIBRARIES, PACKAGE, variables_used
-from seqloader.samplers.blocks import BlockSource
 from seqloader.stages.base import Stage
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.pickling import is_importable
@@ -42,6 +43,7 @@ from seqloader.workers.pickling import is_importable
 # A part, after its name: nothing, `.name` or `[key]` to go on the whole's name, or a new name.
 # A part that is a `str` may be a path, so text that is not one is given as bytes.
 Step = tuple[str, Any]
+State = dict[str, Any]  # an object's attributes, as pickle would store them
 
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
@@ -65,6 +67,13 @@ class HiddenFile(NamedTuple):
     """A file that a handle reads, and no string of the dataset need name."""
 
     path: str
+
+
+class OpenedFile(NamedTuple):
+    """A file that a dataset has opened, with the stamp that it had then."""
+
+    path: str
+    stamp: FileStamp
 
 
 class Word(str):
@@ -242,12 +251,27 @@ def _object(value: Any) -> Iterator[Step]:
         return  # its state is different in every run, and a cache freezes its draws anyway
     if handles.is_remote(value):
         yield "", Uncovered(cls, is_remote=True)
-    elif (settings := tokenizer_settings(value)) is not None:
-        # A subclass may read a file of its own.
-        texts = [part for part in settings.values() if type(part) is str]
-        yield from _unnamed([*filter(os.path.isfile, texts), Rest.WORDS])
-        yield from ((f".{name}", part) for name, part in sorted(settings.items()))
-    elif issubclass(cls, sqlite3.Connection | sqlite3.Cursor):
+    else:
+        _register_plugins(cls)
+        yield from contents_of.dispatch(cls)(value)
+
+
+@lru_cache(maxsize=1024)
+def _register_plugins(cls: type) -> None:
+    for base in cls.__mro__:  # a user's subclass is in a module of the user's
+        name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
+        if name in FINGERPRINT_PLUGINS:
+            pkgutil.resolve_name(FINGERPRINT_PLUGINS[name])()
+
+
+@singledispatch
+def contents_of(value: Any) -> Iterator[Step]:
+    """The parts of an object besides its class. For most, that is what pickle would store.
+
+    Register a class whose pickle says too much, such as where it was loaded from, or too little.
+    """
+    cls = type(value)
+    if issubclass(cls, sqlite3.Connection | sqlite3.Cursor):
         for name, database in handles.databases_of(value):
             yield "", name.encode()
             yield "", HiddenFile(database) if isinstance(database, str) else database
@@ -255,8 +279,6 @@ def _object(value: Any) -> Iterator[Step]:
     elif issubclass(cls, PurePath):
         is_only_dots = not (value.name.strip(".") or value.is_absolute())
         yield "", os.path.abspath(value) if is_only_dots else str(value)
-    elif issubclass(cls, BlockSource):
-        yield "", value.digest.encode()
     elif issubclass(cls, Order):
         yield "", value.select(None)
     elif issubclass(cls, Texts) and issubclass(value.row_type, str):
@@ -276,13 +298,14 @@ def _object(value: Any) -> Iterator[Step]:
         yield from (("a Dask array", part) for part in (value.chunks, *graph.values()))
     else:
         # A column over netCDF pickles by path, which version 1 does not have.
-        yield from _as_pickled(
-            value, by_attributes=issubclass(cls, Source) and any(map(handles.is_netcdf, held))
-        )
+        is_netcdf = issubclass(cls, Source) and any(map(handles.is_netcdf, vars(value).values()))
+        yield from as_pickled(value, by_attributes=is_netcdf)
 
 
-def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
-    """The parts that pickle would store of an object."""
+def as_pickled(
+    value: Any, select: Callable[[State], State] = dict, by_attributes: bool = False
+) -> Iterator[Step]:
+    """The parts that pickle would store of an object, with the attributes that `select` keeps."""
     if handles.is_accounted_for(value):
         yield "", Rest.ACCOUNTED_FOR
     try:
@@ -300,7 +323,7 @@ def _as_pickled(value: Any, by_attributes: bool) -> Iterator[Step]:
     function, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     yield from _unnamed([function, *(arguments or ()), *(items or ()), *(pairs or ())])
     if type(state) is dict and set(map(type, state)) <= {str}:
-        state = without_bookkeeping(type(value), state)
+        state = select(state)
         yield "", " ".join(sorted(state)).encode()
         has_names = not is_ours(type(value))  # those of our attributes mean nothing
         for name, part in sorted(state.items()):
