@@ -4,13 +4,44 @@ Those arguments describe the whole batch, so no row can hold them, and the colla
 That is why this lies beside the collates, and not in `text` with the packing.
 """
 
+import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 from seqloader.base.stored import stored_as
 
 POSITIONS, USE_CACHE = "position_ids", "use_cache"
+
+
+class RowMark(np.ndarray[Any, np.dtype[np.bool_]]):
+    """The `use_cache` of a packed row: an empty array that transformers' collators may not read.
+
+    They know nothing of packing, and a model would fail on their batch with an error that names no
+    cause. They reach an array through `np.stack` or `tolist`. To any other caller this is a plain
+    array, and it is stored and pickled as one.
+    """
+
+    def __array_function__(self, *arguments: Any) -> Any:
+        _refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
+        return super().__array_function__(*arguments)
+
+    def tolist(self) -> Any:
+        _refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
+        return super().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _refuse_transformers(caller: str) -> None:
+    if caller.startswith("transformers."):
+        raise ValueError(
+            "These are rows of pack_sequences, and under transformers' own collators their "
+            "documents would attend to each other. Call seqloader.adopt(trainer), or pass "
+            "data_collator=seqloader.default_collate."
+        )
 
 
 @stored_as("PackedRow")

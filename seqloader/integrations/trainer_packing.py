@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seqloader.base.messages import name_of, type_name
-from seqloader.batches.packed import POSITIONS, USE_CACHE
+from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, RowMark
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS
 from seqloader.integrations.framework_internals import kept_columns, uses_flash_attention
@@ -51,6 +53,9 @@ class _Collator(NamedTuple):
             return self.theirs(samples)
         if self.obstacle:
             raise ValueError(self.obstacle)
+        if is_packed and isinstance(mark := samples[0][USE_CACHE], RowMark):
+            # The check below judges their collator by what it makes.
+            samples = [PackedRow(each, use_cache=np.asarray(mark)) for each in samples]
         batch = self.for_rows(samples)
         if "cu_seq_lens_q" not in batch or batch.get("attention_mask") is not None:
             raise ValueError(

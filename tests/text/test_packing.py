@@ -62,6 +62,10 @@ def test_each_token_comes_once_in_every_epoch(overflow):
         assert contents(rows_of(rows.batch(3))) == contents(rows)
 
 
+def as_arrays(row):
+    return {**row, "use_cache": np.asarray(row["use_cache"])}
+
+
 def test_a_row_keeps_labels_and_other_per_token_fields():
     first = {"input_ids": np.array([5, 6, 7], np.uint16), "labels": torch.tensor([-100, -100, 7])}
     first |= {"attention_mask": [1, 1, 1], "weights": np.ones(3, np.float32), "text": "abc"}
@@ -74,7 +78,7 @@ def test_a_row_keeps_labels_and_other_per_token_fields():
         "position_ids": np.array([0, 1, 0, 1, 2, 0, 1]),
         "use_cache": np.empty(0, bool),
     }
-    assert_same(dict(row), expected)
+    assert_same(as_arrays(row), expected)
 
 
 def test_a_batch_of_rows_carries_the_models_arguments(tmp_path):
@@ -305,7 +309,9 @@ def test_a_cache_of_the_rows_tells_packings_apart(tmp_path):
     for options in ({}, {"seed": 1}, {"seed": 1, "pad_value": 9}):
         rows = pack_sequences(DOCUMENTS, 16, **options)
         with pytest.warns(UserWarning, match="random"):
-            assert_same(list(rows.cache(tmp_path, progress=False)), list(rows))
+            assert_same(
+                list(rows.cache(tmp_path, progress=False)), [type(r)(as_arrays(r)) for r in rows]
+            )
 
 
 def test_the_padding_free_collate_joins_documents():
