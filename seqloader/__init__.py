@@ -126,6 +126,9 @@ for _function in (decode_sample, default_collate, into_tensors, pin_memory, to_d
 dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
 dispatch.PLUGINS["torchvision."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
+dispatch.PLUGINS["datasets.iterable_dataset"] = "seqloader.integrations.dataset_streams"
+for _framework in ("accelerate.", "lightning", "transformers."):
+    dispatch.PLUGINS[_framework] = "seqloader.integrations.samplers"
 released.install(lambda name: globals()[name] if name in __all__ else stored.definition_of(name))
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

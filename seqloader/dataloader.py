@@ -1,8 +1,13 @@
-"""The drop-in `DataLoader`."""
+"""The drop-in `DataLoader`.
 
-import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+It is a facade: it keeps torch's attributes, which users and frameworks may assign to, and hands a
+survey of them to `loader/` whenever it is used.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib.metadata import entry_points
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
@@ -10,21 +15,23 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from seqloader.base import torch_internals
 from seqloader.base.arguments import integer, non_negative
+from seqloader.base.generators import draw_seed
 from seqloader.base.messages import warn
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
+from seqloader.compat.loaders import upgraded_loader
 from seqloader.diagnostics.explain import explain_loader
 from seqloader.diagnostics.profile import Profile, profile_loader
-from seqloader.integrations.entry_points import warn_if_lightning_lacks_callback
-from seqloader.loader import checkpoints
-from seqloader.loader.automatic import AutoWorkers, DrawnSeed, auto_workers, implied_seed, is_auto
-from seqloader.loader.config import LoaderConfig
+from seqloader.loader.clock import LoaderClock
+from seqloader.loader.config import AUTO, LoaderConfig, auto_workers, is_auto
 from seqloader.loader.conversion import arguments_of, check_iteration
-from seqloader.loader.epochs import LoaderEpochs
-from seqloader.loader.iterator import LoaderIterator
+from seqloader.loader.epoch import Epoch
+from seqloader.loader.position import Clock, Resumable, State, length_of
 from seqloader.loader.preview import preview
-from seqloader.loader.progress import Stats
+from seqloader.loader.state import count_batches_left, fitted, state_at
+from seqloader.loader.stats import Stats
+from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
-from seqloader.samplers.inspection import layers_of, sharding_layers
+from seqloader.samplers.layers import layers_of, samplers_in
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import (
     SeededRandomSampler,
@@ -32,6 +39,7 @@ from seqloader.samplers.shuffling import (
     block_sampler,
     seeded_sampler,
 )
+from seqloader.stages.generators import FirstStates
 from seqloader.stages.replacement import BadSample
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executor import PoolRegistry
@@ -52,21 +60,39 @@ class _Overridable(Generic[T_co]):
         return self._compute(loader) if loader is not None else cast(T_co, self)
 
 
-@stored_as("LoaderRuntime")
 class _Runtime:
-    """What a loader keeps from one epoch to the next. A copy has its position, but no workers."""
+    """What a loader keeps from one epoch to the next. A copy has its position, but no workers.
 
-    def __init__(self, epochs: LoaderEpochs, cluster: Cluster | None = None) -> None:
-        self.epochs = epochs
+    It is one attribute of the loader, as a subclass written for torch may use any other name.
+    """
+
+    is_callback_known = False  # whether Lightning's has been looked for, or added by hand
+
+    def __init__(
+        self, seed: int | None, automatic: frozenset[str], cluster: Cluster | None
+    ) -> None:
+        self.seed = seed
+        self.automatic = automatic
         self.cluster = cluster
+        self.is_sole_reader = False
+        self.clock = LoaderClock()
         self.pools = PoolRegistry()
+        self.first_states: FirstStates = {}  # of the generators of a stream that we read ourselves
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Runtime, (copy.copy(self.epochs), *([self.cluster] if self.cluster else []))
+    def saved(self) -> State:
+        names = "seed", "automatic", "cluster", "is_sole_reader"
+        return {name: getattr(self, name) for name in names} | {"clock": self.clock.saved()}
+
+    @classmethod
+    def restored(cls, saved: State) -> Self:
+        runtime = cls(saved["seed"], saved["automatic"], saved["cluster"])
+        runtime.is_sole_reader = saved["is_sole_reader"]
+        runtime.clock.restore(saved["clock"])
+        return runtime
 
 
 @stored_as("DataLoader")
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     """torch's `DataLoader`, with the same arguments and the same batches, on a faster engine.
 
     >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
@@ -86,6 +112,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if it could be done for a whole batch at once.
         client: a `dask.distributed.Client`, whose workers make the batches of a map-style dataset
             in place of `num_workers`. It implies a seed, as `"auto"` does.
+        automatic: only for frameworks, which build a loader again from its attributes. It names
+            those of `num_workers` and `seed` whose values the first loader chose for itself.
     """
 
     def __init__(
@@ -113,6 +141,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         seed: int | None = None,
         vectorize: bool = True,
         client: Any = None,
+        automatic: Collection[str] = (),
     ) -> None:
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
@@ -120,16 +149,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.vectorize = vectorize
         self.in_order = in_order
         non_negative("max_errors", max_errors)
-        if seed is not None and not isinstance(seed, DrawnSeed):
-            seed = integer("seed", seed, 0)
-        cluster = None
+        seed = None if seed is None else integer("seed", seed, 0)
+        chosen, cluster = set(automatic), None
+        if is_auto(num_workers):
+            chosen.add("num_workers")
         if client is not None:
             self.client = client.client if isinstance(client, Cluster) else client
             cluster = Cluster(self.client)
-            refuse_workers_beside_client(0 if is_auto(num_workers) else cast(int, num_workers))
-        if cluster or is_auto(num_workers):
-            num_workers = AutoWorkers(1) if cluster else auto_workers(dataset)
-            seed = implied_seed(generator) if seed is None else seed
+            refuse_workers_beside_client(0 if "num_workers" in chosen else cast(int, num_workers))
+            chosen.add("num_workers")
+        if "num_workers" in chosen:
+            # With a cluster it is 1, with which torch accepts the arguments that need workers.
+            num_workers = 1 if cluster else auto_workers(dataset)
+            if seed is None:
+                seed, chosen = draw_seed(generator), chosen | {"seed"}
         if batch_sampler is None and not isinstance(dataset, IterableDataset):
             ours = None if seed is None else seeded_sampler(dataset, shuffle, sampler, seed)
             ours = block_sampler(dataset, shuffle, sampler, generator) if ours is None else ours
@@ -137,7 +170,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         # A subclass may have a seed of its own, and a `__getattr__` that does not work yet.
         if seed is not None or not ("seed" in vars(self) or hasattr(type(self), "seed")):
             self.seed = seed
-        self._seqloader = _Runtime(LoaderEpochs(seed), cluster)
+        self._seqloader = _Runtime(seed, frozenset(), cluster)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -157,8 +190,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             **torch_internals.in_order_argument(in_order),
         )
+        _set_automatic(self, chosen)
         config_of(self).check()
-        for layer in layers_of(batch_sampler):
+        for layer in samplers_in(batch_sampler):
             if isinstance(layer, RankedSampler):
                 # Lightning looks here to see if the data is sharded, and to set the epoch.
                 vars(self)["sampler"] = layer
@@ -176,26 +210,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         check_iteration(loader)
         return cls(**arguments_of(loader, own_options(loader), options))
 
-    def __iter__(self) -> LoaderIterator:
+    def __iter__(self) -> Epoch:
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
         # Lightning releases persistent workers by setting `_iterator` to None.
         iterator = self._iterator
-        if not (isinstance(iterator, LoaderIterator) and iterator.rewind(config_of(self))):
+        if not (isinstance(iterator, Epoch) and iterator.rewind(config_of(self))):
             self._iterator = self._get_iterator()
-        return cast(LoaderIterator, self._iterator)
+        return cast(Epoch, self._iterator)
 
     @_Overridable
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        epochs = self._seqloader.epochs
-        if (position := epochs.tracker.position) is not epochs.tracker.upcoming:
+        clock = self._seqloader.clock
+        if (position := clock.position) is not clock.upcoming:
             return position.epoch
-        return epochs.upcoming(config_of(self))
+        return clock.next_epoch(survey_of(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, also for the samplers and datasets that have a `set_epoch`."""
-        self._seqloader.epochs.set_epoch(config_of(self), integer("epoch", epoch, 0))
+        self._seqloader.clock.choose(survey_of(self), integer("epoch", epoch, 0), tells_all=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands after the batches that it has delivered.
@@ -208,23 +242,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
         True
         """
-        epochs = self._seqloader.epochs
-        warn_if_lightning_lacks_callback()
-        return checkpoints.save(config_of(self), epochs, epochs.tracker.position)
+        _warn_if_lightning_lacks_callback()
+        return state_at(survey_of(self), clock := self._seqloader.clock, clock.position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
         if state_dict == {}:
             return
-        warn_if_lightning_lacks_callback()
-        ours = _seed_of(self)
+        _warn_if_lightning_lacks_callback()
+        ours = self._seqloader.seed
         theirs = state_dict.get("seed") if isinstance(state_dict, Mapping) else None
-        if isinstance(ours, DrawnSeed) and isinstance(theirs, int) and theirs != ours:
+        if "seed" in self._seqloader.automatic and isinstance(theirs, int) and theirs != ours:
             replace_drawn_seed(self, theirs)
         try:
-            checkpoints.load(config_of(self), self._seqloader.epochs, state_dict)
+            self._seqloader.clock.resume(survey := survey_of(self), fitted(survey, state_dict))
         except Exception:
-            if ours is not None and _seed_of(self) != ours:
+            if ours is not None and self._seqloader.seed != ours:
                 replace_drawn_seed(self, ours)
             raise
 
@@ -238,24 +271,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> DataLoader(range(5), batch_size=2).pipeline[-2]
         tensor([2, 3])
         """
-        return preview(config_of(self), self._seqloader.epochs, self._seqloader.pools)
+        return preview(survey_of(self), self._seqloader.clock, self._seqloader.pools)
 
     @_Overridable
     def errors(self) -> list[BadSample]:
         """The latest epoch's bad samples, as `(index, error)` with attributes of those names."""
-        latest = self._seqloader.epochs.latest
+        latest = self._seqloader.clock.latest
         return list(latest.budget.errors) if latest and latest.budget else []
 
     def stats(self) -> Stats:
         """The latest epoch so far: its rate, the share of its time spent waiting, its workers."""
-        if (latest := self._seqloader.epochs.latest) is None:
+        if (latest := self._seqloader.clock.latest) is None:
             return Stats()
         count, reason = chosen_workers(latest.config, self._seqloader.pools)
         return replace(latest.stats.summary(latest.samples()), num_workers=count, reason=reason)
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
-        return explain_loader(config_of(self), self._seqloader.pools)
+        return explain_loader(survey_of(self), self._seqloader.pools)
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
@@ -276,29 +309,57 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.close()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        runtime: _Runtime | None = vars(self).get("_seqloader")
+        seed, cluster = (runtime.seed, runtime.cluster) if runtime else (None, None)
         # Without a seed this may be a program for torch, which is free to use these names.
-        is_seeded = name in _CURES and _seed_of(self) is not None
-        if is_seeded and type(self) is DataLoader:
+        if name in _CURES and seed is not None and type(self) is DataLoader:
             raise ValueError(f"Assigning to {name} would change nothing. {_CURES[name]}")
-        if name == "client" and _cluster_of(self) is not None:
+        if name == "client" and cluster is not None:
             raise ValueError("Assigning to client would change nothing. Make a new loader.")
-        if name == "num_workers" and isinstance(value, str) and is_auto(value):
-            if _seed_of(self) is None:
-                raise ValueError('num_workers="auto" needs a seed. Pass it to the constructor.')
-            value, self.prefetch_factor = auto_workers(self.dataset), self.prefetch_factor or 2
+        if name == "num_workers" and runtime is not None:
+            chosen = runtime.automatic - {name}
+            if is_auto(value):
+                if seed is None:
+                    raise ValueError('num_workers="auto" needs a seed. Pass it to the constructor.')
+                value, self.prefetch_factor = auto_workers(self.dataset), self.prefetch_factor or 2
+                chosen |= {name}
+            _set_automatic(self, chosen)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
+        """torch's attributes, which are the arguments, and our position as plain data."""
         if "_seqloader" not in vars(self):  # a subclass that wraps a loader may skip `__init__`
             return vars(self)
-        state = {**vars(self), "_iterator": None, "_seqloader": copy.copy(self._seqloader)}
+        state = {**vars(self), "_iterator": None, "_seqloader": self._seqloader.saved()}
         # Unlike a client, a `Cluster` can be copied, and says why it cannot be pickled.
-        return state | ({"client": cluster} if (cluster := _cluster_of(self)) else {})
+        return state | ({"client": cluster} if (cluster := self._seqloader.cluster) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state := upgraded_loader(state))
+        if "_seqloader" in state:
+            vars(self)["_seqloader"] = _Runtime.restored(state["_seqloader"])
+
+    @property
+    def _epoch_clock(self) -> Clock:
+        return self._seqloader.clock
+
+    def _follow_epoch(self, epoch: int) -> None:
+        self._seqloader.clock.choose(survey_of(self), epoch, tells_all=False)
+
+    def _take_outside_epoch(self) -> int | None:
+        return self._seqloader.clock.take_outside_epoch(survey_of(self))
+
+    def _count_batches_left(self) -> int | None:
+        length, position = length_of(self), self._seqloader.clock.upcoming
+        return None if length is None else count_batches_left(survey_of(self), position, length)
+
+    def _abandon_epoch(self, delivered: int) -> None:
+        self._seqloader.clock.abandon(delivered)
 
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
         """False. An `Accelerator` that has not been adopted asks, before it shards the loader."""
-        sharding = [layer for layer, ranks, _ in sharding_layers(self) if ranks > 1]
+        sharding = [each.sampler for each in layers_of(self) if each.shard and each.shard[0] > 1]
         if sharding:
             message = (
                 "This loader's sampler shards the data already. If Accelerate shards it again, "
@@ -307,7 +368,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if any(isinstance(layer, RankedSampler) for layer in sharding):
                 raise ValueError(message)
             warn(message)  # torch's loader would do the same with torch's sampler
-        elif isinstance(_seed_of(self), DrawnSeed) and world_size_and_rank()[0] > 1:
+        elif "seed" in own_options(self).get("automatic", ()) and world_size_and_rank()[0] > 1:
             raise ValueError(
                 'Each rank has drawn a seed for num_workers="auto", so Accelerate would repeat '
                 "and miss samples. Pass seed=, or call seqloader.adopt(accelerator)."
@@ -319,10 +380,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.worker_method != "thread":
             super().check_worker_number_rationality()
 
-    def _get_iterator(self) -> LoaderIterator:
+    def _get_iterator(self) -> Epoch:
         self.check_worker_number_rationality()
         runtime = self._seqloader
-        return LoaderIterator(config_of(self), runtime.epochs, runtime.pools)
+        return Epoch(survey_of(self), runtime.clock, runtime.pools, runtime.first_states)
 
 
 @stored_as("new_launched_loader")
@@ -333,43 +394,62 @@ def new_launched_loader() -> DataLoader[Any]:
 
 
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
-    """A loader's settings as they are now."""
-    epochs = epochs_of(loader)
-    return LoaderConfig.of(loader, epochs.seed, loader._seqloader.cluster, epochs.is_sole_reader)
+    """A loader's arguments as they are now."""
+    own = loader._seqloader
+    is_chosen = "num_workers" in own.automatic
+    return LoaderConfig.of(loader, own.seed, is_chosen, own.cluster, own.is_sole_reader)
 
 
-def epochs_of(loader: DataLoader[Any]) -> LoaderEpochs:
-    """The owner of a loader's epoch and position."""
-    return loader._seqloader.epochs
+def survey_of(loader: DataLoader[Any]) -> Survey:
+    return Survey.of(config_of(loader))
 
 
-def own_options(loader: Any) -> dict[str, Any]:
-    """The arguments that torch's loader lacks, if this loader has them."""
+def own_options(loader: object) -> dict[str, Any]:
+    """The arguments that torch's loader lacks, or would not keep, if this loader has them."""
     names = [name for name in ("worker_method", "max_errors", "vectorize") if hasattr(loader, name)]
     options = {name: getattr(loader, name) for name in names}
     if not isinstance(loader, DataLoader):  # another library's `seed` may mean anything
         return options
-    if (cluster := _cluster_of(loader)) and is_auto(loader.num_workers):
-        options["client"] = cluster.client
-    return options | {"seed": _seed_of(loader)}
-
-
-def _cluster_of(loader: DataLoader[Any]) -> Cluster | None:
-    runtime: _Runtime | None = vars(loader).get("_seqloader")
-    return None if runtime is None else runtime.cluster
-
-
-def _seed_of(loader: DataLoader[Any]) -> int | None:
-    runtime: _Runtime | None = vars(loader).get("_seqloader")
-    return None if runtime is None else runtime.epochs.seed
+    if (runtime := vars(loader).get("_seqloader")) is None:
+        return options | {"seed": None}
+    if "num_workers" in runtime.automatic:
+        options["num_workers"] = AUTO
+        options |= {"client": runtime.cluster.client} if runtime.cluster else {}
+    if "seed" in runtime.automatic:
+        options["automatic"] = frozenset(["seed"])
+    return options | {"seed": runtime.seed}
 
 
 def replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
     """Give a loader and its sampler another seed in place of the one that it drew."""
     loader.close()  # persistent workers have the old one
-    loader._seqloader.epochs.seed = drawn = DrawnSeed(seed)
-    if isinstance(vars(loader).get("seed"), DrawnSeed):
-        vars(loader)["seed"] = drawn
-    for layer in layers_of(config_of(loader).index_sampler):
-        if type(layer) in (SeededRandomSampler, SeededSequentialSampler):
-            layer.seed = int(seed)
+    if vars(loader).get("seed") == loader._seqloader.seed:
+        vars(loader)["seed"] = seed
+    loader._seqloader.seed = seed
+    for sampler in samplers_in(loader):
+        if type(sampler) in (SeededRandomSampler, SeededSequentialSampler):
+            sampler.seed = seed
+
+
+def note_lightning_callback() -> None:
+    """Record that a `Trainer` has been given the callback by hand."""
+    _Runtime.is_callback_known = True
+
+
+def _set_automatic(loader: DataLoader[Any], names: Iterable[str]) -> None:
+    had, loader._seqloader.automatic = loader._seqloader.automatic, frozenset(names)
+    if had != loader._seqloader.automatic:
+        vars(loader)["automatic"] = loader._seqloader.automatic
+
+
+def _warn_if_lightning_lacks_callback() -> None:
+    """Lightning finds our callback by an entry point, which an uninstalled copy does not have."""
+    packages = "lightning.pytorch", "pytorch_lightning"
+    if _Runtime.is_callback_known or sys.modules.keys().isdisjoint(packages):
+        return
+    _Runtime.is_callback_known = True
+    if not entry_points(group="lightning.pytorch.callbacks_factory", name="seqloader"):
+        warn(
+            "Lightning cannot find seqloader's callback, without which a resumed Trainer may "
+            "repeat or miss samples. Install seqloader with pip, or call seqloader.adopt(trainer)."
+        )

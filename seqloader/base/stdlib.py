@@ -4,14 +4,10 @@ They are kept together so that there is one file to check against a new version 
 """
 
 import ctypes
-import functools
-import marshal
 import multiprocessing.process
-import struct
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
 from types import FrameType
@@ -54,27 +50,3 @@ def is_shared_ctype(value: Any) -> bool:
     """Whether a value is a `RawValue` or a `RawArray` of multiprocessing's."""
     is_ctype = isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData)
     return is_ctype and hasattr(value, "_wrapper")
-
-
-@functools.cache
-def twin_of(number: int) -> int:
-    """A plain int of that value, which `is` tells from any that a program has come by itself.
-
-    Python shares its small ints, but not one that marshal has read in the format for long ones.
-    Since 3.14 it shares those too, and only two functions of its C API make another.
-    """
-    if sys.version_info >= (3, 14) and number < 1 << sys.int_info.bits_per_digit:
-        with suppress(AttributeError):
-            return _int_from_c(number)
-    digits = [number >> shift & 0x7FFF for shift in range(0, number.bit_length(), 15)]
-    twin: int = marshal.loads(struct.pack(f"<ci{len(digits)}H", b"l", len(digits), *digits))
-    return twin
-
-
-def _int_from_c(digit: int) -> int:
-    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_ssize_t)(("_PyLong_New", ctypes.pythonapi))
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.c_ssize_t, ctypes.c_char_p)
-    from_digits = signature(("_PyLong_FromDigits", ctypes.pythonapi))
-    digits = digit.to_bytes(sys.int_info.sizeof_digit, sys.byteorder)
-    made: int = from_digits(False, 1, digits) if digit else new(0)
-    return made

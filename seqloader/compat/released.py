@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seqloader.compat.loaders import AutoWorkers, DrawnSeed
 from seqloader.compat.pickles import Arguments, Record
 
 State = dict[str, Any]
@@ -89,13 +90,15 @@ _UNTAGGED_NAMES = {
 # What pickles no longer hold. It loads as a stand-in, for the upgrade of its holder to read.
 _RECORDS = (
     "ArrayRows BatchesFactory Column Fetcher ForeignRows HeldRows InCaller Mixture Place "
-    "SamplerStart SequenceFactory Snapshot Timeline"
+    "SamplerStart SequenceFactory Snapshot Timeline "
+    "EpochStats EpochTracker LoaderEpochs LoaderRuntime Replayed"
 )
 _ARGUMENTS = (
     "Adviser BatchOptions Blocks DocumentLengths EpochPlan ExecutorSettings MixturePhase Order "
-    "Plan Seeds WorkerSettings Workers make_executor mix_order"
+    "Plan Position Seeds WorkerSettings Workers make_executor mix_order"
 )
 _STAND_INS = dict.fromkeys(_RECORDS.split(), Record) | dict.fromkeys(_ARGUMENTS.split(), Arguments)
+_STAND_INS |= {"AutoWorkers": AutoWorkers, "DrawnSeed": DrawnSeed}
 
 _PACKAGE = Path(__file__).parents[1]
 _find_today: Callable[[str], Any]
@@ -117,8 +120,6 @@ def install(find_today: Callable[[str], Any]) -> None:
                 sys.modules.setdefault(path, ModuleType(path))
         if module in sys.modules:
             add_old_names(module)
-    for tag, (attribute, upgrade) in _UPGRADES.items():
-        _upgrade_on_loading(find(tag), attribute, upgrade)
 
 
 def add_old_names(module: str) -> None:
@@ -145,46 +146,3 @@ def _find_in(module: str, name: str) -> Any:
 def _exists(module: str) -> bool:
     path = _PACKAGE.joinpath(*module.split(".")[1:])
     return path.with_suffix(".py").exists() or (path / "__init__.py").exists()
-
-
-def _upgrade_on_loading(cls: Any, new_attribute: str, upgrade: Callable[[State], State]) -> None:
-    def set_state(self: Any, state: State) -> None:
-        if new_attribute not in state:
-            kept = {name: value for name, value in state.items() if type(value) is not Record}
-            state = kept | upgrade(state)
-        vars(self).update(state)
-
-    cls.__setstate__ = set_state
-
-
-def _tracker(state: State) -> State:
-    place = state["_place"]
-    tracker = find("EpochTracker")(place.epoch + 1)
-    if not place.has_begun:
-        tracker.load(find("Position")(place.epoch, place.position))
-    return {"_tracker": tracker}
-
-
-def _device_prefetch(state: State) -> State:
-    return {"_tracker": find("EpochTracker")(), "_stats": state["_stopwatch"]}
-
-
-def _loader(state: State) -> State:
-    if "_timeline" not in state:  # a subclass that skips `__init__`
-        return {}
-    old = vars(state["_timeline"])
-    epochs, loaded = find("LoaderEpochs")(old["seed"]), old["loaded"]
-    batches = loaded["position"].get("batches", 0) if loaded else 0
-    epochs.tracker.load(find("Position")(old["next_epoch"], batches, loaded))
-    vars(epochs).update({name: old[name] for name in ("datasets_epoch", "_last_seen")})
-    vars(epochs).update(_was_resumed=old["was_resumed"])
-    return {"_seqloader": find("LoaderRuntime")(epochs), "vectorize": True}
-
-
-# By tag: an attribute that the old objects lack, and what gives all those that they lack.
-_UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
-    "BatchLimit": ("_tracker", _tracker),
-    "DataLoader": ("_seqloader", _loader),
-    "DevicePrefetch": ("_tracker", _device_prefetch),
-    "Replayed": ("_tracker", _tracker),
-}

@@ -11,8 +11,6 @@ from seqloader.base.stored import stored_as as stored_as
 from seqloader.base.stored import tag_of as tag_of
 from seqloader.compat import released
 
-renamed_samplers = {"Shuffler": "shuffle=True", "InOrder": "shuffle=False"}
-
 
 def __getattr__(tag: str) -> Any:
     if tag.startswith("__"):

@@ -15,8 +15,10 @@ from seqloader.base.messages import Report, name_of
 from seqloader.base.seqtools_views import iterates_its_sources
 from seqloader.batches.collate import follows_stock_rules, writer_of
 from seqloader.diagnostics.trials import can_fork, in_a_fork
-from seqloader.loader.chain import BatchesFactory, EpochPlan, unshuffled_start
+from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.preview import undrawn_start
+from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
 from seqloader.reading.composites import (
     Regrouped,
@@ -29,7 +31,7 @@ from seqloader.reading.composites import (
 )
 from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.samplers.blocks import BlockSource
-from seqloader.samplers.inspection import is_planned, name_of_sampler
+from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
@@ -58,25 +60,26 @@ def explain(chain: Any) -> Report:
     return _as_report(findings)
 
 
-def explain_loader(config: LoaderConfig, pools: PoolRegistry) -> Report:
-    return _as_report(list(_loader_findings(config, pools)))
+def explain_loader(survey: Survey, pools: PoolRegistry) -> Report:
+    return _as_report(list(_loader_findings(survey, pools)))
 
 
-def batch_stage_of(config: LoaderConfig) -> BatchStage:
+def batch_stage_of(survey: Survey) -> BatchStage:
     """A loader's batch stage, to look at. Making it draws nothing and reads nothing."""
-    return BatchesFactory.of(config)(EpochPlan(0, unshuffled_start(config)))
+    return BatchesFactory.of(survey)(EpochPlan(0, undrawn_start(survey)))
 
 
 def skips_workers(config: LoaderConfig) -> bool:
     """Whether a loader would start no workers, however many it is given."""
-    return config.worker_init_fn is None and batch_stage_of(config).is_cheap()
+    return config.worker_init_fn is None and batch_stage_of(Survey.of(config)).is_cheap()
 
 
-def _loader_findings(config: LoaderConfig, pools: PoolRegistry) -> Iterator[Finding]:
+def _loader_findings(survey: Survey, pools: PoolRegistry) -> Iterator[Finding]:
+    config = survey.config
     workers, reason = chosen_workers(config, pools)
-    stage = batch_stage_of(config)
+    stage = batch_stage_of(survey)
     if not config.is_stream:
-        yield _order(config)
+        yield _order(survey)
     yield from _own_findings(config.dataset)
     inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
     for batches in inner or [stage]:
@@ -129,10 +132,12 @@ def _as_report(findings: list[Finding]) -> Report:
     return Report("Fast paths", ["path", "", "why"], rows)
 
 
-def _order(config: LoaderConfig) -> Finding:
-    if is_planned(config.index_sampler, config.batched):
+def _order(survey: Survey) -> Finding:
+    if survey.sampling.is_planned():
         return "order as one array", True, "the sampler decides a whole epoch at once"
-    name = name_of_sampler(config.sampler if config.batch_size else config.index_sampler)
+    name = name_of_sampler(
+        survey.config.sampler if survey.config.batch_size else survey.sampling.outer
+    )
     return "order as one array", False, f"{name} has to be pulled index by index"
 
 

@@ -18,8 +18,12 @@ from seqloader.base.messages import Report, name_of
 from seqloader.base.stored import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork
-from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
+from seqloader.loader.chain import BatchesFactory, EpochPlan, StageStart
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.planned import PlannedStart, next_order
+from seqloader.loader.pulled import PulledStart
+from seqloader.loader.streamed import StreamStart
+from seqloader.loader.survey import Survey
 from seqloader.reading.composites import (
     Regrouped,
     label_of,
@@ -32,10 +36,8 @@ from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import Column
 from seqloader.reading.take import NO_SAMPLE, read_samples, reads_in_bulk
 from seqloader.reading.transforms import Step, batched_form, finds_its_image, flattened, why_unknown
-from seqloader.samplers.inspection import next_plan
 from seqloader.stages.batching import Batch, BatchOptions, recognise
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.streamed import StreamStart
 from seqloader.workers.jobs import WorkerContext
 
 # Profiling stops early once it has taken this long.
@@ -254,11 +256,13 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
             dataset = profiler.timed_stages(found.dataset, workers)
         else:
             label, dataset = f"{label_of(unwrapped(dataset))}, by column", found.dataset
-    sampler, making = config.index_sampler, profiler.clock(label, workers)
-    start: Any = StreamStart() if config.is_stream else next_plan(sampler, config.batched)
-    factory = replace(BatchesFactory.of(config), dataset=dataset)
-    batches = factory(EpochPlan(0, start or SamplerStart()))
-    requests = iter(batches.requests() if start else sampler)
+    survey, making = Survey.of(config), profiler.clock(label, workers)
+    start: StageStart | None = StreamStart() if config.is_stream else None
+    if survey.sampling.is_planned():
+        start = PlannedStart.of(survey.sampling, next_order(survey.sampling.single))
+    factory = replace(BatchesFactory.of(survey), dataset=dataset)
+    batches = factory(EpochPlan(0, PulledStart() if start is None else start))
+    requests = iter(survey.sampling.outer if start is None else batches.requests())
     batches.begin(WorkerContext())
 
     def make_batches() -> Iterator[Any]:

@@ -23,10 +23,12 @@ from seqloader.base.generators import is_generator, seed_worker, state_of
 from seqloader.base.messages import format_bytes
 from seqloader.batches.containers import children
 from seqloader.diagnostics.trials import become_worker, in_a_fork
-from seqloader.loader.chain import BatchesFactory, EpochPlan, SamplerStart
+from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.pulled import PulledStart
+from seqloader.loader.streamed import StreamStart
+from seqloader.loader.survey import Survey
 from seqloader.reading.reachable import reachable
-from seqloader.stages.streamed import StreamStart
 from seqloader.workers.jobs import WorkerContext
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import serialize
@@ -117,8 +119,8 @@ def _generators_used(config: LoaderConfig, worker: int) -> dict[str, tuple[Any, 
     """
     requests = list(islice(config.index_sampler, _BATCHES_READ))
     become_worker(config, worker, 2, base_seed=0)
-    start = StreamStart() if config.is_stream else SamplerStart()
-    batches = BatchesFactory.of(config)(EpochPlan(0, start))
+    start = StreamStart() if config.is_stream else PulledStart()
+    batches = BatchesFactory.of(Survey.of(config))(EpochPlan(0, start))
     batches.begin(WorkerContext())
     owned = {path: value for path, value in _reachable(config) if is_generator(value)}
     starts = {path: state_of(generator) for path, generator in owned.items()}

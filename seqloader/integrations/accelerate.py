@@ -11,27 +11,36 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from seqloader.base.generators import draw_seed
 from seqloader.base.messages import type_name
-from seqloader.dataloader import DataLoader, epochs_of, own_options, replace_drawn_seed
+from seqloader.base.stdlib import attributes_of
+from seqloader.dataloader import DataLoader, own_options, replace_drawn_seed
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.integrations.framework_internals import ReadAheadHook, prepared_loaders
-from seqloader.integrations.library_internals import IS_PREPARED, is_split_by_rank
-from seqloader.loader.automatic import DrawnSeed, implied_seed, is_auto
+from seqloader.loader.config import is_auto
 from seqloader.loader.conversion import check_convertible
-from seqloader.loader.position import STATE_VERSION, check_version
-from seqloader.samplers.inspection import is_frameworks, layers_of, sharding_layers
+from seqloader.loader.position import (
+    STATE_VERSION,
+    Resumable,
+    batches_left,
+    check_version,
+    clock_of,
+    deferred_state,
+    take_outside_epoch,
+)
+from seqloader.samplers.layers import layers_of, samplers_in
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import ShardSampler, block_sampler
-from seqloader.wrappers.base import LoaderWrapper, innermost, joined, passing_for, rewrapped
-from seqloader.wrappers.limit import reads_whole_epochs
-from seqloader.wrappers.resuming import (
-    batches_left,
-    deferred_state,
-    follow_epoch,
-    take_outside_epoch,
-    tracker_of,
+from seqloader.wrappers.base import (
+    IS_PREPARED,
+    LoaderWrapper,
+    innermost,
+    joined,
+    passing_for,
+    rewrapped,
 )
+from seqloader.wrappers.limit import reads_whole_epochs
 
 Options = dict[str, Any]
 _HAS_NO_POSITION = "is_dispatched"  # a key of the state of a rank that is sent its batches
@@ -47,7 +56,7 @@ class _Progress:
     state_of_next: Callable[[], Any] = dict  # after the batch that has been read, but not delivered
 
 
-class Prepared(ReadAheadHook):
+class Prepared(ReadAheadHook, Resumable):
     """What `adopt` adds to a prepared loader: our epochs, and a state without the read-ahead."""
 
     base_dataloader: Any
@@ -78,9 +87,9 @@ class Prepared(ReadAheadHook):
         return self.progress.epoch
 
     def __iter__(self) -> Iterator[Any]:
-        tracker, theirs = tracker_of(self.base_dataloader), take_outside_epoch(self.base_dataloader)
-        if tracker and theirs is not None:
-            self.iteration = tracker.resolve(theirs)
+        clock, theirs = clock_of(self.base_dataloader), take_outside_epoch(self.base_dataloader)
+        if clock and theirs is not None:
+            self.iteration = clock.resolve(theirs)
         epoch = self.epoch
         for batch in super().__iter__():  # type: ignore[misc]
             if self.end_of_dataloader:
@@ -146,6 +155,17 @@ class Prepared(ReadAheadHook):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
 
+    @property
+    def _epoch_clock(self) -> None:
+        return None  # Accelerate counts the epochs, and does not count one that was broken off
+
+    def _follow_epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    def _count_batches_left(self) -> int | None:
+        left = batches_left(self.base_dataloader)
+        return None if left is None else min(len(self), math.ceil(left / self.batches_per_step()))
+
     def _reads(self) -> bool:
         return not self.is_dispatcher or vars(self)["state"].process_index == 0
 
@@ -165,7 +185,7 @@ def prepare(
             convert(method(accelerator, loader, *args, **kwargs), options)
         return data_loader
     check_convertible(loader)
-    if accelerator.num_processes > 1 and is_split_by_rank(loader.dataset):
+    if accelerator.num_processes > 1 and _is_split_by_rank(loader.dataset):
         raise ValueError(
             "This stream is split by rank already, and Accelerate would split it again. Leave out "
             "split_dataset_by_node, or do not prepare the loader."
@@ -173,7 +193,9 @@ def prepare(
     options = _kept(loader) | _with_shared_seed(loader, options)
     given = copy.copy(loader)
     vars(given)[IS_PREPARED] = False
-    no_generator = [each for each in layers_of(loader)[1:] if getattr(each, "generator", 0) is None]
+    no_generator = [
+        each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
+    ]
     prepared = convert(method(accelerator, given, *args, **kwargs), options)
     if options.get("seed") is not None:
         for sampler in no_generator:  # Accelerate gives it one, whose seed is not ours
@@ -184,7 +206,7 @@ def prepare(
         prepared.progress.state = prepared.base_dataloader.state_dict
         prepared.is_saved = vars(prepared)["use_stateful_dataloader"]
         vars(prepared)["use_stateful_dataloader"] = False  # or all ranks would write one file
-        if isinstance(loader, DataLoader) and epochs_of(loader).loaded:
+        if isinstance(loader, DataLoader) and loader._seqloader.clock.loaded:
             prepared.load_state_dict(data_loader.state_dict())
     return prepared
 
@@ -217,7 +239,7 @@ def convert(loader: Any, options: Options) -> Any:
     if not hasattr(loader, "base_dataloader"):
         return DataLoader.from_torch(loader, **options)
     inner = innermost(loader.base_dataloader)
-    if isinstance(loader, Prepared) and options.items() <= own_options(inner).items():
+    if isinstance(loader, Prepared) and _has_options(inner, options):
         return loader
     if "seed" not in options and _kept(inner).get("seed") is None:
         options = _with_shared_seed(inner, options)
@@ -228,7 +250,7 @@ def convert(loader: Any, options: Options) -> Any:
         vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
     epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
     ours: DataLoader[Any] = DataLoader.from_torch(inner, **options)
-    epochs_of(ours).is_sole_reader = loader.is_dispatcher
+    ours._seqloader.is_sole_reader = loader.is_dispatcher
     loader.base_dataloader = rewrapped(loader.base_dataloader, ours)
     loader.progress = _Progress(epoch, loader.base_dataloader.state_dict)
     vars(loader)[IS_PREPARED] = True
@@ -258,23 +280,27 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
 
 def _with_shared_seed(loader: Any, options: Options) -> Options:
     """The options, with rank 0's seed for one that each rank draws: all must shard one order."""
-    own = _kept(loader).get("seed")
-    seed = options.get("seed", own)
-    implies_one = options.get("client") or is_auto(options.get("num_workers", loader.num_workers))
-    if seed is None and implies_one:
-        seed = implied_seed(loader.generator)
-    if isinstance(seed, DrawnSeed) and world_size_and_rank()[0] > 1:
-        [first] = importlib.import_module("accelerate.utils").broadcast_object_list([int(seed)])
-        seed = DrawnSeed(first)
-    if isinstance(own, DrawnSeed) and seed not in (None, own):
+    own = _kept(loader)
+    seed, is_drawn = (
+        options.get("seed", own.get("seed")),
+        "automatic" in own and "seed" not in options,
+    )
+    workers = options.get("num_workers", own.get("num_workers"))
+    if seed is None and (options.get("client") or is_auto(workers)):
+        seed, is_drawn = draw_seed(loader.generator), True
+    if is_drawn and world_size_and_rank()[0] > 1:
+        [seed] = importlib.import_module("accelerate.utils").broadcast_object_list([seed])
+    if seed is None:
+        return options
+    if "automatic" in own and seed != own["seed"]:
         replace_drawn_seed(loader, seed)  # its sampler is passed on as it is
-    return options if seed is None else options | {"seed": seed}
+    return options | {"seed": seed, "automatic": frozenset(["seed"] * is_drawn)}
 
 
 def _give_generator_back(loader: Any, state: Any) -> None:
-    """Version 1 of a seeded state may have the generator that Accelerate had given the sampler."""
-    details, sampler = state.get("position"), layers_of(loader)[-1]
-    if state["version"] == 1 and isinstance(details, dict):
+    """A seeded state may have the generator that Accelerate had given the sampler."""
+    details, sampler = state.get("position"), samplers_in(loader)[-1]
+    if isinstance(details, dict):
         drawn = details.get("generators", {}), *details.get("draws", {}).values()
         if (
             any("generator 0" in each for each in drawn)
@@ -287,15 +313,23 @@ def _is_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
+def _has_options(loader: Any, options: Options) -> bool:
+    return options.items() <= ({"automatic": frozenset()} | own_options(loader)).items()
+
+
 def _kept(loader: Any) -> Options:
     return own_options(loader) if isinstance(loader, DataLoader) else {}
 
 
 def _shards_itself(loader: Any) -> int:
     """Among how many ranks a loader's own sampler shards, or 0 if it does not."""
-    layers = sharding_layers(innermost(loader))
-    own = (n for layer, n, _ in layers if n > 1 and not is_frameworks(layer, "BatchSamplerShard"))
-    return next(own, 0)
+    shards = (layer.shard for layer in layers_of(innermost(loader)) if not layer.dealing)
+    return next((shard[0] for shard in shards if shard and shard[0] > 1), 0)
+
+
+def _is_split_by_rank(stream: object) -> bool:
+    """Whether it is a Hugging Face stream that `split_dataset_by_node` has made one rank's."""
+    return getattr(attributes_of(stream).get("_distributed"), "world_size", 1) > 1
 
 
 def _shard_once(prepared: Any) -> None:
@@ -305,8 +339,9 @@ def _shard_once(prepared: Any) -> None:
     cure = "Give the sampler num_replicas=1, and Accelerate does all the sharding."
     if ranks and "slice_fn" in vars(prepared):
         raise ValueError(f"With dispatch_batches, only rank 0's shard would be read. {cure}")
-    for holder, layer in zip(layers, layers[1:] if ranks else (), strict=False):
-        if is_frameworks(layer, "BatchSamplerShard"):
+    for (holder, *_), inner in zip(layers, layers[1:] if ranks else (), strict=False):
+        if inner.dealing:
+            layer = inner.sampler
             if layer.split_batches or layer.num_processes != ranks:
                 raise ValueError(
                     f"This sampler gives whole batches to {ranks} ranks, but Accelerate has "
@@ -320,8 +355,8 @@ def _keep_phases(loader: Any, seed: int | None) -> None:
     """Put our shuffle in place of Accelerate's or torch's, if the dataset has a schedule."""
     if not has_schedule(loader.dataset):
         return
-    *_, holder, sampler = layers_of(loader)
-    is_seedable = is_frameworks(sampler, "SeedableRandomSampler")
+    *_, (holder, *_), source = layers_of(loader)
+    sampler, is_seedable = source.sampler, source.permutation_seed is not None
     if is_seedable and not sampler.replacement and len(sampler) == len(loader.dataset):
         ours = ShardSampler(loader.dataset, 1, seed=sampler.initial_seed)
     elif ours := block_sampler(loader.dataset, None, sampler, None):
@@ -329,25 +364,6 @@ def _keep_phases(loader: Any, seed: int | None) -> None:
     else:
         return
     vars(holder)["sampler"] = ours
-
-
-@tracker_of.register(Prepared)
-@take_outside_epoch.register(Prepared)
-def _nothing(prepared: Prepared) -> None:
-    """It keeps its position and follows its sampler by itself."""
-
-
-@follow_epoch.register(Prepared)
-def _follow_epoch_of_prepared(prepared: Prepared, epoch: int) -> None:
-    prepared.set_epoch(epoch)
-
-
-@batches_left.register(Prepared)
-def _batches_left_of_prepared(prepared: Prepared) -> int | None:
-    left = batches_left(prepared.base_dataloader)
-    return (
-        None if left is None else min(len(prepared), math.ceil(left / prepared.batches_per_step()))
-    )
 
 
 def _prepared_class(theirs: type) -> type:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from seqloader.base.messages import warn
-from seqloader.integrations import entry_points
+from seqloader.dataloader import note_lightning_callback
 from seqloader.integrations import lightning_loop as counts
 from seqloader.integrations.framework_internals import (
     cycled_loaders,
@@ -22,20 +22,22 @@ from seqloader.integrations.framework_internals import (
     mode_of,
     train_loaders,
 )
-from seqloader.loader.position import AFTER_EPOCH, State, is_resumed_by_framework
+from seqloader.loader.position import (
+    AFTER_EPOCH,
+    State,
+    batches_left,
+    clock_of,
+    deferred_state,
+    follow_epoch,
+    is_resumed_by_framework,
+    length_of,
+    take_outside_epoch,
+)
 from seqloader.samplers.epochs import EpochSampler
-from seqloader.samplers.inspection import is_stateful, layers_of
+from seqloader.samplers.layers import is_stateful, samplers_in
 from seqloader.samplers.ranks import is_distributed
 from seqloader.stages.epochs import moves_with_the_epoch
 from seqloader.wrappers.base import LoaderWrapper, innermost, start
-from seqloader.wrappers.resuming import (
-    batches_left,
-    deferred_state,
-    follow_epoch,
-    length_of,
-    take_outside_epoch,
-    tracker_of,
-)
 
 _KEY = "seqloader"  # of a checkpoint. It has the loaders' states for each rank, or for rank 0.
 
@@ -55,7 +57,7 @@ def make_callback(package: str) -> Any:
 
 def add_callback(trainer: Any) -> None:
     """Give a trainer the callback, if the entry point has not."""
-    entry_points.is_callback_known = True
+    note_lightning_callback()
     modules = [cls.__module__ for cls in type(trainer).__mro__]
     is_old_name = any(name.startswith("pytorch_lightning.") for name in modules)
     if not any(isinstance(each, ResumeLoaders) for each in trainer.callbacks):
@@ -83,7 +85,7 @@ class ResumeLoaders:
         loaders = list(filter(is_stateful, train_loaders(trainer)))
         if self._saved:
             checkpoint[_KEY] = self._saved
-        elif any(map(tracker_of, loaders)):
+        elif any(map(clock_of, loaders)):
             loop, ahead = checkpoint["loops"]["fit_loop"], counts.calls_ahead(trainer)
             del loop["state_dict"]["combined_loader"]
             loop[counts.BATCHES]["is_last_batch"] = ahead == AFTER_EPOCH
@@ -107,7 +109,7 @@ class ResumeLoaders:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, loop = self._saved, self._loop
         self._saved, self._loop, self._lead, self._has_failed = {}, None, 0, False
-        if not (saved or any(map(tracker_of, train_loaders(trainer)))):
+        if not (saved or any(map(clock_of, train_loaders(trainer)))):
             return
         trainer.fit_loop.setup_data()  # if new loaders are due, now rather than after we are done
         loaders = train_loaders(trainer)
@@ -120,11 +122,11 @@ class ResumeLoaders:
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         loaders, epoch = train_loaders(trainer), trainer.current_epoch + self._lead
         for loader in loaders if counts.will_iterate(trainer) else ():
-            if tracker := tracker_of(loader):
+            if clock := clock_of(loader):
                 unread = 0
                 if len(loaders) > 1:  # the shorter ones may go round more than once in an epoch
                     take_outside_epoch(loader)
-                    unread = loader.epoch + tracker.is_under_way
+                    unread = loader.epoch + clock.is_under_way
                 follow_epoch(loader, max(epoch, unread))
 
     def _resume(self, trainer: Any, loaders: list[Any], saved: State, loop: State) -> None:
@@ -133,7 +135,7 @@ class ResumeLoaders:
         is_closing = is_over and started > trainer.current_epoch
         epoch = trainer.current_epoch + is_closing
         is_loaded = _load_states(trainer, loaders, saved["states"], is_over)
-        for loader in filter(tracker_of, loaders):
+        for loader in filter(clock_of, loaders):
             if len(loaders) == 1 and is_loaded and (not is_over or loader.epoch > epoch):
                 self._lead = loader.epoch - epoch
             elif len(loaders) == 1 or loader.epoch < epoch:
@@ -162,9 +164,7 @@ def _load_states(trainer: Any, loaders: list[Any], by_rank: list[Any], is_over: 
     # Another library's loader gets its state only in the middle of an epoch, as from Lightning.
     pairs = zip(stateful, states, strict=True)
     wanted = [
-        (each, state)
-        for each, state in pairs
-        if tracker_of(each) or not (is_over or _is_ours(state))
+        (each, state) for each, state in pairs if clock_of(each) or not (is_over or _is_ours(state))
     ]
     return sum(_load_or_warn(*pair) for pair in wanted) == len(wanted)
 
@@ -211,7 +211,7 @@ def _restart_iterators(trainer: Any, loaders: list[Any], cycled: list[bool]) -> 
     ended = [
         number
         for number, loader in enumerate(loaders)
-        if rests and tracker_of(loader) and loader.epoch > trainer.current_epoch
+        if rests and clock_of(loader) and loader.epoch > trainer.current_epoch
     ]
     for batches in iterate_again(trainer, ended):
         start(batches)  # before Lightning sets the sampler to an epoch that may not be this one
@@ -221,8 +221,8 @@ def _restart_iterators(trainer: Any, loaders: list[Any], cycled: list[bool]) -> 
 def _keep_from_going_back(trainer: Any, loaders: list[Any]) -> None:
     """Have a loader that goes round within this epoch take Lightning's number for its own next."""
     for loader in map(innermost, loaders if len(loaders) > 1 else ()):
-        if (tracker := tracker_of(loader)) and tracker.is_under_way and _goes_by_epoch(loader):
-            tracker.lag = tracker.upcoming.epoch - trainer.current_epoch
+        if (clock := clock_of(loader)) and clock.is_under_way and _goes_by_epoch(loader):
+            clock.lag = clock.upcoming.epoch - trainer.current_epoch
 
 
 def _is_ours(state: Any) -> bool:
@@ -232,15 +232,15 @@ def _is_ours(state: Any) -> bool:
 
 def _goes_by_epoch(loader: Any) -> bool:
     """Whether its order follows its epoch. If not, another `iter()` would only draw more."""
-    if not tracker_of(loader) or isinstance(loader, LoaderWrapper):
-        return tracker_of(loader) is not None
-    has_our_sampler = any(isinstance(layer, EpochSampler) for layer in layers_of(loader))
+    if not clock_of(loader) or isinstance(loader, LoaderWrapper):
+        return clock_of(loader) is not None
+    has_our_sampler = any(isinstance(layer, EpochSampler) for layer in samplers_in(loader))
     is_seeded = getattr(loader, "seed", None) is not None
     return is_seeded or has_our_sampler or moves_with_the_epoch(loader.dataset)
 
 
 def _differs_by_rank(loader: Any) -> bool:
     """Whether rank 0's state may not be enough for the others."""
-    _, *layers = layers_of(innermost(loader))
+    _, *layers = samplers_in(innermost(loader))
     is_computed = bool(layers) and isinstance(layers[-1], DistributedSampler | EpochSampler)
     return not is_computed or any(map(is_stateful, layers))

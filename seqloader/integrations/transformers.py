@@ -20,8 +20,8 @@ from seqloader.integrations.framework_internals import (
     TRAINING_LOOP,
 )
 from seqloader.integrations.trainer_packing import collating_packed_rows
+from seqloader.loader.position import Resumable, batches_left, length_of
 from seqloader.samplers.ranks import is_distributed
-from seqloader.wrappers.resuming import batches_left, length_of, tracker_of
 
 _FILE = "seqloader_state.pt"
 
@@ -70,7 +70,7 @@ class TrainerHooks:
     def _plan(self, method: Any, args: Any, dataloader: Any) -> Any:
         """The trainer's counts of epochs and steps, put right for what is left to train on."""
         epochs, per_epoch, *middle, max_steps = method(self._trainer, args, dataloader)
-        is_ours = isinstance(dataloader, accelerate.Prepared) or tracker_of(dataloader)
+        is_ours = isinstance(dataloader, Resumable)
         self._loader = dataloader if is_ours else None
         self._start = start = self._load(args) if is_ours and not args.ignore_data_skip else None
         if start is not None and length_of(dataloader):

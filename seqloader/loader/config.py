@@ -1,36 +1,36 @@
-"""A loader's settings, frozen as they are when an epoch starts."""
+"""A loader's arguments, frozen as they are when an epoch starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from multiprocessing.context import BaseContext
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from seqloader.base import accelerators, torch_internals
+from seqloader.base import accelerators, resources, torch_internals
 from seqloader.base.arguments import non_negative
 from seqloader.base.messages import type_name, warn
-from seqloader.loader.automatic import AutoWorkers
 from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.inspection import (
-    check_keeps_phases,
-    is_frameworks,
-    is_ordinary,
-    ranks_of,
-    without_skipping,
-)
+from seqloader.samplers.layers import is_ordinary
 from seqloader.workers.cluster import Cluster
+
+AUTO = "auto"
 
 
 class LoaderConfig(NamedTuple):
-    """The arguments of `DataLoader`. It is made at each `iter()`, as frameworks assign to them."""
+    """The arguments of `DataLoader`.
+
+    Frameworks and users assign to a loader's attributes, so this is made anew at each `iter()`.
+    An epoch holds it in place of the loader, which can therefore be dropped while the epoch runs.
+    """
 
     dataset: Any
-    sampler: Any
-    batch_sampler: Any
+    sampler: Iterable[Any]
+    batch_sampler: Iterable[Any] | None
     batch_size: int | None
     drop_last: bool
-    collate_fn: Any
+    collate_fn: Callable[[Any], Any]
     generator: torch.Generator | None
     num_workers: int
     worker_method: str
@@ -39,16 +39,16 @@ class LoaderConfig(NamedTuple):
     in_order: bool
     timeout: float
     worker_init_fn: Callable[[int], object] | None
-    multiprocessing_context: Any
+    multiprocessing_context: BaseContext | None
     pin_memory: bool
     pin_memory_device: str
     max_errors: int
     vectorize: bool
     seed: int | None
+    is_auto: bool  # whether `num_workers` only stands in for "auto" or for a cluster
     cluster: Cluster | None  # whose workers make the batches
-    is_sole_reader: bool  # whether it reads for all ranks
-    index_sampler: Any  # the batch sampler, or the sampler of a loader that does not batch
-    skipped: int  # how many batches each epoch leaves out at its start
+    is_sole_reader: bool  # whether it reads for all ranks, as under Accelerate's dispatcher
+    index_sampler: Iterable[Any]  # the batch sampler, or the sampler if it does not batch
     reported_length: int | None  # what an iterable dataset claimed at the last `len(loader)`
 
     @classmethod
@@ -56,15 +56,13 @@ class LoaderConfig(NamedTuple):
         cls,
         loader: DataLoader[Any],
         seed: int | None,
+        is_auto: bool,
         cluster: Cluster | None,
         is_sole_reader: bool,
     ) -> Self:
-        if not isinstance(loader.num_workers, AutoWorkers):  # a number has been assigned since
-            cluster = None
-        sampling = without_skipping(torch_internals.index_sampler(loader))
-        length = torch_internals.reported_length(loader)
-        own = seed, cluster, is_sole_reader
-        return cls._make([*_public_attributes(loader), *own, *sampling, length])
+        own = seed, is_auto, cluster if is_auto else None, is_sole_reader
+        torchs = torch_internals.index_sampler(loader), torch_internals.reported_length(loader)
+        return cls._make([*_public_attributes(loader), *own, *torchs])
 
     @property
     def batched(self) -> bool:
@@ -88,10 +86,6 @@ class LoaderConfig(NamedTuple):
         return self.seed is not None and not (self.is_stream or self.is_datapipe)
 
     @property
-    def is_auto(self) -> bool:
-        return isinstance(self.num_workers, AutoWorkers)
-
-    @property
     def is_tuned(self) -> bool:
         """Whether the number of workers follows what is measured as the loader runs."""
         return self.is_auto and self.suits_any_worker and self.cluster is None
@@ -100,14 +94,6 @@ class LoaderConfig(NamedTuple):
     def keeps_its_datasets(self) -> bool:
         """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
         return self.persistent_workers or not self.num_workers
-
-    def ranks(self) -> tuple[int, int]:
-        """The number of ranks that share the data, and this one."""
-        return (1, 0) if self.is_sole_reader else ranks_of(self.index_sampler)
-
-    def rank_to_seed(self) -> int:
-        """The rank that seeds depend on. Ranks that each filter one stream must draw it alike."""
-        return 0 if is_frameworks(self.dataset, "IterableDatasetShard") else self.ranks()[1]
 
     def should_pin(self) -> bool:
         return self.pin_memory and accelerators.loader_pins(self.pin_memory_device)
@@ -150,7 +136,6 @@ class LoaderConfig(NamedTuple):
     def check_at_iter(self) -> None:
         """`check`, and then the warnings and errors that torch's loader keeps for `iter()`."""
         self.check()
-        check_keeps_phases(self.dataset, self.index_sampler, self.batched)
         # These start as torch's warnings do, so that users' filters for those still match.
         if self.pin_memory and self.pin_memory_device and accelerators.IGNORES_PIN_MEMORY_DEVICE:
             warn(f"pin_memory_device is deprecated, so {self.pin_memory_device!r} is ignored.")
@@ -169,3 +154,18 @@ class LoaderConfig(NamedTuple):
 
 
 _public_attributes = attrgetter(*LoaderConfig._fields[: LoaderConfig._fields.index("seed")])
+
+
+def is_auto(num_workers: object) -> bool:
+    if isinstance(num_workers, str) and num_workers != AUTO:
+        raise ValueError(f'num_workers must be an integer or "auto", not {num_workers!r}')
+    return isinstance(num_workers, str)
+
+
+def auto_workers(dataset: object) -> int:
+    """The integer that frameworks find in `num_workers` under "auto": the usable cores.
+
+    Only with one worker does a stream give what it gives with none.
+    """
+    is_split = isinstance(dataset, IterableDataset | MapDataPipe)
+    return 1 if is_split else max(1, int(resources.usable_cores().share))

@@ -13,8 +13,8 @@ from torch.utils.data import (
 
 from seqloader.base import torch_internals
 from seqloader.base.torch_internals import iterator_module
-from seqloader.loader.automatic import is_auto
-from seqloader.samplers.inspection import layers_of
+from seqloader.loader.config import is_auto
+from seqloader.samplers.layers import samplers_in
 from seqloader.samplers.shuffling import BlockRandomSampler, unseeded_sampler
 
 _UNDERSTOOD_MODULES = (
@@ -34,6 +34,8 @@ def arguments_of(loader: Any, own: dict[str, Any], overrides: dict[str, Any]) ->
     check_convertible(loader)
     arguments = {name: getattr(loader, name) for name in _ALWAYS} | own
     arguments["in_order"] = torch_internals.in_order_of(loader)
+    if "seed" in overrides:
+        arguments.pop("automatic", None)
     if "dataset" in overrides:
         raise TypeError("from_torch() keeps the dataset, since the sampler was made for it.")
     if "batch_sampler" not in overrides:
@@ -79,7 +81,7 @@ def check_convertible(loader: Any) -> None:
         )
         advice = " Pass it to seqloader.adopt()." if hasattr(loader, "base_dataloader") else advice
         raise TypeError(f"from_torch() takes a torch DataLoader, not a {cls.__name__}.{advice}")
-    if any(type(each).__name__ == "_RepeatSampler" for each in layers_of(loader)):
+    if any(type(each).__name__ == "_RepeatSampler" for each in samplers_in(loader)):
         raise TypeError(
             f"A {cls.__name__} repeats its sampler for ever, to keep its workers. Build the loader "
             "with use_multi_epochs_loader=False, and pass persistent_workers=True instead."

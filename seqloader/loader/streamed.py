@@ -1,35 +1,78 @@
-"""The progress of an epoch over an iterable dataset."""
+"""Keys that are streamed: an iterable dataset chooses its own samples.
+
+Each worker reads its own copy, and a job only asks for the next batch. A dataset with state methods
+sends its state along with each batch, and resumes from those. Any other is read again.
+"""
 
 import pickle
+import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import islice
+from functools import partial, singledispatch
+from itertools import islice, repeat
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
-from seqloader.base.messages import warn
-from seqloader.base.seeding import ALL_GLOBALS, ITER, RngSnapshot
+from seqloader.base.dispatch import import_plugin
+from seqloader.base.generators import seed_datapipe
+from seqloader.base.messages import add_note, warn
+from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
-from seqloader.loader.chain import EpochPlan
-from seqloader.loader.config import LoaderConfig
+from seqloader.loader.chain import BatchesFactory
+from seqloader.loader.draws import ALL_GLOBALS, ITER, Draws
+from seqloader.loader.keys import Keys, Start
 from seqloader.loader.position import Position, State, check_fields, make_position, refuse_inexact
-from seqloader.loader.progress import Progress, Start
+from seqloader.loader.survey import Survey
+from seqloader.reading.reachable import instances_in
+from seqloader.reading.take import NO_SAMPLE
+from seqloader.samplers.layers import is_stateful
 from seqloader.stages.base import Stage
-from seqloader.stages.streamed import StreamCheckpoint, StreamStart, WithCheckpoint, has_whole_state
+from seqloader.stages.batching import BatchStage, Collator
+from seqloader.stages.generators import (
+    BatchGenerators,
+    generators_of_stream,
+    seed_for_epoch,
+)
+from seqloader.stages.mapping import WithCheckpoint
 from seqloader.workers.executor import Run
+from seqloader.workers.jobs import Exhausted, WorkerContext
 
-# What version 1 of a state calls the checkpoints, and the fields of each.
+# What a state calls the checkpoints, and the fields of each.
 CHECKPOINTS_KEY = "bookmarks"
 EARLIER_KEY = "earlier_bookmarks"
 _CHECKPOINT_KEYS = ("batches", "samples", "has_ended", "state", "behind", "is_spent")
 _DIGESTED = 1024  # about how many items of an array or a container go into a digest
+# A state that takes longer than this is taken only so often that it costs this share of the time.
+_QUICK_SECONDS, _SHARE_OF_TIME = 0.0002, 0.02
+
+
+class StreamCheckpoint(NamedTuple):
+    """The state of one worker's copy of an iterable dataset, after a batch."""
+
+    batches: int
+    samples: int
+    has_ended: bool
+    state: bytes | None  # pickled, or None if the dataset would not give it
+    behind: int = 0  # how many batches have been made since
+    is_finished: bool = False  # whether it is from the end of an earlier epoch
+
+
+class StreamStart(NamedTuple):
+    """Where an epoch of a stream begins."""
+
+    pipe_seed: int | None = None  # for a DataPipe that has to be seeded again
+    checkpoints: tuple[StreamCheckpoint | None, ...] = ()  # by worker, or empty to take none
+    first_worker: int = 0
+    may_be_finished: bool = False  # whether the dataset may hold the state of an epoch that is over
+
+    def stage(self, factory: BatchesFactory, epoch: int) -> "StreamBatch":
+        return StreamBatch(factory, self, factory.seeds(epoch))
 
 
 class _Checkpoints(NamedTuple):
@@ -41,13 +84,16 @@ class _Checkpoints(NamedTuple):
     earlier: tuple[StreamCheckpoint | None, ...]
 
 
-class StreamProgress(Progress):
-    """The progress of a stream's epoch, which resumes by state methods or by being read again."""
+class StreamKeys(Keys):
+    """A stream's epoch, which resumes by state methods or by being read again."""
 
-    def __init__(self, config: LoaderConfig, start: Start, previous: Progress | None) -> None:
+    def __init__(self, survey: Survey, start: Start, previous: Keys | None) -> None:
+        config = survey.config
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()
-        super().__init__(config, start, RngSnapshot([], watched, None, start.saved))
-        self._is_stateful = has_whole_state(config.dataset)
+        super().__init__(survey, start, Draws([], watched, None, start.saved))
+        self._is_stateful = is_stateful(config.dataset) and not any(
+            map(leaves_out_state, _parts_for(leaves_out_state, config.dataset))
+        )
         saved = start.saved.get(CHECKPOINTS_KEY, []) if self._is_stateful else []
         workers = max(1, config.num_workers)  # between epochs, their number may change
         self._to_load = tuple(
@@ -57,7 +103,7 @@ class StreamProgress(Progress):
         self._workers = workers
         # These copies of the dataset live on. Until one delivers, its last checkpoint still holds.
         known = self._to_load
-        if isinstance(previous, StreamProgress) and config.keeps_its_datasets and not start.saved:
+        if isinstance(previous, StreamKeys) and config.keeps_its_datasets and not start.saved:
             known = previous._finished()
             if previous._may_hold_loaded_state():
                 self._to_load = known
@@ -71,20 +117,20 @@ class StreamProgress(Progress):
         self._is_stacked = config.batch_size is not None and is_default_collate(config.collate_fn)
         self._stacked_samples = 0
 
-    def plan(self, pipe_seed: int | None) -> EpochPlan:
+    def stage_start(self, pipe_seed: int | None) -> StreamStart:
         start, first_worker = self.start, self._checkpoints.next_worker
         may_be_finished = (
             "batches" not in start.saved and start.follows_resume and self._is_stateful
         )
         to_load = self._to_load if self._is_stateful else ()
-        return self._plan_from(StreamStart(pipe_seed, to_load, first_worker, may_be_finished))
+        return StreamStart(pipe_seed, to_load, first_worker, may_be_finished)
 
     def recorder(self) -> Callable[[Any], Any] | None:
         return self._record if self._is_stateful else None
 
     def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
-        run: Any = self.rng.run(ITER, partial(iter, chain))  # which opens the stream
-        batches = self.rng.watching(run)
+        run: Any = self.draws.run(ITER, partial(iter, chain))  # which opens the stream
+        batches = self.draws.watching(run)
         self._run = weakref.proxy(run)
         while (taken := run.taken) < self._to_replay:
             try:
@@ -193,6 +239,162 @@ class StreamProgress(Progress):
                 "uses get_worker_info() to split its samples."
             )
         return batch
+
+
+class StreamBatch(BatchStage):
+    """Batches of an iterable dataset. Each request takes its next samples."""
+
+    def __init__(self, factory: BatchesFactory, start: StreamStart, seeds: Seeds | None) -> None:
+        self.label = f"batch({factory.batch_size})"
+        self.sequence, self.collate_fn = factory.dataset, factory.collate_fn
+        self.first_worker = start.first_worker
+        self._size, self._drop_last = factory.batch_size, factory.drop_last
+        self._collator = Collator(self.collate_fn, "stream position")
+        self._start = start
+        self._seeds = seeds
+        self._may_be_finished = start.may_be_finished
+        self._takes_checkpoints = bool(start.checkpoints)
+        self._first_states = factory.first_states
+        self._generators = BatchGenerators([])
+        self._holds_loaded_state = False
+        self._samples: Iterator[Any] | None = None  # None at its end, since it might start over
+        self._read = self._made = self._checkpointed_at = 0
+        self._next_checkpoint_time = self._checkpoint_seconds = 0.0
+
+    def __len__(self) -> NoReturn:
+        raise TypeError(
+            "This pipeline cannot be indexed, because its dataset is an IterableDataset. "
+            "Iterate it instead."
+        )
+
+    def requests(self) -> Iterable[None]:
+        return repeat(None)
+
+    def begin(self, context: WorkerContext) -> None:
+        start = self._start
+        if start.pipe_seed is not None:
+            seed_datapipe(self.sequence, start.pipe_seed)
+        self._read = self._made = 0
+        if self._seeds is not None:
+            augmenting, ordering = generators_of_stream(self.sequence, self.collate_fn)
+            self._generators = BatchGenerators(augmenting)
+            seed_for_epoch(ordering, self._seeds, self._first_states)
+        checkpoint = start.checkpoints[context.worker] if start.checkpoints else None
+        if checkpoint is not None and checkpoint.state is not None:
+            self._restore(checkpoint, checkpoint.state, context)
+        else:
+            self._holds_loaded_state = start.may_be_finished
+            self._forget_loaded_state()
+            self._open(context)
+
+    def compute(self, request: None, context: WorkerContext) -> Any:
+        try:
+            batch = self._seeded(self._made, context, self._next_batch, context)
+        except Exhausted:
+            self._forget_loaded_state()
+            if self._made > 0 or not self._may_be_finished:
+                raise
+            self._may_be_finished, self._read = False, 0
+            self._open(context)
+            return self.compute(request, context)
+        except BaseException:
+            self._made += 1
+            raise
+        self._made += 1
+        if self._takes_checkpoints:
+            self._forget_loaded_state()
+            return WithCheckpoint(batch, context.worker, self._checkpoint())
+        return batch
+
+    def locate(self, request: None, position: int) -> str:
+        return "the stream" if position == NO_SAMPLE else f"stream position {position}"
+
+    def _restore(self, checkpoint: StreamCheckpoint, state: bytes, context: WorkerContext) -> None:
+        self.sequence.load_state_dict(pickle.loads(state))
+        self._made, self._read = checkpoint.batches, checkpoint.samples
+        self._may_be_finished, self._holds_loaded_state = False, True
+        if not checkpoint.has_ended:
+            self._open(context)
+        for _ in range(checkpoint.behind):
+            with suppress(Exception):  # if it failed then, the loop went on
+                self.compute(None, context)
+        if checkpoint.is_finished:
+            self._made, self._read, self._may_be_finished = 0, 0, True
+            self._forget_loaded_state()
+            self._open(context)
+        self._next_checkpoint_time = 0.0  # the parent has seen none of the checkpoints made here
+
+    def _forget_loaded_state(self) -> None:
+        if self._holds_loaded_state:
+            self._holds_loaded_state = False
+            for part in _parts_for(forget_loaded_state, self.sequence):
+                forget_loaded_state(part)
+
+    def _open(self, context: WorkerContext) -> None:
+        self._samples = self._seeded(-1, context, iter, self.sequence)
+
+    def _seeded(self, number: int, context: WorkerContext, work: Any, argument: Any) -> Any:
+        if self._seeds is None:
+            return work(argument)
+        step = SeedStream.STREAM, context.worker, number
+        return self._generators.run(self._seeds, context.owner, step, work, argument)
+
+    def _next_batch(self, context: WorkerContext) -> Any:
+        samples, first, wanted = [], self._read, self._size or 1
+        context.cursor[0] = first
+        try:
+            # Not `islice`, whose call to `iter()` would rewind a dataset that is its own iterator.
+            for _ in range(0 if self._samples is None else wanted):
+                samples.append(next(self._samples))  # type: ignore[arg-type]
+                self._read = context.cursor[0] = first + len(samples)
+        except StopIteration:
+            self._samples = None
+        except Exception as error:
+            add_note(error, f"Raised while reading {self.locate(None, self._read)}.")
+            raise
+        finally:
+            context.cursor[0] = NO_SAMPLE
+        if not samples or (self._drop_last and len(samples) < wanted):
+            raise Exhausted
+        given = samples if self._size is not None else samples[0]
+        return self._collator.collate(given, range(first, self._read), context.memory)
+
+    def _checkpoint(self) -> StreamCheckpoint | int:
+        """Take the dataset's state, or return how many batches ago the last one was taken."""
+        state, start = None, time.perf_counter()
+        if start < self._next_checkpoint_time and self._samples is not None:
+            return self._made - self._checkpointed_at
+        with suppress(Exception):  # which must not stop a run that will never be resumed
+            state = pickle.dumps(self.sequence.state_dict())
+        seconds, self._checkpointed_at = time.perf_counter() - start, self._made
+        cost, self._checkpoint_seconds = (
+            min(seconds, self._checkpoint_seconds),
+            seconds,
+        )  # once is luck
+        self._next_checkpoint_time = start + cost / _SHARE_OF_TIME if cost > _QUICK_SECONDS else 0.0
+        return StreamCheckpoint(self._made, self._read, self._samples is None, state)
+
+
+@singledispatch
+def leaves_out_state(part: object) -> bool:
+    """Whether a part of a stream holds samples that the stream's `state_dict` leaves out."""
+    return False
+
+
+@singledispatch
+def forget_loaded_state(part: object) -> None:
+    """Keep a part of a stream from starting every later epoch at a state that was loaded."""
+
+
+def _parts_for(function: Any, stream: object) -> list[object]:
+    """The objects in a stream for which that function has a handler."""
+
+    def has_handler(cls: type) -> bool:
+        for base in cls.__mro__:
+            import_plugin(base)
+        return function.dispatch(cls) is not function.registry[object]
+
+    return instances_in([stream], has_handler)
 
 
 def check_checkpoints(details: State) -> None:

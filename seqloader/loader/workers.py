@@ -2,7 +2,7 @@
 
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
-from seqloader.samplers.inspection import is_planned
+from seqloader.loader.survey import Survey
 from seqloader.workers.auto import AutoExecutor
 from seqloader.workers.cluster import count_workers
 from seqloader.workers.executor import Executor, ExecutorSettings, PoolRegistry, make_executor
@@ -12,14 +12,15 @@ _AUTO_LOOKAHEAD = 16
 
 
 def executor_for(
-    config: LoaderConfig, pools: PoolRegistry, base_seed: int, pipe_seed: int | None
+    survey: Survey, pools: PoolRegistry, base_seed: int, pipe_seed: int | None
 ) -> Executor:
     """What runs a loader's prefetch stage."""
+    config = survey.config
     hook = config.worker_init_fn
     if config.is_datapipe:
         hook = datapipes.prepare_sharding(config, pipe_seed)
     settings = ExecutorSettings(
-        num_workers=int(config.num_workers),
+        num_workers=config.num_workers,
         depth=config.num_workers * (config.prefetch_factor or 0),
         threads=config.has_threads,
         persistent=config.persistent_workers,
@@ -31,7 +32,7 @@ def executor_for(
         any_worker=config.suits_any_worker,
     )
     if config.is_auto and config.suits_any_worker:
-        is_pulled = not is_planned(config.index_sampler, config.batched)
+        is_pulled = not survey.sampling.is_planned()
         lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
         if config.cluster is None:
             return AutoExecutor(settings, pools, lookahead)
@@ -49,5 +50,5 @@ def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]
     if config.cluster is not None:
         return count_workers(config.cluster.client), "that is how many threads the cluster has"
     if not config.suits_any_worker:
-        return int(config.num_workers), "this dataset's batches would depend on the number"
+        return config.num_workers, "this dataset's batches would depend on the number"
     return pools.tuner.count, pools.tuner.reason

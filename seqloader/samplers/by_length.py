@@ -197,7 +197,7 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
         return -(-len(self._starts) // self.num_replicas)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = np.asarray(self._begin_epoch())
+        order = np.asarray(self.begin_epoch())
         bounds = self._spans(self.epoch - 1, self.num_replicas)
         # Batches come round again only if there are too few samples to give each rank its own.
         bounds = np.resize(bounds, (len(self) * self.num_replicas, 2))

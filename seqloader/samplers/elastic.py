@@ -20,20 +20,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
 from seqloader.orders.order import ComputedIndices, Indices, Integers, pick
 from seqloader.orders.seeded import shuffled
 from seqloader.samplers import by_length
 from seqloader.samplers.blocks import fetched_sources, shuffle_of
 from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
-from seqloader.samplers.epochs import EpochSampler, peek_order
-from seqloader.samplers.inspection import (
-    is_frameworks,
-    is_ordinary,
-    layers_of,
-    settings_of,
-    sharding_layers,
-)
+from seqloader.samplers.epochs import EpochSampler
+from seqloader.samplers.layers import Layer, Sampling, is_ordinary
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
@@ -103,7 +97,7 @@ class Sharding(NamedTuple):
         spans, last = np.split(spans, [len(spans) - len(spans) % self.ranks])
         if len(last):
             last = np.resize(by_length.halved(last, self.ranks - len(last)), (self.ranks, 2))
-        samples = np.asarray(peek_order(self.source, order.epoch))
+        samples = np.asarray(self.source.peek_order(order.epoch))
         ours = np.concatenate([spans, last])[self.rank :: self.ranks]
         return [samples[start:stop] for start, stop in ours.tolist()]
 
@@ -117,48 +111,49 @@ class Sharding(NamedTuple):
         return steps * self.batch_size + len(range(self.rank, total, self.ranks))
 
 
-def sharding_of(index_sampler: Any, batched: bool) -> Sharding | None:
+def sharding_of(sampling: Sampling) -> Sharding | None:
     """How a sampler shards, or None unless all its layers are ones that we know."""
-    sharders = sorted(sharding_layers(index_sampler), key=lambda each: -each[1])
-    sharder, ranks, rank = sharders[0] if sharders else (None, 1, 0)
-    *outer, source = layers_of(index_sampler)
-    if any(others > 1 for _, others, _ in sharders[1:]) or not _is_known(source):
+    sharders = [(layer, shard) for layer in sampling.layers if (shard := layer.shard)]
+    sharders.sort(key=lambda each: -each[1][0])
+    sharder, (ranks, rank) = sharders[0] if sharders else (None, (1, 0))
+    (*outer, innermost), source = sampling.layers, sampling.source
+    if any(others > 1 for _, (others, _) in sharders[1:]) or not _is_known(innermost):
         return None
     size, drop_last, divisor = 1, False, 1
-    if outer and is_frameworks(outer[0], "BatchSamplerShard"):
-        divisor = ranks if outer.pop(0).split_batches else 1
-    if batched and outer and type(outer[0]) is BatchSampler:
-        size, drop_last = outer[0].batch_size // divisor, outer.pop(0).drop_last
-    elif batched != (type(source) is TokenBatchSampler):
+    if outer and (dealing := outer[0].dealing):
+        outer, divisor = outer[1:], ranks if dealing.splits_batches else 1
+    if sampling.is_batched and outer and type(batcher := outer[0].sampler) is BatchSampler:
+        outer, size, drop_last = outer[1:], batcher.batch_size // divisor, batcher.drop_last
+    elif sampling.is_batched != (type(source) is TokenBatchSampler):
         return None
-    if outer and batched and is_frameworks(outer[0], "DistributedSamplerWrapper"):
+    if outer and sampling.is_batched and outer[0].shards_inner:
         outer.pop(0)
     # Batches of another size would not line up with the steps of all ranks.
-    if outer or (ranks > 1 and sharder is source and getattr(source, "batch_size", size) != size):
+    if outer or (
+        ranks > 1 and sharder is innermost and getattr(source, "batch_size", size) != size
+    ):
         return None
     return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
 
 
-def describe(index_sampler: Any, epochs: list[int | None]) -> WholeOrder:
+def describe(sampling: Sampling, epochs: list[int | None]) -> WholeOrder:
     """The order of a sampler that `sharding_of` knows, with its layers at those epochs."""
-    layers = layers_of(index_sampler)
-    *outer, source = layers
+    *outer, source = sampling.samplers
     # torch's sampler is read in blocks only where the loader does not have to pull it.
     is_pulled = type(source) is DistributedSampler and set(map(type, outer)) - {BatchSampler}
     in_phases = has_schedule(data := shuffled_data(source))
     if is_pulled or not (in_phases or fetched_sources(data)):
-        order = _describe_source(source, epochs[-1] or 0)
+        order = _describe_source(sampling.layers[-1], epochs[-1] or 0)
     elif type(source) is BlockRandomSampler:
         order = WholeOrder(_RANDOM_PHASES if in_phases else _RANDOM_BLOCKS, len(data))
     else:
         ranks = getattr(source, "num_replicas", 1)
         kind = _SHUFFLED_PHASES if in_phases else _SHUFFLED_BLOCKS
         order = WholeOrder(kind, len(data), source.seed, epochs[-1] or 0, ranks)
-    for layer, epoch in zip(layers, epochs, strict=True):
-        is_wrapper = is_frameworks(layer, "DistributedSamplerWrapper")
-        is_plain = type(layer) is DistributedSampler and order.kind not in IN_BLOCKS
-        if (is_wrapper or is_plain) and layer.shuffle:
-            order = order._replace(permutation=int(layer.seed) + (epoch or 0))
+    for layer, epoch in zip(sampling.layers, epochs, strict=True):
+        is_plain = type(layer.sampler) is DistributedSampler and order.kind not in IN_BLOCKS
+        if (layer.shards_inner or is_plain) and layer.sampler.shuffle:
+            order = order._replace(permutation=int(layer.sampler.seed) + (epoch or 0))
     return order
 
 
@@ -191,7 +186,7 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
     elif isinstance(source, SortishSampler):
         indices = source._order_of_all_ranks(order.epoch, order.ranks)
     elif order.kind not in _DRAWN and isinstance(source, EpochSampler):
-        indices = peek_order(source, order.epoch)
+        indices = source.peek_order(order.epoch)
     else:
         indices = draw()
     if order.permutation is None:
@@ -205,8 +200,9 @@ def _data_of(source: Any) -> Sized:
     return data
 
 
-def _is_known(source: Any) -> bool:
-    if type(source) is RandomSampler or is_frameworks(source, "SeedableRandomSampler"):
+def _is_known(layer: Layer) -> bool:
+    source = layer.sampler
+    if type(source) is RandomSampler or layer.permutation_seed is not None:
         return not source.replacement and len(source) == len(source.data_source)
     return is_ordinary(source) or type(source) in (
         *(SequentialSampler, DistributedSampler, TokenBatchSampler),
@@ -214,17 +210,18 @@ def _is_known(source: Any) -> bool:
     )
 
 
-def _tail_of(sharder: Any) -> str:
-    if isinstance(sharder, ShardSampler):
-        return sharder.tail
-    if isinstance(sharder, EpochSampler):
+def _tail_of(layer: Layer | None) -> str:
+    if layer is None or layer.dealing:
+        return "pad" if layer and layer.dealing and layer.dealing.is_padded else "exact"
+    if isinstance(layer.sampler, ShardSampler):
+        return layer.sampler.tail
+    if isinstance(layer.sampler, EpochSampler):
         return "even"
-    if isinstance(sharder, DistributedSampler):
-        return "drop" if sharder.drop_last else "pad"
-    return "pad" if sharder is not None and sharder.even_batches else "exact"
+    return "drop" if layer.sampler.drop_last else "pad"
 
 
-def _describe_source(source: Any, epoch: int) -> WholeOrder:
+def _describe_source(layer: Layer, epoch: int) -> WholeOrder:
+    source = layer.sampler
     length = len(vars(source)["dataset"] if type(source) is DistributedSampler else source)
     if isinstance(source, ShardSampler):
         kind = "shuffled" if source.shuffle else "range"
@@ -235,10 +232,10 @@ def _describe_source(source: Any, epoch: int) -> WholeOrder:
         return WholeOrder("range", length, epoch=epoch)
     if type(source) is RandomSampler:
         return WholeOrder("random", length)
-    if is_frameworks(source, "SeedableRandomSampler"):
-        return WholeOrder("range", length, epoch=epoch, permutation=source.initial_seed + epoch)
-    settings = settings_of(source)
-    ranks = settings.pop("sampler.num_replicas", 1)
+    if layer.permutation_seed is not None:
+        return WholeOrder("range", length, epoch=epoch, permutation=layer.permutation_seed + epoch)
+    settings = Sampling(source, is_batched=False).settings()
+    ranks = int(settings.pop("sampler.num_replicas", 1))
     if isinstance(source, TokenBatchSampler):
         length = len(source._spans(epoch, ranks))
     elif isinstance(source, SortishSampler):

@@ -28,15 +28,21 @@ class EpochSampler(Stored, Sampler[Any], ABC):
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator, it is not advanced by the `iter()` that torch's loader calls and discards.
-        order = Order.of(self._begin_epoch())
+        order = Order.of(self.begin_epoch())
         for start in range(0, len(order), BLOCK):
             yield from order.block(start, start + BLOCK).tolist()
 
-    def _begin_epoch(self, start: int = 0) -> Indices:
-        self._move_on()
+    def begin_epoch(self, start: int = 0) -> Indices:
+        """The order of its next pass from `start` on, which moves it to the epoch after."""
+        self.move_on()
         return self._rest_of_order(self.epoch - 1, start)
 
-    def _move_on(self) -> None:
+    def peek_order(self, epoch: int | None = None) -> Indices:
+        """The order of an epoch, by default that of its next pass. It stays as it is."""
+        return self._order(self.epoch if epoch is None else epoch)
+
+    def move_on(self) -> None:
+        """Go to the next epoch, as a pass does."""
         self.epoch += 1
 
     def _rest_of_order(self, epoch: int, start: int) -> Indices:
@@ -45,23 +51,3 @@ class EpochSampler(Stored, Sampler[Any], ABC):
 
     @abstractmethod
     def _order(self, epoch: int) -> Indices: ...
-
-
-def begin_epoch(sampler: EpochSampler, start: int) -> Indices:
-    """The order of a sampler's next pass from `start` on, which moves it to the epoch after."""
-    return sampler._begin_epoch(start)
-
-
-def peek_order(sampler: EpochSampler, epoch: int | None = None) -> Indices:
-    """The order of an epoch, by default the sampler's next pass. It leaves the sampler as it is."""
-    return sampler._order(sampler.epoch if epoch is None else epoch)
-
-
-def skip_epoch(sampler: EpochSampler) -> None:
-    """Move a sampler on as a pass would."""
-    sampler._move_on()
-
-
-def times_set(sampler: EpochSampler) -> int:
-    """How often `set_epoch` has been called on it."""
-    return sampler._times_set

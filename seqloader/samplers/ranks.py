@@ -51,7 +51,7 @@ class RankedSampler(EpochSampler):
     def rank(self) -> int:
         return self._size_and_rank()[1]
 
-    def _move_on(self) -> None:
+    def move_on(self) -> None:
         name = next(filter(os.environ.get, _LAUNCHED), None)
         is_one_of_several = name is not None and os.environ[name] not in ("0", "1")
         if is_one_of_several and self._given[0] is None and not is_distributed():
@@ -61,7 +61,7 @@ class RankedSampler(EpochSampler):
                 "torch.distributed.init_process_group() first, or pass num_replicas= and rank=. "
                 "If each is meant to have all of it, pass num_replicas=1."
             )
-        super()._move_on()
+        super().move_on()
 
     def _size_and_rank(self) -> tuple[int, int]:
         (size, rank), (world_size, world_rank) = self._given, world_size_and_rank()

@@ -22,7 +22,7 @@ from seqloader.base.stored import stored_as
 from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick, spans
 from seqloader.orders.seeded import permutation
 from seqloader.samplers.blocks import check_room, fetched_sources, shuffle_of
-from seqloader.samplers.epochs import EpochSampler, peek_order
+from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases, would_lose_schedule
 from seqloader.samplers.ranks import RankedSampler
 
@@ -199,9 +199,8 @@ def order_in_blocks(sampler: DistributedSampler[int]) -> Indices | None:
     if not _needs_ours(data := shuffled_data(sampler)):
         return None
     ranks = sampler.num_replicas, sampler.rank
-    return peek_order(
-        ShardSampler(data, *ranks, True, sampler.seed, sampler.drop_last), sampler.epoch
-    )
+    ours = ShardSampler(data, *ranks, True, sampler.seed, sampler.drop_last)
+    return ours.peek_order(sampler.epoch)
 
 
 @stored_as("wrap_around")

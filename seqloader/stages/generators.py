@@ -20,7 +20,7 @@ from seqloader.base.generators import (
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.stdlib import attributes_of
 from seqloader.reading.reachable import instances_in, reachable
-from seqloader.samplers.inspection import is_stateful
+from seqloader.samplers.layers import is_stateful
 
 _GLOBALS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _AUGMENTERS = ("albumentations.", "monai.")

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, repeat
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from seqloader.base.generators import BackgroundThread, random_state_kept
 from seqloader.base.messages import add_note, name_stage, warn
@@ -221,3 +221,11 @@ class _MapIterator:
         except BaseException:
             self._places = INTERRUPTED
             raise
+
+
+class WithCheckpoint(NamedTuple):
+    """A batch of a stream that has state methods, with the state after it."""
+
+    batch: Any
+    worker: int
+    checkpoint: Any  # or how many batches ago the last one was taken

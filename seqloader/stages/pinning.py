@@ -11,10 +11,9 @@ from seqloader.batches.convert import into_tensors
 from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
-from seqloader.stages.mapping import LoaderTensors, Map, Unpack
+from seqloader.stages.mapping import LoaderTensors, Map, Unpack, WithCheckpoint
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.replacement import WithReplacements
-from seqloader.stages.streamed import WithCheckpoint
 from seqloader.workers.background import Function, attempt
 from seqloader.workers.jobs import Outcome
 

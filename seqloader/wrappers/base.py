@@ -9,21 +9,22 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from seqloader.base.arguments import non_negative
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
-from seqloader.integrations.library_internals import IS_PREPARED
-from seqloader.loader.position import EpochIterator, EpochTracker
-from seqloader.pipeline import Pipeline
-from seqloader.samplers.inspection import is_stateful, sharding_layers
+from seqloader.base.stored import stored_as
+from seqloader.compat.loaders import upgraded_wrapper
+from seqloader.loader.position import Clock, EpochIterator, Resumable, State, take_outside_epoch
+from seqloader.reading.composites import Wrapper
+from seqloader.samplers.layers import is_stateful, layers_of
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.wrappers.replayed import Replayed, pass_epoch_on
-from seqloader.wrappers.resuming import take_outside_epoch, tracker_of
 
+# Accelerate asks a loader for this before it replaces it, and leaves it alone if it is true.
+IS_PREPARED = "_is_accelerate_prepared"
 # What Lightning passes when it builds a loader again around another sampler.
 _SAMPLING = {"sampler", "batch_sampler", "shuffle", "batch_size", "drop_last"}
 _SAMPLING |= {"dataset", "multiprocessing_context"}
 
 
-class LoaderWrapper:
+class LoaderWrapper(Resumable):
     """An iterable around a loader, whose other attributes it reads and writes.
 
     Around a `DataLoader` it passes for one, since frameworks shard nothing else. Its iterators do
@@ -31,7 +32,8 @@ class LoaderWrapper:
     """
 
     _SETTINGS: ClassVar[tuple[str, ...]] = ()  # the public attributes that are the wrapper's own
-    _tracker: EpochTracker
+    # The private attributes that `_reset` makes anew, and that a copy or a pickle leaves out.
+    _RUNTIME: ClassVar[tuple[str, ...]] = ("_source", "_clock")
 
     def __init__(self, loader: Iterable[Any], **sampling: Any) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
@@ -58,7 +60,7 @@ class LoaderWrapper:
             return _keep_from_accelerate(self)
         message = f"{type(self).__name__!r} object has no attribute {name!r}"
         if not name.startswith("_") and hasattr(loader, name):
-            if not isinstance(loader, Pipeline):
+            if not isinstance(loader, Wrapper):
                 return getattr(loader, name)
             message += ". The pipeline's is left out, as its result would not be wrapped."
         raise AttributeError(message, name=name, obj=self)
@@ -68,7 +70,7 @@ class LoaderWrapper:
         is_own = name.startswith("_") or name in ("loader", *self._SETTINGS) or hasattr(cls, name)
         # A subclass is free to use the loader's names, but for the one that frameworks assign to.
         is_own |= "_SETTINGS" not in vars(cls) and name != "worker_init_fn"
-        if is_own or isinstance(loader, Pipeline) or not hasattr(loader, name):
+        if is_own or isinstance(loader, Wrapper) or not hasattr(loader, name):
             super().__setattr__(name, value)
         else:
             setattr(loader, name, value)
@@ -91,13 +93,41 @@ class LoaderWrapper:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> State:
+        """The arguments, a subclass's attributes, and our position as plain data."""
+        kept = {name: value for name, value in vars(self).items() if name not in self._RUNTIME}
+        return kept | {"_seqloader": self._saved()}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(upgraded_wrapper(state))
+        self._reset()
+        self._restore(vars(self).pop("_seqloader"))
+
+    @property
+    def _epoch_clock(self) -> Clock:
+        return self._clock
+
+    def _take_outside_epoch(self) -> int | None:
+        return take_outside_epoch(self._source)
+
     def _wrap(self, loader: Any) -> None:
         """Take a loader, of which nothing has been read."""
         self.loader: Any = loader
-        self._source: Any = loader if is_stateful(loader) else Replayed(loader)
-        self._tracker = EpochTracker()
+        self._reset()
         if isinstance(loader, DataLoader):
             vars(self)["dataset"] = loader.dataset  # Lightning builds it again from its `vars`
+
+    def _reset(self) -> None:
+        self._source: Any = self.loader if is_stateful(self.loader) else Replayed(self.loader)
+        self._clock = Clock()
+
+    def _saved(self) -> State:
+        is_replayed = self._source is not self.loader
+        return {"replayed": self._source.clock.saved() if is_replayed else None}
+
+    def _restore(self, saved: State) -> None:
+        if saved["replayed"] is not None:
+            self._source.clock.restore(saved["replayed"])
 
     def _count_in_steps(self, batches_per_step: int) -> None:
         """Allow for a framework that takes that many batches for each step."""
@@ -141,16 +171,6 @@ def joined(name: str, *bases: type) -> type:
     return type(name, bases, {"__module__": bases[0].__module__})
 
 
-@tracker_of.register(LoaderWrapper)
-def _tracker_of_wrapper(wrapper: LoaderWrapper) -> EpochTracker:
-    return wrapper._tracker
-
-
-@take_outside_epoch.register(LoaderWrapper)
-def _take_outside_epoch_of_wrapper(wrapper: LoaderWrapper) -> int | None:
-    return take_outside_epoch(wrapper._source)
-
-
 def _resampled(wrapped: Any, sampler: Any, batch_sampler: Any) -> Any:
     """A copy of a loader and its wrappers, with another sampler or batch sampler."""
     loader = copy.copy(innermost(wrapped))
@@ -167,7 +187,7 @@ def _resampled(wrapped: Any, sampler: Any, batch_sampler: Any) -> Any:
 def _keep_from_accelerate(wrapper: LoaderWrapper) -> bool:
     """Say that it is prepared already, or Accelerate would build a loader without the wrapper."""
     loader = innermost(wrapper)
-    is_sharded = hasattr(loader, "base_dataloader") or sharding_layers(loader)
+    is_sharded = hasattr(loader, "base_dataloader") or any(each.shard for each in layers_of(loader))
     if world_size_and_rank()[0] > 1 and not is_sharded:
         raise ValueError(
             f"This Accelerator cannot shard a {type(wrapper).__name__}, so all ranks would get "

@@ -12,12 +12,21 @@ import torch
 from seqloader.base import accelerators
 from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.stdlib import attributes_of
-from seqloader.compat.tags import stored_as
-from seqloader.loader.position import AFTER_EPOCH, EpochIterator, EpochTracker, History, Position
-from seqloader.loader.progress import EpochStats
+from seqloader.base.stored import stored_as
+from seqloader.loader.position import (
+    AFTER_EPOCH,
+    EpochIterator,
+    History,
+    Position,
+    Resumable,
+    batches_left,
+    clock_of,
+    deferred_state,
+    follow_epoch,
+)
+from seqloader.loader.stats import EpochStats
 from seqloader.wrappers.base import LoaderWrapper, finish, start
 from seqloader.wrappers.read_ahead import ReadAhead
-from seqloader.wrappers.resuming import batches_left, deferred_state, follow_epoch, tracker_of
 from seqloader.wrappers.transfers import Transfer, transfer_to
 
 
@@ -38,6 +47,7 @@ class DevicePrefetch(LoaderWrapper):
     """
 
     _SETTINGS = ("device", "depth", "dtype")
+    _RUNTIME = (*LoaderWrapper._RUNTIME, "_transfer", "_thread", "_stats")
 
     def __init__(
         self,
@@ -61,9 +71,6 @@ class DevicePrefetch(LoaderWrapper):
         self.device = _checked_device(device)
         self.depth = int(depth)
         self.dtype = dtype
-        self._transfer: Transfer | None = None
-        self._thread: Any = None
-        self._stats = EpochStats()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -74,7 +81,7 @@ class DevicePrefetch(LoaderWrapper):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        epoch, _, checkpoint = self._tracker.position
+        epoch, _, checkpoint = self._clock.position
         return epoch if checkpoint else self._source.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -85,8 +92,8 @@ class DevicePrefetch(LoaderWrapper):
     def state_dict(self) -> Any:
         """The loader's state as it was after the last batch that we delivered."""
         # While the loader is ahead of us, a position's checkpoint gives the loader's state there.
-        state = self._tracker.position.checkpoint
-        return (state or deferred_state(self._source, AFTER_EPOCH * self._tracker.is_under_way))()
+        state = self._clock.position.checkpoint
+        return (state or deferred_state(self._source, AFTER_EPOCH * self._clock.is_under_way))()
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Load a state into the loader."""
@@ -103,8 +110,18 @@ class DevicePrefetch(LoaderWrapper):
             self._thread.stop(timeout=0.5)
         super().close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_transfer": None, "_thread": None, "_tracker": EpochTracker()}
+    def _follow_epoch(self, epoch: int) -> None:
+        self._stop_reading()
+        follow_epoch(self._source, epoch)
+
+    def _count_batches_left(self) -> int | None:
+        return batches_left(self._source)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._transfer: Transfer | None = None
+        self._thread: Any = None
+        self._stats = EpochStats()
 
     def _stop_reading(self) -> None:
         """End the epoch and wait for its thread, as two must never use the loader at once."""
@@ -112,24 +129,13 @@ class DevicePrefetch(LoaderWrapper):
             self._thread.stop(timeout=None)
         if self._transfer is not None:
             self._transfer.release_source()
-        self._tracker.load(Position())
-
-
-@follow_epoch.register(DevicePrefetch)
-def _follow_epoch_of_prefetch(wrapper: DevicePrefetch, epoch: int) -> None:
-    wrapper._stop_reading()
-    follow_epoch(wrapper._source, epoch)
-
-
-@batches_left.register(DevicePrefetch)
-def _batches_left_of_prefetch(wrapper: DevicePrefetch) -> int | None:
-    return batches_left(wrapper._source)
+        self._clock.load(Position())
 
 
 def _state_now(source: Any) -> Callable[[], Any]:
     """A function that gives the state that `source` has now, however far it is read meanwhile."""
     is_overridden = not getattr(source.state_dict, "__module__", "").startswith("seqloader.")
-    if tracker_of(source) and not is_overridden:
+    if clock_of(source) and not is_overridden:
         return deferred_state(source)
     try:
         return partial(copy.deepcopy, source.state_dict())
@@ -211,14 +217,17 @@ class _Epoch(EpochIterator):
     def _begin(self) -> ReadAhead:
         if self._reader is None:
             owner, source = self._owner, self._owner._source
+            delivered = owner._clock.position.batches if owner._clock.is_under_way else None
             owner._stop_reading()
+            if delivered is not None and isinstance(source, Resumable):
+                source._abandon_epoch(delivered)
             owner._stats = EpochStats()
             owner._transfer = owner._transfer or transfer_to(_with_index(owner.device), owner.dtype)
             # On this thread, since only it may seed the global generators for a sampler.
             self._batches, self._transfer = start(iter(source)), owner._transfer
             epoch = getattr(source, "epoch", 0)
             self._position = Position(epoch if is_integer(epoch) else 0, 0, _state_now(source))
-            self._history = owner._tracker.begin(self._position)
+            self._history = owner._clock.begin(self._position)
             fetch = partial(_fetch, source, self._batches, self._transfer)
             self._reader = ReadAhead(
                 fetch, owner.depth, accelerators.device_for_reading(owner.device)

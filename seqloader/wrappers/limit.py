@@ -9,27 +9,28 @@ from typing import Any, Literal, NamedTuple
 
 from seqloader.base.arguments import is_count, is_integer, non_negative
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
+from seqloader.base.stored import stored_as
+from seqloader.compat.states import upgraded_limit_state
 from seqloader.loader.position import (
     AFTER_EPOCH,
     STATE_VERSION,
     EpochIterator,
     History,
     Position,
+    Resumable,
+    State,
+    batches_left,
     check_fields,
     check_version,
-    end_epoch,
-)
-from seqloader.workers.jobs import INTERRUPTED
-from seqloader.wrappers.base import LoaderWrapper, finish, start
-from seqloader.wrappers.resuming import (
-    batches_left,
+    clock_of,
     deferred_state,
+    end_epoch,
     follow_epoch,
     length_of,
     take_outside_epoch,
-    tracker_of,
 )
+from seqloader.workers.jobs import INTERRUPTED
+from seqloader.wrappers.base import LoaderWrapper, finish, start
 
 _MODES = ("first", "repeat", "continue")
 
@@ -60,6 +61,10 @@ class BatchLimit(LoaderWrapper):
     """
 
     _SETTINGS = ("n", "mode")
+    _RUNTIME = (
+        *(*LoaderWrapper._RUNTIME, "_ongoing", "_kept", "_origin"),
+        *("_is_cut_off", "_is_told", "_next_pass", "_per_step"),
+    )
     _next_pass = 0  # the lowest of the loader's epochs that has not been read
     _per_step = 1  # how many batches count as one, for a framework that deals them out to ranks
     _ongoing: Iterator[Any] | None  # the loader's epoch, if it outlasts ours
@@ -100,18 +105,16 @@ class BatchLimit(LoaderWrapper):
     @property
     def epoch(self) -> int:
         """The number of the epoch that is under way, or else of the next one."""
-        position = self._tracker.position
-        is_the_loaders = self.mode == "first" and not (
-            self._is_cut_off or self._tracker.is_under_way
-        )
+        position = self._clock.position
+        is_the_loaders = self.mode == "first" and not (self._is_cut_off or self._clock.is_under_way)
         return getattr(self._source, "epoch", position.epoch) if is_the_loaders else position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. The loader is told when it next begins one of its own."""
         epoch = non_negative("epoch", epoch)
-        if epoch < self._tracker.upcoming.epoch:
+        if epoch < self._clock.upcoming.epoch:
             self._next_pass = 0
-        self._tracker.set_epoch(epoch)
+        self._clock.set_epoch(epoch)
         if self.mode == "first":
             super().set_epoch(epoch)
         else:
@@ -120,7 +123,7 @@ class BatchLimit(LoaderWrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and the position in our own epoch."""
-        position, is_under_way = self._tracker.position, self._tracker.is_under_way
+        position, is_under_way = self._clock.position, self._clock.is_under_way
         checkpoint = position.checkpoint or self._checkpoint(is_over=is_under_way)
         return {
             "version": STATE_VERSION,
@@ -139,7 +142,7 @@ class BatchLimit(LoaderWrapper):
             return
         fields = "mode", "epoch", "position", "is_open", "is_told", "loader"
         check_version(state_dict, "BatchLimit", fields)
-        check_fields(state_dict, "BatchLimit", ["next_pass"] if state_dict["version"] > 1 else [])
+        check_fields(state_dict := upgraded_limit_state(state_dict), "BatchLimit", ["next_pass"])
         if state_dict["mode"] != self.mode:
             raise ValueError(
                 f"This state is from a BatchLimit whose mode was {state_dict['mode']!r}, but here "
@@ -147,8 +150,8 @@ class BatchLimit(LoaderWrapper):
             )
         self._source.load_state_dict(state_dict["loader"])
         self._ongoing, self._kept, self._origin = None, [], None
-        self._tracker.load(Position(state_dict["epoch"], state_dict["position"] * self._per_step))
-        self._is_told, self._next_pass = False, state_dict.get("next_pass", 0)
+        self._clock.load(Position(state_dict["epoch"], state_dict["position"] * self._per_step))
+        self._is_told, self._next_pass = False, state_dict["next_pass"]
         self._is_cut_off = state_dict["is_open"] and self.mode == "first"
         if self._is_cut_off:
             iter(self._source)  # which uses up the loaded rest of that epoch
@@ -161,13 +164,49 @@ class BatchLimit(LoaderWrapper):
         self._ongoing = None
         super().close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_ongoing": None, "_tracker": copy.copy(self._tracker)}
+    def _follow_epoch(self, epoch: int) -> None:
+        upcoming = self._clock.upcoming
+        is_in_turn = epoch in (upcoming.epoch, upcoming.epoch + bool(upcoming.batches))
+        if self.mode == "first":
+            self._clock.set_epoch(epoch)
+            follow_epoch(self._source, epoch)
+        elif is_in_turn and take_outside_epoch(self._source) is None:
+            self._clock.set_epoch(epoch)  # and the loader's passes go on by their own count
+        else:
+            self.set_epoch(epoch)
 
-    def _wrap(self, loader: Any) -> None:
-        super()._wrap(loader)
+    def _count_batches_left(self) -> int | None:
+        done = self._clock.upcoming.batches
+        if self.mode != "first":
+            return max(0, len(self) - done)
+        left = batches_left(self._source)
+        return None if left is None else max(0, min(left, self._count() - done))
+
+    def _abandon_epoch(self, delivered: int) -> None:
+        if self.mode == "first" and isinstance(self._source, Resumable):
+            self._source._abandon_epoch(delivered)
+
+    def _reset(self) -> None:
+        super()._reset()
         self._ongoing, self._kept, self._origin = None, [], None
         self._is_cut_off = self._is_told = False
+
+    def _saved(self) -> State:
+        return super()._saved() | {
+            "clock": self._clock.saved(),
+            "repeated": (self._kept, self._origin),
+            "is_cut_off": self._is_cut_off,
+            "is_told": self._is_told,
+            "next_pass": self._next_pass,
+            "per_step": self._per_step,
+        }
+
+    def _restore(self, saved: State) -> None:
+        super()._restore(saved)
+        self._clock.restore(saved["clock"])
+        self._kept, self._origin = saved["repeated"]
+        self._is_cut_off, self._is_told = saved["is_cut_off"], saved["is_told"]
+        self._next_pass, self._per_step = saved["next_pass"], saved["per_step"]
 
     def _count_in_steps(self, batches_per_step: int) -> None:
         self._per_step *= batches_per_step
@@ -176,7 +215,7 @@ class BatchLimit(LoaderWrapper):
         """Where the loader stands now, or would if our epoch were over."""
         ends_too = is_over and self.mode == "first"
         is_open = self._is_cut_off or self._ongoing is not None or bool(self._kept)
-        is_open |= ends_too and tracker_of(self._source) is None
+        is_open |= ends_too and clock_of(self._source) is None
         state = (
             deferred_state(self._source, AFTER_EPOCH if ends_too else 0)
             if self._origin is None
@@ -230,28 +269,6 @@ def reads_whole_epochs(loader: Any) -> bool:
     return reads_whole_epochs(loader.loader)
 
 
-@follow_epoch.register(BatchLimit)
-def _follow_epoch_of_limit(limit: BatchLimit, epoch: int) -> None:
-    upcoming = limit._tracker.upcoming
-    is_in_turn = epoch in (upcoming.epoch, upcoming.epoch + bool(upcoming.batches))
-    if limit.mode == "first":
-        limit._tracker.set_epoch(epoch)
-        follow_epoch(limit._source, epoch)
-    elif is_in_turn and take_outside_epoch(limit._source) is None:
-        limit._tracker.set_epoch(epoch)  # and the loader's passes go on by their own count
-    else:
-        limit.set_epoch(epoch)
-
-
-@batches_left.register(BatchLimit)
-def _batches_left_of_limit(limit: BatchLimit) -> int | None:
-    done = limit._tracker.upcoming.batches
-    if limit.mode != "first":
-        return max(0, len(limit) - done)
-    left = batches_left(limit._source)
-    return None if left is None else max(0, min(left, limit._count() - done))
-
-
 class _Epoch(EpochIterator):
     """Iterates one epoch of a `BatchLimit`. It goes on after an error, which counts as a batch."""
 
@@ -297,24 +314,24 @@ class _Epoch(EpochIterator):
         return True
 
     def _begin(self) -> History:
-        limit, tracker = self._limit, self._limit._tracker
+        limit, clock = self._limit, self._limit._clock
         if self._history is None:
-            tracker.set_epoch(tracker.upcoming.epoch)  # which ends the one before
+            clock.set_epoch(clock.upcoming.epoch)  # which ends the one before
             if limit.mode == "first":
                 self._batches, limit._is_cut_off = start(iter(limit._source)), False
-                if tracker_of(limit._source):  # which follows its sampler and its dataset
-                    tracker.set_epoch(limit._source.epoch)
+                if clock_of(limit._source):  # which follows its sampler and its dataset
+                    clock.set_epoch(limit._source.epoch)
             else:
                 theirs = take_outside_epoch(limit._source)
                 # A sampler may move on by itself at the end of a pass.
-                has_moved_on = theirs == limit._next_pass != tracker.upcoming.epoch - tracker.lag
+                has_moved_on = theirs == limit._next_pass != clock.upcoming.epoch - clock.lag
                 if theirs is not None and not has_moved_on:
-                    tracker.lag = (epoch := tracker.resolve(theirs)) - theirs
+                    clock.lag = (epoch := clock.resolve(theirs)) - theirs
                     limit.set_epoch(epoch)
                 if limit._ongoing is None and not limit._kept:
-                    limit._open(tracker.upcoming.epoch)
-            self._position = tracker.upcoming._replace(checkpoint=limit._checkpoint())
-            self._history = tracker.begin(self._position)
+                    limit._open(clock.upcoming.epoch)
+            self._position = clock.upcoming._replace(checkpoint=limit._checkpoint())
+            self._history = clock.begin(self._position)
             length = limit._count() if limit.mode == "first" else len(limit)
             self._numbers = iter(range(self._position.batches, length))
         return self._history

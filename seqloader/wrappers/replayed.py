@@ -7,59 +7,57 @@ from typing import Any
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from seqloader.base.messages import type_name
-from seqloader.compat.tags import stored_as
 from seqloader.loader.position import (
     STATE_VERSION,
+    Clock,
     EpochIterator,
-    EpochTracker,
     History,
     Position,
+    Resumable,
     State,
     check_version,
     end_epoch,
 )
-from seqloader.pipeline import Pipeline, epoch_of
-from seqloader.samplers.inspection import layers_of
+from seqloader.reading.composites import Wrapper
+from seqloader.samplers.layers import samplers_in
 from seqloader.workers.jobs import INTERRUPTED
-from seqloader.wrappers.resuming import follow_epoch, tracker_of
 
 _DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-@stored_as("Replayed")
-class Replayed:
+class Replayed(Resumable):
     """Gives an iterable state methods. It resumes by reading the delivered items again.
 
     Each pass over a pipeline is that pipeline's next epoch.
     """
 
     def __init__(self, iterable: Iterable[Any]) -> None:
-        self._iterable = iterable
-        self._first_epoch = epoch_of(iterable) if isinstance(iterable, Pipeline) else 0
-        self._tracker = EpochTracker(self._first_epoch)
+        self._iterable: Any = iterable
+        self._first_epoch = (self._iterable._epoch or 0) if isinstance(iterable, Wrapper) else 0
+        self.clock = Clock(self._first_epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        iterable, start = self._iterable, self._tracker.upcoming
-        if isinstance(iterable, Pipeline) and start.epoch != self._first_epoch:
-            iterable = iterable.epoch(start.epoch)
+        iterable, start = self._iterable, self.clock.upcoming
+        if isinstance(iterable, Wrapper) and start.epoch != self._first_epoch:
+            iterable = self._iterable.epoch(start.epoch)
         items = iter(iterable)
         if start.batches:
             next(islice(items, start.batches - 1, None), None)
-        return _Counting(items, start, self._tracker.begin(start))
+        return _Counting(items, start, self.clock.begin(start))
 
     def __len__(self) -> int:
-        return len(self._iterable)  # type: ignore[arg-type]
+        return len(self._iterable)
 
     @property
     def epoch(self) -> int:
-        return self._tracker.position.epoch
+        return self.clock.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._tracker.set_epoch(epoch)
+        self.clock.set_epoch(epoch)
         pass_epoch_on(self._iterable, epoch)
 
     def state_dict(self) -> State:
-        epoch, batches, _ = self._tracker.position
+        epoch, batches, _ = self.clock.position
         return {"version": STATE_VERSION, "epoch": epoch, "replayed": batches}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -67,29 +65,30 @@ class Replayed:
             return
         check_version(state, f"wrapper around a {type_name(self._iterable)}", ["epoch", "replayed"])
         is_torchs = isinstance(self._iterable, DataLoader)
-        if state["replayed"] and is_torchs and isinstance(layers_of(self._iterable)[-1], _DRAWING):
+        if (
+            state["replayed"]
+            and is_torchs
+            and isinstance(samplers_in(self._iterable)[-1], _DRAWING)
+        ):
             raise ValueError(
                 "torch's DataLoader has no state and would shuffle anew, so the rest of this epoch "
                 "would repeat and miss samples. Use seqloader's DataLoader, or go on from the "
                 "start of an epoch with set_epoch(n) instead of loading the state."
             )
-        self._tracker.load(Position(state["epoch"], state["replayed"]))
+        self.clock.load(Position(state["epoch"], state["replayed"]))
+
+    @property
+    def _epoch_clock(self) -> Clock:
+        return self.clock
+
+    def _follow_epoch(self, epoch: int) -> None:
+        self.clock.set_epoch(epoch)
 
 
 def pass_epoch_on(loader: Any, epoch: int) -> None:
     """Call `set_epoch` on the outermost that has one: the loader, its batch sampler or sampler."""
-    if layer := [each for each in layers_of(loader) if hasattr(each, "set_epoch")]:
+    if layer := [each for each in samplers_in(loader) if hasattr(each, "set_epoch")]:
         layer[0].set_epoch(epoch)
-
-
-@tracker_of.register(Replayed)
-def _tracker_of_replayed(replayed: Replayed) -> EpochTracker:
-    return replayed._tracker
-
-
-@follow_epoch.register(Replayed)
-def _follow_epoch_of_replayed(replayed: Replayed, epoch: int) -> None:
-    replayed._tracker.set_epoch(epoch)
 
 
 class _Counting(EpochIterator):

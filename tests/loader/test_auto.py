@@ -157,8 +157,9 @@ def test_the_seed_is_drawn_and_gives_way_to_a_states():
 def test_it_survives_being_rebuilt_from_its_attributes():
     loader = DataLoader(numbers(4), num_workers="auto")
     assert isinstance(loader.num_workers, int)
+    names = "num_workers", "seed", "automatic"
     for rebuilt in (
-        DataLoader(loader.dataset, num_workers=loader.num_workers, seed=loader.seed),
+        DataLoader(loader.dataset, **{name: vars(loader)[name] for name in names}),
         DataLoader.from_torch(loader),
         pickle.loads(pickle.dumps(loader)),
         copy.deepcopy(loader),
@@ -166,6 +167,15 @@ def test_it_survives_being_rebuilt_from_its_attributes():
         assert (rebuilt.seed, '"auto"' in rebuilt.explain()) == (loader.seed, True)
     loader.num_workers = 2
     assert '"auto"' not in loader.explain()
+
+
+def test_its_numbers_carry_no_setting_to_another_loader():
+    loader = DataLoader(numbers(4), num_workers="auto")
+    assert type(loader.num_workers) is type(loader.seed) is int
+    other = DataLoader(numbers(4), num_workers=loader.num_workers)
+    assert (other.seed, '"auto"' in other.explain()) == (None, False)
+    with pytest.raises(ValueError, match="seed"):
+        DataLoader(numbers(4), seed=loader.seed).load_state_dict(loader.state_dict() | {"seed": 1})
 
 
 def test_bad_values_are_named():

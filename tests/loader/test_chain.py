@@ -6,14 +6,14 @@ import torch
 from torch.utils import data
 
 import seqloader
-from seqloader.loader import chain, iterator
+from seqloader.loader import chain, epoch, planned
+from seqloader.loader.pulled import SampledBatch
+from seqloader.loader.streamed import StreamBatch
 from seqloader.reading.composites import in_reading_order, label_of
 from seqloader.stages.base import SamplerGather
 from seqloader.stages.batching import Batch
 from seqloader.stages.mapping import LoaderTensors
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.sampled import SampledBatch
-from seqloader.stages.streamed import StreamBatch
 from seqloader.workers.executor import InlineExecutor, PoolExecutor
 from tests.support import flatten, numbers
 
@@ -65,7 +65,7 @@ def test_the_batch_stage_gets_its_samples_from_the_gather(make_loader, monkeypat
             dataset[::-1] if hasattr(dataset, "shape") else [*range(6)][::-1], order
         )
 
-    monkeypatch.setattr(chain, "SamplerGather", reversed_gather)
+    monkeypatch.setattr(planned, "SamplerGather", reversed_gather)
     assert flatten(make_loader(dataset, 2)) == [5, 4, 3, 2, 1, 0]
 
 
@@ -80,7 +80,7 @@ def test_only_the_prefetch_stage_starts_the_executor(make_loader, monkeypatch):
 def test_the_pipeline_shows_the_chain_that_is_iterated(monkeypatch):
     built = []
     monkeypatch.setattr(
-        iterator, "build_chain", lambda *a: built.append(chain.build_chain(*a)) or built[-1]
+        epoch, "build_chain", lambda *a: built.append(chain.build_chain(*a)) or built[-1]
     )
     loader = seqloader.DataLoader(numbers(6), 2, num_workers=1, max_errors=1, pin_memory=True)
     list(loader)
@@ -98,8 +98,8 @@ def test_a_pipeline_has_the_same_stages():
 
 def test_a_loaders_pipeline_stays_at_its_epoch_inside_another():
     loader = seqloader.DataLoader(numbers(9), 2, shuffle=True, num_workers=1, seed=0)
-    epoch = flatten(loader)
-    assert flatten(seqloader.Pipeline(loader.pipeline).epoch(3)) == epoch
+    latest = flatten(loader)
+    assert flatten(seqloader.Pipeline(loader.pipeline).epoch(3)) == latest
 
 
 def test_persistent_workers_keep_their_scheduler(monkeypatch):

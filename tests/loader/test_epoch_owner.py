@@ -97,17 +97,54 @@ def test_a_mix_that_cannot_move_on_is_refused():
     assert sorted(flatten(batches)) == sorted(thinned.epoch(1))
 
 
+class OwnSampler(data.DistributedSampler):
+    """It has to be pulled."""
+
+
+@pytest.mark.filterwarnings("ignore:.*only the order")
 @pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("wrap", [None, DevicePrefetch])
 @pytest.mark.parametrize("where", ["sampler", "dataset"])
-def test_setting_the_same_epoch_again_runs_it_again(where, seed):
-    """As a loop does after a peek, which one rank alone may have taken."""
+def test_an_epoch_that_is_set_after_a_peek_is_the_one_that_runs(where, wrap, seed):
+    """One rank alone may have peeked, and must still agree with the others."""
     pipeline = Pipeline(dataset := Epochal()).shuffle()
     sampler = data.DistributedSampler(pipeline, 1, 0, shuffle=False)
-    next(iter(loader := DataLoader(pipeline, 6, sampler=sampler, seed=seed)))
-    for epoch in (0, 1, 1, 300, 300):
+    loader = DataLoader(pipeline, 1, sampler=sampler, seed=seed)
+    loader = wrap(loader, "cpu") if wrap else loader
+    next(iter(loader))
+    for epoch in (0, 1, 300, 2):
         (sampler if where == "sampler" else dataset).set_epoch(epoch)
         assert flatten(loader) == list(pipeline.epoch(epoch))
-    assert type(sampler.epoch) is type(dataset.epoch) is int
+        assert dataset.epoch == (0 if (where, seed) == ("sampler", None) else epoch)
+
+
+@pytest.mark.parametrize("kind", [data.DistributedSampler, seqloader.ShardSampler, OwnSampler])
+def test_a_sampler_that_is_set_to_its_own_epoch_runs_it_again(kind):
+    sampler, alone = kind(range(30), 1, 0), kind(range(30), 1, 0)
+    next(iter(loader := DataLoader(range(30), 6, sampler=sampler, seed=0)))
+    for epoch in (0, 1) if kind is OwnSampler else (0, 1, 1, 300, 300):
+        sampler.set_epoch(epoch), alone.set_epoch(epoch)
+        assert flatten(loader) == list(alone)
+
+
+@pytest.mark.parametrize(
+    "kind", [None, data.DistributedSampler, seqloader.ShardSampler, OwnSampler]
+)
+def test_each_peek_gives_a_new_batch(kind):
+    sampling = {"sampler": kind(range(99), 1, 0)} if kind else {"shuffle": True}
+    loader = DataLoader(range(99), 6, seed=0, **sampling)
+    peeks = [tuple(next(iter(loader)).tolist()) for _ in range(6)]
+    # Only a sampler that would show no `set_epoch(0)` has its first one twice.
+    assert len(set(peeks[kind is OwnSampler :])) == 6 - (kind is OwnSampler)
+
+
+def test_loaders_that_share_torchs_sampler_stay_in_step():
+    sampler = data.DistributedSampler(range(30), 1, 0)
+    first, second = (DataLoader(range(30), 6, sampler=sampler, seed=0) for _ in range(2))
+    for epoch in (0, 1, 2, 7):
+        sampler.set_epoch(epoch)
+        assert flatten(first) == flatten(second)
+        assert first.epoch == epoch + 1
 
 
 def test_another_loader_over_the_same_dataset_does_not_set_the_epoch():

@@ -111,7 +111,7 @@ def test_the_epoch_reaches_samplers_and_datasets_in_persistent_workers():
             runs.append([list(loader), list(loader)])
             loader.set_epoch(9)
             runs[-1] += [list(loader), list(loader)]
-            assert (sampler.epoch, loader.epoch) == (10, 11)
+            assert sampler.epoch == loader.epoch == 11
     assert_same(*runs)
     assert [flatten(b[1] for b in epoch) for epoch in runs[0]] == [[n] * 4 for n in (0, 1, 9, 10)]
 

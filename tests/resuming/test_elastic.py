@@ -9,7 +9,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import DataLoader
-from seqloader.wrappers.resuming import batches_left
+from seqloader.loader.position import batches_left
 from tests.resuming.runs import through_a_file
 
 

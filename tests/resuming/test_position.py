@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from seqloader import BatchLimit, DataLoader, DevicePrefetch, Pipeline
-from seqloader.loader.position import MAX_LOOKBACK
-from seqloader.wrappers.resuming import deferred_state
+from seqloader.loader.position import MAX_LOOKBACK, deferred_state
 from tests.resuming.runs import END, resumed, run
 from tests.resuming.test_map_style import SAMPLINGS, Counting, maker
 from tests.resuming.test_streams import Resetting, Shuffled, Staying

@@ -1,0 +1,84 @@
+"""An epoch's keys: what chooses its samples, and how far it has come.
+
+There is a subclass of `Keys` for each way of choosing samples, in a file with its stage and its
+part of a state: `planned`, `pulled`, `streamed`, and `resharded` for the rest of an epoch that
+other ranks began.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from seqloader.loader.chain import EpochPlan, StageStart
+from seqloader.loader.draws import Draws
+from seqloader.loader.position import Position, State, make_position
+from seqloader.loader.stats import EpochStats
+from seqloader.loader.survey import Survey
+from seqloader.stages.base import Stage
+from seqloader.stages.replacement import ErrorBudget
+from seqloader.workers.executor import Run
+
+
+class Start(NamedTuple):
+    """Where an epoch starts, as the clock has decided."""
+
+    epoch: int
+    saved: State  # the position to resume from, which is empty for a whole epoch
+    follows_resume: bool  # whether this or the epoch before was loaded from a state
+    sampler_epochs: list[int | None]
+    dataset_epochs: list[int | None]
+    sampler_state: bytes | None  # pickled, of a sampler with state methods that has not been loaded
+
+
+class Keys(ABC):
+    """One epoch's choice of samples.
+
+    It is opened before the workers' base seed is drawn and planned after, which is the order of
+    torch's random draws.
+    """
+
+    def __init__(self, survey: Survey, start: Start, draws: Draws) -> None:
+        self.survey, self.config = survey, survey.config
+        self.start = start
+        self.draws = draws
+        self.first: int = start.saved.get("batches", 0)  # the number of its first batch
+        self.has_ended = False
+        self.is_superseded = False  # whether a later epoch has the sampler
+        self.stats = EpochStats()
+        self.budget = ErrorBudget(self.config.max_errors) if self.config.max_errors else None
+        self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
+        self.description: Any = None  # what all its states share, once one has been made
+
+    def open(self) -> None:
+        """Do what torch's `iter()` of the sampler would."""
+
+    def reopen_later(self) -> None:
+        """Do that again when the first keys are needed."""
+
+    @abstractmethod
+    def stage_start(self, pipe_seed: int | None) -> StageStart:
+        """What the batch stage is made from. `pipe_seed` is for persistent workers' DataPipe."""
+
+    def plan(self, pipe_seed: int | None) -> EpochPlan:
+        return EpochPlan(self.start.epoch, self.stage_start(pipe_seed), self.start.dataset_epochs)
+
+    def recorder(self) -> Callable[[Any], Any] | None:
+        """What takes off whatever comes with each batch, if anything does."""
+        return None if self.budget is None else self.budget.record
+
+    def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
+        """Start the chain. It gives its iterator, and the one to take the batches from."""
+        run: Any = iter(chain)
+        return run, run
+
+    def position(self, taken: int = 0) -> Position:
+        """The position once that many batches have been taken from the chain."""
+        return make_position((self.start.epoch, self.first + taken, (self, None)))
+
+    @abstractmethod
+    def details(self, batches: int, checkpoint: Any) -> State:
+        """What a state needs for a position of this epoch, however far it has gone on since."""
+
+    def samples(self) -> int:
+        """How many samples have been delivered."""
+        return self.stats.batches * (self.config.batch_size or 1)

@@ -1,0 +1,285 @@
+"""A loader's `state_dict`: making one from a position, and making one the next position.
+
+A state holds the position, and enough of the loader's settings to tell whether it means the same
+in the loader that loads it. It is fitted to that loader's ranks, or else refused.
+"""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from seqloader.base.messages import warn
+from seqloader.compat.states import upgraded_state
+from seqloader.loader.clock import LoaderClock, waits_to_be_set
+from seqloader.loader.config import LoaderConfig
+from seqloader.loader.position import (
+    MAY_BE_INEXACT,
+    STATE_VERSION,
+    Position,
+    State,
+    check_fields,
+    check_version,
+    is_resumed_by_framework,
+    refuse_inexact,
+)
+from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
+from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, StreamKeys, check_checkpoints
+from seqloader.loader.survey import Survey
+from seqloader.samplers.blocks import describe_blocks
+from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
+from seqloader.samplers.layers import name_of_sampler
+from seqloader.stages.base import stage_settings
+from seqloader.stages.mixing import (
+    ContinuousMix,
+    describe_mixes,
+    final_stage,
+    mixed_counts,
+    shuffling_seeds,
+)
+
+# The parts of a position that hold only for the rank that saved them.
+_PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", "digests"}
+# These too, unless the ranks share one order, which they must all have drawn alike.
+_DRAWN_KEYS = {"generators", "draws", "seeds"}
+_SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
+_STAGES, _MIX, _SHARDS = "way of making rows", "continuous mix", "list of shards"
+
+
+def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
+    """The state at a position of an epoch that has begun, or at the upcoming one."""
+    if isinstance(position.checkpoint, dict):  # it has only been loaded
+        return copy.deepcopy(position.checkpoint)
+    if position.checkpoint is None:
+        epoch = clock.next_epoch(survey)
+        details = _between_epochs(survey, clock, epoch)
+    else:
+        epoch, details = position.epoch, _within_epoch(survey, position)
+    details["datasets_epoch"] = clock.datasets_epoch
+    identity = _identity_of(survey.config)
+    return {"version": STATE_VERSION, **identity, "epoch": epoch, **_placed(survey, details)}
+
+
+def fitted(survey: Survey, given: Mapping[str, Any]) -> State:
+    """A copy of a state, for this loader, this number of ranks and this rank."""
+    check_version(given, "DataLoader", ("epoch", "position", "rank", "dataset_length", "seed"))
+    state = copy.deepcopy({key: value for key, value in given.items() if not key.startswith("_")})
+    check_fields(state["position"], "DataLoader", ("sampler_epochs", "datasets_epoch"))
+    names = [name_of_sampler(each) for each in survey.sampling.samplers]
+    state = upgraded_state(state, survey.ranks()[0], partial(_epoch_settings, survey), names)
+    check_fields(state, "DataLoader", ("fields", "ranks"))
+    check_fields(state["position"], "DataLoader", state["fields"].split())
+    check_checkpoints(state["position"])
+    state["position"].pop(MAY_BE_INEXACT, None)
+    if is_resumed_by_framework.get():
+        state["position"][MAY_BE_INEXACT] = True
+    return state | _placed(survey, _fitted_position(survey, state))
+
+
+def count_batches_left(survey: Survey, position: Position, length: int) -> int:
+    """How many of an epoch's `length` batches come after the upcoming position."""
+    details = position.checkpoint["position"] if position.checkpoint else {}
+    sharding = sharding_of(survey.sampling)
+    if sharding and "order" in details and ("samples" in details or IS_RESHARDED in details):
+        return sharding.steps_left(WholeOrder(*details["order"]), details["taken"])
+    return max(0, length - position.batches)
+
+
+def _placed(survey: Survey, details: State) -> State:
+    """A position with the rank that it is for, and its fields, so that a missing one shows."""
+    ranks, rank = survey.ranks()
+    fields = " ".join(key for key in details if key != MAY_BE_INEXACT)
+    return {"rank": rank, "ranks": ranks, "position": details, "fields": fields}
+
+
+def _within_epoch(survey: Survey, position: Position) -> State:
+    (keys, checkpoint), config = position.checkpoint, survey.config
+    details = keys.details(position.batches, checkpoint)  # which may make the first draws
+    state = {"batches": position.batches, "draws": keys.draws.record, **details}
+    state["sampler_epochs"] = list(keys.start.sampler_epochs)
+    state["dataset_epochs"] = list(keys.start.dataset_epochs)
+    if keys.description is None:
+        sharding = sharding_of(survey.sampling)
+        order = sharding and describe(survey.sampling, keys.start.sampler_epochs)
+        keys.description = _epoch_settings(survey), sharding, order
+    settings, sharding, order = keys.description
+    state["settings"] = dict(settings)
+    if sharding and IS_RESHARDED not in state:
+        samples = state.get("samples", position.batches * sharding.batch_size)
+        taken = samples if survey.sampling.counts_all_ranks() else samples * sharding.ranks
+        state.update(order=list(order), shards=sharding.ranks, taken=taken)
+    if not config.in_order and config.num_workers and config.seed is None:
+        state["is_approximate"] = True
+    return state
+
+
+def _between_epochs(survey: Survey, clock: LoaderClock, epoch: int) -> State:
+    """What carries over from one epoch to the next."""
+    config, details, latest = survey.config, clock.carried_over(survey.sampling), clock.latest
+    if "sampler" in details:
+        details["sampler"] = pickle.loads(details["sampler"])
+    # Left at the last epoch, a sampler would not show that Fabric has set it to 0 again.
+    pairs = zip(survey.sampling.samplers, details["sampler_epochs"], strict=True)
+    details["sampler_epochs"] = [
+        epoch if waits_to_be_set(sampler) and own == epoch - 1 else own for sampler, own in pairs
+    ]
+    details["dataset_epochs"] = clock.dataset_epochs(survey, epoch)
+    if isinstance(latest, StreamKeys) and config.keeps_its_datasets:
+        details[CHECKPOINTS_KEY] = latest.final_checkpoints()
+    if latest and config.persistent_workers and config.generator and config.seed is None:
+        details["seeds"] = [latest.worker_seeds[0], None]  # which the next epoch does not draw
+    return details
+
+
+def _identity_of(config: LoaderConfig) -> State:
+    """The settings that every state must agree with."""
+    try:
+        length = None if config.is_stream else len(config.dataset)
+    except (TypeError, NotImplementedError):
+        length = None
+    seed = None if config.seed is None else int(config.seed)
+    identity: State = {"dataset_length": length, "seed": seed}
+    if mixes := describe_mixes(config.dataset):  # whose every epoch depends on those before it
+        identity[_MIX] = mixes
+    return identity
+
+
+def _epoch_settings(survey: Survey) -> State:
+    """The further settings that a state from the middle of an epoch must agree with."""
+    config, sampling = survey.config, survey.sampling
+    if config.is_stream:
+        return {"num_workers": max(1, config.num_workers), "batch_size": config.batch_size}
+    settings: State = sampling.settings()
+    if seeds := shuffling_seeds(config.dataset):
+        settings[_SHUFFLE_SEEDS] = " ".join(map(str, seeds))
+    if shards := describe_blocks(config.dataset):
+        settings[_SHARDS] = shards
+    if counts := mixed_counts(config.dataset):
+        settings[_MIXED_COUNTS] = ", ".join(f"{count} of {size}" for count, size in counts)
+    if stages := stage_settings(config.dataset):
+        settings[_STAGES] = stages
+    if not sampling.is_planned():
+        size = getattr(sampling.outer, "batch_size", None)
+        settings["batch_size"] = size if isinstance(size, int) else None
+    elif sampling.counts_all_ranks():
+        del settings["sampler.num_replicas"]
+    else:
+        settings["sampler's length"] = len(sampling.single)
+    return settings
+
+
+def _fitted_position(survey: Survey, state: State) -> State:
+    """A state's position for this loader, this number of ranks and this rank."""
+    _extend(survey, state)
+    _check_same(state, _identity_of(survey.config))
+    ranks, rank = survey.ranks()
+    details: State = (
+        _rest_of_epoch(survey, state) if "batches" in state["position"] else state["position"]
+    )
+    if details.get("is_approximate"):
+        warn(
+            "This state is from a loader with in_order=False, so the rest of its epoch may repeat "
+            "or miss the few batches that had overtaken others. seed= keeps them in order."
+        )
+    layers, epochs = survey.sampling.layers, details["sampler_epochs"]
+    are_ranks_same = state["ranks"] == ranks
+    if not are_ranks_same or len(epochs) != len(layers):  # a framework has changed the sampler
+        epoch = next((each for each in epochs if each is not None), state["epoch"])
+        details["sampler_epochs"] = [epoch] * len(layers)
+    if not are_ranks_same or state["rank"] != rank:
+        details = {k: v for k, v in details.items() if k not in (CHECKPOINTS_KEY, EARLIER_KEY)}
+    return details if state["rank"] == rank else _for_another_rank(survey, state["rank"], details)
+
+
+def _extend(survey: Survey, state: State) -> None:
+    """Fit a state to a continuous mix that has been extended, if what it has read is the same."""
+    config = survey.config
+    if _MIX not in state or not isinstance(stage := final_stage(config.dataset), ContinuousMix):
+        return
+    details, length = state["position"], state["dataset_length"]
+    order = WholeOrder(*details["order"]) if "order" in details else None
+    is_in_order = order is not None and order.kind == "range" and order.permutation is None
+    taken = details["taken"] if is_in_order else length * ("batches" in details)
+    for earlier in stage.earlier_descriptions(state["epoch"] * length + taken):
+        if state[_MIX] == describe_mixes(config.dataset).replace(stage.description(), earlier):
+            state[_MIX] = describe_mixes(config.dataset)
+    if len(stage) == length:
+        return
+    if order is None or not is_in_order or state["epoch"] or taken > min(length, len(stage)):
+        raise ValueError(
+            f"This state is from a mix of length {length:,}, and here it is {len(stage):,}. The "
+            "length can change only within the first epoch of a loader that does not shuffle. "
+            f"Keep length={length} and run more epochs, which go on from where it stopped."
+        )
+    state["dataset_length"], details["order"] = len(stage), [*order._replace(length=len(stage))]
+    if "sampler's length" in details["settings"]:
+        details["settings"]["sampler's length"] = _epoch_settings(survey).get("sampler's length")
+
+
+def _rest_of_epoch(survey: Survey, state: State) -> State:
+    details: State = state["position"]
+    sharding, ranks = sharding_of(survey.sampling), survey.ranks()[0]
+    if sharding and "order" in details and not survey.config.is_stream:
+        # A ShardSampler counts the samples of all ranks, and so needs no help with its own states.
+        is_own = survey.sampling.counts_all_ranks() and _is_from_shard_sampler(details)
+        are_shards_same = details["shards"] == sharding.ranks
+        if goes_by_saved_order(survey.sampling, details) or not (are_shards_same or is_own):
+            return _resharded(survey, details)
+    is_same_on_all_ranks = "order" in details and not details["draws"] and sharding
+    if IS_RESHARDED not in details and (state["ranks"] == ranks or is_same_on_all_ranks):
+        _check_settings(survey, state)
+        return details
+    refuse_inexact(
+        details,
+        f"This state is from {state['ranks']} rank(s), and what they had left of epoch "
+        f"{state['epoch']} cannot be shared out among {ranks}. Resume on as many ranks.",
+    )
+    return {key: details[key] for key in ("sampler_epochs", "datasets_epoch", MAY_BE_INEXACT)}
+
+
+def _is_from_shard_sampler(details: State) -> bool:
+    """Whether it is, and its order is the same on any number of ranks."""
+    is_ours = details["settings"]["sampler"] == "ShardSampler" and "samples" in details
+    return is_ours and details["order"][0] not in IN_BLOCKS
+
+
+def _resharded(survey: Survey, details: State) -> State:
+    sampling, settings = survey.sampling, _epoch_settings(survey)
+    names = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES
+    _check_same(details["settings"], {name: settings.get(name) for name in names})
+    saved, ours = WholeOrder(*details["order"]), describe(sampling, sampling.epochs())
+    if not saved.can_replace(ours):
+        _check_same({"sampler": saved[:2]}, {"sampler": ours[:2]})
+    kept = {key: value for key, value in details.items() if key not in ("samples", "last_keys")}
+    return kept | {IS_RESHARDED: True}
+
+
+def _check_settings(survey: Survey, state: State) -> None:
+    saved, ours = dict(state["position"]["settings"]), _epoch_settings(survey)
+    if state["rank"] != survey.ranks()[1]:  # their shares may differ
+        ours["sampler's length"] = saved.get("sampler's length")
+    _check_same(saved, dict.fromkeys(saved) | ours)
+
+
+def _check_same(saved: Mapping[str, Any], ours: State) -> None:
+    for field, value in ours.items():
+        if saved.get(field) != value:
+            raise ValueError(
+                f"This state is from a loader whose {field} was {saved.get(field)!r}, but here it "
+                f"is {value!r}. Build the loader as it was, or go on from the start of an epoch "
+                "with loader.set_epoch(n) instead of loading the state."
+            )
+
+
+def _for_another_rank(survey: Survey, rank: int, details: State) -> State:
+    """The position without what only the rank that saved it can use."""
+    is_shared = any(layer.shard for layer in survey.sampling.layers[:-1])
+    dropped = _PER_RANK_KEYS | (set() if is_shared or IS_RESHARDED in details else _DRAWN_KEYS)
+    if any(details.get(key) for key in dropped & {"sampler", "generators", "draws"}):
+        refuse_inexact(
+            details,
+            f"This state is from rank {rank}, whose sampler's state or random draws do not hold "
+            "for this rank. Save a state on each rank.",
+        )
+    return {key: value for key, value in details.items() if key not in dropped}

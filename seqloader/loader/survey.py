@@ -1,0 +1,143 @@
+"""The one look at a loader's sampler and dataset, from which all else about an epoch is decided."""
+
+import threading
+from collections.abc import Sequence
+from functools import singledispatch
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+from torch.utils.data import ChainDataset, DistributedSampler, RandomSampler
+
+from seqloader.base.dispatch import import_plugin
+from seqloader.base.seeding import Seeds, SeedStream
+from seqloader.loader.config import LoaderConfig
+from seqloader.reading.composites import types_in, walk
+from seqloader.samplers.layers import Layer, Sampling
+from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
+from seqloader.samplers.shuffling import (
+    BlockRandomSampler,
+    ChunkSampler,
+    SeededRandomSampler,
+    ShardSampler,
+    shuffled_data,
+)
+from seqloader.stages.base import Stage
+from seqloader.stages.epochs import hides_its_source, moves_with_the_epoch
+from seqloader.stages.mixing import is_thinned
+
+_HOLD_IT_STILL = (
+    "make a loader for each epoch n from "
+    "torch.utils.data.Subset(pipeline.epoch(n), range(len(pipeline))), which holds it still."
+)
+
+
+class Survey(NamedTuple):
+    """A loader's arguments, with what its sampler and its dataset are made of."""
+
+    config: LoaderConfig
+    sampling: Sampling
+    datasets: list[Any]  # the dataset and its parts, if they have a `set_epoch`
+    has_stages: bool  # whether the dataset is or holds a pipeline
+
+    @classmethod
+    def of(cls, config: LoaderConfig) -> Self:
+        types = types_in(config.dataset)
+        return cls(
+            config,
+            Sampling(config.index_sampler, config.batched),
+            datasets_with_epochs(config.dataset, types),
+            any(Stage in each.__mro__ for each in types),
+        )
+
+    def ranks(self) -> tuple[int, int]:
+        """The number of ranks that share the data, and this one."""
+        return (1, 0) if self.config.is_sole_reader else self.sampling.ranks()
+
+    def rank_to_seed(self) -> int:
+        """The rank that the seeds of the batches depend on."""
+        if self.config.seed is None:
+            return 0
+        import_plugin(type(dataset := self.config.dataset))
+        return 0 if is_filtered_by_rank.dispatch(type(dataset))(dataset) else self.ranks()[1]
+
+    def check(self) -> None:
+        """Refuse a sampler and a dataset that would give wrong batches together."""
+        dataset = self.config.dataset
+        if has_schedule(dataset):
+            check_subsets(dataset)
+            for layer in self.sampling.layers:
+                self._check_keeps_phases(layer)
+        if self.config.seed is not None and hides_its_source(dataset):
+            raise ValueError(
+                "The processes of seqtools.prefetch follow neither seed= nor the epoch. Give the "
+                "loader the sequence under it and num_workers, or use seqloader.prefetch."
+            )
+        by_index = self.sampling.layers[-1].goes_by_index
+        if not self.has_stages or by_index is False or not moves_with_the_epoch(dataset):
+            return
+        name = type(self.sampling.source).__name__
+        if by_index is None:
+            raise ValueError(
+                "This pipeline's shuffle, mix or packing puts other samples at its indices in each "
+                f"epoch, and the {name} that picks them may go by their weights, lengths or "
+                f"classes. Use shuffle= or a ShardSampler, take that stage out, or {_HOLD_IT_STILL}"
+            )
+        if is_thinned(dataset):
+            raise ValueError(
+                f"A {name} needs the same sample at each index in every epoch, so this mix cannot "
+                "move on, and part of a source would never be read. Give the mix a length that "
+                f"takes all of each source, or {_HOLD_IT_STILL}"
+            )
+
+    def _check_keeps_phases(self, layer: Layer) -> None:
+        """Refuse a sampler that is known to reorder a mix with no regard for its schedule."""
+        sampler = layer.sampler
+        is_ours = type(sampler) in (SeededRandomSampler, BlockRandomSampler, ShardSampler)
+        if is_ours or (type(sampler) is DistributedSampler and self.sampling.is_planned()):
+            is_kept = not getattr(sampler, "shuffle", True) or has_schedule(shuffled_data(sampler))
+        else:
+            is_kept = isinstance(sampler, ShardSampler) or not (
+                isinstance(sampler, RandomSampler | ChunkSampler)
+                or layer.goes_by_index
+                or getattr(sampler, "shuffle", None) is True
+            )
+        if not is_kept:
+            raise would_lose_schedule(
+                f"This {type(sampler).__name__}",
+                "Use shuffle=True or ShardSampler(the_mix), or make a mix with plain weights and a "
+                "loader for each phase.",
+            )
+
+
+@singledispatch
+def is_filtered_by_rank(stream: object) -> bool:
+    """Whether every rank reads all of a stream and keeps its share, so that all must draw alike."""
+    return False
+
+
+def datasets_with_epochs(dataset: object, types: set[type] | None = None) -> list[Any]:
+    """A dataset and those in it, each once, if they have a `set_epoch`.
+
+    The types of its parts, which are quick to find, spare most datasets the walk.
+    """
+    types = types or types_in(dataset)
+    if not any(hasattr(cls, "set_epoch") or ChainDataset in cls.__mro__ for cls in types):
+        return []
+    found = []
+    for part in walk(dataset):
+        if hasattr(type(part), "set_epoch"):
+            found.append(part)
+        elif isinstance(part, ChainDataset) and isinstance(part.datasets, Sequence):
+            found += chain.from_iterable(map(datasets_with_epochs, part.datasets))
+    return list({id(part): part for part in found}.values())
+
+
+def set_epochs(datasets: Sequence[Any], epochs: Sequence[int | None], seeds: Seeds) -> None:
+    """Call the datasets' `set_epoch`, under seeds that make it draw alike in every copy."""
+
+    def set_each() -> None:
+        for dataset, epoch in zip(datasets, epochs, strict=False):
+            if epoch is not None:
+                dataset.set_epoch(epoch)
+
+    seeds.run(threading.current_thread(), (SeedStream.SET_EPOCH,), set_each)
