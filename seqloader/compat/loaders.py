@@ -60,7 +60,7 @@ def upgraded_wrapper(state: State) -> State:
     if "_seqloader" in state:
         return state
     kept, source = _without_records(state), state["_source"]
-    saved: State = {"replayed": _clock_in(vars(source)) if isinstance(source, Record) else None}
+    saved: State = {"replayed": None if source is state["loader"] else _clock_in(vars(source))}
     if "_kept" in state:
         saved |= {
             "clock": _clock_in(state),
