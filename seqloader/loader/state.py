@@ -223,7 +223,7 @@ def _rest_of_epoch(survey: Survey, state: State) -> State:
     if sharding and "order" in details and not survey.config.is_stream:
         # A ShardSampler counts the samples of all ranks, and so needs no help with its own states.
         is_own = survey.sampling.counts_all_ranks() and _is_from_shard_sampler(details)
-        are_shards_same = details["shards"] == sharding.ranks
+        are_shards_same = details.get("shards") == sharding.ranks
         if goes_by_saved_order(survey.sampling, details) or not (are_shards_same or is_own):
             return _resharded(survey, details)
     is_same_on_all_ranks = "order" in details and not details["draws"] and sharding
