@@ -1,7 +1,11 @@
-"""Our own datasets, which run no user code and so can always be read a batch at a time."""
+"""Our own datasets: `ArrayDataset`, what `pack` returns and a cache are all made of these columns.
+
+They run none of the user's code, and so can always be read a batch at a time. They tell `reading/`
+so through the singledispatch functions on which other libraries' datasets register too.
+"""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ from seqloader.base.arguments import as_indices
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.batches.memory import native
 from seqloader.reading.composites import reads_like
+from seqloader.reading.fields import as_length, has_length, samples_of, stored_column
 from seqloader.reading.mapped_files import Adviser, by_reference, is_direct_view
 from seqloader.reading.tables import (
     Arrange,
@@ -22,10 +27,20 @@ from seqloader.reading.tables import (
     array_table,
     tensor_table,
 )
+from seqloader.reading.take import (
+    TableBuilder,
+    is_plain_data,
+    lends_batched_read,
+    table_of,
+    table_or_refusal,
+)
 
 
 class Source(Stored, Dataset[Any]):
-    """The base of our datasets. Its private methods get rows that are in range, not negative."""
+    """The base of our datasets, which also serve as each other's columns.
+
+    Indexing checks its key. The other methods take rows that are in range, and not negative.
+    """
 
     _length: int
     _stored = fields(length="_length")
@@ -35,9 +50,9 @@ class Source(Stored, Dataset[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return self._select(np.arange(*key.indices(self._length)))
+            return self.select_rows(np.arange(*key.indices(self._length)))
         if isinstance(key, list | range) or getattr(key, "ndim", 0) > 0:
-            return self._select(as_indices(key, self._length))
+            return self.select_rows(as_indices(key, self._length))
         position = operator.index(key)
         if not -self._length <= position < self._length:
             raise IndexError(f"index {key} is out of range for {self._length} items")
@@ -45,25 +60,26 @@ class Source(Stored, Dataset[Any]):
 
     def __getitems__(self, keys: Sequence[Any]) -> list[Any]:
         if reads_like(self, Source) and set(map(type, keys)) == {int}:
-            return self._read(as_indices(keys, self._length))
+            return self.read_rows(as_indices(keys, self._length))
         return [self[key] for key in keys]
 
     def _item(self, position: int) -> Any:
-        return self._read(np.array([position]))[0]
+        return self.read_rows(np.array([position]))[0]
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         """The samples. A subclass defines this, `_item`, or both."""
         return [self._item(row) for row in rows.tolist()]
 
-    def _view(self, position: int) -> Any:
+    def view_row(self, position: int) -> Any:
         """A sample whose arrays may be read-only views of what is stored."""
         return self._item(position)
 
-    def _select(self, rows: Rows) -> Any:
+    def select_rows(self, rows: Rows) -> Any:
         """What indexing with several rows gives."""
-        return self._read(rows)
+        return self.read_rows(rows)
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
+        """The whole as a table, if it can be one."""
         return None
 
     def _argument(self) -> Any:
@@ -85,19 +101,23 @@ class Records(Source):
     def _item(self, position: int) -> Any:
         return self._arrange([column._item(position) for column in self._columns])
 
-    def _view(self, position: int) -> Any:
-        return self._arrange([column._view(position) for column in self._columns])
+    def view_row(self, position: int) -> Any:
+        return self._arrange([column.view_row(position) for column in self._columns])
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         if not self._columns:
-            return super()._read(rows)
-        values = [column._read(rows) for column in self._columns]
+            return super().read_rows(rows)
+        values = [column.read_rows(rows) for column in self._columns]
         return list(map(self._arrange, zip(*values, strict=True)))
 
-    def _table(self) -> Table | None:
-        tables = [table for column in self._columns if (table := column._table())]
+    def as_table(self) -> Table | None:
+        tables = [table for column in self._columns if (table := column.as_table())]
         is_whole = 0 < len(tables) == len(self._columns)
         return ZippedTable(tables, self._arrange) if is_whole else None
+
+    def map_columns(self, function: Callable[[Source], Any]) -> Any:
+        """A container like a sample, holding `function` of each column."""
+        return self._arrange([function(column) for column in self._columns])
 
 
 class SourceView(Source):
@@ -112,14 +132,14 @@ class SourceView(Source):
     def _item(self, position: int) -> Any:
         return self._root._item(position)
 
-    def _view(self, position: int) -> Any:
-        return self._root._view(position)
+    def view_row(self, position: int) -> Any:
+        return self._root.view_row(position)
 
-    def _read(self, rows: Rows) -> list[Any]:
-        return self._root._read(rows)
+    def read_rows(self, rows: Rows) -> list[Any]:
+        return self._root.read_rows(rows)
 
-    def _table(self) -> Table | None:
-        return self._root._table()
+    def as_table(self) -> Table | None:
+        return self._root.as_table()
 
 
 class HeldRows(Source):
@@ -132,11 +152,11 @@ class HeldRows(Source):
     def _item(self, position: int) -> Any:
         return self._sequence[position]
 
-    def _select(self, rows: Rows) -> Any:
+    def select_rows(self, rows: Rows) -> Any:
         is_tensor = isinstance(self._sequence, torch.Tensor)
-        return self._sequence[rows] if is_tensor else self._read(rows)
+        return self._sequence[rows] if is_tensor else self.read_rows(rows)
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
         return tensor_table(self._sequence) if type(self._sequence) is torch.Tensor else None
 
     def _argument(self) -> Any:
@@ -151,10 +171,10 @@ class ArrayRows(Source):
         self._length = len(array)
         self._adviser = Adviser.of(self._array) if is_direct_view(array) else None
 
-    def _read(self, rows: Rows) -> list[Any]:
-        return _split(self._select(rows))
+    def read_rows(self, rows: Rows) -> list[Any]:
+        return _split(self.select_rows(rows))
 
-    def _select(self, rows: Rows) -> Any:
+    def select_rows(self, rows: Rows) -> Any:
         return _by_field(self._copy(rows))
 
     def _copy(self, rows: Rows) -> NDArray[Any]:
@@ -162,43 +182,53 @@ class ArrayRows(Source):
             self._adviser.expect(rows)
         return np.asarray(self._array)[rows]
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
         return array_table(np.asarray(self._array))
 
     def _argument(self) -> Any:
         return self._array
 
 
-def read_rows(source: Source, rows: Rows) -> list[Any]:
-    return source._read(rows)
+@is_plain_data.register(Source)
+def _is_plain_source(source: Source) -> bool:
+    return reads_like(source, Source)
 
 
-def view_row(source: Source, position: int) -> Any:
-    return source._view(position)
+@lends_batched_read.register(Source)
+def _lends_batched_read(owner: Source, dataset: object) -> bool:
+    """`Source`'s `__getitems__` stands only for `Source`'s `__getitem__`."""
+    is_ours = getattr(owner.__getitems__, "__func__", None) is Source.__getitems__
+    return not is_ours or reads_like(dataset, Source)
 
 
-def select_rows(source: Source, rows: Rows) -> Any:
-    return source._select(rows)
+@table_of.register(Source)
+def _table_of_source(source: Source, found: TableBuilder) -> Table | None:
+    if not reads_like(source, Source):
+        return table_of.dispatch(object)(source, found)
+    return table_or_refusal(source, source.as_table())
 
 
-def root_of(source: Source) -> Source:
-    return source._root if isinstance(source, SourceView) else source
+@stored_column.register(Source)
+def _stored_column(source: Source, name: str | None, as_lengths: bool) -> Any:
+    if not reads_like(source, Source):
+        return None
+    if (column := source if name is None else _column_in(source, name)) is None:
+        return None
+    if isinstance(first := column[0], Mapping):
+        return None
+    if not has_length(first):
+        values = column.select_rows(np.arange(len(column)))
+        return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+    if as_lengths and hasattr(source, "lengths"):  # a cache has them as offsets
+        return source.lengths() if name is None else source.lengths(name)
+    return list(map(as_length, samples_of(column)) if as_lengths else samples_of(column))
 
 
-def table_of_source(source: Source) -> Table | None:
-    return source._table()
-
-
-def map_columns(function: Callable[[Source], Any], records: Records) -> Any:
-    """A container like a sample, holding `function` of each column."""
-    return records._arrange([function(column) for column in records._columns])
-
-
-def column_in(source: Source, name: str) -> Source | None:
+def _column_in(source: Source, name: str) -> Source | None:
     """The column of the field with that name, if the samples are dicts made of columns."""
     while isinstance(source, SourceView):
         source = source._root
-    columns = map_columns(lambda column: column, source) if isinstance(source, Records) else None
+    columns = source.map_columns(lambda column: column) if isinstance(source, Records) else None
     return columns.get(name) if isinstance(columns, dict) else None
 
 

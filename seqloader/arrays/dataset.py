@@ -10,8 +10,6 @@ from seqloader.arrays.columns import (
     HeldRows,
     Records,
     Source,
-    map_columns,
-    select_rows,
 )
 from seqloader.arrays.foreign import ForeignRows
 from seqloader.base.arguments import check_sequence
@@ -50,9 +48,9 @@ class ArrayDataset(Records):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} rows and {len(self._columns)} columns>"
 
-    def _select(self, rows: Rows) -> Any:
+    def select_rows(self, rows: Rows) -> Any:
         # As a TensorDataset does.
-        return map_columns(lambda column: select_rows(column, rows), self)
+        return self.map_columns(lambda column: column.select_rows(rows))
 
     def _to_fields(self) -> Fields:
         sample = self._arrange(self._columns)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from seqloader.arrays.columns import ArrayRows
+from seqloader.base.messages import type_name
 from seqloader.base.stored import stored_as
 from seqloader.batches.memory import TORCH_DTYPES, native
 from seqloader.reading.tables import Column, FetchedTable, NotATable, Rows, Table
@@ -117,7 +118,7 @@ class ForeignRows(ArrayRows):
             )
         return np.asarray(block)
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
         # A netCDF variable declares the dtype that it is stored in, and not what it is scaled to.
         declared = self._get(slice(1)) if _is_from(self._array, "netCDF4") else self._array
         dtype, shape = declared.dtype, tuple(declared.shape[1:])
@@ -126,7 +127,10 @@ class ForeignRows(ArrayRows):
         column = Column(np.ndarray if shape else dtype.type, shape, native(dtype))
 
         def fetch(rows: Rows) -> NDArray[Any]:
-            block = self._copy(rows)
+            try:
+                block = self._copy(rows)
+            except Exception as error:
+                raise NotATable.after(f"a {type_name(self._array)}", error) from error
             if native(block.dtype) != column.dtype or block.shape[1:] != shape:
                 raise NotATable("an array reads as another dtype or shape than it declares")
             return block

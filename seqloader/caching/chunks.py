@@ -13,7 +13,7 @@ from seqloader.caching.storage.encoding import Encoder, Field
 from seqloader.caching.storage.kinds import UnstorableError
 from seqloader.reading.take import stream_samples
 from seqloader.stages.functions import prefetch_executor
-from seqloader.stages.replacement import file_of
+from seqloader.stages.replacement import Replacer, Unreadable
 from seqloader.workers.executor import Executor
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Task, WorkerContext
@@ -62,37 +62,27 @@ class Work(NamedTuple):
 def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int = 0) -> Chunk:
     """Read and encode some samples. An error names the index at which it arose."""
     samples: list[Any] = []
-    bad, length = [], len(dataset)
     try:
         _read_into(samples, dataset, indices)
     except Exception:
         if not max_errors:
             raise
-    read = functools.cache(functools.partial(_sample_or_error, dataset))
-    for index in indices[len(samples) :]:
+
+    def following(index: int) -> Iterable[int]:
         # The next good sample stands in, whatever the chunks' size and whoever computes them.
-        others = ((index + step) % length for step in range(min(max_errors + 1, length)))
-        good = next((other for other in others if not isinstance(read(other), _Error)), None)
-        if good != index:
-            error = read(index).error
-            if good is None:
-                add_note(error, f"No sample could stand in for it within max_errors={max_errors}.")
-                raise error
-            line = f"{type(error).__name__}: {error}".splitlines()[0]
-            if file := file_of(dataset, index):
-                line += f", in {file}"
-            replaced = Replaced(index, good, without_credentials(line))
-            bad.append((replaced, Failure.capture(error, "in the dataset")))
-        samples.append(read(good))
+        steps = range(1, min(max_errors + 1, len(dataset)))
+        return ((index + step) % len(dataset) for step in steps)
+
+    read, bad = functools.cache(functools.partial(_sample_or_error, dataset)), []
+    samples += map(read, indices[len(samples) :])
+    for each in Replacer(dataset, read, following, max_errors).replace(list(indices), samples):
+        line = each.cause.splitlines()[0] + (f", in {each.file}" if each.file else "")
+        bad.append((Replaced(each.key, each.substitute, without_credentials(line)), each.failure))
     return Chunk(_encode(samples, indices, encoder), bad, indices.stop)
 
 
 def is_readable(dataset: Any, index: int) -> bool:
-    return not isinstance(_sample_or_error(dataset, index), _Error)
-
-
-class _Error(NamedTuple):
-    error: Exception
+    return not isinstance(_sample_or_error(dataset, index), Unreadable)
 
 
 def _sample_or_error(dataset: Any, index: int) -> Any:
@@ -102,7 +92,7 @@ def _sample_or_error(dataset: Any, index: int) -> Any:
     except UnstorableError:  # a fault in the code, which no other sample would escape
         raise
     except Exception as error:
-        return _Error(error)
+        return Unreadable(error)
     return samples[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.arrays.columns import Records, Source, map_columns
+from seqloader.arrays.columns import Records, Source
 from seqloader.base.messages import import_extra
 from seqloader.caching.storage.columns import Fixed, Sequences
 
@@ -16,7 +16,7 @@ def as_dask(root: Source, token: str) -> Any:
 
     def convert(column: Source) -> Any:
         if isinstance(column, Records):
-            record = map_columns(convert, column)
+            record = column.map_columns(convert)
             if isinstance(record, dict):
                 return {key: field for key, field in record.items() if field is not None}
             return record

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.arrays.columns import read_rows
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import Json
 from seqloader.caching.storage.kinds import MAPPINGS
@@ -63,7 +62,7 @@ def _by_reading(decoder: Decoder, schema: Json, path: Sequence[Any], rows: Rows)
     """Only a string knows its characters, and only a registered class its own length."""
     column, lengths = decoder.decode(schema), []
     for start in range(0, len(rows), _ROWS_AT_A_TIME):
-        for value in read_rows(column, rows[start : start + _ROWS_AT_A_TIME]):
+        for value in column.read_rows(rows[start : start + _ROWS_AT_A_TIME]):
             for key in path:
                 value = value[key]
             lengths.append(len(value))

@@ -1,4 +1,8 @@
-"""A Hugging Face `Dataset` in the torch or numpy format, read straight from its Arrow table."""
+"""A Hugging Face `Dataset` in the torch or numpy format, read straight from its Arrow table.
+
+Under the default collate it is a table, if its lists are of one length. Otherwise each column is
+still read once for each batch, and cut into the samples that `datasets` would give.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,11 +19,10 @@ from seqloader.batches.collate import default_collate
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.padding import LABELS
 from seqloader.integrations.library_internals import row_numbers_of
-from seqloader.orders.order import from_start
-from seqloader.reading.arrow import ArrowColumn, IrregularError, locate
+from seqloader.reading.arrow import ArrowColumn, is_list, is_text
 from seqloader.reading.composites import reads_like
 from seqloader.reading.fields import stored_column
-from seqloader.reading.recognition import Recognition, quicker_copy, spread_rows, table_of
+from seqloader.reading.recognition import Recognition, quicker_copy, spread_rows
 from seqloader.reading.tables import (
     OBJECTS,
     Column,
@@ -29,7 +32,9 @@ from seqloader.reading.tables import (
     Table,
     as_rows,
     check_collates,
+    within,
 )
+from seqloader.reading.take import table_of
 from seqloader.reading.verification import verify
 from seqloader.text.documents import TOKENS, viewed
 
@@ -62,14 +67,14 @@ class _Reader:
 
     def read(self, rows: Rows) -> dict[str, tuple[Any, Any]]:
         """For each column, what `ArrowColumn.read` gives."""
-        rows = from_start(rows, self.length)
+        rows = within(rows, self.length)
         if self._row_numbers is not None:
-            rows = self._row_numbers.read(locate(self._row_numbers.starts, rows))[0].astype(np.intp)
+            rows = self._row_numbers.read(self._row_numbers.locate(rows))[0].astype(np.intp)
         found: dict[str, tuple[Any, Any]] = {}
         starts, places = None, []
         for name, column in self.columns.items():
             if column.chunking != starts:  # columns are usually cut at the same rows
-                starts, places = column.chunking, locate(column.starts, rows)
+                starts, places = column.chunking, column.locate(rows)
             values, lengths = column.read(places)
             found[name] = self._texts(values) if values.dtype == OBJECTS else values, lengths
         return found
@@ -93,7 +98,7 @@ class _ArrowTable(Table):
             dtype = np.dtype(_DTYPES[reader.columns[name].dtype.kind])
             shape = () if lengths is None else (lengths[0],)
             if shape == (0,):
-                raise IrregularError(f"the column {name!r} has empty lists")
+                raise NotATable(f"the column {name!r} has empty lists")
             row_type = torch.Tensor if reader.is_torch else np.ndarray if shape else dtype.type
             self.layout[name] = Column(str if dtype == OBJECTS else row_type, shape, dtype)
             # A single read in the numpy format leaves a number's dtype as it is.
@@ -104,7 +109,7 @@ class _ArrowTable(Table):
         for name, (values, lengths) in self._reader.read(rows).items():
             column = self.layout[name]
             if lengths is not None and set(lengths) != set(column.row_shape):
-                raise IrregularError(f"the lists in the column {name!r} differ in length")
+                raise NotATable(f"the lists in the column {name!r} differ in length")
             out = memory.array((len(rows), *column.row_shape), column.dtype)
             out.reshape(-1)[:] = values
             arrays.append(out)
@@ -130,7 +135,7 @@ class Dataset:
         if type(keys) is list and (rows := as_rows(keys)) is not None:
             try:
                 found = self._reader.read(rows)
-            except (IndexError, IrregularError):
+            except NotATable:
                 pass
             else:
                 columns = [self._split(*column) for column in found.values()]
@@ -150,10 +155,11 @@ class Dataset:
 @table_of.register(datasets.Dataset)
 def _table_of_dataset(dataset: Any, found: Recognition) -> Table:
     found.watch(dataset)
+    reader = _Reader(dataset)
     try:
-        table, rows = _ArrowTable(_Reader(dataset)), spread_rows(len(dataset))
+        table, rows = _ArrowTable(reader), spread_rows(len(dataset))
         table.read(rows, HEAP)
-    except IrregularError as error:
+    except NotATable as error:
         raise NotATable(f"in {_NAME}, {error}") from None
     check_collates(table.layout)
     theirs = partial(dataset.__getitems__, rows.tolist())
@@ -182,12 +188,11 @@ def _stored_column(dataset: Any, name: str | None, as_lengths: bool) -> NDArray[
     if dataset.format["type"] == "custom" and name in dataset[0]:
         return None
     column = dataset.data.column(name)
-    is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-    is_text = column.type in (pa.string(), pa.large_string())
-    if column.null_count or not (is_list or is_text or pa.types.is_primitive(column.type)):
+    has_lengths = is_list(kind := column.type) or is_text(kind)
+    if column.null_count or not (has_lengths or pa.types.is_primitive(kind)):
         return None
-    if as_lengths and (is_list or is_text):
-        column = pc.call_function("list_value_length" if is_list else "utf8_length", [column])
+    if as_lengths and has_lengths:
+        column = pc.call_function("list_value_length" if is_list(kind) else "utf8_length", [column])
     values: NDArray[Any] = column.to_numpy()
     numbers = row_numbers_of(dataset)
     return values if numbers is None else values[numbers.to_numpy()]

@@ -1,72 +1,193 @@
-"""Reading rows from an Arrow column of many chunks, without copying any others."""
+"""Reading rows of Arrow data through numpy views, for Hugging Face datasets and Parquet shards.
 
+pyarrow makes a Python object on the way to each value, which takes far longer than the read. Here
+an array's buffers are viewed once, and only the rows that are asked for are copied, so mapped data
+stays on disk. pyarrow is not imported until some of its data turns up.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from seqloader.reading.tables import OBJECTS, Rows
+from seqloader.reading.tables import OBJECTS, NotATable, Rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Places = list[tuple[int, int]]  # for each row, the number of its chunk and its place in that
 
+_OFFSET_CODES = {"binary": "i4", "string": "i4", "large_binary": "i8", "large_string": "i8"}
 
-class IrregularError(Exception):
-    """Some rows have nulls, or lengths that a table cannot hold."""
+
+class ArrowArray:
+    """One Arrow array.
+
+    If it is one chunk of numbers, text, bytes or lists of numbers, with no nulls, `values` can be
+    indexed. Lists lie end to end there, between their `offsets`. Otherwise `values` is None.
+    """
+
+    def __init__(self, array: "pa.Array[Any]") -> None:
+        self._array: Any = array
+        self.values: Any = None
+        self.offsets: Any = None
+        flat, kind, offsets = self._array, array.type, None
+        if array.null_count or hasattr(array, "chunks"):
+            return
+        if code := _OFFSET_CODES.get(str(kind)):
+            self.values = _Strings(array, code)
+            return
+        if is_list(kind) and (size := getattr(kind, "list_size", None)) is not None:
+            flat, count = flat.flatten(), len(array) + 1
+            offsets = range(0, count * size, size) if size else [0] * count
+        elif is_list(kind):
+            flat, offsets = flat.values, flat.offsets.to_numpy().data
+        if is_number(flat.type) and not flat.null_count:
+            self.values = _Bits(flat) if _types().is_boolean(flat.type) else flat.to_numpy()
+            self.offsets = offsets
+
+    def lengths(self) -> NDArray[np.integer[Any]] | None:
+        """The length of each row, if they are lists of numbers."""
+        if isinstance(self.offsets, range):
+            return np.full(len(self._array), self.offsets.step)
+        return None if self.offsets is None else np.diff(self.offsets)
+
+    def matrix(self) -> NDArray[Any] | None:
+        """All the rows as one numpy array, if they are numbers or lists of one length."""
+        if self.values is None or isinstance(self.values, _Strings):
+            return None
+        numbers: NDArray[Any] = self.values[:]
+        if (lengths := self.lengths()) is None:
+            return numbers
+        if not len(lengths) or (lengths != lengths[0]).any():
+            return None
+        return numbers[self.offsets[0] : self.offsets[-1]].reshape(len(lengths), lengths[0])
+
+    def reader(self) -> Callable[[int], Any]:
+        """What gives a copy of a row: pyarrow's value, but with lists of numbers as arrays."""
+        array, offsets = self._array, self.offsets
+        if self.values is None:
+            if _holds_arrays(array.type):
+                return lambda row: _value(array[row])
+            return lambda row: array[row].as_py()
+        if isinstance(self.values, _Strings):
+            return self.values.__getitem__
+        numbers: NDArray[Any] = self.values[:]
+        if offsets is None:
+            return numbers.item
+        return lambda row: numbers[offsets[row] : offsets[row + 1]].copy()
 
 
 class ArrowColumn:
-    """A column of numbers, strings or lists of numbers. Any other type raises `TypeError`."""
+    """A column of many chunks, of numbers, strings or lists of numbers.
 
-    def __init__(self, column: Any) -> None:
-        kind = column.type
-        self._is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        kind = kind.value_type if self._is_list else kind
-        is_text = not self._is_list and kind in (pa.string(), pa.large_string())
-        is_number = pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_()
-        if not (is_text or is_number):
-            raise TypeError(f"is of type {column.type}, not numbers, lists of numbers or strings")
-        self.dtype = OBJECTS if is_text else np.dtype(kind.to_pandas_dtype())
+    Any other type raises `TypeError`. A chunk is not looked at until one of its rows is read.
+    """
+
+    def __init__(self, column: "pa.ChunkedArray[Any]") -> None:
+        self._is_list = is_list(kind := column.type)
+        if not (is_text(kind) or is_number(kind.value_type if self._is_list else kind)):
+            raise TypeError(f"is of type {kind}, not numbers, lists of numbers or strings")
+        self.dtype = OBJECTS if is_text(kind) else dtype_of(kind)
         self._chunks = column.chunks
         self.chunking = list(accumulate(map(len, self._chunks), initial=0))
-        self.starts = np.array(self.chunking)
-        self._opened: list[Any] = [None] * len(self._chunks)  # each when it is first needed
+        self._starts = np.array(self.chunking)
+        self._opened: list[ArrowArray | None] = [None] * len(self._chunks)
+
+    def locate(self, rows: Rows) -> Places:
+        """Where some rows are, in this column and in any other with the same `chunking`."""
+        chunks = self._starts.searchsorted(rows, side="right") - 1
+        return list(zip(chunks.tolist(), (rows - self._starts[chunks]).tolist(), strict=True))
 
     def read(self, places: Places) -> tuple[NDArray[Any], list[int] | None]:
         """The values at some places. Lists come end to end, with their lengths."""
         opened = self._opened
         if not self._is_list:
-            values = [(opened[chunk] or self._open(chunk))[0][row] for chunk, row in places]
-            if isinstance(values[0], pa.Scalar):
-                values = [each.as_py() for each in values]
+            values = [(opened[chunk] or self._open(chunk)).values[row] for chunk, row in places]
             return np.fromiter(values, self.dtype, len(values)), None
         pieces = []
         for chunk, row in places:
-            values, offsets = opened[chunk] or self._open(chunk)
-            pieces.append(values[offsets[row] : offsets[row + 1]])
-        if self.dtype == np.bool_:
-            pieces = [piece.to_numpy(zero_copy_only=False) for piece in pieces]
+            offsets = (array := opened[chunk] or self._open(chunk)).offsets
+            pieces.append(array.values[offsets[row] : offsets[row + 1]])
         return np.concatenate(pieces), list(map(len, pieces))
 
-    def _open(self, number: int) -> tuple[Any, Any]:
-        """A chunk's values and offsets, as views wherever numpy can have one."""
-        values = chunk = self._chunks[number]
-        offsets: Any = None
-        if isinstance(chunk, pa.FixedSizeListArray):
-            size = chunk.type.list_size
-            values, offsets = chunk.flatten(), range(0, (len(chunk) + 1) * size, size)
-        elif self._is_list:
-            values, offsets = chunk.values, chunk.offsets.to_numpy().data
-        if chunk.null_count or values.null_count:
-            raise IrregularError("a column has nulls")
-        # Arrow packs booleans into bits, so they are unpacked only as they are read.
-        is_viewable = self.dtype not in (OBJECTS, np.bool_)
-        self._opened[number] = found = values.to_numpy() if is_viewable else values, offsets
-        return found
+    def _open(self, number: int) -> ArrowArray:
+        if (array := ArrowArray(self._chunks[number])).values is None:
+            raise NotATable("a column has nulls")
+        self._opened[number] = array
+        return array
 
 
-def locate(starts: NDArray[np.int64], rows: Rows) -> Places:
-    """Where some rows are, among chunks that start at `starts`."""
-    chunks = starts.searchsorted(rows, side="right") - 1
-    return list(zip(chunks.tolist(), (rows - starts[chunks]).tolist(), strict=True))
+class _Bits:
+    """Booleans. Arrow packs them into bits, so they are unpacked only as they are read."""
+
+    def __init__(self, array: "pa.BooleanArray") -> None:
+        self._array = array
+
+    def __getitem__(self, key: int | slice) -> Any:
+        if isinstance(key, slice):
+            return self._array[key].to_numpy(zero_copy_only=False)
+        return self._array[key].as_py()
+
+
+class _Strings:
+    """Text or bytes, read straight from Arrow's buffers."""
+
+    def __init__(self, array: "pa.Array[Any]", code: str) -> None:
+        _, offsets, self._data = (
+            memoryview(b"" if each is None else each) for each in array.buffers()
+        )
+        start = array.offset * np.dtype(code).itemsize
+        self._offsets = np.frombuffer(offsets, code, len(array) + 1, start).data
+        self._is_text = is_text(array.type)
+
+    def __getitem__(self, row: int) -> str | bytes:
+        data = self._data[self._offsets[row] : self._offsets[row + 1]]
+        return str(data, "utf-8") if self._is_text else data.tobytes()
+
+
+def is_number(kind: "pa.DataType") -> bool:
+    types = _types()
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def is_text(kind: "pa.DataType") -> bool:
+    return bool(_types().is_string(kind) or _types().is_large_string(kind))
+
+
+def is_list(kind: "pa.DataType") -> bool:
+    types = _types()
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def dtype_of(kind: Any) -> np.dtype[Any]:
+    """numpy's dtype for Arrow's type of numbers, or of lists of them."""
+    number: type[np.generic] = (kind.value_type if is_list(kind) else kind).to_pandas_dtype()
+    return np.dtype(number)
+
+
+def _value(scalar: Any) -> Any:
+    kind = scalar.type
+    if not (scalar.is_valid and _holds_arrays(kind)):
+        return scalar.as_py()
+    if not is_list(kind):
+        return {field.name: _value(scalar[number]) for number, field in enumerate(kind)}
+    if is_number(kind.value_type) and not scalar.values.null_count:
+        return np.array(scalar.values.to_numpy(zero_copy_only=False))
+    return list(map(_value, scalar.values))
+
+
+def _holds_arrays(kind: Any) -> bool:
+    if is_list(kind):
+        return is_number(kind.value_type) or _holds_arrays(kind.value_type)
+    return _types().is_struct(kind) and any(_holds_arrays(field.type) for field in kind)
+
+
+@cache
+def _types() -> Any:
+    import pyarrow  # some of its data has been read, so it is there
+
+    return pyarrow.types

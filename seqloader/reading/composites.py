@@ -1,19 +1,26 @@
 """The one description of a dataset that is made of others: our stage, seqtools' view or torch's.
 
-Reading, setting the epoch, hashing and the reports all go through `structure_of`.
+`structure_of` says which of a few kinds a dataset is, so that nothing else has to know the three
+families of classes. Setting the epoch, hashing and the reports need only its `sources`. Most kinds
+are also `Routed`: they say which positions of which sources some of their own positions come from.
+Reading by sample, tables, single fields, the fetching of blocks and file names all loop over that.
 """
 
 import copy
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.base import seqtools_views as views
+from seqloader.orders.order import Order
 
 MANY_PARTS = 100  # with more, looking at each one would delay the start of an epoch
 _READ_METHODS = ("__getitem__", "__getitems__", "__len__")
@@ -28,50 +35,159 @@ class Composite:
     rebuild: Callable[[Sequence[Any]], Any]  # a copy over other sources, of the same lengths
 
 
+class Share(NamedTuple):
+    """What one source of a composite is asked for."""
+
+    source: int  # its number
+    positions: Any  # in that source, or None for all of it in order
+    places: Any = None  # which of the composite's items those become, or None for each in turn
+
+
 @dataclass(slots=True)
-class Forwarded(Composite):
+class Routed(Composite):
+    """A composite whose every item is made of single items of its sources.
+
+    Unless a subclass says otherwise, item i needs item i of each source.
+    """
+
+    def route(self, keys: Sequence[Any]) -> list[Share]:
+        """The shares of some keys, with the very keys that indexing would hand to each source."""
+        return [Share(number, keys) for number in range(len(self.sources))]
+
+    def route_rows(self, rows: NDArray[np.intp] | None) -> list[Share]:
+        """The shares of an array of positions that are in range, or with None of all in order."""
+        return [Share(number, rows) for number in range(len(self.sources))]
+
+    def combine(
+        self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
+    ) -> Iterator[Any]:
+        """The items at `keys`, given each share's. It pulls those in the order of single reads."""
+        return items[0]
+
+
+@dataclass(slots=True)
+class Forwarded(Routed):
     """Item i is item i of the one source."""
 
 
 @dataclass(slots=True)
-class Gathered(Composite):
-    """Item i is item `indexes[i]` of the one source."""
+class Gathered(Routed):
+    """Item i is item `indexes[i]` of the one source.
+
+    A user's indexes are never copied, as they may edit them at any time.
+    """
 
     indexes: Any
 
+    def route(self, keys: Sequence[Any]) -> list[Share]:
+        if isinstance(indexes := self.indexes, Order):
+            return [Share(0, indexes.at(np.array(keys)).tolist())]
+        return [Share(0, [indexes[key] for key in keys])]
+
+    def route_rows(self, rows: NDArray[np.intp] | None) -> list[Share]:
+        if rows is not None:
+            return [Share(0, self.indexes_at(rows))]
+        indexes = self.indexes
+        return [Share(0, indexes.select(None) if isinstance(indexes, Order) else indexes)]
+
+    def indexes_at(self, rows: NDArray[np.intp]) -> Any:
+        """The indexes at some positions, in an array, a tensor or a list."""
+        if isinstance(indexes := self.indexes, Order):
+            return indexes.at(rows)
+        if isinstance(indexes, np.ndarray | torch.Tensor):
+            return indexes[rows]
+        return list(map(indexes.__getitem__, rows.tolist()))
+
 
 @dataclass(slots=True)
-class Mapped(Composite):
+class Mapped(Routed):
     """Item i is computed from item i of each source."""
 
     apply: Callable[..., Iterator[Any]]  # from some positions, and each source's items there
     function: Any  # if an item is just this function of those items
 
+    def combine(
+        self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
+    ) -> Iterator[Any]:
+        return self.apply(keys, *items)
+
 
 @dataclass(slots=True)
-class Zipped(Composite):
+class Zipped(Routed):
     """Item i is a tuple, or with `names` a dict, of item i of each source."""
 
     names: Sequence[str] | None = None
 
+    def combine(
+        self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
+    ) -> Iterator[Any]:
+        rows, names = zip(*items, strict=True), self.names
+        return rows if names is None else (dict(zip(names, row, strict=True)) for row in rows)
+
 
 @dataclass(slots=True)
-class Joined(Composite):
+class Joined(Routed):
     """The sources one after another, each ending at its entry in `ends`."""
 
     ends: Sequence[int]
+    _bounds: NDArray[np.intp] | None = field(default=None, init=False)
+
+    @property
+    def bounds(self) -> NDArray[np.intp]:
+        """0 and the ends, as they were when this was first asked for."""
+        if self._bounds is None:
+            self._bounds = np.array([0, *self.ends], np.intp)
+        return self._bounds
+
+    def locate(self, keys: Sequence[int]) -> list[tuple[int, int]]:
+        """For each position, the number of its source and its position in that."""
+        ends = self.ends
+        owners = [bisect_right(ends, key) for key in keys]
+        return [(n, key - ends[n - 1] if n else key) for n, key in zip(owners, keys, strict=True)]
+
+    def route(self, keys: Sequence[Any]) -> list[Share]:
+        shares: dict[int, Share] = {}
+        for place, (owner, position) in enumerate(self.locate(keys)):
+            if (share := shares.get(owner)) is None:
+                share = shares[owner] = Share(owner, [], [])
+            share.positions.append(position)
+            share.places.append(place)
+        return list(shares.values())
+
+    def route_rows(self, rows: NDArray[np.intp] | None) -> list[Share]:
+        bounds = self.bounds
+        if rows is None:
+            return [Share(n, None, range(*s)) for n, s in enumerate(pairwise(bounds.tolist()))]
+        owners = bounds.searchsorted(rows, "right") - 1
+        places = owners.argsort(kind="stable")
+        positions, owners = (rows - bounds[owners])[places], owners[places]
+        cuts = [0, *((owners[1:] != owners[:-1]).nonzero()[0] + 1).tolist(), len(rows)]
+        return [Share(owners.item(a), positions[a:b], places[a:b]) for a, b in pairwise(cuts)]
+
+    def combine(
+        self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
+    ) -> Iterator[Any]:
+        turns = {n: its for share, its in zip(shares, items, strict=True) for n in share.places}
+        return (next(turns[place]) for place in range(len(keys)))
 
 
 @dataclass(slots=True)
 class Regrouped(Composite):
-    """Each item is cut or joined from any items of the one source, and is best read with others."""
+    """Each item is cut or joined from any items of the one source, as packed rows and windows are.
+
+    There is no routing through it, so it brings a batched read and a table of its own.
+    """
 
     read: Callable[[Any], list[Any]]  # the items at an array of positions
     table: Callable[[], Any]  # the whole as a table, unless it raises `NotATable`
 
 
 class Node:
-    """A composite that describes itself, as our stages do."""
+    """A composite that describes itself, as our stages do.
+
+    It has no `__getitems__`, as a dataset that forwards its attributes to one would then lose its
+    own `__getitem__`.
+    """
 
     label: str
 
@@ -94,6 +210,7 @@ class Wrapper:
                 )
 
 
+PASSING = (Forwarded, Gathered, Joined)  # the composites that leave each item as it is
 _COMPOSITES = (Node, Wrapper, Subset, StackDataset, ConcatDataset, *_VIEWS)
 
 

@@ -147,5 +147,10 @@ def _deferred(value: Any, program: Program) -> Deferred:
 def _run(samples: Sequence[Deferred], memory: Memory) -> Any:
     program = samples[0].program
     drawn = np.concatenate([each.drawn for each in samples]) if program.ranges else None
-    result = program.run([each.row for each in samples], drawn, memory)
-    return assemble(program.column, iter([result]), memory)
+    try:
+        result = program.run([each.row for each in samples], drawn, memory)
+    except NotATable as refusal:  # the samples have been read, so there is no other way to try
+        error = refusal.__cause__ or ValueError(f"Cannot finish this batch, as {refusal}.")
+    else:
+        return assemble(program.column, iter([result]), memory)
+    raise error

@@ -1,4 +1,8 @@
-"""One field of every sample, taken from a column where the dataset has one."""
+"""One field of every sample, or its lengths, for the splits, the samplers and the packing.
+
+Reading every sample takes long, so a dataset that stores the field apart registers with
+`stored_column`, and composites route to that. Otherwise the samples are read.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import singledispatch
@@ -7,17 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from seqloader.arrays.columns import Source, column_in, select_rows
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
 from seqloader.reading.composites import (
-    Forwarded,
-    Gathered,
+    PASSING,
     Joined,
     Zipped,
-    reads_like,
     structure_of,
     unwrapped,
 )
@@ -60,12 +60,14 @@ def read_field(samples: Iterable[Any], name: str) -> Iterator[Any]:
         yield sample[name] if is_mapping else getattr(sample, name)
 
 
-def _is_sequence(value: Any) -> bool:
+def has_length(value: object) -> bool:
+    """Whether it is a sequence or text, rather than one number."""
     return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0
 
 
 def as_length(value: Any) -> Any:
-    if _is_sequence(value):
+    """A number as it is, and anything else's length."""
+    if has_length(value):
         return len(value)
     return value.item() if isinstance(value, torch.Tensor) else value
 
@@ -74,21 +76,20 @@ def stored_field(dataset: Any, name: str | None, as_lengths: bool) -> Any:
     """A field or its lengths, or None if that takes a read. With no name, the whole sample's."""
     if has_registered_reader(dataset := unwrapped(dataset)):
         return None
-    match structure_of(dataset):
-        case Forwarded([inner]):
-            return stored_field(inner, name, as_lengths)
-        case Gathered([inner], _, indexes) if not hasattr(indexes, "iloc"):  # which goes by label
-            column = stored_field(inner, name, as_lengths)
-            return None if column is None else _at(column, np.asarray(indexes, np.int64))
-        case Zipped(sources, _, names) if names and name in names:
-            return stored_field(sources[names.index(name)], None, as_lengths)
-        case Joined(parts):
-            columns = [stored_field(part, name, as_lengths) for part in parts if len(part)]
-            if any(column is None for column in columns):
+    structure = structure_of(dataset)
+    if isinstance(structure, Zipped) and structure.names and name in structure.names:
+        return stored_field(structure.sources[structure.names.index(name)], None, as_lengths)
+    if isinstance(structure, PASSING):
+        columns = []
+        for number, positions, places in structure.route_rows(None):
+            if places is not None and not places:
+                continue
+            if hasattr(positions, "iloc"):  # which goes by label
                 return None
-            if columns and all(getattr(each, "dtype", None) == np.int64 for each in columns):
-                return np.concatenate(columns)
-            return [value for column in columns for value in _listed(column)]
+            if (column := stored_field(structure.sources[number], name, as_lengths)) is None:
+                return None
+            columns.append(column if positions is None else _at(column, positions))
+        return _end_to_end(columns) if isinstance(structure, Joined) else columns[0]
     import_plugin(type(dataset))
     return stored_column(dataset, name, as_lengths) if len(dataset) else None
 
@@ -99,25 +100,13 @@ def stored_column(dataset: Any, name: str | None, as_lengths: bool) -> Any:
     return None
 
 
-@stored_column.register(Source)
-def _of_source(source: Source, name: str | None, as_lengths: bool) -> Any:
-    if not reads_like(source, Source):
-        return None
-    if (column := source if name is None else column_in(source, name)) is None:
-        return None
-    if isinstance(first := column[0], Mapping):
-        return None
-    if not _is_sequence(first):
-        values = select_rows(column, np.arange(len(column)))
-        return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
-    if as_lengths and hasattr(source, "lengths"):  # a cache has them as offsets
-        return source.lengths() if name is None else source.lengths(name)
-    return list(map(as_length, samples_of(column)) if as_lengths else samples_of(column))
-
-
-def _at(column: Any, rows: NDArray[np.int64]) -> Any:
+def _at(column: Any, positions: Any) -> Any:
+    rows = np.asarray(positions, np.int64)
     return column[rows] if isinstance(column, np.ndarray) else [column[n] for n in rows.tolist()]
 
 
-def _listed(column: Any) -> Any:
-    return column.tolist() if isinstance(column, np.ndarray) else column
+def _end_to_end(columns: list[Any]) -> Any:
+    if columns and all(getattr(each, "dtype", None) == np.int64 for each in columns):
+        return np.concatenate(columns)
+    lists = (each.tolist() if isinstance(each, np.ndarray) else each for each in columns)
+    return list(chain.from_iterable(lists))

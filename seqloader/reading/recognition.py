@@ -1,4 +1,12 @@
-"""Finding the fastest exact way to read a dataset: by column, or with some of the work batched."""
+"""Finding the fastest exact way to read a dataset: by column, or with some of the work batched.
+
+A batch stage makes a `Recognition` of its sequence at its first read. That asks singledispatch
+functions: `table_of` for a dataset, and `batched_form` for a transform. There are two outcomes.
+
+- A table. The random numbers of the whole batch are drawn first, and the transforms then run on it.
+- A quicker copy of the dataset, to be read by sample. If some transform is unknown, the known ones
+  after it are deferred to the collate.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import name_of
@@ -17,8 +24,10 @@ from seqloader.batches.containers import children
 from seqloader.batches.memory import HEAP
 from seqloader.reading.composites import (
     MANY_PARTS,
+    Gathered,
     Mapped,
     Node,
+    Routed,
     Wrapper,
     label_of,
     sources_of,
@@ -28,8 +37,8 @@ from seqloader.reading.composites import (
     with_sources,
 )
 from seqloader.reading.deferred import Deferring
-from seqloader.reading.tables import Column, NotATable, Table, check_collates, holds_pictures
-from seqloader.reading.take import READABLE, TableBuilder, has_registered_reader
+from seqloader.reading.tables import Column, NotATable, Rows, Table, check_collates, holds_pictures
+from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.transforms import (
     Step,
     TransformedTable,
@@ -42,7 +51,6 @@ from seqloader.reading.transforms import (
 from seqloader.reading.verification import on_a_copy, verify
 
 _SAMPLES_COMPARED = 4
-_MAX_WATCHED_LIST = 64
 
 
 class Recognition(TableBuilder):
@@ -54,15 +62,13 @@ class Recognition(TableBuilder):
 
     def __init__(self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False) -> None:
         """`obstacle` says what rules out a table, if any. `as_it_is` rules out the rest."""
+        super().__init__()
         self.table: Table | None = None
         self.obstacle = obstacle  # why there is no table
         self.batched: list[str] = []  # the names of the transforms that the table applies
         self.may_draw = False  # whether reading the table may use the global generators
         self.deferrals: list[Deferring] = []
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
-        self.is_watching = False
-        self._watched: list[Any] = []
-        self._as_they_were: list[Any] = []
         self.dataset = dataset
         if obstacle is None:
             try:
@@ -74,22 +80,9 @@ class Recognition(TableBuilder):
         if not as_it_is:
             self.dataset = self._quicker(dataset, may_defer=obstacle is None)
 
-    def is_current(self) -> bool:
-        """Whether every attribute that it relies on is still the same."""
-        try:
-            return self._watched == self._as_they_were
-        except Exception:  # as when an array has been replaced
-            return False
-
-    def watch(self, *objects: Any) -> None:
-        """Rely on the attributes of some objects. A user's batched form reads its own each time."""
-        objects = tuple(each for each in objects if not is_users(each))
-        for attributes in (vars(each) for each in objects if hasattr(each, "__dict__")):
-            held = [v for v in attributes.values() if type(v) in (list, dict)]
-            small = [each for each in held if 0 < len(each) <= _MAX_WATCHED_LIST or each == []]
-            self.is_watching = True
-            self._watched += [attributes, *small]
-            self._as_they_were += map(copy.copy, [attributes, *small])
+    def watch(self, *objects: object, live: Sequence[object] = ()) -> None:
+        # A user's batched form reads its transform's attributes each time.
+        super().watch(*(each for each in objects if not is_users(each)), live=live)
 
     def transformed(self, table: Table, transform: Any) -> Table:
         """A table with a transform applied by the batch."""
@@ -143,14 +136,8 @@ class Recognition(TableBuilder):
         )
         return table
 
-    def _of(self, dataset: Any) -> Table:
-        table = super()._of(dataset)
-        if isinstance(dataset, Subset | TensorDataset | ConcatDataset | StackDataset):
-            self.watch(dataset)
-        return table
-
-    def _of_leaf(self, dataset: Any) -> Table:
-        return table_of(dataset, self) or super()._of_leaf(dataset)
+    def _may_be_table(self, dataset: Any) -> bool:
+        return True
 
     def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
         if not (_is_known(function) and len(tables) == 1):
@@ -162,7 +149,7 @@ class Recognition(TableBuilder):
         if has_registered_reader(dataset):
             return dataset
         structure = structure_of(dataset)
-        if not (isinstance(structure, READABLE) or isinstance(dataset, Wrapper)):
+        if not (isinstance(structure, Routed) or isinstance(dataset, Wrapper)):
             import_plugin(type(dataset))
             return quicker_copy(dataset, self, may_defer)
         assert structure is not None
@@ -175,7 +162,8 @@ class Recognition(TableBuilder):
         sources = [self._quicker(source, may_defer) for source in structure.sources]
         quicker = with_sources(dataset, sources)
         if quicker is not dataset:
-            self.watch(dataset)  # which its copy would not follow
+            # Its copy would not follow a change, except to the indexes, which the two share.
+            self.watch(dataset, live=[structure.indexes] if isinstance(structure, Gathered) else [])
         return quicker
 
     def _with_deferred_maps(self, dataset: Any) -> Any:
@@ -195,18 +183,12 @@ class Recognition(TableBuilder):
 
 
 @singledispatch
-def table_of(dataset: Any, found: Recognition) -> Table | None:
-    """Another library's dataset as a table. None if unknown, and `NotATable` if it will not do."""
-    return None
-
-
-@singledispatch
 def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
     """A dataset that gives the same samples, or with `may_defer` the same batches, sooner."""
     return dataset
 
 
-def spread_rows(length: int) -> Any:
+def spread_rows(length: int) -> Rows:
     """A few rows from all over a dataset, to compare a fast path on."""
     return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
 

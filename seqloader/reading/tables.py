@@ -1,12 +1,19 @@
-"""Datasets that are nothing but arrays, so that a batch is one numpy `take` per column."""
+"""Tables: datasets that are read a column at a time, rather than a sample at a time.
+
+A table makes the very batch that the default collate would make of its samples, usually with one
+numpy `take` for each column. It has one way to decline, which is to raise `NotATable`. When that
+happens as it is made, the dataset is read by sample. When it happens for one batch, that batch is
+read by sample, and `explain()` counts it.
+
+So a table turns a bad index, and any error in the user's code or data, into `NotATable`: reading by
+sample then raises torch's own error and names the sample, or replaces it under `max_errors`. Any
+other error is a fault of the table's, and reaches the user.
+"""
 
 from abc import ABC, abstractmethod
-from array import array as packed_array
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +24,6 @@ from seqloader.base.stored import stored_as
 from seqloader.batches.collate import collate_into, follows_stock_rules, has_own_rule, regroup
 from seqloader.batches.containers import children
 from seqloader.batches.memory import (
-    HEAP,
     HEAPS,
     HELD_HEAP,
     NUMPY_DTYPES,
@@ -30,15 +36,17 @@ from seqloader.batches.memory import (
     native,
 )
 from seqloader.batches.packed import USE_CACHE
-from seqloader.orders.order import Order, from_start
+from seqloader.orders.order import from_start
 from seqloader.reading.mapped_files import Adviser, is_mapped
 
 Rows = NDArray[np.intp]
 Arrange = Callable[[Sequence[Any]], Any]  # makes a container of its children
 Drawn = NDArray[np.int64] | None  # for each row, an integer below each of a table's `ranges`
 OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects, which get collated
-_ROWS_WORTH_A_TABLE = 16
-_POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
+# `torch.rand(1)` is an integer in this range, divided by it.
+RAND_RANGE = 1 << 24
+OUT_OF_RANGE = "an index is out of range"
+NOT_INTEGERS = "some of the indices are not integers"
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,11 @@ Layout = Any
 class NotATable(Exception):
     """A dataset, or one batch of it, cannot be read by column. The message is for `explain()`."""
 
+    @classmethod
+    def after(cls, culprit: str, error: Exception) -> "NotATable":
+        """The refusal of a batch for which the user's code or data has raised an error."""
+        return cls(f"{culprit} raised {type(error).__name__}")
+
 
 class WrongBatchError(ValueError):
     """A dataset that promised whole batches gave one that differs from its samples."""
@@ -74,7 +87,7 @@ class Table(ABC):
 
     @abstractmethod
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        """A new array per column. Negative rows count from the end; others raise `IndexError`."""
+        """A new array per column. Negative rows count from the end."""
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         """The rows as the default collate would stack them."""
@@ -101,13 +114,17 @@ class ArrayTable(Table):
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         array = self.array
         if self._adviser is not None:
-            self._adviser.expect(from_start(rows, self.length))
+            self._adviser.expect(within(rows, self.length))
         if memory in HEAPS and self._can_take:
-            return [array.take(rows, 0)]
+            try:
+                return [array.take(rows, 0)]
+            except IndexError:
+                raise NotATable(OUT_OF_RANGE) from None
+        rows = within(rows, self.length)
         out = memory.array((len(rows), *array.shape[1:]), self.layout.dtype)
         if self._can_take:
             # The default mode would check the bounds itself, but by way of a temporary.
-            array.take(from_start(rows, self.length), 0, out, "clip")
+            array.take(rows, 0, out, "clip")
         else:
             out[...] = array[rows]
         return [out]
@@ -131,7 +148,10 @@ class TensorTable(ArrayTable):
             self._pointer = self._tensor.data_ptr()
             self.array = np.from_dlpack(self._tensor)
         if memory in HEAPS and self._can_take:
-            return [self.array.take(rows, 0)]
+            try:  # said again here, as the call below shows on small batches
+                return [self.array.take(rows, 0)]
+            except IndexError:
+                raise NotATable(OUT_OF_RANGE) from None
         return super().read(rows, memory)
 
 
@@ -147,56 +167,9 @@ class FetchedTable(Table):
         self.is_cheap = is_cheap
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        out = _empty_column(self.layout, len(rows), memory)
-        out[...] = self._fetch(from_start(rows, self.length))
+        out = memory.array((len(rows), *self.layout.row_shape), self.layout.dtype)
+        out[...] = self._fetch(within(rows, self.length))
         return [out]
-
-
-class _LiveIndexes:
-    """A user's list or array of indices. It is never copied, as they may edit it at any time."""
-
-    def __init__(self, indexes: Any) -> None:
-        self._indexes = indexes
-
-    def __len__(self) -> int:
-        return len(self._indexes)
-
-    def at(self, positions: Rows) -> Rows:
-        if isinstance(self._indexes, np.ndarray | torch.Tensor):
-            return self._checked(self._indexes[positions])
-        return self._checked(list(map(self._indexes.__getitem__, positions.tolist())))
-
-    def block(self, start: int, stop: int) -> Rows:
-        return self._checked(self._indexes[start:stop])
-
-    def _checked(self, indexes: Any) -> Rows:
-        if (rows := as_rows(indexes)) is None:
-            raise NotATable("some of the indices are not integers")
-        return rows
-
-
-class GatheredTable(Table):
-    """Some rows of another table, in an order that is not drawn until it is needed."""
-
-    def __init__(self, table: Table, order: Order | _LiveIndexes) -> None:
-        self._table = table
-        self._order = order
-        self.layout = table.layout
-        self.is_cheap = table.is_cheap
-        self.ranges, self.is_composable = table.ranges, table.is_composable
-
-    @property
-    def length(self) -> int:  # type: ignore[override]
-        return len(self._order)
-
-    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        return self._table.read(self._order.at(rows), memory, drawn)
-
-    def batch(self, rows: Rows, memory: Memory) -> Any:
-        return self._table.batch(self._order.at(rows), memory)
-
-    def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
-        return self._table.batch(self._order.block(start, stop), memory)
 
 
 class ZippedTable(Table):
@@ -225,85 +198,6 @@ class ZippedTable(Table):
         for table in self._tables:
             columns += table.read(rows, memory, drawn)
         return columns
-
-
-class JoinedTable(Table):
-    """Tables of one layout, end to end. `part` gives each by its number."""
-
-    def __init__(self, part: Callable[[int], Table], ends: Sequence[int], is_cheap: bool) -> None:
-        self._part = part
-        self._ends: Any = ends  # an array from the first read on, which may never come
-        self.layout, self.ranges = part(0).layout, part(0).ranges
-        self.length = int(ends[-1])
-        self.is_cheap = is_cheap
-
-    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        rows = from_start(rows, self.length)
-        self._ends = np.asarray(self._ends)
-        owners = self._ends.searchsorted(rows, side="right")
-        columns = [
-            _empty_column(part, len(rows), memory)
-            for part in walk_layout(self.layout)
-            if isinstance(part, Column)
-        ]
-        for owner in set(owners.tolist()):
-            table, places = self._part(owner), (owners == owner).nonzero()[0]
-            own_rows = rows[places] - (self._ends[owner] - table.length)
-            pieces = table.read(own_rows, HEAP, None if drawn is None else drawn[places])
-            for column, piece in zip(columns, pieces, strict=True):
-                column[places] = piece
-        return columns
-
-
-class LazyJoinedTable(JoinedTable):
-    """So many parts that each becomes a table only when it is read, and may then prove unfit."""
-
-    def __init__(self, build: Callable[[int], Table], ends: Sequence[int]) -> None:
-        first = build(0)
-
-        @cache
-        def part(number: int) -> Table:
-            table, length = build(number), ends[number] - (ends[number - 1] if number else 0)
-            if table.length != length or _outline(table.layout) != _outline(first.layout):
-                raise NotATable(f"part {number} has changed in length, or differs from the first")
-            return table
-
-        super().__init__(part, ends, is_cheap=False)  # the other parts may be anything
-        self._owner_of = partial(bisect_right, ends)
-
-    def batch(self, rows: Rows, memory: Memory) -> Any:
-        owners = set(map(self._owner_of, rows.tolist()))
-        if len(owners) * _ROWS_WORTH_A_TABLE > len(rows):
-            raise NotATable("so few rows of each part are read more quickly one by one")
-        return super().batch(rows, memory)
-
-
-def gathered_table(table: Table, indexes: Any, label: str) -> Table:
-    if isinstance(indexes, Order | range):
-        return GatheredTable(table, indexes if isinstance(indexes, Order) else Order.of(indexes))
-    # Others, such as a pandas Series, may be indexed by something else than position.
-    if not isinstance(indexes, _POSITIONAL) or as_rows(indexes[:1]) is None:
-        raise NotATable(f"the indices of {label} are not a list or array of integers")
-    return GatheredTable(table, _LiveIndexes(indexes))
-
-
-def zipped_table(tables: Sequence[Table], names: Any, length: int, label: str) -> Table:
-    if {table.length for table in tables} != {length}:
-        raise NotATable(f"the parts of {label} differ in length")
-    if sum(bool(table.ranges) for table in tables) > 1:
-        raise NotATable(f"several parts of {label} draw random numbers")
-    return ZippedTable(tables, arrangement(names))
-
-
-def joined_table(tables: Sequence[Table], ends: Sequence[int], label: str) -> Table:
-    if not tables or list(ends) != list(accumulate(table.length for table in tables)):
-        raise NotATable(f"{label} is empty, or its parts have changed in length")
-    outline = _outline(tables[0].layout)
-    if any(_outline(table.layout) != outline for table in tables):
-        raise NotATable(f"the parts of {label} differ in structure, shape or dtype")
-    if len({table.ranges for table in tables}) > 1:
-        raise NotATable(f"the parts of {label} draw different random numbers")
-    return JoinedTable(tables.__getitem__, list(ends), all(table.is_cheap for table in tables))
 
 
 def check_collates(layout: Layout) -> None:
@@ -337,7 +231,16 @@ def as_rows(keys: Any) -> Rows | None:
     return rows.astype(np.intp, copy=False)
 
 
+def within(rows: Rows, length: int) -> Rows:
+    """The rows counted from the start. It refuses the batch if one is out of range."""
+    try:
+        return from_start(rows, length)
+    except IndexError:
+        raise NotATable(OUT_OF_RANGE) from None
+
+
 def array_table(array: NDArray[Any]) -> Table | None:
+    """An array's rows as a table, or None if they are not numbers or text."""
     if array.ndim == 0:
         return None
     if names := array.dtype.names:
@@ -355,6 +258,7 @@ def array_table(array: NDArray[Any]) -> Table | None:
 
 
 def tensor_table(tensor: torch.Tensor) -> Table | None:
+    """A tensor's rows as a table, or None if numpy cannot read them as they are."""
     if not is_dense(tensor) or tensor.ndim == 0 or not tensor.numel():
         return None
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
@@ -390,7 +294,11 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     """A batch of the columns' arrays. As in torch, objects under a sequence come as a tuple."""
     if isinstance(layout, Column):
         if layout.dtype is OBJECTS:
-            return collate_into(group(next(arrays)), memory)
+            values = group(next(arrays))
+            try:
+                return collate_into(values, memory)
+            except Exception as error:
+                raise NotATable.after("collating a column", error) from error
         if layout.dtype.kind in STAY_IN_NUMPY:
             return next(arrays)
         tensor = (held_tensor if memory is HELD_HEAP else torch.from_numpy)(next(arrays))
@@ -403,29 +311,16 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     return regroup(layout, {k: assemble(part, arrays, memory, group) for k, part in parts.items()})
 
 
-def _outline(layout: Layout) -> list[Any]:
-    parts = walk_layout(layout)
-    return [p if isinstance(p, Column) else (type(p), *(children(p) or ())) for p in parts]
-
-
 @stored_as("make_mapping")
 def _named(mapping: type, names: Sequence[Any], values: Sequence[Any]) -> Any:
     return mapping(zip(names, values, strict=True))
 
 
-def _empty_column(column: Column, count: int, memory: Memory) -> NDArray[Any]:
-    return memory.array((count, *column.row_shape), column.dtype)
-
-
-# `torch.rand(1)` is an integer in this range, divided by it.
-RAND_RANGE = 1 << 24
-
-
 def draw_integers(count: int, ranges: tuple[int, ...]) -> NDArray[np.int64]:
     """For each of `count` samples, what `torch.randint(n, ())` would give for each n in `ranges`.
 
-    For an n under 2²⁸, that call takes one 32-bit word from the generator, modulo n. A draw of 64
-    bits takes two words, the high one first.
+    So a whole batch draws in one call, and in torch's order. For an n under 2²⁸, `randint` takes
+    one 32-bit word from the generator, modulo n. A draw of 64 bits takes two, the high one first.
     """
     total = count * len(ranges)
     words = np.empty(total, np.int64)

@@ -1,10 +1,12 @@
 """`take`: reading many samples at once, through every composite down to the data.
 
-A dataset that turns out to be arrays is read by column, as a table. Any other is read by sample.
+A dataset that turns out to be arrays is read by column, as a table. Any other is read by sample:
+the batch's positions pass through each composite once, and end in a `__getitems__` or in a loop.
+
+Outside our stages we make only the calls that torch makes, in its order, so a `ConcatDataset` is
+still read sample by sample. A read of a stage is *in bulk*: it reaches any `__getitems__` below it.
 """
 
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import singledispatch
@@ -14,9 +16,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
-from seqloader.arrays.columns import Source, table_of_source
 from seqloader.base.dispatch import PLUGINS, Handler, extension_point, import_plugin
 from seqloader.base.generators import (
     GLOBAL_GENERATORS,
@@ -27,7 +28,12 @@ from seqloader.base.generators import (
 from seqloader.base.messages import type_name
 from seqloader.batches.collate import ColumnBacked, collate_into
 from seqloader.batches.memory import Memory
-from seqloader.orders.order import Order
+from seqloader.reading.composite_tables import (
+    GatheredTable,
+    LazyJoinedTable,
+    joined_table,
+    zipped_table,
+)
 from seqloader.reading.composites import (
     MANY_PARTS,
     Forwarded,
@@ -36,6 +42,7 @@ from seqloader.reading.composites import (
     Mapped,
     Node,
     Regrouped,
+    Routed,
     Wrapper,
     Zipped,
     label_of,
@@ -46,25 +53,23 @@ from seqloader.reading.composites import (
 )
 from seqloader.reading.mapped_files import MappedArray
 from seqloader.reading.tables import (
-    LazyJoinedTable,
     NotATable,
     Rows,
     Table,
-    arrangement,
     array_table,
     as_rows,
     check_collates,
-    gathered_table,
-    joined_table,
     tensor_table,
-    zipped_table,
 )
+from seqloader.reading.verification import Watcher
 
 # One cell, holding the position in its batch of the sample that is being read.
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
-READABLE = (Forwarded, Gathered, Mapped, Zipped, Joined)
-_READ_IN_BULK = (*READABLE, Regrouped)
+_ARRAYS = (np.ndarray, np.memmap, MappedArray)
+# By id, the datasets whose `__getitems__` has been seen to return samples, and something else.
+_give_samples: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_give_batches: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @extension_point
@@ -88,8 +93,49 @@ def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     return _TableRows(source, table, rows.copy())
 
 
-class TableBuilder:
-    """Makes a table of a dataset that is nothing but arrays. A subclass may know of more."""
+@singledispatch
+def table_of(dataset: Any, found: "TableBuilder") -> Table | None:
+    """A dataset that is not a composite, as a table. Ours and other libraries' register here.
+
+    It gives None for a dataset that it does not know, and raises `NotATable` for one that will not
+    do. `found` is a `Recognition`, unless the dataset `is_plain_data`.
+    """
+    return None
+
+
+@singledispatch
+def is_plain_data(dataset: Any) -> bool:
+    """Whether reading it runs none of the user's code, so that nobody can tell how it is read."""
+    return type(dataset) is torch.Tensor or type(dataset) in _ARRAYS
+
+
+@singledispatch
+def lends_batched_read(owner: Any, dataset: Any) -> bool:
+    """Whether `owner`'s `__getitems__` is to be called for `dataset`, which has or forwards it."""
+    return True
+
+
+@table_of.register(np.ndarray)
+@table_of.register(torch.Tensor)
+def _table_of_array(array: Any, found: "TableBuilder") -> Table | None:
+    if not is_plain_data(array):
+        return table_of.dispatch(object)(array, found)
+    is_tensor = isinstance(array, torch.Tensor)
+    return table_or_refusal(array, tensor_table(array) if is_tensor else array_table(array))
+
+
+def table_or_refusal(data: object, table: Table | None) -> Table:
+    """The table that some plain data has given. If it gave none, this raises `NotATable`."""
+    if table is None:
+        raise NotATable(
+            f"{label_of(data)} is empty, needs gradients, or is not numbers or text of one shape "
+            "in CPU memory"
+        )
+    return table
+
+
+class TableBuilder(Watcher):
+    """Makes a table of plain data and of composites of it. `Recognition` knows of more."""
 
     def build(self, dataset: Any) -> Table:
         """A table whose batches are what the default collate would make, or raise `NotATable`."""
@@ -103,58 +149,64 @@ class TableBuilder:
             raise NotATable(f"{label_of(dataset)} has a reader registered with take, which is used")
         if isinstance(dataset, TensorDataset) and reads_like(dataset, TensorDataset):
             tables = [self._of(tensor) for tensor in dataset.tensors]
+            self.watch(dataset)
             return zipped_table(tables, None, len(dataset), label_of(dataset))
         if isinstance(structure := structure_of(dataset), Regrouped):
             return cast(Table, structure.table())
-        if not isinstance(structure, READABLE):
-            if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
-                import_plugin(type(dataset))  # even if we have no use for it, forked workers will
+        if not isinstance(structure, Routed):
             return self._of_leaf(dataset)
-        if isinstance(structure, Joined) and len(parts := structure.sources) > MANY_PARTS:
+        table = self._of_composite(dataset, structure)
+        if isinstance(dataset, Subset | ConcatDataset | StackDataset):
+            live = [structure.indexes] if isinstance(structure, Gathered) else []
+            if isinstance(structure, Joined) and isinstance(table, LazyJoinedTable):
+                live = [structure.sources, structure.ends]
+            self.watch(dataset, live=live)
+        return table
+
+    def _of_composite(self, dataset: Any, structure: Routed) -> Table:
+        if isinstance(structure, Joined) and len(structure.sources) > MANY_PARTS:
             with suppress(NotATable):  # unless the first is arrays, each is looked at below
-                return LazyJoinedTable(lambda n: TableBuilder()._of(parts[n]), structure.ends)
+                return LazyJoinedTable(structure, TableBuilder._of_part)
         tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
         if isinstance(dataset, Subset):  # torch indexes a stage, but passes other reads on
             forwards_reads = not isinstance(dataset.dataset, Node | Wrapper)
         else:
-            forwards_reads = isinstance(dataset, Node) and isinstance(
-                structure, Forwarded | Gathered
-            )
+            is_selection = isinstance(structure, Forwarded | Gathered)
+            forwards_reads = is_selection and isinstance(dataset, Node)
         if not (forwards_reads or all(table.is_composable for table in tables)):
             raise NotATable(
                 f"{label} reads its parts in turns, which matters to a target_transform, an "
                 "ImageFolder or the numpy format"
             )
         match structure:
-            case Gathered(_, _, indexes):
-                return gathered_table(tables[0], indexes, label)
-            case Mapped(_, _, _, function):
-                return self._of_map(dataset, tables, function)
-            case Zipped(_, _, names):
-                return zipped_table(tables, names, len(dataset), label)
-            case Joined(_, _, ends):
-                return joined_table(tables, ends, label)
+            case Gathered():
+                return GatheredTable(structure, tables[0], label)
+            case Mapped():
+                return self._of_map(dataset, tables, structure.function)
+            case Zipped():
+                return zipped_table(tables, structure.names, len(dataset), label)
+            case Joined():
+                return joined_table(structure, tables, label)
         return tables[0]
 
+    @staticmethod
+    def _of_part(dataset: Any) -> tuple[Table, Watcher]:
+        builder = TableBuilder()
+        return builder._of(dataset), builder
+
     def _of_leaf(self, dataset: Any) -> Table:
-        if type(dataset) is torch.Tensor:
-            table = tensor_table(dataset)
-        elif type(dataset) in (np.ndarray, np.memmap, MappedArray):
-            table = array_table(dataset)
-        elif reads_like(dataset, Source):
-            table = table_of_source(dataset)
-        elif _has_batched_read(dataset):
+        if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
+            import_plugin(type(dataset))  # even if we have no use for it, forked workers will
+        if self._may_be_table(dataset) and (table := table_of(dataset, self)) is not None:
+            return table
+        if _has_batched_read(dataset):
             raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
-        else:
-            raise NotATable(
-                f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample"
-            )
-        if table is None:
-            raise NotATable(
-                f"{label_of(dataset)} is empty, needs gradients, or is not numbers or text of one "
-                "shape in CPU memory"
-            )
-        return table
+        raise NotATable(
+            f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample"
+        )
+
+    def _may_be_table(self, dataset: Any) -> bool:
+        return is_plain_data(dataset)  # the others' tables read samples as they are made
 
     def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
         raise NotATable(f"{label_of(dataset)} runs on each sample")
@@ -183,12 +235,8 @@ def read_samples(source: Any, keys: Any, cursor: Cursor, in_bulk: bool | None = 
     if read := _registered_reader(source):
         return read(source, list(keys))
     if _has_batched_read(source):
-        match structure_of(source):
-            case Gathered([inner], _, indexes):
-                return read_samples(inner, [indexes[key] for key in keys], cursor, in_bulk)
-            case Zipped(sources, _, names):
-                columns = [_whole(read_samples(s, keys, cursor, in_bulk), keys, s) for s in sources]
-                return list(_zip_samples(columns, names))
+        if isinstance(structure := structure_of(source), Gathered | Zipped):
+            return _as_torchs_getitems(structure, keys, cursor, in_bulk)
         return source.__getitems__(keys)
     if type(source) is list and len(keys) > 1:
         try:  # `suppress` would take a tenth of the time
@@ -228,7 +276,7 @@ def stream_samples(source: Any, keys: Any, in_bulk: bool = False) -> Iterator[An
         return iter(samples)
     stream = _through_composite(source, keys, in_bulk)
     if stream is None and in_bulk and _has_batched_read(source):
-        stream = read_batched(source, list(keys))
+        stream = _read_batched(source, list(keys))
     return stream or (source[key] for key in keys)
 
 
@@ -237,50 +285,44 @@ def _registered_reader(source: Any) -> Handler | None:
     return None if reader is take.registry[object] else reader
 
 
+def _as_torchs_getitems(structure: Routed, keys: Any, cursor: Cursor, in_bulk: bool) -> Any:
+    """What a `Subset` or a `StackDataset` gives, which reads each source's share whole."""
+    shares, sources = structure.route(keys), structure.sources
+    if isinstance(structure, Gathered):  # which hands on whatever its source gives
+        return read_samples(sources[0], shares[0].positions, cursor, in_bulk)
+    items = [
+        iter(_whole(read_samples(sources[n], its, cursor, in_bulk), its, sources[n]))
+        for n, its, _ in shares
+    ]
+    return list(structure.combine(keys, shares, items))
+
+
 def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] | None:
-    """`stream_samples` for a composite or one of our datasets, or None if it has to be indexed."""
-    if reads_like(source, Source):
-        return iter(Source.__getitems__(source, keys))
-    if (structure := structure_of(source)) is None or not isinstance(structure, _READ_IN_BULK):
+    """`stream_samples` for a composite or for plain data, or None if it has to be indexed."""
+    if (structure := structure_of(source)) is None:
+        is_batched = hasattr(type(source), "__getitems__") and is_plain_data(source)
+        return iter(source.__getitems__(keys)) if is_batched else None
+    if not isinstance(structure, Routed | Regrouped):
         return None
     # torch's datasets pass a key on as it is. seqtools' views would refuse a tensor.
     if (positions := _positions(keys, len(source), not isinstance(source, Dataset))) is None:
         return None
-    match structure:
-        case Forwarded([inner]):
-            return stream_samples(inner, positions, in_bulk)
-        case Gathered([inner], _, Order() as order):
-            return stream_samples(inner, order.at(np.array(positions)).tolist(), in_bulk)
-        case Gathered([inner], _, indexes):
-            return stream_samples(inner, [indexes[position] for position in positions], in_bulk)
-        case Regrouped(_, _, read):
-            return iter(read(np.array(positions)))
-        case Mapped(sources, _, apply):
-            return apply(positions, *[stream_samples(each, positions, in_bulk) for each in sources])
-        case Zipped(sources, _, names):
-            return _zip_samples(
-                [stream_samples(each, positions, in_bulk) for each in sources], names
-            )
-        case Joined(sources, _, ends):
-            owners = [bisect_right(ends, position) for position in positions]
-            places = [
-                (owner, position - ends[owner - 1] if owner else position)
-                for owner, position in zip(owners, positions, strict=True)
-            ]
-            if not in_bulk and all(map(_is_only_indexed, {type(sources[n]) for n in owners})):
-                return (sources[owner][place] for owner, place in places)
-            shares = defaultdict(list)
-            for owner, place in places:
-                shares[owner].append(place)
-            streams = {n: stream_samples(sources[n], share, in_bulk) for n, share in shares.items()}
-            return (next(streams[owner]) for owner in owners)
-    return None
+    if isinstance(structure, Regrouped):
+        return iter(structure.read(np.array(positions)))
+    sources = structure.sources
+    if isinstance(structure, Joined) and not in_bulk:  # a stream for each part would take longer
+        located = structure.locate(positions)
+        if all(map(_is_only_indexed, {type(sources[n]) for n, _ in located})):
+            return (sources[n][position] for n, position in located)
+    shares = structure.route(positions)
+    items = [stream_samples(sources[n], its, in_bulk) for n, its, _ in shares]
+    return structure.combine(positions, shares, items)
 
 
 def _is_only_indexed(cls: type) -> bool:
-    """Whether `stream_samples` would merely index it. A stream for each part takes longer."""
-    is_registered = take.dispatch(cls) is not take.registry[object]
-    return not (is_registered or issubclass(cls, Source) or may_be_composite(cls))
+    """Whether `stream_samples` would merely index a dataset of that class."""
+    is_registered = any(f.dispatch(cls) is not f.registry[object] for f in (take, is_plain_data))
+    return not (is_registered or may_be_composite(cls))
 
 
 def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
@@ -293,11 +335,6 @@ def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
     return list(keys) if min(keys) >= 0 and max(keys) < length else None
 
 
-def _zip_samples(columns: Sequence[Any], names: Sequence[str] | None) -> Iterator[Any]:
-    rows = zip(*columns, strict=True)
-    return rows if names is None else map(arrangement(names), rows)
-
-
 def _whole(samples: Any, keys: Any, source: Any) -> Any:
     if len(samples) != len(keys):
         raise ValueError(
@@ -308,11 +345,8 @@ def _whole(samples: Any, keys: Any, source: Any) -> Any:
 
 
 def _has_batched_read(source: Any) -> bool:
-    """Whether it has a `__getitems__` to call. `Source`'s fits only `Source`'s `__getitem__`."""
     read = getattr(source, "__getitems__", None)
-    if getattr(read, "__func__", None) is Source.__getitems__:
-        return reads_like(source, Source)
-    return bool(read)
+    return bool(read) and lends_batched_read(getattr(read, "__self__", None), source)
 
 
 class _TableRows(ColumnBacked):
@@ -341,13 +375,11 @@ class _TableRows(ColumnBacked):
         return collate_into(samples, memory)
 
 
-# By id, the datasets whose `__getitems__` has been seen to return samples, and something else.
-_give_samples: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_give_batches: WeakValueDictionary[int, Any] = WeakValueDictionary()
+def _read_batched(dataset: Any, keys: list[Any]) -> Iterator[Any] | None:
+    """One sample for each key from a `__getitems__`, or None if they have to be read one by one.
 
-
-def read_batched(dataset: Any, keys: list[Any]) -> Iterator[Any] | None:
-    """One sample for each key, or None if they have to be read one by one."""
+    torch hands its result to `collate_fn` as it is, so some datasets return a ready batch there.
+    """
     if id(dataset) in _give_batches or not _goes_with_getitem(dataset):
         return None
     is_known = id(dataset) in _give_samples

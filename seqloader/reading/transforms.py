@@ -1,4 +1,9 @@
-"""Transforms by the batch: what a batched form is, and how one is found and run."""
+"""Transforms by the batch: what a batched form is, and how one is found and run.
+
+A transform's batched form is a list of `Step`s on numpy arrays, and a `Program` runs some in turn,
+on pieces of the batch that fit the processor's cache. Steps do a library's operations in its own
+order, as a division and a multiplication by the inverse round differently.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -146,10 +151,15 @@ def opaque_step(function: Callable[[Any], Any], column: Column, name: str) -> St
     result = replace(whole, row_shape=whole.row_shape[1:])
 
     def apply(batch: NDArray[Any], drawn: Any, out: Any) -> NDArray[Any]:
-        found, array = call(batch)
+        try:
+            found, array = call(batch)
+        except NotATable:
+            raise
+        except Exception as error:
+            raise NotATable.after(f"the batched form of {name}", error) from error
         if found != replace(result, row_shape=(len(batch), *result.row_shape)):
-            raise ValueError(
-                f"The batched form of {name} has changed the shape or dtype that it gives."
+            raise NotATable(
+                f"the batched form of {name} has changed the shape or dtype that it gives"
             )
         return array
 

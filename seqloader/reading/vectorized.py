@@ -13,7 +13,7 @@ from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step, rebuild
 from seqloader.batches.convert import into_tensors
 from seqloader.batches.memory import HEAP, NUMPY_DTYPES, Memory
-from seqloader.reading.recognition import Recognition, spread_rows, table_of
+from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.reading.tables import (
     OBJECTS,
     Column,
@@ -27,6 +27,7 @@ from seqloader.reading.tables import (
     check_collates,
     is_flat,
 )
+from seqloader.reading.take import table_of
 from seqloader.reading.transforms import as_row
 from seqloader.reading.verification import describe, difference_between
 
@@ -74,7 +75,7 @@ def checked_table(dataset: Any) -> Table:
         before = global_states()
         rows, samples = _readable_samples(dataset)
         if global_states() != before:
-            raise _refusal(
+            raise _wrong_batch(
                 dataset, "draws random numbers, which would not be the same by the batch"
             )
         expected = default_collate(samples)
@@ -85,10 +86,11 @@ def checked_table(dataset: Any) -> Table:
             table.gives_new_arrays = not _share_memory(dataset[rows.copy()], dataset[rows.copy()])
         except WrongBatchError:
             raise
-        except Exception as error:
-            raise _refusal(dataset, f"raised {error!r} for an array of indices") from error
+        except Exception as caught:
+            error = caught.__cause__ if isinstance(caught, NotATable) else caught
+            raise _wrong_batch(dataset, f"raised {error!r} for an array of indices") from error
     if difference := difference_between(batch, expected):
-        raise _refusal(dataset, f"gave {difference}")
+        raise _wrong_batch(dataset, f"gave {difference}")
     return table
 
 
@@ -106,7 +108,7 @@ class _VectorizedTable(Table):
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         """The same as through `read`, but sooner for the usual flat tuple or dict of arrays."""
-        result, tensors = self._dataset[rows.copy()], []  # a copy, as the dataset may change it
+        result, tensors = self._index(rows), []
         may_keep = self.gives_new_arrays and memory is HEAP and len(rows) < self.length
         if type(result) is type(self.layout) and self._flat and len(result) == len(self._flat):
             for key, column in self._flat:
@@ -134,7 +136,13 @@ class _VectorizedTable(Table):
         )
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        return list(self._columns(self.layout, self._dataset[rows.copy()], len(rows), memory, ""))
+        return list(self._columns(self.layout, self._index(rows), len(rows), memory, ""))
+
+    def _index(self, rows: Rows) -> Any:
+        try:
+            return self._dataset[rows.copy()]  # a copy, as the dataset may change it
+        except Exception as error:
+            raise NotATable.after(type(self._dataset).__name__, error) from error
 
     def _columns(
         self, layout: Layout, value: Any, count: int, memory: Memory, path: str
@@ -167,7 +175,7 @@ class _VectorizedTable(Table):
     def _mismatch(self, value: Any, path: str, expected: str) -> WrongBatchError:
         where = path and f" in field {path}"
         gave = f"gave {describe(value)}{where} for an array of indices"
-        return _refusal(self._dataset, f"{gave}, but single reads stack to {expected}")
+        return _wrong_batch(self._dataset, f"{gave}, but single reads stack to {expected}")
 
 
 def _share_memory(one: Any, other: Any) -> bool:
@@ -200,7 +208,7 @@ def _layout_of(sample: Any, batch: Any) -> Layout:
     return Column(type(sample), found[0].row_shape[1:], found[0].dtype, found[0].view_dtype)
 
 
-def _refusal(dataset: Any, fault: str) -> WrongBatchError:
+def _wrong_batch(dataset: Any, fault: str) -> WrongBatchError:
     name = type(dataset).__name__
     return WrongBatchError(
         f"{name} is marked @seqloader.vectorized, but its __getitem__ {fault}. Make it treat each "

@@ -1,4 +1,8 @@
-"""Comparing a fast path with the slow one on a few samples, before it is trusted."""
+"""Making sure of a fast path, before it is trusted and while it is used.
+
+`verify` compares it with the slow path on a few samples. A `Watcher` then tells whether the
+attributes that it was made from are still the same.
+"""
 
 import copy
 import threading
@@ -11,12 +15,49 @@ import torch
 
 from seqloader.base.generators import BackgroundThread, global_states, random_state_kept
 from seqloader.base.messages import name_of
+from seqloader.base.stdlib import attributes_of
 from seqloader.batches.containers import children, path_step
 from seqloader.reading.tables import NotATable
 
 # What has passed before. Other threads' draws would upset a comparison that is made beside them.
 _passed: set[Hashable] = set()
 _lock = threading.RLock()
+
+
+class Watcher:
+    """The attributes that a way of reading relies on, each with a shallow copy to compare with."""
+
+    def __init__(self) -> None:
+        self.is_watching = False
+        self._watched: list[Any] = []
+        self._as_they_were: list[Any] = []
+
+    def is_current(self) -> bool:
+        """Whether everything that is watched is still the same."""
+        try:
+            return self._watched == self._as_they_were
+        except Exception:  # as when an array has been replaced
+            return False
+
+    def watch(self, *objects: object, live: Sequence[object] = ()) -> None:
+        """Rely on some objects' attributes, and on what is in those that are lists or dicts.
+
+        The lists in `live` are left out, as each batch reads them afresh.
+        """
+        for each in objects:
+            self.watch_attributes(each)
+            held = [part for part in attributes_of(each).values() if type(part) in (list, dict)]
+            self._keep([part for part in held if not any(part is other for other in live)])
+
+    def watch_attributes(self, dataset: object) -> None:
+        """Rely on the attributes of a dataset whose lists each batch reads afresh."""
+        if hasattr(dataset, "__dict__"):
+            self._keep([vars(dataset)])
+
+    def _keep(self, containers: list[Any]) -> None:
+        self._watched += containers
+        self._as_they_were += map(copy.copy, containers)
+        self.is_watching = bool(self._watched)
 
 
 def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:

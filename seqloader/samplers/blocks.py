@@ -10,14 +10,11 @@ import numpy as np
 from torch.utils.data import Subset
 
 from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
-from seqloader.orders.order import MAX_STORED, Indices, Integers, Order, as_array, from_start
+from seqloader.orders.order import MAX_STORED, Indices, Integers, as_array, from_start
 from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import (
-    Forwarded,
-    Gathered,
     Joined,
-    Mapped,
-    Zipped,
+    Routed,
     structure_of,
     types_in,
     unwrapped,
@@ -85,19 +82,9 @@ def reads_of(dataset: Any, positions: Integers) -> Iterator[tuple[BlockSource, I
         return
     if isinstance(dataset, BlockSource) and dataset.is_fetched:
         yield dataset, from_start(positions, int(dataset.ends[-1]))
-    match structure_of(dataset):
-        case Gathered([inner], _, Order() as order):
-            yield from reads_of(inner, order.at(positions))
-        case Gathered([inner], _, indexes):
-            yield from reads_of(inner, np.array([int(indexes[p]) for p in positions.tolist()]))
-        case Joined(sources, _, ends):
-            owners = np.searchsorted(ends, positions, "right")
-            for owner in np.unique(owners).tolist():
-                start = ends[owner - 1] if owner else 0
-                yield from reads_of(sources[owner], positions[owners == owner] - start)
-        case Forwarded(sources) | Mapped(sources) | Zipped(sources):
-            for source in sources:
-                yield from reads_of(source, positions)
+    if isinstance(structure := structure_of(dataset), Routed):
+        for number, its, _ in structure.route_rows(from_start(positions, len(dataset))):
+            yield from reads_of(structure.sources[number], np.asarray(its))
 
 
 def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
@@ -106,7 +93,7 @@ def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
     if isinstance(dataset, BlockSource):
         return dataset.blocks if dataset.is_fetched else None
     structure, is_frozen = structure_of(dataset), is_frozen or isinstance(dataset, Subset)
-    if not isinstance(structure, Forwarded | Mapped | Zipped | Joined | Gathered):
+    if not isinstance(structure, Routed):
         return None
     if not is_frozen and getattr(dataset, "is_shuffled_in_lanes", False):
         return _shuffled(len(dataset))
@@ -115,12 +102,9 @@ def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
         return None
     if isinstance(structure, Joined):
         return _joined(parts, first, structure.ends)
-    if not isinstance(structure, Gathered):
+    if (indices := structure.route_rows(None)[0].positions) is None:
         return first
-    if first.is_shuffled:
-        return _shuffled(len(dataset))
-    indexes = structure.indexes
-    return _gathered(first, indexes.select(None) if isinstance(indexes, Order) else indexes)
+    return _shuffled(len(dataset)) if first.is_shuffled else _gathered(first, indices)
 
 
 def _shuffled(length: int) -> Blocks:

@@ -15,18 +15,13 @@ from seqloader.base.stdlib import attributes_of
 from seqloader.orders.mixture import in_phases
 from seqloader.orders.order import (
     Indices,
-    Order,
     as_array,
     from_start,
 )
 from seqloader.reading.composites import (
     MANY_PARTS,
     Composite,
-    Forwarded,
-    Gathered,
-    Joined,
-    Mapped,
-    Zipped,
+    Routed,
     label_of,
     sources_of,
     structure_of,
@@ -97,24 +92,29 @@ def _cuts(dataset: Any) -> list[int] | None:
     if any(cuts is None for _, cuts in found):
         return None
     cuts = sorted(cut for _, its in found for cut in its or ())
-    match structure := structure_of(dataset):
-        case Forwarded() | Mapped() | Zipped() | Joined([_]):
+    structure = structure_of(dataset)
+    if isinstance(structure, Routed):
+        first, *others = structure.route_rows(None)
+        if first.positions is not None:
+            return _gathered_cuts(dataset, cuts, first.positions, len(structure.sources[0]))
+        if first.places is None or not others:  # no source comes after another
             return cuts
-        case Gathered([inner], _, indexes):
-            indices = indexes.select(None) if isinstance(indexes, Order) else indexes
-            if isinstance(indices, range) and indices.step > 0 and indices.start >= 0:
-                return [bisect_left(indices, cut) for cut in cuts]
-            if not len(indices):
-                return []
-            places = from_start(as_array(indices), len(inner))
-            steps = np.diff(np.searchsorted(cuts, places, "right"))
-            if (steps < 0).any():
-                cure = "Split the sources before you mix them, or sort the indices."
-                raise would_lose_schedule(f"The indices of this {label_of(dataset)}", cure)
-            return list(map(int, steps.nonzero()[0] + 1))
-        case Composite([_]) if type(structure) is Composite:  # such as batches, which keep order
-            return None
-        case None if all(len(each) == len(dataset) for each, _ in found):
-            return cuts
+    elif type(structure) is Composite and len(structure.sources) == 1:
+        return None  # such as batches, which keep order
+    elif structure is None and all(len(each) == len(dataset) for each, _ in found):
+        return cuts
     cure = "Make the mix the last step, or do not shuffle: the mix is shuffled already."
     raise would_lose_schedule(f"Shuffling this {label_of(dataset)}", cure)
+
+
+def _gathered_cuts(dataset: object, cuts: list[int], indices: Any, length: int) -> list[int]:
+    """Where the phases start among some indices into a source of that length."""
+    if isinstance(indices, range) and indices.step > 0 and indices.start >= 0:
+        return [bisect_left(indices, cut) for cut in cuts]
+    if not len(indices):
+        return []
+    steps = np.diff(np.searchsorted(cuts, from_start(as_array(indices), length), "right"))
+    if (steps < 0).any():
+        cure = "Split the sources before you mix them, or sort the indices."
+        raise would_lose_schedule(f"The indices of this {label_of(dataset)}", cure)
+    return list(map(int, steps.nonzero()[0] + 1))

@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -26,10 +26,10 @@ from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, stored_column
-from seqloader.reading.recognition import Recognition, table_of
+from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
+from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
-from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.cache import Cache, NoRoomError
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import indexes_of, publish
@@ -37,7 +37,7 @@ from seqloader.shards.listing import as_urls, common_format, is_remote, list_fil
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
-from seqloader.shards.table import ParquetTable
+from seqloader.shards.table import ArrowRows, ParquetTable, Visits
 from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
@@ -136,12 +136,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples: list[Any] = [None] * len(wanted := as_indices(indices, len(self)))
-
-        def fill(read: Callable[[int], Any], places: list[int], rows: list[int]) -> None:
+        for read, places, rows in self._visit(wanted):
             for place, row in zip(places, rows, strict=True):
                 samples[place] = read(row)
-
-        self.visit(wanted, fill)
         return samples
 
     def __iter__(self) -> Iterator[Any]:
@@ -192,8 +189,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         """
         return publish(self._indexes, self._storage)
 
-    def visit(self, indices: Integers, use: Callable[[Any, list[int], list[int]], None]) -> None:
-        """Call `use` with each open block, the places of its indices and their rows in it."""
+    def _visit(self, indices: Integers) -> Visits:
+        """Each block that some indices lie in, open, with their places and their rows in it."""
         numbers, (counts, sizes) = self.ends.searchsorted(indices, "right"), self.blocks[:2]
         rows = indices - self.ends[numbers] + counts[numbers]
         groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
@@ -203,7 +200,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             its_rows.append(row)
         self._reader.fetch_together(groups)
         for number, group in groups.items():
-            use(self._reader.open(number), *group)
+            yield self._reader.open(number), *group
         self._used_bytes += (sizes[numbers] / counts[numbers]).sum()
         if self._reader.fetched_bytes > max(
             self._waste_bytes, _WASTE_TO_WARN_OF * self._used_bytes
@@ -214,7 +211,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         if not (isinstance(self._format, Parquet) and len(self)):
             raise NotATable(f"{self._format.name} shards are read by sample")
         context = self._arguments.columns, self._storage, self._cache
-        return ParquetTable(self, self._format.fields(self._reader.block(0), *context))
+        return ParquetTable(
+            self._visit, len(self), self._format.fields(self._reader.block(0), *context)
+        )
 
     def lengths(self, name: str) -> NDArray[Any]:
         """A field's lengths, or its values if they are numbers. The cache keeps them."""
@@ -299,8 +298,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
         def of_block(number: int, count: int) -> Any:
             rows = self._reader.open(number)
-            if isinstance(rows, ArrowRows) and name in rows.lengths:
-                return rows.lengths[name]
+            array = rows.arrays.get(name) if isinstance(rows, ArrowRows) else None
+            if array is not None and (lengths := array.lengths()) is not None:
+                return lengths
             return [as_length(rows(row)[name]) for row in range(count)]
 
         blocks = tqdm(self._blocks_in_order(), f"lengths of {name}", len(self.ends), delay=3)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from seqloader.base.messages import import_extra
-from seqloader.shards.arrow_rows import ArrowRows
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     MAX_SAMPLE_BYTES,
@@ -28,6 +27,7 @@ from seqloader.shards.blocks import (
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage, changed
+from seqloader.shards.table import ArrowRows
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import key_of
 

@@ -1,33 +1,59 @@
-"""Parquet shards as a table, so that a batch is filled a column at a time."""
+"""The rows of Parquet shards: one by one as dicts, or as a table that fills a column at a time."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import Memory
-from seqloader.orders.order import from_start
-from seqloader.reading.tables import OBJECTS, Column, Drawn, Rows, Table
-from seqloader.shards.arrow_rows import ArrowRows, is_list, is_number
+from seqloader.reading.arrow import ArrowArray, dtype_of, is_list, is_number
+from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, within
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# For each block that some rows lie in: the open block, their places and their rows in it.
+Visits = Iterator[tuple[Any, list[int], list[int]]]
 
 # By numpy's kind, a number's type in a sample and in a batch.
 _NUMBERS = {"i": (int, "i8"), "u": (int, "i8"), "f": (float, "f8"), "b": (bool, "?")}
+_ROWS_WORTH_AN_ARRAY = 8  # fewer are copied more quickly one by one
+
+
+class ArrowRows:
+    """An open block. It gives a row as a dict, in which nothing refers to the mapped data."""
+
+    def __init__(self, table: "pa.Table") -> None:
+        self.arrays = {
+            name: ArrowArray(column.chunk(0) if column.num_chunks == 1 else column)
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+        self.readers = {name: array.reader() for name, array in self.arrays.items()}
+        self.matrices = {name: array.matrix() for name, array in self.arrays.items()}
+
+    def __call__(self, row: int) -> dict[str, Any]:
+        return {name: read(row) for name, read in self.readers.items()}
 
 
 class ParquetTable(Table):
-    """Its layout is the first file's. A batch with nulls or other shapes raises, to be read by row.
+    """Its layout is the first file's, and it refuses a batch with nulls or other shapes.
 
     `fields` has each column's Arrow type, and its mean number of values in a row.
     """
 
     is_cheap = False
 
-    def __init__(self, shards: Any, fields: dict[str, tuple[Any, float]]) -> None:
-        self._shards = shards
-        self.length = len(shards)
+    def __init__(
+        self, visit: Callable[[Rows], Visits], length: int, fields: dict[str, tuple[Any, float]]
+    ) -> None:
+        self._visit = visit
+        self.length = length
         self.layout = {name: _column(*field) for name, field in fields.items()}
         self._dtypes = {
-            name: _dtype(kind) for name, (kind, _) in fields.items() if self._is_numbers(name)
+            name: dtype_of(kind)
+            for name, (kind, _) in fields.items()
+            if self.layout[name].dtype is not OBJECTS
         }
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
@@ -37,40 +63,50 @@ class ParquetTable(Table):
             else np.empty(len(rows), OBJECTS)
             for name, column in self.layout.items()
         }
-
-        def fill(block: ArrowRows, places: list[int], own: list[int]) -> None:
+        for block, places, own in self._opened(within(rows, self.length)):
             if list(block.readers) != list(arrays):
-                raise ValueError("the files have different columns")
+                raise NotATable("the files have different columns")
             for name, out in arrays.items():
-                if name not in self._dtypes:
-                    for place, row in zip(places, own, strict=True):
-                        out[place] = block.readers[name](row)
-                    continue
-                values = block.matrices[name]
-                if values.dtype != self._dtypes[name] or values.shape[1:] != out.shape[1:]:
-                    raise ValueError(f"the column {name!r} differs from file to file")
-                if len(own) > 8:
-                    out[places] = values[own]
-                else:
-                    for place, row in zip(places, own, strict=True):
-                        out[place] = values[row]
-
-        self._shards.visit(from_start(rows, self.length), fill)
+                fill = self._fill_numbers if name in self._dtypes else self._fill_objects
+                fill(out, places, block, name, own)
         return list(arrays.values())
 
-    def _is_numbers(self, name: str) -> bool:
-        return self.layout[name].dtype is not OBJECTS
+    def _opened(self, rows: Rows) -> Visits:
+        try:
+            yield from self._visit(rows)
+        except Exception as error:  # each file system has errors of its own
+            raise NotATable.after("opening a block", error) from error
+
+    def _fill_numbers(
+        self, out: NDArray[Any], places: list[int], block: ArrowRows, name: str, rows: list[int]
+    ) -> None:
+        values = block.matrices[name]
+        if values is None or (values.dtype, values.shape[1:]) != (
+            self._dtypes[name],
+            out.shape[1:],
+        ):
+            raise NotATable(f"the column {name!r} has nulls, or differs in its shape or type")
+        if len(rows) > _ROWS_WORTH_AN_ARRAY:
+            out[places] = values[rows]
+        else:
+            for place, row in zip(places, rows, strict=True):
+                out[place] = values[row]
+
+    def _fill_objects(
+        self, out: NDArray[Any], places: list[int], block: ArrowRows, name: str, rows: list[int]
+    ) -> None:
+        read = block.readers[name]
+        try:
+            for place, row in zip(places, rows, strict=True):
+                out[place] = read(row)
+        except (OverflowError, ValueError) as error:  # such as text that is not UTF-8
+            raise NotATable.after(f"reading the column {name!r}", error) from error
 
 
 def _column(kind: Any, values_per_row: float) -> Column:
-    if is_number(kind) and _dtype(kind) != np.uint64:
-        row_type, dtype = _NUMBERS[_dtype(kind).kind]
+    if is_number(kind) and dtype_of(kind) != np.uint64:
+        row_type, dtype = _NUMBERS[dtype_of(kind).kind]
         return Column(row_type, (), np.dtype(dtype))
     if is_list(kind) and is_number(kind.value_type) and values_per_row % 1 == 0:
-        return Column(np.ndarray, (int(values_per_row),), _dtype(kind))
+        return Column(np.ndarray, (int(values_per_row),), dtype_of(kind))
     return Column(object, (), OBJECTS)
-
-
-def _dtype(kind: Any) -> np.dtype[Any]:
-    number: type[np.generic] = (kind.value_type if is_list(kind) else kind).to_pandas_dtype()
-    return np.dtype(number)

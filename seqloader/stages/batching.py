@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,18 @@ from seqloader.batches.mismatch import explain_mismatch, name_keys
 from seqloader.orders.order import Indices, Order, Plan
 from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
-from seqloader.reading.tables import WrongBatchError, as_rows
+from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.fetching import FetchAhead
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
-from seqloader.stages.replacement import Replacement, Replacer, WithReplacements, file_of
+from seqloader.stages.replacement import (
+    Replacement,
+    Replacer,
+    Unreadable,
+    WithReplacements,
+)
 from seqloader.workers.failures import UnquotedMessage
 from seqloader.workers.jobs import WorkerContext
 
@@ -159,6 +164,7 @@ class MapStyleBatch(BatchStage):
         if reading is None or (reading.found.is_watching and not reading.found.is_current()):
             reading = self._look()
         found = reading.found
+        refusal = None
         if (table := found.table) is not None:
             try:
                 if type(keys) is slice:
@@ -167,20 +173,32 @@ class MapStyleBatch(BatchStage):
                     return self._drawing(
                         number, context, table.batch_between, keys.start, keys.stop
                     )
-                if (rows := as_rows(keys)) is not None:
-                    if not found.may_draw:
-                        return table.batch(rows, context.memory)
-                    return self._drawing(number, context, table.batch, rows)
-            except WrongBatchError:
+                if (rows := as_rows(keys)) is None:
+                    raise NotATable(NOT_INTEGERS)
+                if not found.may_draw:
+                    return table.batch(rows, context.memory)
+                return self._drawing(number, context, table.batch, rows)
+            except NotATable as error:
+                refusal = str(error)
+            except Exception as error:
+                where = self._name(self._spelled_out(keys), NO_SAMPLE)
+                add_note(error, f"Raised while reading {where} by column.")
                 raise
-            except Exception:
-                pass  # reading by sample will raise the dataset's own error, and name the index
-        if type(keys) is slice:
-            start, stop = keys.start, keys.stop
-            keys = range(start, stop if stop == start + 1 else min(stop, len(self.sequence)))
+        keys = self._spelled_out(keys)
         if self.options.seeds is None:
-            return self._by_sample(reading, keys, context, spares)
-        return self._seeded(number, context, self._by_sample, reading, keys, context, spares)
+            batch = self._by_sample(reading, keys, context, spares)
+        else:
+            batch = self._seeded(number, context, self._by_sample, reading, keys, context, spares)
+        return batch if refusal is None else self._refused(batch, refusal, context)
+
+    def _refused(self, batch: Any, refusal: str, context: WorkerContext) -> Any:
+        return batch
+
+    def _spelled_out(self, keys: Any) -> Any:
+        if type(keys) is not slice:
+            return keys
+        start, stop = keys.start, keys.stop  # a single position is known to be in range
+        return range(start, stop if stop == start + 1 else min(stop, len(self.sequence)))
 
     def _look(self) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
@@ -237,25 +255,53 @@ class MapStyleBatch(BatchStage):
         try:
             samples = self._read(found.dataset, context.cursor, keys)
         except Exception as error:
-            if not (max_errors := self.options.max_errors):
+            if not self.options.max_errors:
                 raise
-            read = partial(self._read, found.dataset, [NO_SAMPLE])
-            source = self.sequence
-            bulk = batched and reads_in_bulk(
-                source.sequence if type(source) is SamplerGather else source
-            )
-            others = iter(spares) if spares else self._spares_for(keys)
-            replacer = Replacer(read, context.cursor, max_errors)
-            keys, samples, replaced = replacer.replace(list(keys), error, others, bulk)
+            others, keys = iter(spares) if spares else self._spares_for(keys), list(keys)
+            samples, replaced = self._read_again(found.dataset, keys, error, others, context.cursor)
         else:
             return collator.collate(samples if batched else samples[0], keys, context.memory)
         batch = collator.collate(samples if batched else samples[0], keys, context.memory)
-        return WithReplacements(batch, list(map(self._named, replaced))) if replaced else batch
+        return WithReplacements(batch, replaced) if replaced else batch
 
-    def _named(self, bad: Replacement) -> Replacement:
-        """A replacement in the user's terms: the dataset's indices, and the bad sample's file."""
-        key, substitute = _indices(self.sequence, bad[:2])
-        return bad._replace(key=key, substitute=substitute, file=file_of(self.sequence, bad.key))
+    def _read_again(
+        self,
+        sequence: Any,
+        keys: list[Any],
+        error: Exception,
+        spares: Iterator[Any],
+        cursor: Cursor,
+    ) -> tuple[Any, list[Replacement]]:
+        """Read key by key what raised `error` at the cursor, and replace the bad keys in `keys`.
+
+        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
+        are never another rank's or another split's. Otherwise they come from `spares`.
+        """
+
+        def read(key: Any) -> Any:
+            try:
+                return self._read(sequence, [NO_SAMPLE], [key])
+            except Exception as its_error:
+                return Unreadable(its_error)
+
+        reads, failed_at = [], cursor[0]
+        for place, key in enumerate(keys):
+            cursor[0] = place
+            reads.append(Unreadable(error) if place == failed_at else read(key))
+        cursor[0] = NO_SAMPLE
+        good = [key for key, its in zip(keys, reads, strict=True) if type(its) is not Unreadable]
+        candidates, source = cycle(good or spares), self.sequence
+        replacer = Replacer(source, read, lambda _: candidates, self.options.max_errors)
+        replaced = []
+        for bad in replacer.replace(keys, reads):  # the user knows them by the dataset's indices
+            index, substitute = _indices(source, bad[:2])
+            replaced.append(bad._replace(key=index, substitute=substitute))
+        dataset = source.sequence if type(source) is SamplerGather else source
+        if self.options.batched and reads_in_bulk(
+            dataset
+        ):  # whose result cannot be pieced together
+            return self._read(sequence, [NO_SAMPLE], keys), replaced
+        return [samples[0] for samples in reads], replaced
 
     def _read(self, sequence: Any, cursor: Cursor, keys: Any) -> Any:
         """The samples. After an error, `cursor` is left at the one that raised it."""

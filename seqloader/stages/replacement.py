@@ -1,12 +1,15 @@
-"""Replacing the samples of a batch that fail to read, for `max_errors`."""
+"""Replacing the samples that fail to read, for the `max_errors` of a loader and of a cache.
+
+Whoever makes a batch replaces its bad samples, and sends a note of each along with it. The caller
+counts those against the limit. A note names the sample's file, if that can be found without a read.
+"""
 
 import logging
 import os
 import re
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -15,20 +18,20 @@ import numpy as np
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
 from seqloader.reading.composites import (
-    Forwarded,
-    Gathered,
-    Joined,
-    Mapped,
-    Zipped,
+    Routed,
     structure_of,
     unwrapped,
 )
-from seqloader.reading.take import NO_SAMPLE, Cursor
 from seqloader.samplers.blocks import BlockSource
 from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")
 _MAX_SUMMARY = 300  # characters
+# What torchvision's datasets, and people's own, call a list with an entry for each sample.
+_LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")
+_FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{0,7}")
+# Indexing any other sequence might read the sample.
+_LISTS = (list, tuple, np.ndarray)
 
 
 class Replacement(NamedTuple):
@@ -37,8 +40,8 @@ class Replacement(NamedTuple):
     key: Any
     substitute: Any
     failure: Failure
-    cause: str  # the error, in one line
-    file: str | None = None
+    cause: str  # the error's type and message
+    file: str | None
 
 
 class WithReplacements(NamedTuple):
@@ -56,58 +59,49 @@ class BadSample(NamedTuple):
     error: Exception
 
 
-class Replacer(NamedTuple):
-    """Reads a failed batch again, key by key, with other samples for the bad ones."""
+class Unreadable(NamedTuple):
+    """What stands for a sample whose read has raised an error."""
 
-    read: Callable[[list[Any]], Any]
-    cursor: Cursor
+    error: Exception
+
+
+class Replacer(NamedTuple):
+    """Puts other samples in the place of those that could not be read."""
+
+    dataset: object  # which the keys are of
+    read: Callable[[Any], Any]  # gives a key's sample, or an `Unreadable`
+    candidates: Callable[[Any], Iterable[Any]]  # the keys that may stand in for one, in turn
     max_errors: int
 
-    def replace(
-        self, keys: list[Any], error: Exception, spares: Iterator[Any], bulk: bool
-    ) -> tuple[list[Any], Any, list[Replacement]]:
-        """New keys, their samples and what changed, for a read that raised `error` at the cursor.
-
-        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
-        are never another rank's or another split's. Otherwise they come from `spares`.
-        """
-        reads: dict[int, Any] = {}
-        errors = {self.cursor[0]: error} if 0 <= self.cursor[0] < len(keys) else {}
-        for place, key in enumerate(keys):
-            self.cursor[0] = place
-            try:
-                if place not in errors:
-                    reads[place] = self.read([key])
-            except Exception as its_error:
-                errors[place] = its_error
-        self.cursor[0] = NO_SAMPLE
-        good = [keys[place] for place in reads]
-        candidates = cycle(good or spares)
+    def replace(self, keys: list[Any], samples: list[Any]) -> list[Replacement]:
+        """Change both lists wherever the sample is `Unreadable`, and say what has changed."""
         replacements = []
-        for place in sorted(errors):
-            substitute, reads[place] = self._first_readable(candidates, error)
-            failure = Failure.capture(errors[place], "in the dataset")
-            replacements.append(
-                Replacement(keys[place], substitute, failure, _summary(errors[place]))
-            )
-            keys[place] = substitute
-        samples = self.read(keys) if bulk else [reads[place][0] for place in range(len(keys))]
-        return keys, samples, replacements
+        for place, (key, sample) in enumerate(zip(keys, samples, strict=True)):
+            if isinstance(sample, Unreadable):
+                error = sample.error
+                keys[place], samples[place] = self._stand_in(key, error)
+                failure, file = Failure.capture(error, "in the dataset"), file_of(self.dataset, key)
+                replacements.append(Replacement(key, keys[place], failure, _cause(error), file))
+        return replacements
 
-    def _first_readable(self, candidates: Iterator[Any], error: Exception) -> tuple[Any, Any]:
-        # If this many fail as well, the epoch is over its limit anyway.
-        for key in islice(candidates, self.max_errors + 1):
-            with suppress(Exception):
-                return key, self.read([key])
+    def _stand_in(self, key: object, error: Exception) -> tuple[Any, Any]:
+        # If this many fail as well, the limit is passed anyway.
+        for other in islice(self.candidates(key), self.max_errors + 1):
+            if not isinstance(sample := self.read(other), Unreadable):
+                return other, sample
         add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
         raise error
 
 
-def _summary(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     text = type(error).__name__
     with suppress(Exception):  # its `__str__` may be at fault too
         text = f"{text}: {error}".removesuffix(": ")
-    text = " ".join(text.split())
+    return text
+
+
+def _summary(cause: str) -> str:
+    text = " ".join(cause.split())
     return text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}..."
 
 
@@ -138,7 +132,7 @@ class ErrorBudget:
                 substitute,
                 index,
                 named,
-                cause,
+                _summary(cause),
             )
         return item.batch
 
@@ -147,13 +141,6 @@ class ErrorBudget:
 def without_replacements(item: Any) -> Any:
     """The batch alone, for a look at an epoch whose bad samples have been counted already."""
     return item.batch if isinstance(item, WithReplacements) else item
-
-
-# What torchvision's datasets, and people's own, call a list with an entry for each sample.
-_LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")
-_FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{0,7}")
-# Indexing any other sequence might read the sample.
-_LISTS = (list, tuple, np.ndarray)
 
 
 def file_of(dataset: Any, index: Any) -> str | None:
@@ -166,14 +153,9 @@ def file_of(dataset: Any, index: Any) -> str | None:
 def _files_of(dataset: Any, index: Any) -> Iterator[str]:
     dataset = unwrapped(dataset)
     index, structure = range(len(dataset))[index], structure_of(dataset)
-    if isinstance(structure, Gathered):
-        yield from _files_of(structure.sources[0], structure.indexes[index])
-    elif isinstance(structure, Joined):
-        part = bisect_right(structure.ends, index)
-        yield from _files_of(structure.sources[part], index - structure.ends[part])
-    elif isinstance(structure, Forwarded | Mapped | Zipped):
-        for source in structure.sources:
-            yield from _files_of(source, index)
+    if isinstance(structure, Routed):
+        for number, [position], _ in structure.route([index]):
+            yield from _files_of(structure.sources[number], position)
     elif isinstance(dataset, BlockSource):
         yield dataset.file_of(index)
     elif structure is None:

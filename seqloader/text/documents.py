@@ -1,7 +1,7 @@
 """Reading documents: sequences of tokens, or mappings that hold one under `input_ids`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, singledispatch
+from functools import singledispatch
 from numbers import Number
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.arrays.columns import Records, Source, map_columns, root_of, view_row
+from seqloader.arrays.columns import Records, Source
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
 from seqloader.batches.packed import POSITIONS
@@ -19,9 +19,7 @@ from seqloader.caching.packing import Packed
 from seqloader.caching.storage.columns import Fixed, Sequences
 from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
-    Forwarded,
-    Gathered,
-    Joined,
+    PASSING,
     reads_like,
     structure_of,
     unwrapped,
@@ -30,7 +28,6 @@ from seqloader.reading.composites import (
 from seqloader.reading.take import has_registered_reader, stream_samples
 
 TOKENS = "input_ids"
-PASSING = (Forwarded, Gathered, Joined)  # the composites that leave each item as it is
 
 Fields = dict[str, NDArray[Any]]
 _MASK = "attention_mask"
@@ -111,8 +108,8 @@ def viewed(documents: Any) -> Any:
 
 @viewed.register(CachedDataset)
 @viewed.register(Packed)
-def _viewed_source(source: Source) -> Any:
-    return _Views(_viewer(root_of(source)), len(source)) if reads_like(source, Source) else source
+def _viewed_source(source: CachedDataset | Packed) -> Any:
+    return _Views(_viewer(source._root), len(source)) if reads_like(source, Source) else source
 
 
 class _Views:
@@ -131,7 +128,7 @@ class _Views:
 
 def _viewer(column: Source) -> Callable[[int], Any]:
     """What gives a column's value at a position, with arrays in place of lists of numbers."""
-    if isinstance(column, Records) and isinstance(fields := map_columns(_viewer, column), Mapping):
+    if isinstance(column, Records) and isinstance(fields := column.map_columns(_viewer), Mapping):
         return lambda position: {name: view(position) for name, view in fields.items()}
     if isinstance(column, Sequences) and isinstance(items := column.items, Fixed):
         values, ends = np.asarray(items.values), column.extents
@@ -140,7 +137,7 @@ def _viewer(column: Source) -> Callable[[int], Any]:
         if items.disguised is None:
             offsets = np.asarray(ends)
             return lambda position: values[offsets.item(position) : offsets.item(position + 1)]
-    return partial(view_row, column)
+    return column.view_row
 
 
 def fields_of(document: Any, number: int) -> Fields:

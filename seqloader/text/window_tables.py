@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from seqloader.base.messages import type_name
 from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
 from seqloader.orders.order import from_start, spans
-from seqloader.reading.tables import Column, Drawn, Rows, Table, array_table, tensor_table
+from seqloader.reading.tables import (
+    Column,
+    Drawn,
+    NotATable,
+    Rows,
+    Table,
+    array_table,
+    tensor_table,
+)
 from seqloader.text.documents import (
     DocumentReader,
     check_unmasked,
@@ -140,6 +148,23 @@ class DocumentWindows(SeriesWindows):
             check_unmasked(documents[number], number, part := slice(begin, begin + size))
             values = tokens_of(documents[number], number)[part]
             out[at : at + size] = self._checked(values, f"Document {number}")
+
+
+class Refusing(Table):
+    """Windows whose source may be faulty, for a batch stage.
+
+    The same table also reads windows one by one, which then raises the error and names the window.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self.layout, self.length, self.is_cheap = table.layout, table.length, table.is_cheap
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        try:
+            return self._table.read(rows, memory)
+        except Exception as error:
+            raise NotATable.after("cutting the windows", error) from error
 
 
 def stacked(steps: list[Any]) -> Any:

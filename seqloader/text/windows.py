@@ -15,11 +15,8 @@ from seqloader.base.arguments import integer, is_integer
 from seqloader.base.messages import add_note
 from seqloader.base.stored import Field, fields, stored_as
 from seqloader.batches.memory import HEAP, is_plain_array
-from seqloader.orders.order import Order
 from seqloader.reading.composites import (
-    Forwarded,
-    Gathered,
-    Joined,
+    PASSING,
     reads_like,
     sources_of,
     structure_of,
@@ -27,13 +24,14 @@ from seqloader.reading.composites import (
     walk,
 )
 from seqloader.reading.mapped_files import by_reference
-from seqloader.reading.tables import Column, NotATable, Rows, Table
+from seqloader.reading.tables import ArrayTable, Column, NotATable, Rows, Table
 from seqloader.reading.take import has_registered_reader
 from seqloader.text.base import TokenStage
-from seqloader.text.documents import PASSING, DocumentReader, is_sequence, tokens_of
+from seqloader.text.documents import DocumentReader, is_sequence, tokens_of
 from seqloader.text.lengths import DocumentLengths
 from seqloader.text.window_tables import (
     DocumentWindows,
+    Refusing,
     SeriesWindows,
     array_windows,
     column_like,
@@ -113,7 +111,7 @@ class Windows(TokenStage):
         if not all(map(_runs_no_users_code, walk(self.sequence))):
             raise NotATable(f"{self.label} builds a batch's windows from one read of its source")
         table: Table = self._opened()
-        return table
+        return table if isinstance(table, ArrayTable) else Refusing(table)
 
     def read(self, rows: Rows) -> list[Any]:
         table = self._opened()
@@ -184,11 +182,8 @@ def _arrays_in(series: Any) -> list[Any] | None:
     if any(part is None for part in parts):
         return None
     arrays = [array for part in parts for array in part or () if len(array)]
-    if isinstance(structure, Forwarded | Joined):
+    if not arrays or (kept := structure.route_rows(None)[0].positions) is None:
         return arrays
-    assert isinstance(structure, Gathered)
-    kept = structure.indexes
-    kept = kept.select(None) if isinstance(kept, Order) else kept
     if not isinstance(kept, range) or kept.step != 1 or kept.start < 0:
         return None
     starts = np.cumsum([0, *map(len, arrays)]).tolist()

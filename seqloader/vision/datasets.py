@@ -12,7 +12,7 @@ from torchvision import datasets
 
 from seqloader.batches.memory import Memory
 from seqloader.reading.composites import label_of, reads_like
-from seqloader.reading.recognition import Recognition, quicker_copy, table_of
+from seqloader.reading.recognition import Recognition, quicker_copy
 from seqloader.reading.tables import (
     OBJECTS,
     Column,
@@ -24,7 +24,7 @@ from seqloader.reading.tables import (
     ZippedTable,
     draw_integers,
 )
-from seqloader.reading.take import as_table
+from seqloader.reading.take import as_table, table_of
 from seqloader.reading.transforms import TransformedTable
 from seqloader.vision import steps
 from seqloader.vision.folders import folder_table
@@ -45,7 +45,7 @@ def _table_of_images(dataset: Any, found: Recognition) -> Table | None:
         if isinstance(dataset, _KNOWN):
             raise NotATable(f"{label_of(dataset)} is a subclass of torchvision's, or is patched")
         return None
-    found.watch(dataset)
+    found.watch_attributes(dataset)
     if type(dataset) not in _IN_MEMORY:
         return folder_table(dataset, found)
     images, targets = _images_of(dataset), _targets_of(dataset)
@@ -65,7 +65,7 @@ def _table_of_images(dataset: Any, found: Recognition) -> Table | None:
 def _with_deferred_transform(dataset: Any, found: Recognition, may_defer: bool) -> Any:
     if not (may_defer and _is_as_shipped(dataset)):
         return dataset
-    found.watch(dataset)
+    found.watch_attributes(dataset)
     if dataset.transform is None or (deferring := found.deferring([dataset.transform])) is None:
         return dataset
     clone = copy.copy(dataset)
@@ -93,7 +93,10 @@ class _WithTargetTransform(Table):
         for place, target in enumerate(_read_targets(self._dataset, rows)):
             if ranges:
                 numbers.append(draw_integers(1, ranges))
-            targets[place] = transform(target)
+            try:
+                targets[place] = transform(target)
+            except Exception as error:
+                raise NotATable.after("the target_transform", error) from error
         return [
             *self._images.read(rows, memory, np.concatenate(numbers) if ranges else None),
             targets,
@@ -141,12 +144,15 @@ def _held_targets(dataset: Any) -> Any:
 def _read_targets(dataset: Any, rows: Rows) -> NDArray[Any]:
     """Each row's target, as `__getitem__` would hand it to `target_transform`."""
     held, cls = _held_targets(dataset), type(dataset)
-    if type(held) in (torch.Tensor, np.ndarray) and held.ndim == 1 and cls not in _CIFARS:
-        targets = held[rows].tolist()
-    else:
-        targets = [held[row] for row in rows.tolist()]
-    if cls is datasets.QMNIST:
-        targets = [int(each[0]) for each in targets] if dataset.compat else targets
-    elif cls not in _CIFARS:
-        targets = map(int, targets)
-    return np.fromiter(targets, OBJECTS, len(rows))
+    try:
+        if type(held) in (torch.Tensor, np.ndarray) and held.ndim == 1 and cls not in _CIFARS:
+            targets = held[rows].tolist()
+        else:
+            targets = [held[row] for row in rows.tolist()]
+        if cls is datasets.QMNIST:
+            targets = [int(each[0]) for each in targets] if dataset.compat else targets
+        elif cls not in _CIFARS:
+            targets = map(int, targets)
+        return np.fromiter(targets, OBJECTS, len(rows))
+    except Exception as error:
+        raise NotATable.after("reading the targets", error) from error

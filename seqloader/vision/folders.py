@@ -54,7 +54,11 @@ class _FolderTable(Table):
         self.length = len(dataset)
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        paths, targets = zip(*[self._dataset.samples[row] for row in rows.tolist()], strict=True)
+        try:
+            samples = [self._dataset.samples[row] for row in rows.tolist()]
+            paths, targets = zip(*samples, strict=True)
+        except (IndexError, TypeError, ValueError) as error:
+            raise NotATable.after("looking up the files", error) from error
         program = self._program
         images = memory.array((len(rows), *program.column.row_shape), program.column.dtype)
         for number, (crop, numbers) in enumerate(self._crops(paths)):
@@ -65,13 +69,16 @@ class _FolderTable(Table):
     def _crops(self, paths: Iterable[str]) -> Iterator[tuple[Image.Image, Drawn]]:
         """Each picture's crop, with the random numbers for its other transforms."""
         unread, ranges = iter(paths), self._program.ranges
-        while pictures := _open_some(unread):
-            draws = [
-                (self._draw_place(each), draw_integers(1, ranges) if ranges else None)
-                for each in pictures
-            ]
-            for place, numbers in draws:
-                yield self._cropped(pictures.pop(0), place), numbers
+        try:
+            while pictures := _open_some(unread):
+                draws = [
+                    (self._draw_place(each), draw_integers(1, ranges) if ranges else None)
+                    for each in pictures
+                ]
+                for place, numbers in draws:
+                    yield self._cropped(pictures.pop(0), place), numbers
+        except Exception as error:  # PIL has many for a damaged file
+            raise NotATable.after("decoding a picture", error) from error
 
     def _draw_place(self, picture: Image.Image) -> Any:
         crop = self._crop

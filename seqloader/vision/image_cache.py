@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from seqloader.arrays.columns import view_row
 from seqloader.base.file_stamps import Doubt, FileStamp, are_unchanged, digest_of
 from seqloader.base.messages import format_bytes, warn
 from seqloader.base.stored import stored_as
@@ -76,14 +75,15 @@ class ImageCache:
     def has_reduced_images(self) -> bool:
         """Whether it has fewer pixels than the originals, going by some of them."""
         places = list(self._places.values())
-        rows = (view_row(*place) for place in places[:: 1 + len(places) // _SAMPLE_SIZE])
+        rows = (part.view_row(row) for part, row in places[:: 1 + len(places) // _SAMPLE_SIZE])
         return any(len(array) < height for array, height, *_ in rows)
 
     def source_of(self, path: Any) -> Any:
         """The cached image, or else the path: reading a bad file again raises its error."""
         if (place := self._places.get(path)) is None:
             return path
-        array, height, width, *stored = view_row(*place)
+        part, row = place
+        array, height, width, *stored = part.view_row(row)
         if not array.size:
             return path
         pixels = Pixels(array, array.shape[0] / height, array.shape[1] / width)
@@ -134,7 +134,7 @@ class _Parts:
             if then == now:
                 found[old] = new
             elif then.ctime:
-                doubts[old, new] = Doubt(path, then, now, "".join(view_row(part, row)[4:]))
+                doubts[old, new] = Doubt(path, then, now, "".join(part.view_row(row)[4:]))
             elif now.ctime <= began[id(part)] and not _may_be_clipped(path):  # an earlier release's
                 found[old] = new
         found |= dict(compress(doubts, are_unchanged(list(doubts.values()))))

@@ -13,8 +13,9 @@ from seqloader.base.arguments import integer, local_folder
 from seqloader.base.messages import warn
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.reading.composites import label_of, reads_like
-from seqloader.reading.recognition import Recognition, quicker_copy, table_of
+from seqloader.reading.recognition import Recognition, quicker_copy
 from seqloader.reading.tables import NotATable
+from seqloader.reading.take import table_of
 from seqloader.reading.transforms import flattened
 from seqloader.vision.codecs import jpeg_library
 from seqloader.vision.decode import Decode, steps_of
@@ -119,7 +120,8 @@ def _never_a_table(dataset: ImageFolder, found: Recognition) -> None:
 def _with_deferred_tail(dataset: ImageFolder, found: Recognition, may_defer: bool) -> Any:
     if not (may_defer and reads_like(dataset, ImageFolder)):
         return dataset
-    found.watch(dataset, *flattened(dataset.transform)[1])
+    found.watch_attributes(dataset)
+    found.watch(*flattened(dataset.transform)[1])
     clone = copy.copy(dataset)
     clone._seqloader_deferring = found.deferring([_decoder_of(clone)])
     return clone

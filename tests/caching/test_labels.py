@@ -126,8 +126,8 @@ def sample(n):
 def test_lengths_are_those_of_the_field(cache, monkeypatch, field):
     cached = cache(Computed(sample, 7), chunk_size=3)
     if field not in ("text", "boxes"):
-        monkeypatch.setattr(columns.Source, "_read", None)
-        monkeypatch.setattr(columns.Fixed, "_read", None)
+        monkeypatch.setattr(columns.Source, "read_rows", None)
+        monkeypatch.setattr(columns.Fixed, "read_rows", None)
     assert_same(cached.lengths(field), np.array([len(sample(n)[field]) for n in range(7)]))
 
 

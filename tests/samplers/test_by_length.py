@@ -122,13 +122,13 @@ HOLDERS = {
 def test_a_key_names_a_field_whose_column_is_used(holder, tmp_path, monkeypatch):
     dataset = HOLDERS[holder](tmp_path)
     joined = torch.utils.data.Subset(Pipeline(dataset)[3:].concat(dataset), [0, 1, 2, 3, -3])
-    for cls, name in [(Records, "_read"), (Records, "_item"), (datasets.Dataset, "_getitem")]:
+    for cls, name in [(Records, "read_rows"), (Records, "_item"), (datasets.Dataset, "_getitem")]:
         monkeypatch.setattr(cls, name, None)
     for key in ("length", "seconds", "ids"):
         assert list(SortSampler(dataset, key=key)) == [2, 4, 0, 3, 1]
         assert list(SortSampler(joined, key=key)) == [4, 1, 2, 0, 3]
     if holder == "cache":
-        monkeypatch.setattr(Ragged, "_read", None)
+        monkeypatch.setattr(Ragged, "read_rows", None)
         assert list(TokenBatchSampler(dataset, 99, key="ids")) == [[2, 4, 0, 3, 1]]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.arrays.columns import Records, Source, read_rows, table_of_source
+from seqloader.arrays.columns import Records, Source
 from seqloader.base.stored import Fields, fields, stored_as
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
 from seqloader.orders.order import spans
@@ -44,7 +44,7 @@ class Fixed(Source):
         self._length = len(values)
         self._adviser = Adviser.of(values)
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         if self._adviser is not None:
             self._adviser.expect(rows)
         block = self.values[rows]
@@ -54,13 +54,13 @@ class Fixed(Source):
             return [block[n, ...] for n in range(len(rows))]
         return list(block) if issubclass(self.row_type, np.generic) else block.tolist()
 
-    def _view(self, position: int) -> Any:
+    def view_row(self, position: int) -> Any:
         if self.row_type is np.ndarray:
             return np.asarray(self.values)[position, ...]
         is_builtin = self.row_type in (bool, int, float)
         return self.values.item(position) if is_builtin else self._item(position)
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
         values = np.asarray(self.values)
         if values.dtype not in TORCH_DTYPES or self.row_type is complex:
             return None
@@ -103,7 +103,7 @@ class Ragged(_Spans):
         array = self._array(position).copy()
         return array if self._dtype is None else _as_tensor(array, self._dtype)
 
-    def _view(self, position: int) -> Any:
+    def view_row(self, position: int) -> Any:
         return self._array(position) if self._dtype is None else self._item(position)
 
     def _array(self, position: int) -> NDArray[Any]:
@@ -126,12 +126,12 @@ class Texts(_Spans):
         is_str = issubclass(self.row_type, str)
         return self.row_type(data.decode(errors="surrogatepass") if is_str else data)
 
-    def _table(self) -> Table:
+    def as_table(self) -> Table:
         column = Column(self.row_type, (), OBJECTS)
         return FetchedTable(self._read_objects, column, self._length, not is_mapped(self._values))
 
     def _read_objects(self, rows: Rows) -> NDArray[Any]:
-        return np.fromiter(self._read(rows), OBJECTS, len(rows))
+        return np.fromiter(self.read_rows(rows), OBJECTS, len(rows))
 
 
 @stored_as("Pickles")
@@ -154,23 +154,23 @@ class Sequences(Source):
         self._cls = cls
         self._length = length
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         if isinstance(self.extents, int):
             starts, lengths = rows * self.extents, np.full(len(rows), self.extents)
         else:
             starts = self.extents[rows]
             lengths = self.extents[rows + 1] - starts
-        items = iter(read_rows(self.items, spans(starts, lengths)))
+        items = iter(self.items.read_rows(spans(starts, lengths)))
         return [self._cls(islice(items, length)) for length in lengths.tolist()]
 
-    def _table(self) -> Table | None:
+    def as_table(self) -> Table | None:
         items, step = self.items, self.extents
         if not (isinstance(step, int) and isinstance(items, Fixed)):
             return None
         columns = [
             Fixed(items.values[n::step], items.row_type, items.disguised) for n in range(step)
         ]
-        return table_of_source(Records(columns, self._cls, self._length))
+        return Records(columns, self._cls, self._length).as_table()
 
 
 @stored_as("Union")
@@ -185,10 +185,10 @@ class Union(Source):
         self._places = places
         self._length = len(tags)
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         tags, places = self._tags[rows], self._places[rows]
         found = {
-            t: iter(read_rows(self._variants[t], places[tags == t])) for t in set(tags.tolist())
+            t: iter(self._variants[t].read_rows(places[tags == t])) for t in set(tags.tolist())
         }
         return [next(found[tag]) for tag in tags.tolist()]
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.arrays.columns import Records, Source, read_rows
+from seqloader.arrays.columns import Records, Source
 from seqloader.base.dispatch import import_plugin_for
 from seqloader.base.stored import fields, stored_as
 from seqloader.caching.storage.columns import Fixed, Nones, Pickles, Ragged, Sequences, Texts, Union
@@ -98,10 +98,10 @@ class _Objects(Source):
         self._cls = classes.get(name)
         self._length = len(parts)
 
-    def _read(self, rows: Rows) -> list[Any]:
+    def read_rows(self, rows: Rows) -> list[Any]:
         if self._cls is None:
             self._cls = _registered_class(self._name, self._classes.values())
-        return [from_storable(self._cls, parts) for parts in read_rows(self._parts, rows)]
+        return [from_storable(self._cls, parts) for parts in self._parts.read_rows(rows)]
 
 
 def _registered_class(name: str, known: Iterable[type]) -> type:
