@@ -124,6 +124,8 @@ __all__ = [
 for _function in (decode_sample, default_collate, into_tensors, pin_memory, to_device, to_numpy):
     _function.__module__ = __name__
 dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
+dispatch.PLUGINS["dask.array"] = "seqloader.integrations.dask_arrays"
+dispatch.PLUGINS["distributed.client"] = "seqloader.integrations.dask_cluster"
 dispatch.PLUGINS["torchvision."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 dispatch.PLUGINS["datasets.iterable_dataset"] = "seqloader.integrations.dataset_streams"

@@ -34,7 +34,7 @@ from seqloader.caching.directory import (
 )
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.reading.composites import unwrapped
-from seqloader.workers.cluster import check_client, count_workers, refuse_workers_beside_client
+from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 
 _logger = logging.getLogger("seqloader")
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -85,7 +85,7 @@ def cache(
     identity.probe_with(probed, max_errors=options.max_errors)
 
     def work_for(build: Build) -> Work:
-        workers = num_workers if client is None else count_workers(client)
+        workers = num_workers if client is None else Cluster(client).backend.count_workers()
         size, everything = chunk_size or identity.probe.chunk_size(workers), range(len(dataset))
         spans = (everything[n : n + size] for n in everything[build.inputs :: size])
         return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
@@ -111,7 +111,7 @@ class BuildOptions(NamedTuple):
     def checked(self) -> Self:
         num_workers, client = integer("num_workers", self.num_workers, 0), self.client
         if client is not None:
-            check_client(client)
+            Cluster(client)  # which refuses anything but a client
             refuse_workers_beside_client(num_workers)
         max_errors = integer("max_errors", self.max_errors, 0)
         return self._replace(num_workers=num_workers, max_errors=max_errors)

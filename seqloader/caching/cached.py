@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, singledispatch
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import SourceView
 from seqloader.base.arguments import local_folder
-from seqloader.base.messages import add_note, format_bytes
+from seqloader.base.dispatch import import_plugin
+from seqloader.base.messages import add_note, format_bytes, import_extra
 from seqloader.base.stored import stored_as
 from seqloader.caching import directory
 from seqloader.caching.building import checksum
-from seqloader.caching.dask_arrays import as_dask
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.lengths import lengths_in
 from seqloader.caching.storage.decoding import Decoder
@@ -100,7 +100,8 @@ class CachedDataset(SourceView):
 
         A dict leaves the other fields out, and any other container has None in their place.
         """
-        return as_dask(self._root, self._manifest["folder"])
+        import_plugin(array_class := import_extra("dask.array", "dask", "to_dask()").Array)
+        return fields_as.dispatch(array_class)(self._root, self._manifest["folder"])
 
     def __repr__(self) -> str:
         size = format_bytes(sum(file["data_bytes"] for file in self._manifest["files"].values()))
@@ -183,3 +184,9 @@ def _reopen_cache(path: Path, folder: str, classes: Mapping[str, type]) -> Cache
             "dataset a directory of its own, or open the cache again."
         )
     return CachedDataset(path, manifest, classes, checked_bytes=0)
+
+
+@singledispatch
+def fields_as(root: object, name: str) -> Any:
+    """A cache's fields as another library's arrays. Its plugin registers for its array class."""
+    raise NotImplementedError("The installed version of that library is not supported.")

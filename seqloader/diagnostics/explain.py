@@ -35,9 +35,7 @@ from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
 from seqloader.stages.prefetching import Prefetch
-from seqloader.workers.auto import CHEAP
-from seqloader.workers.cluster import count_workers
-from seqloader.workers.executor import PoolRegistry
+from seqloader.workers.executor import CHEAP, PoolRegistry
 
 _BY_THE_BATCH = "transforms by the batch"
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
@@ -189,7 +187,7 @@ def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
     elif outer is not None:
         yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
     elif settings.cluster is not None:
-        count = count_workers(settings.cluster.client)
+        count = settings.cluster.backend.count_workers()
         yield "workers", count > 0, f"the Dask cluster has {count} thread(s)"
     elif settings.threads:
         yield "workers", True, f"{settings.num_workers} threads"

@@ -3,9 +3,7 @@
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.survey import Survey
-from seqloader.workers.auto import AutoExecutor
-from seqloader.workers.cluster import count_workers
-from seqloader.workers.executor import Executor, ExecutorSettings, PoolRegistry, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings, PoolRegistry
 
 # With "auto" or a cluster, a sampler that has to be pulled is pulled as for this many workers.
 _AUTO_LOOKAHEAD = 16
@@ -35,12 +33,14 @@ def executor_for(
         is_pulled = not survey.sampling.is_planned()
         lookahead = _AUTO_LOOKAHEAD * (config.prefetch_factor or 1) if is_pulled else None
         if config.cluster is None:
-            return AutoExecutor(settings, pools, lookahead)
+            return Executor(settings._replace(is_tuned=True, lookahead=lookahead), pools)
+        if is_pulled:
+            config.cluster.backend.check_sampler(config.index_sampler)
         depth = lookahead or config.prefetch_factor or 1
         settings = settings._replace(
             cluster=config.cluster, depth=depth, is_depth_per_worker=not is_pulled
         )
-    return make_executor(settings, pools)
+    return Executor(settings, pools)
 
 
 def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]:
@@ -48,7 +48,7 @@ def chosen_workers(config: LoaderConfig, pools: PoolRegistry) -> tuple[int, str]
     if not config.is_auto:
         return config.num_workers, ""
     if config.cluster is not None:
-        return count_workers(config.cluster.client), "that is how many threads the cluster has"
+        return config.cluster.backend.count_workers(), "that is how many threads the cluster has"
     if not config.suits_any_worker:
         return config.num_workers, "this dataset's batches would depend on the number"
     return pools.tuner.count, pools.tuner.reason

@@ -36,7 +36,7 @@ from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.selecting import Selection, check_selectable, label_codes
 from seqloader.stages.shuffling import Shuffle
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
-from seqloader.workers.executor import Executor, ExecutorSettings, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings
 
 Function = Callable[..., Any]
 Sources = Iterable[Any] | Mapping[str, Any]
@@ -357,7 +357,7 @@ def prefetch_executor(
     nworkers: int, method: str, depth: int, start_hook: Any, persistent: bool = True
 ) -> Executor:
     hook = start_hook and functools.partial(_without_worker_id, start_hook)
-    return make_executor(ExecutorSettings(nworkers, depth, method == "thread", persistent, hook))
+    return Executor(ExecutorSettings(nworkers, depth, method == "thread", persistent, hook))
 
 
 def cluster_executor(
@@ -365,7 +365,7 @@ def cluster_executor(
 ) -> Executor:
     """A prefetch's executor on a cluster. With no `depth`, it has two jobs for each worker."""
     settings = prefetch_executor(1, method, depth or 2, start_hook, persistent).settings
-    return make_executor(settings._replace(cluster=Cluster(client), is_depth_per_worker=not depth))
+    return Executor(settings._replace(cluster=Cluster(client), is_depth_per_worker=not depth))
 
 
 @stored_as("without_worker_id")

@@ -13,7 +13,7 @@ from seqloader.stages.batching import BatchStage
 from seqloader.stages.epochs import at_epoch
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.background import PinnedRun
-from seqloader.workers.executor import Executor, ExecutorSettings, make_executor
+from seqloader.workers.executor import Executor, ExecutorSettings
 from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContext
 
 
@@ -81,7 +81,7 @@ class Prefetch(Identity):
 
     def added_at(self, epoch: int) -> Self:
         # Its workers take the sequence as it is now.
-        return type(self)(self.sequence, make_executor(self.executor.settings))
+        return type(self)(self.sequence, Executor(self.executor.settings))
 
     def close(self) -> None:
         """Stop the workers and free their memory. Iterating again starts new ones."""
@@ -92,7 +92,7 @@ class Prefetch(Identity):
 
     def _from_fields(self, fields: Fields) -> None:
         # Its workers take the sequence as it is, which is already at its epoch.
-        executor = make_executor(ExecutorSettings(**fields["settings"]))
+        executor = Executor(ExecutorSettings(**fields["settings"]))
         Prefetch.__init__(self, fields["sequence"], executor)
         super()._from_fields(fields)
 

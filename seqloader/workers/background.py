@@ -77,7 +77,7 @@ class PinnedRun:
     def __init__(self, executor: Executor, task: Task, function: Function) -> None:
         self._thread = thread = _PinThread(function)
         self._run = executor.run(task._replace(hand_over=thread.accept))
-        executor.close_with_workers(thread)
+        executor.registry.add(thread)
         thread.watched = weakref.ref(self._run)
         # Only now, so that the workers fork before there is a thread or a device context.
         thread.start_for(self, accelerators.device_for_pinning())

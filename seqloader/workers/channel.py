@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqloader.orders.order import Order
+from seqloader.workers.copying import SharedPickle
 from seqloader.workers.failures import Failure
 from seqloader.workers.serialization import SerializedBatch
 from seqloader.workers.shared_memory import Segment
-from seqloader.workers.spawning import PickledConfig
 
 # Each worker's cursor is a few int64s with a cache line to itself.
 CURSOR_STRIDE = 64
@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     """
 
     cursors: Segment | None
-    pickled_config: PickledConfig | None
+    pickled_config: SharedPickle | None
 
 
 class BeginEpoch(NamedTuple):

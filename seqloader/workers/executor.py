@@ -1,36 +1,44 @@
-"""Where a prefetch stage computes its items: inline, on a pool of workers or on a cluster."""
+"""The executor: it computes the items of a prefetch stage, in the caller or on workers.
 
-import multiprocessing
+This is the way into the package. A stage describes an epoch as a `Task`, and `Executor.run` returns
+an iterator over its items. For each epoch the executor decides whether workers are needed, on which
+pool they run, and by which policy a `Scheduler` hands out their jobs.
+"""
+
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple, Protocol, Self
 
 from seqloader.base.generators import draw_seed
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory, Recycler, recycler
-from seqloader.workers.balancing import BalancingScheduler
 from seqloader.workers.cluster import Cluster
-from seqloader.workers.cluster_pool import ClusterPool, ClusterScheduler
 from seqloader.workers.jobs import (
     INTERRUPTED,
+    Outcome,
     Producer,
     Task,
     WorkerConfig,
     WorkerContext,
     snapshot,
 )
+from seqloader.workers.policies import AnyWorker, Tuned, Turns
 from seqloader.workers.pool import WorkerPool
 from seqloader.workers.portable import PROCESS_POOL
-from seqloader.workers.scheduler import PoolRun, Scheduler
+from seqloader.workers.scheduler import Policy, Scheduler
 from seqloader.workers.shared_memory import Slots
 from seqloader.workers.thread_pool import ThreadPool
 from seqloader.workers.tuning import Tuner
 
+# Why no workers start for a producer that `is_cheap`.
+CHEAP = "these arrays in memory are quicker to copy than to send"
+
 
 class ExecutorSettings(NamedTuple):
-    """How many workers to run, of what kind, and how far ahead."""
+    """How many workers to run, of what kind, and how far ahead. Pickles hold the fields' names."""
 
     num_workers: int = 0
     depth: int = 0  # how many jobs are outstanding
@@ -40,10 +48,13 @@ class ExecutorSettings(NamedTuple):
     base_seed: int | None = None  # None to draw one whenever processes start
     in_order: bool = True
     timeout: float = 0  # 0 for none
-    multiprocessing_context: Any = None
+    multiprocessing_context: BaseContext | None = None
     any_worker: bool = False  # whether an item is the same whichever worker computes it
     cluster: Cluster | None = None  # whose workers stand in for those of `num_workers`
     is_depth_per_worker: bool = False  # of that cluster, however many it has
+    # Whether the number of workers follows measurements, each with `depth // num_workers` jobs.
+    is_tuned: bool = False
+    lookahead: int | None = None  # if so, how far ahead to pull requests that may adapt
 
 
 class Run(Protocol):
@@ -64,53 +75,24 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Executor(Protocol):
-    """Runs jobs for a prefetch stage."""
-
-    settings: ExecutorSettings
-
-    def run(self, task: Task) -> Run:
-        """Start computing the requested items."""
-
-    def uses_workers(self, producer: Producer) -> bool: ...
-
-    def is_reusable(self) -> bool:
-        """Whether another `run` would carry on with the same workers."""
-
-    def close_with_workers(self, helper: Closable) -> None:
-        """Have something that serves a run closed whenever all the workers are."""
-
-    def close(self) -> None:
-        """Stop the persistent workers. Others stop with their run."""
-
-
 class PoolRegistry:
-    """The pools that are running for one loader or prefetch stage, and the slots that they fill."""
+    """What one loader or prefetch stage keeps for its workers, from one executor to the next.
+
+    A loader makes a new executor whenever its settings may have changed. The slots and the tuner's
+    findings are worth keeping longer, and `close()` has to reach every pool that still runs.
+    """
 
     def __init__(self) -> None:
-        self._slots = Slots()
-        self._tuner: Tuner | None = None
+        self.slots = Slots()
         # Not a WeakSet, whose callbacks could swallow a Ctrl-C at the end of any epoch.
         self._pools: list[weakref.ref[Closable]] = []
 
-    @property
+    @cached_property
     def tuner(self) -> Tuner:
-        """What has been learned about the number of workers, which outlasts any pool."""
-        self._tuner = self._tuner or Tuner()
-        return self._tuner
-
-    def start(self, settings: ExecutorSettings, config: WorkerConfig) -> WorkerPool:
-        size, context = settings.num_workers, settings.multiprocessing_context
-        pool: WorkerPool = (
-            ThreadPool(size, config)
-            if settings.threads
-            else PROCESS_POOL(size, config, context, self._slots)
-        )
-        self.add(pool)
-        return pool
+        return Tuner()
 
     def add(self, running: Closable) -> None:
-        """Close this along with the pools, if it is still there then."""
+        """Have `close` stop a pool, or a thread that serves one, if it is still there then."""
         self._pools.append(weakref.ref(running))
         for gone in [reference for reference in self._pools if reference() is None]:
             with suppress(ValueError):  # another thread got there first
@@ -120,129 +102,116 @@ class PoolRegistry:
         for reference in list(self._pools):
             if (pool := reference()) is not None:
                 pool.close()
-        self._slots.clear()
+        self.slots.clear()
 
 
-def make_executor(settings: ExecutorSettings, registry: PoolRegistry | None = None) -> Executor:
-    """The executor for some settings. Without a `registry`, closing it frees its slots too."""
-    if settings.cluster is not None:
-        return ClusterExecutor(settings, registry)
-    return PoolExecutor(settings, registry) if settings.num_workers else InlineExecutor(settings)
+class Executor:
+    """Runs a prefetch stage's tasks: each on new workers, on persistent ones, or in the caller.
 
-
-class InlineExecutor:
-    """Computes each item in the caller when it is asked for, pulling requests `depth` early."""
-
-    def __init__(self, settings: ExecutorSettings) -> None:
-        self.settings = settings
-
-    def run(self, task: Task) -> Run:
-        return InlineRun(task, self.settings.depth)
-
-    def uses_workers(self, producer: Producer) -> bool:
-        return False
-
-    def is_reusable(self) -> bool:
-        return True
-
-    def close_with_workers(self, helper: Closable) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return make_executor, (self.settings,)
-
-
-class PoolExecutor(InlineExecutor):
-    """Computes items on workers: a new pool for each run, or one that persists.
-
-    It starts none for items that are cheaper to make than to send.
+    Nothing starts before the first `run`. An executor that is given no `registry` makes its own,
+    and then `close` stops all its runs and frees their memory.
     """
 
-    def __init__(self, settings: ExecutorSettings, registry: PoolRegistry | None) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: ExecutorSettings, registry: PoolRegistry | None = None) -> None:
+        self.settings = settings
+        self.registry = registry or PoolRegistry()
         self._owns_registry = registry is None
-        self._registry = registry or PoolRegistry()
         self._persistent: Scheduler | None = None
 
     def run(self, task: Task) -> Run:
-        if self._persistent is None and not self.uses_workers(task.producer):
-            return InlineRun(
-                task, self.settings.depth, HEAP if self.settings.threads else HELD_HEAP
-            )
-        return self._run_on_workers(task)
-
-    def _run_on_workers(self, task: Task) -> PoolRun:
-        if not self.settings.persistent:
-            return self._start(task).run(task, then_close=True)
-        scheduler = self._persistent if self.is_reusable() else None
-        if scheduler is not None and scheduler.is_busy():
-            # Two iterators over a list are independent, so the second gets workers of its own.
-            return self._start(task).run(task, then_close=True)
-        if scheduler is None or not self._is_fit(scheduler, task):
+        """Start computing the requested items."""
+        settings = self.settings
+        if not settings.num_workers:
+            return InlineRun(task, settings.depth, HEAP)
+        # Persistent workers go on with the dataset that they have, unless each epoch renews it.
+        has_copies = self._persistent is not None and not settings.is_tuned
+        if has_copies or self.uses_workers(task.producer):
+            return self._run_on_workers(task)
+        if settings.is_tuned:
+            self.registry.tuner.count, self.registry.tuner.reason = 0, CHEAP
             self._stop_persistent()
-            scheduler = self._persistent = self._start(task)
-        return scheduler.run(task, then_close=False)
-
-    def _is_fit(self, scheduler: Scheduler, task: Task) -> bool:
-        return True
+            self._persistent = None
+        return InlineRun(task, settings.depth, HEAP if settings.threads else HELD_HEAP)
 
     def uses_workers(self, producer: Producer) -> bool:
+        """False if none are asked for, or if the items are cheaper to make than to send."""
+        if not self.settings.num_workers:
+            return False
         return self.settings.start_hook is not None or not producer.is_cheap()
 
     def is_reusable(self) -> bool:
+        """Whether another `run` would carry on with the same workers, if there are any."""
+        if not self.settings.num_workers:
+            return True
         scheduler = self._persistent
         return self.settings.persistent and (scheduler is None or scheduler.pool.is_healthy())
 
-    def close_with_workers(self, helper: Closable) -> None:
-        self._registry.add(helper)
-
     def close(self) -> None:
+        """Stop the persistent workers. Others stop with their run, or with the registry."""
         self._stop_persistent()
         if self._owns_registry:
-            self._registry.close()
+            self.registry.close()
+            if self.settings.cluster is not None:
+                self.settings.cluster.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executor, (self.settings,)
+
+    def _run_on_workers(self, task: Task) -> Run:
+        policy = self._policy()
+        task = policy.prepare(task)
+        scheduler = self._persistent if self.is_reusable() else None
+        # Two iterators over a list are independent, so the second gets workers of its own.
+        if not self.settings.persistent or (scheduler is not None and scheduler.is_busy()):
+            return self._start(task).run(task, policy, then_close=True)
+        if scheduler is None or (
+            self.settings.is_tuned and not scheduler.pool.renew(self._config_for(task))
+        ):
+            self._stop_persistent()
+            scheduler = self._persistent = self._start(task)
+        return scheduler.run(task, policy, then_close=False)
+
+    def _policy(self) -> Policy:
+        settings = self.settings
+        if settings.is_tuned:
+            jobs_per_worker = settings.depth // settings.num_workers
+            return Tuned(self.registry.tuner, jobs_per_worker, settings.lookahead)
+        if settings.any_worker or settings.cluster is not None:
+            return AnyWorker(settings.depth, settings.is_depth_per_worker)
+        return Turns(settings.depth)
 
     def _start(self, task: Task) -> Scheduler:
-        settings = self.settings
-        pool = self._registry.start(settings, self._config_for(task))
-        scheduler = BalancingScheduler if settings.any_worker else Scheduler
-        return scheduler(pool, settings.depth, settings.in_order, settings.timeout)
+        settings, config = self.settings, self._config_for(task)
+        size = self.registry.tuner.count if settings.is_tuned else settings.num_workers
+        context = settings.multiprocessing_context
+        pool: WorkerPool
+        if settings.cluster is not None:
+            pool = settings.cluster.start(config, settings.persistent, settings.threads, context)
+        elif settings.threads:
+            pool = ThreadPool(size, config)
+        else:
+            pool = PROCESS_POOL(size, config, context, self.registry.slots)
+        self.registry.add(pool)
+        return Scheduler(pool, settings.in_order, settings.timeout)
 
     def _config_for(self, task: Task) -> WorkerConfig:
         if (seed := self.settings.base_seed) is None:
             seed = 0 if self.settings.threads else draw_seed(None)
-        return WorkerConfig(task.factory, self.settings.start_hook, seed)
+        return WorkerConfig(task.factory, self.settings.start_hook, seed, self.settings.is_tuned)
 
     def _stop_persistent(self) -> None:
         if self._persistent is not None:
             self._persistent.pool.close()
 
 
-class ClusterExecutor(PoolExecutor):
-    """Computes items on the workers of a Dask cluster."""
-
-    def close(self) -> None:
-        super().close()
-        if self._owns_registry and self.settings.cluster is not None:
-            self.settings.cluster.close()
-
-    def _start(self, task: Task) -> Scheduler:
-        settings, config = self.settings, self._config_for(task)
-        assert settings.cluster is not None
-        context = settings.multiprocessing_context or multiprocessing.get_context()
-        method = None if settings.threads else context.get_start_method()
-        pool = ClusterPool(settings.cluster, config, settings.persistent, method)
-        self._registry.add(pool)
-        depth = settings.depth, settings.is_depth_per_worker
-        return ClusterScheduler(pool, *depth, settings.timeout)
-
-
 class InlineRun:
-    """A `Run` that computes each item in the caller."""
+    """A `Run` that computes each item in the caller, when it is asked for.
 
-    def __init__(self, task: Task, depth: int, memory: Memory = HEAP) -> None:
+    It has no jobs and no scheduler, as this is the path of the cheapest batches. It still pulls
+    requests `depth` ahead, so that a sampler sees the same calls whether or not workers start.
+    """
+
+    def __init__(self, task: Task, depth: int, memory: Memory) -> None:
         self.taken = 0
         self._context = WorkerContext(memory)
         self._recycler: Recycler | None = recycler()  # it has buffers only while it is held
@@ -252,7 +221,7 @@ class InlineRun:
         if (hand_over := task.hand_over) is not None:  # a request becomes its outcome when pulled
             compute, context = self._compute, self._context
 
-            def outcome_of(request: Any) -> Any:
+            def outcome_of(request: Any) -> Outcome:
                 return hand_over(partial(compute, snapshot(request), context))
 
             requests = map(outcome_of, requests)

@@ -54,8 +54,9 @@ class Failure(NamedTuple):
                 return cls(self.message)
             return RuntimeError(self.message)
         for name, value in self.attributes.items():
-            with suppress(Exception):
-                object.__setattr__(error, name, pickling.loads(value))
+            if value is not None:
+                with suppress(Exception):
+                    object.__setattr__(error, name, pickling.loads(value))
         _set_message(error, self.message)
         return error
 
@@ -93,5 +94,5 @@ def _try_dumps(value: Any) -> bytes | None:
 
 def _try_loads(data: bytes | None) -> Any:
     with suppress(Exception):
-        return pickling.loads(data)
+        return None if data is None else pickling.loads(data)
     return None

@@ -15,6 +15,7 @@ from seqloader.reading.reachable import steps_into
 
 # Returns what `__reduce__` would, or NotImplemented to leave the object to pickle.
 Reducer = Callable[[Any], Any]
+Buffer = bytes | bytearray | memoryview
 
 # In the parent: the classes and functions that workers may name by their id here.
 _definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -64,13 +65,15 @@ def dumps(value: Any, reduce: Reducer) -> bytes:
     return stream.getvalue()
 
 
-def unpickler(data: Any, objects: Sequence[Any], buffers: Sequence[Any] = ()) -> pickle.Unpickler:
+def unpickler(
+    data: Buffer, objects: Sequence[Any], buffers: Sequence[Buffer] = ()
+) -> pickle.Unpickler:
     result = _Unpickler(io.BytesIO(data), buffers=buffers)
     result.objects = objects
     return result
 
 
-def loads(data: Any, objects: Sequence[Any] = ()) -> Any:
+def loads(data: Buffer, objects: Sequence[Any] = ()) -> Any:
     return unpickler(data, objects).load() if objects else pickle.loads(data)
 
 
@@ -79,12 +82,6 @@ def forking_reducer(cls: type) -> Reducer | None:
     reducer = stdlib.registered_reducer(cls)
     is_stock = reducer is None or reducer.__module__.startswith(("multiprocessing.", "torch."))
     return None if is_stock else reducer
-
-
-def refuse_open_file(value: Any) -> None:
-    """cloudpickle would send a text file's text, in which its byte offsets mean other places."""
-    if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
-        raise TypeError("cannot pickle an open file")
 
 
 def is_definition(value: Any) -> bool:

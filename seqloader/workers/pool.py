@@ -115,6 +115,16 @@ class WorkerPool(ABC):
         cursor[SKIPPED] = pack_range(range(max(first, self._replies[worker]), turn + 1))
         return True
 
+    def withdraw_all(self) -> None:
+        """Take back every job that can be. Any that stays in `unanswered` is still answered."""
+        for worker, queue in enumerate(self.unanswered):
+            for place in range(len(queue)):
+                self.withdraw(worker, place)
+
+    def count_workers(self) -> int:
+        """How many jobs it can compute at once."""
+        return self.size
+
     def grow(self, size: int) -> None:
         """Add workers to a tuned pool. They begin at the latest epoch."""
         self._while_open(self._grow, size)
@@ -151,7 +161,13 @@ class WorkerPool(ABC):
                 self._stop(timeout)
                 self._finaliser.detach()
 
-    def report(self, worker: int, verb: str = "is") -> str:
+    def describe_stall(self) -> str:
+        """The rest of a sentence such as "It has spent a minute", about the oldest running job."""
+        running = (jobs[0] for jobs in self.unanswered if jobs)
+        oldest = min(running, key=lambda job: (job.epoch, job.number))
+        return f"waiting for worker {oldest.worker}. {self._report(oldest.worker)}"
+
+    def _report(self, worker: int, verb: str = "is") -> str:
         """What a worker is doing: the samples that it is reading, and its Python stack."""
         position, stack = self._while_open(self._status, worker)
         if position == STARTING:
@@ -194,6 +210,9 @@ class WorkerPool(ABC):
     def _stop_worker(self, worker: int) -> None:
         raise NotImplementedError
 
+    def _status(self, worker: int) -> WorkerStatus:
+        raise NotImplementedError
+
     def _cursor_of(self, worker: int) -> Cursor | None:
         """A worker's cursor, if there is memory that both can reach."""
         return None
@@ -206,9 +225,6 @@ class WorkerPool(ABC):
 
     @abstractmethod
     def _gather(self, timeout: float) -> list[Job]: ...
-
-    @abstractmethod
-    def _status(self, worker: int) -> WorkerStatus: ...
 
 
 def stop_abandoned(stop: Callable[[float], None], owner: int) -> None:

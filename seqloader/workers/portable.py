@@ -11,13 +11,14 @@ import threading
 import traceback
 from collections import deque
 from contextlib import suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from seqloader.base import stdlib, systems
 from seqloader.workers import signals
 from seqloader.workers.channel import READABLE, WRITABLE, Channel, loads
-from seqloader.workers.process_pool import ProcessPool, WorkerProcess
+from seqloader.workers.process_handle import WorkerProcess
+from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.shared_memory import Segment
 from seqloader.workers.worker import ProcessArgs
 
@@ -182,7 +183,7 @@ def attach(args: ProcessArgs) -> Channel:
     return channel
 
 
-def _listen(parent_pipe: Any, channel: PortableChannel, stacks: int) -> None:
+def _listen(parent_pipe: Connection, channel: PortableChannel, stacks: int) -> None:
     """Do as the parent says, and end the process when it has gone."""
     with suppress(EOFError, OSError):
         while True:
@@ -231,7 +232,7 @@ class _PortableWorker(WorkerProcess):
         ours, theirs = connected_pair()
         return PortableChannel(ours, blocking=False), theirs
 
-    def _end_with_us(self, parent_pipe: Any) -> None:
+    def _end_with_us(self, parent_pipe: Connection) -> None:
         if sys.platform == "win32":  # the thread alone would wait for imports, and for the GIL
             systems.kill_at_our_end(self.process)
 

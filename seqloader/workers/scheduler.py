@@ -1,10 +1,19 @@
-"""The scheduler: it keeps a pool supplied with jobs, and delivers the results epoch by epoch."""
+"""The scheduler: it turns requests into jobs for a pool, and delivers their results.
+
+It has no thread. Everything happens inside `iter()` and `next()`, so a sampler is pulled on the
+caller's thread, when torch would pull it. It knows no length either: it consumes requests until
+there are none, so a sampler may be adaptive or endless.
+
+The scheduler does what is the same for all workers: ordering, timeouts, and stopping the pool when
+an interrupt may have cut a message in two. Which worker gets a job is left to a `Policy`.
+"""
 
 import copy
 import itertools
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,16 +29,47 @@ _POLL_SECONDS = 0.2
 _END = object()
 
 
-class Scheduler:
-    """Submits jobs to one pool and delivers their results, for as many epochs as the pool lives.
+class Policy(ABC):
+    """How one epoch's jobs are shared among a pool's workers. `policies.py` has the three kinds.
 
-    A delivered job is replaced by a new one for the same worker. In order, that gives batch k to
-    worker k mod N, as in torch; out of order, it gives work to whichever worker has room.
+    Each method is given the run, which a policy must not keep: dropping a run stops its workers at
+    once only if nothing refers back to it.
     """
 
-    def __init__(self, pool: WorkerPool, depth: int, in_order: bool, timeout: float) -> None:
+    def prepare(self, task: Task) -> Task:
+        """The task to run. This is called before any worker starts."""
+        return task
+
+    def abandon(self, pool: WorkerPool) -> None:
+        """Deal with the jobs that an earlier epoch has left. Those that stay are waited for."""
+
+    @abstractmethod
+    def submit_first(self, run: "PoolRun") -> None:
+        """Send the epoch's first jobs."""
+
+    @abstractmethod
+    def submit_next(self, run: "PoolRun", worker: int) -> None:
+        """Send what takes the place of a job of that worker's, which is about to be delivered."""
+
+    def wait(self, run: "PoolRun", timeout: float) -> bool:
+        """Wait that long for a reply, and return whether one came."""
+        return run.scheduler.collect(timeout)
+
+    def on_next(self, run: "PoolRun") -> None:
+        """The caller asks for an item."""
+
+    def on_item(self, run: "PoolRun") -> None:
+        """The caller is about to get it."""
+
+    def on_end(self) -> None:
+        """There was no item left, and workers that do not persist have stopped."""
+
+
+class Scheduler:
+    """Submits jobs to one pool and delivers their results, for as many epochs as the pool lives."""
+
+    def __init__(self, pool: WorkerPool, in_order: bool, timeout: float) -> None:
         self.pool = pool
-        self._depth = depth
         self._in_order = in_order
         self._timeout = timeout
         # Weak, so that dropping an iterator frees the slots of its jobs.
@@ -39,18 +79,19 @@ class Scheduler:
         # True while an exception, such as one from a signal handler, could lose a message.
         self._in_transit = False
 
-    def run(self, task: Task, then_close: bool) -> "PoolRun":
+    def run(self, task: Task, policy: Policy, then_close: bool) -> "PoolRun":
         """Start an epoch, once the jobs of an abandoned one have been answered."""
         self._has_warned = False
         try:
             with self._lock:  # after which nobody polls for the run before
                 self._latest = lambda: None
-            self._finish_earlier_jobs()
+            policy.abandon(self.pool)
+            self._wait_until(lambda: not any(self.pool.unanswered), self.collect)
             requests = iter(task.requests)
             self.pool.begin(task.epoch_state)
-            run = PoolRun(self, task, requests, then_close)
+            run = PoolRun(self, task, requests, policy, then_close)
             self._latest = weakref.ref(run)
-            self._submit_first(run)
+            policy.submit_first(run)
         except BaseException:
             self.pool.close(timeout=0)
             raise
@@ -65,11 +106,14 @@ class Scheduler:
         """A run's next item. It raises that item's error, or `StopIteration` at the end."""
         try:
             with self._lock:
+                run.policy.on_next(run)
                 while run.outstanding:
                     job = self._take_answered(run)
                     if job.outcome is not exhausted:
                         run.taken += 1
-                        return job.outcome()
+                        item = job.outcome()
+                        run.policy.on_item(run)
+                        return item
         except BaseException as error:
             if self._in_transit or not isinstance(error, Exception):
                 run.ending = INTERRUPTED
@@ -77,6 +121,7 @@ class Scheduler:
             raise
         if run.then_close:
             self.pool.close()
+        run.policy.on_end()
         return next(run.ending)
 
     def poll(self, run: "PoolRun") -> bool:
@@ -86,7 +131,7 @@ class Scheduler:
         try:
             if self._latest() is not run or self.pool.closed or not any(self.pool.unanswered):
                 return False
-            self._collect(0)
+            self.collect(0)
             return any(self.pool.unanswered)
         except Exception as error:
             self.pool.close(0, partial(copy.copy, error))  # for the next delivery to raise
@@ -94,37 +139,7 @@ class Scheduler:
         finally:
             self._lock.release()
 
-    def _finish_earlier_jobs(self) -> None:
-        self._wait_until(lambda: not any(self.pool.unanswered))
-
-    def _submit_first(self, run: "PoolRun") -> None:
-        first = run.producer.first_worker
-        for turn in range(first, first + self._depth):
-            self._submit(run, turn % self.pool.size)
-
-    def _take_answered(self, run: "PoolRun") -> Job:
-        if self._latest() is not run:
-            raise RuntimeError("These persistent workers have moved on to a newer iterator.")
-        queue = run.outstanding if self._in_order else run.answered
-
-        def is_ready() -> bool:
-            return bool(queue) and queue[0].outcome is not pending
-
-        if is_ready():
-            self._collect(0)  # so that a death is noticed at once
-        else:
-            self._wait_until(is_ready)
-        job = queue[0]
-        # The job stays queued until the sampler has answered, in case that raises.
-        if job.outcome is not exhausted:
-            self._submit_next(run, job.worker)
-        self._in_transit = True
-        run.outstanding.remove(job)
-        run.answered.remove(job)
-        self._in_transit = False
-        return job
-
-    def _submit(self, run: "PoolRun", worker: int) -> bool:
+    def submit(self, run: "PoolRun", worker: int) -> bool:
         """Give a worker the run's next request, and return whether there was one."""
         if (request := next(run.requests, _END)) is _END:
             return False
@@ -137,30 +152,25 @@ class Scheduler:
         self._in_transit = False
         return True
 
-    # Called as a job of that worker's is about to be delivered.
-    _submit_next = _submit
+    def move(self, job: Job, place: int, worker: int) -> None:
+        """Give a worker the job at that place in another's queue, unless it has been begun."""
+        self._in_transit = True
+        if self.pool.withdraw(job.worker, place):
+            job.worker = worker
+            self.pool.submit(job)
+        self._in_transit = False
 
-    def _wait_until(self, ready: Callable[[], bool]) -> None:
-        timeout = self._timeout
-        waited, since = 0.0, time.monotonic()
-        while not ready():
-            if timeout and waited >= timeout:
-                self.pool.timed_out = True
-                raise RuntimeError(
-                    f"DataLoader timed out after {timeout} seconds {self._describe_stall()}"
-                )
-            if not timeout and waited >= STALL_SECONDS and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"DataLoader has spent {waited:.0f} seconds {self._describe_stall()}\n"
-                    "It goes on waiting. A loader with timeout= raises an error instead.",
-                    RuntimeWarning,
-                )
-            if self._collect(min(_POLL_SECONDS, timeout - waited) if timeout else _POLL_SECONDS):
-                since = time.monotonic()  # as in torch, the timeout bounds the wait for any reply
-            waited = time.monotonic() - since
+    def resize(self, size: int) -> None:
+        """Add workers up to that number, or stop those beyond it as far as they are idle."""
+        self._in_transit = True
+        if size > self.pool.size:
+            self.pool.grow(size)
+        while self.pool.size > size and not self.pool.unanswered[-1]:
+            self.pool.remove_last()
+        self._in_transit = False
 
-    def _collect(self, timeout: float) -> bool:
+    def collect(self, timeout: float) -> bool:
+        """Take the replies that come within `timeout`, and return whether there were any."""
         self._in_transit = True
         answered = self.pool.collect(timeout)
         if answered and (run := self._latest()) is not None:
@@ -168,28 +178,71 @@ class Scheduler:
         self._in_transit = False
         return bool(answered)
 
-    def _describe_stall(self) -> str:
-        running = (jobs[0] for jobs in self.pool.unanswered if jobs)
-        oldest = min(running, key=lambda job: (job.epoch, job.number))
-        return f"waiting for worker {oldest.worker}. {self.pool.report(oldest.worker)}"
+    def _take_answered(self, run: "PoolRun") -> Job:
+        if self._latest() is not run:
+            raise RuntimeError("These persistent workers have moved on to a newer iterator.")
+        queue = run.outstanding if self._in_order else run.answered
+
+        def is_ready() -> bool:
+            return bool(queue) and queue[0].outcome is not pending
+
+        if is_ready():
+            self.collect(0)  # so that a death is noticed at once
+        else:
+            self._wait_until(is_ready, partial(run.policy.wait, run))
+        job = queue[0]
+        # The job stays queued until the sampler has answered, in case that raises.
+        if job.outcome is not exhausted:
+            run.policy.submit_next(run, job.worker)
+        self._in_transit = True
+        run.outstanding.remove(job)
+        run.answered.remove(job)
+        self._in_transit = False
+        return job
+
+    def _wait_until(self, ready: Callable[[], bool], wait: Callable[[float], bool]) -> None:
+        timeout = self._timeout
+        waited, since = 0.0, time.monotonic()
+        while not ready():
+            if timeout and waited >= timeout:
+                self.pool.timed_out = True
+                raise RuntimeError(
+                    f"DataLoader timed out after {timeout} seconds {self.pool.describe_stall()}"
+                )
+            if not timeout and waited >= STALL_SECONDS and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"DataLoader has spent {waited:.0f} seconds {self.pool.describe_stall()}\n"
+                    "It goes on waiting. A loader with timeout= raises an error instead.",
+                    RuntimeWarning,
+                )
+            if wait(min(_POLL_SECONDS, timeout - waited) if timeout else _POLL_SECONDS):
+                since = time.monotonic()  # as in torch, the timeout bounds the wait for any reply
+            waited = time.monotonic() - since
 
 
 class PoolRun:
     """One epoch's jobs on a scheduler, as an iterator that survives the errors of single items."""
 
     def __init__(
-        self, scheduler: Scheduler, task: Task, requests: Iterator[Any], then_close: bool
+        self,
+        scheduler: Scheduler,
+        task: Task,
+        requests: Iterator[Any],
+        policy: Policy,
+        then_close: bool,
     ) -> None:
         self.taken = 0
         self.epoch = scheduler.pool.epoch
         self.producer = task.producer
         self.hand_over = task.hand_over
         self.requests = requests
+        self.policy = policy
         self.then_close = then_close  # whether the pool ends with this epoch
         self.ending: Iterator[Any] = iter(())  # what it raises once no jobs are left
         self.numbers = itertools.count()
-        self.outstanding: deque[Job] = deque()
-        self.answered: deque[Job] = deque()
+        self.outstanding: deque[Job] = deque()  # not yet delivered, in the order of the requests
+        self.answered: deque[Job] = deque()  # those that are ready, in the order of the replies
         self.scheduler = scheduler
 
     def __iter__(self) -> Self:

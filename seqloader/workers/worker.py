@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,7 +17,7 @@ from seqloader.base.generators import seed_worker
 from seqloader.base.messages import add_note
 from seqloader.batches.memory import HEAP
 from seqloader.reading.take import NO_SAMPLE
-from seqloader.workers import open_files, signals, spawning
+from seqloader.workers import copying, open_files, signals
 from seqloader.workers.channel import (
     BeginEpoch,
     Channel,
@@ -87,21 +86,6 @@ def serve(attach: Attach, args: ProcessArgs) -> None:
     finally:
         channel.close()
         torch_internals.clear_worker_info()
-    vars(sys)["_seqloader_exit"] = _FastExit(args.parent_pipe, args.stacks)
-
-
-class _FastExit:
-    """Ends a spawned worker before torch's C++ destructors, which take 0.2 s.
-
-    `sys` is the last module that Python clears, so exit handlers have run and files are closed.
-    """
-
-    def __init__(self, *kept_open: Connection) -> None:
-        self._kept_open = kept_open
-        self._exit = os._exit
-
-    def __del__(self) -> None:
-        self._exit(0)
 
 
 class _Worker:
@@ -158,7 +142,7 @@ class _Worker:
         self._context.cursor = self._cursor
         if config is None:
             assert setup.pickled_config is not None
-            config = spawning.receive(setup.pickled_config, self._args.inherited)
+            config = copying.load_config(setup.pickled_config, self._args.inherited)
         seed = seed_worker(config.base_seed, worker)
         torch_internals.set_worker_info(
             worker, self._args.num_workers, seed, config.factory.dataset

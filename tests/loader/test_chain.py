@@ -14,7 +14,7 @@ from seqloader.stages.base import SamplerGather
 from seqloader.stages.batching import Batch
 from seqloader.stages.mapping import LoaderTensors
 from seqloader.stages.prefetching import Prefetch
-from seqloader.workers.executor import InlineExecutor, PoolExecutor
+from seqloader.workers.executor import Executor
 from tests.support import flatten, numbers
 
 
@@ -70,8 +70,7 @@ def test_the_batch_stage_gets_its_samples_from_the_gather(make_loader, monkeypat
 
 
 def test_only_the_prefetch_stage_starts_the_executor(make_loader, monkeypatch):
-    for executor in (InlineExecutor, PoolExecutor):
-        monkeypatch.setattr(executor, "run", refuse)
+    monkeypatch.setattr(Executor, "run", refuse)
     monkeypatch.setattr(Prefetch, "iterate", lambda *_: iter(()))
     assert list(make_loader(numbers(6), 2)) == []
 
@@ -104,8 +103,8 @@ def test_a_loaders_pipeline_stays_at_its_epoch_inside_another():
 
 def test_persistent_workers_keep_their_scheduler(monkeypatch):
     started = []
-    start = PoolExecutor._start
-    monkeypatch.setattr(PoolExecutor, "_start", lambda *a: started.append(1) or start(*a))
+    start = Executor._start
+    monkeypatch.setattr(Executor, "_start", lambda *a: started.append(1) or start(*a))
     with seqloader.DataLoader(numbers(9), 2, num_workers=2, persistent_workers=True) as loader:
         next(iter(loader))
         assert [flatten(loader), flatten(loader)] == [list(range(9))] * 2

@@ -256,7 +256,7 @@ def test_a_pinned_batch_gives_its_slot_back(pins):
     loader = pinning(Computed(image, 40), 2)
     held = list(loader)
     assert torch.cat(held)[:, 0, 0].tolist() == list(range(40))
-    assert loader._seqloader.pools._slots._held() == []
+    assert loader._seqloader.pools.slots._held() == []
 
 
 @pytest.mark.posix

@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import DataLoader, Pipeline
-from seqloader.workers import cluster_pool
+from seqloader.integrations import dask_cluster
 from tests.support import (
     Computed,
     assert_same,
@@ -39,6 +40,8 @@ LOOPBACK = {
     "protocol": "tcp",
     "scheduler_port": 0,
 }
+# In this process, Dask's threads would draw from Python's generator between the dataset's draws.
+LOCAL = {"num_workers": 1}
 
 
 @pytest.fixture
@@ -108,7 +111,7 @@ class Augmented:
 def test_batches_and_states_equal_local_ones(client, options):
     common = {"seed": 3, "max_errors": 1}
     order = {name: options[name] for name in ("shuffle", "sampler") if name in options}
-    here, before = DataLoader(Augmented(), 2, **common, **order), random_states()
+    here, before = DataLoader(Augmented(), 2, **common, **order, **LOCAL), random_states()
     with DataLoader(Augmented(), 2, client=client, **common, **options) as loader:
         for each in (loader, here):
             next(iter(each))  # which leaves jobs to cancel
@@ -117,7 +120,7 @@ def test_batches_and_states_equal_local_ones(client, options):
                 assert_same(ours, theirs)
                 assert loader.state_dict() == here.state_dict()
         assert [bad.index for bad in loader.errors] == [5]
-    assert_same(random_states(), before)
+    assert_same(random_states()[1:], before[1:])  # Dask itself draws from Python's
     wait_until_clear(client)
 
 
@@ -125,7 +128,10 @@ def test_it_resumes_a_local_state_and_the_other_way_round(client):
     def make(**options):
         return DataLoader(Computed(random_draws, 12), 2, shuffle=True, seed=0, **options)
 
-    for first, second in [(make(), make(client=client)), (make(client=client), make())]:
+    for first, second in [
+        (make(**LOCAL), make(client=client)),
+        (make(client=client), make(**LOCAL)),
+    ]:
         with first, second:
             next(batches := iter(first))
             second.load_state_dict(first.state_dict())
@@ -258,7 +264,7 @@ def test_a_worker_that_dies_and_one_that_joins_change_nothing(client, tmp_path):
         return os.getppid(), random_draws(index)
 
     before, makers = set(client.run(os.getpid).values()), set()
-    here = DataLoader(Computed(random_draws, 30), 2, seed=0)
+    here = DataLoader(Computed(random_draws, 30), 2, seed=0, **LOCAL)
     options = {"seed": 0, "client": client, "persistent_workers": True}
     with DataLoader(Computed(read, 30), 2, **options) as loader:
         while makers <= before:
@@ -283,15 +289,51 @@ def test_a_crash_is_tried_again_once_and_then_names_its_sample(client, tmp_path)
             next(batches)
 
 
-def test_a_sampler_that_draws_is_not_disturbed_by_dasks_threads(client):
-    class Drawing:
-        def __iter__(self):
-            for _ in range(12):
-                time.sleep(0.005)
-                yield random.randrange(1000)
+class Drawing:
+    """A sampler that pauses between its draws, so that Dask's threads get to run."""
 
-    with DataLoader(numbers(1000), sampler=Drawing(), seed=0, client=client) as loader:
-        assert flatten(loader) == flatten(DataLoader(numbers(1000), sampler=Drawing(), seed=0))
+    def __init__(self, draw):
+        self.draw = draw
+        self.dataset = Computed(random_draws, 1)  # whose draws are not the sampler's
+
+    def __iter__(self):
+        for _ in range(4 * len(self.dataset)):
+            time.sleep(0.005)
+            yield self.draw()
+
+
+def from_own_generator():
+    own = random.Random(int(torch.randint(2**31, ())))
+    return own.randrange(500) + np.random.randint(500)
+
+
+def test_a_sampler_that_draws_is_not_disturbed_by_dasks_threads(client):
+    options = {"batch_size": 2, "sampler": Drawing(from_own_generator), "seed": 0}
+    with DataLoader(numbers(1000), client=client, **options) as loader:
+        assert flatten(loader) == flatten(DataLoader(numbers(1000), **options))
+
+
+def test_a_sampler_that_shares_pythons_generator_with_dask_is_refused(client):
+    def importing():
+        from random import choice
+
+        return choice([0, 1])
+
+    class Shuffling:
+        def __iter__(self):
+            return iter(self.order())
+
+        def order(self):
+            return [random.randrange(2) for _ in range(2)]
+
+    class Subclass(Shuffling):
+        def __iter__(self):
+            return super().__iter__()
+
+    drawing = [Drawing(each) for each in (importing, partial(random.randrange, 2))]
+    for sampler in (Shuffling(), Subclass(), *drawing):
+        with pytest.raises(ValueError, match=r"uses random\.(randrange|choice).*of its own"):
+            iter(DataLoader(numbers(2), 2, sampler=sampler, client=client))
 
 
 @pytest.mark.posix
@@ -306,7 +348,7 @@ def test_a_batch_that_dask_gives_up_on_is_named(client, monkeypatch):
 def test_a_cluster_without_workers_is_reported(empty, monkeypatch):
     with pytest.raises(RuntimeError, match=r"timed out.*no worker.*dataset index 0"):
         list(DataLoader(numbers(4), client=empty, timeout=0.2))
-    monkeypatch.setattr(cluster_pool, "EMPTY_SECONDS", 0)
+    monkeypatch.setattr(dask_cluster, "EMPTY_SECONDS", 0)
     reports = []
 
     def add_a_worker(message, *_):

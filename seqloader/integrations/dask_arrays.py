@@ -1,18 +1,20 @@
-"""A cache's fields of fixed shape, as Dask arrays."""
+"""A cache's fields of fixed shape as Dask arrays, for `CachedDataset.to_dask`."""
 
 from itertools import count
 from typing import Any
 
+import dask.array
 import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source
-from seqloader.base.messages import import_extra
+from seqloader.caching.cached import fields_as
 from seqloader.caching.storage.columns import Fixed, Sequences
 
 
-def as_dask(root: Source, token: str) -> Any:
-    dask_array, numbers = import_extra("dask.array", "dask", "to_dask()"), count()
+@fields_as.register(dask.array.Array)
+def _as_dask(root: Source, token: str) -> Any:
+    numbers = count()
 
     def convert(column: Source) -> Any:
         if isinstance(column, Records):
@@ -23,7 +25,7 @@ def as_dask(root: Source, token: str) -> Any:
         if (values := _fixed_values(column)) is None:
             return None
         chunks = ("auto" if values.size else -1, *[-1] * (values.ndim - 1))
-        return dask_array.from_array(_LazyArray(values), chunks, name=f"{token}-{next(numbers)}")
+        return dask.array.from_array(_LazyArray(values), chunks, name=f"{token}-{next(numbers)}")
 
     return convert(root)
 

@@ -1,4 +1,9 @@
-"""Sending a `WorkerConfig` to workers that are not forked: pickled once, for all of them."""
+"""Copying a dataset to workers that are not forked: spawned ones, and those of a cluster.
+
+The dataset is pickled once, however many workers there are. Lambdas and a notebook's classes go by
+value, with cloudpickle, and a mapped array goes as a reference to its file. Workers on this machine
+also share the pickle's memory, and inherit locks and the like from multiprocessing.
+"""
 
 import ast
 import ctypes
@@ -7,7 +12,7 @@ import io
 import pickle
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,50 +29,87 @@ from seqloader.reading.mapped_files import reduce_to_file
 from seqloader.samplers.blocks import BlockSource
 from seqloader.workers import pickling
 from seqloader.workers.jobs import WorkerConfig
-from seqloader.workers.pickling import name_unpicklable
+from seqloader.workers.pickling import Buffer
 from seqloader.workers.serialization import aligned
 from seqloader.workers.shared_memory import Segment
 
 
-class PickledConfig(NamedTuple):
-    """A config's pickles and large buffers. Workers map them copy-on-write, as a fork would."""
+class Pickled(NamedTuple):
+    """A pickle for a worker, and what goes with it."""
+
+    contents: bytes
+    copied: list[Any]  # the classes and functions in it, which must live while replies name them
+    buffers: list[pickle.PickleBuffer]  # arrays' memory, if the worker is on this machine
+    inherited: list[Any]  # likewise, what multiprocessing must pass on as it starts the worker
+
+
+class SharedPickle(NamedTuple):
+    """A pickle and its buffers in shared memory. Workers map it copy-on-write, as a fork would."""
 
     storage: Segment | list[bytes]  # the pieces themselves if shared memory has run out
     extents: list[tuple[int, int]]
 
 
-def send(config: WorkerConfig) -> tuple[PickledConfig, list[Any], list[Any]]:
-    """Pickle a config, and list what each worker must inherit and the definitions it copies."""
-    pickler = _Pickler()
+def dumps(value: object, is_near: bool) -> Pickled:
+    """Pickle something for a worker, which `is_near` if it is on this machine."""
+    pickler = _Pickler(is_near)
+    pickler.dump(value)
+    # The pickler remembers what it has written, so this names the very same definitions.
+    pickler.dump(pickling.remember_originals(pickler.copied))
+    return Pickled(pickler.stream.getvalue(), pickler.copied, pickler.buffers, pickler.inherited)
+
+
+def loads(contents: Buffer, buffers: Sequence[Buffer] = (), inherited: Sequence[Any] = ()) -> Any:
+    unpickler = pickling.unpickler(contents, inherited, buffers)
+    value = unpickler.load()
+    pickling.learn_originals(unpickler.load())
+    return value
+
+
+def dump_config(config: WorkerConfig, is_near: bool) -> Pickled:
+    """Pickle a config and what users have registered, or name the part that will not pickle."""
     try:
-        pickler.dump((config, Registrations.capture()))
+        return dumps((config, Registrations.capture()), is_near)
     except Exception as error:
         parts = SimpleNamespace(**vars(config.factory), worker_init_fn=config.start_hook)
-        cause = name_unpicklable(parts, "", lambda part: _Pickler().dump(part))
+        cause = pickling.name_unpicklable(parts, "", lambda part: dumps(part, is_near))
         raise pickle.PicklingError(
             f"Could not pickle what the workers need{cause}: {error}. Create that object in the "
             'worker (on first use, or in worker_init_fn), or pass multiprocessing_context="fork" '
             'or worker_method="thread".'
+            if is_near
+            else f"Could not pickle the dataset for the cluster{cause}: {error}. Create that "
+            "object on first use, or pass num_workers= instead of client=."
         ) from error
-    # The pickler remembers what it has written, so this names the very same definitions.
-    pickler.dump(pickling.remember_originals(pickler.copied))
-    pieces = [pickler.stream.getbuffer(), *(buffer.raw() for buffer in pickler.buffers)]
-    return _store(pieces), pickler.inherited, pickler.copied
 
 
-def receive(pickled: PickledConfig, inherited: list[Any]) -> WorkerConfig:
-    """In a worker, unpickle the config and restore what the user has registered."""
-    if isinstance(pickled.storage, Segment):
-        memory = memoryview(pickled.storage.map_privately())
-        pieces: list[Any] = [memory[start : start + size] for start, size in pickled.extents]
-    else:
-        pieces = [bytearray(piece) for piece in pickled.storage]
-    unpickler = pickling.unpickler(pieces[0], inherited, pieces[1:])
-    loaded: tuple[WorkerConfig, Registrations] = unpickler.load()
+def load_config(pickled: bytes | SharedPickle, inherited: Sequence[Any] = ()) -> WorkerConfig:
+    """In a worker, unpickle a config and restore what users have registered."""
+    contents, *buffers = [pickled] if isinstance(pickled, bytes) else _pieces_of(pickled)
+    loaded: tuple[WorkerConfig, Registrations] = loads(contents, buffers, inherited)
     config, registrations = loaded
     registrations.restore()
-    pickling.learn_originals(unpickler.load())
     return config
+
+
+def share(pickled: Pickled) -> SharedPickle:
+    pieces = [memoryview(pickled.contents), *(buffer.raw() for buffer in pickled.buffers)]
+    starts = [0, *accumulate(aligned(piece.nbytes) for piece in pieces)]
+    try:
+        segment = Segment.create(starts.pop())
+        for start, piece in zip(starts, pieces, strict=True):
+            segment.buffer[start : start + piece.nbytes] = piece
+    except OSError:
+        return SharedPickle([bytes(piece) for piece in pieces], [])
+    extents = [(start, piece.nbytes) for start, piece in zip(starts, pieces, strict=True)]
+    return SharedPickle(segment, extents)
+
+
+def _pieces_of(shared: SharedPickle) -> list[Buffer]:
+    if not isinstance(shared.storage, Segment):
+        return [bytearray(piece) for piece in shared.storage]
+    memory = memoryview(shared.storage.map_privately())
+    return [memory[start : start + size] for start, size in shared.extents]
 
 
 def reduce_by_value(value: Any) -> Any:
@@ -78,24 +120,27 @@ def reduce_by_value(value: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Pickles a config, and sets aside its large buffers and what workers must inherit."""
+    """Pickles a dataset. For a near worker it sets aside large buffers, and what is inherited."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_near: bool) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.inherited: list[Any] = []
         self.copied: list[Any] = []
-        super().__init__(self.stream, pickle.HIGHEST_PROTOCOL, self.buffers.append)
+        self._is_near = is_near
+        set_aside = self.buffers.append if is_near else None
+        super().__init__(self.stream, pickle.HIGHEST_PROTOCOL, set_aside)
 
     def reducer_override(self, value: Any) -> Any:
         if pickling.is_definition(value):
-            if not _must_be_copied(value):
+            if self._is_near and not _must_be_copied(value):
                 return NotImplemented
-            self.copied.append(value)
-            return super().reducer_override(value)
+            if (reduced := super().reducer_override(value)) is not NotImplemented:
+                self.copied.append(value)
+            return reduced
         if isinstance(value, BlockSource):
-            return value.reduce_for_worker()
-        if must_be_inherited(value):
+            return value.reduce_for_worker(self._is_near)
+        if self._is_near and _must_be_inherited(value):
             return pickling.reduce_out_of_band(value, self.inherited)
         if isinstance(value, np.ndarray):
             return reduce_to_file(value)
@@ -104,17 +149,19 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
             contents = (ctypes.c_ubyte * value.nbytes()).from_address(value.data_ptr())
             return _storage_over, (pickle.PickleBuffer(contents),)
-        pickling.refuse_open_file(value)
+        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, in which its byte offsets mean other places.
+            raise TypeError("cannot pickle an open file")
         return NotImplemented
 
 
 def _must_be_copied(definition: Any) -> bool:
-    if definition.__module__ == "__main__" and not is_reimported(definition):
+    if definition.__module__ == "__main__" and not _is_reimported(definition):
         return True
     return not pickling.is_importable(definition)
 
 
-def must_be_inherited(value: Any) -> bool:
+def _must_be_inherited(value: Any) -> bool:
     """Whether only multiprocessing can pass this on, and only as it starts each process."""
     if isinstance(value, torch.Tensor):
         return value.is_cuda or (is_dense(value) and value.is_shared())
@@ -127,25 +174,13 @@ def must_be_inherited(value: Any) -> bool:
     return any(str(cls.__module__).startswith("multiprocessing.") for cls in type(value).__mro__)
 
 
-def _storage_over(buffer: Any) -> torch.TypedStorage:
+def _storage_over(buffer: Buffer) -> torch.TypedStorage:
     """A storage over a buffer. It is typed, because that is what rebuilding a tensor expects."""
     contents = torch.from_numpy(np.frombuffer(buffer, np.uint8))
     return torch_internals.typed(contents.untyped_storage(), torch.uint8)
 
 
-def _store(pieces: list[memoryview]) -> PickledConfig:
-    starts = [0, *accumulate(aligned(piece.nbytes) for piece in pieces)]
-    try:
-        segment = Segment.create(starts.pop())
-        for start, piece in zip(starts, pieces, strict=True):
-            segment.buffer[start : start + piece.nbytes] = piece
-    except OSError:
-        return PickledConfig([bytes(piece) for piece in pieces], [])
-    extents = [(start, piece.nbytes) for start, piece in zip(starts, pieces, strict=True)]
-    return PickledConfig(segment, extents)
-
-
-def is_reimported(definition: Any) -> bool:
+def _is_reimported(definition: Any) -> bool:
     """Whether a spawned worker gets a definition of `__main__` by importing the script again.
 
     It does not get what a notebook defines, or a script does under `if __name__ == "__main__"`. The

@@ -1,18 +1,21 @@
-"""The code that runs in a Dask worker.
+"""The code that runs on a Dask cluster: two plugins, and the task that computes a job.
 
-Dask's own threads and other people's tasks draw from the worker's global generators at any time.
-So each of its threads has its jobs computed by a worker process of ours, where seeding holds.
+Dask's own threads and other people's tasks draw from a worker's global generators at any time. So
+each of its threads passes its jobs to a process pool of one, where seeding holds.
 """
 
-import importlib
+import asyncio
 import multiprocessing
 import pickle
 import threading
-from typing import Any, NamedTuple, Self
+from contextlib import suppress
+from typing import Any, NamedTuple, Self, cast
+
+from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin, get_worker
 
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.reading.take import NO_SAMPLE
-from seqloader.workers import cluster
+from seqloader.workers import copying
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import Producer, WorkerConfig, WorkerContext
 from seqloader.workers.pool import Job, WorkerPool, pending
@@ -23,6 +26,42 @@ from seqloader.workers.worker import serialized_item
 _POLL_SECONDS = 0.1
 # A fork must not catch another thread in the middle of importing what the dataset needs.
 _starting = threading.Lock()
+
+
+class Holder(WorkerPlugin):
+    """Keeps a pickle on a worker, along with whatever that worker makes of it."""
+
+    def __init__(self, name: str, contents: bytes) -> None:
+        self.name = name
+        self.contents = contents
+        self.loaded: _PickledProducer | None = None
+        self.runners: dict[int, _ProcessRunner | _ThreadRunner] = {}  # by thread
+
+    def teardown(self, worker: Worker) -> None:
+        while self.runners:  # on threads, as the worker's event loop must not wait
+            threading.Thread(target=self.runners.popitem()[1].close, daemon=True).start()
+
+
+class Cleanup(SchedulerPlugin):
+    """Removes the holders of a client that has gone, since a killed program cannot."""
+
+    name = "seqloader-cleanup"
+    idempotent = True
+
+    def __init__(self) -> None:
+        self._removals: set[asyncio.Task[Any]] = set()
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        for name in list(scheduler.worker_plugins):
+            if name.startswith(f"seqloader-{client}-"):
+                task = asyncio.create_task(_remove(scheduler, name))
+                self._removals.add(task)  # the loop holds a task only weakly
+                task.add_done_callback(self._removals.discard)
+
+
+async def _remove(scheduler: Scheduler, name: str) -> None:
+    with suppress(OSError, ValueError):  # a worker has gone, or the client was first after all
+        await scheduler.unregister_worker_plugin(None, name)
 
 
 class EpochOnCluster(NamedTuple):
@@ -53,20 +92,19 @@ class _Request(NamedTuple):
 def compute_job(message: bytes) -> bytes:
     """A job's serialized item, `Failure` or `Death`, pickled so that Dask leaves it alone."""
     epoch, number, pickled = pickle.loads(message)
-    worker = importlib.import_module("distributed").get_worker()
+    worker = get_worker()
     where = f"in Dask worker {worker.address}"
     try:
-        config, state = worker.plugins[epoch.config], worker.plugins[epoch.state]
+        config, state = (cast(Holder, worker.plugins[name]) for name in (epoch.config, epoch.state))
         runners = (config if epoch.is_persistent else state).runners
         if (thread := threading.get_ident()) not in runners:
             runners[thread] = (
                 _ProcessRunner(config) if epoch.start_method else _ThreadRunner(config)
             )
         request = _Request(Seeds(epoch.base_seed, epoch.number, 0), number, pickled, where)
-        reply: bytes = runners[thread].run(epoch, state.contents, request)
+        return runners[thread].run(epoch, state.contents, request)
     except Exception as error:
         return pickle.dumps(Failure.capture(error, where))
-    return reply
 
 
 class _PickledProducer:
@@ -88,9 +126,7 @@ class _PickledProducer:
     @property
     def config(self) -> WorkerConfig:
         if self._config is None:
-            config, registrations = cluster.loads(self._pickled_config)
-            registrations.restore()
-            self._config = config
+            self._config = copying.load_config(self._pickled_config)
         return self._config
 
     @property
@@ -104,7 +140,7 @@ class _PickledProducer:
     def compute(self, request: _Request, context: WorkerContext) -> bytes:
         try:
             producer = self._begin(context) if self._producer is None else self._producer
-            keys = cluster.loads(request.pickled)
+            keys = copying.loads(request.pickled)
             if context.owner is None:  # or all processes would draw alike for a stage with no seed
                 request.seeds.apply(SeedStream.WORKERS, request.number)
             own = WorkerContext(cursor=context.cursor, owner=context.owner)
@@ -119,7 +155,7 @@ class _PickledProducer:
         if not self._has_started and self.config.start_hook is not None:
             self.config.start_hook(0)
         self._has_started = True
-        producer = self.config.factory(cluster.loads(self._state))
+        producer = self.config.factory(copying.loads(self._state))
         producer.begin(context)
         self._producer = producer
         return producer
@@ -138,7 +174,7 @@ class _PickledProducer:
 class _ThreadRunner:
     """Computes one thread's jobs in that thread, on a copy of the dataset that is its own."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Holder) -> None:
         self._producer = _PickledProducer(config.contents)
         self._epoch = 0
 
@@ -156,7 +192,7 @@ class _ThreadRunner:
 class _ProcessRunner:
     """Computes one thread's jobs in a worker process."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Holder) -> None:
         self._config = config
         self._pool: WorkerPool | None = None
         self._epoch = 0
@@ -194,7 +230,9 @@ class _ProcessRunner:
         with _starting:
             if context.get_start_method() != "fork":
                 producer = _PickledProducer(self._config.contents)
-            elif (producer := self._config.loaded) is None:
+            elif self._config.loaded is not None:
+                producer = self._config.loaded
+            else:
                 producer = _PickledProducer(self._config.contents)
                 producer.dataset  # noqa: B018  # loaded here, its memory is shared by all the forks
                 self._config.loaded = producer
