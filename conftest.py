@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+import seqloader
+
 # The tutorial draws a figure, which must not open a window and wait.
 os.environ["MPLBACKEND"] = "agg"
+# Its example is collected with the module that pickles know it by, once it has been imported there.
+seqloader.decode_sample  # noqa: B018
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points
-from typing import Any, Generic, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
@@ -19,8 +19,6 @@ from seqloader.base.generators import draw_seed
 from seqloader.base.messages import warn
 from seqloader.base.stored import stored_as
 from seqloader.compat.loaders import upgraded_loader
-from seqloader.diagnostics.explain import explain_loader
-from seqloader.diagnostics.profile import Profile, profile_loader
 from seqloader.loader.clock import LoaderClock
 from seqloader.loader.config import AUTO, LoaderConfig, auto_workers, is_auto
 from seqloader.loader.conversion import arguments_of, check_iteration
@@ -43,6 +41,9 @@ from seqloader.stages.generators import FirstStates
 from seqloader.stages.replacement import BadSample
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 from seqloader.workers.executor import PoolRegistry
+
+if TYPE_CHECKING:  # the reports are imported by the methods that make them
+    from seqloader.diagnostics.profile import Profile
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -288,10 +289,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
 
     def explain(self) -> str:
         """Which fast paths apply to this loader, and what switched the others off."""
+        from seqloader.diagnostics.explain import explain_loader
+
         return explain_loader(survey_of(self), self._seqloader.pools)
 
-    def profile(self, n: int = 20) -> Profile:
+    def profile(self, n: int = 20) -> "Profile":
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
+        from seqloader.diagnostics.profile import profile_loader
+
         count, _ = chosen_workers(config := config_of(self), self._seqloader.pools)
         return profile_loader(config._replace(num_workers=count), integer("n", n, 1))
 

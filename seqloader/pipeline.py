@@ -9,18 +9,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import seqtools
 
 from seqloader.base.arguments import check_callable, check_sequence, integer
 from seqloader.base.stored import Stored, fields, stored_as
-from seqloader.caching.batched_map import map_to_cache
-from seqloader.caching.cache import cache
-from seqloader.diagnostics.describe import describe
-from seqloader.diagnostics.explain import explain
-from seqloader.diagnostics.profile import Profile, profile
-from seqloader.diagnostics.show import show
 from seqloader.reading.composites import Wrapper, unwrapped, walk
 from seqloader.stages import functions as stages
 from seqloader.stages.base import Gather, Identity, iterate, outline
@@ -28,8 +22,10 @@ from seqloader.stages.epochs import added_at, at_epoch
 from seqloader.stages.functions import Function
 from seqloader.stages.mixing import source_counts
 from seqloader.stages.prefetching import Prefetch
-from seqloader.text.packing import Overflow, PackedRows
-from seqloader.text.windows import Windows, mapped_if_path
+
+if TYPE_CHECKING:  # each feature is imported by the method that uses it
+    from seqloader.diagnostics.profile import Profile
+    from seqloader.text.packing import Overflow
 
 
 @stored_as("Pipeline")
@@ -145,6 +141,8 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         seed: int = 0,
     ) -> Pipeline:
         """These documents in rows of `length` tokens, as `seqloader.pack_sequences` packs them."""
+        from seqloader.text.packing import PackedRows
+
         return self._then(PackedRows(self._wrapped, length, lengths, overflow, pad_value, seed))
 
     def windows(
@@ -156,6 +154,8 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         lengths: Any = None,
     ) -> Pipeline:
         """The whole windows of this series or these documents, as `seqloader.windows` cuts them."""
+        from seqloader.text.windows import Windows
+
         return self._then(Windows(self._wrapped, length, stride, separator, lengths))
 
     def batch(
@@ -213,6 +213,8 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         max_errors: int = 0,
     ) -> Pipeline:
         """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
+        from seqloader.caching.cache import cache
+
         work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
         work["max_errors"] = max_errors
         return self._then(cache(self, directory, key=key, progress=progress, **work))
@@ -230,6 +232,8 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         progress: bool = True,
     ) -> Pipeline:
         """The samples that `function` makes of each list of items, by `seqloader.map_to_cache`."""
+        from seqloader.caching.batched_map import map_to_cache
+
         work = {"batch_size": batch_size, "num_workers": num_workers, "client": client}
         work["progress"] = progress
         return self._then(map_to_cache(function, self, directory, dtype=dtype, key=key, **work))
@@ -271,18 +275,26 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
 
     def describe(self, index: int = 0) -> str:
         """The structure, shapes, dtypes and bytes of one item."""
+        from seqloader.diagnostics.describe import describe
+
         return describe(self[index], index)
 
     def show(self, n: int = 8) -> Any:
         """Draw the first `n` images as a labelled grid, and return the matplotlib figure."""
+        from seqloader.diagnostics.show import show
+
         return show(self, integer("n", n, 1))
 
     def explain(self) -> str:
         """Which fast paths apply to this chain, and what switched the others off."""
+        from seqloader.diagnostics.explain import explain
+
         return explain(self)
 
     def profile(self, n: int = 20) -> Profile:
         """Time each stage over up to `n` items, in this process, and name the bottleneck."""
+        from seqloader.diagnostics.profile import profile
+
         return profile(self, integer("n", n, 1))
 
     def _then(self, stage: Any, *others: Any) -> Pipeline:
@@ -375,6 +387,8 @@ def windows(
     >>> [window.tolist() for window in windows([[1, 2, 3], [4, 5]], 3, 2, separator=0)]
     [[1, 2, 3], [3, 0, 4], [4, 5, 0]]
     """
+    from seqloader.text.windows import mapped_if_path
+
     source = Pipeline(mapped_if_path(tokens))
     return source.windows(length, stride, separator=separator, lengths=lengths)
 
@@ -411,7 +425,7 @@ def prefetch(
 # The functions of seqtools' and ours whose first argument is not a sequence. `pipe` puts the
 # pipeline second for those that take a function first, and at the head of the list for the others.
 _TAKE_A_FUNCTION = (
-    *(seqtools.smap, seqtools.starmap, map_to_cache),
+    *(seqtools.smap, seqtools.starmap),
     *(stages.smap, stages.starmap, stages.random_map, stages.seeded_map, stages.sfilter),
 )
 _TAKE_A_LIST = (seqtools.collate, seqtools.concatenate, stages.mix, mix)
@@ -422,7 +436,7 @@ def _call_with(
 ) -> Any:
     """Call `function` with the pipeline in place of `...`, or else as its first sequence."""
     if not any(map(_has_placeholder, (*args, *kwargs.values()))):
-        if function in _TAKE_A_FUNCTION:
+        if _takes_a_function(function):
             args = (*args[:1], ..., *args[1:])
         else:
             args = ([..., *args],) if function in _TAKE_A_LIST else (..., *args)
@@ -434,6 +448,12 @@ def _call_with(
 
     function = _seqtools_prefetch if function is seqtools.prefetch else function
     return function(*map(fill, args), **{name: fill(value) for name, value in kwargs.items()})
+
+
+def _takes_a_function(function: Function) -> bool:
+    from seqloader.caching.batched_map import map_to_cache
+
+    return function in _TAKE_A_FUNCTION or function is map_to_cache
 
 
 def _has_placeholder(argument: Any) -> bool:

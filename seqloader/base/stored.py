@@ -13,8 +13,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, SupportsIndex, TypeVar
 
-import torch
-
 from seqloader.compat.pickles import upgrade
 
 Definition = TypeVar("Definition")
@@ -104,9 +102,9 @@ class Stored:
     """A base for the classes that are pickled as fields, and not as their attributes.
 
     A class lists its fields in `_stored`, and in `_derived` the attributes that it can do without
-    or sets in `_from_fields`. Both add to its bases' lists. Any other attribute is taken to be public
-    or the user's, and is pickled under its own name. A subclass that has pickling methods of its
-    own gets the attributes, as those methods expect.
+    or sets in `_from_fields`. Both add to its bases' lists. Any other attribute is taken to be
+    public or the user's, and is pickled under its own name. A subclass that has pickling methods of
+    its own gets the attributes, as those methods expect.
     """
 
     _stored: ClassVar[dict[str, Field]] = {}
@@ -190,6 +188,3 @@ class _Layout(NamedTuple):
 
 
 __getattr__ = definition_of  # which is how pickle finds a tagged function
-
-# `torch.load(weights_only=True)` still fills in only the classes that the user has allowed.
-torch.serialization.add_safe_globals([new])

@@ -22,6 +22,7 @@ from seqloader.caching.directory import MANIFEST, DamagedCacheError
 from seqloader.caching.lengths import lengths_in
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import Json
+from seqloader.compat.released import add_old_names
 from seqloader.stages.replacement import BadSample
 
 # The contents of a file up to this size are checked whenever it is opened.
@@ -190,3 +191,6 @@ def _reopen_cache(path: Path, folder: str, classes: Mapping[str, type]) -> Cache
 def fields_as(root: object, name: str) -> Any:
     """A cache's fields as another library's arrays. Its plugin registers for its array class."""
     raise NotImplementedError("The installed version of that library is not supported.")
+
+
+add_old_names(__name__)

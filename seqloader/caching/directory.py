@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from seqloader.base.stored import stored_as
 from seqloader.base.systems import when_not_in_use
 
 FORMAT, VERSION = "seqloader-cache", 2
@@ -24,6 +25,7 @@ _OUR_FILE = re.compile(
 _LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?")
 
 
+@stored_as("DamagedCacheError")
 class DamagedCacheError(ValueError):
     """Raised for a cache of ours that cannot be read, and so may be built again."""
 

@@ -142,7 +142,7 @@ _UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
         ("RandomMap SeededMap", f"{_MAP} _seed _epoch _rank", _renamed(function="f")),
         ("Zip Concat", "_sequences starts", _nothing_more),
         ("Batch", f"{_BATCH} batch_size drop_last pad", _batch),
-        ("SampledBatch", _BATCH, _batch),
+        ("SampledBatch", f"{_BATCH} sampler _pulls", _batch),
         (
             "Prefetch",
             "sequence label executor has_fixed_epoch _factory _epoch_state reads_ahead "

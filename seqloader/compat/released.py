@@ -14,8 +14,6 @@ from typing import Any
 from seqloader.compat.loaders import AutoWorkers, DrawnSeed
 from seqloader.compat.pickles import Arguments, Record
 
-State = dict[str, Any]
-
 # By module, the names of bd31887. Each is also a tag or a public name, unless another follows `=`.
 _FIRST_NAMES = {
     "batches.collate": "default_collate",
@@ -72,7 +70,7 @@ _UNTAGGED_NAMES = {
     "caching.directory": "DamagedCacheError",
     "integrations.adoption": "adopt",
     "diagnostics.diagnose": "diagnose",
-    "shards.cache": "NoRoomError",
+    "shards.cache": "NoRoomError=CacheFullError",
     "shards.dataset": "open_shards",
     "shards.decoding": "decode_sample",
     "shards.storage": "ChangedFileError",
@@ -102,11 +100,11 @@ _STAND_INS |= {"AutoWorkers": AutoWorkers, "DrawnSeed": DrawnSeed}
 
 _PACKAGE = Path(__file__).parents[1]
 _find_today: Callable[[str], Any]
-_old_names: dict[str, dict[str, str]] = {}  # by module and old name, the tag or public name
+OLD_NAMES: dict[str, dict[str, str]] = {}  # by module and old name, the tag or public name
 _hashed_names: dict[str, tuple[str, str]] = {}
 for _path, _entries in [*_FIRST_NAMES.items(), *_UNTAGGED_NAMES.items()]:
     for _old, _, _new in (entry.partition("=") for entry in _entries.split()):
-        _old_names.setdefault(f"seqloader.{_path}", {})[_old] = _new or _old
+        OLD_NAMES.setdefault(f"seqloader.{_path}", {})[_old] = _new or _old
         _hashed_names.setdefault(_new or _old, (f"seqloader.{_path}", _old))
 
 
@@ -114,7 +112,7 @@ def install(find_today: Callable[[str], Any]) -> None:
     """Let pickle import the old names. `find_today` looks up a tag or a public name."""
     global _find_today
     _find_today = find_today
-    for module in _old_names:
+    for module in OLD_NAMES:
         for path in module, module.rpartition(".")[0]:
             if not _exists(path):
                 sys.modules.setdefault(path, ModuleType(path))
@@ -138,9 +136,9 @@ def hashed_name(name: str) -> tuple[str, str]:
 
 
 def _find_in(module: str, name: str) -> Any:
-    if name not in _old_names[module]:
+    if name not in OLD_NAMES[module]:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return find(_old_names[module][name])
+    return find(OLD_NAMES[module][name])
 
 
 def _exists(module: str) -> bool:

@@ -5,16 +5,10 @@ It must keep its name, and those of its functions.
 
 from typing import Any
 
-import torch
-
-from seqloader.base.stored import stored_as as stored_as
-from seqloader.base.stored import tag_of as tag_of
 from seqloader.compat import released
 
 
 def __getattr__(tag: str) -> Any:
-    if tag.startswith("__"):
-        raise AttributeError(tag)
     return released.find(tag)
 
 
@@ -27,7 +21,3 @@ def new(tag: str, *arguments: Any) -> Any:
 def call(tag: str, method: str, *arguments: Any) -> Any:
     """The result of a class method of the class with this tag."""
     return getattr(released.find(tag), method)(*arguments)
-
-
-# `torch.load(weights_only=True)` still fills in only the classes that the user has allowed.
-torch.serialization.add_safe_globals([new])

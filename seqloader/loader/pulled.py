@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler
 
 from seqloader.base.messages import type_name
 from seqloader.base.seeding import Seeds
-from seqloader.base.stored import stored_as
+from seqloader.base.stored import fields, stored_as
 from seqloader.loader.chain import BatchesFactory
 from seqloader.loader.draws import ITER, Draws
 from seqloader.loader.keys import Keys, Start
@@ -215,6 +215,10 @@ class _NumberedRequest(NamedTuple):
 @stored_as("SampledBatch")
 class SampledBatch(MapStyleBatch):
     """Gather and batch in one. Each request carries a sampler's keys, which can be anything."""
+
+    _pulls: Pulls | None = None
+    _stored = fields("sampler")
+    _derived = ("_pulls",)
 
     def __init__(
         self,

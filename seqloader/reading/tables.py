@@ -72,6 +72,7 @@ class NotATable(Exception):
         return cls(f"{culprit} raised {type(error).__name__}")
 
 
+@stored_as("WrongBatchError")
 class WrongBatchError(ValueError):
     """A dataset that promised whole batches gave one that differs from its samples."""
 

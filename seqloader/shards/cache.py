@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from seqloader.base.messages import add_note, format_bytes
+from seqloader.base.stored import stored_as
 from seqloader.base.systems import file_lock, make_private_folder, try_lock, when_not_in_use
+from seqloader.compat.released import add_old_names
 
 # After each entry's contents: the start and the end of their CRC-32, and when it was last right.
 _TRAILER = struct.Struct("<IId")
@@ -30,8 +32,9 @@ _INDEX_SECONDS = 30 * 24 * 3600  # how far ahead an index is dated, so that it o
 _WAIT_SECONDS = 120
 
 
-class NoRoomError(OSError):
-    """Raised when an entry cannot be added without going over the limit."""
+@stored_as("CacheFullError")
+class CacheFullError(OSError):
+    """Raised when a block of a shard does not fit within the `cache_limit` of `open_shards`."""
 
 
 class EntryWriter:
@@ -177,7 +180,7 @@ class Cache:
                 break
             let_go()
             time.sleep(0.01)
-        raise NoRoomError(
+        raise CacheFullError(
             f"There is no room for {format_bytes(size)} in {self.folder}, beside what is being "
             f"read. Pass a cache_limit higher than {format_bytes(max(self.limit, 2 * size))}."
         )
@@ -237,3 +240,6 @@ def _delete_if_unused(path: str) -> bool:
         os.unlink(path)
         return True
     return False
+
+
+add_old_names(__name__)

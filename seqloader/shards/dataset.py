@@ -30,7 +30,7 @@ from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
 from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
-from seqloader.shards.cache import Cache, NoRoomError
+from seqloader.shards.cache import Cache, CacheFullError
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import indexes_of, publish
 from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
@@ -224,7 +224,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         lengths = narrow._read_lengths(name)
         if lengths.dtype.kind in "iuf" and lengths.nbytes < self.cache_limit // 10:
             np.save(buffer := io.BytesIO(), lengths)
-            with suppress(NoRoomError):
+            with suppress(CacheFullError):
                 self._cache.update(entry, lambda _: buffer.getvalue())
         return lengths
 

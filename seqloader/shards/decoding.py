@@ -103,3 +103,6 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(["jpg", "jpeg"], _photograph),
     **dict.fromkeys(["png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"], _image),
 }
+
+
+decode_sample.__module__ = "seqloader"  # as pickles of pipelines name it

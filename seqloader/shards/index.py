@@ -17,7 +17,7 @@ import numpy as np
 
 from seqloader.base.file_stamps import inodes_count
 from seqloader.shards.blocks import FileIndex, Format, Progress
-from seqloader.shards.cache import Cache, Create, NoRoomError
+from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
@@ -123,7 +123,7 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
 
     try:
         made_in, indexes = decode_index(bytes(cache.get(f"{key_of(*source)}.index", fetch)))
-    except (ValueError, NoRoomError) as error:
+    except (ValueError, CacheFullError) as error:
         _logger.warning("The index in %s cannot be used (%s).", shown(folder), error)
         return {}
     is_copy = made_in != _place_of(folder)
@@ -155,7 +155,7 @@ def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -
 
     def save() -> None:
         nonlocal saved_at
-        with lock, suppress(NoRoomError):  # the check of the limit says how much is needed
+        with lock, suppress(CacheFullError):  # the check of the limit says how much is needed
             done, saved_at = [unsaved.pop() for _ in range(len(unsaved))], time.monotonic()
             for folder, named in _by_folder(done).items():
                 new = {name: found[file] for name, file in named.items()}

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from seqloader.base.stored import stored_as
 from seqloader.shards.file_systems import Disk, Entry, File, file_from, file_system_for
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import server_of, shown, without_secrets
@@ -115,8 +116,9 @@ class Storage:
         return self._systems[key]
 
 
+@stored_as("ChangedFileError")
 class ChangedFileError(OSError):
-    """Raised for a file that is no longer the one that was indexed."""
+    """Raised for a shard that has changed since `open_shards` indexed it."""
 
 
 def _check_same(file: File, now: File | None) -> None:

@@ -13,6 +13,7 @@ from seqloader.base import accelerators
 from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.stdlib import attributes_of
 from seqloader.base.stored import stored_as
+from seqloader.compat.released import add_old_names
 from seqloader.loader.position import (
     AFTER_EPOCH,
     EpochIterator,
@@ -255,3 +256,6 @@ def _with_index(device: torch.device) -> torch.device:
     # Each thread has a current device of its own.
     lacks_index = device.type == "cuda" and device.index is None
     return torch.device("cuda", torch.cuda.current_device()) if lacks_index else device
+
+
+add_old_names(__name__)

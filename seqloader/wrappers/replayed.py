@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from seqloader.base.messages import type_name
+from seqloader.compat.released import add_old_names
 from seqloader.loader.position import (
     STATE_VERSION,
     Clock,
@@ -117,3 +118,6 @@ class _Counting(EpochIterator):
     def finish(self) -> bool:
         end_epoch(self._history)
         return True
+
+
+add_old_names(__name__)

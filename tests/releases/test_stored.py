@@ -2,18 +2,23 @@
 
 import io
 import json
+import os
 import pickle
 import re
 import shutil
+import subprocess
 import sys
 import threading
 import zipfile
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
 
 import seqloader
+from seqloader.base import stored
+from seqloader.compat import released
 from seqloader.reading.composites import walk
 from seqloader.stages.base import Gather
 from tests.releases import cases, feature_cases, record
@@ -36,6 +41,17 @@ def expected_in(release, name="expected.json"):
 EXPECTED = {release: expected_in(release) for release in RELEASES}
 FEATURES = expected_in("3346460", "features/expected.json")
 BLENDED = "shuffled scheduled mix"  # whose phases 3346460 shuffled into each other
+# The keys of our plain data, and what torch's classes keep.
+ALLOWED_ATTRIBUTES = {
+    "_seqloader",
+    "_seqloader_fields",
+    "_num_samples",
+    "_dataset_kind",
+    "_iterator",
+    "_DataLoader__initialized",
+    "_DataLoader__multiprocessing_context",
+    "_IterableDataset_len_called",
+}
 
 
 def each(kind):
@@ -67,18 +83,24 @@ def features(roots, tmp_path, monkeypatch):
 
 
 def pickled_again(value):
-    """A copy by way of today's pickle, which must name no module of ours that could move."""
-    modules = set()
+    """A copy by way of today's pickle, which must name no module or attribute that could change."""
+    names = set()
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            modules.add(f"{module}.{name}" if module != "seqloader.base.stored" else "a tag")
-            return super().find_class(module, name)
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, part):
+            if isinstance(part, type | FunctionType):
+                if part.__module__.startswith("seqloader") and part.__module__ != stored.__name__:
+                    names.add(f"{part.__module__}.{part.__qualname__}")
+            elif type(part).__module__.startswith("seqloader"):
+                state = (*part.__reduce_ex__(4), None)[2]
+                for name in state if isinstance(state, dict) else ():
+                    if name.startswith("_") and name not in ALLOWED_ATTRIBUTES:
+                        names.add(f"{type(part).__name__}.{name}")
+            return NotImplemented
 
-    loaded = Unpickler(io.BytesIO(pickle.dumps(value))).load()
-    public = {f"seqloader.{name}" for name in [*seqloader.__all__, "vision.Decode"]}
-    assert {name for name in modules if name.startswith("seqloader")} <= public
-    return loaded
+    Pickler(file := io.BytesIO()).dump(value)
+    assert names <= {f"seqloader.{name}" for name in [*seqloader.__all__, "vision.Decode"]}
+    return pickle.loads(file.getvalue())
 
 
 @each("states")
@@ -139,13 +161,13 @@ def test_the_pickles_of_its_features_load(features, name):
 
 
 @each("pickles")
-def test_todays_pickles_hold_tags_and_no_module_that_could_move(roots, release, name):
+def test_todays_pickles_name_nothing_private(roots, release, name):
     loaded = pickled_again(record.load(roots[release], name))
     assert cases.contents(loaded) == EXPECTED[release]["pickles"][name]
 
 
 @pytest.mark.parametrize("name", [name for name in FEATURES["pickles"] if BLENDED not in name])
-def test_so_do_todays_pickles_of_the_features(features, name):
+def test_todays_pickles_of_the_features_name_nothing_private(features, name):
     for form in files.FORMATS:  # as today's hold no credentials
         feature_cases.in_store(form)
     assert cases.contents(pickled_again(record.load(features, name))) == FEATURES["pickles"][name]
@@ -177,3 +199,45 @@ def test_a_class_that_torch_load_is_allowed_still_loads():
         assert torch.load(io.BytesIO(file.getvalue())) == seqloader.PadCollate(side="left")
     with pytest.raises(pickle.UnpicklingError):
         torch.load(io.BytesIO(file.getvalue()))
+
+
+LOAD_EACH_AFRESH = """
+import os, pathlib, pickle, sys, torch
+
+class Unpickler(pickle.Unpickler):
+    def persistent_load(self, name):
+        return path.parents[1] / name
+
+for path in map(pathlib.Path, sys.argv[1:]):
+    if not os.fork():
+        Unpickler(path.open("rb")).load()
+        os._exit(0)
+    assert os.wait()[1] == 0, path
+"""
+
+
+@pytest.mark.programs
+def test_its_pickles_load_where_nothing_of_ours_has_been_imported(roots, features):
+    names = (
+        "CachedDataset",
+        "pack",
+        "loader.pipeline",
+        "used BatchLimit first",
+        "used DevicePrefetch",
+    )
+    paths = [roots[release] / "pickles" / name for release in RELEASES for name in names]
+    paths += [features / "pickles" / name for name in ("decode_sample", "windows", "image cache")]
+    environment = os.environ | {"PYTHONPATH": str(Path(seqloader.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", LOAD_EACH_AFRESH, *paths], env=environment, check=True)
+
+
+def test_each_name_that_a_release_could_pickle_still_resolves():
+    for module, names in released.OLD_NAMES.items():
+        for name in names:
+            assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
+
+
+def test_an_old_module_has_nothing_but_what_pickles_name():
+    assert not hasattr(seqloader, "sources")
+    with pytest.raises(ImportError):
+        from seqloader.sources.tables import Table  # noqa: F401

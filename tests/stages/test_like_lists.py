@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import seqloader
 from seqloader import Pipeline, mix, stages, take
-from seqloader.pipeline import _TAKE_A_FUNCTION, _TAKE_A_LIST
+from seqloader.pipeline import _TAKE_A_LIST, _takes_a_function
 from tests.support import ROOT, Computed
 
 BOUNDS = st.none() | st.integers(-9, 9)
@@ -244,7 +244,7 @@ def test_pipe_knows_each_function_whose_first_argument_is_not_a_sequence():
         for function in filter(inspect.isfunction, (getattr(module, n) for n in module.__all__)):
             first = next(iter(inspect.signature(function).parameters.values()), None)
             name = first.name if first and first.kind is not first.VAR_POSITIONAL else None
-            assert (function in _TAKE_A_FUNCTION) == (name in ("f", "function", "predicate"))
+            assert _takes_a_function(function) == (name in ("f", "function", "predicate"))
             assert (function in _TAKE_A_LIST) == (name == "sequences")
 
 

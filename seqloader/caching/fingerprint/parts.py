@@ -310,7 +310,7 @@ def as_pickled(
         yield "", Rest.ACCOUNTED_FOR
     try:
         reducer = None if tag_of(type(value)) else copyreg.dispatch_table.get(type(value))
-        by_attributes |= type(value).__reduce_ex__ is Stored.__reduce_ex__  # as caches have them
+        by_attributes |= _is_pickled_as_fields(type(value))
         reduce = partial(object.__reduce_ex__, value) if by_attributes else value.__reduce_ex__
         reduced: Any = reduce(4) if reducer is None else reducer(value)
     except Exception:  # an open file, a connection, a lock
@@ -332,6 +332,11 @@ def as_pickled(
             yield f".{name}" if has_names else "", Path(part) if is_here else part
     else:
         yield "", state
+
+
+def _is_pickled_as_fields(cls: Any) -> bool:
+    """Such an object counts by its attributes, as it does in the caches that users already have."""
+    return cls.__reduce_ex__ is Stored.__reduce_ex__
 
 
 def _in_place_of_pickle(value: Any, name: Any) -> list[Any]:

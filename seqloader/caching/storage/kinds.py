@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
+from seqloader.base.stored import stored_as
 from seqloader.batches.containers import children, is_namedtuple
 from seqloader.batches.memory import is_dense, is_plain_array
 from seqloader.batches.packed import PackedRow
@@ -68,6 +69,7 @@ BY_TYPE: dict[type, Kind] = {
 _MAPPING_NAMES: dict[type, str] = {cls: name for name, cls in MAPPINGS.items()}
 
 
+@stored_as("UnstorableError")
 class UnstorableError(TypeError):
     """Raised for a value that cannot be stored. It says what to return instead."""
 
