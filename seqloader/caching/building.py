@@ -247,7 +247,7 @@ def encode_attributes(dataset: Any, replaced: list[Replaced]) -> Iterator[tuple[
 
 
 def lend_attributes(cached: Any, dataset: Any) -> None:
-    """Give a cache of version 1, which kept none, those of the dataset that it was found for."""
+    """Give a cache that has no record of them those of the dataset that it was found for."""
     vars(cached).update({name: getattr(dataset, name) for name in _NAMES if hasattr(dataset, name)})
 
 

@@ -17,7 +17,7 @@ from seqloader.caching.building import Build, encode_attributes, lend_attributes
 from seqloader.caching.cached import (
     CachedDataset,
     has_random_samples,
-    is_from_first_release,
+    lacks_attributes,
     open_manifest,
 )
 from seqloader.caching.chunks import Chunk, DatasetChunks, Replaced, Work, compute_locally
@@ -91,7 +91,7 @@ def cache(
         return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
 
     cached = open_or_build(path, identity, work_for, options)
-    if is_from_first_release(cached):
+    if lacks_attributes(cached):
         lend_attributes(cached, dataset)
     return cached
 
@@ -174,8 +174,7 @@ def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None
         ):
             return None, reason
         cached = open_manifest(path, manifest, identity.probe.classes)
-        # Version 1 has no checksum, and could mix up the samples of two classes with one name.
-        is_suspect = manifest["version"] == 1 and not has_random_samples(cached)
+        is_suspect = manifest.get("is_unverified") and not has_random_samples(cached)
         if is_suspect and identity.probe.disagrees_with(cached):
             return None, "it holds other samples than it was given"
         if (index := identity.probe.repaired([bad.index for bad in cached.errors])) is not None:

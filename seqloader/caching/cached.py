@@ -44,7 +44,7 @@ class CachedDataset(SourceView):
         try:
             decoder = Decoder(self._open_file, classes)
             super().__init__(decoder.decode(manifest["schema"]))
-            attributes = manifest.get("attributes", {})
+            attributes = manifest.get("attributes") or {}
             self._attributes = {name: decoder.decode(attributes[name]) for name in attributes}
             if manifest["length"] != len(self):
                 raise ValueError(f"its files hold {len(self)} samples")
@@ -116,8 +116,8 @@ class CachedDataset(SourceView):
             raise AttributeError(
                 f"The cache in {self._path} has no {name}, as "
                 + (
-                    "seqloader 0.1.0 kept none. Open it with cache() and its dataset."
-                    if is_from_first_release(self)
+                    "its manifest does not record them. Open it with cache() and its dataset."
+                    if lacks_attributes(self)
                     else "the dataset that it was built from had none that could be stored."
                 )
             )
@@ -157,8 +157,9 @@ def open_manifest(
     return CachedDataset(path, manifest, classes, float("inf") if verify else _ALWAYS_CHECKED_BYTES)
 
 
-def is_from_first_release(cached: CachedDataset) -> bool:
-    return bool(cached._manifest["version"] == 1)
+def lacks_attributes(cached: CachedDataset) -> bool:
+    """Whether its manifest does not say which `targets` and `classes` its dataset had."""
+    return cached._manifest.get("attributes", {}) is None
 
 
 def has_random_samples(cached: CachedDataset) -> bool:

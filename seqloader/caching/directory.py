@@ -12,6 +12,7 @@ from typing import Any
 
 from seqloader.base.stored import stored_as
 from seqloader.base.systems import when_not_in_use
+from seqloader.compat.caches import is_first_version, upgraded_manifest
 
 FORMAT, VERSION = "seqloader-cache", 2
 MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"
@@ -57,7 +58,9 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
             "own."
         )
     check_version(directory, manifest.get("version"))
-    if (manifest["version"] > 1 or "checksum" in manifest) and not is_intact(manifest):
+    if is_first_version(manifest):
+        return upgraded_manifest(manifest)
+    if not is_intact(manifest):
         raise DamagedCacheError(directory, f"{MANIFEST} does not match its checksum")
     return manifest
 

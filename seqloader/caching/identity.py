@@ -18,6 +18,7 @@ from seqloader.caching.directory import without_credentials
 from seqloader.caching.fingerprint.digests import Fingerprint, Parts, changed_parts, fingerprint
 from seqloader.caching.fingerprint.files import FileFinder
 from seqloader.caching.storage.encoding import Encoder, Json, variants_in
+from seqloader.compat.caches import upgraded_identity
 from seqloader.reading.composites import sources_of, walk, with_sources
 from seqloader.stages.base import Movement, Stage
 from seqloader.stages.mapping import RandomMap
@@ -142,13 +143,9 @@ class Identity:
 
     def _changed_parts(self, recorded: Json, build: Path) -> list[str]:
         """What differs between the closest two of its fingerprints and ours."""
-        theirs, ours = [recorded.get("fingerprint", {})], [self._first.parts]
-        if "after_use" in recorded:
-            theirs += recorded["after_use"]
-        else:  # version 1, which knew nothing of the files behind handles
-            parts = self._first.parts | self._first.of_files
-            unchanged = {n for n, paths in self._first.hidden.items() if _are_older(paths, build)}
-            ours.append({name: part for name, part in parts.items() if name not in unchanged})
+        first = self._first
+        recorded = upgraded_identity(recorded, first.parts, first.of_files, first.hidden, build)
+        theirs, ours = [recorded.get("fingerprint", {}), *recorded["after_use"]], [first.parts]
 
         def closest() -> list[str]:
             salted = [_salted(parts, recorded.get("salt", "")) for parts in ours]
@@ -188,11 +185,6 @@ def _refuse(uncovered: list[str]) -> None:
             'data has changed. Pass a key, such as key="v1", and change it whenever the data or '
             "the code does."
         )
-
-
-def _are_older(paths: list[str], build: Path) -> bool:
-    files = [path for path in map(Path, paths) if path.exists()]
-    return build.exists() and all(each.stat().st_mtime <= build.stat().st_mtime for each in files)
 
 
 def _some_of(names: list[str]) -> str:

@@ -27,6 +27,7 @@ def upgraded_loader(state: State) -> State:
         upcoming = old["next_epoch"], loaded["position"].get("batches", 0) if loaded else 0, loaded
         clock = {"upcoming": upcoming, "is_loaded": True}
         old, state = old | {"_was_resumed": old["was_resumed"]}, state | {"vectorize": True}
+        state.pop("_runtime", None)
     elif isinstance(state.get("_seqloader"), Record):
         old = vars(state["_seqloader"].arguments[0])
         clock = _clock_of(old["tracker"])
@@ -60,6 +61,7 @@ def upgraded_wrapper(state: State) -> State:
     if "_seqloader" in state:
         return state
     kept, source = _without_records(state), state["_source"]
+    kept.pop("_delivered", None)  # bd31887
     saved: State = {"replayed": None if source is state["loader"] else _clock_in(vars(source))}
     if "_kept" in state:
         saved |= {

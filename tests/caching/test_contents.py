@@ -207,7 +207,7 @@ def test_a_version_1_cache_of_other_samples_is_rebuilt(copied, cache, caplog):
         [varied(n) for n in range(5)],
         json.loads((copied / "manifest.json").read_text())["identity"]["key"],
     )
-    with pytest.raises(AttributeError, match=r"0\.1\.0 kept none"):
+    with pytest.raises(AttributeError, match="does not record them"):
         _ = cache(items, key=key).targets
     assert not caplog.text
     edit(copied, '"image",', '"imagf",')

@@ -28,7 +28,6 @@ from seqloader.caching.fingerprint.parts import (
     Word,
     parts_of,
 )
-from seqloader.compat.caches import RETIRED_PARTS
 
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
 
@@ -41,7 +40,7 @@ class Fingerprint(NamedTuple):
     """A dataset's digests, and the files and generators that were met in taking them."""
 
     parts: Parts
-    of_files: Parts  # the parts that are files, with their lock files as version 1 had them
+    of_files: Parts  # the parts that are files, counting their lock files too
     files: FileFinder
     generators: list[Any]
     hidden: dict[str, list[str]]  # the files behind handles, by their part's name
@@ -178,8 +177,7 @@ def fingerprint(dataset: Any) -> Fingerprint:
 def changed_parts(old: Parts, new: Parts) -> list[str]:
     """The names of the parts that differ, with those that both have first."""
     edited = [path for path in new if old.get(path, new[path]) != new[path]]
-    gone = {path for path in old.keys() - new.keys() if path.partition("[")[0] not in RETIRED_PARTS}
-    return edited + sorted(gone | (new.keys() - old.keys()))
+    return edited + sorted(old.keys() ^ new.keys())
 
 
 def _digests(hashes: dict[str, Any]) -> Parts:
