@@ -1,4 +1,10 @@
-"""Finding the objects that a dataset or a function holds."""
+"""Finding the objects that a dataset or a function holds.
+
+`instances_in` is the search. It finds every object of a class, wherever it is held, and is what a
+loader with a seed finds generators with. `reachable` decides nothing about what is found. It lists
+the nearest objects with a path to each, for a message to name one, and for generators to be
+numbered in an order that users' seeds depend on.
+"""
 
 import dis
 import io
@@ -62,6 +68,7 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
 }
 _GLANCE = 32  # values for each record, on average
+_PIECE = 8192  # values that are gone over together, while they are in the processor's cache
 _flat = chain.from_iterable
 
 
@@ -69,7 +76,7 @@ def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> 
     """All that the roots are or hold whose class is wanted, each once.
 
     It goes down a level at a time, and takes all the objects of one class together. So it makes no
-    Python call for each item of a list, and costs a few passes in C over the data.
+    Python call for each item of a list, and costs two passes in C over plain records.
     """
     found: list[object] = []
     seen: dict[int, object] = {}  # which keeps their ids from being used again
@@ -80,15 +87,14 @@ def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> 
         met.update(groups)
         for cls, alike in groups.items():
             with suppress(Exception):  # a proxy may raise anything when it is looked at
-                if not is_wanted(cls) and _are_records_of_data(cls, alike, _GLANCE * len(alike)):
-                    continue
                 new = dict(zip(map(id, alike), alike, strict=True))
                 deque(map(new.pop, new.keys() & seen.keys()), 0)
                 seen |= new
                 alike = list(new.values())
                 found += alike if is_wanted(cls) else ()
-                if classes := _other_than_data(_contents(cls, alike)):
-                    level += _held_of(classes, cls, alike)
+                values = _contents(cls, alike)
+                while piece := list(islice(values, _PIECE)):
+                    level += _worth_a_look(piece, is_wanted)
     return found
 
 
@@ -168,31 +174,45 @@ def _by_class(values: Sequence[object]) -> dict[type, list[object]]:
     return groups
 
 
-def _other_than_data(values: Iterable[object]) -> set[type]:
-    return {cls for cls in set(map(type, values)) if not issubclass(cls, _DATA)}
+def _other_than_data(values: list[object]) -> dict[type, list[object]]:
+    """The values that may hold something, by class."""
+    classes = set(map(type, values))
+    if not (others := {cls for cls in classes if not issubclass(cls, _DATA)}):
+        return {}
+    if len(classes) == 1:
+        return {others.pop(): values}
+    return _by_class(list(compress(values, map(others.__contains__, map(type, values)))))
 
 
-def _are_records_of_data(cls: type, alike: Sequence[object], most: int, depth: int = 3) -> bool:
+def _worth_a_look(values: list[object], is_wanted: Callable[[type], bool]) -> list[object]:
+    """The values without data. Of records that hold only data, one is left, for its class."""
+    kept: list[object] = []
+    for cls, alike in _other_than_data(values).items():
+        are_data = False
+        with suppress(Exception):  # a proxy must not hide the others
+            may_be = len(alike) > 1 and not is_wanted(cls)
+            are_data = may_be and _hold_only_data(cls, alike, _GLANCE * len(alike))
+        kept += alike[:1] if are_data else alike
+    return kept
+
+
+def _hold_only_data(cls: type, alike: Sequence[object], most: int, depth: int = 3) -> bool:
     """Whether a bounded look finds only data in them, which spares noting each as seen."""
     if not depth or issubclass(cls, type | FunctionType | Node | Wrapper):
         return False
-    values = _contents(cls, alike)
-    classes = _other_than_data(islice(values, most))
-    if [*islice(values, 1)] or not classes.issubset(_COLLECTIONS):
+    if len(values := list(islice(_contents(cls, alike), most + 1))) > most:
         return False
     return all(
-        _are_records_of_data(each, _held_of({each}, cls, alike), most, depth - 1)
-        for each in classes
+        inner in (*_COLLECTIONS, np.ndarray) and _hold_only_data(inner, its, most, depth - 1)
+        for inner, its in _other_than_data(values).items()
     )
-
-
-def _held_of(classes: set[type], cls: type, alike: Sequence[object]) -> list[object]:
-    is_kept = map(classes.__contains__, map(type, _contents(cls, alike)))
-    return list(compress(_contents(cls, alike), is_kept))
 
 
 def _contents(cls: type, alike: Sequence[object]) -> Iterator[object]:
     """What some objects of one class hold."""
+    if cls in _COLLECTIONS:
+        items: Any = alike
+        return _flat(chain(items, map(dict.values, items)) if cls is dict else items)
     if issubclass(cls, type):
         return _flat(map(_inherited_or_own, alike))
     if issubclass(cls, Node | Wrapper):  # whose other attributes are ours, such as the workers
