@@ -291,7 +291,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         """Which fast paths apply to this loader, and what switched the others off."""
         from seqloader.diagnostics.explain import explain_loader
 
-        return explain_loader(survey_of(self), self._seqloader.pools)
+        latest = self._seqloader.clock.latest
+        refusals = None if latest is None else latest.refusals
+        return explain_loader(survey_of(self), self._seqloader.pools, refusals)
 
     def profile(self, n: int = 20) -> "Profile":
         """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""

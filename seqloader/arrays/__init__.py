@@ -1,1 +1,1 @@
-"""Our own datasets, over arrays in memory and in files."""
+"""Our own datasets: arrays side by side, in memory, in mapped files or in other libraries."""

@@ -1,4 +1,8 @@
-"""The rows of other libraries' arrays: h5py's, zarr's, netCDF4's, Dask's and any like them."""
+"""The rows of other libraries' arrays: h5py's, zarr's, netCDF4's, Dask's and any like them.
+
+Each call on such an array is slow, so a batch takes as few as it can. None of the libraries is
+imported here, except to open a file again for a pickle.
+"""
 
 import math
 import os

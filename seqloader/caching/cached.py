@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, singledispatch
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,16 @@ from seqloader.base.stored import stored_as
 from seqloader.caching import directory
 from seqloader.caching.building import checksum
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
-from seqloader.caching.lengths import lengths_in
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import Json
+from seqloader.caching.storage.kinds import MAPPINGS
 from seqloader.compat.released import add_old_names
+from seqloader.reading.tables import Rows
 from seqloader.stages.replacement import BadSample
 
 # The contents of a file up to this size are checked whenever it is opened.
 _ALWAYS_CHECKED_BYTES = 16_000_000
+_ROWS_AT_A_TIME = 256
 
 
 @stored_as("CachedDataset")
@@ -86,7 +88,7 @@ class CachedDataset(SourceView):
         decoder, rows = Decoder(self._arrays.__getitem__, self._classes), np.arange(len(self))
         try:
             lengths = (
-                lengths_in(decoder, self._manifest["schema"], field, rows) if len(self) else rows
+                _lengths_in(decoder, self._manifest["schema"], field, rows) if len(self) else rows
             )
         except (LookupError, TypeError) as error:
             where = "".join(f"[{key!r}]" for key in field)
@@ -195,3 +197,61 @@ def fields_as(root: object, name: str) -> Any:
 
 
 add_old_names(__name__)
+
+
+def _lengths_in(decoder: Decoder, schema: Json, path: Sequence[Any], rows: Rows) -> NDArray[Any]:
+    """For these rows of a column, `len()` of what the keys in `path` lead to.
+
+    It is worked out from offsets and shapes wherever it can be.
+    """
+    form, name = schema["form"], schema.get("type")
+    if form == "union":
+        tags, places = decoder.array(schema["tags"])[rows], decoder.array(schema["places"])[rows]
+        lengths = np.empty(len(rows), np.int64)
+        for tag in np.unique(tags):
+            variant = schema["variants"][tag]
+            lengths[tags == tag] = _lengths_in(decoder, variant, path, places[tags == tag])
+        return lengths
+    if form == "record" and path:
+        return _lengths_in(decoder, schema["fields"][_position(schema, path[0])], path[1:], rows)
+    if form == "sequence" and path and isinstance(path[0], int):
+        starts, ends = _spans(decoder, schema, rows)
+        items = (ends if path[0] < 0 else starts) + path[0]
+        if ((starts <= items) & (items < ends)).all():
+            return _lengths_in(decoder, schema["fields"][0], path[1:], items)
+    elif form == "array" and schema["ndim"] and not path:
+        if "shapes" in schema:
+            return np.asarray(decoder.array(schema["shapes"])[rows, 0])
+        if "offsets" not in schema:
+            return np.full(len(rows), decoder.array(schema["values"]).shape[1])
+    if not path and (form == "sequence" or ("offsets" in schema and "str" not in str(name))):
+        starts, ends = _spans(decoder, schema, rows)
+        return np.asarray(ends - starts)
+    return _by_reading(decoder, schema, path, rows)
+
+
+def _position(record: Json, key: Any) -> int:
+    keys: list[Any] = record["keys"]
+    if key in keys:
+        return keys.index(key)
+    if record["type"] not in MAPPINGS and isinstance(key, int) and -len(keys) <= key < len(keys):
+        return key
+    raise LookupError(f"there is no field {key!r} among {keys}")
+
+
+def _spans(decoder: Decoder, schema: Json, rows: Rows) -> tuple[NDArray[Any], NDArray[Any]]:
+    if "length" in schema:
+        return rows * schema["length"], (rows + 1) * schema["length"]
+    offsets = decoder.array(schema["offsets"])
+    return offsets[rows], offsets[rows + 1]
+
+
+def _by_reading(decoder: Decoder, schema: Json, path: Sequence[Any], rows: Rows) -> NDArray[Any]:
+    """Only a string knows its characters, and only a registered class its own length."""
+    column, lengths = decoder.decode(schema), []
+    for start in range(0, len(rows), _ROWS_AT_A_TIME):
+        for value in column.read_rows(rows[start : start + _ROWS_AT_A_TIME]):
+            for key in path:
+                value = value[key]
+            lengths.append(len(value))
+    return np.array(lengths, np.int64)

@@ -1,4 +1,8 @@
-"""Which fast paths a chain or a loader takes, and what keeps it from the others."""
+"""Which fast paths a chain or a loader takes, and what keeps it from the others.
+
+It asks the code that makes each decision, so the report cannot differ from what runs. A table may
+still refuse single batches, and the report counts those.
+"""
 
 import multiprocessing
 from collections.abc import Iterator
@@ -33,7 +37,7 @@ from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
-from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, recognise
+from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, Refusals, recognise
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.executor import CHEAP, PoolRegistry
 
@@ -42,6 +46,7 @@ _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
 
 
 def explain(chain: Any) -> Report:
+    """The report on a pipeline."""
     stages = [stage for _, stage in in_reading_order(chain)]
     findings = _own_findings(chain)
     for stage in stages:
@@ -58,8 +63,9 @@ def explain(chain: Any) -> Report:
     return _as_report(findings)
 
 
-def explain_loader(survey: Survey, pools: PoolRegistry) -> Report:
-    return _as_report(list(_loader_findings(survey, pools)))
+def explain_loader(survey: Survey, pools: PoolRegistry, refusals: Refusals | None) -> Report:
+    """The report on a loader. `refusals` are those of its latest epoch."""
+    return _as_report(list(_loader_findings(survey, pools, refusals)))
 
 
 def batch_stage_of(survey: Survey) -> BatchStage:
@@ -72,10 +78,13 @@ def skips_workers(config: LoaderConfig) -> bool:
     return config.worker_init_fn is None and batch_stage_of(Survey.of(config)).is_cheap()
 
 
-def _loader_findings(survey: Survey, pools: PoolRegistry) -> Iterator[Finding]:
+def _loader_findings(
+    survey: Survey, pools: PoolRegistry, refusals: Refusals | None
+) -> Iterator[Finding]:
     config = survey.config
     workers, reason = chosen_workers(config, pools)
     stage = batch_stage_of(survey)
+    stage.refusals = refusals
     if not config.is_stream:
         yield _order(survey)
     yield from _own_findings(config.dataset)
@@ -145,6 +154,9 @@ def _reading(stage: BatchStage) -> list[Finding]:
     found = recognise(stage.sequence, stage.collate_fn, stage.options)
     how = "filled a column at a time" if found.batched else "one copy per column"
     findings = [("read by column", not found.obstacle, found.obstacle or f"a batch is {how}")]
+    if (refusals := stage.refusals) is not None and refusals.count:
+        why = f"{refusals.count:,} read by sample, the first as {refusals.first_reason}"
+        findings.append(("every batch by column", False, why))
     if found.batched:
         findings.append((_BY_THE_BATCH, True, ", ".join(dict.fromkeys(found.batched))))
     if found.deferrals:

@@ -143,7 +143,7 @@ class _PickledProducer:
             keys = copying.loads(request.pickled)
             if context.owner is None:  # or all processes would draw alike for a stage with no seed
                 request.seeds.apply(SeedStream.WORKERS, request.number)
-            own = WorkerContext(cursor=context.cursor, owner=context.owner)
+            own = WorkerContext(cursor=context.cursor, owner=context.owner, is_in_pool=True)
             result = serialized_item(
                 producer.compute(keys, own), None, producer, keys, request.where
             )

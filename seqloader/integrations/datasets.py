@@ -47,7 +47,7 @@ _LISTS = (datasets.List, datasets.LargeList)
 class _Reader:
     """The columns of a dataset's format, for rows of the dataset rather than of its table."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: datasets.Dataset) -> None:
         form = dataset.format
         if type(dataset) is not datasets.Dataset or not reads_like(dataset, datasets.Dataset):
             raise NotATable(f"{type(dataset).__name__} is a subclass of Dataset, or is patched")
@@ -153,7 +153,7 @@ class Dataset:
 
 
 @table_of.register(datasets.Dataset)
-def _table_of_dataset(dataset: Any, found: Recognition) -> Table:
+def _table_of_dataset(dataset: datasets.Dataset, found: Recognition) -> Table:
     found.watch(dataset)
     reader = _Reader(dataset)
     try:
@@ -168,7 +168,7 @@ def _table_of_dataset(dataset: Any, found: Recognition) -> Table:
 
 
 @quicker_copy.register(datasets.Dataset)
-def _with_quick_rows(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+def _with_quick_rows(dataset: datasets.Dataset, found: Recognition, may_defer: bool) -> Any:
     found.watch(dataset)
     try:
         quick, keys = Dataset(_Reader(dataset)), spread_rows(len(dataset)).tolist()
@@ -181,7 +181,9 @@ def _with_quick_rows(dataset: Any, found: Recognition, may_defer: bool) -> Any:
 
 
 @stored_column.register(datasets.Dataset)
-def _stored_column(dataset: Any, name: str | None, as_lengths: bool) -> NDArray[Any] | None:
+def _stored_column(
+    dataset: datasets.Dataset, name: str | None, as_lengths: bool
+) -> NDArray[Any] | None:
     is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
     if not is_plain or name not in dataset.column_names:
         return None
@@ -199,7 +201,7 @@ def _stored_column(dataset: Any, name: str | None, as_lengths: bool) -> NDArray[
 
 
 @viewed.register(datasets.Dataset)
-def _viewed_dataset(dataset: Any) -> Any:
+def _viewed_dataset(dataset: datasets.Dataset) -> Any:
     kinds = _lists_of_numbers(dataset)
     has_nulls = any(dataset.data.table.column(name).null_count for name in kinds)
     has_odd_labels = LABELS in dataset.column_names and LABELS not in kinds
@@ -211,7 +213,7 @@ def _viewed_dataset(dataset: Any) -> Any:
         return dataset
 
 
-def _lists_of_numbers(dataset: Any) -> dict[str, Any]:
+def _lists_of_numbers(dataset: datasets.Dataset) -> dict[str, Any]:
     """The type of the numbers in each such column that a row has, unless a user's code makes it."""
     form = dataset.format
     is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
@@ -226,7 +228,7 @@ def _lists_of_numbers(dataset: Any) -> dict[str, Any]:
     }
 
 
-def _column(dataset: Any, name: str) -> ArrowColumn:
+def _column(dataset: datasets.Dataset, name: str) -> ArrowColumn:
     feature = dataset.features[name]
     inner = feature.feature if type(feature) in _LISTS else feature
     if type(inner) not in (datasets.Value, datasets.ClassLabel):

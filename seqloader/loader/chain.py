@@ -13,7 +13,7 @@ from seqloader.batches.convert import pin_memory
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.survey import Survey, datasets_with_epochs, set_epochs
 from seqloader.stages.base import Stage
-from seqloader.stages.batching import BatchOptions, BatchStage
+from seqloader.stages.batching import BatchOptions, BatchStage, Refusals
 from seqloader.stages.epochs import at_epoch
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.mapping import LoaderTensors, Unpack
@@ -89,12 +89,15 @@ def build_chain(
     plan: EpochPlan,
     executor: Executor,
     record: Callable[[Any], Any] | None,
+    refusals: Refusals | None = None,
 ) -> Stage:
     """One epoch of a loader, as a lazy sequence of batches. Building it starts nothing.
 
     `record` takes off what a batch may come with: its bad samples, or a stream's checkpoint.
     """
-    batches: Stage = Prefetch(factory(plan), executor, factory, plan)  # gather → batch → prefetch
+    stage = factory(plan)
+    stage.refusals = refusals
+    batches: Stage = Prefetch(stage, executor, factory, plan)  # gather → batch → prefetch
     if record is not None:
         batches = Unpack(record, [batches], "checkpoints" if config.is_stream else "max_errors")
     batches = LoaderTensors(batches)

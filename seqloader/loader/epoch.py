@@ -97,7 +97,9 @@ class Epoch(torch_internals.BaseIterator, EpochIterator):
             warn_of_unseeded_draws("This loader's workers are threads")
         try:
             plan = keys.plan(pipe_seed)
-            chain = build_chain(config, self._factory, plan, self._executor, keys.recorder())
+            chain = build_chain(
+                config, self._factory, plan, self._executor, keys.recorder(), keys.refusals
+            )
             self._run, self._batches = keys.iterate(chain)
         except BaseException:
             clock.note_samplers(survey.sampling)  # which may have moved on, though nobody set them

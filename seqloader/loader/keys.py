@@ -15,6 +15,7 @@ from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.stats import EpochStats
 from seqloader.loader.survey import Survey
 from seqloader.stages.base import Stage
+from seqloader.stages.batching import Refusals
 from seqloader.stages.replacement import ErrorBudget
 from seqloader.workers.executor import Run
 
@@ -45,6 +46,7 @@ class Keys(ABC):
         self.has_ended = False
         self.is_superseded = False  # whether a later epoch has the sampler
         self.stats = EpochStats()
+        self.refusals = Refusals()
         self.budget = ErrorBudget(self.config.max_errors) if self.config.max_errors else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
         self.description: Any = None  # what all its states share, once one has been made

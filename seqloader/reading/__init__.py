@@ -1,1 +1,1 @@
-"""Reading samples from datasets, many at a time."""
+"""How any dataset is read: its structure, by sample or as a table, and transforms by the batch."""

@@ -106,7 +106,10 @@ class ArrowColumn:
         """The values at some places. Lists come end to end, with their lengths."""
         opened = self._opened
         if not self._is_list:
-            values = [(opened[chunk] or self._open(chunk)).values[row] for chunk, row in places]
+            try:
+                values = [(opened[n] or self._open(n)).values[row] for n, row in places]
+            except UnicodeDecodeError as error:
+                raise NotATable.after("decoding some text", error) from error
             return np.fromiter(values, self.dtype, len(values)), None
         pieces = []
         for chunk, row in places:

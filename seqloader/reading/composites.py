@@ -104,7 +104,7 @@ class Mapped(Routed):
     """Item i is computed from item i of each source."""
 
     apply: Callable[..., Iterator[Any]]  # from some positions, and each source's items there
-    function: Any  # if an item is just this function of those items
+    function: Callable[..., Any] | None  # if an item is just this function of those items
 
     def combine(
         self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
@@ -215,6 +215,7 @@ _COMPOSITES = (Node, Wrapper, Subset, StackDataset, ConcatDataset, *_VIEWS)
 
 
 def unwrapped(dataset: Any) -> Any:
+    """What a `Wrapper` such as a `Pipeline` holds, and anything else as it is."""
     return dataset._wrapped if isinstance(dataset, Wrapper) else dataset
 
 
@@ -231,7 +232,7 @@ def structure_of(dataset: Any) -> Composite | None:
     return None
 
 
-def reads_like(dataset: Any, cls: type) -> bool:
+def reads_like(dataset: object, cls: type) -> bool:
     """Whether it is a `cls` whose reading no subclass, attribute or patch has changed."""
     if not isinstance(dataset, cls):
         return False
@@ -244,13 +245,14 @@ def reads_like(dataset: Any, cls: type) -> bool:
     return True
 
 
-def _library_of(function: Any) -> str:
+def _library_of(function: object) -> str:
     # A patch can copy a function's name and module, but not its globals.
     name: str = getattr(function, "__globals__", {}).get("__name__", "")
     return name.partition(".")[0]
 
 
 def sources_of(dataset: Any) -> Sequence[Any]:
+    """The datasets that one is made of, which are none unless it is a composite."""
     structure = structure_of(dataset)
     return () if structure is None else structure.sources
 
@@ -352,7 +354,7 @@ def _structure_of_view(view: Any) -> Composite:
     return Composite(sources, rebuild)
 
 
-def _is_plain_concat(dataset: Any) -> bool:
+def _is_plain_concat(dataset: object) -> bool:
     return type(dataset) is ConcatDataset and reads_like(dataset, ConcatDataset)
 
 
@@ -362,7 +364,9 @@ def _with_source(dataset: Any, name: str, sources: Sequence[Any]) -> Any:
     return clone
 
 
-def _with_datasets(dataset: Any, names: Any, sources: Sequence[Any], **attributes: Any) -> Any:
+def _with_datasets(
+    dataset: Any, names: Sequence[str] | None, sources: Sequence[Any], **attributes: Any
+) -> Any:
     clone = copy.copy(dataset)
     clone.datasets = list(sources) if names is None else dict(zip(names, sources, strict=True))
     vars(clone).update(attributes)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
@@ -38,6 +39,15 @@ def lengths_of(dataset: Any, name: str) -> Any:
     if column is None:
         return list(map(as_length, read_field(samples_of(dataset), name)))
     return column
+
+
+def given_lengths(given: Any) -> NDArray[Any] | None:
+    """The lengths that a user has passed, as an array, or None if they are not a row of numbers."""
+    try:
+        lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+    except ValueError:  # sequences, rather than their lengths
+        return None
+    return lengths if lengths.ndim == 1 and lengths.dtype.kind in "iuf" else None
 
 
 def samples_of(dataset: Any) -> Iterator[Any]:

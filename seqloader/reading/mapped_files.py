@@ -1,4 +1,8 @@
-"""Arrays that are views of mapped files, and how to pickle them without their contents."""
+"""Arrays that are views of mapped files.
+
+Such an array is pickled as a reference to its file, so that a worker maps it and gets no copy. As
+it is read, an `Adviser` tells the kernel which pages to fetch.
+"""
 
 import functools
 import mmap

@@ -136,7 +136,7 @@ class Recognition(TableBuilder):
         )
         return table
 
-    def _may_be_table(self, dataset: Any) -> bool:
+    def _may_be_table(self, dataset: object) -> bool:
         return True
 
     def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
@@ -199,11 +199,11 @@ def _has_quicker(cls: type) -> bool:
     return is_registered or issubclass(cls, MapView | Node)
 
 
-def _is_label(part: Any) -> bool:
+def _is_label(part: object) -> bool:
     return isinstance(part, Column) and part.row_shape == () and part.row_type is not np.ndarray
 
 
-def _is_known(function: Any) -> bool:
+def _is_known(function: object) -> bool:
     """Whether a transform, or the last part of one, has a batched form."""
     singles, _ = flattened(function)
     return bool(singles) and why_unknown(singles[-1]) is None

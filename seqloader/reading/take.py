@@ -104,13 +104,13 @@ def table_of(dataset: Any, found: "TableBuilder") -> Table | None:
 
 
 @singledispatch
-def is_plain_data(dataset: Any) -> bool:
+def is_plain_data(dataset: object) -> bool:
     """Whether reading it runs none of the user's code, so that nobody can tell how it is read."""
     return type(dataset) is torch.Tensor or type(dataset) in _ARRAYS
 
 
 @singledispatch
-def lends_batched_read(owner: Any, dataset: Any) -> bool:
+def lends_batched_read(owner: object, dataset: object) -> bool:
     """Whether `owner`'s `__getitems__` is to be called for `dataset`, which has or forwards it."""
     return True
 
@@ -205,7 +205,7 @@ class TableBuilder(Watcher):
             f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample"
         )
 
-    def _may_be_table(self, dataset: Any) -> bool:
+    def _may_be_table(self, dataset: object) -> bool:
         return is_plain_data(dataset)  # the others' tables read samples as they are made
 
     def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
@@ -220,7 +220,8 @@ def as_table(dataset: Any) -> Table | None:
         return None
 
 
-def has_registered_reader(source: Any) -> bool:
+def has_registered_reader(source: object) -> bool:
+    """Whether a user has registered its class with `take`."""
     return _registered_reader(source) is not None
 
 
@@ -280,7 +281,7 @@ def stream_samples(source: Any, keys: Any, in_bulk: bool = False) -> Iterator[An
     return stream or (source[key] for key in keys)
 
 
-def _registered_reader(source: Any) -> Handler | None:
+def _registered_reader(source: object) -> Handler | None:
     reader = take.dispatch(type(source))
     return None if reader is take.registry[object] else reader
 
@@ -335,7 +336,7 @@ def _positions(keys: Any, length: int, convert: bool) -> list[int] | None:
     return list(keys) if min(keys) >= 0 and max(keys) < length else None
 
 
-def _whole(samples: Any, keys: Any, source: Any) -> Any:
+def _whole(samples: Any, keys: Sequence[Any], source: object) -> Any:
     if len(samples) != len(keys):
         raise ValueError(
             f"{type_name(source)} returned {len(samples)} samples for {len(keys)} indices. "
@@ -344,7 +345,7 @@ def _whole(samples: Any, keys: Any, source: Any) -> Any:
     return samples
 
 
-def _has_batched_read(source: Any) -> bool:
+def _has_batched_read(source: object) -> bool:
     read = getattr(source, "__getitems__", None)
     return bool(read) and lends_batched_read(getattr(read, "__self__", None), source)
 
@@ -403,7 +404,7 @@ def _read_batched(dataset: Any, keys: list[Any]) -> Iterator[Any] | None:
     return None
 
 
-def _goes_with_getitem(dataset: Any) -> bool:
+def _goes_with_getitem(dataset: object) -> bool:
     """Whether its `__getitems__` is its own, and no subclass has overridden only `__getitem__`."""
     for holder in (dataset, *type(dataset).__mro__):
         names = getattr(holder, "__dict__", {})

@@ -82,19 +82,19 @@ def batched_form(transform: Any, column: Column) -> list[Step]:
 
 
 @singledispatch
-def why_unknown(transform: Any) -> str | None:
+def why_unknown(transform: object) -> str | None:
     """Why a transform has to run on each sample, or None if it has a batched form."""
     return None if is_users(transform) else f"{name_of(transform)} runs on each sample"
 
 
 @singledispatch
-def parts_of(transform: Any) -> Sequence[Any] | None:
+def parts_of(transform: object) -> Sequence[Any] | None:
     """The transforms that one applies in turn, if that is all that it does, as `Compose` does."""
     return None
 
 
 @singledispatch
-def finds_its_image(transform: Any) -> bool:
+def finds_its_image(transform: object) -> bool:
     """Whether a transform takes a whole sample, and changes only the image that comes first."""
     return False
 
@@ -117,7 +117,7 @@ def _tensor_as_row(tensor: torch.Tensor) -> tuple[Column, NDArray[Any]] | None:
     return Column(torch.Tensor, array.shape, array.dtype, view_dtype), array
 
 
-def is_users(transform: Any) -> bool:
+def is_users(transform: object) -> bool:
     """Whether a user has registered a batched form for exactly its class."""
     has_hook = isinstance(transform, torch.nn.Module) and not is_plain_call(transform)
     return type(transform) in transform_batch.registry and not has_hook
@@ -166,7 +166,7 @@ def opaque_step(function: Callable[[Any], Any], column: Column, name: str) -> St
     return Step(result, apply)
 
 
-def flattened(transform: Any) -> tuple[list[Any], list[Any]]:
+def flattened(transform: object) -> tuple[list[Any], list[Any]]:
     """The single transforms that one consists of, and the containers that hold them."""
     import_plugin(type(transform))
     if (parts := parts_of(transform)) is None:

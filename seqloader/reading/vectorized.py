@@ -1,4 +1,8 @@
-"""`vectorized`: a dataset whose own `__getitem__` can read a whole batch."""
+"""`vectorized`: a dataset whose own `__getitem__` can read a whole batch.
+
+The mark is the user's promise, and is checked on a few samples. A broken promise is an error and
+not a refusal, since nothing else would tell them that the mark is wrong.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

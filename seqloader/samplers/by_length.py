@@ -7,7 +7,7 @@ batches, as dealing out single samples would undo the grouping.
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -15,17 +15,26 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
-from seqloader.base.arguments import integer
+from seqloader.base.arguments import check_sequence, integer
+from seqloader.base.messages import type_name
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import fields, stored_as
 from seqloader.orders.order import Integers
 from seqloader.orders.seeded import permutation
+from seqloader.reading.fields import given_lengths, lengths_of
 from seqloader.samplers.epochs import EpochSampler
-from seqloader.samplers.lengths import PARTS_OF_A_UNIT, Key, as_integers, bucketed, checked_lengths
 from seqloader.samplers.ranks import RankedSampler
 
 # How many batches' worth are sorted together. More would pad less, and mix less.
 _POOL_BATCHES = 100
+Key = Callable[[Any], float] | str
+
+# Durations are counted in whole parts of their unit: milliseconds, if they are in seconds.
+PARTS_OF_A_UNIT = 1000
+_ADVICE = (
+    "Pass one number for each sample, or the dataset with key=, as a field's name or a function of "
+    "a sample."
+)
 
 
 class ByLength(EpochSampler):
@@ -287,3 +296,42 @@ def _batch_starts(lengths: Integers, max_tokens: int) -> Integers:
             starts.append(np.arange(position, end, max_tokens // length))
             position = int(starts[-1][-1]) + max_tokens // length
     return np.concatenate(starts)
+
+
+def checked_lengths(given: Any, key: Key | None) -> NDArray[Any]:
+    """Each sample's length: as int64 if all are whole, and otherwise as float64."""
+    if isinstance(key, str):
+        check_sequence(given, f"key={key!r}")
+        given = lengths_of(given, key)
+    elif callable(key):
+        given = [key(given[index]) for index in range(len(given))]
+    elif key is not None:
+        raise TypeError(f"key must be a field's name or a function of a sample, not {key!r}")
+    if (lengths := given_lengths(given)) is None:
+        what = f"lengths is a {type_name(given)} that is" if key is None else "The lengths are"
+        raise ValueError(f"{what} not of numbers. {_ADVICE}")
+    if not (is_valid := np.isfinite(lengths) & (lengths >= 0)).all():
+        bad = is_valid.argmin()
+        raise ValueError(f"lengths has {lengths[bad]} for sample {bad}. {_ADVICE}")
+    return lengths.astype(np.int64 if (lengths == np.round(lengths)).all() else np.float64)
+
+
+def as_integers(lengths: NDArray[Any]) -> Integers:
+    """Whole lengths as they are, and durations in parts of their unit, rounded up."""
+    if lengths.dtype.kind == "i":
+        return lengths
+    # The first rounding is of the error in a float, so that 0.1 s is not 101 ms.
+    parts: Integers = np.ceil(np.round(lengths * PARTS_OF_A_UNIT, 3)).astype(np.int64)
+    return parts
+
+
+def bucketed(lengths: Integers, tolerance: float) -> Integers:
+    """Each length raised to the longest of its bucket, which is at most `tolerance` of it more."""
+    distinct, tops = np.unique(lengths), []
+    end = len(distinct)
+    while end:
+        tops.append(distinct[end - 1])
+        end = min(end - 1, int(distinct.searchsorted(tops[-1] / (1 + tolerance))))
+    ascending = np.array(tops[::-1], np.int64)
+    raised: Integers = ascending[ascending.searchsorted(lengths)]
+    return raised

@@ -1,4 +1,8 @@
-"""The batch stage: it reads a group of samples from the stage below, and collates them."""
+"""The batch stage: it reads a group of samples from the stage below, and collates them.
+
+At its first read it finds the quickest way to read its sequence. Each batch then comes from the
+table, if there is one and it takes that batch, or else from samples and the `collate_fn`.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,10 +33,12 @@ from seqloader.stages.replacement import (
     Replacement,
     Replacer,
     Unreadable,
-    WithReplacements,
+    WithNotes,
 )
 from seqloader.workers.failures import UnquotedMessage
 from seqloader.workers.jobs import WorkerContext
+
+CollateFn = Callable[[Any], Any]
 
 _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _KEY_NAME = "dataset index"
@@ -59,11 +65,25 @@ def _options_from(stored: Fields) -> BatchOptions:
     return BatchOptions(**stored)._replace(seeds=stored["seeds"] and Seeds(*stored["seeds"]))
 
 
+class Refusals:
+    """The batches that a table has refused and that were read by sample, for `explain()`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first_reason = ""
+
+    def add(self, reason: str) -> None:
+        self.count += 1
+        self.first_reason = self.first_reason or reason
+
+
 class BatchStage(Stage):
     """A stage of batches. It is a `Producer`, so that a worker can compute them into its slot."""
 
-    collate_fn: Any
+    collate_fn: CollateFn
     first_worker = 0
+    refusals: Refusals | None = None  # where they are counted, if anyone can ask for them
+    _derived = ("refusals",)
 
     @abstractmethod
     def compute(self, request: Any, context: WorkerContext) -> Any: ...
@@ -84,6 +104,14 @@ class BatchStage(Stage):
     def is_cheap(self) -> bool:
         return False
 
+    def receive(self, item: Any) -> Any:
+        """What `compute` gave, in the caller: without its refusal, which is counted here."""
+        if type(item) is not WithNotes or item.refusal is None:
+            return item
+        if self.refusals is not None:
+            self.refusals.add(item.refusal)
+        return item if item.replacements else item.batch
+
     def item(self, position: int) -> Any:
         return self.compute(self.request_for(position), WorkerContext())
 
@@ -92,7 +120,7 @@ class Collator:
     """Calls a `collate_fn`. An error names samples by `key_name` and `known_as(keys)`."""
 
     def __init__(
-        self, collate_fn: Any, key_name: str, known_as: Callable[[Any], Sequence[Any]] = list
+        self, collate_fn: CollateFn, key_name: str, known_as: Callable[[Any], Sequence[Any]] = list
     ) -> None:
         self._collate_fn = collate_fn
         self._write = writer_of(collate_fn)
@@ -160,10 +188,9 @@ class MapStyleBatch(BatchStage):
         `keys` are a collection of keys, or a slice of the sequence's positions. `spares` may stand
         in for them under `max_errors`, if all of them are bad.
         """
-        reading = self._reading
-        if reading is None or (reading.found.is_watching and not reading.found.is_current()):
-            reading = self._look()
-        found = reading.found
+        reading = self._reading or self._look()
+        if (found := reading.found).is_watching and not found.is_current():
+            found = (reading := self._look()).found
         refusal = None
         if (table := found.table) is not None:
             try:
@@ -192,7 +219,9 @@ class MapStyleBatch(BatchStage):
         return batch if refusal is None else self._refused(batch, refusal, context)
 
     def _refused(self, batch: Any, refusal: str, context: WorkerContext) -> Any:
-        return batch
+        """A batch that the table has refused. A worker sends the refusal along, to be counted."""
+        noted = (batch if type(batch) is WithNotes else WithNotes(batch))._replace(refusal=refusal)
+        return noted if context.is_in_pool else self.receive(noted)
 
     def _spelled_out(self, keys: Any) -> Any:
         if type(keys) is not slice:
@@ -210,7 +239,9 @@ class MapStyleBatch(BatchStage):
         self._reading = reading = _Reading(found, collator, attempts)
         return reading
 
-    def _drawing(self, number: int, context: WorkerContext, read: Any, *rows: Any) -> Any:
+    def _drawing(
+        self, number: int, context: WorkerContext, read: Callable[..., Any], *rows: object
+    ) -> Any:
         """That number's batch from a table that draws. If it fails, torch's draws are undone."""
         if self.options.seeds is not None:
             return self._seeded(number, context, read, *rows, context.memory)
@@ -227,7 +258,9 @@ class MapStyleBatch(BatchStage):
             return f"map({name})"
         return f"batch({size})" if is_default_collate(self.collate_fn) else f"batch({size}, {name})"
 
-    def _seeded(self, number: int, context: WorkerContext, work: Any, *args: Any) -> Any:
+    def _seeded(
+        self, number: int, context: WorkerContext, work: Callable[..., Any], *args: object
+    ) -> Any:
         """Make that number's batch, with the global generators and the dataset's own seeded."""
         assert self.options.seeds is not None
         job: tuple[Any, ...] = (
@@ -249,7 +282,9 @@ class MapStyleBatch(BatchStage):
     def _find_generators(self) -> BatchGenerators:
         return BatchGenerators(generators_in(dataset=self.sequence, collate_fn=self.collate_fn))
 
-    def _by_sample(self, reading: _Reading, keys: Any, context: WorkerContext, spares: Any) -> Any:
+    def _by_sample(
+        self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
+    ) -> Any:
         """The batch of some keys. `spares` are others, in case all of these are bad."""
         (found, collator, _), batched = reading, self.options.batched
         try:
@@ -262,7 +297,7 @@ class MapStyleBatch(BatchStage):
         else:
             return collator.collate(samples if batched else samples[0], keys, context.memory)
         batch = collator.collate(samples if batched else samples[0], keys, context.memory)
-        return WithReplacements(batch, replaced) if replaced else batch
+        return WithNotes(batch, replaced) if replaced else batch
 
     def _read_again(
         self,
@@ -297,9 +332,7 @@ class MapStyleBatch(BatchStage):
             index, substitute = _indices(source, bad[:2])
             replaced.append(bad._replace(key=index, substitute=substitute))
         dataset = source.sequence if type(source) is SamplerGather else source
-        if self.options.batched and reads_in_bulk(
-            dataset
-        ):  # whose result cannot be pieced together
+        if self.options.batched and reads_in_bulk(dataset):  # which cannot be pieced together
             return self._read(sequence, [NO_SAMPLE], keys), replaced
         return [samples[0] for samples in reads], replaced
 
@@ -321,10 +354,12 @@ class MapStyleBatch(BatchStage):
             del error  # its traceback holds this frame
 
     @abstractmethod
-    def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any: ...
+    def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
+        """What torch's loader would hand to `collate_fn` for these keys."""
 
     @abstractmethod
-    def _spares_for(self, keys: Any) -> Iterator[Any]: ...
+    def _spares_for(self, keys: Any) -> Iterator[Any]:
+        """Other keys, which may stand in for these if all of them are bad."""
 
     def _name(self, keys: Any, position: int) -> str:
         """Name the key at the cursor's position, or all of them if it is at no single sample."""
@@ -348,13 +383,18 @@ class Batch(MapStyleBatch, BatchesView):
         sequence: Any,
         size: int,
         drop_last: bool,
-        collate_fn: Any,
+        collate_fn: CollateFn,
         options: BatchOptions = BatchOptions(),  # noqa: B008  # it is immutable
         made_at: str = "",
     ) -> None:
         BatchesView.__init__(self, sequence, size, drop_last, None, collate_fn)
         self.options = options
+        self.refusals = Refusals()  # which its copies for other epochs share
         self._made_at = made_at
+
+    def _from_fields(self, fields: Fields) -> None:
+        super()._from_fields(fields)
+        self.refusals = Refusals()
 
     def __len__(self) -> int:
         return int(BatchesView.__len__(self))
@@ -435,7 +475,7 @@ class Batch(MapStyleBatch, BatchesView):
             add_note(error, f"Raised while computing item {number} of {stage}")
 
 
-def recognise(sequence: Any, collate_fn: Any, options: BatchOptions) -> Recognition:
+def recognise(sequence: Any, collate_fn: CollateFn, options: BatchOptions) -> Recognition:
     """How a batch stage with that collate and those options is to read a sequence."""
     if not (options.batched and options.vectorize):
         why = "vectorize is False" if options.batched else "batch_size is None"

@@ -1,4 +1,8 @@
-"""Telling the datasets that fetch blocks which ones a pass over a sequence will read next."""
+"""Telling the datasets that fetch blocks which ones a pass over a sequence will read next.
+
+A batch stage knows its positions ahead of time. They are routed through any composites to the
+shards below, which download those blocks while earlier batches are made.
+"""
 
 from contextlib import suppress
 from typing import Any, Self

@@ -1,4 +1,9 @@
-"""Seeding the random generators that a dataset or a collate function owns."""
+"""Seeding the random generators that a dataset or a collate function owns.
+
+Under `seed=` a batch must be the same whichever worker makes it, so the global generators are not
+enough: one that a transform holds would go on from wherever that worker's last batch left it. Each
+is found by a search of the dataset, and seeded by its place among the others.
+"""
 
 import random
 import threading
@@ -61,7 +66,7 @@ class BatchGenerators:
                 restore_state(generator, state)
 
 
-def generators_in(**holders: Any) -> list[Any]:
+def generators_in(**holders: object) -> list[Any]:
     """The generators that something holds, other than the global ones."""
     found = _own_generators(instances_in(holders.values(), is_generator_class))
     if len(found) < 2:
@@ -71,7 +76,7 @@ def generators_in(**holders: Any) -> list[Any]:
     return list({id(each): each for each in first + found}.values())
 
 
-def generators_of_stream(stream: Any, collate_fn: Any) -> tuple[list[Any], list[Any]]:
+def generators_of_stream(stream: object, collate_fn: object) -> tuple[list[Any], list[Any]]:
     """Those to seed for each batch, as they only augment, and those to seed for each epoch.
 
     The stream may draw its order from the latter, and workers and ranks have to agree on that.

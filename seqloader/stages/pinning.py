@@ -13,7 +13,7 @@ from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import LoaderTensors, Map, Unpack, WithCheckpoint
 from seqloader.stages.prefetching import Prefetch
-from seqloader.stages.replacement import WithReplacements
+from seqloader.stages.replacement import WithNotes
 from seqloader.workers.background import Function, attempt
 from seqloader.workers.jobs import Outcome
 
@@ -60,6 +60,6 @@ def _outcome_of(function: Function, then: Function | None, item: Any) -> Outcome
 
 def _on_batch(function: Function, item: Any) -> Any:
     """Apply a function to a batch, and keep what came with it for the delivery."""
-    if isinstance(item, WithReplacements | WithCheckpoint):
+    if isinstance(item, WithNotes | WithCheckpoint):
         return item._replace(batch=function(item.batch))
     return function(item)

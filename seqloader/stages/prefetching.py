@@ -9,7 +9,7 @@ from seqloader.base.messages import add_note
 from seqloader.base.stored import Fields, fields, stored_as
 from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, each, reads_ahead
-from seqloader.stages.batching import BatchStage
+from seqloader.stages.batching import BatchStage, MapStyleBatch
 from seqloader.stages.epochs import at_epoch
 from seqloader.stages.iterators import stray_stop
 from seqloader.workers.background import PinnedRun
@@ -56,7 +56,8 @@ class Prefetch(Identity):
             requests = producer.requests()
         else:
             requests = map(producer.request_for, each(positions, self))
-        task = Task(producer, requests, self._factory, self._epoch_state)
+        receive = producer.receive if isinstance(producer, MapStyleBatch) else None
+        task = Task(producer, requests, self._factory, self._epoch_state, receive=receive)
         if self._on_pin_thread is None:
             return self.executor.run(task)
         return PinnedRun(self.executor, task, self._on_pin_thread)

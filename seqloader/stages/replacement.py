@@ -7,7 +7,7 @@ counts those against the limit. A note names the sample's file, if that can be f
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from operator import length_hint
@@ -44,11 +44,12 @@ class Replacement(NamedTuple):
     file: str | None
 
 
-class WithReplacements(NamedTuple):
-    """A batch in which some samples have been replaced."""
+class WithNotes(NamedTuple):
+    """A batch, with what the caller has to know of how it was made."""
 
     batch: Any
-    replacements: list[Replacement]
+    replacements: Sequence[Replacement] = ()
+    refusal: str | None = None  # why a table did not make it, if a worker has still to say so
 
 
 @stored_as("BadSample")
@@ -117,7 +118,7 @@ class ErrorBudget:
 
     def record(self, item: Any) -> Any:
         """The batch, once its bad samples are listed. The first beyond the limit is raised."""
-        if not isinstance(item, WithReplacements):
+        if not isinstance(item, WithNotes):
             return item
         for index, substitute, failure, cause, file in item.replacements:
             named = f" ({file})" if file else ""
@@ -140,7 +141,7 @@ class ErrorBudget:
 @stored_as("without_replacements")
 def without_replacements(item: Any) -> Any:
     """The batch alone, for a look at an epoch whose bad samples have been counted already."""
-    return item.batch if isinstance(item, WithReplacements) else item
+    return item.batch if isinstance(item, WithNotes) else item
 
 
 def file_of(dataset: Any, index: Any) -> str | None:

@@ -9,7 +9,7 @@ from seqloader.base.stored import Field, fields
 from seqloader.reading.composites import Composite, Regrouped
 from seqloader.reading.tables import Rows, Table
 from seqloader.stages.base import Stage
-from seqloader.text.lengths import DocumentLengths
+from seqloader.text.documents import DocumentLengths
 
 
 class TokenStage(Stage):

@@ -18,8 +18,14 @@ from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.stages.base import Finding, Movement
 from seqloader.text.base import TokenStage
-from seqloader.text.documents import TOKENS, DocumentReader, Fields, fields_of, joined
-from seqloader.text.lengths import DocumentLengths
+from seqloader.text.documents import (
+    TOKENS,
+    DocumentLengths,
+    DocumentReader,
+    Fields,
+    fields_of,
+    joined,
+)
 
 Overflow = Literal["error", "truncate", "split"]
 

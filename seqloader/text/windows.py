@@ -27,8 +27,7 @@ from seqloader.reading.mapped_files import by_reference
 from seqloader.reading.tables import ArrayTable, Column, NotATable, Rows, Table
 from seqloader.reading.take import has_registered_reader
 from seqloader.text.base import TokenStage
-from seqloader.text.documents import DocumentReader, is_sequence, tokens_of
-from seqloader.text.lengths import DocumentLengths
+from seqloader.text.documents import DocumentLengths, DocumentReader, is_sequence, tokens_of
 from seqloader.text.window_tables import (
     DocumentWindows,
     Refusing,

@@ -67,6 +67,7 @@ class WorkerContext:
     worker: int = 0
     # The thread that owns the global generators, or None in a worker process.
     owner: threading.Thread | None = field(default_factory=threading.current_thread)
+    is_in_pool: bool = False  # whether the result goes through the task's `receive`
 
 
 class Producer(Protocol):
@@ -103,6 +104,8 @@ class Task(NamedTuple):
     epoch_state: Any
     # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
     hand_over: Callable[[Outcome], Outcome] | None = None
+    # Before that, it gets each item that comes from a pool, and takes off any note to the caller.
+    receive: Callable[[Any], Any] | None = None
 
 
 class WorkerConfig(NamedTuple):

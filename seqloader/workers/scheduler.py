@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any, Self
 
 from seqloader.base.messages import warn
-from seqloader.workers.jobs import INTERRUPTED, Task, snapshot
+from seqloader.workers.jobs import INTERRUPTED, Outcome, Task, snapshot
 from seqloader.workers.pool import Job, WorkerPool, exhausted, pending
 
 # With no timeout, a wait of this many seconds gives a warning.
@@ -235,7 +235,7 @@ class PoolRun:
         self.taken = 0
         self.epoch = scheduler.pool.epoch
         self.producer = task.producer
-        self.hand_over = task.hand_over
+        self.hand_over, self.receive = task.hand_over, task.receive
         self.requests = requests
         self.policy = policy
         self.then_close = then_close  # whether the pool ends with this epoch
@@ -258,6 +258,12 @@ class PoolRun:
         """Make ready for delivery those of the answered jobs that are this epoch's."""
         for job in answered:
             if job.epoch == self.epoch:
+                if self.receive is not None and job.outcome is not exhausted:
+                    job.outcome = partial(_received, self.receive, job.outcome)
                 if self.hand_over is not None and job.outcome is not exhausted:
                     job.outcome = self.hand_over(job.outcome)
                 self.answered.append(job)
+
+
+def _received(receive: Callable[[Any], Any], outcome: Outcome) -> Any:
+    return receive(outcome())

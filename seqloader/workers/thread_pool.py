@@ -43,7 +43,7 @@ class _Worker(BackgroundThread):
     def __init__(self, number: int, config: WorkerConfig, replies: SimpleQueue[_Reply]) -> None:
         super().__init__(name=f"seqloader-worker-{number}", daemon=True)
         self.inbox: SimpleQueue[Job | Callable[[], Producer] | None] = SimpleQueue()
-        self.context = WorkerContext(cursor=[0] * CURSOR_LENGTH)
+        self.context = WorkerContext(cursor=[0] * CURSOR_LENGTH, is_in_pool=True)
         self.context.cursor[0] = STARTING if config.start_hook else NO_SAMPLE
         self.is_stopping = False
         self._number = number

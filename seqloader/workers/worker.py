@@ -95,7 +95,7 @@ class _Worker:
         self._args = args
         self._channel = channel
         self._where = f"in DataLoader worker process {args.worker}"
-        self._context = WorkerContext(worker=args.worker, owner=None)
+        self._context = WorkerContext(worker=args.worker, owner=None, is_in_pool=True)
         self._slots: dict[bytes, Segment] = {}
         self._last_size = self._segments_sent = 0
         self._timer: JobTimer | None = None

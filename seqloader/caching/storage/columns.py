@@ -15,7 +15,15 @@ from seqloader.base.stored import Fields, fields, stored_as
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
 from seqloader.orders.order import spans
 from seqloader.reading.mapped_files import Adviser, is_mapped
-from seqloader.reading.tables import OBJECTS, ArrayTable, Column, FetchedTable, Rows, Table
+from seqloader.reading.tables import (
+    OBJECTS,
+    ArrayTable,
+    Column,
+    FetchedTable,
+    NotATable,
+    Rows,
+    Table,
+)
 
 
 @stored_as("Nones")
@@ -131,7 +139,10 @@ class Texts(_Spans):
         return FetchedTable(self._read_objects, column, self._length, not is_mapped(self._values))
 
     def _read_objects(self, rows: Rows) -> NDArray[Any]:
-        return np.fromiter(self.read_rows(rows), OBJECTS, len(rows))
+        try:
+            return np.fromiter(self.read_rows(rows), OBJECTS, len(rows))
+        except UnicodeDecodeError as error:  # in a damaged file
+            raise NotATable.after("decoding some text", error) from error
 
 
 @stored_as("Pickles")
