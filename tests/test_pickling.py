@@ -89,6 +89,22 @@ def test_attributes_that_the_user_has_set_are_kept(copier):
     assert list(clone) == list(ShardSampler(range(6), 2, 1, seed=5))
 
 
+def test_a_subclass_gains_nothing_that_its_caches_would_hash():
+    pickled(Scaled(2))
+    assert [name for name in vars(Scaled) if not name.startswith("__")] == []
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+@each_copier
+def test_the_pipeline_of_a_stream_is_copied(copier):
+    pipeline = copier(seqloader.DataLoader(Stream(), 2, seed=1).pipeline)
+    assert [batch.tolist() for batch in pipeline] == [[0, 1], [2, 3], [4]]
+
+
 class Holder:
     """A dataset that holds a pipeline over itself."""
 

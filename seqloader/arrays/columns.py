@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.base.arguments import as_indices
-from seqloader.base.stored import Stored, fields, stored_as
+from seqloader.base.stored import Fields, Stored, fields, stored_as
 from seqloader.batches.memory import native
 from seqloader.reading.composites import reads_like
 from seqloader.reading.fields import as_length, has_length, samples_of, stored_column
@@ -142,8 +142,11 @@ class SourceView(Source):
         return self._root.as_table()
 
 
+@stored_as("HeldRows")
 class HeldRows(Source):
     """The items of a tensor or of a Python sequence, as they are."""
+
+    _stored = fields(sequence="_sequence")
 
     def __init__(self, sequence: Any) -> None:
         self._sequence = sequence
@@ -163,8 +166,12 @@ class HeldRows(Source):
         return self._sequence
 
 
+@stored_as("ArrayRows")
 class ArrayRows(Source):
     """Copies of an array's rows, as torch needs them: writable, native and unstructured."""
+
+    _stored = fields(array="_array")
+    _derived = "_adviser", "_slices"
 
     def __init__(self, array: Any) -> None:
         self._array: Any = by_reference(array)
@@ -187,6 +194,9 @@ class ArrayRows(Source):
 
     def _argument(self) -> Any:
         return self._array
+
+    def _from_fields(self, fields: Fields) -> None:
+        type(self).__init__(self, fields["array"])
 
 
 @is_plain_data.register(Source)

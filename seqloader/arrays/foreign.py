@@ -85,6 +85,7 @@ class SliceReader:
         return groups
 
 
+@stored_as("ForeignRows")
 class ForeignRows(ArrayRows):
     """The rows of an array that has a `shape` and a `dtype`, read a batch at a time."""
 
@@ -153,7 +154,7 @@ class ForeignRows(ArrayRows):
             group, switches = array.group(), (array.mask, array.scale, array.chartostring)
             name = f"{group.path.rstrip('/')}/{array.name}"
             return _open_netcdf, (group.filepath(), name.encode(), *switches)
-        return object.__reduce_ex__(self, protocol)  # for a fingerprint
+        return object.__reduce_ex__(self, protocol)
 
     def _argument(self) -> Any:
         is_stored_by_path = _is_from(self._array, "h5py") or _is_from(self._array, "netCDF4")

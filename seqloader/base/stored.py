@@ -11,6 +11,7 @@ Pickles from before there were fields are upgraded by `compat.pickles` as they a
 import copyreg
 import importlib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self, SupportsIndex, TypeVar
 
 from seqloader.compat.pickles import upgrade
@@ -109,14 +110,9 @@ class Stored:
 
     _stored: ClassVar[dict[str, Field]] = {}
     _derived: ClassVar[tuple[str, ...]] = ()
-    _stored_layout: ClassVar["_Layout"]
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._stored_layout = _Layout.of(cls)
 
     def _to_fields(self) -> Fields:
-        held, stored = vars(self), self._stored_layout.fields.items()
+        held, stored = vars(self), _layout_of(type(self)).fields.items()
         return {name: f.store(held[f.attribute]) for name, f in stored if f.attribute in held}
 
     def _from_fields(self, fields: Fields) -> None:
@@ -124,11 +120,11 @@ class Stored:
 
         That may be half unpickled, if it refers back to this object, or lie on another machine.
         """
-        stored = self._stored_layout.fields.items()
+        stored = _layout_of(type(self)).fields.items()
         vars(self).update({f.attribute: f.restore(fields[n]) for n, f in stored if n in fields})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._reduced(None if self._stored_layout.has_own_pickling else self._to_fields())
+        return self._reduced(None if _layout_of(type(self)).has_own_pickling else self._to_fields())
 
     def __copy__(self) -> Self:
         # A shallow copy shares what fields would make anew, such as a prefetch's workers.
@@ -158,7 +154,7 @@ class Stored:
         state: Any = rest[0] if rest else None
         has_slots = isinstance(state, tuple) and type(self).__setstate__ is Stored.__setstate__
         if isinstance(attributes := state[0] if has_slots else state, dict):
-            ours = () if stored is None else self._stored_layout.attributes
+            ours = () if stored is None else _layout_of(type(self)).attributes
             attributes = {name: value for name, value in attributes.items() if name not in ours}
             attributes[_FIELDS] = stored
             state = (attributes, state[1]) if has_slots else attributes
@@ -172,19 +168,22 @@ class _Layout(NamedTuple):
     attributes: frozenset[str]
     has_own_pickling: bool
 
-    @classmethod
-    def of(cls, stored: type) -> Self:
-        ours = [base for base in stored.__mro__ if base.__module__.startswith("seqloader.")]
-        found = {n: f for base in ours[::-1] for n, f in vars(base).get("_stored", {}).items()}
-        derived = [name for base in ours for name in vars(base).get("_derived", ())]
-        has_own_pickling = any(
-            name in vars(base)
-            for base in stored.__mro__[:-1]
-            if base not in ours
-            for name in ("__getstate__", "__setstate__", "__reduce__")
-        )
-        attributes = frozenset([*derived, *(field.attribute for field in found.values())])
-        return cls(found, attributes, has_own_pickling)
+
+@lru_cache(
+    maxsize=256
+)  # kept off the classes, since a fingerprint hashes what a user's class holds
+def _layout_of(cls: type) -> _Layout:
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("seqloader.")]
+    found = {n: f for base in ours[::-1] for n, f in vars(base).get("_stored", {}).items()}
+    derived = [name for base in ours for name in vars(base).get("_derived", ())]
+    has_own_pickling = any(
+        name in vars(base)
+        for base in cls.__mro__[:-1]
+        if base not in ours
+        for name in ("__getstate__", "__setstate__", "__reduce__")
+    )
+    attributes = frozenset([*derived, *(field.attribute for field in found.values())])
+    return _Layout(found, attributes, has_own_pickling)
 
 
 __getattr__ = definition_of  # which is how pickle finds a tagged function

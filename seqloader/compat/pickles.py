@@ -103,13 +103,12 @@ def _windows(old: State) -> State:
 
 def _array_dataset(old: State) -> State:
     names = old["arrange"].args[1] if isinstance(old["arrange"], partial) else None
-    return {"columns": list(map(_array_in, old["columns"])), "names": names}
+    return {"names": names}
 
 
-def _array_in(column: Any) -> Any:
-    if not isinstance(column, Record):
-        return column
-    return vars(column)["_array" if "_array" in vars(column) else "_sequence"]
+def _stream_batch(old: State) -> State:
+    # The start of bd31887 had the epoch in front.
+    return {"start": old["start"][-4:], "first_states": old.get("first_states", {})}
 
 
 _ORDER = "sequence label indexes"
@@ -144,6 +143,14 @@ _UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
         ("Batch", f"{_BATCH} batch_size drop_last pad", _batch),
         ("SampledBatch", f"{_BATCH} sampler _pulls", _batch),
         (
+            "StreamBatch",
+            "sequence label collate_fn _collate_fn _size _drop_last _start _seeds _first_states "
+            "first_worker _collator _generators _samples _read _made _may_be_finished "
+            "_takes_checkpoints _holds_loaded_state _checkpointed_at _next_checkpoint_time "
+            "_checkpoint_seconds _may_be_spent _is_marking _marked_at _next_mark",
+            _stream_batch,
+        ),
+        (
             "Prefetch",
             "sequence label executor has_fixed_epoch _factory _epoch_state reads_ahead "
             "settings _workers _epoch _executor _under_way",
@@ -169,6 +176,8 @@ _UPGRADES: dict[str, tuple[str, Callable[[State], State]]] = {
             "_seqloader_cache _seqloader_decode",
             _renamed(image_cache="seqloader_cache", decode="seqloader_decode"),
         ),
+        ("HeldRows", "_length _sequence", _nothing_more),
+        ("ArrayRows ForeignRows", "_length _array _adviser", _nothing_more),
         ("Packed", "_root _length", _nothing_more),
         ("Records", "_columns _arrange _length", _nothing_more),
         ("Nones", "_length", _nothing_more),

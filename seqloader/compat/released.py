@@ -54,6 +54,7 @@ _FIRST_NAMES = {
     "stages.prefetching": "Prefetch LoaderPrefetch=Prefetch WorkerSettings _Workers=Workers",
     "stages.reshuffling": "Mix Selection Shuffle _blend=mix_order",
     "stages.sampled": "SampledBatches=SampledBatch",
+    "stages.streamed": "StreamedBatches=StreamBatch StreamStart Bookmark=StreamCheckpoint",
     "stopwatch": "Stopwatch=EpochStats",
     "storage.decoding": "_new_dataclass=make_dataclass",
     "storage.packing": "pack Packed",
@@ -77,7 +78,10 @@ _UNTAGGED_NAMES = {
     "sources.tables": "Column WrongBatchError",
     "sources.transforms": "transform_batch",
     "sources.vectorized": "vectorized",
+    "stages.collating": "Collator",
+    "stages.generators": "BatchGenerators",
     "stages.pipeline": "Pipeline mix pack_sequences prefetch windows",
+    "stages.streamed": "StreamBatch StreamCheckpoint",
     "storage.conversions": "from_storable to_storable",
     "storage.decoding": "_Objects=Objects",
     "storage.kinds": "UnstorableError",
@@ -87,13 +91,14 @@ _UNTAGGED_NAMES = {
 }
 # What pickles no longer hold. It loads as a stand-in, for the upgrade of its holder to read.
 _RECORDS = (
-    "ArrayRows BatchesFactory Column Fetcher ForeignRows HeldRows InCaller Mixture Place "
-    "SamplerStart SequenceFactory Snapshot Timeline "
-    "EpochStats EpochTracker LoaderEpochs LoaderRuntime Replayed"
+    "BatchGenerators BatchesFactory Collator Column EpochStats EpochTracker Fetcher InCaller "
+    "LoaderEpochs LoaderRuntime Mixture Place Replayed SamplerStart SequenceFactory Snapshot "
+    "Timeline"
 )
 _ARGUMENTS = (
     "Adviser BatchOptions Blocks DocumentLengths EpochPlan ExecutorSettings MixturePhase Order "
-    "Plan Position Seeds WorkerSettings Workers make_executor mix_order"
+    "Plan Position Seeds StreamCheckpoint StreamStart WorkerSettings Workers make_executor "
+    "mix_order"
 )
 _STAND_INS = dict.fromkeys(_RECORDS.split(), Record) | dict.fromkeys(_ARGUMENTS.split(), Arguments)
 _STAND_INS |= {"AutoWorkers": AutoWorkers, "DrawnSeed": DrawnSeed}

@@ -22,6 +22,7 @@ from seqloader.base.dispatch import import_plugin
 from seqloader.base.generators import seed_datapipe
 from seqloader.base.messages import add_note, warn
 from seqloader.base.seeding import Seeds, SeedStream
+from seqloader.base.stored import Field, Fields, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import BatchesFactory
@@ -241,20 +242,36 @@ class StreamKeys(Keys):
         return batch
 
 
+@stored_as("StreamBatch")
 class StreamBatch(BatchStage):
     """Batches of an iterable dataset. Each request takes its next samples."""
 
+    _stored = fields(
+        "collate_fn",
+        size="_size",
+        drop_last="_drop_last",
+        seeds=Field.of_tuple("_seeds", Seeds),
+        first_states="_first_states",
+    )
+    _derived = (
+        *("label", "first_worker", "_collator", "_start", "_may_be_finished", "_takes_checkpoints"),
+        *("_generators", "_holds_loaded_state", "_samples", "_read", "_made", "_checkpointed_at"),
+        *("_next_checkpoint_time", "_checkpoint_seconds"),
+    )
+
     def __init__(self, factory: BatchesFactory, start: StreamStart, seeds: Seeds | None) -> None:
-        self.label = f"batch({factory.batch_size})"
         self.sequence, self.collate_fn = factory.dataset, factory.collate_fn
-        self.first_worker = start.first_worker
         self._size, self._drop_last = factory.batch_size, factory.drop_last
+        self._seeds, self._first_states = seeds, factory.first_states
+        self._stand_at(start)
+
+    def _stand_at(self, start: StreamStart) -> None:
+        self.label = f"batch({self._size})"
+        self.first_worker = start.first_worker
         self._collator = Collator(self.collate_fn, "stream position")
         self._start = start
-        self._seeds = seeds
         self._may_be_finished = start.may_be_finished
         self._takes_checkpoints = bool(start.checkpoints)
-        self._first_states = factory.first_states
         self._generators = BatchGenerators([])
         self._holds_loaded_state = False
         self._samples: Iterator[Any] | None = None  # None at its end, since it might start over
@@ -373,6 +390,17 @@ class StreamBatch(BatchStage):
         )  # once is luck
         self._next_checkpoint_time = start + cost / _SHARE_OF_TIME if cost > _QUICK_SECONDS else 0.0
         return StreamCheckpoint(self._made, self._read, self._samples is None, state)
+
+    def _to_fields(self) -> Fields:
+        pipe_seed, checkpoints, *rest = self._start
+        start = pipe_seed, tuple(each and tuple(each) for each in checkpoints), *rest
+        return super()._to_fields() | {"start": start}
+
+    def _from_fields(self, fields: Fields) -> None:
+        pipe_seed, saved, *rest = fields["start"]
+        checkpoints = tuple(each and StreamCheckpoint(*each) for each in saved)
+        super()._from_fields(fields)
+        self._stand_at(StreamStart(pipe_seed, checkpoints, *rest))
 
 
 @singledispatch

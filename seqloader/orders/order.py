@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.base.stored import Field, Stored, fields, stored_as
+from seqloader.base.stored import Field, Fields, Stored, fields, stored_as
 
 Integers = NDArray[np.int64]
 
@@ -29,13 +29,16 @@ class ComputedIndices(Stored):
     ones are asked for, it computes a whole block, and keeps it for the batches that follow.
     """
 
-    _window = 0, np.empty(0, np.int64)  # the latest block: where it starts, and its indices
     _stored = fields(lookup="_lookup", positions="_positions")
     _derived = ("_window",)
 
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
         self._lookup = lookup
         self._positions = positions
+        self._window = 0, np.empty(0, np.int64)  # the latest block: its start, and its indices
+
+    def _from_fields(self, fields: Fields) -> None:
+        ComputedIndices.__init__(self, fields["lookup"], fields["positions"])
 
     def __len__(self) -> int:
         return len(self._positions)
