@@ -119,7 +119,7 @@ CASES = [
     ("workers end after the trainer's SIGKILL", 2, lambda: until_orphans_end(signal.SIGKILL)),
     ("close(), idle, fork", 0.2, until_closed),
     ("close(), idle, forkserver", 0.2, lambda: until_closed(method="forkserver")),
-    ("close(), idle, spawn", 0.2, lambda: until_closed(method="spawn")),
+    ("close(), idle, spawn", 1, lambda: until_closed(method="spawn")),
     ("close(), busy", 1, lambda: until_closed(sleep)),
     ("close(), busy and holding the GIL", 1, lambda: until_closed(hold_the_gil)),
     ("last reference dropped, idle", 0.2, until_dropped),

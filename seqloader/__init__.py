@@ -65,9 +65,9 @@ if TYPE_CHECKING:
     from seqloader.caching.packing import pack
     from seqloader.caching.storage.conversions import from_storable, to_storable
     from seqloader.caching.storage.kinds import UnstorableError
-    from seqloader.diagnostics.diagnose import Diagnosis, diagnose
     from seqloader.diagnostics.profile import Profile
     from seqloader.integrations.adoption import adopt
+    from seqloader.integrations.diagnose import Diagnosis, diagnose
     from seqloader.shards.cache import CacheFullError
     from seqloader.shards.dataset import Shards, open_shards
     from seqloader.shards.decoding import decode_sample
@@ -156,7 +156,7 @@ _FEATURES = {
     "caching.storage.conversions": "from_storable to_storable",
     "caching.storage.decoding": "Objects make_dataclass",
     "caching.storage.kinds": "UnstorableError",
-    "diagnostics.diagnose": "Diagnosis diagnose",
+    "integrations.diagnose": "Diagnosis diagnose",
     "diagnostics.profile": "Profile",
     "integrations.adoption": "adopt",
     "shards.cache": "CacheFullError",

@@ -1,9 +1,13 @@
-"""Trying a loader out on a forked copy, which leaves its sampler, data and generators untouched."""
+"""Trying a loader out on a forked copy of the process.
+
+A report that reads batches would move a sampler on, fill a dataset's caches and draw random
+numbers. In a fork it may do all that, and even pose as a worker, and the program sees none of it.
+"""
 
 import multiprocessing
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -57,7 +61,9 @@ def become_worker(config: LoaderConfig, worker: int, count: int, base_seed: int)
         hook(worker)
 
 
-def _run(trial: Callable[[], Any], connection: Connection, files: list[Any]) -> None:
+def _run(
+    trial: Callable[[], object], connection: Connection, files: list[open_files.OpenFile]
+) -> None:
     torch.set_num_threads(1)  # its thread pool does not survive a fork
     open_files.reopen(files)
     try:

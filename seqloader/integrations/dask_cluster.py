@@ -83,7 +83,8 @@ class Broadcast:
     """A pickle that each worker has under `name`, one that joins later too, while this lives.
 
     It is a plugin rather than scattered data, which is lost with its workers, and rather than a
-    task's result, to whose worker Dask would send most of the jobs.
+    task's result, to whose worker Dask would send most of the jobs. If the client is killed, the
+    scheduler's `Cleanup` plugin removes it.
     """
 
     def __init__(self, client: Client, pickled: Pickled) -> None:
@@ -103,6 +104,7 @@ class Broadcast:
 
 
 def _register(client: Client, plugin: Holder) -> None:
+    """Give every worker a plugin, trying again if one dies meanwhile."""
     for _ in range(_SEND_ATTEMPTS - 1):
         with suppress(OSError):  # a worker died as it was sent
             client.register_plugin(plugin)
@@ -111,7 +113,7 @@ def _register(client: Client, plugin: Holder) -> None:
 
 
 def _remove(client: Any, name: str, owner: int) -> None:
-    """It does not wait, since the garbage collector may call it on the client's own thread."""
+    """Take a plugin away. It does not wait, as the collector may call it on the client's thread."""
 
     async def unregister() -> None:
         with suppress(Exception):  # the cluster may be what failed

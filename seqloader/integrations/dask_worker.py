@@ -83,6 +83,8 @@ class Death(NamedTuple):
 
 
 class _Request(NamedTuple):
+    """A job as the process that computes it gets it."""
+
     seeds: Seeds
     number: int
     pickled: bytes

@@ -1,4 +1,8 @@
-"""Turning a loader's arguments into the workers that make its batches."""
+"""Turning a loader's arguments into the executor that makes its batches.
+
+Without a seed, batches stay with the workers that torch would give them to. With one, a map-style
+batch is the same whoever makes it, which is what balancing, `"auto"` and a cluster rely on.
+"""
 
 from seqloader.loader import datapipes
 from seqloader.loader.config import LoaderConfig

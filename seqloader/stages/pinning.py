@@ -1,4 +1,8 @@
-"""The pin stage, which works ahead on a thread wherever that changes nothing but the timing."""
+"""The pin stage, which works ahead on a thread wherever that changes nothing but the timing.
+
+To do so it iterates a copy of the chain below it, whose prefetch hands each reply to the pin
+thread. The conversions between the two stages move to that thread as well.
+"""
 
 import operator
 from collections.abc import Iterator

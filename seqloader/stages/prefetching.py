@@ -1,4 +1,8 @@
-"""The prefetch stage: it has an executor compute the items of the stage below, ahead of time."""
+"""The prefetch stage: it has an executor compute the items of the stage below, ahead of time.
+
+This is where a chain of stages meets its workers. It is not seqtools' `prefetch`, which can neither
+carry tensors through shared memory nor survive a worker's death.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -76,6 +80,7 @@ class Prefetch(Identity):
         return self.executor.uses_workers(_producer_of(self.sequence))
 
     def for_epoch(self, epoch: int) -> Self:
+        """A copy on the same workers, which set their own sequence to that epoch."""
         clone = copy.copy(self)
         clone._epoch_state = epoch
         return clone

@@ -1,6 +1,10 @@
-"""The thread that pins a prefetch's items as they become ready, and the run that delivers them.
+"""The threads that work ahead of the training loop: their base, and the one that pins batches.
 
-The caller still pulls the sampler, sends the jobs and counts the deliveries, all inside `next()`.
+The pin thread gets each reply as soon as it is collected. It rebuilds, converts and pins the batch,
+which frees its slot. The caller still pulls the sampler, sends the jobs and counts the deliveries,
+all inside `next()`, so pinning changes nothing but the timing.
+
+`DevicePrefetch` does call `next()` on its thread. So the two share only `StoppableThread`.
 """
 
 import os

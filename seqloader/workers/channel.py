@@ -1,4 +1,9 @@
-"""The messages between the training process and a worker, and the socket that carries them."""
+"""The messages between the training process and a worker, and the socket that carries them.
+
+A message is a pickle after a header. Shared memory in it travels beside the pickle, as a file
+descriptor. That is also how an epoch's order reaches the workers: it is moved to shared memory
+once, and they all map it.
+"""
 
 import errno
 import io
@@ -12,7 +17,8 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -100,14 +106,14 @@ class Channel:
     def has_backlog(self) -> bool:
         return bool(self._outbox)
 
-    def send(self, message: Any, may_hold_segments: bool = True) -> None:
+    def send(self, message: object, may_hold_segments: bool = True) -> None:
         self.send_pickled(*(dumps(message) if may_hold_segments else (pickle.dumps(message), [])))
 
     def send_pickled(self, body: bytes, segments: list[Segment]) -> None:
         self._outbox.append((memoryview(_HEADER.pack(len(body), len(segments)) + body), segments))
         self.flush()
 
-    def send_last(self, message: Any) -> None:
+    def send_last(self, message: object) -> None:
         """Send a message that must arrive although this end is about to close."""
         self.send(message)
 
@@ -209,12 +215,21 @@ class Channel:
         self._inbox += self._scratch[:size]
 
 
-def has_hung_up(connection: Any, wait_ms: int = 0) -> bool:
+class Poller(Protocol):
+    """What a pool needs of `select.poll`, to wait on its workers' channels."""
+
+    def register(self, channel: Channel, events: int, /) -> None: ...
+    def unregister(self, channel: Channel, /) -> None: ...
+    def modify(self, channel: Channel, events: int, /) -> None: ...
+    def poll(self, milliseconds: float, /) -> list[tuple[int, int]]: ...
+
+
+def has_hung_up(connection: socket.socket | Connection, wait_ms: int = 0) -> bool:
     """Whether the other end of a socket or a pipe is closed."""
     return _poll(connection, select.POLLHUP, wait_ms)
 
 
-def _poll(connection: Any, events: int, wait_ms: int | None) -> bool:
+def _poll(connection: socket.socket | Connection, events: int, wait_ms: int | None) -> bool:
     poller = select.poll()
     poller.register(connection, events)
     return bool(poller.poll(wait_ms))
@@ -224,7 +239,7 @@ def _too_many_files() -> OSError:
     return OSError(errno.EMFILE, "Too many open files. Raise the limit with `ulimit -n`")
 
 
-def dumps(message: Any) -> tuple[bytes, list[Segment]]:
+def dumps(message: object) -> tuple[bytes, list[Segment]]:
     """A message's pickle, and the segments to send beside it."""
     pickler = _Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.dispatch_table, pickler.segments = {Order: _reduce_order}, []
@@ -244,7 +259,7 @@ class _Pickler(pickle.Pickler):
 
     segments: list[Segment]
 
-    def persistent_id(self, value: Any) -> tuple[int, bytes] | None:
+    def persistent_id(self, value: object) -> tuple[int, bytes] | None:
         if type(value) is not Segment:
             return None
         self.segments.append(value)

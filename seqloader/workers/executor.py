@@ -163,12 +163,12 @@ class Executor:
         scheduler = self._persistent if self.is_reusable() else None
         # Two iterators over a list are independent, so the second gets workers of its own.
         if not self.settings.persistent or (scheduler is not None and scheduler.is_busy()):
-            return self._start(task).run(task, policy, then_close=True)
+            return self._start(task, policy).run(task, policy, then_close=True)
         if scheduler is None or (
-            self.settings.is_tuned and not scheduler.pool.renew(self._config_for(task))
+            self.settings.is_tuned and not scheduler.pool.renew(self._config_for(task, policy))
         ):
             self._stop_persistent()
-            scheduler = self._persistent = self._start(task)
+            scheduler = self._persistent = self._start(task, policy)
         return scheduler.run(task, policy, then_close=False)
 
     def _policy(self) -> Policy:
@@ -180,8 +180,8 @@ class Executor:
             return AnyWorker(settings.depth, settings.is_depth_per_worker)
         return Turns(settings.depth)
 
-    def _start(self, task: Task) -> Scheduler:
-        settings, config = self.settings, self._config_for(task)
+    def _start(self, task: Task, policy: Policy) -> Scheduler:
+        settings, config = self.settings, self._config_for(task, policy)
         size = self.registry.tuner.count if settings.is_tuned else settings.num_workers
         context = settings.multiprocessing_context
         pool: WorkerPool
@@ -194,10 +194,12 @@ class Executor:
         self.registry.add(pool)
         return Scheduler(pool, settings.in_order, settings.timeout)
 
-    def _config_for(self, task: Task) -> WorkerConfig:
-        if (seed := self.settings.base_seed) is None:
-            seed = 0 if self.settings.threads else draw_seed(None)
-        return WorkerConfig(task.factory, self.settings.start_hook, seed, self.settings.is_tuned)
+    def _config_for(self, task: Task, policy: Policy) -> WorkerConfig:
+        settings = self.settings
+        if (seed := settings.base_seed) is None:
+            seed = 0 if settings.threads else draw_seed(None)
+        hook = settings.start_hook
+        return WorkerConfig(task.factory, hook, seed, settings.is_tuned, policy.may_grow)
 
     def _stop_persistent(self) -> None:
         if self._persistent is not None:

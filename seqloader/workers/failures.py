@@ -1,4 +1,8 @@
-"""Sending an exception between processes, so that it arrives as its own type."""
+"""Sending an exception between processes, so that it arrives as its own type.
+
+Pickling one often fails, as its constructor may want other arguments or it may hold a lock. The
+caller's `except` clauses must match all the same, and the message must have the worker's traceback.
+"""
 
 import traceback
 from contextlib import suppress
@@ -86,7 +90,7 @@ def _builtin_base(cls: type[Exception]) -> type[Exception]:
     return next(base for base in builtin if issubclass(base, Exception))
 
 
-def _try_dumps(value: Any) -> bytes | None:
+def _try_dumps(value: object) -> bytes | None:
     with suppress(Exception):
         return pickling.dumps(value, pickling.reduce_by_identity)
     return None

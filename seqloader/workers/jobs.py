@@ -1,4 +1,12 @@
-"""What a stage gives an executor to do, and what a worker gives the stage to do it with."""
+"""What a stage gives an executor to do, and what a worker gives the stage to do it with.
+
+This is all that the stages know of workers. A `Task` is one epoch: a `Producer`, and a request for
+each item. Workers get a `ProducerFactory` once, and then only each epoch's state, from which they
+build their own producer. So a persistent worker is never sent the dataset again.
+
+Each worker also has a cursor, a few integers that the trainer can read at any time. The first is
+the position of the sample being read, which is how a death or a stall names its index.
+"""
 
 import copy
 import threading
@@ -114,7 +122,8 @@ class WorkerConfig(NamedTuple):
     factory: ProducerFactory
     start_hook: Callable[[int], object] | None
     base_seed: int
-    is_tuned: bool = False  # whether workers may be added, and must time their jobs
+    is_tuned: bool = False  # whether the pool may be resized, and workers must time their jobs
+    may_grow: bool = False  # whether workers may be added in the middle of this epoch
 
 
 def snapshot(request: Any) -> Any:

@@ -1,4 +1,9 @@
-"""Pickles that leave chosen objects out, and that can name classes which no import reaches."""
+"""What the pickles between a trainer and its workers need beyond Python's own.
+
+An object can be left out of a pickle and sent beside it, as a batch's tensors are. A class that no
+import reaches, such as a notebook's, is named by its id in the trainer, so a batch comes back with
+the very class that the dataset used. And if something will not pickle, the error can name the part.
+"""
 
 import copyreg
 import io
@@ -34,6 +39,7 @@ class OutOfBand:
 
 
 def out_of_band(value: Any, objects: list[Any]) -> OutOfBand:
+    """Add an object to those that are sent beside the pickle, and return its placeholder."""
     objects.append(value)
     return OutOfBand(len(objects) - 1)
 
@@ -57,7 +63,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def dumps(value: Any, reduce: Reducer) -> bytes:
+def dumps(value: object, reduce: Reducer) -> bytes:
     stream = io.BytesIO()
     pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
     pickler.reducer_override = reduce
@@ -84,7 +90,7 @@ def forking_reducer(cls: type) -> Reducer | None:
     return None if is_stock else reducer
 
 
-def is_definition(value: Any) -> bool:
+def is_definition(value: object) -> bool:
     return isinstance(value, type | FunctionType)
 
 
@@ -117,6 +123,7 @@ def remember_originals(definitions: Sequence[Any]) -> dict[Any, int]:
 
 
 def learn_originals(ids_in_parent: Mapping[Any, int]) -> None:
+    """In a worker, note which of the trainer's definitions each copy stands for."""
     _ids_in_parent.update(ids_in_parent)
 
 

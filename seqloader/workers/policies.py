@@ -5,7 +5,7 @@ a seeded map-style dataset, `AnyWorker` keeps them all busy, and `Tuned` also ch
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from contextlib import suppress
 from time import perf_counter, thread_time
 from typing import Any, Self
@@ -17,6 +17,8 @@ from seqloader.workers.tuning import MAX_WORKERS, Tuner
 
 # Moving a job costs two messages, which a shorter wait would not repay.
 _MOVE_AFTER_SECONDS = 0.001
+# Being able to add forked workers costs as much as one more worker. A shorter epoch does without.
+_BRIEF_SECONDS = 0.5
 
 
 class Turns(Policy):
@@ -114,6 +116,8 @@ class Tuned(AnyWorker):
 
     For the same reason, a sampler that may adapt as it is pulled is kept a fixed `lookahead` ahead
     of the deliveries. Otherwise its keys would depend on the number of workers.
+
+    After a brief epoch, another of the same length keeps its workers, and is tuned as it ends.
     """
 
     def __init__(self, tuner: Tuner, jobs_per_worker: int, lookahead: int | None) -> None:
@@ -121,12 +125,17 @@ class Tuned(AnyWorker):
         self._tuner, self._meter = tuner, tuner.meter
         self._lookahead = lookahead
         self._pulls: _SteadyPulls | None = None
-        self._startup = self._asked_at = self._cpu_when_asked = self._left_at = 0.0
+        self._length: int | None = None  # of the epoch, if that is known
+        self._begun_at = self._startup = 0.0
+        self._asked_at = self._cpu_when_asked = self._left_at = 0.0
 
     def prepare(self, task: Task) -> Task:
-        self._asked_at = perf_counter()
-        self._tuner.count = self._tuner.count or 1
-        self._meter.begin_epoch(self._tuner.count)
+        self._begun_at, tuner = perf_counter(), self._tuner
+        if self._lookahead is None and isinstance(task.producer, Sized):
+            self._length = len(task.producer)
+        self.may_grow = self._length is None or self._length != tuner.brief_length
+        tuner.count, tuner.brief_length = tuner.count or 1, None
+        self._meter.begin_epoch(tuner.count)
         if self._lookahead is None:
             return task
         self._pulls = _SteadyPulls(task.requests, self._lookahead)
@@ -134,7 +143,7 @@ class Tuned(AnyWorker):
 
     def submit_first(self, run: PoolRun) -> None:
         self._resize(run)
-        self._startup = perf_counter() - self._asked_at
+        self._startup = perf_counter() - self._begun_at
 
     def submit_next(self, run: PoolRun, worker: int) -> None:
         super().submit_next(run, worker)
@@ -143,7 +152,7 @@ class Tuned(AnyWorker):
 
     def on_next(self, run: PoolRun) -> None:
         self._asked_at = perf_counter()
-        if self._meter.is_full:
+        if self._meter.is_full and (self.may_grow or not run.outstanding):
             self._tune(run)
         if self._pulls is not None:
             self._pulls.pull_for(run.taken + 1)
@@ -160,7 +169,10 @@ class Tuned(AnyWorker):
         self._left_at = now
 
     def on_end(self) -> None:
-        self._meter.end_epoch(perf_counter() - self._asked_at)
+        now = perf_counter()
+        self._meter.end_epoch(now - self._asked_at)
+        if now - self._begun_at < _BRIEF_SECONDS:
+            self._tuner.brief_length = self._length
 
     def _tune(self, run: PoolRun) -> None:
         tuner, before, pool = self._tuner, self._tuner.count, run.scheduler.pool

@@ -1,4 +1,9 @@
-"""A running set of workers, as the scheduler sees it, whether they are processes or threads."""
+"""A running set of workers, as the scheduler sees it: processes, threads or a cluster.
+
+A pool takes jobs for numbered workers and gives back their outcomes. An error in one job is that
+job's outcome, and the pool goes on. A fault of a worker closes the pool, and every later use raises
+the same error.
+"""
 
 import os
 import threading
@@ -14,6 +19,7 @@ from seqloader.workers import signals
 from seqloader.workers.jobs import (
     ANSWERED,
     SKIPPED,
+    Outcome,
     Producer,
     WorkerConfig,
     pack_range,
@@ -28,6 +34,7 @@ STARTING = -2
 # The epoch of a job that has been withdrawn, whose reply nobody wants.
 WITHDRAWN = -1
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
@@ -51,7 +58,7 @@ class Job:
     producer: Producer
     request: Any
     # Set by the reply: a function that returns the item or raises its error, or `exhausted`.
-    outcome: Callable[[], Any] = pending
+    outcome: Outcome = pending
 
 
 class WorkerStatus(NamedTuple):
@@ -62,9 +69,11 @@ class WorkerStatus(NamedTuple):
 
 
 class WorkerPool(ABC):
-    """The base of the process pool and the thread pool.
+    """The base of the pools. It keeps each worker's queue, and makes closing safe at any time.
 
-    Each worker answers its jobs in the order in which it got them.
+    Each worker answers its jobs in the order in which it got them. A subclass provides the private
+    methods at the end, which run under the pool's lock and only while it is open. Only a tuned
+    pool needs `_add_workers` and `_stop_worker`.
 
     `stop(timeout)` ends the workers. It is also called if the pool is dropped, so it must not refer
     to the pool.
@@ -103,8 +112,9 @@ class WorkerPool(ABC):
     def withdraw(self, worker: int, place: int) -> bool:
         """Take back the job at that place in a worker's queue, unless the worker has reached it.
 
-        The worker may reach it at this very instant. It then makes the item in vain, so the job
-        leaves a copy in the queue, which keeps its slot until the worker has answered.
+        The job is marked in the worker's cursor, and the worker skips it. But the worker may reach
+        it at this very instant, and make the item in vain. So the job leaves a copy in the queue,
+        which keeps its slot until the worker has answered, and whose reply is ignored.
         """
         cursor, turn = self._cursor_of(worker), self._replies[worker] + place
         if cursor is None or (cursor[ANSWERED] >= turn and cursor[0] != STARTING):
@@ -140,6 +150,7 @@ class WorkerPool(ABC):
         return 0.0
 
     def is_starting(self, worker: int) -> bool:
+        """Whether a worker has yet to get ready for its first job."""
         cursor = self._cursor_of(worker)
         return cursor is not None and cursor[0] == STARTING
 
@@ -179,7 +190,7 @@ class WorkerPool(ABC):
             activity = "between batches"
         return f"It {verb} {activity}." + (f" Its stack:\n{stack.rstrip()}" if stack else "")
 
-    def _while_open(self, action: Callable[[Any], Result], argument: Any) -> Result:
+    def _while_open(self, action: Callable[[Argument], Result], argument: Argument) -> Result:
         if not self.closed:  # checked before the lock too, or a waiting loop could starve `close`
             with self._lock:
                 try:

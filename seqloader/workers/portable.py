@@ -1,4 +1,19 @@
-"""The process pool for Windows, where a thread in each worker does what signals do elsewhere."""
+"""The process pool for Windows, which can neither pass descriptors nor signal a process.
+
+The scheduler, the messages, the slots and the worker's loop are the same as elsewhere. Three things
+differ:
+
+- Messages go over TCP on the loopback address, and are waited for with `select`.
+- A segment travels as a name, and its sender holds it until the receiver has opened it.
+- A thread in each worker takes the requests for its stack, or to unwind, in place of a signal.
+
+A process that ends resets its TCP connections, and what it sent last may be lost. So a worker
+counts its answers in its cursor, for a death to name the right batch, and after a fatal error it
+waits to be stopped.
+
+This transport also runs on Linux, where a path in /proc serves as the name. That is for the tests:
+`SEQLOADER_TEST_PORTABLE=1` makes all of them use it.
+"""
 
 import faulthandler
 import os
@@ -16,7 +31,7 @@ from typing import Any, NamedTuple
 
 from seqloader.base import stdlib, systems
 from seqloader.workers import signals
-from seqloader.workers.channel import READABLE, WRITABLE, Channel, loads
+from seqloader.workers.channel import READABLE, WRITABLE, Channel, Poller, loads
 from seqloader.workers.process_handle import WorkerProcess
 from seqloader.workers.process_pool import ProcessPool
 from seqloader.workers.shared_memory import Segment
@@ -52,7 +67,7 @@ class PortableChannel(Channel):
             body = pickle.dumps(_WithSegments(body, list(map(_name_of, holders))))
         super().send_pickled(body, [])
 
-    def send_last(self, message: Any) -> None:
+    def send_last(self, message: object) -> None:
         self.send(message)
         with suppress(EOFError):  # closing first would reset the connection, and lose the message
             while True:
@@ -116,7 +131,7 @@ def connected_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class SelectPoller:
-    """What a pool needs of `select.poll`, which Windows lacks."""
+    """A `Poller` for Windows, which lacks `select.poll`."""
 
     def __init__(self) -> None:
         self._channels: list[Channel] = []
@@ -242,7 +257,7 @@ class PortablePool(ProcessPool):
 
     _worker_class = _PortableWorker
 
-    def _make_poller(self) -> Any:
+    def _make_poller(self) -> Poller:
         return SelectPoller()
 
 

@@ -26,6 +26,7 @@ from seqloader.workers.channel import (
     BeginEpoch,
     Fatal,
     JobMessage,
+    Poller,
     Reply,
     Setup,
     cursor_of,
@@ -129,7 +130,7 @@ class ProcessPool(WorkerPool):
                     self._raise_worker_died(number)
         return answered
 
-    def _make_poller(self) -> Any:
+    def _make_poller(self) -> Poller:
         return select.poll()
 
     def _start(self, config: WorkerConfig, context: BaseContext) -> None:
@@ -146,7 +147,7 @@ class ProcessPool(WorkerPool):
         launch = Launch(context, config if forks else None, pickled_config, inherited, files)
         self._launch_workers(range(self.size), launch)
         if self._is_tuned:  # otherwise its shared memory is freed once the workers have it
-            self._launch = self._with_template(launch) if forks else launch
+            self._launch = self._with_template(launch) if forks and config.may_grow else launch
 
     def _with_template(self, launch: Launch) -> Launch:
         with signals.interrupts_deferred():

@@ -36,6 +36,8 @@ class Policy(ABC):
     once only if nothing refers back to it.
     """
 
+    may_grow = False  # whether it may add workers during the epoch, as decided by `prepare`
+
     def prepare(self, task: Task) -> Task:
         """The task to run. This is called before any worker starts."""
         return task

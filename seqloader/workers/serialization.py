@@ -1,6 +1,18 @@
-"""Serializing a batch: a pickle of its structure, with its tensors and arrays in a slot."""
+"""How a batch passes between processes: its tensors and arrays in a slot, the rest as a pickle.
+
+In the worker, an `Arena` hands out the slot's memory, so a collate stacks samples straight into it.
+`serialize` copies in whatever lies elsewhere, and says where each leaf is. A flat list or dict of
+tensors needs no pickle at all.
+
+In the trainer, `deserialize` rebuilds the leaves as views of the slot. It does so while unpickling,
+which reaches the tensors inside users' objects, leaves a custom collate's arrays as arrays, and
+spares a walk over every batch. Small leaves are copied out, so that keeping a batch's labels does
+not hold its slot. Each tensor's storage also refers to the array under it: a queue moves a tensor
+to new memory, and that reference keeps the old for its `.numpy()` views.
+"""
 
 import math
+import mmap
 from collections.abc import Sequence
 from operator import index
 from typing import Any, NamedTuple, cast
@@ -14,6 +26,7 @@ from seqloader.workers import pickling
 from seqloader.workers.shared_memory import Segment, SlotLease, address_of
 
 Leaf = torch.Tensor | NDArray[Any]
+Bytes = mmap.mmap | bytearray | NDArray[np.uint8]
 ALIGNMENT = 64
 
 
@@ -107,11 +120,15 @@ def footprint(leaves: Sequence[Leaf]) -> int:
     return sum(aligned(leaf.nbytes) for leaf in leaves)
 
 
-def view_array(buffer: Any, offset: int, shape: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def view_array(
+    buffer: Bytes, offset: int, shape: Sequence[int], dtype: np.dtype[Any]
+) -> NDArray[Any]:
     return np.ndarray(shape, dtype, buffer, offset)
 
 
-def view_tensor(buffer: Any, offset: int, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+def view_tensor(
+    buffer: Bytes, offset: int, shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
     """A tensor whose storage is just its own bytes, so that `torch.save` writes no others."""
     if dtype in NUMPY_DTYPES:  # this way takes half the time
         return torch.from_numpy(view_array(buffer, offset, shape, NUMPY_DTYPES[dtype]))
@@ -119,7 +136,7 @@ def view_tensor(buffer: Any, offset: int, shape: Any, dtype: torch.dtype) -> tor
     return flat.resize_(shape)  # unlike `view`, this gives a tensor that is not a view to autograd
 
 
-def copy_to(buffer: Any, offset: int, leaf: Leaf) -> None:
+def copy_to(buffer: Bytes, offset: int, leaf: Leaf) -> None:
     if isinstance(leaf, torch.Tensor):
         view_tensor(buffer, offset, leaf.shape, leaf.dtype).copy_(leaf)
     else:

@@ -1,4 +1,18 @@
-"""Shared memory: segments that end with their processes, and the slots that batches lie in."""
+"""Shared memory: segments that end with their processes, and the slots that batches lie in.
+
+torch creates, maps and passes a new segment for every tensor of every batch. A slot is made once,
+holds one batch after another, and outlives the workers.
+
+A segment is a `memfd`, so it has no name, does not count against /dev/shm and cannot be left
+behind. On macOS it is POSIX shared memory that is unlinked at once, and on Windows a named mapping,
+which ends with its last holder. Workers keep only mappings, and the trainer keeps the descriptors.
+
+The worker sizes a slot: if a batch does not fit, it makes a larger segment and sends that back.
+Each delivery makes a fresh array over the slot, to which every leaf refers. The slot is free once a
+weak reference to that array is dead, so no finaliser has to run. Nobody waits for a slot: if the
+user holds many, further batches are copied out. One that is held when the process forks is never
+reused, as the child may still be reading it.
+"""
 
 import ctypes
 import functools

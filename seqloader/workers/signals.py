@@ -1,4 +1,13 @@
-"""Keeping Ctrl-C and SIGTERM away from workers, and tying their lives to their parent's."""
+"""Keeping Ctrl-C and SIGTERM away from workers, and tying their lives to their parent's.
+
+Workers disregard both signals from their first instant, whatever handlers the trainer has, so that
+it can finish a step or save a checkpoint. In return they must end when it does, however it ends. On
+Linux the kernel kills them as a pipe closes, Windows does the same for a job object, and macOS has
+only a watching thread.
+
+`faulthandler` writes a worker's stack to another pipe, on a crash or when asked by a signal, even
+while the GIL is held.
+"""
 
 import faulthandler
 import operator

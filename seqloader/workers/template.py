@@ -2,7 +2,8 @@
 
 A worker that `num_workers="auto"` adds in the middle of an epoch must see the dataset that the
 others see, whatever the training loop has done to it since. So a template is forked along with the
-first workers. It does nothing but fork the later ones, and report how they end.
+first workers. It does nothing but fork the later ones, and report how they end. The other
+start methods need none, as later workers get the same pickle.
 """
 
 import gc

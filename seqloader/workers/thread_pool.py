@@ -1,4 +1,8 @@
-"""A pool of threads, for datasets that wait on I/O or release the GIL."""
+"""A pool of threads, for datasets that wait on I/O or release the GIL.
+
+Threads share the dataset and the global generators with the training loop, so nothing is pickled
+and nothing is seeded. They cannot be killed either: one that is stuck ends when its read returns.
+"""
 
 import threading
 import time
@@ -19,6 +23,7 @@ from seqloader.workers.jobs import (
     CURSOR_LENGTH,
     SKIPPED,
     Exhausted,
+    Outcome,
     Producer,
     WorkerConfig,
     WorkerContext,
@@ -32,8 +37,10 @@ _HOOK_SECONDS = 1.0
 
 
 class _Reply(NamedTuple):
+    """What a thread puts on the pool's queue."""
+
     worker: int
-    outcome: Callable[[], Any] | Failure  # a failure here is fatal
+    outcome: Outcome | Failure  # a failure here is fatal
     usage: Usage | None = None
 
 
@@ -78,7 +85,7 @@ class _Worker(BackgroundThread):
             return _Reply(self._number, self._compute(request))
         return _Reply(self._number, *timer.time(self._compute, request))
 
-    def _compute(self, request: Any) -> Callable[[], Any]:
+    def _compute(self, request: Any) -> Outcome:
         try:
             item = self._producer.compute(request, self.context)
         except Exhausted:

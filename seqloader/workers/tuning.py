@@ -1,4 +1,10 @@
-"""Choosing the fewest workers that keep the training loop from waiting."""
+"""Choosing the fewest workers that keep the training loop from waiting.
+
+Workers time each job with a `JobTimer`, which tells CPU time from time asleep. A `Meter` adds those
+up, with the times of the deliveries, until they make a `Measurement`. The `Tuner` sees nothing but
+measurements and the machine's limits. So the same one serves a running loader and the trials of
+`diagnose`, and its tests run on a model of a machine.
+"""
 
 import math
 import statistics
@@ -6,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from seqloader.base import resources
 
@@ -15,6 +21,15 @@ Result = TypeVar("Result")
 _MEASURED_SECONDS, _FIRST_SECONDS = 0.2, 0.05
 _MEASURED_BATCHES, _FIRST_BATCHES = 8, 3
 _ROUNDS = 4  # batches per worker. Workers deliver in bursts, so only whole rounds give a true rate.
+
+MAX_WORKERS = 64
+# Shares of the loop's time. They differ, so that noise does not move the number back and forth.
+_NEGLIGIBLE, _WAITING = 0.02, 0.03
+_MAX_GROWTH = 8
+# It goes by the median of this many measurements, since a busy machine can spoil any one of them.
+_REMEMBERED = 5
+# A change that did not help is not tried again for this many measurements, doubling each time.
+_FIRST_PAUSE, _LAST_PAUSE = 8, 256
 
 
 class Usage(NamedTuple):
@@ -31,7 +46,7 @@ class JobTimer:
         self._cpu_clock = cpu_clock
         self._delay = resources.seconds_waiting_for_a_core()
 
-    def time(self, job: Callable[..., Result], *arguments: Any) -> tuple[Result, Usage]:
+    def time(self, job: Callable[..., Result], *arguments: object) -> tuple[Result, Usage]:
         start, start_cpu = time.perf_counter(), self._cpu_clock()
         result = job(*arguments)
         elapsed, cpu = time.perf_counter() - start, self._cpu_clock() - start_cpu
@@ -124,16 +139,6 @@ class Meter:
         return Measurement(step, fetch, receive, cpu, io, startup)
 
 
-MAX_WORKERS = 64
-# Shares of the loop's time. They differ, so that noise does not move the number back and forth.
-_NEGLIGIBLE, _WAITING = 0.02, 0.03
-_MAX_GROWTH = 8
-# It goes by the median of this many measurements, since a busy machine can spoil any one of them.
-_REMEMBERED = 5
-# A change that did not help is not tried again for this many measurements, doubling each time.
-_FIRST_PAUSE, _LAST_PAUSE = 8, 256
-
-
 class _Change(Enum):
     MORE = auto()
     FEWER = auto()
@@ -148,6 +153,8 @@ class _Trial(NamedTuple):
 
 
 class _Pause(NamedTuple):
+    """A time, in measurements, for which a kind of change is not tried again."""
+
     until: int
     length: int
     period: float  # the pause ends early if the loop's pace becomes very different
@@ -185,6 +192,7 @@ class Tuner:
         self.count = 1
         self.reason = "nothing has been measured yet"
         self.meter = Meter()
+        self.brief_length: int | None = None  # of the last epoch, if that was soon over
         self._measurements = self._memory_measured_at = 0
         self._worker_memory = 0.0
         self._recent: deque[Measurement] = deque(maxlen=_REMEMBERED)
@@ -193,7 +201,10 @@ class Tuner:
         self._pauses: dict[_Change, _Pause] = {}
 
     def observe(self, now: Measurement, ceiling: int, worker_memory: Callable[[], float]) -> None:
-        """Take a measurement that was made with `count` workers, and perhaps change that."""
+        """Take a measurement that was made with `count` workers, and perhaps change that.
+
+        It never goes above `ceiling`. `worker_memory` gives the bytes that one more would take.
+        """
         self._measurements += 1
         if self._recent_count != self.count:
             self._recent_count = self.count
@@ -215,6 +226,7 @@ class Tuner:
             self.count, self.reason = count, reason
 
     def _wanted(self, now: Measurement) -> int:
+        """The number that the times suggest, before the machine's limits are applied."""
         needed = workers_to_keep_up(now.work, now.step + now.receive)
         if needed and _is_waiting(now) and is_worth_a_worker(now.work, now.receive):
             return max(needed, self.count + 1)

@@ -1,4 +1,9 @@
-"""The code that runs in a worker process."""
+"""The code that runs in a worker process.
+
+A worker seeds itself and runs `worker_init_fn` as torch's would. It then answers messages in turn
+until its channel closes: it builds a producer for each epoch, and computes each job into the slot
+that came with it. An error in a job is sent back as that job's result.
+"""
 
 import gc
 import multiprocessing
@@ -154,6 +159,7 @@ class _Worker:
         return config
 
     def _reply_to(self, message: JobMessage) -> Reply:
+        """Compute a job into its slot, unless it has been withdrawn."""
         request, slot = message
         if isinstance(slot, Segment):
             slot.close_descriptor()

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 from seqloader import DataLoader, DevicePrefetch
-from seqloader.workers import executor, tuning
+from seqloader.workers import executor, policies, tuning
 from seqloader.workers.portable import PortablePool
 from seqloader.workers.tuning import Tuner
 from tests.support import (
@@ -41,6 +41,7 @@ def restless(monkeypatch):
         chosen.append(tuner.count)
 
     monkeypatch.setattr(Tuner, "observe", observe)
+    monkeypatch.setattr(policies, "_BRIEF_SECONDS", 0)
     for name, value in {"_MEASURED_SECONDS": 0, "_MEASURED_BATCHES": 2, "_ROUNDS": 1}.items():
         monkeypatch.setattr(tuning, name, value)
     return chosen
@@ -213,6 +214,26 @@ def test_an_epoch_sees_the_dataset_as_it_was_at_iter(restless, persistent, trans
             dataset.edit(-1)
             assert flatten(batches) == [2 * version] * 60
     assert {1, 3} <= set(restless)
+
+
+@pytest.mark.posix
+def test_brief_epochs_start_no_template_and_are_tuned_as_they_end(restless, monkeypatch):
+    def processes_of_an_epoch():
+        batches = iter(loader)
+        names = sorted(child.name for child in multiprocessing.active_children())
+        assert flatten(batches) == list(range(len(loader)))
+        return names
+
+    monkeypatch.setattr(policies, "_BRIEF_SECONDS", 60)
+    with DataLoader(list(range(40)), num_workers="auto", collate_fn=torch.tensor) as loader:
+        assert "seqloader-template" in processes_of_an_epoch()
+        wanted = len(restless) + 2
+        while len(restless) < wanted:
+            count, changes = loader.stats().num_workers, len(restless)
+            assert processes_of_an_epoch() == [f"seqloader-worker-{n}" for n in range(count)]
+            assert len(restless) <= changes + 1
+        loader.dataset.append(40)
+        assert "seqloader-template" in processes_of_an_epoch()
 
 
 class Signed(Labels):

@@ -9,8 +9,8 @@ from torch.utils import data
 
 import seqloader
 from seqloader import diagnose
-from seqloader.diagnostics import diagnose as diagnosis
 from seqloader.diagnostics import traps
+from seqloader.integrations import diagnose as diagnosis
 from tests.support import (
     Computed,
     TorchLoader,

@@ -9,7 +9,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import Pipeline, transform_batch, vectorized
-from seqloader.diagnostics import diagnose as diagnosis
+from seqloader.integrations import diagnose as diagnosis
 from tests.storage.samples import Pair
 from tests.support import Computed, assert_same
 from tests.vision.data import assert_same_epochs, explained

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from seqloader.base import resources
-from seqloader.diagnostics import diagnose
+from seqloader.integrations import diagnose
 from seqloader.workers.tuning import MAX_WORKERS, Measurement, Meter, Tuner, Usage
 
 

@@ -1,4 +1,11 @@
-"""`diagnose`: worker settings chosen by measurement, and the silent traps."""
+"""`diagnose`: worker settings chosen by trying them out, and the silent traps.
+
+It takes torch's loader or ours, and builds the loaders of its trials with the public constructor,
+as a user would. So it lies above the facade, unlike the reports in `diagnostics/`.
+
+The tuner of `num_workers="auto"` says which numbers of workers to try. What is added here is the
+choice between processes, threads and no workers at all, which a running loader cannot make.
+"""
 
 import time
 import warnings
@@ -21,12 +28,13 @@ from seqloader.reading.composites import sources_of, walk
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.take import reads_in_bulk
 from seqloader.reading.vectorized import checked_table
-from seqloader.workers.tuning import is_worth_a_worker, workers_to_keep_up
+from seqloader.workers.tuning import Measurement, Tuner, is_worth_a_worker, workers_to_keep_up
 
 _TRIAL_SECONDS = 0.5
 # More workers must be this much faster to be worth their memory and their start-up.
 _WORTHWHILE = 1.15
 _LEAST_STEPS = 5
+_MOST_THREADS = 32  # unless there are more cores
 _PROCESSES, _THREADS = "multiprocessing", "thread"
 
 
@@ -40,6 +48,8 @@ class Diagnosis(Report):
 
 
 class _Trial(NamedTuple):
+    """How one setting fared, or the error that it raised."""
+
     num_workers: int
     method: str
     rate: float = 0.0  # batches per second
@@ -147,23 +157,26 @@ def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
     if skips_workers(config_of(loader)):
         return  # none would start
     cores = max(1, int(resources.usable_cores().share))
-    # More workers than cores help only a dataset that waits.
-    waits = alone.error is None and alone.cpu_share < 0.5
-    ladders = {_PROCESSES: _doubling(cores)}
+    yield from _tuned_trials(loader, alone, _PROCESSES, cores)
     if not isinstance(loader.dataset, IterableDataset):
-        ladders[_THREADS] = _doubling(max(cores, 32) if waits else cores)
-    for method, ladder in ladders.items():
-        previous = alone
-        for count in ladder:
-            trial = _try(loader, count, method)
-            yield trial
-            if trial.rate <= previous.rate * _WORTHWHILE:
-                break
-            previous = trial
+        yield from _tuned_trials(loader, alone, _THREADS, max(cores, _MOST_THREADS))
 
 
-def _doubling(limit: int) -> list[int]:
-    return [*(2**n for n in range(1, limit.bit_length()) if 2**n < limit), limit]
+def _tuned_trials(
+    loader: DataLoader[Any], alone: _Trial, method: str, most: int
+) -> Iterator[_Trial]:
+    """A trial of each number of workers that a tuner asks for, until it settles."""
+    tuner, tried = Tuner(), set()
+    while tuner.count not in tried:
+        tried.add(tuner.count)
+        yield (trial := _try(loader, tuner.count, method))
+        if trial.error is not None:
+            return
+        work = 1 / alone.rate if alone.rate else trial.num_workers / trial.rate
+        cpu = work * min(1.0, alone.cpu_share) if alone.rate else work
+        # With threads that share includes the workers', and receiving a batch costs nothing.
+        receive = trial.cpu_share / trial.rate if method == _PROCESSES else 0.0
+        tuner.observe(Measurement(0.0, 1 / trial.rate, receive, cpu, work - cpu), most, lambda: 0.0)
 
 
 def _try(loader: DataLoader[Any], count: int, method: str) -> _Trial:
@@ -174,6 +187,7 @@ def _try(loader: DataLoader[Any], count: int, method: str) -> _Trial:
 
 
 def _measure(loader: DataLoader[Any], count: int, method: str) -> tuple[float, float]:
+    """The batches per second under a setting, and this process's share of one core."""
     warnings.simplefilter("ignore")
     context = "fork" if count and method == _PROCESSES else None
     options = {"worker_method": method, "multiprocessing_context": context, "pin_memory": False}
