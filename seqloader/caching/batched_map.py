@@ -1,4 +1,12 @@
-"""`map_to_cache`: caching what a function makes of each batch of some inputs."""
+"""`map_to_cache`: caching what a function makes of each batch of some inputs.
+
+It builds an ordinary cache, with a `ChunkMaker` of its own. A batch may give any number of samples,
+which is why a build's journal counts inputs and not samples. Workers read a sequence by index. Any
+other iterable is read once, by the caller, and its batches travel to the workers as their requests.
+
+Lists of integers in the function's result are stored as arrays, which are several times smaller and
+quicker to read.
+"""
 
 import copy
 import io
@@ -107,7 +115,7 @@ def map_to_cache(
     return open_or_build(path, identity, work_for, options)
 
 
-def _is_stream(inputs: Any) -> bool:
+def _is_stream(inputs: object) -> bool:
     is_indexed = isinstance(inputs, Sized) and hasattr(inputs, "__getitem__")
     if isinstance(inputs, str | bytes | Mapping) or not (
         is_indexed or isinstance(inputs, Iterable)
@@ -138,7 +146,7 @@ class _BatchedMap(NamedTuple):
     dtypes: Dtypes
 
     @property
-    def dataset(self) -> Any:
+    def dataset(self) -> dict[str, object]:
         return {"function": self.function, "inputs": self.inputs}
 
     def compute(self, batch: InputBatch) -> Chunk:
@@ -173,7 +181,11 @@ class _BatchedMap(NamedTuple):
 
 
 class _Trials(Stage):
-    """What is fingerprinted and probed. Item i is the samples that a few inputs from i on give."""
+    """The inputs and the function as a dataset, which is what an `Identity` examines.
+
+    Item i is the samples that a few inputs from i on give, so that a hit need not map whole
+    batches.
+    """
 
     label = "map_to_cache"
 
@@ -234,7 +246,7 @@ class Stream:
         return batches
 
 
-def check_has_fingerprint(iterable: Any) -> None:
+def check_has_fingerprint(iterable: object) -> None:
     """Refuse an iterable that hides where its items come from."""
     for path, part in reachable(inputs=iterable):
         is_named_file = isinstance(part, io.IOBase) and os.path.isfile(
@@ -316,7 +328,7 @@ def _integer_dtype(given: Any) -> np.dtype[Any]:
     raise TypeError(f"dtype must be an integer dtype, or a dict of them by field, not {given!r}")
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
 
 

@@ -1,4 +1,8 @@
-"""One build of a cache, with the journal from which another process can carry it on."""
+"""Writing a cache: a build, its journal, its files and the attributes that it keeps.
+
+Each chunk is appended straight to the final `.npy` files, so nothing is merged afterwards or held
+in memory. The files get their headers at the end, when their shapes are known.
+"""
 
 import errno
 import json

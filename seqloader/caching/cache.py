@@ -1,4 +1,9 @@
-"""`cache`: deciding whether what is on disk is valid, and building it if not."""
+"""`cache`: deciding whether what is on disk is valid, and building it if not.
+
+A valid cache opens without a lock. Otherwise one process takes the directory's lock and builds, or
+resumes an unfinished build of the same dataset, while the others wait and then open the result.
+Each rebuild is logged with its reason.
+"""
 
 import errno
 import logging

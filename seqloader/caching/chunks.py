@@ -1,4 +1,8 @@
-"""Computing and encoding a dataset a chunk at a time, here or in workers."""
+"""Computing and encoding a dataset a chunk at a time, here or in workers.
+
+A chunk is a run of samples that has been turned into flat arrays. Workers do the encoding, so the
+process that writes has only to append. They are run by the same executors as a `prefetch` stage.
+"""
 
 import functools
 from collections.abc import Generator, Iterable

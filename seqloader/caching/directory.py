@@ -1,4 +1,9 @@
-"""What lies where in a cache's directory, and which of it is ours to delete."""
+"""What lies where in a cache's directory, and which of it is ours to delete.
+
+The directory has a manifest, a lock, and a folder for each build. The manifest names the one
+finished build, so replacing it switches caches in a single step. Users may keep files of their own
+there, so only names that match ours are ever deleted.
+"""
 
 import json
 import os
@@ -76,7 +81,7 @@ def with_checksum(entry: dict[str, Any]) -> dict[str, Any]:
     return {**items, "checksum": zlib.crc32(json.dumps(items, separators=(",", ":")).encode())}
 
 
-def is_intact(entry: Any) -> bool:
+def is_intact(entry: object) -> bool:
     return isinstance(entry, dict) and entry.get("checksum") == with_checksum(entry)["checksum"]
 
 

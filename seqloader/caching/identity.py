@@ -1,4 +1,9 @@
-"""What a cache records of its dataset, in order to recognise it later."""
+"""What a cache records of its dataset, in order to recognise it later.
+
+There are two lines of defence against a stale cache. The fingerprint, or a key that the user gives
+in its place, covers the data and the code. And a `Probe` computes a few samples again at every
+call, which catches most changes that the first cannot see.
+"""
 
 import copy
 import hashlib
@@ -39,7 +44,8 @@ class Identity:
     """A dataset's length, its key or fingerprint, and the digests of a few samples.
 
     Reading a dataset may change it, as when a tokenizer keeps its last settings. So a cache has the
-    fingerprint from before any read, and those from after the probe and after the build.
+    fingerprint from before any read, and those from after the probe and after the build. Any of
+    them is a match. Call `probe_with` before anything else.
     """
 
     def __init__(
@@ -97,7 +103,7 @@ class Identity:
         has_its_files = all(now.parts.get(name) == first.parts.get(name) for name in first.of_files)
         return [now.parts] if has_its_files and now.parts != first.parts else []
 
-    def mismatch_with(self, recorded: Any, build: Path) -> str | None:
+    def mismatch_with(self, recorded: object, build: Path) -> str | None:
         """How the identity of a build differs from this one, in words, or None if they match."""
         if not isinstance(recorded, dict) or not {"length", "key"} < recorded.keys():
             return "it does not say what it was built from"
@@ -157,7 +163,7 @@ class Identity:
         return closest()
 
 
-def check_key(key: Any) -> None:
+def check_key(key: object) -> None:
     if key is not None and not isinstance(key, str | int):
         raise TypeError(f"key must be a string or an integer, not {key!r}")
 
@@ -282,7 +288,7 @@ class Probe:
             self._seconds += time.perf_counter() - start
             self._has_drawn |= self._random_states() != before
         self._reads += 1
-        hashes: dict[str, Any] = {}
+        hashes: dict[str, hashlib._Hash] = {}
         for path, variant in variants_in(sample):
             digest = hashes.setdefault(path, hashlib.sha256())
             digest.update(repr(variant.kind).encode())

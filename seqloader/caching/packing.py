@@ -1,4 +1,7 @@
-"""`pack`: a list without Python objects, so that workers can share it."""
+"""`pack`: a list without Python objects, so that workers can share it.
+
+It is the cache's stored form, written as one chunk to memory instead of to files.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,9 @@
-"""What the index records of a file, and what each format does with one of its blocks."""
+"""What all formats share: a file's index, its blocks, and what a format does with them.
+
+The index holds four numbers for each block: its samples, its bytes, their checksum, and its lines
+or row groups. Where each sample starts is found as the block is fetched, which keeps the index of a
+billion samples small.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,6 +17,7 @@ from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
 
 Columns = Sequence[str] | None
+ReadRow = Callable[[int], Any]  # an open block, which gives a sample by its number in it
 Progress = Callable[[int], object]  # takes a number of bytes of the file that have been read
 
 # Changing this would change users' orders, and set indexes at odds with each other.
@@ -59,7 +65,7 @@ class Block(NamedTuple):
 
 
 class Format(ABC):
-    """A kind of file."""
+    """A kind of file: how to scan one for its index, fetch a block, and read its samples."""
 
     name: str
     bytes_per_sample = 0  # that the cache holds, beyond the samples themselves
@@ -74,7 +80,7 @@ class Format(ABC):
         """What writes a block's entry in the cache. That runs under a lock, and may take none."""
 
     @abstractmethod
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> Callable[[int], Any]:
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
         """What gives each sample of a block, by its number in that block."""
 
     def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
@@ -100,4 +106,5 @@ def damaged(file: File) -> OSError:
 
 
 def is_not_data(name: str) -> bool:
+    """Whether a file of this name, such as a README, lies beside data and holds none."""
     return _NOT_DATA.fullmatch(name) is not None

@@ -1,7 +1,11 @@
 """The folder that holds fetched blocks and indexes, within one limit for all processes.
 
-An entry is written under another name, at its full size, and then renamed. Its time says when it
-was last wanted, and whoever has it mapped holds a shared lock, so that it is not deleted in use.
+An entry's room is reserved under a lock before it is fetched. It is written under another name, at
+its full size, and then renamed. Its time says when it was last wanted, and whoever has it mapped
+holds a shared lock, so that it is not deleted in use.
+
+The processes share nothing but this folder, so any of them may die at any time. One file notes how
+much room is free, and each new process checks that note by counting the entries.
 """
 
 import errno
@@ -16,7 +20,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from seqloader.base.messages import add_note, format_bytes
 from seqloader.base.stored import stored_as
@@ -50,7 +54,7 @@ class EntryWriter:
         self._file.seek(0)
         self._first_crc = self.crc = crc
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self.crc = zlib.crc32(data, self.crc)
         self._file.write(data)
 
@@ -59,10 +63,15 @@ class EntryWriter:
 
 
 Create = Callable[[int], EntryWriter]  # gives a place to write that many bytes to
+LetGo = Callable[[], object]  # unmaps this process's blocks, so that they can be deleted
 
 
 class Cache:
-    """A folder of entries, each called by 32 hex digits and `.block` or `.index`."""
+    """A folder of entries, each called by 32 hex digits and `.block` or `.index`.
+
+    A block's name is a hash of its file's URL and version and of its range, so an entry never goes
+    out of date: it only stops being asked for.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.folder = folder
@@ -103,7 +112,7 @@ class Cache:
         return True
 
     def get(
-        self, name: str, make: Callable[[Create], object], let_go: Callable[[], object] = object
+        self, name: str, make: Callable[[Create], object], let_go: LetGo = object
     ) -> memoryview:
         """An entry, which one process makes if need be. `let_go` is called if room is short."""
         while (view := self.view(name)) is None:
@@ -140,13 +149,19 @@ class Cache:
             os.makedirs(folder, exist_ok=True)  # as open as the cache, for those who share it
         return file_lock(os.path.join(folder, name), timeout)
 
-    def _add(self, name: str, make: Callable[[Create], object], **waiting: Any) -> None:
+    def _add(
+        self,
+        name: str,
+        make: Callable[[Create], object],
+        older_than: float | None = None,
+        let_go: LetGo = object,
+    ) -> None:
         part = self.folder / f"{name[:32]}.{secrets.token_hex(4)}.part"
         try:
             with ExitStack() as stack:
 
                 def create(size: int) -> EntryWriter:
-                    self._reserve(part, size + TRAILER_BYTES, **waiting)
+                    self._reserve(part, size + TRAILER_BYTES, older_than, let_go)
                     writer = EntryWriter(stack.enter_context(open(part, "r+b")))
                     stack.callback(writer.finish)
                     return writer
@@ -162,9 +177,7 @@ class Cache:
         finally:
             part.unlink(missing_ok=True)
 
-    def _reserve(
-        self, part: Path, size: int, older_than: float | None = None, let_go: Any = object
-    ) -> None:
+    def _reserve(self, part: Path, size: int, older_than: float | None, let_go: LetGo) -> None:
         """Create a file of that size, once there is room. With `older_than`, it does not wait."""
         deadline = time.monotonic() + _WAIT_SECONDS
         while size + _ROOM_BYTES <= self.limit:

@@ -1,4 +1,9 @@
-"""`open_shards`, and the dataset that it returns."""
+"""`open_shards`, and the dataset that it returns.
+
+`Shards` turns indices into blocks and rows, and leaves the fetching to its `BlockReader`. It also
+sees to it that the cache is large enough for a shuffle, and that no stored pickle holds
+credentials.
+"""
 
 import hashlib
 import io
@@ -85,11 +90,13 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         counts, sizes = self._reader.counts, self._reader.sizes
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
         self.is_fetched = self._reader.is_fetched
-        self.layout = self._describe_layout()
-        self.digest = _hash([(file.name, file.size, file.version) for file in self._files], columns)
-        # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
-        stamps = [(file.name, file.size, file.stamp) for file in self._files]
+        names = self.files
         totals = [self._indexes[file].boundaries[-1:, :3].tolist() for file in self._files]
+        self.layout = self._describe_layout(names, totals)
+        named = list(zip(names, self._files, strict=True))
+        self.digest = _hash([(name, file.size, file.version) for name, file in named], columns)
+        # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
+        stamps = [(name, file.size, file.stamp) for name, file in named]
         checksums = _hash(stamps, columns, totals), _hash(stamps, columns)
         self._checksum = checksums[0]
         if checksum not in (None, *checksums):
@@ -271,12 +278,14 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
                 self._arguments = self._arguments._replace(access=access)
                 self._lacks_secrets = False
 
-    def _describe_layout(self) -> str:
-        """It holds for a copy elsewhere, and for a file on disk in which a line is corrected."""
-        names = self.files
+    def _describe_layout(self, names: list[str], totals: list[list[list[int]]]) -> str:
+        """What a loader's state checks, to know that its indices still mean the same samples.
+
+        It holds for a copy elsewhere, and for a file on disk in which a line is corrected.
+        """
         shared = os.path.commonprefix(names)  # noqa: RUF071  # these may be URLs
         folder = len(re.sub(r"[^/\\]*$", "", shared))
-        lengths = [self._indexes[file].boundaries[-1:, 0].tolist() for file in self._files]
+        lengths = [[row[0] for row in last] for last in totals]
         names = [name[folder:].replace("\\", "/") for name in names]
         checksum = zlib.crc32(json.dumps([names, lengths]).encode())
         for numbers in self.blocks[:2] if self.is_fetched else ():

@@ -1,4 +1,8 @@
-"""`decode_sample`: from the bytes of a tar's members to values, by their suffixes."""
+"""`decode_sample`: from the bytes of a tar's members to values, by their suffixes.
+
+It follows WebDataset's conventions, except that it unpickles nothing, and converts no image whose
+values that would change.
+"""
 
 import gzip
 import io

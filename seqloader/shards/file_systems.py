@@ -1,4 +1,12 @@
-"""Telling one version of a file from the next, by the validators that its file system gives."""
+"""Files and their versions, and one attempt at listing, examining or reading them.
+
+There is a class for the disk, one for fsspec's file systems and one for HTTP. None of them tries
+again after a fault, which is the job of `Storage`.
+
+A file's version is all that its file system offers for telling a change, which HTTP calls
+validators: tags that follow the contents, times and inodes. Indexes and cached blocks are valid for
+one version only.
+"""
 
 import errno
 import os
@@ -80,10 +88,14 @@ class File(NamedTuple):
 
 def file_from(url: str, size: int, info: Mapping[str, object]) -> File:
     """A file, from what its file system says of it."""
-    found = [(name, info[key]) for name, key in _validator_keys(tuple(info)) if info[key]]
-    shows_change = any(name not in _INODES for name, _ in found)
-    version = "\n".join([f"{name}={value}" for name, value in found]) if shows_change else ""
-    return File(url, size, version, str(next(filter(None, map(info.get, _STAMPS)), "")))
+    validators, stamps = _keys_in(tuple(info))
+    lines, shows_change = [], False
+    for name, key in validators:
+        if value := info[key]:
+            lines.append(f"{name}={value}")
+            shows_change |= name not in _INODES
+    stamp = next(filter(None, map(info.get, stamps)), "")
+    return File(url, size, "\n".join(lines) if shows_change else "", str(stamp))
 
 
 def _validators_in(version: str) -> dict[str, str]:
@@ -91,10 +103,11 @@ def _validators_in(version: str) -> dict[str, str]:
 
 
 @lru_cache
-def _validator_keys(keys: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The keys that are validators, each after our name for it."""
+def _keys_in(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The keys that are validators, each after our name for it, and those that are stamps."""
     names = {key.lower().replace("_", "").replace("-", ""): key for key in keys}
-    return sorted((name, key) for name, key in names.items() if name in _VALIDATORS)
+    validators = sorted((name, key) for name, key in names.items() if name in _VALIDATORS)
+    return validators, [key for key in _STAMPS if key in keys]
 
 
 def _agree(first: str, second: str, keys: frozenset[str]) -> bool | None:

@@ -1,4 +1,9 @@
-"""Finding each file's index: in the cache, published beside the file, or else by a scan."""
+"""Finding each file's index: in the cache, published beside the file, or else by a scan.
+
+A scan reads a whole tar, so it is done once and kept. The indexes of one folder are stored
+together, as an `.npz` file with a JSON header and one array of all their blocks. That form is the
+same in the cache as in a published `seqloader-index.npz`, and later releases must go on reading it.
+"""
 
 import io
 import json
@@ -25,6 +30,7 @@ from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import join_name, key_of, server_of, shown, split_name
 
 Indexes = dict[File, FileIndex]
+Folders = dict[str, dict[str, File]]  # by the folder's URL, and then by name
 
 _SAVE_EVERY_SECONDS = 30
 _logger = logging.getLogger("seqloader")
@@ -35,13 +41,16 @@ _FORMAT, _VERSION = "seqloader-shards", 1
 
 def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
     """Each file's index. Of the processes that share a cache, one scans while the others wait."""
-    found = _cached(files, cache)
-    missing = [file for file in dict.fromkeys(files) if file not in found]
-    folders = _by_folder(missing).items()
-    look = partial(_published, storage=storage, cache=cache)
-    for published in map_in_threads(lambda each: look(*each), folders, is_remote(dict(folders))):
+    folders, by_inode = _by_folder(files), inodes_count([file.size for file in files])
+    found = _cached(folders, cache, by_inode)
+
+    def published_in(folder: str) -> Indexes:
+        named = {name: file for name, file in folders[folder].items() if file not in found}
+        return _published(folder, named, storage, cache) if named else {}
+
+    for published in map_in_threads(published_in, folders, is_remote(folders)):
         found |= published
-    if missing := [file for file in missing if file not in found]:
+    if missing := [file for file in dict.fromkeys(files) if file not in found]:
         with ExitStack() as stack:
             lock = f"scan-{key_of(split_name(files[0].url)[0])[:2]}"
             try:
@@ -49,7 +58,7 @@ def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cac
             except TimeoutError:
                 _logger.warning("Waiting for another process to index %s.", missing[0].name)
                 stack.enter_context(cache.locked(lock))
-            found |= _cached(missing, cache)
+            found |= _cached(_by_folder(missing), cache, by_inode)
             found |= _scan([file for file in missing if file not in found], form, storage, cache)
     return found
 
@@ -72,8 +81,8 @@ def publish(indexes: Indexes, storage: Storage) -> list[str]:
     return written
 
 
-def _by_folder(files: Sequence[File]) -> dict[str, dict[str, File]]:
-    folders: dict[str, dict[str, File]] = defaultdict(dict)
+def _by_folder(files: Sequence[File]) -> Folders:
+    folders: Folders = defaultdict(dict)
     for file in files:
         folder, name = split_name(file.url)
         folders[folder][name] = file
@@ -84,10 +93,9 @@ def _place_of(folder: str) -> str:
     return key_of(shown(folder))
 
 
-def _cached(files: Sequence[File], cache: Cache) -> Indexes:
+def _cached(folders: Folders, cache: Cache, by_inode: bool) -> Indexes:
     found: Indexes = {}
-    by_inode = inodes_count([file.size for file in files])
-    for folder, named in _by_folder(files).items():
+    for folder, named in folders.items():
         indexes = _decoded(cache.read(f"{key_of(folder)}.index"))
         found |= _matching(
             named, indexes, lambda file, index: file.has_version(index.version, by_inode)

@@ -1,4 +1,8 @@
-"""JSON Lines: a sample for each line that is not blank."""
+"""JSON Lines: a sample for each line that is not blank.
+
+A scan only finds where the lines start, with numpy. A line is parsed when it is read, so one that
+is not JSON is one bad sample rather than a bad file.
+"""
 
 import codecs
 import json
@@ -21,6 +25,8 @@ _MISTAKES = {
 
 
 class JsonLines(RecordFormat):
+    """The format of `.jsonl` and `.ndjson` files. A scan names the usual mistakes in saving one."""
+
     name = "JSON Lines"
     has_lines = True
 
@@ -46,7 +52,7 @@ class JsonLines(RecordFormat):
             yield from (found + offset).tolist()
             offset += len(data)
 
-    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
         try:
             sample = json.loads(bytes(record))
         except (ValueError, RecursionError) as error:

@@ -1,4 +1,9 @@
-"""From what a user names to a list of files: folders, globs, brace ranges and lists."""
+"""From what a user names to a list of files, and from their names to their format.
+
+Users name files, folders, globs and brace ranges. A list that lacked some files would lose samples
+unnoticed, so the result is whole, or else an error is raised. The `glob` and `walk` of Python and
+of fsspec pass over a folder that they fail to list, so this lists one folder at a time.
+"""
 
 import itertools
 import math
@@ -8,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,20 +28,21 @@ from seqloader.shards.tar import Tar
 from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import is_http, join_name, server_of, shown, split_name, split_query
 
-_WORTH_A_LISTING = (
-    100  # files of one folder on object storage, which are otherwise asked for singly
-)
+Pattern = tuple[str, ...]  # a glob, split at its slashes
+
+# So many files of one folder on object storage are listed, rather than asked for singly.
+_WORTH_A_LISTING = 100
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 
-MAX_FILES = 1_000_000
+_MAX_FILES = 1_000_000
 _SEPARATOR = re.compile(r"[/\\]+" if os.sep == "\\" else "/+")
 _NOT_DATA_FOLDERS = "_temporary", "_spark_metadata", "__MACOSX", "__pycache__", "lost+found"
 
 _TAR, _LINES, _PARQUET = Tar(), JsonLines(), Parquet()
 _RECORDS: dict[str, Format] = {".tar": _TAR, ".jsonl": _LINES, ".ndjson": _LINES, ".json": _LINES}
 _WHOLE = {**_RECORDS, ".parquet": _PARQUET, ".pq": _PARQUET, ".tgz": _TAR, ".zst": _LINES}
-SUFFIXES_IN_WORDS = (
+_SUFFIXES_IN_WORDS = (
     "a shard's name ends in .tar, .tgz, .parquet, .jsonl or .ndjson, and perhaps then in .gz, "
     ".zst, .bz2 or .xz"
 )
@@ -68,7 +75,7 @@ def list_files(urls: Sequence[str], storage: Storage, cache: Path, is_strict: bo
 
     def files_at(url: str) -> list[File]:
         found = _file_or_pattern(url, storage)
-        return [found] if isinstance(found, File) else search(*found, storage, cache, is_strict)
+        return [found] if isinstance(found, File) else _search(*found, storage, cache, is_strict)
 
     expanded = map_in_threads(lambda url: _expanded(url, storage), urls, is_remote(urls))
     names = list(itertools.chain.from_iterable(expanded))
@@ -77,7 +84,7 @@ def list_files(urls: Sequence[str], storage: Storage, cache: Path, is_strict: bo
     found = map_in_threads(files_at, unknown, is_remote(urls))
     known.update(zip(unknown, found, strict=True))
     files = [file for name in names for file in known[name]]
-    check_count(len(files))
+    _check_count(len(files))
     return map_in_threads(storage.with_version, files, not all(file.version for file in files))
 
 
@@ -93,7 +100,7 @@ def _expanded(url: str, storage: Storage) -> list[str]:
         storage.retrying_for(5).stat(url)
         return [url]
     choices = [_choices(part) if number % 2 else [part] for number, part in enumerate(parts)]
-    check_count(math.prod(map(len, choices)))
+    _check_count(math.prod(map(len, choices)))
     return list(map("".join, itertools.product(*choices)))
 
 
@@ -102,7 +109,7 @@ def _choices(inside: str) -> list[str]:
         return inside.split(",")
     bounds = inside.split("..")
     first, last = map(int, bounds)
-    check_count(abs(last - first))
+    _check_count(abs(last - first))
     width = max(map(len, bounds)) if any(each[0] == "0" and each != "0" for each in bounds) else 0
     step = 1 if last >= first else -1
     return [str(number).zfill(width) for number in range(first, last + step, step)]
@@ -141,17 +148,20 @@ class _Match(NamedTuple):
     is_wanted: bool = False  # if it is a file
 
 
-def search(folder: str, pattern: str, storage: Storage, cache: Path, is_strict: bool) -> list[File]:
+def _search(
+    folder: str, pattern: str, storage: Storage, cache: Path, is_strict: bool
+) -> list[File]:
     """The shards that a pattern matches, or that lie in a folder which it matches, sorted.
 
     A file that might hold samples and would not be read is refused. Without `is_strict` it is left
     out, for a caller that checks the result against an earlier one.
     """
     shards = {}
-    for match, file in _walk(folder, _SEPARATOR.split(pattern.rstrip("/")), storage, str(cache)):
+    parts = tuple(_SEPARATOR.split(pattern.rstrip("/")))
+    for match, file in _walk(folder, parts, storage, str(cache)):
         if (doubt := _doubt(match, pattern)) is None:
             shards[file.url] = file
-            check_count(len(shards))
+            _check_count(len(shards))
         elif is_strict and file.size:
             raise ValueError(
                 f"{file.name} {doubt}. So that no samples are lost, move it away, or name the "
@@ -165,9 +175,9 @@ def search(folder: str, pattern: str, storage: Storage, cache: Path, is_strict: 
     return [shards[url] for url in sorted(shards)]
 
 
-def check_count(count: int) -> None:
-    if count > MAX_FILES:
-        raise ValueError(f"paths names {count:,} files, and the most is {MAX_FILES:,}. Join some.")
+def _check_count(count: int) -> None:
+    if count > _MAX_FILES:
+        raise ValueError(f"paths names {count:,} files, and the most is {_MAX_FILES:,}. Join some.")
 
 
 def _doubt(match: _Match, pattern: str) -> str | None:
@@ -176,15 +186,13 @@ def _doubt(match: _Match, pattern: str) -> str | None:
     if match.aside:
         return f"is in the folder {match.aside}, whose underscore may mean that it is not data"
     if format_of(name) is None:
-        return f"has a suffix that cannot be read ({SUFFIXES_IN_WORDS})"
+        return f"has a suffix that cannot be read ({_SUFFIXES_IN_WORDS})"
     if name.endswith(".json") and not pattern.endswith(".json"):
         return "may be metadata, or JSON Lines that the glob *.json would read"
     return None
 
 
-def _walk(
-    root: str, parts: Sequence[str], storage: Storage, cache: str
-) -> Iterator[tuple[_Match, File]]:
+def _walk(root: str, parts: Pattern, storage: Storage, cache: str) -> Iterator[tuple[_Match, File]]:
     """Each file that matches, a level of folders at a time."""
     is_remote = bool(server_of(root))
 
@@ -214,7 +222,7 @@ def _walk(
                 yield match, file
 
 
-def _step(folder: _Match, entry: Entry, parts: Sequence[str]) -> _Match | None:
+def _step(folder: _Match, entry: Entry, parts: Pattern) -> _Match | None:
     """What an entry of a folder makes of the match, or None if it can hold no data."""
     places, aside = folder.places, folder.aside
     above, _, _ = entry.name.rpartition("/")
@@ -224,13 +232,12 @@ def _step(folder: _Match, entry: Entry, parts: Sequence[str]) -> _Match | None:
             return None
         places, aside = parent.places, parent.aside
     name = entry.name.rpartition("/")[2]
-    matched = {n for n in places if n < len(parts) and fnmatchcase(name, parts[n])}
-    # As in a shell, a part of the pattern reaches such a name by starting as it does.
-    is_named = any(parts[n][:1] == name[0] for n in matched)
+    matched = tuple([n for n in places if n < len(parts) and fnmatchcase(name, parts[n])])
+    # As in a shell, a part of the pattern reaches a hidden name by starting as it does.
+    is_named = name[0] in [parts[n][:1] for n in matched]
     if not is_named and (name[0] == "." or name in _NOT_DATA_FOLDERS):
         return None
-    after = {n + (parts[n] != "**") for n in matched} | (places & {len(parts)})
-    places = _with_skips(after, parts)
+    places = _places_after(matched, len(parts) in places, parts)
     is_wanted = len(parts) in places and not _is_left_out(name, parts)
     if entry.kind == "file" and not is_wanted:
         return None
@@ -240,7 +247,14 @@ def _step(folder: _Match, entry: Entry, parts: Sequence[str]) -> _Match | None:
     return _Match(url, entry, places, aside, is_wanted) if places else None
 
 
-def _with_skips(places: set[int], parts: Sequence[str]) -> frozenset[int]:
+@lru_cache
+def _places_after(matched: tuple[int, ...], has_ended: bool, parts: Pattern) -> frozenset[int]:
+    """Where the pattern goes on once a name has matched those parts. All below its end matches."""
+    after = {n + (parts[n] != "**") for n in matched}
+    return _with_skips(after | {len(parts)} if has_ended else after, parts)
+
+
+def _with_skips(places: set[int], parts: Pattern) -> frozenset[int]:
     """Those places, and the ones that follow if `**` matches nothing."""
     for number, part in enumerate(parts):
         if part == "**" and number in places:
@@ -248,22 +262,23 @@ def _with_skips(places: set[int], parts: Sequence[str]) -> frozenset[int]:
     return frozenset(places)
 
 
-def _is_left_out(name: str, parts: Sequence[str]) -> bool:
+def _is_left_out(name: str, parts: Pattern) -> bool:
     is_asked_for = name.endswith(".json") and parts[-1].endswith(".json")
     return is_not_data(name) and not is_asked_for
 
 
 def format_of(name: str) -> Format | None:
-    stem, suffix = os.path.splitext(name.lower())
-    inner = _RECORDS.get(os.path.splitext(stem)[1]) if suffix in DECOMPRESSORS else None
-    return inner or _WHOLE.get(suffix)
+    """The format that a file's suffixes name, if any."""
+    stem, dot, last = name.lower().rpartition(".")  # several times quicker than `splitext`
+    inner = _RECORDS.get(stem[stem.rfind(".") :]) if dot + last in DECOMPRESSORS else None
+    return inner or _WHOLE.get(dot + last)
 
 
 def common_format(files: Sequence[File]) -> Format:
     examples = {format_of(name): name for name in (file.name for file in reversed(files))}
     if None in examples:
         raise ValueError(
-            f"The name of {examples[None]} does not say what it is: {SUFFIXES_IN_WORDS}."
+            f"The name of {examples[None]} does not say what it is: {_SUFFIXES_IN_WORDS}."
         )
     if len(examples) > 1:
         raise ValueError(

@@ -1,4 +1,8 @@
-"""Parquet: a block is a row group, or several small ones, and is cached as mapped Arrow."""
+"""Parquet: a block is a row group, or several small ones, and is cached as mapped Arrow.
+
+A scan reads only the footer. Fetching a block requests just the chosen columns, and decodes them
+once for the whole machine, into an Arrow file that each worker maps.
+"""
 
 import io
 import json
@@ -21,6 +25,7 @@ from seqloader.shards.blocks import (
     FileIndex,
     Format,
     Progress,
+    ReadRow,
     damaged,
     too_large,
 )
@@ -38,6 +43,8 @@ _WIDTHS = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8, "BYTE_AR
 
 
 class Parquet(Format):
+    """The format of `.parquet` files. Even those on disk go through the cache, to be decoded."""
+
     name = "Parquet"
 
     def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
@@ -93,7 +100,7 @@ class Parquet(Format):
             for name in columns or counts
         }
 
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> Callable[[int], Any]:
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
         pyarrow = _library("pyarrow")
         return ArrowRows(pyarrow.ipc.open_stream(pyarrow.py_buffer(entry)).read_all())
 

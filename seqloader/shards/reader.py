@@ -1,4 +1,9 @@
-"""Reading the blocks of some indexed files through the cache, and fetching others ahead."""
+"""Reading the blocks of some indexed files through the cache, and fetching others ahead.
+
+A block is fetched by whichever process first needs it, or by a background thread that has been told
+what comes next. It is then mapped. A mapped block cannot leave the cache, so each is let go soon
+after its last read, and an idle worker keeps none.
+"""
 
 import itertools
 import os
@@ -6,12 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
 from seqloader.base.generators import BackgroundThread
-from seqloader.shards.blocks import Block, Boundary, Columns, Format
+from seqloader.orders.order import Integers
+from seqloader.shards.blocks import Block, Boundary, Columns, Format, ReadRow
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import Indexes
@@ -63,12 +68,12 @@ class BlockReader:
         start = Boundary(*rows[own - 1].tolist()) if own else Boundary()
         return Block(self._files[owner], start, Boundary(*rows[own].tolist()))
 
-    def open(self, number: int) -> Callable[[int], Any]:
+    def open(self, number: int) -> ReadRow:
         """What gives each sample of a block. Hold only one at a time, or room may never come."""
         if not self.is_fetched:
             return self._in_place(number)
         key = self._owner, number
-        return OPEN.recent.get(key) or OPEN.get(key, partial(self._open, number))  # type: ignore[no-any-return]
+        return OPEN.recent.get(key) or OPEN.get(key, partial(self._open, number))
 
     def fetch_together(self, numbers: Iterable[int]) -> None:
         """Start fetching those that are missing of the blocks that one read needs."""
@@ -98,13 +103,13 @@ class BlockReader:
             entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
         return entry
 
-    def _open(self, number: int) -> Callable[[int], Any]:
+    def _open(self, number: int) -> ReadRow:
         block = self.block(number)
         if self._format.is_read_in_place(block.file):
             return self._in_place(number)
         return self._format.open(self._entry(number), block, self._columns)
 
-    def _open_in_place(self, number: int) -> Callable[[int], Any]:
+    def _open_in_place(self, number: int) -> ReadRow:
         assert isinstance(self._format, RecordFormat)
         offsets = bytes(self._entry(number))
         return self._format.open_in_place(offsets, self.block(number), self._columns)
@@ -123,7 +128,7 @@ class BlockReader:
         columns = None if isinstance(self._format, RecordFormat) else self._columns
         return f"{key_of(*file, *start, *end, columns)}.block"
 
-    def _differences(self, field: int) -> Any:
+    def _differences(self, field: int) -> Integers:
         totals = np.concatenate([rows[:, field] for rows in self._boundaries])
         firsts, differences = self._firsts[self._firsts < len(totals)], np.diff(totals, prepend=0)
         differences[firsts] = totals[firsts]
@@ -134,15 +139,15 @@ class OpenBlocks:
     """Mapped blocks by their owner and number: those read in this period, and in the one before."""
 
     def __init__(self) -> None:
-        self.recent: dict[tuple[int, int], Any] = {}
-        self._older: dict[tuple[int, int], Any] = {}
+        self.recent: dict[tuple[int, int], ReadRow] = {}
+        self._older: dict[tuple[int, int], ReadRow] = {}
         self._lock = threading.Lock()
         self._is_watched = False
 
     def __contains__(self, key: tuple[int, int]) -> bool:
         return key in self.recent or key in self._older
 
-    def get(self, key: tuple[int, int], open_block: Callable[[], Any]) -> Any:
+    def get(self, key: tuple[int, int], open_block: Callable[[], ReadRow]) -> ReadRow:
         if (block := self._older.pop(key, None)) is None:
             block = open_block()
         with self._lock:

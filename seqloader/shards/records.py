@@ -1,7 +1,8 @@
-"""The formats in which each sample is one stretch of bytes, and the files may be compressed.
+"""The formats in which each sample is one stretch of bytes: tar and JSON Lines.
 
-A block's entry in the cache is its bytes, and then where each sample starts. For an uncompressed
-file on disk, it is only the latter.
+A block's entry in the cache is its bytes, and then where each sample starts. An uncompressed file
+on disk is read in place, so its entries have only the starts. A compressed file cannot be read from
+the middle, so it is one block.
 """
 
 import io
@@ -28,6 +29,7 @@ from seqloader.shards.blocks import (
     FileIndex,
     Format,
     Progress,
+    ReadRow,
     damaged,
 )
 from seqloader.shards.cache import Cache, Create, EntryWriter
@@ -64,7 +66,7 @@ class RecordFormat(Format):
         return self.starts(io.BytesIO(data), "", None)
 
     @abstractmethod
-    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
         """The sample in the bytes from its start to the next one's. `where` names their place."""
 
     def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
@@ -93,7 +95,7 @@ class RecordFormat(Format):
     ) -> Callable[[Create], None]:
         return partial(self._fetch, block, storage)
 
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> Callable[[int], Any]:
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
         data_bytes = len(entry) - 8 * (block.length + 1)
         starts = entry[data_bytes:].cast("q")
 
@@ -105,7 +107,7 @@ class RecordFormat(Format):
 
         return read
 
-    def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> Callable[[int], Any]:
+    def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> ReadRow:
         """`open` for a file on disk. It is opened for each read, so that a change shows."""
         starts, file, offset = memoryview(entry).cast("q"), block.file, block.start.offset
         checked: FileStamp | None = None
@@ -145,7 +147,7 @@ class RecordFormat(Format):
             entry.restart(start.crc)
             with suppress(ValueError):  # its scan found nothing wrong, so these are other bytes
                 if len(starts := copy(block, storage, entry)) == block.length:
-                    entry.write(starts + array("q", [size]))
+                    entry.write((starts + array("q", [size])).tobytes())
                     return
             storage.check_unchanged(file)
         raise damaged(file)

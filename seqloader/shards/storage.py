@@ -1,4 +1,8 @@
-"""Access to files that tries again after a passing fault, and names the file after any other."""
+"""Access to files that tries again after a passing fault, and names the file after any other.
+
+A long run on object storage is sure to meet timeouts and errors of the server. So every request
+goes through `Storage._attempt`, which also keeps credentials out of the errors that it raises.
+"""
 
 import errno
 import hashlib
@@ -30,7 +34,10 @@ _logger = logging.getLogger("seqloader")
 
 
 class Storage:
-    """The file systems of one dataset. Each process connects anew, as a fork cannot share."""
+    """The file systems of one dataset.
+
+    Each process connects for itself, as fsspec's asynchronous file systems do not survive a fork.
+    """
 
     def __init__(self, options: Mapping[str, Any], max_seconds: float = float("inf")) -> None:
         self.options = options

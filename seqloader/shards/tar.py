@@ -1,6 +1,7 @@
 """Tar files in WebDataset's convention: a sample is the adjacent members that share a key.
 
-`tarfile` takes ten times as long over a header, which is most of the time for small samples.
+The headers are parsed here. `tarfile` takes ten times as long over one, which is most of the time
+for small samples, and it passes over a truncated archive in silence.
 """
 
 import re
@@ -28,6 +29,8 @@ Member = tuple[int, str, int]  # where its first header starts, its name and its
 
 
 class Tar(RecordFormat):
+    """The format of tars. A scan refuses one whose samples would be split, merged or lost."""
+
     name = "tar"
 
     def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
@@ -72,7 +75,7 @@ class Tar(RecordFormat):
                 key = its_key
                 yield start
 
-    def parse(self, record: Any, columns: Columns, where: Callable[[], str]) -> Any:
+    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
         sample: dict[str, Any] = {}
         for _, path, start, stop in _contents(record):
             key, suffix = _split(path)
@@ -216,7 +219,7 @@ def _checked(
     return kind, path, size
 
 
-def _contents(record: Any) -> Iterator[tuple[int, str, int, int]]:
+def _contents(record: bytes | memoryview) -> Iterator[tuple[int, str, int, int]]:
     """Each file in bytes that have passed a scan: its first header, name and data's span."""
     first = offset = 0
     extended: dict[bytes, bytes] = {}

@@ -1,4 +1,8 @@
-"""Running requests side by side. The threads end when there is no work, and never delay an exit."""
+"""Running requests side by side, since each spends most of its time waiting.
+
+Python joins the threads of `concurrent.futures` at exit, which would wait for every download. These
+end when there is no work, can be cancelled, and delay an exit by two seconds at most.
+"""
 
 import atexit
 import threading

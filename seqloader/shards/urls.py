@@ -1,4 +1,8 @@
-"""Taking URLs apart, and keeping their credentials out of whatever is shown or stored."""
+"""Taking URLs apart, and keeping credentials out of whatever is shown or stored.
+
+A secret may lie in a URL's login, in its query, or in any storage option. Messages, indexes and
+pickles therefore get a URL by way of `shown`, and options by way of `Access.public`.
+"""
 
 import hashlib
 import os
@@ -74,7 +78,7 @@ def without_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:
     return text
 
 
-def _secrets_in(value: Any) -> Iterator[str]:
+def _secrets_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield from (value, value.rpartition(" ")[2])  # as in "Bearer ..."
     elif isinstance(value, Mapping):

@@ -1,4 +1,10 @@
-"""Reading documents: sequences of tokens, or mappings that hold one under `input_ids`."""
+"""Reading documents, checking their per-token fields, and joining those end to end.
+
+A document is a sequence of tokens, or a mapping that holds one under `input_ids`, perhaps beside
+`labels` and masks. Packing, windows and the padding-free collate all take documents through here,
+so they accept and refuse the same things. Stored tokens are read as views, since they are about to
+be copied into a row anyway.
+"""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence

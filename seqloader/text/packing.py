@@ -1,4 +1,9 @@
-"""The stage that packs whole documents into rows of one length."""
+"""The stage that packs whole documents into rows of one length.
+
+`BestFit` plans the rows once, from the lengths. Each epoch keeps that plan, and so the number of
+rows, but shuffles which document of each length takes which place. So rows hold other documents in
+each epoch, and any row can be computed from its number alone.
+"""
 
 import copy
 from bisect import bisect_left, insort
@@ -114,7 +119,7 @@ class PackedRows(TokenStage):
     def table(self) -> Table:
         raise NotATable(f"{self.label} builds a batch's rows from one read of their documents")
 
-    def read(self, rows: Rows) -> list[Any]:
+    def read(self, rows: Rows) -> list[PackedRow]:
         epoch: _Epoch = self._opened()
         ranks, places = self._plan.ranks_in(epoch.rows[rows])
         pieces = epoch.pieces[ranks]

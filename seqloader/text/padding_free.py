@@ -1,4 +1,7 @@
-"""`PaddingFreeCollate`: a batch as one row, with the bounds that flash attention takes."""
+"""`PaddingFreeCollate`: a batch as one row, with the bounds that flash attention takes.
+
+Unlike packing, it needs no lengths beforehand, and its batches differ in their number of tokens.
+"""
 
 from collections.abc import Sequence
 from typing import Any

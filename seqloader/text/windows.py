@@ -1,4 +1,8 @@
-"""The stage that cuts a series, or documents joined end to end, into windows."""
+"""The stage that cuts a series, or documents joined end to end, into windows.
+
+Nothing is joined or copied beforehand. The stage works out what its source is, and reads through
+the table that suits it: strided views of one array, slices of several, or single steps.
+"""
 
 import os
 from collections.abc import Mapping, Sequence

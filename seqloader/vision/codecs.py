@@ -1,4 +1,11 @@
-"""Opening a file, bytes or an array as the RGB image that torchvision's loader would give."""
+"""Opening a file, bytes or an array as the RGB image that torchvision's loader would give.
+
+A JPEG is decoded by libjpeg-turbo, and only once its crop is known: at the smallest scale that
+covers the crop, and no further down than its bottom. No wheel decodes a region of a JPEG, but
+libjpeg stops at the height that the header gives, so that is overwritten. Any complaint other than
+that of rows left over sends the whole file to Pillow, so a damaged file is still noticed. Pillow
+also reads every other format.
+"""
 
 import io
 import os
@@ -24,7 +31,7 @@ _ROWS_LEFT_OVER = "extraneous bytes before marker 0xd9"
 _REDUCTIONS = (8, 4, 2)
 
 
-def open_image(source: Any) -> LazyImage:
+def open_image(source: object) -> LazyImage:
     """An image from a path, a file's bytes, a uint8 array or a PIL image."""
     if isinstance(source, LazyImage):
         return source
@@ -36,7 +43,7 @@ def open_image(source: Any) -> LazyImage:
     if isinstance(source, Image.Image):
         return _as_rgb(source)
     if isinstance(source, torch.Tensor) and source.dtype is torch.uint8:
-        array = (source.permute(1, 2, 0) if source.ndim == 3 else source).numpy(force=True)
+        array: object = (source.permute(1, 2, 0) if source.ndim == 3 else source).numpy(force=True)
     else:
         array = source
     if isinstance(array, np.ndarray) and array.dtype == np.uint8:
@@ -101,6 +108,7 @@ def _naming(name: str, data: bytes) -> Iterator[None]:
 
 
 def jpeg_library() -> Any:
+    """simplejpeg, or an error that names the extra to install."""
     return import_extra("simplejpeg", "vision", "Decoding images")
 
 

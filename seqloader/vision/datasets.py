@@ -1,4 +1,9 @@
-"""torchvision's datasets: those in memory as tables, or else with their last steps deferred."""
+"""torchvision's datasets: those in memory as tables, or else with their last steps deferred.
+
+MNIST, CIFAR and their like hold one array of pixels, and make a PIL image of a row only to
+transform it. If each transform has a batched form, the array is read by the batch instead. That
+holds for the exact classes alone, as a subclass or a patch may read otherwise.
+"""
 
 import copy
 from functools import partial

@@ -1,4 +1,9 @@
-"""`Decode`: decoding an image together with the crops and resizes that start its transform."""
+"""`Decode`: decoding an image together with the crops and resizes that start its transform.
+
+It splits a transform into a first step, `Fused`, and the rest. The first step makes torchvision's
+random draws, and notes each crop and flip on a `LazyImage`, whose pixels are read only by the first
+resize. The rest is an ordinary chain of transforms, which a loader may apply by the batch.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -61,6 +66,7 @@ class Decode:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
 
     def _steps(self) -> list[Any]:
+        """What it applies in turn. The first is a `Fused`."""
         plan = getattr(self, "_plan", None)
         if plan is None or not plan.is_for(self.transform):
             plan = self._plan = _Plan.of(self.transform)
@@ -148,18 +154,13 @@ def _fuse(singles: list[Any]) -> list[Any]:
     return [Fused(fused, kind), *casts, *rest]
 
 
-def _is_plain_cast(dtype: Any) -> bool:
+def _is_plain_cast(dtype: object) -> bool:
     return isinstance(dtype, torch.dtype) and (dtype is torch.uint8 or dtype.is_floating_point)
-
-
-def steps_of(decode: Decode) -> list[Any]:
-    """What a `Decode` applies in turn. The first is a `Fused`."""
-    return decode._steps()
 
 
 @parts_of.register(Decode)
 def _parts_of_decode(decode: Decode) -> Sequence[Any] | None:
-    return steps_of(decode) if type(decode) is Decode else None
+    return decode._steps() if type(decode) is Decode else None
 
 
 @why_unknown.register(Fused)

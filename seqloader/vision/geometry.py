@@ -1,4 +1,8 @@
-"""torchvision's crops, resizes and flips on a `LazyImage`, with the same random draws."""
+"""torchvision's crops, resizes and flips on a `LazyImage`, with the same random draws.
+
+Each handler works out the box or the size that torchvision would, from the image's size alone, so
+that nothing has to be decoded yet.
+"""
 
 import functools
 import math

@@ -1,4 +1,12 @@
-"""Decoded images on disk, as a few ordinary caches. New and changed images go into a new one."""
+"""Decoded images on disk, as a few ordinary caches, which are called its parts.
+
+Each row of a part is one image, known by its file's stamp. New and changed images go into a new
+part, so adding a few decodes only those. Parts that have become small or mostly out of date are
+merged into the new one.
+
+A cached image is read as a `LazyImage` that has the original's size and fewer pixels. So the random
+draws of a transform do not depend on the cache.
+"""
 
 import errno
 import hashlib
@@ -36,6 +44,7 @@ _SAMPLE_SIZE = 200  # images looked at for an estimate
 # A file's `FileStamp` and its absolute path. A part's `targets` are those of its rows, as they were
 # when the files were decoded.
 Stamp = str
+FilePath = str | os.PathLike[str]
 Place = tuple[CachedDataset, int]
 # An image's pixels, the original's height and width, the texts and bytes in its `info`, and the
 # digest of its file. Earlier releases' rows lack the last one or two.
@@ -46,7 +55,7 @@ Row = tuple[Array, int, int, list[tuple[str, str | bytes]], str]
 class ImageCache:
     """The cached images of some files, by path. Making one caches those that are missing."""
 
-    def __init__(self, paths: Iterable[Any], folder: Path, short_side: int | None) -> None:
+    def __init__(self, paths: Iterable[FilePath], folder: Path, short_side: int | None) -> None:
         now = {path: _stamp_of(path) for path in paths}
         self._folder, self._short_side = folder, short_side
         stamps, parts = list(dict.fromkeys(now.values())), _Parts(folder, short_side)
@@ -78,7 +87,7 @@ class ImageCache:
         rows = (part.view_row(row) for part, row in places[:: 1 + len(places) // _SAMPLE_SIZE])
         return any(len(array) < height for array, height, *_ in rows)
 
-    def source_of(self, path: Any) -> Any:
+    def source_of(self, path: FilePath) -> LazyImage | FilePath:
         """The cached image, or else the path: reading a bad file again raises its error."""
         if (place := self._places.get(path)) is None:
             return path
@@ -243,7 +252,7 @@ class _Resized:
 
 
 @take.register(_Resized)
-def _take_on_threads(images: _Resized, indices: Sequence[int]) -> list[Any]:
+def _take_on_threads(images: _Resized, indices: Sequence[int]) -> list[Row]:
     # Not processes: spawned ones would import the script again, and wait for its lock.
     with ThreadPoolExecutor(images.threads) as pool:
         return list(pool.map(images.__getitem__, indices))
@@ -254,12 +263,12 @@ def _storable(info: Info) -> list[tuple[str, str | bytes]]:
     return [(key, value if isinstance(value, bytes) else str(value)) for key, value in kept]
 
 
-def _info(stored: list[Any], path: Any) -> Info:
+def _info(stored: list[Any], path: FilePath) -> Info:
     """The metadata at the end of a row. Version 0.1 stored none, so the file has to give it."""
     return dict(stored[0]) if stored else open_image(path).info()
 
 
-def _stamp_of(path: str | os.PathLike[str]) -> Stamp:
+def _stamp_of(path: FilePath) -> Stamp:
     try:
         numbers = str(FileStamp.of(os.stat(path)))
     except OSError:  # such as a broken link, which raises when its sample is read

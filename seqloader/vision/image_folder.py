@@ -1,4 +1,7 @@
-"""`ImageFolder`: torchvision's class on `Decode`, with a cache of decoded images."""
+"""`ImageFolder`: torchvision's class on `Decode`, with a cache of decoded images.
+
+It inherits the listing of files and classes, and replaces only how a sample is read.
+"""
 
 import copy
 import os
@@ -18,7 +21,7 @@ from seqloader.reading.tables import NotATable
 from seqloader.reading.take import table_of
 from seqloader.reading.transforms import flattened
 from seqloader.vision.codecs import jpeg_library
-from seqloader.vision.decode import Decode, steps_of
+from seqloader.vision.decode import Decode
 from seqloader.vision.geometry import resizes_first
 from seqloader.vision.image_cache import ImageCache
 
@@ -85,7 +88,7 @@ def _decoder_of(dataset: ImageFolder) -> Decode:
     decode, cache = dataset._seqloader_decode, dataset._seqloader_cache
     if decode is None or decode.transform is not dataset.transform:  # people swap it between epochs
         decode = dataset._seqloader_decode = Decode(dataset.transform)
-        is_resized = decode.transform is None or resizes_first(steps_of(decode)[0].transforms)
+        is_resized = decode.transform is None or resizes_first(decode._steps()[0].transforms)
         if not is_resized and cache and cache.has_reduced_images():
             warn(
                 "This transform works on each image at its original size, so the smaller cached "
@@ -96,7 +99,9 @@ def _decoder_of(dataset: ImageFolder) -> Decode:
     return decode
 
 
-def _check_caching(root: Any, loader: Any, folder: Path | None, short_side: int | None) -> None:
+def _check_caching(
+    root: str | os.PathLike[str], loader: object, folder: Path | None, short_side: int | None
+) -> None:
     if folder is None:
         if short_side is not None:
             raise ValueError("short_side is the size of the cached images. Pass a cache_dir too.")

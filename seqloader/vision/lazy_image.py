@@ -1,4 +1,8 @@
-"""An RGB image that is decoded only once its crop and its final size are known."""
+"""An RGB image that is decoded only once its crop and its final size are known.
+
+Most of a photograph's pixels are thrown away by the first crop and resize. Knowing those first lets
+the decoder skip them. What is left is resampled as uint8, with torch where it has a fast kernel.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self

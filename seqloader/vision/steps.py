@@ -1,4 +1,8 @@
-"""The operations on a batch of images, whose shape is (N, C, H, W), that transforms come to."""
+"""The operations on a batch of images, whose shape is (N, C, H, W), that transforms come to.
+
+Each does torchvision's arithmetic in torchvision's order, so that the results are equal bit for
+bit: a division and a multiplication by the inverse round differently.
+"""
 
 from dataclasses import replace
 from typing import Any

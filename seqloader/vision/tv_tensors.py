@@ -9,12 +9,12 @@ from seqloader.caching.storage.conversions import from_storable, to_storable
 
 
 @to_storable.register(TVTensor)
-def _parts(tensor: Any) -> dict[str, Any]:
+def _parts(tensor: TVTensor) -> dict[str, Any]:
     return {"data": tensor.as_subclass(torch.Tensor), "metadata": vars(tensor)}
 
 
 @from_storable.register(TVTensor)
-def _make(cls: Any, parts: dict[str, Any]) -> Any:
+def _make(cls: type[TVTensor], parts: dict[str, Any]) -> TVTensor:
     tensor = parts["data"].as_subclass(cls)
     vars(tensor).update(parts["metadata"])
     return tensor

@@ -1,4 +1,9 @@
-"""What a function reads from modules and from the environment, going by its bytecode."""
+"""What a function reads from modules and from the environment, going by its bytecode.
+
+A setting such as `config.MAX_LENGTH` must be in the fingerprint, but hashing all of `config` would
+rebuild the cache for every unrelated edit. The bytecode shows which attributes follow each
+variable, and which modules the function imports for itself.
+"""
 
 import dis
 import importlib.util

@@ -1,4 +1,9 @@
-"""A dataset's fingerprint: digests of its data and its code, the same in every process."""
+"""The walk over a dataset that gives its fingerprint.
+
+There is a digest for each part, under a name such as `dataset.transform`, so that a rebuild can say
+what has changed. `parts_of` takes each object apart. Beside values to hash it gives markers, such
+as `Rest` and `HiddenFile`, which tell the walk how to treat them.
+"""
 
 import hashlib
 import re
@@ -50,7 +55,7 @@ class Fingerprint(NamedTuple):
 
 @dataclass(slots=True)
 class _Whole:
-    """An object whose parts are being hashed, and what `Rest` has said of those."""
+    """An object whose parts are being hashed, with what its `Rest` markers have said of them."""
 
     parts: Iterator[tuple[str, Any]]
     collection: object = None  # stands for the collection of data that they are in
@@ -91,6 +96,7 @@ class _Words:
 
 
 def fingerprint(dataset: Any) -> Fingerprint:
+    """Hash everything that can be reached from a dataset, each object once."""
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     of_files: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     mapped: set[MappedFile] = set()

@@ -1,4 +1,9 @@
-"""The size and modification time of whatever files a string names."""
+"""The files that a dataset reads: finding them from its strings, and noticing that they change.
+
+A dataset rarely says which files it opens, so any string that names a file or a folder is taken to
+be a source. Their sizes and times of modification go into the fingerprint, and `SourceFiles`
+watches for what those miss.
+"""
 
 import os
 import re
@@ -46,9 +51,10 @@ class Found(NamedTuple):
 
 
 class FileFinder:
-    """Finds the files that strings name, and gives each one's size and modification time.
+    """Finds the files that strings name, and notes each in `sources`.
 
-    Any string may be a path, and a dataset that holds a directory may read any file under it.
+    A dataset that holds a directory may read any file under it, so those all count. Each directory
+    is walked only once, however many strings lead to it.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,9 @@
-"""The files behind other libraries' handles, which keep no path that a fingerprint would see."""
+"""What lies behind other libraries' handles: a file, a server, or nothing that matters.
+
+An open database or a memory map keeps no path that a fingerprint would see, so this asks it for its
+file. A client of a server reads data that no fingerprint can cover, so it is found in order to be
+refused. Libraries are known by their names, and none is imported.
+"""
 
 import io
 import mmap

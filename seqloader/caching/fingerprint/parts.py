@@ -1,4 +1,9 @@
-"""Breaking an object into the parts that its samples could depend on, for a fingerprint."""
+"""Breaking an object into the parts that its samples could depend on.
+
+Data counts by its contents, the user's code by its bytecode, and a library's code by its name. Any
+other object counts by what pickle would store of it, unless a handler is registered on
+`contents_of`. What these functions yield is hashed, so changing it rebuilds users' caches.
+"""
 
 import copyreg
 import mmap
@@ -81,7 +86,7 @@ class Word(str):
 
 
 class Keys(list[Any]):
-    """The keys of a dict."""
+    """The keys of a dict. Together they show whether they are words or the names of folders."""
 
 
 class Uncovered(NamedTuple):
@@ -92,7 +97,7 @@ class Uncovered(NamedTuple):
 
 
 class Rest(Enum):
-    """What is known of the parts that follow in the same whole, and of their parts in turn."""
+    """A marker that says what is known of the rest of an object's parts, and of theirs in turn."""
 
     DATA = auto()  # a collection, whose strings may be words as well as names of folders
     WORDS = auto()  # none of its strings is a path
@@ -252,13 +257,13 @@ def _object(value: Any) -> Iterator[Step]:
     if handles.is_remote(value):
         yield "", Uncovered(cls, is_remote=True)
     else:
-        _register_plugins(cls)
+        _register_plugins(cls.__mro__)
         yield from contents_of.dispatch(cls)(value)
 
 
 @lru_cache(maxsize=1024)
-def _register_plugins(cls: type) -> None:
-    for base in cls.__mro__:  # a user's subclass is in a module of the user's
+def _register_plugins(bases: tuple[type, ...]) -> None:
+    for base in bases:  # a user's subclass is in a module of the user's
         name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
         if name in FINGERPRINT_PLUGINS:
             pkgutil.resolve_name(FINGERPRINT_PLUGINS[name])()

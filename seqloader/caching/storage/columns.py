@@ -1,4 +1,8 @@
-"""The columns that read stored arrays back as the values they were made from."""
+"""The columns that read stored arrays back as the values they were made from.
+
+There is one for each form in a schema, and they nest as the samples do. A read gives copies, so
+that editing a sample cannot reach the stored arrays.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -101,7 +105,11 @@ class Ragged(_Spans):
     _stored = fields(shapes="_shapes", dtype="_dtype")
 
     def __init__(
-        self, values: Any, offsets: Any, shapes: NDArray[np.int64] | None, dtype: torch.dtype | None
+        self,
+        values: NDArray[Any],
+        offsets: NDArray[np.int64],
+        shapes: NDArray[np.int64] | None,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__(values, offsets)
         self._shapes = shapes

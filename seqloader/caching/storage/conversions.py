@@ -1,4 +1,9 @@
-"""`to_storable` and `from_storable`: how the cache stores a class that has no form of its own."""
+"""`to_storable` and `from_storable`: how the cache stores a class that has no form of its own.
+
+A cache holds no pickle, so such a value is taken apart into values that it can store, and put
+together again at each read. Paths, enums and the like are registered here, in the way that users
+register their own classes.
+"""
 
 from collections import OrderedDict
 from enum import Enum
@@ -8,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seqloader.base.dispatch import extension_point, import_plugin
 from seqloader.batches.containers import children, is_namedtuple, rebuild
@@ -120,29 +126,29 @@ def _dict_parts(mapping: dict[Any, Any]) -> Any:
 @from_storable.register(Enum)
 @from_storable.register(torch.Size)
 @from_storable.register(dict)
-def _construct(cls: Any, parts: Any) -> Any:
+def _construct(cls: type, parts: Any) -> Any:
     return cls(parts)
 
 
 @to_storable.register(np.generic)
-def _scalar_parts(scalar: Any) -> Any:
+def _scalar_parts(scalar: np.generic) -> Any:
     return _bits(scalar) if _is_added_dtype(scalar.dtype) else NotImplemented
 
 
 @from_storable.register(np.generic)
-def _make_scalar(cls: Any, bits: Any) -> Any:
+def _make_scalar(cls: type, bits: Any) -> Any:
     return bits.view(cls)
 
 
 @to_storable.register(np.ndarray)
-def _array_parts(array: Any) -> Any:
+def _array_parts(array: NDArray[Any]) -> Any:
     if not (is_plain_array(type(array)) and _is_added_dtype(array.dtype)):
         return NotImplemented
     return {"bits": _bits(array), "like": np.zeros((), array.dtype)[()]}
 
 
 @from_storable.register(np.ndarray)
-def _make_array(cls: Any, parts: dict[str, Any]) -> Any:
+def _make_array(cls: type, parts: dict[str, Any]) -> Any:
     return parts["bits"].view(parts["like"].dtype)
 
 

@@ -1,4 +1,8 @@
-"""Making the columns that a schema describes. It imports no module that the schema names."""
+"""Making the columns that a schema describes.
+
+It imports no module that the schema names, as opening a cache must run none of its author's code. A
+class is looked for among those that this process has already.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,9 @@
-"""Turning a chunk of samples into flat arrays, field by field."""
+"""From samples to flat arrays, and to the schema that describes those.
+
+An `Encoder` turns one chunk of samples into a tree of `Field`s, and may run in a worker. A
+`ChunkWriter` appends each such tree to a `Store`, on disk or in memory, and at the end gives the
+schema of the whole.
+"""
 
 import json
 import pickle

@@ -1,4 +1,9 @@
-"""The kinds of value that can be stored. Their names are part of the cache's format."""
+"""The kinds of value that can be stored. Their names are part of the cache's format.
+
+Two values are of one kind if they can lie in the same arrays: tensors of one dtype and number of
+axes, say, or dicts with the same keys. A value of no kind is refused, with advice on what to return
+instead.
+"""
 
 import dataclasses
 import functools
