@@ -21,7 +21,6 @@ from seqloader.base.systems import make_private_folder
 from seqloader.caching.building import Build, encode_attributes, lend_attributes
 from seqloader.caching.cached import (
     CachedDataset,
-    has_random_samples,
     lacks_attributes,
     open_manifest,
 )
@@ -139,7 +138,7 @@ def open_or_build(
                 _complete(build, work_for(build), identity, options)
                 cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
     _report_errors(cached, path, options.max_errors)
-    if has_random_samples(cached):
+    if cached._is_random:
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
             "gets the same ones. Shuffle and augment after the cache. Should nothing in it be "
@@ -179,7 +178,7 @@ def _open_if_valid(path: Path, identity: Identity) -> tuple[CachedDataset | None
         ):
             return None, reason
         cached = open_manifest(path, manifest, identity.probe.classes)
-        is_suspect = manifest.get("is_unverified") and not has_random_samples(cached)
+        is_suspect = manifest.get("is_unverified") and not cached._is_random
         if is_suspect and identity.probe.disagrees_with(cached):
             return None, "it holds other samples than it was given"
         if (index := identity.probe.repaired([bad.index for bad in cached.errors])) is not None:

@@ -118,6 +118,11 @@ class CachedDataset(SourceView):
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen_cache, (self._path, self._manifest["folder"], self._classes)
 
+    @property
+    def _is_random(self) -> bool:
+        """Whether the dataset that it was built from gave other samples at each read."""
+        return bool(self._manifest["identity"].get("random"))
+
     def _attribute(self, name: str) -> Any:
         if name not in self._attributes:
             raise AttributeError(
@@ -167,11 +172,6 @@ def open_manifest(
 def lacks_attributes(cached: CachedDataset) -> bool:
     """Whether its manifest does not say which `targets` and `classes` its dataset had."""
     return cached._manifest.get("attributes", {}) is None
-
-
-def has_random_samples(cached: CachedDataset) -> bool:
-    """Whether the dataset that it was built from gave other samples at each read."""
-    return bool(cached._manifest["identity"].get("random"))
 
 
 def _manifest_in(path: Path) -> Json:
