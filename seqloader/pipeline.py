@@ -306,10 +306,6 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         return result
 
 
-def epoch_of(pipeline: Pipeline) -> int:
-    return pipeline._epoch or 0
-
-
 def mix(
     sequences: stages.Sources,
     weights: stages.Weights,

@@ -22,14 +22,14 @@ class DrawnSeed(int):
 def upgraded_loader(state: State) -> State:
     """A loader's pickled attributes, as today's loader pickles them."""
     if "_timeline" in state:  # bd31887
-        old = vars(state["_timeline"])
+        old: State = dict(vars(state["_timeline"]))
         loaded = old["loaded"]
         upcoming = old["next_epoch"], loaded["position"].get("batches", 0) if loaded else 0, loaded
         clock = {"upcoming": upcoming, "is_loaded": True}
         old, state = old | {"_was_resumed": old["was_resumed"]}, state | {"vectorize": True}
         state.pop("_runtime", None)
     elif isinstance(state.get("_seqloader"), Record):
-        old = vars(state["_seqloader"].arguments[0])
+        old = dict(vars(state["_seqloader"].arguments[0]))
         clock = _clock_of(old["tracker"])
     else:
         return state
@@ -62,7 +62,9 @@ def upgraded_wrapper(state: State) -> State:
         return state
     kept, source = _without_records(state), state["_source"]
     kept.pop("_delivered", None)  # bd31887
-    saved: State = {"replayed": None if source is state["loader"] else _clock_in(vars(source))}
+    saved: State = {
+        "replayed": None if source is state["loader"] else _clock_in(dict(vars(source)))
+    }
     if "_kept" in state:
         saved |= {
             "clock": _clock_in(state),

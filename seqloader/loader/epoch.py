@@ -47,6 +47,7 @@ class Epoch(torch_internals.BaseIterator, EpochIterator):
     only because Lightning checks for that.
     """
 
+    _keys: Keys
     _history: History
     _run: Run | None
     _batches: Iterator[Any]
@@ -82,6 +83,8 @@ class Epoch(torch_internals.BaseIterator, EpochIterator):
             if not config.num_workers:
                 self._factory.first_states = self._first_states
         start = clock.prepare(survey)
+        if start.epoch and not (clock.latest and clock.latest.start.epoch):
+            survey.check_moves_on()
         self._factory.dataset_epochs, seeds = start.dataset_epochs, self._factory.seeds(start.epoch)
         keys = keys_for(survey, start, seeds, clock.latest)
         pipe_seed = None

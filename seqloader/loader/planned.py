@@ -5,7 +5,6 @@ workers share it, so a job is only a batch's number and resuming is a jump.
 """
 
 import copy
-from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -109,7 +108,7 @@ def undrawn_order(sampler: Any) -> Order:
     return Order.of(range(len(sampler)))
 
 
-def drawn(sampler: Iterable[int]) -> Indices:
+def drawn(sampler: Any) -> Indices:
     """The indices of a pass over a sampler."""
     if type(sampler) is BlockRandomSampler:
         return sampler.draw()

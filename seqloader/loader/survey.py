@@ -10,8 +10,9 @@ from torch.utils.data import ChainDataset, DistributedSampler, RandomSampler
 
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.seeding import Seeds, SeedStream
+from seqloader.base.stdlib import attributes_of
 from seqloader.loader.config import LoaderConfig
-from seqloader.reading.composites import types_in, walk
+from seqloader.reading.composites import Wrapper, sources_of, types_in, walk
 from seqloader.samplers.layers import Layer, Sampling
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.shuffling import (
@@ -88,6 +89,23 @@ class Survey(NamedTuple):
                 "move on, and part of a source would never be read. Give the mix a length that "
                 f"takes all of each source, or {_HOLD_IT_STILL}"
             )
+
+    def check_moves_on(self) -> None:
+        """Refuse a later epoch of a class that holds a mix, but cannot pass the epoch on to it."""
+        for part in walk(self.config.dataset):
+            if isinstance(part, Stage | Wrapper) or hasattr(type(part), "set_epoch"):
+                continue
+            held: list[Any] = [
+                each for each in attributes_of(part).values() if isinstance(each, Wrapper)
+            ]
+            is_unset = all(each._epoch is None for each in held) and not sources_of(part)
+            if held and is_unset and any(map(is_thinned, held)):
+                raise ValueError(
+                    f"The epoch does not reach the mix inside this {type(part).__name__}, so each "
+                    "epoch would take the same part of its sources. Use mix.map() in place of the "
+                    "class, or give that a set_epoch(n) which takes mix.epoch(n). If the same "
+                    "samples are meant, give it mix.epoch(0)."
+                )
 
     def _check_keeps_phases(self, layer: Layer) -> None:
         """Refuse a sampler that is known to reorder a mix with no regard for its schedule."""

@@ -39,7 +39,10 @@ _SETTINGS = (
     *("seed", "shuffle", "num_replicas", "batch_size", "max_tokens", "multiple_of"),
     *("replacement", "chunk_size", "run_length"),
 )
-_NAMES = {SeededRandomSampler: "shuffle=True", SeededSequentialSampler: "shuffle=False"}
+_NAMES: dict[type, str] = {
+    SeededRandomSampler: "shuffle=True",
+    SeededSequentialSampler: "shuffle=False",
+}
 
 
 class Dealing(NamedTuple):
@@ -119,7 +122,7 @@ class Sampling:
         self.outer, self.source = self.samplers[0], self.samplers[-1]
         # What yields single indices, unless some batch sampler that we do not know hides it.
         is_plain = type(self.outer) is BatchSampler
-        self.single = (self.outer.sampler if is_plain else None) if is_batched else self.outer
+        self.single: Any = (self.outer.sampler if is_plain else None) if is_batched else self.outer
 
     def is_planned(self) -> bool:
         """Whether a whole epoch's order can be drawn ahead, rather than pulled batch by batch."""

@@ -1,6 +1,6 @@
 """State methods for an iterable that has none."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -32,8 +32,8 @@ class Replayed(Resumable):
     Each pass over a pipeline is that pipeline's next epoch.
     """
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
-        self._iterable: Any = iterable
+    def __init__(self, iterable: Any) -> None:
+        self._iterable = iterable
         self._first_epoch = (self._iterable._epoch or 0) if isinstance(iterable, Wrapper) else 0
         self.clock = Clock(self._first_epoch)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DistributedSampler
 
 import seqloader
 from seqloader import BatchLimit, adopt
@@ -160,7 +161,13 @@ def test_what_would_shard_twice_is_refused(config):
 
 
 def test_an_accelerator_that_is_not_adopted_says_what_it_gets_wrong():
-    _, warned = on_ranks(2, read_a_shard, sharded, False)
+    with pytest.raises(AssertionError, match=r"ValueError.*adopt\(accelerator\)"):
+        on_ranks(2, read_a_shard, sharded, False)
+
+    def sharded_by_torch():
+        return seqloader.DataLoader(range(8), 2, sampler=DistributedSampler(range(8)))
+
+    _, warned = on_ranks(2, read_a_shard, sharded_by_torch, False)
     assert warned
     assert all("adopt(accelerator)" in message for message in warned)
 

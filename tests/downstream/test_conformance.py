@@ -142,21 +142,27 @@ def test_it_resumes(case, unbroken):
         assert len(set(first_pass)) == len(first_pass)
         assert len(first_pass) == SIZE or wrapper not in ("bare", "prefetch")
 
-    resumed, warned = train(*setup, new_ranks, folder, cut)
+    # Ranks that each have an order of their own cannot hand it over, and that must be said.
+    has_own_orders = framework not in DISPATCHING and source in STREAMS
+    has_own_generators = (framework, source) == ("own", "weighted")
+    try:
+        resumed, warned = train(*setup, new_ranks, folder, cut)
+    except AssertionError as error:
+        may_refuse = ranks != new_ranks and (has_own_orders or has_own_generators)
+        if may_refuse and framework != "lightning" and "ValueError: This state is" in str(error):
+            return
+        raise
     done = whole[CUT_EPOCH][: CUT_STEP if cut == "middle" else None]
     later, rest = resumed[-2:], [step for epoch in resumed[:-2] for step in epoch]
     if ranks == new_ranks:
         assert (done + rest, later, warned) == (whole[CUT_EPOCH], whole[-2:], [])
         return
 
-    # Ranks that each have an order of their own cannot hand it over, and that must be said.
-    has_own_orders = framework not in DISPATCHING and source in STREAMS
-    has_own_generators = (framework, source) == ("own", "weighted")
-    assert not warned or has_own_orders or has_own_generators
+    assert not warned or (has_own_orders and framework == "lightning")
     on_new_ranks, _ = unbroken(*setup, new_ranks)
     assert list(map(len, later)) == list(map(len, on_new_ranks[-2:]))
     if has_own_generators:
-        assert warned or cut != "middle"
+        assert cut != "middle"
         return
     if wrapper in ("bare", "prefetch", "first"):
         assert later == on_new_ranks[-2:]

@@ -152,3 +152,22 @@ def test_another_loader_over_the_same_dataset_does_not_set_the_epoch():
     for epoch in range(3):
         assert flatten(training)[0] == 100 * epoch
         list(validation), list(validation)
+
+
+def test_a_mix_that_a_class_would_hold_at_its_first_epoch_is_refused():
+    class Holder(data.Dataset):
+        def __init__(self, pipeline):
+            self.pipeline = pipeline
+
+        def __len__(self):
+            return len(self.pipeline)
+
+        def __getitem__(self, index):
+            return self.pipeline[index]
+
+    blend = seqloader.mix([range(100), range(100, 200)], [1, 1], length=8, continuous=True)
+    assert flatten(loader := DataLoader(data.Subset(Holder(blend), range(8)))) == list(blend)
+    with pytest.raises(ValueError, match=r"inside this Holder.*set_epoch"):
+        iter(loader)
+    held = DataLoader(Holder(blend.epoch(0)))
+    assert flatten(held) == flatten(held) == list(blend)
