@@ -1,4 +1,9 @@
-"""Running Accelerate's prepared loaders on ours. Left alone, Accelerate builds torch's instead."""
+"""Running Accelerate's prepared loaders on ours.
+
+Left alone, Accelerate builds torch's loader in place of any that it is given. An adopted one does
+that too, and `convert` then puts ours inside the result, so that Accelerate still shards the data
+and moves it to the device. It also reads one batch ahead, which a state must leave out.
+"""
 
 import copy
 import importlib
@@ -16,7 +21,6 @@ from seqloader.base.messages import type_name
 from seqloader.base.stdlib import attributes_of
 from seqloader.dataloader import DataLoader, own_options, replace_drawn_seed
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
-from seqloader.integrations.framework_internals import ReadAheadHook, prepared_loaders
 from seqloader.loader.config import is_auto
 from seqloader.loader.conversion import check_convertible
 from seqloader.loader.position import (
@@ -56,7 +60,7 @@ class _Progress:
     state_of_next: Callable[[], Any] = dict  # after the batch that has been read, but not delivered
 
 
-class Prepared(ReadAheadHook, Resumable):
+class Prepared(Resumable):
     """What `adopt` adds to a prepared loader: our epochs, and a state without the read-ahead."""
 
     base_dataloader: Any
@@ -70,7 +74,7 @@ class Prepared(ReadAheadHook, Resumable):
         return passing_for(DataLoader, type(self))
 
     @property
-    def is_dispatcher(self) -> bool:  # type: ignore[override]
+    def is_dispatcher(self) -> bool:
         return "slice_fn" in vars(self)
 
     @property
@@ -137,7 +141,16 @@ class Prepared(ReadAheadHook, Resumable):
         if _shards_itself(self.base_dataloader) or not reads_whole_epochs(self.base_dataloader):
             self.remainder = 0
 
-    def before_reading_ahead(self) -> None:
+    def _update_state_dict(self) -> None:
+        """Accelerate calls this before it reads ahead, and a dispatcher calls the next method."""
+        if not self.is_dispatcher:
+            self._before_reading_ahead()
+
+    def _fetch_batches(self, iterator: Iterator[Any]) -> Any:
+        self._before_reading_ahead()
+        return super()._fetch_batches(iterator)  # type: ignore[misc]
+
+    def _before_reading_ahead(self) -> None:
         progress, loader = self.progress, self.base_dataloader
         if not progress.is_under_way:  # only a dispatcher has read nothing yet
             progress.state = deferred_state(loader, 0 if self.is_dispatcher else 1)
@@ -273,7 +286,7 @@ def load_states(accelerator: Any, models: Any, directory: str) -> None:
 
 
 def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared, Path]]:
-    for number, loader in enumerate(prepared_loaders(accelerator)):
+    for number, loader in enumerate(accelerator._dataloaders):
         if isinstance(loader, Prepared) and loader.is_saved:
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
 

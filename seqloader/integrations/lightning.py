@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 from seqloader.base.messages import warn
 from seqloader.dataloader import note_lightning_callback
 from seqloader.integrations import lightning_loop as counts
-from seqloader.integrations.framework_internals import (
+from seqloader.integrations.lightning_loop import (
     cycled_loaders,
     fetcher_of,
     iterate_again,

@@ -1,8 +1,11 @@
-"""Reading and correcting the counts of Lightning's fit loop, by which it ends an epoch."""
+"""The insides of Lightning's fit loop: its iterators, and the counts by which it ends an epoch.
+
+Lightning has no public way to say that an epoch goes on from its middle, so these are corrected by
+hand. The framework tests go through each private name here, so that an upgrade fails loudly.
+"""
 
 from typing import Any
 
-from seqloader.integrations.framework_internals import fetcher_of
 from seqloader.loader.position import AFTER_EPOCH, MAX_LOOKBACK, State
 
 BATCHES = "epoch_loop.batch_progress"  # a key of the loop's part of a checkpoint
@@ -67,3 +70,40 @@ def empty_the_epoch(trainer: Any) -> None:
     getattr(fetcher, "batches", []).clear()
     for counts in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
         counts.processed = counts.started - 1
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    """The loaders that Lightning trains on, as it has rebuilt them."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def iterate_again(trainer: Any, ended: list[int]) -> list[Any]:
+    """Make new iterators over the loaders, but empty ones for those numbers, and return them."""
+    combined = trainer.fit_loop._combined_loader
+    loaders = combined.flattened
+    combined.flattened = [() if number in ended else each for number, each in enumerate(loaders)]
+    iter(fetcher_of(trainer))
+    combined.flattened = loaders
+    return list(combined._iterator.iterators)
+
+
+def mode_of(trainer: Any) -> str:
+    """How Lightning combines its training loaders."""
+    return str(trainer.fit_loop._combined_loader._mode)
+
+
+def cycled_loaders(trainer: Any) -> list[bool]:
+    """Which of the loaders have come to their end and started again in this epoch."""
+    return list(getattr(trainer.fit_loop._combined_loader._iterator, "_consumed", []))
+
+
+def mark_cycled(trainer: Any, cycled: list[bool]) -> None:
+    flags = getattr(trainer.fit_loop._combined_loader._iterator, "_consumed", [])
+    for number in range(min(len(flags), len(cycled))):
+        flags[number] |= cycled[number]
+
+
+def fetcher_of(trainer: Any) -> Any:
+    """What Lightning takes training batches from, or None after `fit`. `iter()` starts it anew."""
+    return trainer.fit_loop._data_fetcher

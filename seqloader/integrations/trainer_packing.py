@@ -12,7 +12,6 @@ from seqloader.base.messages import name_of, type_name
 from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, RowMark
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS
-from seqloader.integrations.framework_internals import kept_columns, uses_flash_attention
 from seqloader.text.padding_free import PaddingFreeCollate
 
 Collate = Callable[[Any], Any]
@@ -87,3 +86,14 @@ def _obstacle(trainer: Any) -> str | None:
             "needs whole. Start a process for each GPU, with torchrun or accelerate launch."
         )
     return None
+
+
+def kept_columns(trainer: Any) -> list[str]:
+    """The Trainer's own list of the fields that it does not remove from samples."""
+    trainer._set_signature_columns_if_needed()
+    columns: list[str] = trainer._signature_columns
+    return columns
+
+
+def uses_flash_attention(config: Any) -> bool:
+    return "flash" in str(config._attn_implementation)

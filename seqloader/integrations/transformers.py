@@ -13,16 +13,15 @@ import torch.distributed as dist
 
 from seqloader.integrations import accelerate
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
-from seqloader.integrations.framework_internals import (
-    LOADER_MAKER,
-    SAVE_ON_EACH_RANK,
-    STARTING_POINT,
-    TRAINING_LOOP,
-)
 from seqloader.integrations.trainer_packing import collating_packed_rows
 from seqloader.loader.position import Resumable, batches_left, length_of
 from seqloader.samplers.ranks import is_distributed
 
+# Methods of the Hugging Face Trainer.
+TRAINING_LOOP = "_inner_training_loop"  # it gets the checkpoint's directory, once that is known
+STARTING_POINT = "_init_training_state"  # it returns the epoch to start at, and the batches done
+SAVE_ON_EACH_RANK = "_save_rng_state"  # it gets the directory of a checkpoint that is being made
+LOADER_MAKER = "_get_dataloader"  # it makes those for training, evaluation and prediction
 _FILE = "seqloader_state.pt"
 
 

@@ -1,4 +1,8 @@
-"""Reading a loader's constructor arguments back from its attributes."""
+"""Reading a loader's constructor arguments back from its attributes.
+
+`DataLoader.from_torch` needs that for a loader that some library has built, and the integrations
+for the one that a framework has put in place of ours.
+"""
 
 import copy
 from typing import Any

@@ -1,4 +1,7 @@
-"""The seeding and sharding that torch's loader does for DataPipes."""
+"""The seeding and sharding that torch's loader does for DataPipes.
+
+A DataPipe's shuffles must agree on all workers and ranks, each of which then keeps its own share.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

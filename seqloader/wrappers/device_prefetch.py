@@ -1,4 +1,8 @@
-"""`DevicePrefetch`: batches that are already on the device when the loop asks for them."""
+"""`DevicePrefetch`: batches that are already on the device when the loop asks for them.
+
+A thread reads the loader ahead and starts each transfer. The loader's own position is therefore
+too far on, so each batch comes with the loader's state as it was just after that batch.
+"""
 
 import copy
 import dataclasses

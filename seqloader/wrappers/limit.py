@@ -1,4 +1,8 @@
-"""`BatchLimit`: epochs of fewer batches."""
+"""`BatchLimit`: epochs of fewer batches.
+
+Under `"first"` its epochs are the loader's, cut short. In the other modes it counts epochs of its
+own, and one pass over the loader may serve several of them.
+"""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""State methods for an iterable that has none."""
+"""State methods for an iterable that has none, so that a wrapper can treat all alike."""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice

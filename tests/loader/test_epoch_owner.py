@@ -166,7 +166,8 @@ def test_a_mix_that_a_class_would_hold_at_its_first_epoch_is_refused():
             return self.pipeline[index]
 
     blend = seqloader.mix([range(100), range(100, 200)], [1, 1], length=8, continuous=True)
-    assert flatten(loader := DataLoader(data.Subset(Holder(blend), range(8)))) == list(blend)
+    loader = DataLoader(data.Subset(Holder(blend), range(8)))
+    assert flatten(loader) == list(blend)
     with pytest.raises(ValueError, match=r"inside this Holder.*set_epoch"):
         iter(loader)
     held = DataLoader(Holder(blend.epoch(0)))
