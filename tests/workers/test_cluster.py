@@ -229,9 +229,9 @@ def test_prefetch_gives_a_pipelines_own_items(client):
 
 def test_it_survives_being_rebuilt_but_not_pickled(client):
     loader = DataLoader(Computed(pid, 2), client=client)
-    copied = copy.deepcopy(loader)
+    copied, names = copy.deepcopy(loader), ("num_workers", "client", "seed", "automatic")
     for rebuilt in (
-        DataLoader(loader.dataset, num_workers=copied.num_workers, client=copied.client),
+        DataLoader(loader.dataset, **{name: vars(copied)[name] for name in names}),
         DataLoader.from_torch(loader),
         DataLoader.from_torch(data.DataLoader(loader.dataset, num_workers=3), client=client),
         copied,
