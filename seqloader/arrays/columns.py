@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.base.arguments import as_indices
-from seqloader.base.stored import Fields, Stored, fields, stored_as
+from seqloader.base.stored import Fields, Stored, derived, fields, stored_as
 from seqloader.batches.memory import native
 from seqloader.reading.composites import reads_like
 from seqloader.reading.fields import as_length, has_length, samples_of, stored_column
@@ -171,7 +171,7 @@ class ArrayRows(Source):
     """Copies of an array's rows, as torch needs them: writable, native and unstructured."""
 
     _stored = fields(array="_array")
-    _derived = "_adviser", "_slices"
+    _derived = derived("_adviser", "_slices")
 
     def __init__(self, array: Any) -> None:
         self._array: Any = by_reference(array)

@@ -99,6 +99,11 @@ def fields(*same: str, **held_in: str | Field) -> dict[str, Field]:
     return {name: Field(each) if isinstance(each, str) else each for name, each in given.items()}
 
 
+def derived(*attributes: str) -> tuple[str, ...]:
+    """The attributes that a class leaves out of its pickles."""
+    return attributes
+
+
 class Stored:
     """A base for the classes that are pickled as fields, and not as their attributes.
 
@@ -112,7 +117,7 @@ class Stored:
     _derived: ClassVar[tuple[str, ...]] = ()
 
     def _to_fields(self) -> Fields:
-        held, stored = vars(self), _layout_of(type(self)).fields.items()
+        held, stored = vars(self), _layout_for(self).fields.items()
         return {name: f.store(held[f.attribute]) for name, f in stored if f.attribute in held}
 
     def _from_fields(self, fields: Fields) -> None:
@@ -120,11 +125,11 @@ class Stored:
 
         That may be half unpickled, if it refers back to this object, or lie on another machine.
         """
-        stored = _layout_of(type(self)).fields.items()
+        stored = _layout_for(self).fields.items()
         vars(self).update({f.attribute: f.restore(fields[n]) for n, f in stored if n in fields})
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._reduced(None if _layout_of(type(self)).has_own_pickling else self._to_fields())
+        return self._reduced(None if _layout_for(self).has_own_pickling else self._to_fields())
 
     def __copy__(self) -> Self:
         # A shallow copy shares what fields would make anew, such as a prefetch's workers.
@@ -154,7 +159,7 @@ class Stored:
         state: Any = rest[0] if rest else None
         has_slots = isinstance(state, tuple) and type(self).__setstate__ is Stored.__setstate__
         if isinstance(attributes := state[0] if has_slots else state, dict):
-            ours = () if stored is None else _layout_of(type(self)).attributes
+            ours = () if stored is None else _layout_for(self).attributes
             attributes = {name: value for name, value in attributes.items() if name not in ours}
             attributes[_FIELDS] = stored
             state = (attributes, state[1]) if has_slots else attributes
@@ -169,20 +174,25 @@ class _Layout(NamedTuple):
     has_own_pickling: bool
 
 
+def _layout_for(value: object) -> _Layout:
+    cls: type = type(value)
+    return _layout_of(cls)
+
+
 @lru_cache(
     maxsize=256
 )  # kept off the classes, since a fingerprint hashes what a user's class holds
 def _layout_of(cls: type) -> _Layout:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("seqloader.")]
     found = {n: f for base in ours[::-1] for n, f in vars(base).get("_stored", {}).items()}
-    derived = [name for base in ours for name in vars(base).get("_derived", ())]
+    left_out = [name for base in ours for name in vars(base).get("_derived", ())]
     has_own_pickling = any(
         name in vars(base)
         for base in cls.__mro__[:-1]
         if base not in ours
         for name in ("__getstate__", "__setstate__", "__reduce__")
     )
-    attributes = frozenset([*derived, *(field.attribute for field in found.values())])
+    attributes = frozenset([*left_out, *(field.attribute for field in found.values())])
     return _Layout(found, attributes, has_own_pickling)
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler
 
 from seqloader.base.messages import type_name
 from seqloader.base.seeding import Seeds
-from seqloader.base.stored import fields, stored_as
+from seqloader.base.stored import derived, fields, stored_as
 from seqloader.loader.chain import BatchesFactory
 from seqloader.loader.draws import ITER, Draws
 from seqloader.loader.keys import Keys, Start
@@ -218,7 +218,7 @@ class SampledBatch(MapStyleBatch):
 
     _pulls: Pulls | None = None
     _stored = fields("sampler")
-    _derived = ("_pulls",)
+    _derived = derived("_pulls")
 
     def __init__(
         self,

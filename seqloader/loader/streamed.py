@@ -22,7 +22,7 @@ from seqloader.base.dispatch import import_plugin
 from seqloader.base.generators import seed_datapipe
 from seqloader.base.messages import add_note, warn
 from seqloader.base.seeding import Seeds, SeedStream
-from seqloader.base.stored import Field, Fields, fields, stored_as
+from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.containers import children
 from seqloader.loader.chain import BatchesFactory
@@ -253,10 +253,10 @@ class StreamBatch(BatchStage):
         seeds=Field.of_tuple("_seeds", Seeds),
         first_states="_first_states",
     )
-    _derived = (
-        *("label", "first_worker", "_collator", "_start", "_may_be_finished", "_takes_checkpoints"),
-        *("_generators", "_holds_loaded_state", "_samples", "_read", "_made", "_checkpointed_at"),
-        *("_next_checkpoint_time", "_checkpoint_seconds"),
+    _derived = derived(
+        *("label", "first_worker", "_collator", "_start", "_may_be_finished"),
+        *("_takes_checkpoints", "_generators", "_holds_loaded_state", "_samples", "_read"),
+        *("_made", "_checkpointed_at", "_next_checkpoint_time", "_checkpoint_seconds"),
     )
 
     def __init__(self, factory: BatchesFactory, start: StreamStart, seeds: Seeds | None) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloader.base.stored import Field, Fields, Stored, fields, stored_as
+from seqloader.base.stored import Field, Fields, Stored, derived, fields, stored_as
 
 Integers = NDArray[np.int64]
 
@@ -30,7 +30,7 @@ class ComputedIndices(Stored):
     """
 
     _stored = fields(lookup="_lookup", positions="_positions")
-    _derived = ("_window",)
+    _derived = derived("_window")
 
     def __init__(self, lookup: Callable[[Integers], Integers], positions: range) -> None:
         self._lookup = lookup

@@ -16,7 +16,7 @@ import torch
 from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
-from seqloader.base.stored import Field, Fields, fields, stored_as
+from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
@@ -83,7 +83,7 @@ class BatchStage(Stage):
     collate_fn: CollateFn
     first_worker = 0
     refusals: Refusals | None = None  # where they are counted, if anyone can ask for them
-    _derived = ("refusals",)
+    _derived = derived("refusals")
 
     @abstractmethod
     def compute(self, request: Any, context: WorkerContext) -> Any: ...
@@ -165,7 +165,7 @@ class MapStyleBatch(BatchStage):
     _generators: BatchGenerators | None = None
     _fetch_ahead: FetchAhead | None = None
     _stored = fields("collate_fn", options=Field("options", _plain_options, _options_from))
-    _derived = "_reading", "_generators", "_fetch_ahead"
+    _derived = derived("_reading", "_generators", "_fetch_ahead")
 
     def begin(self, context: WorkerContext) -> None:
         self._reading = self._generators = None

@@ -15,7 +15,7 @@ from seqloader.base.generators import BackgroundThread, random_state_kept
 from seqloader.base.messages import add_note, name_stage, warn
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import MapView
-from seqloader.base.stored import fields, stored_as
+from seqloader.base.stored import Fields, derived, fields, stored_as
 from seqloader.batches.convert import BUILTIN_CONVERTERS, into_tensors, registered_into_tensors
 from seqloader.orders.order import Indices
 from seqloader.orders.seeded import generator_for
@@ -37,8 +37,8 @@ class Map(OverSeveral, MapView):
     takes milliseconds to record the whole stack, and a loader makes maps for every epoch.
     """
 
-    stack = ""  # seqtools' record of where a map was made
     _stored = fields("label", function="f", made_at="_made_at")
+    _derived = derived("stack")
 
     def __init__(
         self, function: Callable[..., Any], sequences: Sequence[Any], label: str, made_at: str = ""
@@ -47,6 +47,11 @@ class Map(OverSeveral, MapView):
         self.sequences = tuple(sequences)
         self.label = label
         self._made_at = made_at
+        self.stack = ""  # seqtools' record of where a map was made
+
+    def _from_fields(self, fields: Fields) -> None:
+        super()._from_fields(fields)
+        self.stack = ""
 
     __len__ = MapView.__len__
 

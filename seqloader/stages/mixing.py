@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloader.base.stored import Fields, fields, stored_as
+from seqloader.base.stored import Fields, derived, fields, stored_as
 from seqloader.orders.lanes import Blocks
 from seqloader.orders.mixture import Mixture, Schedule, mix_order
 from seqloader.orders.order import ComputedIndices, Order
@@ -41,7 +41,7 @@ class Mix(PerEpoch):
     movement = Movement.SHUFFLES
     names: Names = ()
     _stored = fields("seed", "names", "is_shuffled_in_lanes")
-    _derived = ("_draw",)
+    _derived = derived("_draw")
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
         self.seed, self.names = seed, names
@@ -101,7 +101,7 @@ class ContinuousMix(Reordering, Scheduled):
         seed="_seed",
         start="_start",
     )
-    _derived = "_blocks", "_mixture", "indexes"
+    _derived = derived("_blocks", "_mixture", "indexes")
 
     def __init__(
         self, sources: Concat, schedule: Schedule, length: int, seed: int, names: Names

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from seqloader.base.messages import add_note
-from seqloader.base.stored import Fields, fields, stored_as
+from seqloader.base.stored import Fields, derived, fields, stored_as
 from seqloader.orders.order import Indices
 from seqloader.stages.base import Identity, each, reads_ahead
 from seqloader.stages.batching import BatchStage, MapStyleBatch
@@ -31,7 +31,9 @@ class Prefetch(Identity):
 
     _on_pin_thread: Callable[[Any], Any] | None = None
     _stored = fields("has_fixed_epoch")
-    _derived = "executor", "label", "reads_ahead", "_factory", "_epoch_state", "_on_pin_thread"
+    _derived = derived(
+        "executor", "label", "reads_ahead", "_factory", "_epoch_state", "_on_pin_thread"
+    )
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqloader.base.stored import Field, fields
+from seqloader.base.stored import Field, derived, fields
 from seqloader.reading.composites import Composite, Regrouped
 from seqloader.reading.tables import Rows, Table
 from seqloader.stages.base import Stage
@@ -17,7 +17,7 @@ class TokenStage(Stage):
 
     _reader: Any = None
     _stored = fields("label", lengths=Field.of_tuple("_lengths", DocumentLengths))
-    _derived = ("_reader",)
+    _derived = derived("_reader")
 
     @abstractmethod
     def read(self, rows: Rows) -> list[Any]:

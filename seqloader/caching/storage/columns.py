@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.arrays.columns import Records, Source
-from seqloader.base.stored import Fields, fields, stored_as
+from seqloader.base.stored import Fields, derived, fields, stored_as
 from seqloader.batches.memory import NUMPY_DTYPES, TORCH_DTYPES
 from seqloader.orders.order import spans
 from seqloader.reading.mapped_files import Adviser, is_mapped
@@ -46,7 +46,7 @@ class Fixed(Source):
     """Scalars, arrays or tensors of one shape: the rows of one array."""
 
     _stored = fields("values", "row_type", "disguised")
-    _derived = ("_adviser",)
+    _derived = derived("_adviser")
 
     def __init__(self, values: NDArray[Any], row_type: type, dtype: torch.dtype | None) -> None:
         self.values = values
