@@ -239,5 +239,4 @@ def test_each_name_that_a_release_could_pickle_still_resolves():
 
 def test_an_old_module_has_nothing_but_what_pickles_name():
     assert not hasattr(seqloader, "sources")
-    with pytest.raises(ImportError):
-        pass
+    assert not hasattr(sys.modules["seqloader.sources.tables"], "Table")
