@@ -1,10 +1,8 @@
 """The tables of composites, which route each batch's rows to the tables of their sources."""
 
 from array import array as packed_array
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -49,6 +47,7 @@ class GatheredTable(Table):
             not isinstance(indexes, _POSITIONAL) or as_rows(indexes[:1]) is None
         ):
             raise NotATable(f"the indices of {label} are not a list or array of integers")
+        self._drawn: Rows | None = None  # the order, if it has turned out to be an array
         self._gathered = gathered
         self._table = table
         self.layout, self.is_cheap = table.layout, table.is_cheap
@@ -65,7 +64,11 @@ class GatheredTable(Table):
         return self._table.batch(self._routed(rows), memory)
 
     def batch_between(self, start: int, stop: int, memory: Memory) -> Any:
+        if self._drawn is not None:  # one call less, which shows on small batches
+            return self._table.batch(self._drawn[start:stop], memory)
         if self._order is not None:
+            if type(indices := self._order.select(None)) is np.ndarray:
+                self._drawn = indices
             return self._table.batch(self._order.block(start, stop), memory)
         return self._table.batch(_integers(self._gathered.indexes[start:stop]), memory)
 
@@ -131,7 +134,7 @@ class LazyJoinedTable(JoinedTable):
         super().__init__(joined, part, is_cheap=False)  # the other parts may be anything
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
-        owners = set(map(partial(bisect_right, self._joined.ends), rows.tolist()))
+        owners = set(self._joined.owners(rows.tolist()))
         if len(owners) * _ROWS_WORTH_A_TABLE > len(rows):
             raise NotATable("so few rows of each part are read more quickly one by one")
         return super().batch(rows, memory)

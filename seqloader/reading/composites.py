@@ -8,10 +8,11 @@ Reading by sample, tables, single fields, the fetching of blocks and file names 
 
 import copy
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class Share(NamedTuple):
 
     source: int  # its number
     positions: Any  # in that source, or None for all of it in order
-    places: Any = None  # which of the composite's items those become, or None for each in turn
+    places: Any = None  # from `route_rows` of a join: which of the rows those are
 
 
 @dataclass(slots=True)
@@ -139,20 +140,15 @@ class Joined(Routed):
             self._bounds = np.array([0, *self.ends], np.intp)
         return self._bounds
 
-    def locate(self, keys: Sequence[int]) -> list[tuple[int, int]]:
-        """For each position, the number of its source and its position in that."""
-        ends = self.ends
-        owners = [bisect_right(ends, key) for key in keys]
-        return [(n, key - ends[n - 1] if n else key) for n, key in zip(owners, keys, strict=True)]
+    def owners(self, keys: Sequence[int]) -> list[int]:
+        """The number of the source that each position lies in."""
+        return list(map(bisect_right, repeat(self.ends), keys))
 
     def route(self, keys: Sequence[Any]) -> list[Share]:
-        shares: dict[int, Share] = {}
-        for place, (owner, position) in enumerate(self.locate(keys)):
-            if (share := shares.get(owner)) is None:
-                share = shares[owner] = Share(owner, [], [])
-            share.positions.append(position)
-            share.places.append(place)
-        return list(shares.values())
+        ends, shares = self.ends, defaultdict(list)
+        for owner, key in zip(self.owners(keys), keys, strict=True):
+            shares[owner].append(key - ends[owner - 1] if owner else key)
+        return list(starmap(Share, shares.items()))
 
     def route_rows(self, rows: NDArray[np.intp] | None) -> list[Share]:
         bounds = self.bounds
@@ -167,8 +163,8 @@ class Joined(Routed):
     def combine(
         self, keys: Sequence[Any], shares: list[Share], items: list[Iterator[Any]]
     ) -> Iterator[Any]:
-        turns = {n: its for share, its in zip(shares, items, strict=True) for n in share.places}
-        return (next(turns[place]) for place in range(len(keys)))
+        streams = {share.source: its for share, its in zip(shares, items, strict=True)}
+        return (next(streams[owner]) for owner in self.owners(keys))
 
 
 @dataclass(slots=True)

@@ -312,9 +312,10 @@ def _through_composite(source: Any, keys: Any, in_bulk: bool) -> Iterator[Any] |
         return iter(structure.read(np.array(positions)))
     sources = structure.sources
     if isinstance(structure, Joined) and not in_bulk:  # a stream for each part would take longer
-        located = structure.locate(positions)
-        if all(map(_is_only_indexed, {type(sources[n]) for n, _ in located})):
-            return (sources[n][position] for n, position in located)
+        owners, ends = structure.owners(positions), structure.ends
+        if all(map(_is_only_indexed, set(map(type, map(sources.__getitem__, owners))))):
+            pairs = zip(owners, positions, strict=True)
+            return (sources[n][key - ends[n - 1] if n else key] for n, key in pairs)
     shares = structure.route(positions)
     items = [stream_samples(sources[n], its, in_bulk) for n, its, _ in shares]
     return structure.combine(positions, shares, items)
