@@ -56,3 +56,4 @@ nav:
       - platforms.md
   - benchmarks.md
   - architecture.md
+  - contributing.md
