@@ -163,9 +163,11 @@ def _search(
             shards[file.url] = file
             _check_count(len(shards))
         elif is_strict and file.size:
+            own = f"{split_name(file.name)[0].rstrip('/')}/*"  # no wildcard leads into that folder
             raise ValueError(
                 f"{file.name} {doubt}. So that no samples are lost, move it away, or name the "
-                "files that you want with globs, such as *.tar or **/*.jsonl."
+                "files that you want with a list of globs, such as *.tar or "
+                f"{own if match.aside else '**/*.jsonl'}."
             )
     if not shards:
         raise FileNotFoundError(

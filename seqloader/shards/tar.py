@@ -8,6 +8,8 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import IO, Any
 
 from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, FileIndex, is_not_data, too_large
@@ -23,7 +25,8 @@ _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
 # The name and the size in the usual header, which is a file's and has no prefix to its name.
 _PLAIN_FILE = re.compile(rb"(?s)(?=([^\0]{1,99})(?<!/)\0).{124}([0-7]{11})[ \0].{20}0.{188}\0")
 _NUMBERED = re.compile(r"(^|\.)\d")
-_MOST_VIEWS = 8  # such as `left` and `right`, of a sample that no other in its file is like
+_DIGIT = re.compile(r"\d")
+_MOST_VIEWS = 8  # such as `cam0` and `cam1`. More of them are likely to be samples.
 
 Member = tuple[int, str, int]  # where its first header starts, its name and its size
 
@@ -81,12 +84,12 @@ class Tar(RecordFormat):
             key, suffix = _split(path)
             if suffix:
                 sample.setdefault("__key__", key)
-                if columns is None or suffix in columns:
+                if columns is None or suffix in columns or _matches(suffix, *columns):
                     sample[suffix] = bytes(record[start:stop])
         # An index that was published without this check may have merged them.
-        if columns is None and len(sample) > 4 and _are_numbered_pairs(_views(list(sample)[1:])):
+        if columns is None and len(sample) > 4 and _are_numbered(_views(list(sample)[1:])):
             raise ValueError(f"In {where()}, {_merged(sample['__key__'], list(sample)[1:])}.")
-        if columns is not None and (missing := [name for name in columns if name not in sample]):
+        if columns and (missing := [c for c in columns if c not in sample and "*" not in c]):
             raise ValueError(
                 f"The sample {sample['__key__']!r} in {where()} has no {missing[0]!r}. Ask in "
                 "columns only for suffixes that every sample has."
@@ -112,8 +115,15 @@ def _views(suffixes: Collection[str]) -> Counter[str]:
     return views
 
 
-def _are_numbered_pairs(views: Counter[str]) -> bool:
-    return sum(count > 1 and bool(_NUMBERED.search(view)) for view, count in views.items()) > 1
+@lru_cache(maxsize=4096)
+def _matches(suffix: str, *columns: str) -> bool:
+    return any(fnmatchcase(suffix, name) for name in columns if "*" in name)
+
+
+def _are_numbered(views: Counter[str]) -> bool:
+    """Whether they look like a series of samples: numbered pairs, or many with a number."""
+    pairs = sum(count > 1 and bool(_NUMBERED.search(view)) for view, count in views.items())
+    return pairs > 1 or sum(map(bool, map(_DIGIT.search, views))) > _MOST_VIEWS
 
 
 def _merged_samples(samples: dict[str | None, set[str]]) -> list[str]:
@@ -126,7 +136,7 @@ def _merged_samples(samples: dict[str | None, set[str]]) -> list[str]:
         if len(views := _views(suffixes)) > 1:
             is_alone = all(uses[suffix] == 1 for suffix in suffixes)
             may_be_many = len(views) > _MOST_VIEWS or (len(samples) > 1 and min(views.values()) > 1)
-            if _are_numbered_pairs(views) or (is_alone and may_be_many):
+            if _are_numbered(views) or (is_alone and may_be_many):
                 return [_merged(key, suffixes)]
     return []
 
@@ -135,7 +145,8 @@ def _merged(key: str | None, suffixes: Collection[str]) -> str:
     return (
         f"{len(suffixes):,} members from '{key}.{min(suffixes)}' to '{key}.{max(suffixes)}' would "
         "be one sample, since a key ends at the first dot. If they are several, make the file "
-        "again with _ for the dots in their keys. If they are one, name its fields in columns="
+        "again with _ for the dots in their keys. If they are one, as a video's frames are, "
+        'name its fields in columns=, or pass columns=["*"]'
     )
 
 

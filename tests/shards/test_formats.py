@@ -90,6 +90,8 @@ NUMBERS, WORDS = [f"{n:03}" for n in range(50)], [f"x{n}" for n in range(50)]
         (["cam_12", "cam_13"], NUMBERS[:2], ["cls", "jpg"]),
         (["cam"], WORDS, ["cls", "jpg"]),
         (["cam"], NUMBERS, ["jpg"]),
+        (["cat", "dog"], NUMBERS, ["jpg"]),
+        (["cam0", "cam1"], WORDS, ["cls", "jpg"]),
         (["ann.lee", "ann.ray", "bob.doe"], ["cls", "jpg"]),
     ],
 )
@@ -106,13 +108,21 @@ def test_samples_with_dots_in_their_names_are_not_merged(parts, folder, open_sha
         ("a", ["left.jpg", "right.jpg"]),
         ("a", ["left.jpg", "left.json", "right.jpg", "right.json"]),
         ("ab", ["cam0.jpg", "cam0.json", "cam1.jpg", "cam1.json"]),
-        ("ab", [f"{n}.jpg" for n in NUMBERS]),
+        ("ab", [f"{n}.jpg" for n in NUMBERS[:8]]),
+        ("ab", [*(f"{n}.jpg" for n in NUMBERS), "json"]),
         ("a", ["0.jpg", "0.txt", "1.jpg", "1.txt", "json.gz"]),
     ],
 )
 def test_fields_may_have_dots(keys, fields, folder, open_shards):
     write_members(folder / "a.tar", keys, fields)
     assert [list(sample) for sample in open_shards(folder)] == [["__key__", *fields]] * len(keys)
+
+
+@pytest.mark.parametrize(("columns", "sizes"), [(["*"], [40, 60]), (["*.jpg"], [20, 30])])
+def test_a_pattern_takes_videos_of_any_length(columns, sizes, folder, open_shards):
+    frames = [f"{key}.{n}" for key, length in (("a", 20), ("b", 30)) for n in range(length)]
+    write_members(folder / "a.tar", frames, ["jpg", "npy"])
+    assert [len(sample) - 1 for sample in open_shards(folder, columns=columns)] == sizes
 
 
 @pytest.mark.parametrize(

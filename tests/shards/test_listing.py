@@ -22,6 +22,13 @@ def test_a_file_that_would_not_be_read_is_refused(name, is_remote, folder, serve
     assert ids(open_shards(f"{root}/*.jsonl")) == [0]
 
 
+def test_the_glob_that_a_refusal_suggests_reads_the_file(folder, open_shards):
+    write_many(folder / "_more", "jsonl", 1, 1)
+    with pytest.raises(ValueError, match="underscore") as refusal:
+        open_shards(folder)
+    assert ids(open_shards(str(refusal.value).rpartition(" or ")[2].rstrip("."))) == [0]
+
+
 def test_a_glob_reaches_what_a_folder_does_not(folder, open_shards):
     write(folder / "a.jsonl", [0])
     write(folder / "state.json", [1])
