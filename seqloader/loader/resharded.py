@@ -65,8 +65,10 @@ class ReshardedKeys(Keys):
         if is_in_blocks := self._order.kind in IN_BLOCKS:
             check_room(dataset, sharding.ranks, self._order.ranks)
         has_lanes = is_in_blocks or bool(fetched_sources(dataset))
-        singly = has_lanes or has_schedule(shuffled_data(sharding.source))
-        share = sharding.share(indices_of(self._order, sharding.source, draw), taken, singly)
+        order = indices_of(self._order, sharding.source, draw)
+        share = sharding.share(
+            order, taken, has_lanes, has_schedule(shuffled_data(sharding.source))
+        )
         return PlannedStart(Order.of(share), sharding.batch_size, sharding.drop_last, self.first)
 
     def details(self, batches: int, checkpoint: None) -> State:

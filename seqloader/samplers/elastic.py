@@ -5,6 +5,7 @@ order and one count say what is left, and any number of ranks can share that out
 """
 
 import copy
+import sys
 from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from seqloader.samplers.shuffling import (
     SeededSequentialSampler,
     ShardSampler,
     shuffled_data,
+    turn_back,
 )
 
 # These orders take each sample once, and can be made again without the sampler that made them.
@@ -81,12 +83,16 @@ class Sharding(NamedTuple):
         steps, rest = divmod(self._share_size(order.length - taken), self.batch_size)
         return steps + (rest > 0 and not self.drop_last)
 
-    def share(self, order: Indices, taken: int, has_lanes: bool) -> Indices:
+    def share(self, order: Indices, taken: int, has_lanes: bool, has_phases: bool) -> Indices:
         """This rank's samples of what is left: whole batches in turn, and then single samples.
 
-        An order in lanes is shared out in single samples, so that each rank keeps to some lanes.
+        An order in lanes or phases is shared out in single samples, so that each rank keeps to some
+        lanes, and all to one phase.
         """
         left = max(0, len(order) - taken)
+        if has_phases:
+            positions = range(taken + self.rank, sys.maxsize, self.ranks)[: self._share_size(left)]
+            return pick(order, ComputedIndices(partial(turn_back, len(order)), positions))
         in_batches = 0 if has_lanes else left // (self.batch_size * self.ranks) * self.batch_size
         place = partial(_place, len(order), taken, in_batches, *self[1:4])
         return pick(order, ComputedIndices(place, range(self._share_size(left))))

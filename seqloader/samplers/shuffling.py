@@ -123,8 +123,8 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         seed: it must be the same on every rank.
         drop_last: `DistributedSampler`'s name for `tail="drop"`.
         tail: what to do if the ranks' shares would differ by one. `"pad"` repeats the first
-            samples of the order, and `"drop"` leaves out the last. `"exact"` does neither, which
-            suits evaluation, but gives some ranks fewer steps.
+            samples of the order, or the last of a schedule, and `"drop"` leaves out the last.
+            `"exact"` does neither, which suits evaluation, but gives some ranks fewer steps.
     """
 
     def __init__(
@@ -176,7 +176,9 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         if self.shuffle:
             check_room(self.dataset, self.num_replicas)
             order = shuffle_in_phases(self.dataset, self.seed, epoch, self.num_replicas)  # type: ignore[arg-type]
-        return pick(order, ComputedIndices(partial(_wrap_around, length), self._positions(start)))
+        positions = self._positions(start)
+        pad = turn_back if positions.stop > length and has_schedule(self.dataset) else _wrap_around
+        return pick(order, ComputedIndices(partial(pad, length), positions))
 
     def _positions(self, start: int) -> range:
         ranks, rank = self._size_and_rank()
@@ -206,6 +208,12 @@ def order_in_blocks(sampler: DistributedSampler[int]) -> Indices | None:
 @stored_as("wrap_around")
 def _wrap_around(length: int, positions: Integers) -> Integers:
     return positions % max(1, length)
+
+
+@stored_as("turn_back")
+def turn_back(length: int, positions: Integers) -> Integers:
+    """Pad with an order's last samples, as the first ones of a schedule are of another phase."""
+    return np.where(positions < length, positions, ~positions % max(1, length))
 
 
 @stored_as("ChunkSampler")

@@ -71,6 +71,17 @@ def test_ranks_keep_the_phases_that_start_in_later_epochs(sampler):
         assert_shuffled_in_phases(in_steps(loaders), epoch)
 
 
+@pytest.mark.parametrize("sampler", ON_RANKS.values(), ids=ON_RANKS)
+def test_ranks_are_evened_out_with_samples_of_the_last_phase(sampler):
+    mixed = scheduled(121)
+    loaders = [DataLoader(mixed, 4, sampler=sampler(mixed, 3, rank), seed=0) for rank in range(3)]
+    next(iter(alone := DataLoader(mixed, 6, shuffle=True, seed=0)))
+    assert [item // 1000 for item in in_steps(loaders)[120:]] == [2, 2, 2]
+    for loader in loaders:
+        loader.load_state_dict(alone.state_dict())
+    assert [item // 1000 for item in in_steps(loaders)[114:]] == [2, 2, 2]
+
+
 def test_our_sampler_keeps_them_in_torchs_loader():
     sampler = pickle.loads(pickle.dumps(ShardSampler(mixed := scheduled())))
     assert_shuffled_in_phases(flatten(data.DataLoader(mixed, 7, sampler=sampler)), mixed)
