@@ -5,7 +5,8 @@ That is why this lies beside the collates, and not in `text` with the packing.
 """
 
 import sys
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,35 +14,43 @@ import torch
 from seqloader.base.stored import stored_as
 
 POSITIONS, USE_CACHE = "position_ids", "use_cache"
+_MASK = "attention_mask"
 
 
 class RowMark(np.ndarray[Any, np.dtype[np.bool_]]):
-    """The `use_cache` of a packed row: an empty array that transformers' collators may not read.
+    """The `use_cache` or `labels` of a packed row, which transformers' collators may not read.
 
-    They know nothing of packing, and a model would fail on their batch with an error that names no
-    cause. They reach an array through `np.stack` or `tolist`. To any other caller this is a plain
-    array, and it is stored and pickled as one.
+    They know nothing of packing. A model would fail on their batch with an error that names no
+    cause, or join the documents if they leave out `use_cache`. They reach an array through
+    `np.stack` or `tolist`. To any other caller this is a plain array, and it is stored and pickled
+    as one.
     """
 
     def __array_function__(self, *arguments: Any) -> Any:
-        _refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
+        self._refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
         return super().__array_function__(*arguments)
 
     def tolist(self) -> Any:
-        _refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
+        self._refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
         return super().tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)
 
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array if array.ndim else array[()]
 
-def _refuse_transformers(caller: str) -> None:
-    if caller.startswith("transformers."):
-        raise ValueError(
-            "These are rows of pack_sequences, and under transformers' own collators their "
-            "documents would attend to each other. Call seqloader.adopt(trainer), or pass "
-            "data_collator=seqloader.default_collate."
-        )
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def _refuse_transformers(self, caller: str) -> None:
+        # A tokenizer may decode the labels.
+        if caller.startswith("transformers.data." if self.size else "transformers."):
+            raise ValueError(
+                "These are rows of pack_sequences, and under transformers' own collators their "
+                "documents would attend to each other. Use seqloader.default_collate, which "
+                "seqloader.adopt(trainer) chooses for a Trainer that has no data_collator."
+            )
 
 
 @stored_as("PackedRow")
@@ -65,7 +74,38 @@ def arguments_for_rows(fields: dict[str, Any]) -> dict[str, Any]:
     """The model's arguments if these are the fields of packed rows, just stacked. Else nothing."""
     mark = fields.get(USE_CACHE)
     is_packed = isinstance(mark, torch.Tensor) and mark.shape[1:] == (0,) and POSITIONS in fields
+    if is_packed and getattr(fields.get(_MASK), "ndim", 0) == 2:
+        raise ValueError(
+            f"With an {_MASK}, the documents of packed rows would attend to each other. The rows "
+            "need none, so leave out PadCollate's mask=, or the map that adds it."
+        )
     return model_arguments(fields[POSITIONS]) if is_packed else {}
+
+
+def positions_of_rows(samples: object) -> list[Any]:
+    """Each sample's `position_ids`, if they are packed rows. Else nothing."""
+    first = samples[0] if isinstance(samples, list) and samples else None
+    if not (isinstance(first, dict) and USE_CACHE in first and POSITIONS in first):
+        return []
+    return [row[POSITIONS] for row in cast(list[Any], samples)]
+
+
+def joins_documents(batch: object, positions: Sequence[Any]) -> bool:
+    """Whether a model's arguments have lost the documents of the rows that had these positions.
+
+    A batch in another form, or with a mask for each pair of tokens, is the user's own affair.
+    """
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return False
+    if (mask := batch.get(_MASK)) is not None:
+        return len(np.shape(mask)) <= 2
+    has_bounds = any(str(name).startswith("cu_seq") for name in batch)
+    return not has_bounds or _steps(batch.get(POSITIONS, ())) > sum(map(_steps, positions))
+
+
+def _steps(positions: Any) -> int:
+    """How many tokens carry on the document of the token before them."""
+    return int((torch.as_tensor(positions).diff() == 1).sum())
 
 
 def model_arguments(positions: torch.Tensor) -> dict[str, Any]:

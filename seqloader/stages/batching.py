@@ -20,6 +20,7 @@ from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate, writer_of
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.mismatch import explain_mismatch, name_keys
+from seqloader.batches.packed import joins_documents, positions_of_rows
 from seqloader.orders.order import Indices, Order, Plan
 from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
@@ -130,9 +131,17 @@ class Collator:
     def collate(self, samples: Any, keys: Any, memory: Memory) -> Any:
         """The batch of the samples that were read from `keys`, in `memory` if the collate can."""
         try:
-            return (
-                self._collate_fn(samples) if self._write is None else self._write(samples, memory)
-            )
+            if self._write is not None:
+                return self._write(samples, memory)
+            positions = positions_of_rows(samples)  # first, as a collate may take them out
+            batch = self._collate_fn(samples)
+            if positions and joins_documents(batch, positions):
+                raise ValueError(
+                    f"The collate_fn {name_of(self._collate_fn)} adds an attention_mask to packed "
+                    "rows or loses their bounds, so their documents would attend to each other. "
+                    "Leave out collate_fn, or have yours call seqloader.default_collate."
+                )
+            return batch
         except Exception as error:
             is_default = is_default_collate(self._collate_fn)
             if is_default and (finished := resolved(samples)) is not samples:

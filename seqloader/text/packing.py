@@ -145,6 +145,7 @@ class PackedRows(TokenStage):
         for name, values in fields.items():
             blocks[name] = np.full(is_used.shape, fills.get(name, 0), values.dtype)
             blocks[name][is_used] = values
+        blocks[LABELS] = blocks[LABELS].view(RowMark)
         blocks[USE_CACHE] = RowMark((len(used), 0), bool)
         rows = zip(*blocks.values(), strict=True)
         return [PackedRow(zip(blocks, row, strict=True)) for row in rows]

@@ -62,6 +62,7 @@ TOKENS = torch.randint(3, 50, (8, 6), generator=torch.Generator().manual_seed(0)
 CHATS = [{"input_ids": each, "completion_mask": [0, 0, 0, 1, 1, 1]} for each in TOKENS.tolist()]
 ROWS = seqloader.pack_sequences(CHATS, 24)
 TOKENIZER = transformers.GPT2Tokenizer(vocab={"<pad>": 0, "a": 1}, merges=[], pad_token="<pad>")
+FLATTEN = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
 
 
 def make_trainer(dataset, config=CONFIGS["llama"], batch_size=8, **options):
@@ -103,12 +104,39 @@ def test_an_adopted_trainer_has_the_loss_of_the_answers_run_apart(dataset, optio
     assert trainer.evaluate()["eval_loss"] == expected
 
 
-def test_a_collator_that_joins_the_documents_is_refused():
-    collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
-    with pytest.raises(
-        ValueError, match=r"DataCollatorForLanguageModeling.*Leave out data_collator"
-    ):
+@pytest.mark.parametrize(
+    "collator", [transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False), FLATTEN]
+)
+def test_a_collator_that_joins_the_documents_is_refused(collator):
+    with pytest.raises(ValueError, match=rf"{type(collator).__name__}.*Leave out data_collator"):
         seqloader.adopt(make_trainer(ROWS, data_collator=collator)).train()
+
+
+def stacked(rows):
+    names = "input_ids", "labels", "position_ids"
+    return {name: torch.stack([torch.as_tensor(row[name]) for row in rows]) for name in names}
+
+
+@pytest.mark.parametrize("rows", [ROWS, ROWS.tensors()])
+@pytest.mark.parametrize(
+    "collate", [seqloader.PadCollate(mask={"input_ids": "attention_mask"}), FLATTEN, stacked]
+)
+def test_our_loader_refuses_a_collate_that_joins_the_documents(rows, collate):
+    with pytest.raises(ValueError, match="would attend to each other"):
+        list(seqloader.DataLoader(rows, 2, collate_fn=collate))
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda rows: seqloader.PaddingFreeCollate()(rows),
+        lambda rows: stacked(rows) | {"attention_mask": torch.ones(2, 1, 24, 24)},
+        lambda rows: {"text": [TOKENIZER.decode(row["labels"][3:6]) for row in rows]},
+    ],
+)
+def test_other_collates_may_have_packed_rows(collate):
+    [batch] = seqloader.DataLoader(ROWS, 2, collate_fn=collate)
+    assert batch.keys() == collate(list(ROWS)).keys()
 
 
 @pytest.mark.parametrize("collator", [None, seqloader.PaddingFreeCollate()])
@@ -137,7 +165,7 @@ def test_flash_attention_under_data_parallel_is_refused(monkeypatch):
 
 
 def test_a_trainer_that_is_not_adopted_fails_unless_it_has_our_collate():
-    for options in ({}, {"processing_class": TOKENIZER}):
+    for options in ({}, {"processing_class": TOKENIZER}, {"data_collator": FLATTEN}):
         with pytest.raises(ValueError, match=r"rows of pack_sequences.*seqloader.adopt"):
             make_trainer(ROWS, batch_size=1, **options).train()
     trainer = make_trainer(ROWS, data_collator=seqloader.default_collate)

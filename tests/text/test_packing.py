@@ -63,7 +63,7 @@ def test_each_token_comes_once_in_every_epoch(overflow):
 
 
 def as_arrays(row):
-    return {**row, "use_cache": np.asarray(row["use_cache"])}
+    return {name: np.asarray(field) for name, field in row.items()}
 
 
 def test_a_row_keeps_labels_and_other_per_token_fields():
