@@ -231,15 +231,25 @@ class Probe:
         )
 
     def is_changed_by_reading(self) -> bool:
-        """Whether samples fail to repeat, not by chance but as reads leave something behind."""
-        if all(self._read(int(index)) == digests for index, digests in self.digests.items()):
+        """Whether samples fail to repeat, not by chance but as reads leave something behind.
+
+        A memo also grows with first reads. So either further reads must go on changing the
+        dataset, or it must be just the first read of a sample that comes out differently.
+        """
+
+        def reread() -> dict[str, Digests]:
+            return {index: self._read(int(index)) for index in self.digests}
+
+        if (second := reread()) == self.digests:
             return False
         with suppress(Exception):  # under a key, it need not have a fingerprint
             before = fingerprint(self._dataset)
             if len(before.generators) > len(self._generators):  # they have not been seeded
                 return False
-            for index in map(int, self.digests):
-                self._read(index // 2 + len(self._dataset) // 4)  # mostly those not yet read
+            if all(reread() == second for _ in range(_REREADS)):
+                unread = (int(index) // 2 + len(self._dataset) // 4 for index in self.digests)
+                if all(self._read(index) == self._read(index) for index in unread):
+                    return False
             return fingerprint(self._dataset).parts != before.parts
         return False
 

@@ -21,10 +21,11 @@ import boto3
 import datasets
 import fsspec
 import lmdb
+import pandas as pd
 import pytest
 import requests
 
-from seqloader import map_to_cache
+from seqloader import Pipeline, map_to_cache
 from tests.support import Computed
 
 QUERY = "select y from labels where i = ?"
@@ -168,6 +169,39 @@ def test_fetching_samples_needs_a_key_and_fetching_beforehand_does_not(cache):
     assert list(cache(Downloaded("data:,a"))) == [b"a"]
     with pytest.raises(TypeError, match=r"Downloaded\.fetch uses urllib\.request\.urlopen, .*key="):
         cache(Downloading("data:,a"))
+
+
+URLS = [f"http://127.0.0.1:9/{n}.csv" for n in range(40)]
+RECORDS = [{"url": url, "text": "see " + url} for url in URLS]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Pipeline(URLS).map(lambda url: fsspec.open(url).open().read()),
+        lambda: Pipeline(URLS[:2]).map(pd.read_csv),
+        lambda: Pipeline(range(9)).map(lambda n: pd.read_csv(f"http://127.0.0.1:9/{n}.csv")),
+        lambda: Pipeline(RECORDS).map(lambda row: pd.read_csv(row["url"])),
+        lambda: Pipeline(datasets.Dataset.from_list(RECORDS)).map(lambda r: pd.read_csv(r["url"])),
+        lambda: Computed(lambda n, t=pd.DataFrame(RECORDS): pd.read_csv(t.url[n]), 9),  # noqa: B008
+    ],
+)
+def test_urls_need_a_key_whichever_library_reads_them(cache, make):
+    with pytest.raises(TypeError, match=r"holds a URL that (fsspec|pandas)\S+ may fetch.*key="):
+        cache(make())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Pipeline(RECORDS).map(lambda row: urllib.parse.urlsplit(row["url"]).path),
+        lambda: Pipeline(RECORDS).map(lambda row: row | {"is_empty": pd.isna(row["text"])}),
+        lambda: Pipeline(datasets.Dataset.from_list(RECORDS)).map(lambda r: pd.isna(r["text"])),
+        lambda: Pipeline([URLS[0], *["some text"] * 39]).map(lambda text: pd.isna(text)),
+    ],
+)
+def test_urls_that_are_not_fetched_need_none(cache, make):
+    assert list(cache(make())) == list(make())
 
 
 def test_locks_loggers_and_open_files_need_no_key(why_rebuilt, tmp_path):

@@ -83,3 +83,39 @@ def test_the_environment_counts_but_not_the_rank(why_rebuilt, load, monkeypatch)
         monkeypatch.setenv("LOCAL_RANK", rank)
         monkeypatch.setenv("LIMIT", limit)
         assert ("environment variable LIMIT" in why_rebuilt(load(source, 1, 0))) == rebuilds
+
+
+DEFAULTS = "\nclass A{}:\n limit: int = {}\ndef f(): return A().limit"
+DISPATCH = "import functools\n@functools.singledispatch\ndef g(x): pass\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import pydantic as p" + DEFAULTS.format("(p.BaseModel)", "VALUE"),
+        "import pydantic as p"
+        + DEFAULTS.format("(p.BaseModel)", "p.Field(default_factory=lambda: VALUE)"),
+        "import dataclasses as d\n@d.dataclass(slots=True)" + DEFAULTS.format("", "VALUE"),
+        "import dataclasses as d\n@d.dataclass"
+        + DEFAULTS.format("", "d.field(default_factory=lambda: VALUE)"),
+        "import attrs\n@attrs.define" + DEFAULTS.format("", "VALUE"),
+        "import attrs\n@attrs.define" + DEFAULTS.format("", "attrs.Factory(lambda: VALUE)"),
+        DISPATCH + "@g.register\ndef _(x: int): return VALUE\ndef f(): return g(0)",
+        "import functools\nclass A:\n @functools.singledispatchmethod\n def g(s, x): pass\n"
+        " g.register(int, lambda s, x: VALUE)\ndef f(): return A().g(0)",
+    ],
+)
+def test_an_edit_to_what_a_library_keeps_for_the_user_rebuilds(why_rebuilt, load, source):
+    for value, rebuilds in [("1", False), ("1", False), ("2", True)]:
+        assert bool(why_rebuilt(load(source.replace("VALUE", value), 0, 0))) == rebuilds
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("name", "'MY_LIMIT'"), ("name", "NAME"), ("f'MY_{name.upper()}'", "'limit'")]
+)
+def test_the_environment_counts_through_a_helper(why_rebuilt, load, monkeypatch, key, name):
+    source = f"import os\nNAME = 'MY_LIMIT'\ndef get(name): return os.environ[{key}]\n"
+    for limit, other, rebuilds in [("1", "0", False), ("1", "1", False), ("2", "1", True)]:
+        monkeypatch.setenv("MY_LIMIT", limit)
+        monkeypatch.setenv("MY_OTHER", other)
+        assert bool(why_rebuilt(load(f"{source}def f(): return get({name})", 0, 0))) == rebuilds

@@ -537,3 +537,10 @@ def test_samples_that_depend_on_earlier_reads_are_refused(cache, directory, key)
         cache(Computed(lambda n: np.multiply(rows[n], 2, out=rows[n]), 50), key=key)
     with pytest.raises(ValueError, match="keeps nothing between calls"):
         map_to_cache(distinct, list(map(str, range(500))), directory, batch_size=50, key=key)
+
+
+def test_random_samples_beside_a_memo_are_only_random(cache):
+    memo = {}
+    dataset = Computed(lambda n: (memo.setdefault(n, n), np.random.default_rng().random()), 40)
+    with pytest.warns(UserWarning, match="freezes"):
+        assert [number for number, _ in cache(dataset)] == list(range(40))

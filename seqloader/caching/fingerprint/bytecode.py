@@ -11,7 +11,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -80,7 +80,7 @@ def reads_through(
 
 
 def other_reads(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """What a function gets by its own imports, by `globals()` and from the environment."""
+    """What a function gets by its own imports and by `globals()`."""
     usage, namespace = usage_of(function.__code__), function.__globals__
     for each in usage.imports:
         if module := _users_module(each.module, each.names, each.level, namespace):
@@ -93,10 +93,20 @@ def other_reads(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 yield name, module
     if "globals" in usage.chains:
         yield from contents_of(function.__module__, namespace)
-    if usage.names & {"environ", "getenv"}:
-        for name in sorted(usage.strings & os.environ.keys()):
-            if not _NAMES_A_RANK.search(name):
-                yield f"the environment variable {name}", os.fsencode(os.environ[name])
+
+
+def environment_read(functions: Iterable[FunctionType], strings: set[str]) -> list[str]:
+    """The environment variables that some functions may read, if they are handed these strings.
+
+    A helper may put a prefix of its own before a name, and turn that to upper case.
+    """
+    names: set[str] = set()
+    for usage in (usage_of(function.__code__) for function in functions):
+        if usage.names & {"environ", "getenv"}:
+            given = strings | set(map(str.upper, strings if "upper" in usage.names else ()))
+            for prefix in ("", *usage.strings):
+                names.update(name for name in os.environ if name.removeprefix(prefix) in given)
+    return sorted(name for name in names if not _NAMES_A_RANK.search(name) and name != "_")
 
 
 def dotted_names(function: FunctionType) -> Iterator[str]:
@@ -179,13 +189,14 @@ def _users_module(
 ) -> ModuleType | None:
     """Import a module if it is the user's: what it holds must count before the function's call."""
     with suppress(Exception):  # the function may never get to this import, or may catch its error
-        if level or _would_be_users(module.partition(".")[0]):
+        if level or would_be_users(module.partition(".")[0]):
             with random_state_kept():
                 return __import__(module, namespace, None, names or (), level)
     return None
 
 
-def _would_be_users(top: str) -> bool:
+def would_be_users(top: str) -> bool:
+    """Whether the package of that name is the user's, even if it has yet to be imported."""
     if top in sys.modules:
         return is_users_module(sys.modules[top])
     spec = importlib.util.find_spec(top)

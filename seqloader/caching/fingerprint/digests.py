@@ -6,6 +6,7 @@ as `Rest` and `HiddenFile`, which tell the walk how to treat them.
 """
 
 import hashlib
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,8 +20,9 @@ import numpy as np
 from seqloader.base.generators import is_generator
 from seqloader.base.messages import add_note
 from seqloader.caching.directory import without_credentials
+from seqloader.caching.fingerprint.bytecode import environment_read
 from seqloader.caching.fingerprint.files import FileFinder, names_here, write_back
-from seqloader.caching.fingerprint.handles import is_within_lmdb, remote_calls
+from seqloader.caching.fingerprint.handles import is_within_lmdb
 from seqloader.caching.fingerprint.parts import (
     PLAIN,
     Aliases,
@@ -33,6 +35,7 @@ from seqloader.caching.fingerprint.parts import (
     Word,
     parts_of,
 )
+from seqloader.caching.fingerprint.servers import Urls, remote_calls, users_functions
 
 Parts = dict[str, str]  # a digest of each part of a dataset, by a name its author would know
 
@@ -106,6 +109,8 @@ def fingerprint(dataset: Any) -> Fingerprint:
     counts: Counter[str] = Counter()
     finder, aliases, here = FileFinder(), Aliases(), names_here()
     words: defaultdict[tuple[str, object], _Words] = defaultdict(lambda: _Words(here))
+    urls = Urls()
+    strings: set[tuple[str, str]] = set()  # those that are neither data nor keys, by path
 
     def stamp_files(path: str, text: str) -> None:
         for folder, stamp, is_lock in finder.files_at(text):
@@ -120,8 +125,11 @@ def fingerprint(dataset: Any) -> Fingerprint:
             cls = type(value)
             if cls is str or cls is Word:
                 hashes[path].update(f"{aliases.get(value, value)!r},".encode())
+                if whole.collection is None and not (whole.keys_of or whole.are_words):
+                    strings.add((path, value))
                 if cls is Word or whole.are_words:
                     continue
+                urls.add(path, value, is_data=whole.collection is not None)
                 if whole.collection is not None and _BARE_WORD.fullmatch(value):
                     words[whole.keys_of or path, whole.collection].add(value)
                 else:
@@ -168,6 +176,9 @@ def fingerprint(dataset: Any) -> Fingerprint:
     for file_path in {file.path for file in mapped}:
         write_back(file_path)
     found = [value for _, value in seen.values()]
+    for name in environment_read(users_functions(found), {text for _, text in strings}):
+        hashes[f"the environment variable {name}"].update(os.fsencode(os.environ[name]))
+    calls = remote_calls(found, urls, strings)
     has_lmdb = bool(hidden) or finder.sources.has_name_ending("mdb")
     return Fingerprint(
         _digests(hashes),
@@ -175,7 +186,7 @@ def fingerprint(dataset: Any) -> Fingerprint:
         finder,
         list(filter(is_generator, found)),
         hidden,
-        [*(text for each, text in uncovered.items() if each.is_remote), *remote_calls(found)],
+        [*(text for each, text in uncovered.items() if each.is_remote), *calls],
         [text for each, text in uncovered.items() if not (has_lmdb and is_within_lmdb(each.cls))],
     )
 

@@ -34,7 +34,7 @@ from seqloader.base.seqtools_views import VIEW_TYPES, parameters_of_view
 from seqloader.base.stored import Stored, tag_of
 from seqloader.batches.containers import path_step
 from seqloader.batches.memory import integers_like, is_dense, is_plain_array
-from seqloader.caching.fingerprint import bytecode, handles
+from seqloader.caching.fingerprint import bytecode, handles, servers
 from seqloader.caching.storage.columns import Texts
 from seqloader.compat.released import hashed_name
 from seqloader.orders.order import Order
@@ -52,6 +52,9 @@ State = dict[str, Any]  # an object's attributes, as pickle would store them
 
 PLAIN = {type(None), bool, int, float, complex, range, type(...), torch.dtype}
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property)
+# Where pydantic moves the defaults in a class's body. Those of dataclasses are in `__init__`.
+_FIELD_TABLES = ("__pydantic_fields__", "__fields__", "__private_attributes__")
+_OF_A_FIELD = ("default", "default_factory", "annotation", "metadata")
 _MAX_NAMED_ITEMS = 32
 _HERE = (".", "./", f".{os.sep}", "..", "../", f"..{os.sep}")
 _BLOCK_BYTES = 1 << 22
@@ -197,6 +200,7 @@ def _definition(value: Any) -> Iterator[Step]:
     elif value.__code__.co_filename.startswith(LIBRARIES) and is_importable(value):
         yield "", ".".join(_name_of(value)).encode()
         yield "", getattr(value, "__wrapped__", None)
+        yield from _registered_with(value)
     else:
         name = value.__qualname__.rpartition("<locals>.")[2]
         yield "", name.encode()
@@ -211,6 +215,19 @@ def _definition(value: Any) -> Iterator[Step]:
             yield from bytecode.reads_through(
                 value, variable, f"{name}'s variable {variable}", part
             )
+
+
+def _registered_with(function: FunctionType) -> Iterator[Step]:
+    """What the user has registered with a `singledispatch` function.
+
+    Not with ours, whose rules serve the whole program, and mostly other datasets.
+    """
+    registry = vars(function).get("registry")
+    if isinstance(registry, MappingProxyType) and not is_ours(function):
+        is_own = bytecode.is_users_module(sys.modules.get(function.__module__))
+        for cls, each in registry.items():
+            if is_own or bytecode.is_users_module(sys.modules.get(getattr(each, "__module__", ""))):
+                yield f"what is registered with {function.__name__}", (cls, each)
 
 
 def _name_of(definition: Any) -> tuple[str, str]:
@@ -233,6 +250,9 @@ def _class(cls: type) -> Iterator[Step]:
             continue
         if callable(part) or isinstance(part, _METHODS) or not name.startswith(("__", "_abc_")):
             yield f"{cls.__name__}.{name}", part
+        elif name in _FIELD_TABLES and isinstance(part, dict):
+            for key, field in part.items():
+                yield f"{cls.__name__}.{key}", [getattr(field, each, None) for each in _OF_A_FIELD]
 
 
 def _stage(stage: Any) -> Iterator[Step]:
@@ -254,7 +274,7 @@ def _object(value: Any) -> Iterator[Step]:
         yield from _unnamed(map(HiddenFile, handles.files_behind(each)))
     if is_generator(value):
         return  # its state is different in every run, and a cache freezes its draws anyway
-    if handles.is_remote(value):
+    if servers.is_remote(value):
         yield "", Uncovered(cls, is_remote=True)
     else:
         _register_plugins(cls.__mro__)
