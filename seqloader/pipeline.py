@@ -258,7 +258,7 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         return result
 
     def epochs(self, n: int) -> Iterator[Pipeline]:
-        """Epochs 0 to `n - 1` in turn, which all run on the same workers."""
+        """Epochs 0 to `n - 1` in turn. They share the workers of a persistent `prefetch`."""
         return (self.epoch(number) for number in range(integer("n", n, 0)))
 
     def close(self) -> None:
