@@ -94,9 +94,9 @@ def type_name(value: object) -> str:
     return next(base.__name__ for base in cls.__mro__ if not is_ours(base))
 
 
-def is_ours(definition: object) -> bool:
-    """Whether a class or function is defined in this package."""
-    return str(definition.__module__).startswith("seqloader.")
+def is_ours(cls: type) -> bool:
+    """Whether a class is defined in this package."""
+    return str(cls.__module__).startswith("seqloader.")
 
 
 def name_stage(label: str, made_at: str) -> str:

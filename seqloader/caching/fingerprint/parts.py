@@ -223,7 +223,7 @@ def _registered_with(function: FunctionType) -> Iterator[Step]:
     Not with ours, whose rules serve the whole program, and mostly other datasets.
     """
     registry = vars(function).get("registry")
-    if isinstance(registry, MappingProxyType) and not is_ours(function):
+    if isinstance(registry, MappingProxyType) and function.__module__ != "seqloader":
         is_own = bytecode.is_users_module(sys.modules.get(function.__module__))
         for cls, each in registry.items():
             if is_own or bytecode.is_users_module(sys.modules.get(getattr(each, "__module__", ""))):
