@@ -222,8 +222,8 @@ def _registered_with(function: FunctionType) -> Iterator[Step]:
 
     Not with ours, whose rules serve the whole program, and mostly other datasets.
     """
-    registry = vars(function).get("registry")
-    if isinstance(registry, MappingProxyType) and function.__module__ != "seqloader":
+    registry, package = vars(function).get("registry"), function.__module__.partition(".")[0]
+    if isinstance(registry, MappingProxyType) and package != "seqloader":
         is_own = bytecode.is_users_module(sys.modules.get(function.__module__))
         for cls, each in registry.items():
             if is_own or bytecode.is_users_module(sys.modules.get(getattr(each, "__module__", ""))):
