@@ -15,8 +15,6 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from seqloader.batches.packed import RowMark
-
 # The dtypes that numpy and torch both have, in native byte order.
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(name): getattr(torch, name)
@@ -168,7 +166,7 @@ def integers_like(dtype: torch.dtype) -> torch.dtype:
 
 def is_plain_array(cls: type) -> bool:
     """Whether `cls` is numpy's array, in memory or mapped, with no other meaning of its own."""
-    return cls is np.ndarray or issubclass(cls, (np.memmap, RowMark))
+    return cls is np.ndarray or issubclass(cls, np.memmap)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

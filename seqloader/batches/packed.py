@@ -4,7 +4,6 @@ Those arguments describe the whole batch, so no row can hold them, and the colla
 That is why this lies beside the collates, and not in `text` with the packing.
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -15,42 +14,6 @@ from seqloader.base.stored import stored_as
 
 POSITIONS, USE_CACHE = "position_ids", "use_cache"
 _MASK = "attention_mask"
-
-
-class RowMark(np.ndarray[Any, np.dtype[np.bool_]]):
-    """The `use_cache` or `labels` of a packed row, which transformers' collators may not read.
-
-    They know nothing of packing. A model would fail on their batch with an error that names no
-    cause, or join the documents if they leave out `use_cache`. They reach an array through
-    `np.stack` or `tolist`. To any other caller this is a plain array, and it is stored and pickled
-    as one.
-    """
-
-    def __array_function__(self, *arguments: Any) -> Any:
-        self._refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
-        return super().__array_function__(*arguments)
-
-    def tolist(self) -> Any:
-        self._refuse_transformers(sys._getframe(1).f_globals.get("__name__", ""))
-        return super().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.asarray(self).__reduce_ex__(protocol)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array if array.ndim else array[()]
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
-    def _refuse_transformers(self, caller: str) -> None:
-        # A tokenizer may decode the labels.
-        if caller.startswith("transformers.data." if self.size else "transformers."):
-            raise ValueError(
-                "These are rows of pack_sequences, and under transformers' own collators their "
-                "documents would attend to each other. Use seqloader.default_collate, which "
-                "seqloader.adopt(trainer) chooses for a Trainer that has no data_collator."
-            )
 
 
 @stored_as("PackedRow")

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from seqloader.base.messages import name_of, type_name
-from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, RowMark, joins_documents
+from seqloader.batches.packed import POSITIONS, USE_CACHE, joins_documents
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS
 from seqloader.text.padding_free import PaddingFreeCollate
@@ -55,8 +53,7 @@ class _Collator(NamedTuple):
         if not is_packed:
             return self.theirs(samples)
         positions = [each[POSITIONS] for each in samples]
-        # The check below judges their collator by what it makes.
-        batch = self.for_rows(list(map(_unmarked, samples)))
+        batch = self.for_rows(samples)
         if "cu_seq_lens_q" not in batch or joins_documents(batch, positions):
             raise ValueError(
                 f"The data_collator {name_of(self.theirs)} adds an attention_mask to packed rows "
@@ -64,10 +61,6 @@ class _Collator(NamedTuple):
                 "out data_collator, or have yours call seqloader.default_collate."
             )
         return batch
-
-
-def _unmarked(row: Mapping[str, Any]) -> PackedRow:
-    return PackedRow((k, np.asarray(v) if isinstance(v, RowMark) else v) for k, v in row.items())
 
 
 def _obstacle(trainer: Any) -> str | None:

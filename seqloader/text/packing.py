@@ -15,7 +15,7 @@ import numpy as np
 from seqloader.base.arguments import integer
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import Stored, fields, stored_as
-from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, RowMark
+from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
@@ -145,8 +145,7 @@ class PackedRows(TokenStage):
         for name, values in fields.items():
             blocks[name] = np.full(is_used.shape, fills.get(name, 0), values.dtype)
             blocks[name][is_used] = values
-        blocks[LABELS] = blocks[LABELS].view(RowMark)
-        blocks[USE_CACHE] = RowMark((len(used), 0), bool)
+        blocks[USE_CACHE] = np.empty((len(used), 0), bool)
         rows = zip(*blocks.values(), strict=True)
         return [PackedRow(zip(blocks, row, strict=True)) for row in rows]
 
