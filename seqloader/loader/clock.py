@@ -8,9 +8,12 @@ set whichever they know of. The rules that keep them in step are these:
 3. With a seed, the loader tells them all of each epoch. Without one it tells only our samplers,
    so that its batches stay torch's.
 
-Setting an epoch to the number that it has changes nothing that we could see. So our samplers, and
-with a seed torch's `DistributedSampler`, show the epoch of their next pass. For any other, a first
-peek at a batch is taken to be followed by such a call, and its epoch is run again.
+A call of `set_epoch` with the number that an object shows already changes nothing that we could
+see. Our samplers, and with a seed torch's `DistributedSampler`, avoid that by showing the epoch of
+their next pass. Other samplers and datasets cannot, as they are in use all through the epoch. For
+them there is one more rule, since many programs look at a batch and then set epoch 0:
+
+4. If the first look at a batch leaves such an object showing its epoch, that epoch is run again.
 """
 
 import copy
@@ -19,6 +22,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, repeat
+from typing import Any
 
 from torch.utils.data import DistributedSampler
 
@@ -55,6 +59,7 @@ class LoaderClock(Clock):
         self._samplers_seen: Sequence[tuple[int | None, int]] = ()
         self._before_start: State | None = None  # `carried_over`, while an epoch is being begun
         self._was_resumed = self._has_warned = self._follows_a_peek = False
+        self._last_set: object = None  # what the datasets have been told of the upcoming epoch
         self._delivered: int | None = None  # of the latest epoch, if a wrapper has read ahead
 
     @property
@@ -79,8 +84,10 @@ class LoaderClock(Clock):
         details, is_seeded = state["position"], survey.config.seed is not None
         self.load(Position(state["epoch"], details.get("batches", 0), state))
         self.latest = self._delivered = None
-        self._tell_datasets(survey, details["datasets_epoch"])
-        if not is_seeded:
+        if is_seeded:
+            self._tell_datasets(survey, state["epoch"], _saved_dataset_epochs(survey, details))
+        else:
+            self._tell_datasets(survey, details["datasets_epoch"])
             for part, own in zip(survey.datasets, details.get("dataset_epochs", ()), strict=False):
                 if own not in (None, details["datasets_epoch"], epoch_of(part)):
                     part.set_epoch(own)
@@ -109,14 +116,9 @@ class LoaderClock(Clock):
             restore_encoded(saved.get("generators", {}), sampling.generators())
         if "batches" in saved and config.seed is None:
             self._tell_samplers(sampling, saved["sampler_epochs"])
-        elif "batches" in saved and len(saved.get("dataset_epochs", ())) == len(dataset_epochs):
-            dataset_epochs = saved.get("dataset_epochs", [])
         if config.seed is not None and survey.datasets:
-            before = list(map(epoch_of, survey.datasets))
-            set_epochs(survey.datasets, dataset_epochs, Seeds(config.seed, epoch, rank=0))
-            for part, had in zip(survey.datasets, before, strict=True):
-                if epoch_of(part) != had:
-                    _note_left(part, epoch)
+            dataset_epochs = _saved_dataset_epochs(survey, saved) or dataset_epochs
+            self._set_under_seed(survey.datasets, dataset_epochs, Seeds(config.seed, epoch, 0))
         follows_resume = bool(saved) or self._was_resumed
         if sampling.skipped and "batches" not in saved:
             saved["batches"] = sampling.skipped
@@ -129,6 +131,7 @@ class LoaderClock(Clock):
         self._note_datasets(keys.survey)
         history = self.begin(keys.position())
         self.is_chosen, self._before_start, self._delivered = False, None, None
+        self._last_set = None
         self._leave_samplers(keys)
         return history
 
@@ -151,7 +154,7 @@ class LoaderClock(Clock):
         return next((epoch for epoch in changed if epoch is not None and epoch >= 0), None)
 
     def take_outside_epoch(self, survey: Survey) -> int | None:
-        """`outside_epoch`, for a caller that will act on it in the loader's place."""
+        """`outside_epoch`, which is then forgotten. A wrapper with epochs of its own follows it."""
         epoch = self.outside_epoch(survey)
         self.note_samplers(survey.sampling)
         self._note_datasets(survey)
@@ -239,17 +242,30 @@ class LoaderClock(Clock):
             _note_left(sampling.single, keys.start.epoch)
         self.note_samplers(sampling)
 
-    def _tell_datasets(self, survey: Survey, epoch: int | None) -> None:
-        """Call `set_epoch` on the datasets. With a seed, that waits for the epoch's start."""
-        is_now = survey.config.seed is None and epoch is not None
-        if epoch is not None and is_now:
+    def _tell_datasets(self, survey: Survey, epoch: int | None, own: Epochs = ()) -> None:
+        """Set the datasets to an epoch that has been chosen, or to epochs of their `own`."""
+        seed, epochs = survey.config.seed, list(own) or [epoch] * len(survey.datasets)
+        if epoch is not None and seed is not None:
+            self._set_under_seed(survey.datasets, epochs, Seeds(seed, epoch, 0))
+        elif epoch is not None:
             self.datasets_epoch = epoch
             for part in survey.datasets:
                 part.set_epoch(epoch)
                 _note_left(part, epoch)
         self._note_datasets(survey)
-        if is_now:
-            self._datasets_told = [epoch] * len(survey.datasets)
+        if epoch is not None and seed is None:
+            self._datasets_told = epochs
+
+    def _set_under_seed(self, datasets: list[Any], epochs: Epochs, seeds: Seeds) -> None:
+        """Call their `set_epoch` once for an epoch, as each worker's copy has it called once."""
+        before = list(map(epoch_of, datasets))
+        if not datasets or self._last_set == (seeds, epochs, before):
+            return
+        set_epochs(datasets, epochs, seeds)
+        self._last_set = seeds, epochs, (after := list(map(epoch_of, datasets)))
+        for part, had, has in zip(datasets, before, after, strict=True):
+            if has != had:
+                _note_left(part, seeds.epoch)
 
     def _note_datasets(self, survey: Survey) -> None:
         if survey.config.seed is None:
@@ -276,6 +292,12 @@ class LoaderClock(Clock):
                 "This DistributedSampler is starting another epoch in the same order as the "
                 "last. Call loader.set_epoch(n) before each epoch, or give the loader a seed."
             )
+
+
+def _saved_dataset_epochs(survey: Survey, saved: State) -> list[int | None]:
+    """The datasets' epochs in a position from the middle of an epoch, if it has one for each."""
+    epochs: list[int | None] = saved.get("dataset_epochs", []) if "batches" in saved else []
+    return epochs if len(epochs) == len(survey.datasets) else []
 
 
 def waits_to_be_set(sampler: object) -> bool:

@@ -55,7 +55,7 @@ class Keys(ABC):
         """Do what torch's `iter()` of the sampler would."""
 
     def reopen_later(self) -> None:
-        """Do that again when the first keys are needed."""
+        """Call `iter()` on the sampler again at the first pull, as torch does with workers."""
 
     @abstractmethod
     def stage_start(self, pipe_seed: int | None) -> StageStart:

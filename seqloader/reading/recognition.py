@@ -61,7 +61,7 @@ class Recognition(TableBuilder):
     """
 
     def __init__(self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False) -> None:
-        """`obstacle` says what rules out a table, if any. `as_it_is` rules out the rest."""
+        """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either."""
         super().__init__()
         self.table: Table | None = None
         self.obstacle = obstacle  # why there is no table

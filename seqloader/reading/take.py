@@ -98,7 +98,8 @@ def table_of(dataset: Any, found: "TableBuilder") -> Table | None:
     """A dataset that is not a composite, as a table. Ours and other libraries' register here.
 
     It gives None for a dataset that it does not know, and raises `NotATable` for one that will not
-    do. `found` is a `Recognition`, unless the dataset `is_plain_data`.
+    do. `found` is the builder that asks. A handler calls its `watch` with each object whose
+    attributes the table relies on, and its `build` for a dataset inside this one.
     """
     return None
 

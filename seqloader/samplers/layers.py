@@ -23,7 +23,7 @@ from torch.utils.data import (
 from seqloader.base.dispatch import import_plugin
 from seqloader.samplers.by_length import ByLength, settings_by_length
 from seqloader.samplers.epochs import EpochSampler
-from seqloader.samplers.ranks import world_size_and_rank
+from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
     ChunkSampler,
@@ -68,7 +68,7 @@ class Layer(NamedTuple):
     @property
     def shard(self) -> tuple[int, int] | None:
         """The number of ranks and this one, if the layer gives each rank its part."""
-        if isinstance(self.sampler, DistributedSampler):
+        if isinstance(self.sampler, DistributedSampler | RankedSampler):
             ranks, rank = (getattr(self.sampler, name, None) for name in ("num_replicas", "rank"))
             return int(ranks or 1), int(rank or 0)
         return self.dealing and self.dealing[:2]

@@ -164,6 +164,7 @@ class _Reading(NamedTuple):
     found: Recognition
     collator: Collator
     attempts: int  # how many times the sequence has been looked at
+    refusal: str | None  # of every batch, if a table has been given up
 
 
 class MapStyleBatch(BatchStage):
@@ -200,7 +201,7 @@ class MapStyleBatch(BatchStage):
         reading = self._reading or self._look()
         if (found := reading.found).is_watching and not found.is_current():
             found = (reading := self._look()).found
-        refusal = None
+        refusal = reading.refusal
         if (table := found.table) is not None:
             try:
                 if type(keys) is slice:
@@ -241,11 +242,14 @@ class MapStyleBatch(BatchStage):
     def _look(self) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
         attempts, options = 1 + (self._reading.attempts if self._reading else 0), self.options
-        if attempts > _MAX_ATTEMPTS:
+        refusal = None
+        if self._reading and attempts > _MAX_ATTEMPTS:
             options = options._replace(vectorize=False)
+            if self._reading.found.table is not None:
+                refusal = "the dataset keeps changing"
         found = recognise(self.sequence, self.collate_fn, options)
         collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
-        self._reading = reading = _Reading(found, collator, attempts)
+        self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading
 
     def _drawing(
@@ -295,7 +299,7 @@ class MapStyleBatch(BatchStage):
         self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
     ) -> Any:
         """The batch of some keys. `spares` are others, in case all of these are bad."""
-        (found, collator, _), batched = reading, self.options.batched
+        found, collator, batched = reading.found, reading.collator, self.options.batched
         try:
             samples = self._read(found.dataset, context.cursor, keys)
         except Exception as error:

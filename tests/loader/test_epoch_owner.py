@@ -172,3 +172,27 @@ def test_a_mix_that_a_class_would_hold_at_its_first_epoch_is_refused():
         iter(loader)
     held = DataLoader(Holder(blend.epoch(0)))
     assert flatten(held) == flatten(held) == list(blend)
+
+
+def test_a_dataset_that_is_set_after_its_loader_keeps_that_epoch():
+    list(first := DataLoader(Epochal(), 6, seed=0))
+    resumed, told = DataLoader(Epochal(), 6, seed=0), DataLoader(Epochal(), 6, seed=0)
+    resumed.load_state_dict(first.state_dict())
+    told.set_epoch(4)
+    for loader in (resumed, told):
+        loader.dataset.set_epoch(0)
+        assert flatten(loader)[0] == 0
+
+
+def test_a_dataset_is_told_of_each_epoch_once():
+    class Counting(Epochal):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+            super().set_epoch(epoch)
+
+    told, loader = [], DataLoader(Counting(), 6, seed=0)
+    for epoch in (0, 3, 3):
+        loader.set_epoch(epoch)
+        list(loader)
+    list(loader)
+    assert told == [0, 3, 3, 4]

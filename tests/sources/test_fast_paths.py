@@ -163,6 +163,14 @@ def test_a_pipeline_counts_them_too(workers):
         assert "2 read by sample" in report(pipeline)
 
 
+def test_batches_are_counted_once_a_dataset_has_changed_too_often():
+    loader = DataLoader(dataset := data.TensorDataset(torch.zeros(20)))
+    for step, [batch] in enumerate(loader):
+        assert batch == step
+        dataset.tensors = (dataset.tensors[0] + 1,)
+    assert "12 read by sample, the first as the dataset keeps changing" in report(loader)
+
+
 def test_a_batch_may_be_both_refused_and_repaired(make_loader):
     loader = make_loader(Marked(X.__getitem__, 12), batch_sampler=[[0, 12], [1]], max_errors=1)
     assert [batch[:, 0].tolist() for batch in loader] == [[0, 0], [4]]

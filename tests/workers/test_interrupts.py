@@ -1,5 +1,6 @@
 """Ctrl-C at each moment of a `next()`: no iterator ends as if it had delivered everything."""
 
+import gc
 import itertools
 import signal
 import sys
@@ -38,11 +39,13 @@ def next_with_ctrl_c(iterator, moment, seen):
             signal.raise_signal(signal.SIGINT)
 
     with suppress(KeyboardInterrupt):
+        gc.disable()  # a Ctrl-C in an earlier loader's finalizer would be raised again later
         sys.setprofile(press)
         try:
             item = next(iterator)
         finally:
             sys.setprofile(None)
+            gc.enable()
         seen.append(item)
     return next(places) > moment
 
