@@ -24,6 +24,14 @@ else:
 
 ROOT = Path(__file__).parent.parent
 TorchLoader = torch.utils.data.DataLoader
+# For a Dask cluster. Even without a dashboard it would take port 8787, as another test's may have.
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    "protocol": "tcp",
+    "scheduler_port": 0,
+}
 
 
 class Computed:

@@ -18,7 +18,7 @@ from seqloader import open_cache
 from seqloader.caching.building import FileStore
 from seqloader.caching.fingerprint.files import SourceFiles
 from tests.caching.test_classes import make_point_class
-from tests.support import assert_same, resource
+from tests.support import LOOPBACK, assert_same, resource
 
 
 class Logged:
@@ -202,7 +202,7 @@ def test_another_programs_manifest_is_left_alone(cache, directory, text):
 @pytest.mark.timeout(120)
 def test_a_cluster_builds_it_although_a_worker_is_killed(cache, directory, tmp_path):
     dataset = Logged(tmp_path, die)
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    options = {**LOOPBACK, "local_directory": tmp_path}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,

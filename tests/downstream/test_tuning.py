@@ -13,8 +13,16 @@ from seqloader import adopt
 from tests.downstream.ranks import on_ranks
 from tests.downstream.test_accelerate import read_a_shard
 from tests.downstream.test_lightning import Model, make_trainer
-from tests.support import Computed, TorchLoader, assert_same, flatten, numbers, pid, random_draws
-from tests.workers.test_cluster import LOOPBACK
+from tests.support import (
+    LOOPBACK,
+    Computed,
+    TorchLoader,
+    assert_same,
+    flatten,
+    numbers,
+    pid,
+    random_draws,
+)
 
 
 def augmented(**options):

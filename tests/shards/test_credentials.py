@@ -10,7 +10,7 @@ import yaml
 import seqloader
 from seqloader.shards import dataset
 from tests.shards.files import SECRET, ids, ids_in, write_many
-from tests.support import TorchLoader
+from tests.support import LOOPBACK, TorchLoader
 
 NUMBERS = list(range(6))
 
@@ -87,8 +87,7 @@ def test_spawned_workers_have_them(loader, open_private):
 
 def test_dask_workers_have_them(open_private):
     distributed = pytest.importorskip("distributed")
-    options = {"n_workers": 1, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-    with distributed.LocalCluster(processes=False, **options) as cluster:
+    with distributed.LocalCluster(n_workers=1, processes=False, **LOOPBACK) as cluster:
         shards = open_private()
         dataset._opened_with.clear()
         with cluster.get_client() as client, seqloader.DataLoader(shards, client=client) as loader:

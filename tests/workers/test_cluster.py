@@ -21,6 +21,7 @@ import seqloader
 from seqloader import DataLoader, Pipeline
 from seqloader.integrations import dask_cluster
 from tests.support import (
+    LOOPBACK,
     Computed,
     assert_same,
     flatten,
@@ -33,13 +34,6 @@ from tests.support import (
     wait_until,
 )
 
-LOOPBACK = {
-    "host": "127.0.0.1",
-    "dashboard_address": None,
-    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-    "protocol": "tcp",
-    "scheduler_port": 0,
-}
 # In this process, Dask's threads would draw from Python's generator between the dataset's draws.
 LOCAL = {"num_workers": 1}
 
