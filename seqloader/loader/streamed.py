@@ -34,7 +34,8 @@ from seqloader.reading.reachable import instances_in
 from seqloader.reading.take import NO_SAMPLE
 from seqloader.samplers.layers import is_stateful
 from seqloader.stages.base import Stage
-from seqloader.stages.batching import BatchStage, Collator
+from seqloader.stages.batching import BatchStage
+from seqloader.stages.collator import Collator
 from seqloader.stages.generators import (
     BatchGenerators,
     generators_of_stream,

@@ -17,16 +17,15 @@ from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
 from seqloader.base.stored import Field, Fields, derived, fields, stored_as
-from seqloader.batches.collate import is_default_collate, writer_of
-from seqloader.batches.memory import HEAP, Memory
-from seqloader.batches.mismatch import explain_mismatch, name_keys
-from seqloader.batches.packed import joins_documents, positions_of_rows
+from seqloader.batches.collate import is_default_collate
+from seqloader.batches.memory import HEAP
+from seqloader.batches.mismatch import name_keys
 from seqloader.orders.order import Indices, Order, Plan
-from seqloader.reading.deferred import resolved
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
+from seqloader.stages.collator import CollateFn, Collator
 from seqloader.stages.fetching import FetchAhead
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
@@ -36,12 +35,8 @@ from seqloader.stages.replacement import (
     Unreadable,
     WithNotes,
 )
-from seqloader.workers.failures import UnquotedMessage
 from seqloader.workers.jobs import WorkerContext
 
-CollateFn = Callable[[Any], Any]
-
-_PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
 # A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
@@ -115,47 +110,6 @@ class BatchStage(Stage):
 
     def item(self, position: int) -> Any:
         return self.compute(self.request_for(position), WorkerContext())
-
-
-class Collator:
-    """Calls a `collate_fn`. An error names samples by `key_name` and `known_as(keys)`."""
-
-    def __init__(
-        self, collate_fn: CollateFn, key_name: str, known_as: Callable[[Any], Sequence[Any]] = list
-    ) -> None:
-        self._collate_fn = collate_fn
-        self._write = writer_of(collate_fn)
-        self._key_name = key_name
-        self._known_as = known_as
-
-    def collate(self, samples: Any, keys: Any, memory: Memory) -> Any:
-        """The batch of the samples that were read from `keys`, in `memory` if the collate can."""
-        try:
-            if self._write is not None:
-                return self._write(samples, memory)
-            positions = positions_of_rows(samples)  # first, as a collate may take them out
-            batch = self._collate_fn(samples)
-            if positions and joins_documents(batch, positions):
-                raise ValueError(
-                    f"The collate_fn {name_of(self._collate_fn)} adds an attention_mask to packed "
-                    "rows or loses their bounds, so their documents would attend to each other. "
-                    "Leave out collate_fn, or have yours call seqloader.default_collate."
-                )
-            return batch
-        except Exception as error:
-            is_default = is_default_collate(self._collate_fn)
-            if is_default and (finished := resolved(samples)) is not samples:
-                # Only some were deferred, or else the message has to show what they come to.
-                return self.collate(finished, keys, memory)
-            keys = self._known_as(keys)
-            if isinstance(error, StopIteration):
-                raise stray_stop(f"Collating {name_keys(self._key_name, keys)}") from error
-            one_per_key = isinstance(samples, list) and len(samples) == len(keys) > 0
-            if is_default and one_per_key and type(error) in _PLAIN_ERRORS:
-                explanation = explain_mismatch(samples, keys, self._key_name)
-                raise type(error)(UnquotedMessage(f"{explanation}\nThe cause: {error}")) from error
-            add_note(error, f"Raised while collating {name_keys(self._key_name, keys)}.")
-            raise
 
 
 class _Reading(NamedTuple):

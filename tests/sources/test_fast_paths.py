@@ -16,7 +16,7 @@ import seqloader
 import seqloader.vision
 from seqloader import ArrayDataset, DataLoader, Pipeline
 from seqloader.reading import deferred, tables
-from seqloader.stages.batching import Collator
+from seqloader.stages.collator import Collator
 from tests.support import Computed, assert_matches_torch, flatten
 from tests.vision.data import IN_MEMORY, make, write_folder
 
