@@ -35,6 +35,11 @@ def describe(item: Any, index: int) -> Report:
     return Report(title, ["field", "type", "shape", "dtype", ">bytes"], rows)
 
 
+def size_of(item: object) -> int:
+    """The bytes of all its fields."""
+    return next(_fields(item, "")).size
+
+
 def is_pil_image(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")  # if it was never imported, this is not one
     return module is not None and isinstance(value, module.Image)

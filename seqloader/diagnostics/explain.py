@@ -18,6 +18,7 @@ from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import Report, name_of
 from seqloader.base.seqtools_views import iterates_its_sources
 from seqloader.batches.collate import follows_stock_rules, writer_of
+from seqloader.diagnostics.advice import next_best_step
 from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
@@ -42,6 +43,7 @@ from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.executor import CHEAP, PoolRegistry
 
 _BY_THE_BATCH = "transforms by the batch"
+_NEXT_STEP = "next best step"
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
 
 
@@ -49,9 +51,10 @@ def explain(chain: Any) -> Report:
     """The report on a pipeline."""
     stages = [stage for _, stage in in_reading_order(chain)]
     findings = _own_findings(chain)
+    has_workers = any(isinstance(stage, Prefetch) and stage.uses_workers() for stage in stages)
     for stage in stages:
         if isinstance(stage, BatchStage):
-            findings += _reading(stage)
+            findings += _reading(stage, has_workers)
         elif isinstance(stage, Prefetch):
             findings += _prefetching(stage, chain)
         elif label_of(stage) == "pin":
@@ -90,7 +93,7 @@ def _loader_findings(
     yield from _own_findings(config.dataset)
     inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
     for batches in inner or [stage]:
-        yield from _reading(batches)
+        yield from _reading(batches, has_workers=bool(config.num_workers))
     if reads_ahead(config.dataset):
         yield "the dataset's prefetch", False, "a loader indexes its dataset; use num_workers"
     if not config.num_workers:
@@ -136,6 +139,8 @@ def _own_findings(chain: Any) -> list[Finding]:
 
 def _as_report(findings: list[Finding]) -> Report:
     rows = [(name, "on" if applies else "off", why) for name, applies, why in findings]
+    advice = [(name, "", why) for name, _, why in rows if name == _NEXT_STEP]
+    rows = [row for row in rows if row[0] != _NEXT_STEP] + advice
     return Report("Fast paths", ["path", "", "why"], rows)
 
 
@@ -148,7 +153,7 @@ def _order(survey: Survey) -> Finding:
     return "order as one array", False, f"{name} has to be pulled index by index"
 
 
-def _reading(stage: BatchStage) -> list[Finding]:
+def _reading(stage: BatchStage, has_workers: bool) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
         return [("read by column", False, "the dataset is iterable")]
     found = recognise(stage.sequence, stage.collate_fn, stage.options)
@@ -162,6 +167,8 @@ def _reading(stage: BatchStage) -> list[Finding]:
     if found.deferrals:
         # What is deferred depends on the samples, and reading them may change the dataset.
         findings += in_a_fork(partial(_deferred, found)) if can_fork() else _deferred(found)
+    if found.table is None and (step := next_best_step(stage, has_workers)):
+        findings.append((_NEXT_STEP, False, step))
     return findings + [(name, *remark) for name, remark in found.remarks.items()]
 
 

@@ -5,7 +5,10 @@ numbers. In a fork it may do all that, and even pose as a worker, and the progra
 """
 
 import multiprocessing
+import os
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -25,8 +28,8 @@ def can_fork() -> bool:
     return "fork" in multiprocessing.get_all_start_methods()
 
 
-def in_a_fork(trial: Callable[[], Result]) -> Result:
-    """What `trial` returns or raises in a forked copy of this process."""
+def in_a_fork(trial: Callable[[], Result], seconds: float | None = None) -> Result:
+    """What `trial` returns or raises in a forked copy of this process, within any time limit."""
     if not can_fork():
         raise NotImplementedError("Trying a loader out needs fork, which this platform lacks.")
     ours, theirs = multiprocessing.Pipe(duplex=False)
@@ -37,6 +40,8 @@ def in_a_fork(trial: Callable[[], Result]) -> Result:
             with signals.interrupts_deferred(), signals.interrupts_blocked():
                 process.start()
             theirs.close()
+            if not ours.poll(seconds):
+                raise TimeoutError("Trying the loader out took too long.")
             outcome = pickling.loads(ours.recv_bytes())
         except EOFError:
             raise RuntimeError("The process that was trying the loader out died.") from None
@@ -49,6 +54,18 @@ def in_a_fork(trial: Callable[[], Result]) -> Result:
         outcome.reraise()
     result: Result = outcome
     return result
+
+
+def disconnect() -> None:
+    """Cut this forked copy off from the sockets that it shares with the program.
+
+    A reply that it read, or was killed before reading, would leave their connection out of step.
+    """
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                os.dup2(nothing, descriptor)
 
 
 def become_worker(config: LoaderConfig, worker: int, count: int, base_seed: int) -> None:

@@ -19,15 +19,12 @@ from torch.utils.data import IterableDataset
 from seqloader.base import resources
 from seqloader.base.messages import Report, type_name
 from seqloader.base.stored import stored_as
-from seqloader.dataloader import DataLoader, config_of, own_options
-from seqloader.diagnostics.explain import skips_workers
+from seqloader.dataloader import DataLoader, config_of, own_options, survey_of
+from seqloader.diagnostics.advice import vectorizable
+from seqloader.diagnostics.explain import batch_stage_of, skips_workers
 from seqloader.diagnostics.traps import find_traps
 from seqloader.diagnostics.trials import in_a_fork
 from seqloader.loader.conversion import arguments_of
-from seqloader.reading.composites import sources_of, walk
-from seqloader.reading.recognition import Recognition
-from seqloader.reading.take import reads_in_bulk
-from seqloader.reading.vectorized import checked_table
 from seqloader.workers.tuning import Measurement, Tuner, is_worth_a_worker, workers_to_keep_up
 
 _TRIAL_SECONDS = 0.5
@@ -83,7 +80,7 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     rows = [(str(t.num_workers), t.method if t.num_workers else "", _outcome(t)) for t in trials]
     remarks = [
         advice,
-        *_vectorizable(converted.dataset),
+        *_marks_to_add(converted),
         *([f"Trap: {trap}" for trap in traps] or ["No traps found."]),
     ]
     report = Diagnosis("Trials", [">num_workers", "worker_method", ">batches/s"], rows, remarks)
@@ -128,27 +125,12 @@ def _step_of(loader: Any) -> float | None:
     return stats.seconds * (1 - stats.waiting_share) / stats.batches
 
 
-def _vectorizable(dataset: Any) -> Iterator[str]:
-    """Advice for each class of dataset in it that would pass as `vectorized`, and is not marked."""
-    leaves = {type(part): part for part in walk(dataset) if not sources_of(part)}
-    for cls, leaf in leaves.items():
-        if in_a_fork(partial(_would_vectorize, leaf)):
-            yield (
-                f"{cls.__name__} gives the same samples for an array of indices as one by one. Put "
-                "@seqloader.vectorized on the class, and each batch will take one call."
-            )
-
-
-def _would_vectorize(dataset: Any) -> bool:
-    warnings.simplefilter("ignore")
-    if isinstance(dataset, IterableDataset) or reads_in_bulk(dataset):
-        return False
-    try:
-        return (
-            Recognition(dataset).table is None and len(dataset) > 1 and bool(checked_table(dataset))
+def _marks_to_add(loader: DataLoader[Any]) -> Iterator[str]:
+    for name in vectorizable(batch_stage_of(survey_of(loader))):
+        yield (
+            f"{name} gives the same samples for an array of indices as one by one. Put "
+            "@seqloader.vectorized on the class, and each batch will take one call."
         )
-    except Exception:
-        return False
 
 
 def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:

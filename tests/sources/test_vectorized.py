@@ -111,7 +111,7 @@ def test_a_buffer_that_is_filled_again_is_copied():
 @pytest.mark.parametrize(
     ("dataset", "is_suggested"),
     [
-        (data.Subset(Computed(lambda i: (X[i], Y[i]), 11), range(9)), True),
+        (data.Subset(Computed(lambda i: (np.sort(X[i]), Y[i]), 11), range(9)), True),
         (Computed(lambda i: X[i] / X[i].max(), 11), False),
         (Marked(X.__getitem__, 11), False),
         (data.TensorDataset(Y), False),
