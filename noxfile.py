@@ -27,6 +27,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 PYTEST = "-m", "pytest", "--numprocesses=2", "--dist=worksteal"
 BENCHMARKS = {
     "race",
+    "user_datasets",
     "parity",
     "pipelines",
     "workers",

@@ -113,11 +113,11 @@ WORKLOADS = {
         100,
         lambda data: dict(zip("xy", data.tensors, strict=True)),
     ),
-    "digits": Workload(lambda _: Digits(60_000), 64, 2.2, 5),
+    "digits": Workload(lambda _: Digits(60_000), 64, 5, 5),
     "records": Workload(
         lambda _: Records(20_000),
         32,
-        4.5,
+        10,
         10,
         lambda data: data.fields,
         lambda fields: fields[0][:, 0],
