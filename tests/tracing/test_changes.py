@@ -92,7 +92,7 @@ CHANGES = {
         "Base.n = property(lambda self: 3)",
     ],
     # The new value equals the old one, but is not the same to arithmetic.
-    "self.numbers[i] * self.n": ["self.n = 2.0", "self.n = np.int16(2)"],
+    "self.numbers[i] * self.n": ["self.n = 2.0", "self.n = torch.tensor(2.0)"],
     "self.x[i] * (self.n * 0.0), self.x[i] * self.mean": ["self.n = -2", "self.mean[0] = 5"],
     "self.x[i : i + self.n]": ["self.n = 3", "self.n = 12"],
     "self.x[i] / len(self.numbers)": ["self.numbers.append(0)"],
