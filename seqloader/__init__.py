@@ -186,6 +186,11 @@ dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 dispatch.PLUGINS["datasets.iterable_dataset"] = "seqloader.integrations.dataset_streams"
 for _framework in ("accelerate.", "lightning", "transformers."):
     dispatch.PLUGINS[_framework] = "seqloader.integrations.samplers"
+dispatch.TRACING_PLUGINS["PIL."] = "seqloader.reading.tracing.pictures"
+dispatch.TRACING_PLUGINS["pandas"] = "seqloader.integrations.tracing.pandas"
+dispatch.TRACING_PLUGINS["h5py."] = "seqloader.integrations.tracing.h5py"
+for _functions in ("utils", "transforms.functional", "transforms.v2.functional"):
+    dispatch.TRACING_PLUGINS[f"torchvision.{_functions}"] = "seqloader.vision"
 stored.FEATURE_TAGS.update(_MODULE_OF)
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

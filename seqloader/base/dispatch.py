@@ -31,6 +31,8 @@ Point = TypeVar("Point")
 _points: list[Any] = []
 # By the start of a library's module names, our module for its types, until one of those turns up.
 PLUGINS: dict[str, str] = {}
+# The same for the tracer's operations, which are not worth the import of those modules.
+TRACING_PLUGINS: dict[str, str] = {}
 # By a class's top package and name, as "module:function", what registers how a cache's fingerprint
 # sees that class. Unlike the plugins above these are not optional, so one that fails raises.
 FINGERPRINT_PLUGINS = {
@@ -54,13 +56,13 @@ def import_plugin(cls: type) -> None:
     import_plugin_for(str(cls.__module__))
 
 
-def import_plugin_for(library_module: str) -> None:
-    for prefix, module in list(PLUGINS.items()):
+def import_plugin_for(library_module: str, plugins: dict[str, str] = PLUGINS) -> None:
+    for prefix, module in list(plugins.items()):
         if library_module.startswith(prefix):
             # A version of the library that it does not fit is read the ordinary way.
             with suppress(AttributeError, ImportError):
                 importlib.import_module(module)
-            PLUGINS.pop(prefix, None)
+            plugins.pop(prefix, None)
 
 
 def is_builtin(handler: Handler) -> bool:

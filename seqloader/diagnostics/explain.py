@@ -158,6 +158,8 @@ def _reading(stage: BatchStage, has_workers: bool) -> list[Finding]:
         return [("read by column", False, "the dataset is iterable")]
     found = recognise(stage.sequence, stage.collate_fn, stage.options)
     how = "filled a column at a time" if found.batched else "one copy per column"
+    if found.traced:
+        how = f"filled a column at a time: {', '.join(dict.fromkeys(found.traced))} was traced"
     findings = [("read by column", not found.obstacle, found.obstacle or f"a batch is {how}")]
     if (refusals := stage.refusals) is not None and refusals.count:
         why = f"{refusals.count:,} read by sample, the first as {refusals.first_reason}"

@@ -35,6 +35,9 @@ from seqloader.reading.composites import (
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import Column
 from seqloader.reading.take import NO_SAMPLE, read_samples, reads_in_bulk
+from seqloader.reading.tracing.functions import Arguments, Options, call, call_unknown
+from seqloader.reading.tracing.transforms import call_transform
+from seqloader.reading.tracing.values import Trace
 from seqloader.reading.transforms import Step, batched_form, finds_its_image, flattened, why_unknown
 from seqloader.stages.batching import Batch, BatchOptions, recognise
 from seqloader.stages.prefetching import Prefetch
@@ -126,6 +129,15 @@ def _why_timed_is_unknown(timed: _TimedTransform) -> str | None:
 @finds_its_image.register(_TimedTransform)
 def _timed_finds_its_image(timed: _TimedTransform) -> bool:
     return finds_its_image(timed.transform)
+
+
+@call_unknown.register(_TimedTransform)
+def _trace_timed(
+    timed: _TimedTransform, trace: Trace, arguments: Arguments, options: Options
+) -> Any:
+    if why_unknown(timed):  # its operations run among the dataset's, and have no clock
+        return call(trace, trace.hold(timed.transform), *arguments, **options)
+    return call_transform(timed, trace, arguments, options)
 
 
 @batched_form.register(_TimedTransform)

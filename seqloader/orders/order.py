@@ -185,8 +185,8 @@ class Plan(NamedTuple):
 
 def from_start(rows: NDArray[np.intp], length: int) -> NDArray[np.intp]:
     """The rows, with negative ones made positive. One that is out of range raises `IndexError`."""
-    lowest = rows.min()
-    if lowest < -length or rows.max() >= length:
+    lowest = rows.item(rows.argmin())  # several times as quick as `min` on a batch's few
+    if lowest < -length or rows.item(rows.argmax()) >= length:
         raise IndexError(f"index out of range for {length} rows")
     return rows if lowest >= 0 else np.where(rows < 0, rows + length, rows)
 

@@ -37,9 +37,13 @@ _POSITIONAL = (list, tuple, packed_array, np.ndarray, torch.Tensor)
 
 
 class GatheredTable(Table):
-    """Some rows of another table. An `Order` is not drawn until a batch needs it."""
+    """Some rows of another table. An `Order` is not drawn until a batch needs it.
 
-    def __init__(self, gathered: Gathered, table: Table, label: str) -> None:
+    With a `key_type`, that table holds only for indices of that type.
+    """
+
+    def __init__(self, gathered: Gathered, table: Table, label: str, key_type: type | None) -> None:
+        self._key_type = key_type if type(gathered.indexes) in (list, tuple) else None
         if type(indexes := gathered.indexes) is range:
             gathered = replace(gathered, indexes=Order.of(indexes))
         self._order = gathered.indexes if isinstance(gathered.indexes, Order) else None
@@ -70,15 +74,22 @@ class GatheredTable(Table):
             if type(indices := self._order.select(None)) is np.ndarray:
                 self._drawn = indices
             return self._table.batch(self._order.block(start, stop), memory)
-        return self._table.batch(_integers(self._gathered.indexes[start:stop]), memory)
+        return self._table.batch(self._integers(self._gathered.indexes[start:stop]), memory)
 
     def _routed(self, rows: Rows) -> Rows:
         try:
             if self._order is not None:
                 return self._order.at(rows)
-            return _integers(self._gathered.indexes_at(rows))
+            if self._key_type is None:
+                return self._integers(self._gathered.indexes_at(rows))
+            return self._integers(self._gathered.route(rows.tolist())[0].positions)
         except IndexError:
             raise NotATable(OUT_OF_RANGE) from None
+
+    def _integers(self, indexes: object) -> Rows:
+        if (rows := as_rows(indexes, self._key_type)) is None:
+            raise NotATable(NOT_INTEGERS)
+        return rows
 
 
 class JoinedTable(Table):
@@ -159,12 +170,6 @@ def joined_table(joined: Joined, tables: Sequence[Table], label: str) -> Table:
     if len({table.ranges for table in tables}) > 1:
         raise NotATable(f"the parts of {label} draw different random numbers")
     return JoinedTable(joined, tables.__getitem__, all(table.is_cheap for table in tables))
-
-
-def _integers(indexes: object) -> Rows:
-    if (rows := as_rows(indexes)) is None:
-        raise NotATable(NOT_INTEGERS)
-    return rows
 
 
 def _outline(layout: Layout) -> list[object]:

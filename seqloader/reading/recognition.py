@@ -1,7 +1,8 @@
 """Finding the fastest exact way to read a dataset: by column, or with some of the work batched.
 
 A batch stage makes a `Recognition` of its sequence at its first read. That asks singledispatch
-functions: `table_of` for a dataset, and `batched_form` for a transform. There are two outcomes.
+functions: `table_of` for a dataset, and `batched_form` for a transform. A dataset that has no table
+of its own is traced, as is a map's function. There are two outcomes.
 
 - A table. The random numbers of the whole batch are drawn first, and the transforms then run on it.
 - A quicker copy of the dataset, to be read by sample. If some transform is unknown, the known ones
@@ -9,28 +10,31 @@ functions: `table_of` for a dataset, and `batched_form` for a transform. There a
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import singledispatch
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import name_of
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.collate import default_collate, follows_stock_rules
-from seqloader.batches.containers import children
 from seqloader.batches.memory import HEAP
 from seqloader.reading.composites import (
     MANY_PARTS,
     Gathered,
+    Joined,
     Mapped,
     Node,
+    Regrouped,
     Routed,
     Wrapper,
     label_of,
-    sources_of,
     structure_of,
     types_in,
     unwrapped,
@@ -39,18 +43,19 @@ from seqloader.reading.composites import (
 from seqloader.reading.deferred import Deferring
 from seqloader.reading.tables import Column, NotATable, Rows, Table, check_collates, holds_pictures
 from seqloader.reading.take import TableBuilder, has_registered_reader
+from seqloader.reading.tracing.table import like, traced_table
 from seqloader.reading.transforms import (
     Step,
-    TransformedTable,
-    finds_its_image,
     flattened,
     is_users,
     steps_for,
     why_unknown,
 )
-from seqloader.reading.verification import on_a_copy, verify
+from seqloader.reading.verification import Watcher, verify
 
 _SAMPLES_COMPARED = 4
+# With more parts, each has too few rows of a batch to gain, and tracing them delays the epoch.
+_MAX_TRACES = 16
 
 
 class Recognition(TableBuilder):
@@ -60,23 +65,36 @@ class Recognition(TableBuilder):
     gives the same batches as the original but may be quicker.
     """
 
-    def __init__(self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False) -> None:
-        """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either."""
+    def __init__(
+        self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False, key: object = 0
+    ) -> None:
+        """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either.
+
+        `key` is like the indices that the dataset will be given.
+        """
         super().__init__()
         self.table: Table | None = None
         self.obstacle = obstacle  # why there is no table
+        self.traced: list[str] = []  # the names of the datasets whose traces the table runs
         self.batched: list[str] = []  # the names of the transforms that the table applies
         self.may_draw = False  # whether reading the table may use the global generators
+        self.key_type: type | None = None  # if the table holds only for indices of one type
         self.deferrals: list[Deferring] = []
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
         self.dataset = dataset
+        self.is_tracing = False
+        # What a trace had read when it stopped. If the first batch changes that, as by opening a
+        # file, another look is worth while.
+        self.read_in_vain: Watcher | None = None
+        self._key = key
         if obstacle is None:
             try:
                 self.table = self.build(dataset)
                 self.may_draw |= bool(self.table.ranges)
                 return
             except NotATable as found:
-                self.obstacle, self.batched = str(found), []
+                self.obstacle, self.traced, self.batched = str(found), [], []
+                self.read_in_vain = self.take_watched()
         if not as_it_is:
             self.dataset = self._quicker(dataset, may_defer=obstacle is None)
 
@@ -84,20 +102,13 @@ class Recognition(TableBuilder):
         # A user's batched form reads its transform's attributes each time.
         super().watch(*(each for each in objects if not is_users(each)), live=live)
 
-    def transformed(self, table: Table, transform: Any) -> Table:
-        """A table with a transform applied by the batch."""
-        singles, containers = flattened(transform)
-        self.watch(*containers)
-        column = table.layout
-        if not isinstance(column, Column):
-            column, *others = (children(column) or {None: None}).values()
-            is_image = isinstance(column, Column) and all(map(_is_label, others))
-            if not (is_image and all(map(finds_its_image, singles))):
-                raise NotATable(
-                    f"{name_of(transform)} is given more than an image, so it runs on each sample"
-                )
-        steps = self.steps(singles, column)
-        return TransformedTable(table, steps) if steps else table
+    def part(self, dataset: Any, key: object) -> Table | None:
+        if not isinstance(structure := structure_of(dataset), Joined | Regrouped):
+            return (
+                None if structure or has_registered_reader(dataset) else self._registered(dataset)
+            )
+        with self._given(key):
+            return self._of(dataset)
 
     def steps(self, singles: Sequence[Any], column: Column) -> list[Step]:
         """The steps of some single transforms, for a table to apply."""
@@ -120,30 +131,58 @@ class Recognition(TableBuilder):
         self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
         return deferring
 
-    def verified(
-        self, table: Table, dataset: Any, read: Callable[[int], Any] | None = None
-    ) -> Table:
-        """`table`, once a few of its rows have proved to be what `dataset`, or `read`, gives."""
+    def verified(self, table: Table, dataset: Any, rows: Rows, may_draw: bool = True) -> Table:
+        """`table`, once some of its rows have proved to be what `dataset` gives."""
         if holds_pictures(table.layout):
-            return table  # it is of use only under a map, which is compared in its turn
+            return table  # it is of use only inside a trace, which is compared in its turn
         check_collates(table.layout)
-        rows, read = spread_rows(table.length), read or dataset.__getitem__
+        keys = [like(self._key, row) for row in rows.tolist()]
         verify(
             lambda: table.batch(rows, HEAP),
-            lambda: default_collate([read(row) for row in rows.tolist()]),
+            lambda: default_collate([dataset[key] for key in keys]),
             label_of(dataset),
-            table.ranges,
+            table.ranges if may_draw else None,
         )
         return table
 
     def _may_be_table(self, dataset: object) -> bool:
         return True
 
-    def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
-        if not (_is_known(function) and len(tables) == 1):
-            return super()._of_map(dataset, tables, function)
-        [source], table = sources_of(dataset), self.transformed(tables[0], function)
-        return self.verified(table, dataset, lambda row: on_a_copy([function], source[row]))
+    def _of_sources(self, dataset: Any, structure: Routed) -> tuple[list[Table], type | None]:
+        if isinstance(dataset, Dataset) and not isinstance(structure, Gathered):
+            return super()._of_sources(dataset, structure)  # torch's pass their index on
+        indexes = structure.indexes if isinstance(structure, Gathered) else ()
+        is_listed = isinstance(indexes, list | tuple | np.ndarray | torch.Tensor) and len(indexes)
+        with self._given(indexes[0] if is_listed else 0):
+            return super()._of_sources(dataset, structure)[0], self.key_type
+
+    @contextmanager
+    def _given(self, key: object) -> Iterator[None]:
+        """While looking at datasets whose indices are like `key`, whatever the loader's are."""
+        outer, self._key, self.key_type = (self._key, self.key_type), key, None
+        try:
+            yield
+        finally:
+            self._key, self.key_type = outer
+
+    def _of_other(self, dataset: Any) -> Table:
+        if type(getattr(type(dataset), "__getitem__", None)) is not FunctionType:
+            return super()._of_other(dataset)
+        return self._of_map(dataset)
+
+    def _of_map(self, dataset: Any) -> Table:
+        if len(self.traced) >= _MAX_TRACES:
+            raise NotATable(f"there are more than {_MAX_TRACES} datasets to trace")
+        was_tracing, self.is_tracing = self.is_tracing, True
+        try:
+            table = traced_table(dataset, self._key, self)
+        finally:
+            self.is_tracing = was_tracing
+        self.key_type = type(self._key)
+        self.traced.append(label_of(dataset))
+        self.batched += table.transforms
+        rows = table.rows_to_compare(_SAMPLES_COMPARED)
+        return self.verified(table, dataset, rows, bool(table.ranges) or table.may_hide_draws)
 
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:
         if has_registered_reader(dataset):
@@ -197,10 +236,6 @@ def _has_quicker(cls: type) -> bool:
     import_plugin(cls)
     is_registered = quicker_copy.dispatch(cls) is not quicker_copy.registry[object]
     return is_registered or issubclass(cls, MapView | Node)
-
-
-def _is_label(part: object) -> bool:
-    return isinstance(part, Column) and part.row_shape == () and part.row_type is not np.ndarray
 
 
 def _is_known(function: object) -> bool:

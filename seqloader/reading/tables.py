@@ -46,7 +46,7 @@ OBJECTS = np.dtype(object)  # the dtype of a column of strings or other objects,
 # `torch.rand(1)` is an integer in this range, divided by it.
 RAND_RANGE = 1 << 24
 OUT_OF_RANGE = "an index is out of range"
-NOT_INTEGERS = "some of the indices are not integers"
+NOT_INTEGERS = "the indices are not all integers of one type"
 
 
 @dataclass(frozen=True)
@@ -217,8 +217,10 @@ def holds_pictures(layout: Layout) -> bool:
     return any(column.row_type.__module__.startswith("PIL.") for column in columns)
 
 
-def as_rows(keys: Any) -> Rows | None:
-    """Keys as row numbers, or None if there are none or they are not all integers."""
+def as_rows(keys: Any, key_type: type | None = None) -> Rows | None:
+    """Keys as row numbers, or None if there are none or they are not all integers of `key_type`."""
+    if key_type is not None and set(map(type, keys)) != {key_type}:
+        return None
     if type(keys) is range:
         keys = np.arange(keys.start, keys.stop, keys.step)
     elif type(keys) is not list and isinstance(keys, torch.Tensor) and keys.dtype is torch.uint8:

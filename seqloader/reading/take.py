@@ -144,6 +144,10 @@ class TableBuilder(Watcher):
         check_collates(table.layout)
         return table
 
+    def part(self, dataset: Any, key: object) -> Table | None:
+        """The table of a dataset that a trace indexes by keys like `key`. None is to follow it."""
+        return self._of(dataset)
+
     def _of(self, dataset: Any) -> Table:
         dataset = unwrapped(dataset)
         if has_registered_reader(dataset):
@@ -168,7 +172,10 @@ class TableBuilder(Watcher):
         if isinstance(structure, Joined) and len(structure.sources) > MANY_PARTS:
             with suppress(NotATable):  # unless the first is arrays, each is looked at below
                 return LazyJoinedTable(structure, TableBuilder._of_part)
-        tables, label = [self._of(source) for source in structure.sources], label_of(dataset)
+        if isinstance(structure, Mapped):
+            return self._of_map(dataset)
+        tables, key_type = self._of_sources(dataset, structure)
+        label = label_of(dataset)
         if isinstance(dataset, Subset):  # torch indexes a stage, but passes other reads on
             forwards_reads = not isinstance(dataset.dataset, Node | Wrapper)
         else:
@@ -176,19 +183,21 @@ class TableBuilder(Watcher):
             forwards_reads = is_selection and isinstance(dataset, Node)
         if not (forwards_reads or all(table.is_composable for table in tables)):
             raise NotATable(
-                f"{label} reads its parts in turns, which matters to a target_transform, an "
-                "ImageFolder or the numpy format"
+                f"{label} reads its parts in turns, which matters to an ImageFolder or the numpy "
+                "format"
             )
         match structure:
             case Gathered():
-                return GatheredTable(structure, tables[0], label)
-            case Mapped():
-                return self._of_map(dataset, tables, structure.function)
+                return GatheredTable(structure, tables[0], label, key_type)
             case Zipped():
                 return zipped_table(tables, structure.names, len(dataset), label)
             case Joined():
                 return joined_table(structure, tables, label)
         return tables[0]
+
+    def _of_sources(self, dataset: Any, structure: Routed) -> tuple[list[Table], type | None]:
+        """The tables of its sources, and the type of the indices that they rely on it to give."""
+        return [self._of(source) for source in structure.sources], None
 
     @staticmethod
     def _of_part(dataset: Any) -> tuple[Table, Watcher]:
@@ -196,12 +205,18 @@ class TableBuilder(Watcher):
         return builder._of(dataset), builder
 
     def _of_leaf(self, dataset: Any) -> Table:
-        if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
-            import_plugin(type(dataset))  # even if we have no use for it, forked workers will
-        if self._may_be_table(dataset) and (table := table_of(dataset, self)) is not None:
+        if (table := self._registered(dataset)) is not None:
             return table
         if _has_batched_read(dataset):
             raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
+        return self._of_other(dataset)
+
+    def _registered(self, dataset: Any) -> Table | None:
+        if str(type(dataset).__module__).startswith(tuple(PLUGINS)):
+            import_plugin(type(dataset))  # even if we have no use for it, forked workers will
+        return table_of(dataset, self) if self._may_be_table(dataset) else None
+
+    def _of_other(self, dataset: Any) -> Table:
         raise NotATable(
             f"{label_of(dataset)} is not an array, so its __getitem__ runs for each sample"
         )
@@ -209,7 +224,7 @@ class TableBuilder(Watcher):
     def _may_be_table(self, dataset: object) -> bool:
         return is_plain_data(dataset)  # the others' tables read samples as they are made
 
-    def _of_map(self, dataset: Any, tables: list[Table], function: Any) -> Table:
+    def _of_map(self, dataset: Any) -> Table:
         raise NotATable(f"{label_of(dataset)} runs on each sample")
 
 

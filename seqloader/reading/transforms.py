@@ -20,16 +20,14 @@ from seqloader.base.generators import global_states, random_state_kept
 from seqloader.base.messages import name_of
 from seqloader.base.torch_internals import is_plain_call
 from seqloader.batches.collate import default_collate
-from seqloader.batches.containers import children, rebuild
 from seqloader.batches.memory import (
-    HEAP,
     NUMPY_DTYPES,
     TORCH_DTYPES,
     Memory,
     integers_like,
     is_dense,
 )
-from seqloader.reading.tables import OBJECTS, Column, Drawn, Layout, NotATable, Rows, Table
+from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable
 
 # A batch goes through the steps in pieces of about this size, which stay in the processor's cache.
 _PIECE_BYTES = 1 << 19
@@ -221,30 +219,3 @@ class Program:
                 batch = step.apply(batch, numbers, out if fills_out else None)
             if batch is not out:
                 np.copyto(out, batch, casting="no")
-
-
-class TransformedTable(Table):
-    """A table with some steps applied to each batch of its first column."""
-
-    is_cheap = False
-    _table: Table
-    _steps: Sequence[Step]
-
-    def __init__(self, table: Table, steps: Sequence[Step]) -> None:
-        if isinstance(table, TransformedTable):  # one pass over the batch does for both
-            steps, table = [*table._steps, *steps], table._table
-        self._table = table
-        self._steps = steps
-        self._program = Program(steps)
-        self.layout: Layout = self._program.column
-        if not isinstance(table.layout, Column):
-            parts = children(table.layout) or {}
-            self.layout = rebuild(table.layout, parts | {next(iter(parts)): self.layout})
-        self.length = table.length
-        self.ranges = table.ranges + self._program.ranges
-
-    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        theirs = len(self._table.ranges)
-        first, *others = self._table.read(rows, HEAP, None if drawn is None else drawn[:, :theirs])
-        own = None if drawn is None else drawn[:, theirs:]
-        return [self._program.run(first, own, memory), *others]

@@ -5,10 +5,11 @@ attributes that it was made from are still the same.
 """
 
 import copy
+import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,25 +20,50 @@ from seqloader.base.stdlib import attributes_of
 from seqloader.batches.containers import children, path_step
 from seqloader.reading.tables import NotATable
 
+Result = TypeVar("Result")
+
 # What has passed before. Other threads' draws would upset a comparison that is made beside them.
 _passed: set[Hashable] = set()
 _lock = threading.RLock()
 
 
 class Watcher:
-    """The attributes that a way of reading relies on, each with a shallow copy to compare with."""
+    """What a way of reading relies on: attributes with their copies, and calls with their results."""
 
     def __init__(self) -> None:
         self.is_watching = False
         self._watched: list[Any] = []
         self._as_they_were: list[Any] = []
+        # For results that must be the same object, and for those that must be equal.
+        self._calls: tuple[list[Callable[[], object]], ...] = [], []
+        self._results: tuple[list[object], ...] = [], []
 
     def is_current(self) -> bool:
         """Whether everything that is watched is still the same."""
+        (same, equal), (objects, values) = self._calls, self._results
         try:
-            return self._watched == self._as_they_were
+            return (
+                self._watched == self._as_they_were
+                and all(map(operator.is_, map(operator.call, same), objects))
+                and list(map(operator.call, equal)) == values
+            )
         except Exception:  # as when an array has been replaced
             return False
+
+    def watch_call(self, function: Callable[[], Result], equal: bool = False) -> Result:
+        """Call a function, and rely on its giving that object again, or an `equal` one."""
+        result = function()
+        self._calls[equal].append(function)
+        self._results[equal].append(result)
+        self.is_watching = True
+        return result
+
+    def take_watched(self) -> "Watcher":
+        """Another watcher of all that this one has, which then has nothing."""
+        other = Watcher()
+        vars(other).update({name: getattr(self, name) for name in vars(other)})
+        Watcher.__init__(self)
+        return other
 
     def watch(self, *objects: object, live: Sequence[object] = ()) -> None:
         """Rely on some objects' attributes, and on what is in those that are lists or dicts.
@@ -57,20 +83,22 @@ class Watcher:
     def _keep(self, containers: list[Any]) -> None:
         self._watched += containers
         self._as_they_were += map(copy.copy, containers)
-        self.is_watching = bool(self._watched)
+        self.is_watching |= bool(self._watched)
 
 
 def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:
     """Raise `NotATable` unless both give the same batch and draw the same random numbers.
 
     That guards against a patch, or another version of a library. `draws` is what `fast` draws.
+    It is None if neither can draw, and the generators are then left alone.
     """
     is_shared = bool(draws) and isinstance(threading.current_thread(), BackgroundThread)
     with _lock if is_shared else nullcontext():
         if is_shared and (name, draws) in _passed:
             return
         try:
-            (ours, our_states), (theirs, their_states) = _outcome(fast), _outcome(slow)
+            outcome = _outcome if draws is not None else lambda read: (read(), [])
+            (ours, our_states), (theirs, their_states) = outcome(fast), outcome(slow)
         except NotATable:
             raise
         except Exception as error:  # reading by sample will raise it, at the right time

@@ -386,6 +386,8 @@ def open_shards(
 
 @table_of.register(Shards)
 def _table_of_shards(shards: Shards, found: Recognition) -> Table:
+    if found.is_tracing:
+        raise NotATable("it reads shards, of which a trace would fetch blocks in vain")
     return shards.as_table()
 
 

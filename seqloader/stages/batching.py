@@ -152,10 +152,13 @@ class MapStyleBatch(BatchStage):
         `keys` are a collection of keys, or a slice of the sequence's positions. `spares` may stand
         in for them under `max_errors`, if all of them are bad.
         """
-        reading = self._reading or self._look()
-        if (found := reading.found).is_watching and not found.is_current():
-            found = (reading := self._look()).found
-        refusal = reading.refusal
+        if (reading := self._reading) is None or ((found := reading.found).is_watching and not found.is_current()):
+            reading = self._look(keys)
+        elif (watcher := found.read_in_vain) is not None:
+            found.read_in_vain = None
+            if reading.attempts == 1 and not watcher.is_current():
+                reading = self._look(keys)
+        found, refusal = reading.found, reading.refusal
         if (table := found.table) is not None:
             try:
                 if type(keys) is slice:
@@ -164,7 +167,7 @@ class MapStyleBatch(BatchStage):
                     return self._drawing(
                         number, context, table.batch_between, keys.start, keys.stop
                     )
-                if (rows := as_rows(keys)) is None:
+                if (rows := as_rows(keys, found.key_type)) is None:
                     raise NotATable(NOT_INTEGERS)
                 if not found.may_draw:
                     return table.batch(rows, context.memory)
@@ -193,7 +196,7 @@ class MapStyleBatch(BatchStage):
         start, stop = keys.start, keys.stop  # a single position is known to be in range
         return range(start, stop if stop == start + 1 else min(stop, len(self.sequence)))
 
-    def _look(self) -> _Reading:
+    def _look(self, keys: Any) -> _Reading:
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
         attempts, options = 1 + (self._reading.attempts if self._reading else 0), self.options
         refusal = None
@@ -201,7 +204,8 @@ class MapStyleBatch(BatchStage):
             options = options._replace(vectorize=False)
             if self._reading.found.table is not None:
                 refusal = "the dataset keeps changing"
-        found = recognise(self.sequence, self.collate_fn, options)
+        is_listed = isinstance(keys, list | tuple | np.ndarray | torch.Tensor) and len(keys)
+        found = recognise(self.sequence, self.collate_fn, options, keys[0] if is_listed else 0)
         collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
         self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading
@@ -442,14 +446,16 @@ class Batch(MapStyleBatch, BatchesView):
             add_note(error, f"Raised while computing item {number} of {stage}")
 
 
-def recognise(sequence: Any, collate_fn: CollateFn, options: BatchOptions) -> Recognition:
-    """How a batch stage with that collate and those options is to read a sequence."""
+def recognise(
+    sequence: Any, collate_fn: CollateFn, options: BatchOptions, key: object = 0
+) -> Recognition:
+    """How a batch stage with that collate and those options is to read a sequence by such keys."""
     if not (options.batched and options.vectorize):
         why = "vectorize is False" if options.batched else "batch_size is None"
         return Recognition(sequence, why, as_it_is=True)
     if not is_default_collate(collate_fn):
         return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
-    return Recognition(sequence)
+    return Recognition(sequence, key=key)
 
 
 def _indices(sequence: Any, keys: Any) -> Any:

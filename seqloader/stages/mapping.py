@@ -63,7 +63,7 @@ class Map(OverSeveral, MapView):
         return self.f, self.label
 
     def structure(self) -> Composite:
-        function = self.f if type(self) is Map else None
+        function = {Map: self.f, StarMap: partial(_starred, self.f)}.get(type(self))
         return Mapped(self.sequences, self.with_sources, partial(map, self.apply), function)
 
     def item(self, position: int) -> Any:
@@ -108,6 +108,10 @@ class StarMap(Map):
 
     def _call(self, position: int, items: tuple[Any, ...]) -> Any:
         return self.f(*items[0])
+
+
+def _starred(function: Callable[..., Any], item: Any) -> Any:
+    return function(*item)
 
 
 @stored_as("RandomMap")

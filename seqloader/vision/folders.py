@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 
 from seqloader.batches.memory import Memory
 from seqloader.reading.composites import label_of
-from seqloader.reading.recognition import Recognition
+from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, draw_integers
 from seqloader.reading.transforms import Program, as_row, flattened
 from seqloader.vision.torchvision_internals import drawn_parameters, with_parameters
@@ -38,7 +38,7 @@ def folder_table(dataset: Any, found: Recognition) -> Table:
     found.may_draw = True
     column = Column(Image.Image, (3, *singles[0].size), np.dtype(np.uint8))
     program = Program(found.steps(singles[1:], column))
-    return found.verified(_FolderTable(dataset, crop, program), dataset)
+    return found.verified(_FolderTable(dataset, crop, program), dataset, spread_rows(len(dataset)))
 
 
 class _FolderTable(Table):

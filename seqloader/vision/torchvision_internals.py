@@ -2,6 +2,11 @@
 
 from typing import Any
 
+from torchvision import utils
+
+# What its datasets call for `Image.fromarray`, since torchvision 0.23.
+FROM_ARRAY = getattr(utils, "_Image_fromarray", None)
+
 
 def fill_of(transform: Any, cls: type) -> Any:
     """What a padding transform of either version fills an input of that type with."""

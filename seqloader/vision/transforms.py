@@ -36,6 +36,7 @@ from seqloader.vision.torchvision_internals import fill_of
 
 Handler = Callable[[Any, Column], list[Step]]
 
+KNOWN: set[type] = set()  # the classes that have a batched form
 _BYTE = np.dtype(np.uint8)
 _TENSORS = (torch.Tensor, tv_tensors.Image)
 _IMAGES = (*_TENSORS, Image.Image)
@@ -70,6 +71,7 @@ def _form_of(*classes: type) -> Callable[[Handler], Handler]:
                 return "torch's default dtype is not float32"
             return patch_of(transform)
 
+        KNOWN.update(classes)
         for cls in classes:
             batched_form.register(cls, steps_of)
             why_unknown.register(cls, reason)

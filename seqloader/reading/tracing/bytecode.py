@@ -1,0 +1,86 @@
+"""The few things that a function can do to a stand-in without the stand-in being told.
+
+Python lets no object see `is`, a `match` on its structure, or a handler that swallows its errors.
+So those are looked for in the bytecode. A handler that names its exceptions needs no search: the
+names are stand-ins too, which match nothing, and so the trace ends there.
+"""
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
+from typing import NamedTuple
+
+_HANDLER, _IS = dis.opmap["PUSH_EXC_INFO"], dis.opmap["IS_OP"]
+_MATCHES = {dis.opmap[f"MATCH_{kind}"] for kind in ("SEQUENCE", "MAPPING", "CLASS", "KEYS")}
+_STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_DEREF"]}
+_NAMING = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "EXTENDED_ARG")
+
+
+class IdentityTest(NamedTuple):
+    """An `is`. Its right side is a constant, or a global and some attributes, or else unknown."""
+
+    line: int | None
+    constant: tuple[object, ...] = ()
+    names: tuple[str, ...] = ()
+
+
+@lru_cache(maxsize=512)
+def blind_spot(code: CodeType) -> tuple[int | None, str] | None:
+    """The line and the description of something that makes a function unsafe to trace."""
+    for instructions in _instructions(code, {_HANDLER, *_MATCHES}):
+        for place, each in enumerate(instructions):
+            if each.opcode in _MATCHES:
+                return _line(each), "matches a value's structure"
+            if each.opcode == _HANDLER:
+                after = next(one for one in instructions[place + 1 :] if one.opname not in _NAMING)
+                if after.opname not in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START"):
+                    return _line(after), "has a bare except or a finally, which could hide a stop"
+    return None
+
+
+@lru_cache(maxsize=512)
+def identity_tests(code: CodeType) -> list[IdentityTest]:
+    return [
+        _identity_test(instructions[: place + 1])
+        for instructions in _instructions(code, {_IS})
+        for place, each in enumerate(instructions)
+        if each.opcode == _IS
+    ]
+
+
+def line_of_store(code: CodeType, name: str) -> int | None:
+    """Where a global or a nonlocal is assigned to."""
+    found = (each for part in _instructions(code, _STORES) for each in part)
+    return next(
+        (_line(each) for each in found if each.opcode in _STORES and each.argval == name), None
+    )
+
+
+def _identity_test(instructions: list[dis.Instruction]) -> IdentityTest:
+    line, names = _line(instructions[-1]), list[str]()
+    for later, each in pairwise(reversed(instructions)):
+        if later.is_jump_target:  # the operand may come from elsewhere
+            break
+        if each.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT") and not names:
+            return IdentityTest(line, constant=(each.argval,))
+        if each.opname == "LOAD_GLOBAL":
+            return IdentityTest(line, names=(each.argval, *names))
+        if each.opname != "LOAD_ATTR":
+            break
+        names.insert(0, each.argval)
+    return IdentityTest(line)
+
+
+def _instructions(code: CodeType, wanted: set[int]) -> Iterator[list[dis.Instruction]]:
+    """Those of the code and of each function inside it, if it has a `wanted` one. `dis` is slow."""
+    if not wanted.isdisjoint(code.co_code[::2]):
+        yield list(dis.get_instructions(code))
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _instructions(inner, wanted)
+
+
+def _line(instruction: dis.Instruction) -> int | None:
+    return instruction.positions.lineno if instruction.positions else None

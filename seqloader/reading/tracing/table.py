@@ -1,0 +1,202 @@
+"""The table that a trace becomes, or else the line that stopped the trace."""
+
+import sysconfig
+from collections.abc import Iterator
+from os.path import basename
+from traceback import walk_tb
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloader.base.torch_internals import has_function_mode
+from seqloader.batches.containers import is_namedtuple
+from seqloader.batches.memory import (
+    HEAP,
+    HELD_HEAP,
+    STAY_IN_NUMPY,
+    TORCH_DTYPES,
+    Memory,
+    held_tensor,
+)
+from seqloader.reading.composites import label_of
+from seqloader.reading.tables import (
+    OBJECTS,
+    Column,
+    Drawn,
+    Layout,
+    NotATable,
+    Rows,
+    Table,
+    assemble,
+    draw_integers,
+    holds_pictures,
+    is_flat,
+)
+from seqloader.reading.take import TableBuilder
+from seqloader.reading.tracing import edits, transforms  # noqa: F401  # for their operations
+from seqloader.reading.tracing.arrays import DATA, is_long, rows_like, settled
+from seqloader.reading.tracing.containers import opened
+from seqloader.reading.tracing.datasets import sample_of
+from seqloader.reading.tracing.functions import GuardedGlobals, StoppedAt, full_name
+from seqloader.reading.tracing.graph import Array, Node, Program
+from seqloader.reading.tracing.stacking import each_row, stacked
+from seqloader.reading.tracing.stand_ins import value_of
+from seqloader.reading.tracing.values import (
+    NUMPY_SCALARS,
+    PYTHON_DTYPES,
+    Items,
+    Stacked,
+    Trace,
+    Value,
+    stop,
+)
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *("<frozen ", __file__.rpartition("reading")[0]),
+)
+_MAX_REFUSALS = 16  # in a row, after which trying only wastes time
+
+
+class TracedTable(Table):
+    """A dataset whose batches are made by the program that its trace has recorded."""
+
+    is_cheap = False  # workers must go on seeing the dataset as it was when they started
+
+    def __init__(self, dataset: Any, trace: Trace, sample: object) -> None:
+        outputs: list[tuple[Node, Column]] = []
+        self.layout = _layout(trace, sample, outputs)
+        for finish in trace.at_end:
+            finish()
+        self.ranges = tuple(trace.ranges)
+        self.transforms, self.may_hide_draws = trace.transforms, trace.may_hide_draws
+        self._dataset = dataset
+        self._program = Program(trace.graph, outputs)
+        self._is_flat = is_flat(self.layout)
+        self._refusals = 0
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self._dataset)
+
+    def batch(self, rows: Rows, memory: Memory) -> Any:
+        if self._refusals >= _MAX_REFUSALS:
+            raise NotATable("too many batches before it did not fit")
+        drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
+        self._refusals += 1
+        arrays = self._program.run(rows, drawn, memory)
+        self._refusals = 0
+        if not self._is_flat:
+            return assemble(self.layout, iter(arrays), memory)
+        tensors = map(held_tensor if memory is HELD_HEAP else torch.from_numpy, arrays)
+        layout = self.layout
+        return list(tensors) if type(layout) is tuple else dict(zip(layout, tensors, strict=True))
+
+    def rows_to_compare(self, count: int) -> Rows:
+        """Some rows from all over that fit the trace. It raises `NotATable` unless most do."""
+        rows = np.unique(np.arange(1, 2 * count, 2) * self.length // (2 * count))
+        if self._refusal(rows) is None:
+            return rows
+        refusals = [self._refusal(row) for row in rows[:, None]]
+        if 2 * refusals.count(None) <= len(rows):
+            why = next(filter(None, refusals))
+            raise NotATable(f"the samples of {label_of(self._dataset)} are not alike, as {why}")
+        return rows[[each is None for each in refusals]]
+
+    def _refusal(self, rows: Rows) -> NotATable | None:
+        try:
+            self.read(rows, HEAP, np.zeros((len(rows), len(self.ranges)), np.int64))
+        except NotATable as refusal:
+            return refusal
+        return None
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[Array]:
+        found = self._program.run(rows, drawn, memory)
+        return [np.fromiter(e, OBJECTS, len(e)) if type(e) is list else e for e in found]
+
+
+def traced_table(dataset: Any, key: object, builder: TableBuilder) -> TracedTable:
+    """A dataset as a table, for indices of the type of `key`. It may raise `NotATable`."""
+    trace, label = Trace(builder), label_of(dataset)
+    if not (is_long(key) and hasattr(dataset, "__len__") and len(dataset)):
+        raise NotATable(f"{label} has no length, or its indices are not 64-bit integers")
+    example = like(key, len(dataset) // 2)  # a window at either end may be cut short
+    trace.rely_on(torch.get_default_dtype)
+    trace.rely_on(has_function_mode)
+    try:
+        with np.errstate(divide="raise", over="raise", invalid="raise"):
+            sample = sample_of(trace, dataset, rows_like(trace, example, trace.graph.rows))
+            return TracedTable(dataset, trace, sample)
+    except Exception as error:  # by the stand-ins, or the user's own, which a sample will raise
+        raise NotATable(f"tracing {label} stopped{_cause(error)}") from None
+    finally:
+        trace.close()
+
+
+def like(key: Any, row: int) -> object:
+    """A row's number as an index of the same type as `key`."""
+    return torch.tensor(row) if isinstance(key, torch.Tensor) else type(key)(row)
+
+
+def _layout(trace: Trace, sample: Any, outputs: list[tuple[Node, Column]]) -> Layout:
+    """The layout of what traced code has returned. Each leaf joins `outputs`."""
+    sample = opened(value_of(sample))
+    if isinstance(sample, dict):
+        parts = sample.copy()
+        parts.update({name: _layout(trace, part, outputs) for name, part in sample.items()})
+        return parts
+    if isinstance(sample, tuple | list):
+        parts = [_layout(trace, part, outputs) for part in sample]
+        return tuple.__new__(type(sample), parts) if is_namedtuple(sample) else type(sample)(parts)
+    outputs.append(_output(trace, sample))
+    return outputs[-1][1]
+
+
+def _output(trace: Trace, leaf: object) -> tuple[Node, Column]:
+    graph, example = trace.graph, leaf.example if isinstance(leaf, Value) else leaf
+    is_number = type(example) in PYTHON_DTYPES or type(example) in NUMPY_SCALARS
+    if isinstance(leaf, Items) and not (is_number or (leaf.as_array and type(example) in DATA)):
+        return graph.add(list, leaf.node), Column(type(example), (), OBJECTS)  # for the collate
+    if type(example) in (str, bytes):
+        node = graph.add(lambda rows: [example] * len(rows), graph.rows)
+        return node, Column(type(example), (), OBJECTS)
+    if not (isinstance(leaf, Stacked) or is_number or type(example) in DATA):
+        stop(f"returns {type(example).__name__}, which the default collate does not take")
+    value = stacked(trace, settled(leaf))
+    column = value.column
+    is_collated = column.dtype in TORCH_DTYPES or column.dtype.kind in STAY_IN_NUMPY
+    is_array = is_number or isinstance(example, np.ndarray | np.generic | torch.Tensor)
+    if not (is_collated and (is_array or holds_pictures(column))):
+        stop(f"returns {type(example).__name__} of dtype {column.dtype}")
+    return graph.copy(each_row(value), column), column
+
+
+def _cause(error: BaseException) -> str:
+    """Where the user's own code was when the trace stopped, and what it did there."""
+    while isinstance(error, TypeError) and error.__context__ and any(_calls(error.__context__)):
+        error = error.__context__  # the stand-ins that an `except` names have caused this one
+    what = str(error) if isinstance(error, NotATable) else f"it raises {error!r}"
+    calls = list(_calls(error))
+    own = [place for place, (function, _) in enumerate(calls) if _is_own(function)]
+    if not own:
+        return f", as {what}"
+    (function, line), *deeper = calls[own[-1] :]
+    what = f"it calls {full_name(deeper[0][0])}" if deeper else what
+    return f" at {basename(function.__code__.co_filename)}:{line}, as {what}"
+
+
+def _calls(error: BaseException) -> Iterator[tuple[FunctionType, int]]:
+    """Each followed function that the error has come through, and its line."""
+    for frame, line in walk_tb(error.__traceback__):
+        if isinstance(names := frame.f_globals, GuardedGlobals):
+            yield names.function, line
+    if isinstance(error, StoppedAt):
+        yield error.function, error.line
+
+
+def _is_own(function: FunctionType) -> bool:
+    """Whether its lines mean something to the user, as a dataset's do and a library's do not."""
+    is_datasets = function.__name__ == "__getitem__" and "dataset" in str(function.__module__)
+    return is_datasets or not function.__code__.co_filename.startswith(_LIBRARIES)
