@@ -49,7 +49,7 @@ class _Reader:
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         form = dataset.format
-        if type(dataset) is not datasets.Dataset or not reads_like(dataset, datasets.Dataset):
+        if not _is_plain(dataset):
             raise NotATable(f"{type(dataset).__name__} is a subclass of Dataset, or is patched")
         if form["type"] not in ("torch", "numpy"):
             found = "has a transform" if form["type"] == "custom" else "is in another format"
@@ -116,6 +116,23 @@ class _ArrowTable(Table):
         return arrays
 
 
+class _ObjectTable(Table):
+    """A dataset in the plain Python format, for a trace. The library reads each batch at once."""
+
+    is_cheap = False
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self._dataset = dataset
+        self.length = len(dataset)
+        for name in dataset.column_names:
+            _check_feature(dataset, name)
+        self.layout = dict.fromkeys(dataset[:0], Column(object, (), OBJECTS))
+
+    def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
+        columns = self._dataset[within(rows, self.length).tolist()]
+        return [np.fromiter(columns[name], OBJECTS, len(rows)) for name in self.layout]
+
+
 class Dataset:
     """A dataset whose `__getitems__` gives the same samples, as slices of one read per column.
 
@@ -155,6 +172,8 @@ class Dataset:
 @table_of.register(datasets.Dataset)
 def _table_of_dataset(dataset: datasets.Dataset, found: Recognition) -> Table:
     found.watch(dataset)
+    if found.is_tracing and dataset.format["type"] is None and _is_plain(dataset):
+        return _ObjectTable(dataset)
     reader = _Reader(dataset)
     try:
         table, rows = _ArrowTable(reader), spread_rows(len(dataset))
@@ -184,8 +203,7 @@ def _with_quick_rows(dataset: datasets.Dataset, found: Recognition, may_defer: b
 def _stored_column(
     dataset: datasets.Dataset, name: str | None, as_lengths: bool
 ) -> NDArray[Any] | None:
-    is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
-    if not is_plain or name not in dataset.column_names:
+    if not _is_plain(dataset) or name not in dataset.column_names:
         return None
     if dataset.format["type"] == "custom" and name in dataset[0]:
         return None
@@ -216,8 +234,11 @@ def _viewed_dataset(dataset: datasets.Dataset) -> Any:
 def _lists_of_numbers(dataset: datasets.Dataset) -> dict[str, Any]:
     """The type of the numbers in each such column that a row has, unless a user's code makes it."""
     form = dataset.format
-    is_plain = type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
-    if not is_plain or form["type"] not in (None, "torch", "numpy") or form["format_kwargs"]:
+    if (
+        not _is_plain(dataset)
+        or form["type"] not in (None, "torch", "numpy")
+        or form["format_kwargs"]
+    ):
         return {}
     names = dataset.column_names if form["output_all_columns"] else form["columns"]
     kinds = {f.name: getattr(f.type, "value_type", None) for f in dataset.data.table.schema}
@@ -228,11 +249,19 @@ def _lists_of_numbers(dataset: datasets.Dataset) -> dict[str, Any]:
     }
 
 
-def _column(dataset: datasets.Dataset, name: str) -> ArrowColumn:
+def _is_plain(dataset: datasets.Dataset) -> bool:
+    return type(dataset) is datasets.Dataset and reads_like(dataset, datasets.Dataset)
+
+
+def _check_feature(dataset: datasets.Dataset, name: str) -> None:
     feature = dataset.features[name]
     inner = feature.feature if type(feature) in _LISTS else feature
     if type(inner) not in (datasets.Value, datasets.ClassLabel):
         raise NotATable(f"the column {name!r} of {_NAME} is nested, or has to be decoded")
+
+
+def _column(dataset: datasets.Dataset, name: str) -> ArrowColumn:
+    _check_feature(dataset, name)
     try:
         return ArrowColumn(dataset.data.table.column(name))
     except TypeError as error:

@@ -83,9 +83,8 @@ class Recognition(TableBuilder):
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
         self.dataset = dataset
         self.is_tracing = False
-        # What a trace had read when it stopped. If the first batch changes that, as by opening a
-        # file, another look is worth while.
-        self.read_in_vain: Watcher | None = None
+        self._read_in_vain: Watcher | None = None  # by a trace that then stopped
+        self._second_chance: Watcher | None = None
         self._key = key
         if obstacle is None:
             try:
@@ -94,9 +93,22 @@ class Recognition(TableBuilder):
                 return
             except NotATable as found:
                 self.obstacle, self.traced, self.batched = str(found), [], []
-                self.read_in_vain = self.take_watched()
+                self._read_in_vain = self.take_watched()
         if not as_it_is:
             self.dataset = self._quicker(dataset, may_defer=obstacle is None)
+
+    def watch_for_second_chance(self) -> None:
+        """Look again if the first batch changes what had stopped a trace, as by opening a file."""
+        self._second_chance, self._read_in_vain = self._read_in_vain, None
+        self.is_watching |= self._second_chance is not None
+
+    def is_current(self) -> bool:
+        if self._second_chance is not None:
+            watcher, self._second_chance = self._second_chance, None
+            self.is_watching = self.has_watched()
+            if not watcher.is_current():
+                return False
+        return super().is_current()
 
     def watch(self, *objects: object, live: Sequence[object] = ()) -> None:
         # A user's batched form reads its transform's attributes each time.
@@ -151,9 +163,7 @@ class Recognition(TableBuilder):
     def _of_sources(self, dataset: Any, structure: Routed) -> tuple[list[Table], type | None]:
         if isinstance(dataset, Dataset) and not isinstance(structure, Gathered):
             return super()._of_sources(dataset, structure)  # torch's pass their index on
-        indexes = structure.indexes if isinstance(structure, Gathered) else ()
-        is_listed = isinstance(indexes, list | tuple | np.ndarray | torch.Tensor) and len(indexes)
-        with self._given(indexes[0] if is_listed else 0):
+        with self._given(first_key(structure.indexes) if isinstance(structure, Gathered) else 0):
             return super()._of_sources(dataset, structure)[0], self.key_type
 
     @contextmanager
@@ -225,6 +235,12 @@ class Recognition(TableBuilder):
 def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
     """A dataset that gives the same samples, or with `may_defer` the same batches, sooner."""
     return dataset
+
+
+def first_key(keys: Any) -> object:
+    """The first of some indices, for its type. Those that are not listed come as Python's."""
+    is_listed = isinstance(keys, list | tuple | np.ndarray | torch.Tensor) and len(keys)
+    return keys[0] if is_listed else 0
 
 
 def spread_rows(length: int) -> Rows:

@@ -28,7 +28,7 @@ _lock = threading.RLock()
 
 
 class Watcher:
-    """What a way of reading relies on: attributes with their copies, and calls with their results."""
+    """What a way of reading relies on: attributes, with copies, and calls, with their results."""
 
     def __init__(self) -> None:
         self.is_watching = False
@@ -58,6 +58,9 @@ class Watcher:
         self.is_watching = True
         return result
 
+    def has_watched(self) -> bool:
+        return bool(self._watched or any(self._calls))
+
     def take_watched(self) -> "Watcher":
         """Another watcher of all that this one has, which then has nothing."""
         other = Watcher()
@@ -83,7 +86,7 @@ class Watcher:
     def _keep(self, containers: list[Any]) -> None:
         self._watched += containers
         self._as_they_were += map(copy.copy, containers)
-        self.is_watching |= bool(self._watched)
+        self.is_watching = self.has_watched()
 
 
 def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:

@@ -21,7 +21,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
 from seqloader.orders.order import Indices, Order, Plan
-from seqloader.reading.recognition import Recognition
+from seqloader.reading.recognition import Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
@@ -152,13 +152,10 @@ class MapStyleBatch(BatchStage):
         `keys` are a collection of keys, or a slice of the sequence's positions. `spares` may stand
         in for them under `max_errors`, if all of them are bad.
         """
-        if (reading := self._reading) is None or ((found := reading.found).is_watching and not found.is_current()):
+        reading = self._reading
+        if reading is None or (reading.found.is_watching and not reading.found.is_current()):
             reading = self._look(keys)
-        elif (watcher := found.read_in_vain) is not None:
-            found.read_in_vain = None
-            if reading.attempts == 1 and not watcher.is_current():
-                reading = self._look(keys)
-        found, refusal = reading.found, reading.refusal
+        found, _, _, refusal = reading
         if (table := found.table) is not None:
             try:
                 if type(keys) is slice:
@@ -204,8 +201,9 @@ class MapStyleBatch(BatchStage):
             options = options._replace(vectorize=False)
             if self._reading.found.table is not None:
                 refusal = "the dataset keeps changing"
-        is_listed = isinstance(keys, list | tuple | np.ndarray | torch.Tensor) and len(keys)
-        found = recognise(self.sequence, self.collate_fn, options, keys[0] if is_listed else 0)
+        found = recognise(self.sequence, self.collate_fn, options, first_key(keys))
+        if attempts == 1:
+            found.watch_for_second_chance()
         collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
         self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading

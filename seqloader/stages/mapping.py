@@ -63,7 +63,8 @@ class Map(OverSeveral, MapView):
         return self.f, self.label
 
     def structure(self) -> Composite:
-        function = {Map: self.f, StarMap: partial(_starred, self.f)}.get(type(self))
+        function = self.f if type(self) is Map else None
+        function = partial(_starred, self.f) if type(self) is StarMap else function
         return Mapped(self.sequences, self.with_sources, partial(map, self.apply), function)
 
     def item(self, position: int) -> Any:

@@ -124,8 +124,8 @@ def stops_in_a_helper(self, i):
 
 def swallows_everything(self, i):
     try:  # noqa: SIM105
-        self.calls += 1  # stops: calls
-    except:  # noqa: E722
+        self.calls += 1
+    except:  # noqa: E722  # stops: bare except
         pass
     return self.x[i]
 

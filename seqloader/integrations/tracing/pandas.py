@@ -158,7 +158,7 @@ def _chosen(columns: Any, key: Any, by_position: bool) -> Any:
     return (columns.iloc if by_position else columns.loc)[key]
 
 
-def _by_label(table: Any, labels: list[object]) -> Array:
+def _by_label(table: Any, labels: list[Any]) -> Array:
     index = table.index
     if type(index) is pd.RangeIndex and type(labels[0]) is int:  # as `get_indexer` is slow
         return np.fromiter(map(range(index.start, index.stop, index.step).index, labels), np.intp)
@@ -283,7 +283,7 @@ def _each(trace: Trace, row: Value, as_python: bool) -> list[Any]:
     values = [_select(row, n, True, lambda each, n: each.iloc[n]) for n in range(row.shape[0])]
     as_python |= row.dtype != object
     for place, value in enumerate(values):
-        trace.count_step()
+        trace.count_steps()
         if as_python and isinstance(value, Stacked):
             values[place] = converted(value.example.item(), value)
     return list(map(exposed, values))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -53,17 +54,27 @@ from seqloader.reading.tracing.values import (
 )
 
 _COMPARISONS = {
-    operator.eq: np.equal, operator.ne: np.not_equal,
-    operator.lt: np.less, operator.le: np.less_equal,
-    operator.gt: np.greater, operator.ge: np.greater_equal,
+    operator.eq: np.equal,
+    operator.ne: np.not_equal,
+    operator.lt: np.less,
+    operator.le: np.less_equal,
+    operator.gt: np.greater,
+    operator.ge: np.greater_equal,
 }
 _MAY_OVERFLOW = {
-    operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply,
-    operator.neg: np.negative, operator.abs: np.absolute,
+    operator.add: np.add,
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    operator.neg: np.negative,
+    operator.abs: np.absolute,
 }
 _ON_INTEGERS = {
-    operator.floordiv: np.floor_divide, operator.mod: np.remainder, operator.invert: np.invert,
-    operator.and_: np.bitwise_and, operator.or_: np.bitwise_or, operator.xor: np.bitwise_xor,
+    operator.floordiv: np.floor_divide,
+    operator.mod: np.remainder,
+    operator.invert: np.invert,
+    operator.and_: np.bitwise_and,
+    operator.or_: np.bitwise_or,
+    operator.xor: np.bitwise_xor,
 }
 _UFUNCS: dict[Any, Any] = (
     {operator.truediv: np.divide} | _COMPARISONS | _MAY_OVERFLOW | _ON_INTEGERS
@@ -116,7 +127,7 @@ class Affine(Stacked):
         if not (left and right) or (left[0] and right[0] and left[0] is not right[0]):
             return None
         if function is not operator.mul:
-            scale, offset = function(left[1], right[1]), function(left[2], right[2])  # type: ignore[operator]
+            scale, offset = function(left[1], right[1]), function(left[2], right[2])
         elif left[0] and right[0]:
             return None
         else:
@@ -135,6 +146,9 @@ def _scaled(base: Array, scale: int, offset: int) -> Array:
 
 def compute(function: Any, trace: Trace, *operands: Any) -> Any:
     """What the tracer does for an operator, whatever its operands are."""
+    kinds = {type(each.example if isinstance(each, Value) else each) for each in operands}
+    if function in (operator.eq, operator.ne) and NoneType in kinds and kinds & {list, dict}:
+        return function is operator.ne  # without going through a long list
     operands = tuple(map(opened, operands))
     examples = [each.example if isinstance(each, Value) else each for each in operands]
     if not any(isinstance(each, Value) for each in operands):
@@ -277,7 +291,7 @@ def _divmod(trace: Trace, left: object, right: object) -> Any:
 
 
 def _register(function: Callable[..., Any], *spellings: object) -> None:
-    """Other spellings of an operator. They may differ from it on two scalars, so one is an array."""
+    """Other spellings of an operator, such as `torch.add`."""
 
     def form(result: object, first: Any, /, *others: object) -> Stacked:
         if len(others) != (function not in (operator.neg, operator.abs)):
@@ -294,7 +308,7 @@ for _function, _names in (
     *((operator.truediv, "div divide true_divide"), (operator.neg, "neg"), (operator.abs, "abs")),
     *((each, each.__name__) for each in _COMPARISONS),
 ):
-    _register(_function, *methods(_names, torch.Tensor, torch))  # type: ignore[arg-type]
+    _register(_function, *methods(_names, torch.Tensor, torch))
 operation(np.abs)(partial(compute, operator.abs))
 
 

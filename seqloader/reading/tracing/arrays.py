@@ -180,8 +180,8 @@ def is_per_row(argument: object) -> bool:
     return any(isinstance(each, PerRow) for each in values_in(argument))
 
 
-def methods(names: str, *classes: type) -> list[Any]:
-    """The methods and properties of those names that some classes have."""
+def methods(names: str, *classes: object) -> list[Any]:
+    """The methods and properties of those names that some classes or modules have."""
     found = (getattr(cls, name, None) for name in names.split() for cls in classes)
     return list({id(each): each for each in found if each is not None}.values())
 

@@ -38,8 +38,7 @@ from seqloader.reading.tracing.values import (
     stop,
 )
 
-_SEQUENCES = (list, tuple, range, str, bytes)
-_DICTS = (dict, OrderedDict)
+_SEQUENCES: tuple[Any, ...] = (list, tuple, range, str, bytes)
 
 
 def items_from(trace: Trace, example: object, read: Callable[..., Any], *inputs: Node) -> Any:
@@ -130,7 +129,8 @@ def _contents(container: Held, parts: Callable[[Any], Any]) -> list[object]:
 
 def _size(container: Any) -> int:
     kinds = (list, tuple, dict, range, set, frozenset)
-    return next(cls for cls in kinds if isinstance(container, cls)).__len__(container)  # type: ignore[no-any-return]
+    base: Any = next(cls for cls in kinds if isinstance(container, cls))
+    return int(base.__len__(container))
 
 
 def _is_still(container: object, parts: Callable[[Any], Any], kept: list[object]) -> bool:
@@ -138,9 +138,9 @@ def _is_still(container: object, parts: Callable[[Any], Any], kept: list[object]
     return len(now) == len(kept) and all(map(operator.is_, now, kept))
 
 
-def _entry(cls: type, trace: Trace, sequence: Value, key: Any) -> Any:
+def _entry(cls: Any, trace: Trace, sequence: Value, key: Any) -> Any:
     """`sequence[key]`."""
-    read = cls.__getitem__  # type: ignore[index]
+    read = cls.__getitem__
     if type(key) is slice:
         bounds = [_position(each) for each in (key.start, key.stop, key.step)]
         if isinstance(sequence, Held) and not any(isinstance(each, Value) for each in bounds):
@@ -167,8 +167,8 @@ def _position(key: object) -> Any:
     return as_key(key)
 
 
-def _length(cls: type, trace: Trace, container: Value) -> Any:
-    length = cls.__len__  # type: ignore[attr-defined]
+def _length(cls: Any, trace: Trace, container: Value) -> Any:
+    length = cls.__len__
     if isinstance(container, Held):
         return trace.rely_on(length, container.example, equal=True)
     found = by_row(trace, length, container)
@@ -176,19 +176,20 @@ def _length(cls: type, trace: Trace, container: Value) -> Any:
     return found
 
 
-def _iterate(cls: type, trace: Trace, sequence: Value) -> Iterator[object]:
+def _iterate(cls: Any, trace: Trace, sequence: Value) -> Iterator[object]:
     if isinstance(sequence, Held):
-        return iter(_contents(sequence, cls.__iter__))  # type: ignore[attr-defined]
+        return iter(_contents(sequence, cls.__iter__))
     if cls not in _SEQUENCES:
         stop(f"goes through a {cls.__name__} of the sample's")
     count = trace.assume(_length(cls, trace, sequence))
-    return (exposed(trace.count_step() or _entry(cls, trace, sequence, n)) for n in range(count))  # type: ignore[func-returns-value]
+    trace.count_steps(count)
+    return (exposed(_entry(cls, trace, sequence, place)) for place in range(count))
 
 
-def _contains(cls: type, trace: Trace, container: Value, key: object) -> Any:
-    contains, key = cls.__contains__, as_key(key)  # type: ignore[attr-defined]
+def _contains(cls: Any, trace: Trace, container: Value, key: object) -> Any:
+    contains, key = cls.__contains__, as_key(key)
     if isinstance(container, Held) and cls in (list, tuple):
-        return natively(operator.contains, trace, _contents(container, cls.__iter__), key)  # type: ignore[attr-defined]
+        return natively(operator.contains, trace, _contents(container, cls.__iter__), key)
     if isinstance(container, Held) and not isinstance(key, PerRow):
         return trace.rely_on(contains, container.example, _example(key))
     if cls is not dict or isinstance(key, PerRow):
@@ -198,12 +199,13 @@ def _contains(cls: type, trace: Trace, container: Value, key: object) -> Any:
     return found
 
 
+_cls: Any
 for _cls in (*_SEQUENCES, dict, set, frozenset):
-    operation(_cls.__len__)(partial(_length, _cls))  # type: ignore[attr-defined]
-    operation(_cls.__contains__)(partial(_contains, _cls))  # type: ignore[attr-defined]
-    operation(_cls.__iter__)(partial(_iterate, _cls))  # type: ignore[attr-defined]
+    operation(_cls.__len__)(partial(_length, _cls))
+    operation(_cls.__contains__)(partial(_contains, _cls))
+    operation(_cls.__iter__)(partial(_iterate, _cls))
 for _cls in _SEQUENCES:
-    operation(_cls.__getitem__)(partial(_entry, _cls))  # type: ignore[attr-defined]
+    operation(_cls.__getitem__)(partial(_entry, _cls))
 
 
 @operation(dict.__getitem__)
@@ -261,7 +263,7 @@ for _name in ("keys", "values", "items"):
     operation(getattr(collections.abc.Mapping, _name))(partial(_view, _name))
 
 
-def _as_sequence(cls: type, trace: Trace, *source: object) -> Any:
+def _as_sequence(cls: Any, trace: Trace, *source: object) -> Any:
     if source and isinstance(source[0], Items) and type(source[0].example) in (list, tuple):
         return by_row(trace, cls, *source)  # which takes one step, and any length
     return natively(cls, trace, *source)
@@ -287,7 +289,7 @@ operation(str)(partial(on_text, str))
 operation(ord)(partial(on_text, ord))
 
 
-def _index_in(cls: type, trace: Trace, sequence: Value, item: object) -> Any:
+def _index_in(cls: Any, trace: Trace, sequence: Value, item: object) -> Any:
     """`self.classes.index(name)`."""
     names = opened(sequence)
     if not (type(names) is cls and all(map(is_plain, names))):

@@ -43,7 +43,7 @@ _TENSOR_TYPES = "Float Double Half Long Int Short Char Byte Bool"
 
 
 def converted(result: Any, data: Any, dtype: object = None) -> Stacked:
-    """The numbers of `data`, as the type and dtype of `result`. `dtype` is any that was asked for."""
+    """The numbers of `data`, as the type and dtype of `result`. `dtype` is the one asked for."""
     trace, target = next(values_in(data)).trace, column_for(result)
     if type(data) in (list, tuple):
         return joined(result, [_part(trace, target, each) for each in data], 0, is_new_axis=True)

@@ -2,7 +2,7 @@
 
 A dataset with a `__getitem__` in Python is followed like any function. Our stages and seqtools'
 views say what they are made of, so the trace passes through them to their functions and sources.
-One that has a table of its own, as a `ConcatDataset` or an `ArrayDataset` has, is read through that.
+One that has a table of its own, such as a `ConcatDataset` or an `ArrayDataset`, is read by that.
 """
 
 import operator

@@ -55,7 +55,7 @@ class GuardedGlobals(dict[str, object]):
         self.first = first  # its first argument, if it has one
 
     def __missing__(self, name: str) -> object:
-        self._trace.count_step()
+        self._trace.count_steps()
         if (found := self.lookup(name)) is MISSING:
             stop(f"uses {name}, which is not defined")
         return self._super if found is super else exposed(self._trace.hold(found))

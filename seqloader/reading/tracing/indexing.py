@@ -260,7 +260,7 @@ def _by_array(
 
     def gather(array: Array, chosen: Array, *rows: Array) -> Array:
         spread = [each.reshape(-1, *[1] * count) for each in rows]
-        found = np.moveaxis(array, first + axis, first)[(*spread, chosen)]
+        found: Array = np.moveaxis(array, first + axis, first)[(*spread, chosen)]
         return np.moveaxis(found, range(1, 1 + count), range(1 + axis, 1 + axis + count))
 
     return rows_like(

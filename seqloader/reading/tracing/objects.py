@@ -19,7 +19,7 @@ import torch
 
 from seqloader.reading.tracing.containers import by_row, on_text, opened
 from seqloader.reading.tracing.functions import call, full_name, natively
-from seqloader.reading.tracing.stand_ins import held, value_of
+from seqloader.reading.tracing.stand_ins import exposed, held, value_of
 from seqloader.reading.tracing.values import (
     MAX_LENGTH,
     MISSING,
@@ -262,13 +262,14 @@ def _by_method(function: Any, name: str, trace: Trace, value: object, *others: o
 
 
 get_item = partial(_by_method, operator.getitem, "__getitem__")
+_function: Any
 for _function in (len, iter, int, float, operator.index, operator.contains, operator.setitem):
     operation(_function)(partial(_by_method, _function, f"__{_function.__name__}__"))
 
 
 @operation(reversed)
 def _reversed(trace: Trace, value: object) -> Iterator[object]:
-    return reversed(natively(list, trace, value))
+    return reversed(list(exposed(value)))
 
 
 @operation(range)

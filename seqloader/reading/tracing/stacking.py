@@ -162,7 +162,7 @@ def _stack_lists(
 def cast(value: Stacked, target: Column, by_value: bool = False) -> Node:
     """A value's numbers in the dtype of `target`.
 
-    An array's integers wrap round. Those that go `by_value`, as a scalar's or a list's do, must fit.
+    An array's integers wrap round. Those that go `by_value`, as a scalar's or a list's, must fit.
     """
     graph, source, node = value.trace.graph, value.column, value.node
     if (source.dtype, source.view_dtype) == (target.dtype, target.view_dtype):
@@ -208,7 +208,9 @@ def _as_float32(dtype: torch.dtype, carried: Array) -> Array:
     return torch.from_numpy(carried.copy()).view(dtype).float().numpy()
 
 
-def _cast_by_torch(dtype: torch.dtype, carrier: np.dtype[Any], array: Array, out: Any) -> Array:
+def _cast_by_torch(
+    dtype: torch.dtype, carrier: np.dtype[Any], array: Array, out: Array | None
+) -> Array:
     """torch rounds to 16 bits by way of 32, and a NaN's bits depend on its place in the tensor."""
     if dtype not in _HALVES or np.isnan(array).any():
         raise NotATable(f"a NaN is cast to {dtype}, or that has no batched cast")

@@ -89,7 +89,7 @@ def perform(trace: Trace, function: object, /, *arguments: object, **options: ob
 def _perform(function: object, /, *arguments: object, **options: object) -> Any:
     values = list(map(value_of, arguments))
     trace = next(each for each in values if isinstance(each, Value)).trace
-    trace.count_step()
+    trace.count_steps()
     named = {name: value_of(each) for name, each in options.items()}
     return exposed(perform(trace, function, *values, **named))
 
@@ -123,6 +123,7 @@ for _name in BINARY:
     setattr(StandIn, f"__i{_stem}__", _forward(getattr(operator, f"i{_stem}")))
 for _name in (*COMPARISONS, "getitem", "setitem", "neg", "pos", "abs", "invert"):
     setattr(StandIn, f"__{_name}__", _forward(getattr(operator, _name)))
+_function: Any
 for _function in (iter, reversed, divmod, round):
     setattr(StandIn, f"__{_function.__name__}__", _forward(_function))
 for _function in (bool, int, float, hash, operator.index, operator.contains):

@@ -105,11 +105,11 @@ class TracedTable(Table):
             raise NotATable(f"the samples of {label_of(self._dataset)} are not alike, as {why}")
         return rows[[each is None for each in refusals]]
 
-    def _refusal(self, rows: Rows) -> NotATable | None:
+    def _refusal(self, rows: Rows) -> str | None:
         try:
             self.read(rows, HEAP, np.zeros((len(rows), len(self.ranges)), np.int64))
         except NotATable as refusal:
-            return refusal
+            return str(refusal)
         return None
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[Array]:
@@ -148,8 +148,9 @@ def _layout(trace: Trace, sample: Any, outputs: list[tuple[Node, Column]]) -> La
         parts.update({name: _layout(trace, part, outputs) for name, part in sample.items()})
         return parts
     if isinstance(sample, tuple | list):
-        parts = [_layout(trace, part, outputs) for part in sample]
-        return tuple.__new__(type(sample), parts) if is_namedtuple(sample) else type(sample)(parts)
+        cls: Any = type(sample)
+        items = [_layout(trace, part, outputs) for part in sample]
+        return tuple.__new__(cls, items) if is_namedtuple(sample) else cls(items)
     outputs.append(_output(trace, sample))
     return outputs[-1][1]
 

@@ -1,4 +1,4 @@
-"""Calling a transform in traced code: by the batch if it has a batched form, or else by following it.
+"""Transforms in traced code: by the batch if they have a batched form, or else by following them.
 
 The known transforms are the only operations that may draw. Their numbers are drawn for the whole
 batch at once, in the order in which its samples would have drawn them.

@@ -174,7 +174,7 @@ class Trace:
         return self._held[id(found)]
 
     def rely_on(self, function: Callable[..., Any], *arguments: object, equal: bool = False) -> Any:
-        """`function` of the arguments, which must give that object, or an `equal` one, each time."""
+        """`function` of the arguments, which must stay that object, or an `equal` one."""
         key = function, *(each if is_plain(each) else id(each) for each in arguments)
         if key in self._relied_on:
             return function(*arguments)
@@ -187,8 +187,8 @@ class Trace:
             vars(value).clear()
         vars(self).clear()
 
-    def count_step(self) -> None:
-        self._steps += 1
+    def count_steps(self, count: int = 1) -> None:
+        self._steps += count
         if self._steps > _MAX_STEPS:
             stop(f"takes more than {_MAX_STEPS} steps")
 
