@@ -29,6 +29,7 @@ from seqloader.loader.state import count_batches_left, fitted, state_at
 from seqloader.loader.stats import Stats
 from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
+from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.samplers.layers import layers_of, samplers_in
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import (
@@ -79,6 +80,7 @@ class _Runtime:
         self.clock = LoaderClock()
         self.pools = PoolRegistry()
         self.first_states: FirstStates = {}  # of the generators of a stream that we read ourselves
+        self.traces = KeptTraces()
 
     def saved(self) -> State:
         names = "seed", "automatic", "cluster", "is_sole_reader"
@@ -305,6 +307,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
         self._seqloader.pools.close()
+        self._seqloader.traces.keep({})
         if self._seqloader.cluster is not None:
             self._seqloader.cluster.close()
         self._iterator = None
@@ -390,7 +393,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     def _get_iterator(self) -> Epoch:
         self.check_worker_number_rationality()
         runtime = self._seqloader
-        return Epoch(survey_of(self), runtime.clock, runtime.pools, runtime.first_states)
+        return Epoch(
+            survey_of(self), runtime.clock, runtime.pools, runtime.first_states, runtime.traces
+        )
 
 
 @stored_as("new_launched_loader")

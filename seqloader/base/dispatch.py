@@ -57,6 +57,8 @@ def import_plugin(cls: type) -> None:
 
 
 def import_plugin_for(library_module: str, plugins: dict[str, str] = PLUGINS) -> None:
+    if not library_module.startswith(tuple(plugins)):
+        return
     for prefix, module in list(plugins.items()):
         if library_module.startswith(prefix):
             # A version of the library that it does not fit is read the ordinary way.

@@ -12,6 +12,7 @@ from seqloader.base.seeding import Seeds
 from seqloader.batches.convert import pin_memory
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.survey import Survey, datasets_with_epochs, set_epochs
+from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.stages.base import Stage
 from seqloader.stages.batching import BatchOptions, BatchStage, Refusals
 from seqloader.stages.epochs import at_epoch
@@ -52,6 +53,7 @@ class BatchesFactory:
     may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
     dataset_epochs: Sequence[int | None] = ()  # what this copy's datasets were last set to
     first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
+    traces: KeptTraces = field(default_factory=KeptTraces)
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
@@ -70,7 +72,9 @@ class BatchesFactory:
             changes = [None if own == had.get(n) else own for n, own in enumerate(wanted)]
             set_epochs(datasets_with_epochs(self.dataset), changes, Seeds(self.seed or 0, epoch, 0))
             self.dataset_epochs = wanted
-        return start.stage(self, epoch)
+        stage = start.stage(self, epoch)
+        stage.traces = self.traces
+        return stage
 
     def seeds(self, epoch: int) -> Seeds | None:
         return None if self.seed is None else Seeds(self.seed, epoch, self.rank)

@@ -23,6 +23,7 @@ from seqloader.loader.resharded import ReshardedKeys, goes_by_saved_order
 from seqloader.loader.streamed import StreamKeys
 from seqloader.loader.survey import Survey
 from seqloader.loader.workers import executor_for
+from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.stages.generators import FirstStates
 from seqloader.workers.executor import PoolRegistry, Run
 from seqloader.workers.jobs import INTERRUPTED
@@ -53,13 +54,18 @@ class Epoch(torch_internals.BaseIterator, EpochIterator):
     _batches: Iterator[Any]
 
     def __init__(
-        self, survey: Survey, clock: LoaderClock, pools: PoolRegistry, first_states: FirstStates
+        self,
+        survey: Survey,
+        clock: LoaderClock,
+        pools: PoolRegistry,
+        first_states: FirstStates,
+        traces: KeptTraces,
     ) -> None:
         config = survey.config
         config.check_at_iter()
         survey.check()
         self._survey, self._clock, self._pools = survey, clock, pools
-        self._first_states = first_states
+        self._first_states, self._traces = first_states, traces
         is_pipe = isinstance(config.dataset, IterDataPipe)
         self._pipe = PipeSeeder(config.dataset) if is_pipe else None
         self._begin(on_new_workers=True)
@@ -81,7 +87,7 @@ class Epoch(torch_internals.BaseIterator, EpochIterator):
         if on_new_workers:
             self._factory = BatchesFactory.of(survey)
             if not config.num_workers:
-                self._factory.first_states = self._first_states
+                self._factory.first_states, self._factory.traces = self._first_states, self._traces
         start = clock.prepare(survey)
         if start.epoch and not (clock.latest and clock.latest.start.epoch):
             survey.check_moves_on()

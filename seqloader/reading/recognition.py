@@ -23,8 +23,7 @@ from torch.utils.data import Dataset
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import name_of
 from seqloader.base.seqtools_views import MapView
-from seqloader.batches.collate import default_collate, follows_stock_rules
-from seqloader.batches.memory import HEAP
+from seqloader.batches.collate import follows_stock_rules
 from seqloader.reading.composites import (
     MANY_PARTS,
     Gathered,
@@ -41,9 +40,9 @@ from seqloader.reading.composites import (
     with_sources,
 )
 from seqloader.reading.deferred import Deferring
-from seqloader.reading.tables import Column, NotATable, Rows, Table, check_collates, holds_pictures
+from seqloader.reading.tables import Column, NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
-from seqloader.reading.tracing.table import like, traced_table
+from seqloader.reading.tracing.reuse import Attempt, KeptTraces
 from seqloader.reading.transforms import (
     Step,
     flattened,
@@ -51,7 +50,7 @@ from seqloader.reading.transforms import (
     steps_for,
     why_unknown,
 )
-from seqloader.reading.verification import Watcher, verify
+from seqloader.reading.verification import Watcher
 
 _SAMPLES_COMPARED = 4
 # With more parts, each has too few rows of a batch to gain, and tracing them delays the epoch.
@@ -66,11 +65,16 @@ class Recognition(TableBuilder):
     """
 
     def __init__(
-        self, dataset: Any, obstacle: str | None = None, as_it_is: bool = False, key: object = 0
+        self,
+        dataset: Any,
+        obstacle: str | None = None,
+        as_it_is: bool = False,
+        key: object = 0,
+        kept: KeptTraces | None = None,
     ) -> None:
         """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either.
 
-        `key` is like the indices that the dataset will be given.
+        `key` is like the indices that the dataset will be given. `kept` are earlier traces.
         """
         super().__init__()
         self.table: Table | None = None
@@ -85,7 +89,8 @@ class Recognition(TableBuilder):
         self.is_tracing = False
         self._read_in_vain: Watcher | None = None  # by a trace that then stopped
         self._second_chance: Watcher | None = None
-        self._key = key
+        self._key, self._kept = key, kept or KeptTraces()
+        self._attempts: dict[tuple[int, type], Attempt] = {}
         if obstacle is None:
             try:
                 self.table = self.build(dataset)
@@ -94,6 +99,8 @@ class Recognition(TableBuilder):
             except NotATable as found:
                 self.obstacle, self.traced, self.batched = str(found), [], []
                 self._read_in_vain = self.take_watched()
+            finally:
+                self._kept.keep(self._attempts)
         if not as_it_is:
             self.dataset = self._quicker(dataset, may_defer=obstacle is None)
 
@@ -143,20 +150,6 @@ class Recognition(TableBuilder):
         self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
         return deferring
 
-    def verified(self, table: Table, dataset: Any, rows: Rows, may_draw: bool = True) -> Table:
-        """`table`, once some of its rows have proved to be what `dataset` gives."""
-        if holds_pictures(table.layout):
-            return table  # it is of use only inside a trace, which is compared in its turn
-        check_collates(table.layout)
-        keys = [like(self._key, row) for row in rows.tolist()]
-        verify(
-            lambda: table.batch(rows, HEAP),
-            lambda: default_collate([dataset[key] for key in keys]),
-            label_of(dataset),
-            table.ranges if may_draw else None,
-        )
-        return table
-
     def _may_be_table(self, dataset: object) -> bool:
         return True
 
@@ -183,16 +176,22 @@ class Recognition(TableBuilder):
     def _of_map(self, dataset: Any) -> Table:
         if len(self.traced) >= _MAX_TRACES:
             raise NotATable(f"there are more than {_MAX_TRACES} datasets to trace")
-        was_tracing, self.is_tracing = self.is_tracing, True
-        try:
-            table = traced_table(dataset, self._key, self)
-        finally:
-            self.is_tracing = was_tracing
-        self.key_type = type(self._key)
+        attempt = self._kept.find(dataset, self._key) or self._attempt(dataset)
+        self._attempts[id(dataset), type(self._key)] = attempt
+        self.watch_also(attempt.for_each_batch)
+        if isinstance(table := attempt.outcome, str):
+            raise NotATable(table)
+        self.key_type, table.refusals = type(self._key), 0
         self.traced.append(label_of(dataset))
         self.batched += table.transforms
-        rows = table.rows_to_compare(_SAMPLES_COMPARED)
-        return self.verified(table, dataset, rows, bool(table.ranges) or table.may_hide_draws)
+        return table
+
+    def _attempt(self, dataset: Any) -> Attempt:
+        was_tracing, self.is_tracing = self.is_tracing, True
+        try:
+            return Attempt.make(dataset, self._key, self)
+        finally:
+            self.is_tracing = was_tracing
 
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:
         if has_registered_reader(dataset):

@@ -17,8 +17,11 @@ import torch
 from seqloader.base.generators import BackgroundThread, global_states, random_state_kept
 from seqloader.base.messages import name_of
 from seqloader.base.stdlib import attributes_of
+from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step
-from seqloader.reading.tables import NotATable
+from seqloader.batches.memory import HEAP
+from seqloader.reading.composites import label_of
+from seqloader.reading.tables import NotATable, Table, check_collates
 
 Result = TypeVar("Result")
 
@@ -52,14 +55,28 @@ class Watcher:
 
     def watch_call(self, function: Callable[[], Result], equal: bool = False) -> Result:
         """Call a function, and rely on its giving that object again, or an `equal` one."""
-        result = function()
+        self.watch_result(function, result := function(), equal)
+        return result
+
+    def watch_result(
+        self, function: Callable[[], object], result: object, equal: bool = False
+    ) -> None:
         self._calls[equal].append(function)
         self._results[equal].append(result)
         self.is_watching = True
-        return result
 
     def has_watched(self) -> bool:
         return bool(self._watched or any(self._calls))
+
+    def watch_also(self, other: "Watcher") -> None:
+        """Rely on all that another does."""
+        self._watched += other._watched
+        self._as_they_were += other._as_they_were
+        for own, theirs in zip(
+            self._calls + self._results, other._calls + other._results, strict=True
+        ):
+            own += theirs
+        self.is_watching = self.has_watched()
 
     def take_watched(self) -> "Watcher":
         """Another watcher of all that this one has, which then has nothing."""
@@ -87,6 +104,18 @@ class Watcher:
         self._watched += containers
         self._as_they_were += map(copy.copy, containers)
         self.is_watching = self.has_watched()
+
+
+def verify_table(table: Table, dataset: Any, keys: Sequence[Any], may_draw: bool = True) -> None:
+    """Raise `NotATable` unless some rows of a table are what the dataset gives for those keys."""
+    check_collates(table.layout)
+    rows = np.array([int(key) for key in keys], np.intp)
+    verify(
+        lambda: table.batch(rows, HEAP),
+        lambda: default_collate([dataset[key] for key in keys]),
+        label_of(dataset),
+        table.ranges if may_draw else None,
+    )
 
 
 def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:

@@ -24,6 +24,7 @@ from seqloader.orders.order import Indices, Order, Plan
 from seqloader.reading.recognition import Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
+from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collator import CollateFn, Collator
 from seqloader.stages.fetching import FetchAhead
@@ -79,7 +80,8 @@ class BatchStage(Stage):
     collate_fn: CollateFn
     first_worker = 0
     refusals: Refusals | None = None  # where they are counted, if anyone can ask for them
-    _derived = derived("refusals")
+    traces: KeptTraces | None = None  # where they are kept, if there will be another epoch
+    _derived = derived("refusals", "traces")
 
     @abstractmethod
     def compute(self, request: Any, context: WorkerContext) -> Any: ...
@@ -201,7 +203,7 @@ class MapStyleBatch(BatchStage):
             options = options._replace(vectorize=False)
             if self._reading.found.table is not None:
                 refusal = "the dataset keeps changing"
-        found = recognise(self.sequence, self.collate_fn, options, first_key(keys))
+        found = recognise(self.sequence, self.collate_fn, options, first_key(keys), self.traces)
         if attempts == 1:
             found.watch_for_second_chance()
         collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
@@ -358,12 +360,12 @@ class Batch(MapStyleBatch, BatchesView):
     ) -> None:
         BatchesView.__init__(self, sequence, size, drop_last, None, collate_fn)
         self.options = options
-        self.refusals = Refusals()  # which its copies for other epochs share
+        self.refusals, self.traces = Refusals(), KeptTraces()  # its copies for epochs share them
         self._made_at = made_at
 
     def _from_fields(self, fields: Fields) -> None:
         super()._from_fields(fields)
-        self.refusals = Refusals()
+        self.refusals, self.traces = Refusals(), KeptTraces()
 
     def __len__(self) -> int:
         return int(BatchesView.__len__(self))
@@ -445,7 +447,11 @@ class Batch(MapStyleBatch, BatchesView):
 
 
 def recognise(
-    sequence: Any, collate_fn: CollateFn, options: BatchOptions, key: object = 0
+    sequence: Any,
+    collate_fn: CollateFn,
+    options: BatchOptions,
+    key: object = 0,
+    kept: KeptTraces | None = None,
 ) -> Recognition:
     """How a batch stage with that collate and those options is to read a sequence by such keys."""
     if not (options.batched and options.vectorize):
@@ -453,7 +459,7 @@ def recognise(
         return Recognition(sequence, why, as_it_is=True)
     if not is_default_collate(collate_fn):
         return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
-    return Recognition(sequence, key=key)
+    return Recognition(sequence, key=key, kept=kept)
 
 
 def _indices(sequence: Any, keys: Any) -> Any:

@@ -22,6 +22,7 @@ from seqloader.reading.composites import label_of
 from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, draw_integers
 from seqloader.reading.transforms import Program, as_row, flattened
+from seqloader.reading.verification import verify_table
 from seqloader.vision.torchvision_internals import drawn_parameters, with_parameters
 from seqloader.vision.transforms import is_torchvisions, patch_of
 
@@ -38,7 +39,9 @@ def folder_table(dataset: Any, found: Recognition) -> Table:
     found.may_draw = True
     column = Column(Image.Image, (3, *singles[0].size), np.dtype(np.uint8))
     program = Program(found.steps(singles[1:], column))
-    return found.verified(_FolderTable(dataset, crop, program), dataset, spread_rows(len(dataset)))
+    table = _FolderTable(dataset, crop, program)
+    verify_table(table, dataset, spread_rows(len(dataset)).tolist())
+    return table
 
 
 class _FolderTable(Table):

@@ -4,6 +4,7 @@ Each does torchvision's arithmetic in torchvision's order, so that the results a
 bit: a division and a multiplication by the inverse round differently.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -51,7 +52,13 @@ def normalize(column: Column, mean: Array, std: Array) -> Step:
 
     def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
         batch = np.subtract(batch, mean.astype(FLOAT), batch if batch.flags.writeable else None)
-        batch /= std.astype(FLOAT)
+        divisor = std.astype(FLOAT)
+        if all(
+            abs(math.frexp(each)[0]) == 0.5 and 1e-30 < abs(each) < 1e30 for each in divisor.flat
+        ):
+            batch *= 1 / divisor  # for a power of two, that is the same and takes half the time
+        else:
+            batch /= divisor
         return batch
 
     return Step(column, apply, in_place=True)

@@ -1,5 +1,6 @@
 """HDF5 files in traced code. A batch's whole rows take as few calls as an `ArrayDataset`'s do."""
 
+import math
 import operator
 from dataclasses import replace
 from itertools import islice
@@ -22,10 +23,14 @@ from seqloader.reading.tracing.values import (
     Value,
     is_plain,
     operation,
+    size_in_memory,
     stop,
 )
 
 _ALL = slice(None)
+
+
+size_in_memory.register(h5py.HLObject, lambda member: math.inf)  # its file is held open
 
 
 def _held(value: Value, *classes: type) -> Any:

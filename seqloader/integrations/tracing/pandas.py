@@ -40,6 +40,7 @@ from seqloader.reading.tracing.values import (
     Trace,
     Value,
     operation,
+    size_in_memory,
     stop,
 )
 
@@ -58,6 +59,12 @@ def _outline_of_frame(frame: pd.DataFrame) -> object:
 def _outline_of_series(series: pd.Series) -> object:
     is_usual = type(series) is pd.Series and series.index.nlevels == 1
     return (len(series), series.dtype) if is_usual else None
+
+
+@size_in_memory.register(pd.DataFrame)
+@size_in_memory.register(pd.Series)
+def _size_of_table(table: Any) -> float:
+    return float(table.size * 16)  # some cells are text
 
 
 class _Indexer(Value):

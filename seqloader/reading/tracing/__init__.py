@@ -10,6 +10,7 @@ checked before each batch, and a change leads to a new trace. A batch that does 
 read by sample.
 
     table        the way in: from a dataset to a table, or to the line that stopped it
+    reuse        which traces are kept for the next epoch
     values       what the tracer knows of each object, and the list of operations
     stand_ins    what the traced code holds in place of those
     graph        the batched operations, and the program that runs them
@@ -18,7 +19,7 @@ read by sample.
     containers   lists, tuples, dicts and strings; `stacking` turns their items into arrays
     arrays       what `indexing`, `conversions`, `arithmetic`, `shapes` and `edits` have in common
     datasets     one dataset inside another
-    transforms   transforms that have a batched form
+    transforms   transforms that have a batched form; `pictures` has PIL's images
 
 The operations of other libraries are in `integrations/tracing/` and `vision/`.
 """

@@ -290,7 +290,7 @@ def _divmod(trace: Trace, left: object, right: object) -> Any:
     return natively(lambda a, b: (a // b, a % b), trace, left, right)
 
 
-def _register(function: Callable[..., Any], *spellings: object) -> None:
+def _register(function: Any, *spellings: object) -> None:
     """Other spellings of an operator, such as `torch.add`."""
 
     def form(result: object, first: Any, /, *others: object) -> Stacked:

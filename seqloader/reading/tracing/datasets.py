@@ -104,6 +104,7 @@ def _from_table(trace: Trace, dataset: object, key: PerRow) -> Any:
     """The sample of a dataset that has a table of its own. It is None for any other."""
     if type(dataset) in _CONTAINERS or (table := trace.builder.part(dataset, key.example)) is None:
         return None
+    trace.may_be_kept = False  # a table holds for one epoch
     if not table.is_composable:
         stop(f"reads {label_of(dataset)}, whose single samples differ from its batches")
     rows, drawn = positions(trace, key), trace.draws(table.ranges)

@@ -61,7 +61,7 @@ class GuardedGlobals(dict[str, object]):
         return self._super if found is super else exposed(self._trace.hold(found))
 
     def lookup(self, name: str) -> object:
-        for names in (self.function.__globals__, self.function.__builtins__):
+        for names in (self.function.__globals__, self.function.__builtins__):  # type: ignore[attr-defined]
             if (found := self._trace.rely_on(dict.get, names, name, MISSING)) is not MISSING:
                 break
         return found

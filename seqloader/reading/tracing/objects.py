@@ -54,7 +54,9 @@ def in_classes(trace: Trace, classes: Sequence[type], name: str) -> Any:
     """The entry of the first class that has one, or `MISSING`."""
     for cls in classes:
         found = vars(cls).get(name, MISSING)
-        if not (cls.__flags__ & _IMMUTABLE_TYPE or classes[0] is torch.Tensor):
+        if cls is torch.Tensor:  # which is asked often, and seldom patched
+            trace.for_each_epoch.watch_call(partial(_own_entry, cls, name))
+        elif not cls.__flags__ & _IMMUTABLE_TYPE:
             trace.rely_on(_own_entry, cls, name)
         if found is not MISSING:
             return found
@@ -269,7 +271,8 @@ for _function in (len, iter, int, float, operator.index, operator.contains, oper
 
 @operation(reversed)
 def _reversed(trace: Trace, value: object) -> Iterator[object]:
-    return reversed(list(exposed(value)))
+    items: list[object] = list(exposed(value))
+    return reversed(items)
 
 
 @operation(range)

@@ -1,7 +1,7 @@
 """The table that a trace becomes, or else the line that stopped the trace."""
 
-import sysconfig
 from collections.abc import Iterator
+from functools import partial
 from os.path import basename
 from traceback import walk_tb
 from types import FunctionType
@@ -21,6 +21,7 @@ from seqloader.batches.memory import (
     held_tensor,
 )
 from seqloader.reading.composites import label_of
+from seqloader.reading.reachable import LIBRARIES
 from seqloader.reading.tables import (
     OBJECTS,
     Column,
@@ -34,7 +35,6 @@ from seqloader.reading.tables import (
     holds_pictures,
     is_flat,
 )
-from seqloader.reading.take import TableBuilder
 from seqloader.reading.tracing import edits, transforms  # noqa: F401  # for their operations
 from seqloader.reading.tracing.arrays import DATA, is_long, rows_like, settled
 from seqloader.reading.tracing.containers import opened
@@ -52,11 +52,9 @@ from seqloader.reading.tracing.values import (
     Value,
     stop,
 )
+from seqloader.reading.verification import verify_table
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *("<frozen ", __file__.rpartition("reading")[0]),
-)
+_SAMPLES_COMPARED = 4
 _MAX_REFUSALS = 16  # in a row, after which trying only wastes time
 
 
@@ -71,23 +69,23 @@ class TracedTable(Table):
         for finish in trace.at_end:
             finish()
         self.ranges = tuple(trace.ranges)
-        self.transforms, self.may_hide_draws = trace.transforms, trace.may_hide_draws
+        self.transforms = trace.transforms
         self._dataset = dataset
         self._program = Program(trace.graph, outputs)
         self._is_flat = is_flat(self.layout)
-        self._refusals = 0
+        self.refusals = 0  # in a row
 
     @property
     def length(self) -> int:  # type: ignore[override]
         return len(self._dataset)
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
-        if self._refusals >= _MAX_REFUSALS:
+        if self.refusals >= _MAX_REFUSALS:
             raise NotATable("too many batches before it did not fit")
         drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
-        self._refusals += 1
+        self.refusals += 1
         arrays = self._program.run(rows, drawn, memory)
-        self._refusals = 0
+        self.refusals = 0
         if not self._is_flat:
             return assemble(self.layout, iter(arrays), memory)
         tensors = map(held_tensor if memory is HELD_HEAP else torch.from_numpy, arrays)
@@ -117,25 +115,32 @@ class TracedTable(Table):
         return [np.fromiter(e, OBJECTS, len(e)) if type(e) is list else e for e in found]
 
 
-def traced_table(dataset: Any, key: object, builder: TableBuilder) -> TracedTable:
+def traced_table(dataset: Any, key: object, trace: Trace) -> TracedTable:
     """A dataset as a table, for indices of the type of `key`. It may raise `NotATable`."""
-    trace, label = Trace(builder), label_of(dataset)
+    label = label_of(dataset)
     if not (is_long(key) and hasattr(dataset, "__len__") and len(dataset)):
         raise NotATable(f"{label} has no length, or its indices are not 64-bit integers")
-    example = like(key, len(dataset) // 2)  # a window at either end may be cut short
+    example = _like(key, len(dataset) // 2)  # a window at either end may be cut short
     trace.rely_on(torch.get_default_dtype)
     trace.rely_on(has_function_mode)
     try:
         with np.errstate(divide="raise", over="raise", invalid="raise"):
             sample = sample_of(trace, dataset, rows_like(trace, example, trace.graph.rows))
-            return TracedTable(dataset, trace, sample)
+            table = TracedTable(dataset, trace, sample)
     except Exception as error:  # by the stand-ins, or the user's own, which a sample will raise
         raise NotATable(f"tracing {label} stopped{_cause(error)}") from None
-    finally:
-        trace.close()
+    if not holds_pictures(table.layout):  # which are of use only to another trace
+        keys = [_like(key, row) for row in table.rows_to_compare(_SAMPLES_COMPARED).tolist()]
+        compare = partial(
+            verify_table, table, dataset, may_draw=bool(table.ranges) or trace.may_hide_draws
+        )
+        compare(keys)
+        if table.transforms:  # whose library may be patched in ways that no guard sees
+            trace.for_each_epoch.watch_result(partial(compare, keys[:1]), None, equal=True)
+    return table
 
 
-def like(key: Any, row: int) -> object:
+def _like(key: Any, row: int) -> object:
     """A row's number as an index of the same type as `key`."""
     return torch.tensor(row) if isinstance(key, torch.Tensor) else type(key)(row)
 
@@ -200,4 +205,4 @@ def _calls(error: BaseException) -> Iterator[tuple[FunctionType, int]]:
 def _is_own(function: FunctionType) -> bool:
     """Whether its lines mean something to the user, as a dataset's do and a library's do not."""
     is_datasets = function.__name__ == "__getitem__" and "dataset" in str(function.__module__)
-    return is_datasets or not function.__code__.co_filename.startswith(_LIBRARIES)
+    return is_datasets or not function.__code__.co_filename.startswith(LIBRARIES)

@@ -6,7 +6,9 @@ batch at once, in the order in which its samples would have drawn them.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -37,20 +39,28 @@ from seqloader.reading.verification import on_a_copy
 
 @call_unknown.register(object)
 def call_transform(function: object, trace: Trace, arguments: Arguments, options: Options) -> Any:
-    singles, containers = flattened(function)
-    if not containers and why_unknown(function):
+    singles, containers, are_known = trace.for_each_epoch.watch_call(
+        partial(_parts, function), equal=True
+    )
+    if not (containers or are_known[0]):
         return _follow(function, trace, arguments, options)
     if options or (len(arguments) > 1 and not all(map(finds_its_image, singles))):
         stop(f"gives {name_of(function)} more than an image")
     trace.builder.watch(*containers)
     value = arguments[0] if len(arguments) == 1 else tuple(map(exposed, arguments))
-    for is_known, run in groupby(singles, lambda each: not why_unknown(each)):
+    for is_known, pairs in groupby(zip(singles, are_known, strict=True), itemgetter(1)):
+        run = [single for single, _ in pairs]
         if is_known:
-            value = transformed(trace, list(run), value)
+            value = transformed(trace, run, value)
         else:
             for each in run:
                 value = call(trace, trace.hold(each), value)
     return value
+
+
+def _parts(transform: object) -> tuple[list[Any], list[Any], list[bool]]:
+    singles, containers = flattened(transform)
+    return singles, containers, [not why_unknown(each) for each in singles]
 
 
 def _follow(function: Any, trace: Trace, arguments: Arguments, options: Options) -> Any:

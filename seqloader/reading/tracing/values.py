@@ -6,8 +6,9 @@ as they are. It also keeps the lists, dicts and functions that it makes itself. 
 worked out.
 """
 
+import math
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import cached_property, partial, singledispatch
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -15,16 +16,16 @@ import torch
 
 from seqloader.base.dispatch import TRACING_PLUGINS, import_plugin_for
 from seqloader.batches.memory import TORCH_DTYPES
+from seqloader.reading.mapped_files import is_mapped
 from seqloader.reading.tables import Column, NotATable
 from seqloader.reading.take import TableBuilder
 from seqloader.reading.tracing.graph import Graph, Node
+from seqloader.reading.verification import Watcher
 
 Operation = Callable[..., Any]  # of the `Trace`, and then of the arguments
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-NUMPY_SCALARS = frozenset(
-    cls for cls in np.sctypeDict.values() if np.dtype(cls) in TORCH_DTYPES
-)  # fmt: skip
+NUMPY_SCALARS = frozenset(cls for cls in np.sctypeDict.values() if np.dtype(cls) in TORCH_DTYPES)
 PYTHON_DTYPES = {bool: np.dtype(np.bool_), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 _PLAIN = frozenset(
     (
@@ -35,6 +36,7 @@ _PLAIN = frozenset(
 # Beyond this many, tracing takes too long for a dataset that may turn out not to be traceable.
 _MAX_STEPS = 600
 MAX_LENGTH = 1024  # of a loop, and of a list of settings that is compared for each batch
+_BYTES_PER_ITEM = 1024
 MISSING: Any = object()
 
 _operations: dict[int, tuple[object, Operation]] = {}
@@ -62,6 +64,22 @@ def operation_for(function: object) -> Operation | None:
 def is_plain(value: object) -> bool:
     """Whether it is immutable and leads to nothing that is not, so that it needs no stand-in."""
     return type(value) in _PLAIN or issubclass(type(value), np.dtype)
+
+
+@singledispatch
+def size_in_memory(held: object) -> float:
+    """A rough count of the bytes of an object of the program's, if it is data."""
+    return len(held) * _BYTES_PER_ITEM if type(held) in (list, tuple, dict) else 0  # type: ignore[arg-type]
+
+
+@size_in_memory.register(np.ndarray)
+def _size_of_array(array: Any) -> float:
+    return math.inf if is_mapped(array) else array.nbytes  # a mapped file is held open
+
+
+@size_in_memory.register(torch.Tensor)
+def _size_of_tensor(tensor: torch.Tensor) -> float:
+    return tensor.numel() * tensor.element_size()
 
 
 def stop(what: str) -> NoReturn:
@@ -159,6 +177,8 @@ class Trace:
         self.ranges: list[int] = []  # of the random integers that each row needs
         self.transforms: list[str] = []  # the names of those that run by the batch
         self.may_hide_draws = False  # in a transform of the user's, against its contract
+        self.for_each_epoch = Watcher()  # of what takes too long to check for each batch
+        self.may_be_kept = True
         self.values: list[Value] = []
         self.at_end: list[Callable[[], object]] = []
         self._steps = 0
@@ -180,6 +200,11 @@ class Trace:
             return function(*arguments)
         self._relied_on.add(key)
         return self.builder.watch_call(partial(function, *arguments), equal)
+
+    def size(self) -> float:
+        """About how many bytes of data it refers to. They are endless if it must not be kept."""
+        held = (each.example for each in self._held.values())
+        return sum(map(size_in_memory, held)) if self.may_be_kept else math.inf
 
     def close(self) -> None:
         """Undo the cycles of references, so that the dataset is freed as soon as it is dropped."""
