@@ -39,7 +39,8 @@ class SliceReader:
     """Reads scattered rows of an HDF5 dataset in rising order, and near ones in one slice.
 
     HDF5 matches a list of rows to its chunks element by element, which takes dozens of times as
-    long as a call for each row. The rising order keeps chunks in its cache.
+    long as a call for each row. The rising order keeps chunks in its cache. Small rows that lie
+    in the file just as numpy holds them are read from there, in a tenth of the time.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -49,6 +50,8 @@ class SliceReader:
         self._height = chunks[0] if chunks else 1
         row_bytes = max(1, math.prod(self._row_shape) * self._dtype.itemsize)
         self._takes_lists = not (chunks or dataset.is_virtual or row_bytes > _MAX_LISTED_ROW_BYTES)
+        self._row_bytes = row_bytes
+        self._place = _place_of_rows(dataset) if self._takes_lists else None
         self._max_step = min(self._height, 1 + _BYTES_WORTH_A_CALL // row_bytes)
         self._joins_whole_chunks = False
         if self._height > 1 and dataset.compression:
@@ -57,9 +60,14 @@ class SliceReader:
             self._joins_whole_chunks = cache_bytes < self._height * row_bytes <= _MAX_SLICE_BYTES
 
     def beats_a_list_of(self, count: int) -> bool:
-        return not self._takes_lists or count < _MIN_LISTED_ROWS
+        return self._place is not None or not self._takes_lists or count < _MIN_LISTED_ROWS
 
     def read(self, rows: list[int]) -> NDArray[Any]:
+        if self._place is not None and self._dataset.id.valid:  # or else its file has been closed
+            (file, start), size = self._place, self._row_bytes
+            found = bytearray().join([os.pread(file, size, start + row * size) for row in rows])
+            if len(found) == len(rows) * size:
+                return np.ndarray((len(rows), *self._row_shape), self._dtype, found)
         out = np.empty((len(rows), *self._row_shape), self._dtype)
         for places in self._groups(rows):
             first = rows[places[0]]
@@ -83,6 +91,20 @@ class SliceReader:
             if self._joins_whole_chunks:
                 reach = row - row % self._height + self._height - 1
         return groups
+
+
+def _place_of_rows(dataset: Any) -> tuple[int, int] | None:
+    """The descriptor of its file and where its rows start, if they can be read from there."""
+    import h5py
+
+    file, is_numbers = dataset.file, dataset.dtype in TORCH_DTYPES and dataset.dtype.kind in "iuf"
+    # One that is open for writing may have changes that are not yet in the file.
+    if not (is_numbers and (file.driver, file.mode) == ("sec2", "r") and hasattr(os, "pread")):
+        return None
+    if file.userblock_size or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+        return None
+    start = dataset.id.get_offset()  # None unless it is all in one piece
+    return None if start is None else (file.id.get_vfd_handle(), start)
 
 
 @stored_as("ForeignRows")

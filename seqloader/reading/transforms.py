@@ -47,6 +47,11 @@ class Step(NamedTuple):
     moves_pixels: bool = False  # for a large image, PIL does that faster than numpy
 
 
+def unchanged(batch: NDArray[Any], drawn: Any, out: Any) -> NDArray[Any]:
+    """What a step applies if it changes only the type of the rows. A program leaves it out."""
+    return batch
+
+
 @extension_point
 @singledispatch
 def transform_batch(transform: Any, batch: Any) -> Any:
@@ -198,6 +203,7 @@ class Program:
         self._steps = [
             (step, slice(*bounds), n == last_copy)
             for n, (step, bounds) in enumerate(zip(steps, pairwise(ends), strict=True))
+            if step.apply is not unchanged
         ]
         row_bytes = int(np.prod(self.column.row_shape)) * self.column.dtype.itemsize
         self._piece = max(1, _PIECE_BYTES // max(1, row_bytes))

@@ -4,7 +4,6 @@ Each does torchvision's arithmetic in torchvision's order, so that the results a
 bit: a division and a multiplication by the inverse round differently.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from seqloader.reading.tables import RAND_RANGE, Column
-from seqloader.reading.transforms import Step
+from seqloader.reading.transforms import Step, unchanged
 
 Array = NDArray[Any]
 FLOAT = np.dtype(np.float32)
@@ -21,7 +20,7 @@ FLOAT = np.dtype(np.float32)
 
 def retype(column: Column, row_type: type) -> Step:
     """The same numbers as another type."""
-    return Step(replace(column, row_type=row_type), lambda batch, drawn, out: batch, in_place=True)
+    return Step(replace(column, row_type=row_type), unchanged, in_place=True)
 
 
 def channels_first(column: Column, row_type: type) -> Step:
@@ -47,19 +46,27 @@ def to_float(column: Column, operation: np.ufunc, operand: float) -> Step:
     return Step(replace(column, dtype=FLOAT), apply)
 
 
-def normalize(column: Column, mean: Array, std: Array) -> Step:
-    """`(batch - mean) / std` in float32, with a value for each channel or one for all."""
+def normalize(column: Column, mean: Array, std: Array, may_change: bool) -> Step:
+    """`(batch - mean) / std` in float32, with a value for each channel or one for all.
+
+    If they `may_change`, they are the user's own arrays, and are read again for each batch.
+    """
+
+    def operands() -> tuple[Array, np.ufunc, Array]:
+        shift, divisor = (
+            each.astype(FLOAT).reshape((-1, 1, 1) if each.size > 1 else ()) for each in (mean, std)
+        )
+        fractions, exponents = np.frexp(divisor)
+        if (fractions == 0.5).all() and (abs(exponents) < 100).all():
+            return shift, np.multiply, FLOAT.type(1) / divisor  # the same, in half the time
+        return shift, np.divide, divisor
+
+    fixed = None if may_change else operands()
 
     def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
-        batch = np.subtract(batch, mean.astype(FLOAT), batch if batch.flags.writeable else None)
-        divisor = std.astype(FLOAT)
-        if all(
-            abs(math.frexp(each)[0]) == 0.5 and 1e-30 < abs(each) < 1e30 for each in divisor.flat
-        ):
-            batch *= 1 / divisor  # for a power of two, that is the same and takes half the time
-        else:
-            batch /= divisor
-        return batch
+        shift, scale, factor = fixed or operands()
+        batch = np.subtract(batch, shift, batch if batch.flags.writeable else None)
+        return scale(batch, factor, batch)  # type: ignore[no-any-return]
 
     return Step(column, apply, in_place=True)
 

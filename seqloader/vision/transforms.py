@@ -38,6 +38,7 @@ Handler = Callable[[Any, Column], list[Step]]
 
 KNOWN: set[type] = set()  # the classes that have a batched form
 _BYTE = np.dtype(np.uint8)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _TENSORS = (torch.Tensor, tv_tensors.Image)
 _IMAGES = (*_TENSORS, Image.Image)
 _METHODS = (
@@ -216,7 +217,7 @@ def _normalize(transform: Any, column: Column) -> list[Step]:
         shapes = {(), (1,), column.row_shape[:1]}
         is_usual = mean.shape in shapes and std.shape in shapes and bool(std.all())
         _require(transform, is_usual, "has a mean or std that is not one number for each channel")
-        step = steps.normalize(column, mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1))
+        step = steps.normalize(column, mean, std, any(isinstance(each, _ARRAYS) for each in given))
     return [step, _result_type(transform, step.column, column)]
 
 
@@ -282,7 +283,7 @@ def _as_tensor(transform: Any, column: Column, row_type: type) -> Step:
 
 def _as_numbers(given: Any) -> NDArray[Any]:
     """A mean or std. An array or a tensor is not copied, so that a change in place shows."""
-    is_array = isinstance(given, np.ndarray | torch.Tensor)
+    is_array = isinstance(given, _ARRAYS)
     return torch.as_tensor(given, dtype=None if is_array else torch.float32).numpy()
 
 

@@ -31,7 +31,7 @@ from seqloader.reading.tracing.conversions import converted
 from seqloader.reading.tracing.graph import Array, Node
 from seqloader.reading.tracing.indexing import positions, window
 from seqloader.reading.tracing.shapes import ask
-from seqloader.reading.tracing.stacking import stacked
+from seqloader.reading.tracing.stacking import check_range, stacked
 from seqloader.reading.tracing.stand_ins import exposed, perform
 from seqloader.reading.tracing.values import (
     PerRow,
@@ -186,9 +186,10 @@ def _rows(table: Shared, key: Any, by_position: bool) -> tuple[Node, int]:
         if not by_position:  # which includes its end
             graph.once(_check_numbered, table.node)
             key = slice(key.start, perform(trace, operator.add, key.stop, 1), key.step)
-        start, length = window(trace, key)
-        steps = np.arange(0, length, key.step or 1)
-        return graph.add(lambda starts: starts[:, None] + steps, start), len(steps)
+        base, scale, offset, length, step = window(trace, key)
+        graph.once(check_range, base, 0, len(table.example))
+        steps = np.arange(offset, offset + length, step)
+        return graph.add(lambda starts: starts[:, None] * scale + steps, base), len(steps)
     if not (isinstance(key, PerRow) and isinstance(key.example, int | np.integer | str)):
         stop("takes several rows of a table, or takes one by something that is not an integer")
     if by_position:

@@ -74,6 +74,12 @@ def _place_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
+_PROBES: dict[type, Callable[[Any], object]] = {
+    np.ndarray: operator.attrgetter("shape", "strides", "dtype"),
+    torch.Tensor: _place_of,
+}
+
+
 def column_for(example: Any) -> Column:
     """The column that would hold a number, an array or a tensor."""
     cls = type(example)
@@ -152,7 +158,7 @@ def settled(argument: Any) -> Any:
     if not isinstance(argument, Shared) or outline(example) is None:
         stop(f"computes with {kind_of(example)}")
     if isinstance(argument, Held):
-        probe = _place_of if type(example) is torch.Tensor else outline.dispatch(type(example))
+        probe = _PROBES.get(type(example)) or outline.dispatch(type(example))
         argument.trace.rely_on(probe, example, equal=True)
     return argument
 

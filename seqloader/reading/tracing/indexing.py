@@ -7,7 +7,7 @@ array and the index to take from it, so a batch reads only the numbers that its 
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,14 +73,17 @@ class Picked(Stacked):
 
 
 def _take(source: Array, rows: Array, out: Array | None) -> Array:
-    if not (source.flags.c_contiguous and source.flags.aligned):  # `take` would copy it all first
+    flags = source.flags
+    can_take = flags.c_contiguous and flags.aligned  # `take` would copy all of any other first
+    if out is None:
+        try:
+            return source.take(rows, 0) if can_take else source[rows]
+        except IndexError:
+            raise NotATable(OUT_OF_RANGE) from None
+    if not can_take:
         return _pick(source, rows, out)
-    if out is not None:  # the default mode would check the bounds too, but by way of a temporary
-        return source.take(within(rows, len(source)), 0, out, "clip")
-    try:
-        return source.take(rows, 0)
-    except IndexError:
-        raise NotATable(OUT_OF_RANGE) from None
+    # The default mode would check the bounds itself, but by way of a temporary.
+    return source.take(within(rows, len(source)), 0, out, "clip")
 
 
 def _pick(source: Array, *arguments: Any) -> Array:
@@ -119,18 +122,30 @@ def positions(trace: Trace, key: object) -> Node:
     return cast(found, _POSITIONS, by_value=True)
 
 
-def window(trace: Trace, key: slice) -> tuple[Node, int]:
-    """Where a window starts, which is never negative, and its length."""
+class Window(NamedTuple):
+    """A slice of one length, which for each row starts at `scale * base + offset`."""
+
+    base: Node  # which is never negative
+    scale: int
+    offset: int
+    length: int
+    step: int
+
+
+def window(trace: Trace, key: slice) -> Window:
     start, end = (0 if key.start is None else key.start), key.stop
     if end is None or not is_per_row(start) or isinstance(key.step, Value) or (key.step or 1) < 0:
         stop("takes a slice that runs backwards, or whose length depends on the sample")
     length = int(example_of(end)) - int(example_of(start))
     if length < 1:
         stop("takes an empty slice")
-    first = positions(trace, start)
     if Affine.distance(start, end) != length:
-        trace.graph.add(partial(_check_length, length), first, positions(trace, end))
-    return trace.graph.once(_not_negative, first), length
+        ends = positions(trace, start), positions(trace, end)
+        trace.graph.add(partial(_check_length, length), *ends)
+    base, scale, offset = Affine.terms_of(start) or (None, 0, 0)
+    if base is None or scale < 1 or offset < 0:
+        base, scale, offset = positions(trace, start), 1, 0
+    return Window(trace.graph.once(_not_negative, base), scale, offset, length, key.step or 1)
 
 
 def _check_length(length: int, starts: Array, ends: Array) -> None:
@@ -144,14 +159,15 @@ def _not_negative(starts: Array) -> Array:
     return starts
 
 
-def _windows(first: int, axis: int, length: int, step: int, array: Array) -> Array:
+def _windows(first: int, axis: int, window: Window, array: Array) -> Array:
     """A view with a new axis at `first`, along which a window moves over `axis`."""
     shape, strides = list(array.shape), list(array.strides)
-    count, stride = max(0, shape[axis] - length + 1), strides[axis]
-    shape[axis], strides[axis] = len(range(0, length, step)), stride * step
+    count, stride = max(0, shape[axis] - window.length + 1), strides[axis]
+    shape[axis], strides[axis] = len(range(0, window.length, window.step)), stride * window.step
     shape.insert(first, count)
     strides.insert(first, stride)
-    return as_strided(array, shape, strides, writeable=False)
+    starts = (*[_ALL] * first, slice(window.offset, None, window.scale))
+    return as_strided(array, shape, strides, writeable=False)[starts]
 
 
 @batched(*methods("__getitem__", *ARRAYS, torch.Tensor, np.void, np.generic))
@@ -173,9 +189,9 @@ def _index(result: Any, data: Any, key: Any, /) -> Any:
     for axis, part in reversed(list(enumerate(kept))):  # so that those to come stay where they are
         first = len(indices)
         if type(part) is slice and is_per_row(part):
-            start, length = window(trace, part)
-            view = partial(_windows, first, first + axis, length, part.step or 1)
-            source, indices = graph.view(view, source), [*indices, start]
+            found = window(trace, part)
+            source = graph.view(partial(_windows, first, first + axis, found), source)
+            indices = [*indices, found.base]
         elif is_per_row(part) and not _is_array(part):
             if axis:
                 source = graph.view(

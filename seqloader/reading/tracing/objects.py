@@ -55,9 +55,9 @@ def in_classes(trace: Trace, classes: Sequence[type], name: str) -> Any:
     for cls in classes:
         found = vars(cls).get(name, MISSING)
         if cls is torch.Tensor:  # which is asked often, and seldom patched
-            trace.for_each_epoch.watch_call(partial(_own_entry, cls, name))
+            trace.for_each_epoch.watch_call(partial(vars(cls).get, name))
         elif not cls.__flags__ & _IMMUTABLE_TYPE:
-            trace.rely_on(_own_entry, cls, name)
+            trace.rely_on_entry(cls, name)
         if found is not MISSING:
             return found
     return MISSING
@@ -111,17 +111,14 @@ def attribute_of(example: object, value: Value, name: str) -> Any:
         if type(entry) in _FIELDS or (has_own and name in vars(example)):
             return _stored(value, name)
         if has_own and isinstance(value, Held):
-            trace.rely_on(_own_entry, example, name)
+            trace.rely_on(vars, example)
+            trace.rely_on_entry(example, name)
         elif has_own and isinstance(value, Items) and not isinstance(example, torch.Tensor):
             stop(f"reads {name}, which the items of a list may or may not have of their own")
     entry = in_classes(trace, _class_of(value).__mro__, name)
     if entry is MISSING and (fallback := special(value, "__getattr__")):
         return call(trace, fallback, name)
     return _bound(entry, value, name)
-
-
-def _own_entry(owner: object, name: str) -> object:
-    return vars(owner).get(name, MISSING)
 
 
 def _stored(value: Value, name: str) -> Any:

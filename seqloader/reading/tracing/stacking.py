@@ -74,13 +74,17 @@ def stacker_for(example: Any) -> tuple[Column, Kernel]:
     if not (cls in PYTHON_DTYPES or cls in NUMPY_SCALARS):
         stop(f"computes with {kind_of(example)}")
     column = column_for(example)
-    return column, lambda items, out: filled(out, _numbers(items, cls, column.dtype))
+    return column, partial(_stack_numbers, _CODES.get(cls), column.dtype)
 
 
-def _numbers(items: list[Any], cls: type, dtype: np.dtype[Any]) -> Array:
-    if cls not in _CODES:
-        return np.array(items, dtype)
-    return np.frombuffer(bytearray(struct.pack(f"{len(items)}{_CODES[cls]}", *items)), dtype)
+def _stack_numbers(
+    code: str | None, dtype: np.dtype[Any], items: list[Any], out: Array | None
+) -> Array:
+    if code is None:
+        return filled(out, np.array(items, dtype))
+    out = np.empty(len(items), dtype) if out is None else out
+    struct.pack_into(f"{len(items)}{code}", out.data, 0, *items)
+    return out
 
 
 @stacker_for.register(np.ndarray)

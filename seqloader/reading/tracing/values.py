@@ -201,6 +201,12 @@ class Trace:
         self._relied_on.add(key)
         return self.builder.watch_call(partial(function, *arguments), equal)
 
+    def rely_on_entry(self, owner: object, name: str) -> None:
+        """Rely on what the `__dict__` of a class or an object has, or lacks, under a name."""
+        if (key := (id(owner), name)) not in self._relied_on:
+            self._relied_on.add(key)
+            self.builder.watch_call(partial(vars(owner).get, name, MISSING))
+
     def size(self) -> float:
         """About how many bytes of data it refers to. They are endless if it must not be kept."""
         held = (each.example for each in self._held.values())
