@@ -88,7 +88,6 @@ class Recognition(TableBuilder):
         self.dataset = dataset
         self.is_tracing = False
         self._read_in_vain: Watcher | None = None  # by a trace that then stopped
-        self._second_chance: Watcher | None = None
         self._key, self._kept = key, kept or KeptTraces()
         self._attempts: dict[tuple[int, type], Attempt] = {}
         if obstacle is None:
@@ -106,16 +105,16 @@ class Recognition(TableBuilder):
 
     def watch_for_second_chance(self) -> None:
         """Look again if the first batch changes what had stopped a trace, as by opening a file."""
-        self._second_chance, self._read_in_vain = self._read_in_vain, None
-        self.is_watching |= self._second_chance is not None
+        if (watcher := self._read_in_vain) is None:
+            return
+        before, self._read_in_vain = self.take_watched(), None
 
-    def is_current(self) -> bool:
-        if self._second_chance is not None:
-            watcher, self._second_chance = self._second_chance, None
-            self.is_watching = self.has_watched()
-            if not watcher.is_current():
-                return False
-        return super().is_current()
+        def is_unchanged() -> bool:
+            self.take_watched()  # so that this is asked only once
+            self.watch_also(before)
+            return watcher.is_current() and before.is_current()
+
+        self.watch_result(is_unchanged, True)
 
     def watch(self, *objects: object, live: Sequence[object] = ()) -> None:
         # A user's batched form reads its transform's attributes each time.

@@ -111,6 +111,11 @@ class ArrayTable(Table):
         # `take` would first copy the whole of any other array.
         self._can_take = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
         self._adviser = None if is_cheap else Adviser.of(array)
+        self.is_simple = self._can_take and self._adviser is None
+
+    def take(self, rows: Rows) -> NDArray[Any]:
+        """What `read` comes to on the heap, if it `is_simple`. It may raise `IndexError`."""
+        return self.array.take(rows, 0)
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         array = self.array
@@ -143,17 +148,20 @@ class TensorTable(ArrayTable):
         column = Column(torch.Tensor, array.shape[1:], array.dtype, view_dtype)
         super().__init__(array, column, is_cheap=True)
 
+    def take(self, rows: Rows) -> NDArray[Any]:
+        if self._tensor.data_ptr() != self._pointer:
+            self._follow()
+        return self.array.take(rows, 0)
+
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         if self._tensor.data_ptr() != self._pointer:
-            # `share_memory_()` moves a tensor and frees the memory that our array points to.
-            self._pointer = self._tensor.data_ptr()
-            self.array = np.from_dlpack(self._tensor)
-        if memory in HEAPS and self._can_take:
-            try:  # said again here, as the call below shows on small batches
-                return [self.array.take(rows, 0)]
-            except IndexError:
-                raise NotATable(OUT_OF_RANGE) from None
+            self._follow()
         return super().read(rows, memory)
+
+    def _follow(self) -> None:
+        # `share_memory_()` moves a tensor and frees the memory that our array points to.
+        self._pointer = self._tensor.data_ptr()
+        self.array = np.from_dlpack(self._tensor)
 
 
 class FetchedTable(Table):
@@ -183,13 +191,23 @@ class ZippedTable(Table):
         self.is_cheap = all(table.is_cheap for table in tables)
         self.ranges = max((table.ranges for table in tables), key=len)
         self._is_flat = not self.ranges and is_flat(self.layout)
+        simple = [
+            table.take for table in tables if isinstance(table, ArrayTable) and table.is_simple
+        ]
+        self._takes = simple if len(simple) == len(tables) else []
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         if not self._is_flat:
             return super().batch(rows, memory)
         tensors, to_tensor = [], held_tensor if memory is HELD_HEAP else torch.from_numpy
-        for table in self._tables:  # quicker than a comprehension, which shows on small batches
-            tensors.append(to_tensor(table.read(rows, memory)[0]))
+        if self._takes and memory in HEAPS:  # each call shows on small batches
+            try:
+                for take in self._takes:
+                    tensors.append(to_tensor(take(rows)))
+            except IndexError:
+                raise NotATable(OUT_OF_RANGE) from None
+        else:
+            tensors = [to_tensor(table.read(rows, memory)[0]) for table in self._tables]
         if type(self.layout) is tuple:
             return tensors
         return dict(zip(self.layout, tensors, strict=True))

@@ -43,13 +43,13 @@ class Watcher:
 
     def is_current(self) -> bool:
         """Whether everything that is watched is still the same."""
-        (same, equal), (objects, values) = self._calls, self._results
         try:
-            return (
-                self._watched == self._as_they_were
-                and all(map(operator.is_, map(operator.call, same), objects))
-                and list(map(operator.call, equal)) == values
-            )
+            if self._watched != self._as_they_were:
+                return False
+            same, equal = self._calls
+            if same and not all(map(operator.is_, map(operator.call, same), self._results[0])):
+                return False
+            return not equal or list(map(operator.call, equal)) == self._results[1]
         except Exception:  # as when an array has been replaced
             return False
 
@@ -65,9 +65,6 @@ class Watcher:
         self._results[equal].append(result)
         self.is_watching = True
 
-    def has_watched(self) -> bool:
-        return bool(self._watched or any(self._calls))
-
     def watch_also(self, other: "Watcher") -> None:
         """Rely on all that another does."""
         self._watched += other._watched
@@ -76,7 +73,7 @@ class Watcher:
             self._calls + self._results, other._calls + other._results, strict=True
         ):
             own += theirs
-        self.is_watching = self.has_watched()
+        self.is_watching |= other.is_watching
 
     def take_watched(self) -> "Watcher":
         """Another watcher of all that this one has, which then has nothing."""
@@ -103,7 +100,7 @@ class Watcher:
     def _keep(self, containers: list[Any]) -> None:
         self._watched += containers
         self._as_they_were += map(copy.copy, containers)
-        self.is_watching = self.has_watched()
+        self.is_watching |= bool(containers)
 
 
 def verify_table(table: Table, dataset: Any, keys: Sequence[Any], may_draw: bool = True) -> None:
