@@ -35,7 +35,7 @@ LOOPBACK = {
 
 
 class Computed:
-    """Sample i is `function(i)`."""
+    """Sample i is `function(i)`. It is always read by sample."""
 
     def __init__(self, function, length):
         self.function = function
@@ -45,6 +45,7 @@ class Computed:
         return self.length
 
     def __getitem__(self, index):
+        os.getpid()  # which ends a trace
         return self.function(index)
 
 

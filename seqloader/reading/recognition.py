@@ -173,6 +173,8 @@ class Recognition(TableBuilder):
         return self._of_map(dataset)
 
     def _of_map(self, dataset: Any) -> Table:
+        if isinstance(structure := structure_of(dataset), Mapped) and structure.function is None:
+            return super()._of_map(dataset)
         if len(self.traced) >= _MAX_TRACES:
             raise NotATable(f"there are more than {_MAX_TRACES} datasets to trace")
         attempt = self._kept.find(dataset, self._key) or self._attempt(dataset)

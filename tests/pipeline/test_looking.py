@@ -123,10 +123,12 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
     ("chain", "expected"),
     [
         (ARRAYS.shuffle().batch(2), "read by column on"),
-        (ARRAYS.map(tuple).shuffle().batch(2), "read by column off map(tuple) runs on each sample"),
+        (ARRAYS.map(tuple).shuffle().batch(2), "map(tuple) was traced"),
+        (ARRAYS.map(id).shuffle().batch(2), "off tracing map(id) stopped, as it calls id"),
+        (ARRAYS.seeded_map(id).batch(2), "off seeded_map(id, seed=0) runs on each sample"),
         (ARRAYS.batch(2, collate_fn=list), "read by column off collate_fn is list"),
         (ARRAYS.concat(np.ones(2)).batch(2), "read by column off the parts of concat differ"),
-        (ARRAYS.zip(numbers(8)).batch(2), "read by column off Computed is not an array"),
+        (ARRAYS.zip(numbers(8)).batch(2), "off tracing Computed stopped at support.py"),
         (ARRAYS.batch(2).prefetch(2), "workers off none start"),
         (ARRAYS.map(tuple).batch(2).prefetch(2), "stack into shared memory on"),
         (ARRAYS.batch(2).map(tuple).prefetch(2), "stack into shared memory off the stage before"),
@@ -142,7 +144,7 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
         (seqloader.DataLoader(ARRAYS, num_workers=2), "workers off none start"),
         (seqloader.DataLoader(ARRAYS, num_workers=2, worker_init_fn=id), "only worker_init_fn"),
         (seqloader.DataLoader(numbers(2), num_workers=2, collate_fn=list), "what list returns"),
-        (seqloader.DataLoader(data.Subset(seqtools.smap(abs, np.ones(2)), [0])), "smap(abs) runs"),
+        (seqloader.DataLoader(data.Subset(seqtools.smap(id, np.ones(2)), [0])), "smap(id) stopped"),
         (seqloader.DataLoader(data.ChainDataset([])), "off the dataset is iterable"),
     ],
 )

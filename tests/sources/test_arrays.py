@@ -70,7 +70,7 @@ class Counting:
         lambda dataset: DataLoader(dataset, 5, shuffle=True),
         lambda dataset: DataLoader(dataset + ArrayDataset(X[:0]), 5, collate_fn=list),
         lambda dataset: TorchLoader(Subset(dataset, range(20)), 5, shuffle=True),
-        lambda dataset: Pipeline(dataset).shuffle().map(list).batch(5),
+        lambda dataset: Pipeline(dataset).shuffle().seeded_map(list).batch(5),
     ],
 )
 def test_a_column_is_read_once_per_batch(batches):

@@ -85,6 +85,7 @@ TABLES = {
     "Hugging Face, torch": lambda _: hugging_face("torch"),
     "Hugging Face, numpy": lambda _: hugging_face("numpy").shuffle(seed=0),
     "ImageFolder": pictures,
+    "traced": lambda _: Pipeline(RECORDS).map(lambda row: (row["x"] / 2, row["name"])),
     "target_transform": lambda _: make(vision.CIFAR10, flipped(), str),
     **{cls.__name__: lambda _, cls=cls: make(cls, flipped()) for cls in IN_MEMORY},
 }
@@ -120,7 +121,7 @@ def test_many_parts_make_every_batch_that_takes_enough_of_each(no_samples):
     [
         lambda folder: pictures(folder, transforms.RandomInvert()),
         lambda folder: seqloader.vision.ImageFolder(folder, pictures(folder).transform),
-        lambda _: Pipeline(list(X)).map(Doubling()),
+        lambda _: Pipeline(X).map(np.sort).map(Doubling()),
     ],
     ids=["torchvision's ImageFolder", "ours", "pipeline"],
 )

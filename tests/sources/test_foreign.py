@@ -52,6 +52,26 @@ def hdf5(tmp_path):
         yield file
 
 
+@pytest.mark.parametrize("userblock", [0, 512])
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "u1", "?", h5py.enum_dtype({"a": 0}, "i4")])
+def test_hdf5_rows_that_lie_plainly_in_their_file(tmp_path, make_loader, dtype, userblock):
+    with h5py.File(tmp_path / "data.h5", "w", userblock_size=userblock) as file:
+        file["x"] = values = X.astype(dtype)
+        file.create_dataset("unwritten", X.shape, "f4", fillvalue=7)
+    with h5py.File(tmp_path / "data.h5") as file:
+        assert_reads(file["x"], np.array(values, values.dtype.name), make_loader)
+        assert_reads(file["unwritten"], np.full_like(X, 7))
+
+
+def test_a_closed_hdf5_files_descriptor_is_not_read(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = X
+    with h5py.File(tmp_path / "data.h5") as file:
+        dataset = ArrayDataset(file["x"])
+    with open(tmp_path / "data.h5", "rb"), pytest.raises((RuntimeError, ValueError)):
+        dataset[[1, 30]]
+
+
 @given(
     st.sampled_from([None, (1, 700), (1, 100), (7, 700), (40, 1)]),
     st.sampled_from([1, 700]),

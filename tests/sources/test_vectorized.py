@@ -89,7 +89,7 @@ def test_an_override_is_not_covered_by_the_mark():
             return [-index for index in indices]
 
     assert_same_epochs(WithBatchedRead(np.array, 11))
-    assert "read by column off" in explained(Overriding(None, 11))
+    assert "Overriding was traced" in explained(Overriding(None, 11))
     assert "read by column off" in explained(Marked(X.__getitem__, 11), vectorize=False)
     with pytest.raises(TypeError, match="goes on a dataset class"):
         vectorized(Marked(None, 1))
@@ -143,7 +143,7 @@ def test_a_registered_form_is_used(rows):
     assert_same_epochs(chain, num_workers=1)
     own.calls = 0
     list(chain.batch(3))
-    assert own.calls <= 4
+    assert own.calls <= 5  # of 11, for the comparisons
     assert_same(transform_batch(own, X), X[:, 1:] * 2)
 
 

@@ -1,4 +1,4 @@
-"""torchvision's datasets, and the look-alikes that have to take the slow path."""
+"""torchvision's datasets, and the look-alikes that must not be taken for them."""
 
 import functools
 import random
@@ -47,21 +47,26 @@ def pictures_made(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("target_transform", [None, noisy_label, str])
+def one_hot(label):
+    return torch.zeros(99).scatter_(0, torch.tensor(label), value=1)
+
+
+@pytest.mark.parametrize("target_transform", [None, v1.Lambda(one_hot), str])
 @pytest.mark.parametrize("cls", IN_MEMORY)
 def test_those_in_memory_are_read_by_column(cls, target_transform, pictures_made):
     dataset = make(cls, recipe(), target_transform)
     assert_same_epochs(dataset)
     pictures_made.clear()
     list(seqloader.DataLoader(dataset, 4, sampler=[*range(11)] * 5))
-    assert len(pictures_made) == 4  # those that are compared
+    assert len(pictures_made) == 5  # the one that is traced, and those that are compared
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["in caller", "two workers"])
 @pytest.mark.parametrize(
     ("compose", "report"),
     [
-        (lambda: data.Subset(cifar(None, noisy_label), [5, 1, 1, -1, 3]), "column on"),
+        (lambda: data.Subset(cifar(None, one_hot), [5, 1, 1, -1, 3]), "column on"),
+        (lambda: data.Subset(cifar(None, noisy_label), [5, 1, 1, -1, 3]), "batch on RandomCrop"),
         (lambda: data.random_split(cifar(), [0.6, 0.4])[0], "column on"),
         (lambda: cifar() + data.Subset(cifar(), [1, 2]), "column on"),
         (lambda: cifar() + make(datasets.SVHN, recipe()), "batch on RandomCrop"),
@@ -120,17 +125,20 @@ def seldom_different(original):
     [
         (hook, "RandomHorizontalFlip has a hook"),
         (instance_attribute, "RandomCrop runs on each sample, as get_params is"),
-        (lambda d, _: d.transform.transforms.__setitem__(2, Brighter()), "Brighter runs on each"),
-        (lambda d, _: setattr(d, "__class__", Relabelled), "Relabelled is a subclass"),
-        (lambda d, m: m.setattr(type(d), "__getitem__", lambda _, i: i), "or is patched"),
-        (lambda _, m: m.setattr(v1.Compose, "__call__", lambda *_: 0), "Compose.__call__ is"),
-        (lambda _, m: m.setattr(v1.Normalize, "forward", lambda _, x: x), "Normalize.forward"),
+        (
+            lambda d, _: d.transform.transforms.__setitem__(2, Brighter()),
+            "Normalize may change the data",
+        ),
+        (lambda d, _: setattr(d, "__class__", Relabelled), "Relabelled was traced"),
+        (lambda d, m: m.setattr(type(d), "__getitem__", lambda _, i: i), "CIFAR10 was traced"),
+        (lambda _, m: m.setattr(v1.Compose, "__call__", lambda *_: 0), "was traced workers off"),
+        (lambda _, m: m.setattr(v1.Normalize, "forward", lambda _, x: x), "ToTensor workers"),
         (lambda _, m: m.setattr(v1.functional, "hflip", lambda x: x), "hflip is patched"),
         (lambda _, m: m.setattr(v1.functional.F_pil, "hflip", lambda x: x), "hflip is patched"),
         (lambda _, m: m.setattr(torch.Tensor, "div_", torch.Tensor.mul_), "gave other values"),
     ],
 )
-def test_a_look_alike_takes_the_slow_path_and_is_named(change, report, monkeypatch):
+def test_a_look_alike_is_not_taken_for_the_original(change, report, monkeypatch):
     change(dataset := cifar(), monkeypatch)
     assert report in explained(dataset)
     assert_same_epochs(dataset)
@@ -229,8 +237,12 @@ def test_a_seed_gives_the_batches_that_it_gives_by_sample(target_transform):
 
 
 def test_threads_and_spawned_workers_read_by_column_too(pictures_made):
-    list(seqloader.DataLoader(cifar(), 1, num_workers=3, worker_method="thread"))
-    assert len(pictures_made) <= 4
+    list(
+        seqloader.DataLoader(
+            data.Subset(cifar(), [*range(11)] * 5), num_workers=3, worker_method="thread"
+        )
+    )
+    assert len(pictures_made) <= 3 * 5  # of 55, as each thread may trace and compare
     assert_same_epochs(cifar(), num_workers=1, multiprocessing_context="spawn")
 
 

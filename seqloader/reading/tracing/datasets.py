@@ -83,7 +83,7 @@ def sample_of(trace: Trace, dataset: Any, key: Any) -> Any:
     if isinstance(structure, Gathered):
         key = _gathered(trace, structure.indexes, key)
     if isinstance(structure, Mapped) and structure.function is None:
-        stop(f"has {label_of(dataset)}, which runs on each sample")
+        stop(f"reads through {label_of(dataset)}, which runs on each sample")
     items = [sample_of(trace, source, key) for source in structure.sources]
     if isinstance(structure, Mapped):
         return call(trace, trace.hold(structure.function), *items)
