@@ -14,8 +14,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from seqloader.base.generators import global_states, is_generator_class, state_of
 from seqloader.batches.collate import is_default_collate
+from seqloader.batches.containers import children
 from seqloader.caching.identity import Probe
 from seqloader.diagnostics.describe import size_of
 from seqloader.diagnostics.trials import disconnect, in_a_fork
@@ -23,6 +26,7 @@ from seqloader.reading.composites import walk
 from seqloader.reading.reachable import LIBRARIES, instances_in
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.take import reads_in_bulk
+from seqloader.reading.tracing.bytecode import may_write_or_branch
 from seqloader.reading.vectorized import vectorized
 from seqloader.stages.batching import BatchStage, MapStyleBatch, recognise
 
@@ -49,7 +53,7 @@ def next_best_step(stage: MapStyleBatch, has_workers: bool) -> str | None:
     if seen is None:
         return _with_conditions(stage, type(own[0]).__name__, has_workers)
     if any(each.are_fixed for each in seen) and (names := vectorizable(stage)):
-        return f"put @seqloader.vectorized on {' and '.join(names)}, to read a batch in one call"
+        return f"@seqloader.vectorized, if {' and '.join(names)} treats each index on its own"
     if costly := [each.name for each in seen if each.are_fixed and each.are_costly]:
         return f"seqloader.cache, as {costly[0]}'s samples are slow to make and draw nothing"
     if seen and not has_workers:
@@ -120,10 +124,30 @@ def _samples_of(dataset: Any) -> _Samples:
     return _Samples(type(dataset).__name__, not may_vary, statistics.median_low(excess) > 0)
 
 
+def _may_suit_the_mark(dataset: Any) -> bool:
+    """Whether it has nothing that would go wrong by the batch and yet pass on a few samples.
+
+    That is a write, a branch that data could decide, or another shape for a batch of one.
+    """
+    if may_write_or_branch(inspect.unwrap(type(dataset).__getitem__).__code__):
+        return False
+    shapes = ([np.shape(leaf)[1:] for leaf in _leaves(dataset[np.arange(n)])] for n in (1, 2))
+    return next(shapes) == next(shapes)
+
+
+def _leaves(sample: object) -> list[Any]:
+    parts = children(sample) if isinstance(sample, tuple | dict) else None
+    return (
+        [sample] if parts is None else [leaf for each in parts.values() for leaf in _leaves(each)]
+    )
+
+
 def _with_marks(stage: MapStyleBatch) -> list[str]:
     """Mark the classes that need it, and name them if the stage then has a table."""
     unmarked = [each for each in _own_datasets(stage) if Recognition(each).table is None]
     if not all(len(each) > 1 and _samples_of(each).are_fixed for each in unmarked):
+        return []
+    if not all(map(_may_suit_the_mark, unmarked)):
         return []
     names = [vectorized(type(each)).__name__ for each in unmarked]
     found = recognise(stage.sequence, stage.collate_fn, stage.options)  # raises if a mark is wrong

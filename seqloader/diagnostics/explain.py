@@ -156,7 +156,7 @@ def _order(survey: Survey) -> Finding:
 def _reading(stage: BatchStage, has_workers: bool) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
         return [("read by column", False, "the dataset is iterable")]
-    found = recognise(stage.sequence, stage.collate_fn, stage.options)
+    found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
     how = "filled a column at a time" if found.batched else "one copy per column"
     if found.traced:
         how = f"filled a column at a time: {', '.join(dict.fromkeys(found.traced))} was traced"

@@ -32,7 +32,7 @@ from seqloader.reading.composites import (
     unwrapped,
     with_sources,
 )
-from seqloader.reading.recognition import Recognition
+from seqloader.reading.recognition import USUAL_BATCH, Recognition
 from seqloader.reading.tables import Column
 from seqloader.reading.take import NO_SAMPLE, read_samples, reads_in_bulk
 from seqloader.reading.tracing.functions import Arguments, Options, call, call_unknown
@@ -165,7 +165,11 @@ class _Profiler:
             return _TimedSequence(sequence, self.clock(f"{label}, with its source", workers))
         if isinstance(sequence, Batch):
             found = self.recognised(
-                sequence.sequence, sequence.collate_fn, sequence.options, workers
+                sequence.sequence,
+                sequence.collate_fn,
+                sequence.options,
+                sequence.batch_size,
+                workers,
             )
             if found.table is not None:
                 # Clocks between these stages would keep them from being read by column.
@@ -179,10 +183,10 @@ class _Profiler:
         return _TimedSequence(timed, self.clock(label, workers))
 
     def recognised(
-        self, dataset: Any, collate_fn: Any, options: BatchOptions, workers: int
+        self, dataset: Any, collate_fn: Any, options: BatchOptions, size: int, workers: int
     ) -> Recognition:
         """How a batch stage would read a dataset, with a clock on each of its transforms."""
-        return recognise(self._with_timed_transforms(dataset, workers), collate_fn, options)
+        return recognise(self._with_timed_transforms(dataset, workers), collate_fn, options, size)
 
     def _with_timed_transforms(self, dataset: Any, workers: int) -> Any:
         if isinstance(dataset, Batch):
@@ -263,7 +267,9 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
         dataset = _TimedStream(dataset, profiler.clock(label_of(dataset), workers))
     else:
         options = BatchOptions(config.batched, vectorize=config.vectorize)
-        found = profiler.recognised(dataset, config.collate_fn, options, workers)
+        found = profiler.recognised(
+            dataset, config.collate_fn, options, config.batch_size or USUAL_BATCH, workers
+        )
         if found.table is None:
             dataset = profiler.timed_stages(found.dataset, workers)
         else:

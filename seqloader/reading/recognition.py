@@ -54,7 +54,9 @@ from seqloader.reading.verification import Watcher
 
 _SAMPLES_COMPARED = 4
 # With more parts, each has too few rows of a batch to gain, and tracing them delays the epoch.
-_MAX_TRACES = 16
+_MAX_PARTS = 16
+_ROWS_FOR_A_PART = 4
+USUAL_BATCH = 64  # is assumed where a sampler decides each batch's size
 
 
 class Recognition(TableBuilder):
@@ -70,6 +72,7 @@ class Recognition(TableBuilder):
         obstacle: str | None = None,
         as_it_is: bool = False,
         key: object = 0,
+        batch_size: int = USUAL_BATCH,
         kept: KeptTraces | None = None,
     ) -> None:
         """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either.
@@ -89,6 +92,7 @@ class Recognition(TableBuilder):
         self.is_tracing = False
         self._read_in_vain: Watcher | None = None  # by a trace that then stopped
         self._key, self._kept = key, kept or KeptTraces()
+        self._batch_size, self._parts = batch_size, 1  # among which a batch's rows are shared
         self._attempts: dict[tuple[int, type], Attempt] = {}
         if obstacle is None:
             try:
@@ -153,10 +157,17 @@ class Recognition(TableBuilder):
         return True
 
     def _of_sources(self, dataset: Any, structure: Routed) -> tuple[list[Table], type | None]:
-        if isinstance(dataset, Dataset) and not isinstance(structure, Gathered):
-            return super()._of_sources(dataset, structure)  # torch's pass their index on
-        with self._given(first_key(structure.indexes) if isinstance(structure, Gathered) else 0):
-            return super()._of_sources(dataset, structure)[0], self.key_type
+        outer = self._parts
+        self._parts *= len(structure.sources) if isinstance(structure, Joined) else 1
+        try:
+            if isinstance(dataset, Dataset) and not isinstance(structure, Gathered):
+                return super()._of_sources(dataset, structure)  # torch's pass their index on
+            with self._given(
+                first_key(structure.indexes) if isinstance(structure, Gathered) else 0
+            ):
+                return super()._of_sources(dataset, structure)[0], self.key_type
+        finally:
+            self._parts = outer
 
     @contextmanager
     def _given(self, key: object) -> Iterator[None]:
@@ -175,13 +186,17 @@ class Recognition(TableBuilder):
     def _of_map(self, dataset: Any) -> Table:
         if isinstance(structure := structure_of(dataset), Mapped) and structure.function is None:
             return super()._of_map(dataset)
-        if len(self.traced) >= _MAX_TRACES:
-            raise NotATable(f"there are more than {_MAX_TRACES} datasets to trace")
+        if self._parts > _MAX_PARTS:
+            raise NotATable(f"it is joined from more than {_MAX_PARTS} datasets")
         attempt = self._kept.find(dataset, self._key) or self._attempt(dataset)
         self._attempts[id(dataset), type(self._key)] = attempt
         self.watch_also(attempt.for_each_batch)
         if isinstance(table := attempt.outcome, str):
             raise NotATable(table)
+        # A transform takes so long on each sample that even a part's single row gains.
+        least = table.least_rows if self._parts <= 2 or table.transforms else _ROWS_FOR_A_PART
+        if self._batch_size < (wanted := least * self._parts) and least > 1:
+            raise NotATable(f"batches of fewer than {wanted} are quicker to read by sample")
         self.key_type, table.refusals = type(self._key), 0
         self.traced.append(label_of(dataset))
         self.batched += table.transforms

@@ -165,8 +165,9 @@ def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
     if ours != theirs:
         return f"{ours}{where} by the batch, but {theirs} one by one"
     if isinstance(batch, torch.Tensor):
-        is_alike = batch.stride() == expected.stride()
-        is_same = not batch.numel() or (is_alike and _bits(batch) == _bits(expected))
+        if batch.numel() and batch.stride() != expected.stride():
+            return f"other strides{where} by the batch than one by one, both as {ours}"
+        is_same = not batch.numel() or _bits(batch) == _bits(expected)
     elif isinstance(batch, np.ndarray | np.generic):
         is_same = batch.tobytes() == expected.tobytes()
     else:

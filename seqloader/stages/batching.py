@@ -21,7 +21,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
 from seqloader.orders.order import Indices, Order, Plan
-from seqloader.reading.recognition import Recognition, first_key
+from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.reading.tracing.reuse import KeptTraces
@@ -127,6 +127,7 @@ class MapStyleBatch(BatchStage):
     """Batches of samples that are read by key: by column if they are a table, or else by sample."""
 
     options: BatchOptions
+    batch_size = USUAL_BATCH
     _reading: _Reading | None = None
     _generators: BatchGenerators | None = None
     _fetch_ahead: FetchAhead | None = None
@@ -203,7 +204,9 @@ class MapStyleBatch(BatchStage):
             options = options._replace(vectorize=False)
             if self._reading.found.table is not None:
                 refusal = "the dataset keeps changing"
-        found = recognise(self.sequence, self.collate_fn, options, first_key(keys), self.traces)
+        found = recognise(
+            self.sequence, self.collate_fn, options, self.batch_size, first_key(keys), self.traces
+        )
         if attempts == 1:
             found.watch_for_second_chance()
         collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
@@ -450,16 +453,17 @@ def recognise(
     sequence: Any,
     collate_fn: CollateFn,
     options: BatchOptions,
+    batch_size: int = USUAL_BATCH,
     key: object = 0,
     kept: KeptTraces | None = None,
 ) -> Recognition:
-    """How a batch stage with that collate and those options is to read a sequence by such keys."""
+    """How a batch stage is to read a sequence, by indices like `key`."""
     if not (options.batched and options.vectorize):
         why = "vectorize is False" if options.batched else "batch_size is None"
         return Recognition(sequence, why, as_it_is=True)
     if not is_default_collate(collate_fn):
         return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
-    return Recognition(sequence, key=key, kept=kept)
+    return Recognition(sequence, key=key, batch_size=batch_size, kept=kept)
 
 
 def _indices(sequence: Any, keys: Any) -> Any:

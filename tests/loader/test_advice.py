@@ -18,7 +18,7 @@ from seqloader.diagnostics import advice, trials
 from tests.support import Computed, assert_same, random_states
 
 X = np.arange(44.0).reshape(11, 4)
-MARK = "put @seqloader.vectorized on Computed, to read a batch in one call"
+MARK = "@seqloader.vectorized, if Computed treats each index on its own"
 CACHE = "seqloader.cache, as Computed's samples are slow to make and draw nothing"
 WORKERS = "workers, to read Computed during the training step"
 CONDITIONS = (
@@ -171,3 +171,29 @@ def test_a_connection_of_the_programs_is_not_used():
         assert step_for(DataLoader(Computed(lambda _: client.send(b"read"), 11), 4)) == CONDITIONS
         client.send(b"first")
         assert server.recv(100) == b"first"
+
+
+class Guarded(Computed):
+    def __getitem__(self, index):
+        row = np.sort(self.function[index])
+        return np.zeros_like(row) if np.isnan(row).any() else row
+
+
+class Counting(Computed):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return self.function[index]
+
+
+class Squeezing(Computed):
+    def __getitem__(self, index):
+        return np.sort(self.function[index]).squeeze()
+
+
+@pytest.mark.parametrize("cls", [Guarded, Counting, Squeezing])
+def test_the_mark_is_not_advised_where_it_would_pass_on_a_few_samples_and_then_go_wrong(cls):
+    report = DataLoader(cls(np.ones((20, 3)), 20), 4).explain()
+    assert "next best step" in report
+    assert "vectorized" not in report

@@ -197,12 +197,16 @@ def program(expression):
     return names
 
 
+def size_for(expression):
+    return 4 if "frame" in expression else 2  # a frame's smaller batches are read by sample
+
+
 def assert_change_shows_alike(expression, change, before="", **options):
     """Two epochs with a change in the first. It returns their steps."""
 
     def scenario(loader_class):
         exec(before, names := program(expression))
-        iterator = iter(loader := loader_class(names["self"], 2, **options))
+        iterator = iter(loader := loader_class(names["self"], size_for(expression), **options))
         batches = steps(iterator, 2)
         exec(change, names)
         return used_up([batches + steps(iterator, len(loader) - 1), epoch_of(loader)])
@@ -213,14 +217,16 @@ def assert_change_shows_alike(expression, change, before="", **options):
 @pytest.mark.parametrize(("expression", "change"), CASES, ids=[change for _, change in CASES])
 def test_a_change_shows_at_the_next_batch(expression, change):
     changed = assert_change_shows_alike(expression, change)
-    unchanged = TorchLoader(program(expression)["self"], 2)
+    unchanged = TorchLoader(program(expression)["self"], size_for(expression))
     with pytest.raises((AssertionError, ValueError)):
         assert_same(changed, used_up([epoch_of(unchanged), epoch_of(unchanged)]))
 
 
 @pytest.mark.parametrize("expression", CHANGES)
 def test_those_datasets_are_traced(expression):
-    loader, errors = assert_reads_like_torch(lambda: program(expression)["self"], batch_size=2)
+    loader, errors = assert_reads_like_torch(
+        lambda: program(expression)["self"], batch_size=size_for(expression)
+    )
     assert errors == []
     assert_traced(loader)
 

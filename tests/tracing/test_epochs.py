@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import tracemalloc
 import weakref
 
 import h5py
@@ -154,5 +155,30 @@ def test_a_subset_is_traced_whatever_holds_its_indices(keys):
 def test_many_parts_are_not_traced_one_by_one(traces):
     loader = seqloader.DataLoader(ConcatDataset(Rows(np.ones(12)) for _ in range(300)), 4)
     assert len(list(loader)) == 900
-    assert len(traces) < 20
+    assert not traces
     assert not is_traced(loader)
+
+
+def test_a_large_dataset_is_not_traced_for_each_of_many_quick_looks(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_QUICK_SECONDS", 60)
+    loader = seqloader.DataLoader(Rows(np.zeros((12, 10_000_000), np.uint8), lambda x: x[:2]), 4)
+    for _ in range(10):
+        next(iter(loader))
+    assert len(traces) == 3
+
+
+@pytest.mark.parametrize(("batch_size", "expected"), [(8, False), (16, True)])
+def test_parts_are_traced_only_if_a_batch_takes_enough_rows_of_each(batch_size, expected):
+    dataset = ConcatDataset(Rows(np.ones(12)) for _ in range(4))
+    assert is_traced(seqloader.DataLoader(dataset, batch_size)) == expected
+
+
+@pytest.mark.parametrize("part", [lambda x: x[5:7], lambda x: torch.from_numpy(x).T[0, 5:7]])
+def test_the_large_arrays_of_a_list_are_not_copied_for_a_small_part(part):
+    loader = seqloader.DataLoader(Rows([np.zeros((500_000, 1))] * 12, part), 12)
+    tracemalloc.start()
+    try:
+        list(loader)
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()

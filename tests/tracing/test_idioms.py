@@ -1,5 +1,6 @@
 """Datasets as people write them. Each is traced, refuses no batch, and gives torch's batches."""
 
+import copy
 import dataclasses
 from collections import OrderedDict, UserDict, namedtuple
 from functools import partial
@@ -590,6 +591,53 @@ def hugging_face_in_the_torch_format(self, i):
 @idiom(rows=partial(hugging_face, None))
 def hugging_face_as_python_objects(self, i):
     return torch.tensor(self.rows[i]["ids"]), self.rows[i]["label"]
+
+
+@idiom(series=[np.full((90 + n, 3), n, "f4") for n in range(3)])
+def windows_of_a_list_of_series(self, i):
+    series = self.series[i % 3]
+    assert len(series) > i + 4
+    return series[i : i + 4], torch.from_numpy(series[i + 4, :2])
+
+
+@idiom(x=SERIES, images=COLOUR)
+def axes_of_length_one(self, i):
+    return self.x[i : i + 4, :1].T, self.images[i][:, :, :1].transpose(2, 0, 1)
+
+
+@idiom(
+    x=GRAY,
+    t=torch.tensor(COLOUR / 255).permute(0, 3, 1, 2).float(),
+    to=v2.ToPILImage(),
+    transform=T.Compose([T.ToPILImage(), T.RandomCrop(5), NORMALIZED]),
+)
+def pictures_by_a_transform(self, i):
+    return (
+        self.transform(self.x[i][..., None]),
+        self.transform(self.t[i]),
+        NORMALIZED(self.to(self.t[i])),
+    )
+
+
+@idiom(x=np.where(X > 1, np.nan, X), t=TX)
+def padded_joined_and_split(self, i):
+    x, (left, right) = np.nan_to_num(self.x[i], nan=-1), self.t[i].chunk(2)
+    padded = np.pad(x, (1, 2), constant_values=7), torch.nn.functional.pad(left, (0, 3), value=2)
+    return *padded, np.vstack([x, x]), np.column_stack([x, x]), right.unbind(), np.isnan(self.x[i])
+
+
+@idiom(records=[{"x": row, "ids": ids, "name": "a"} for row, ids in zip(X, IDS, strict=True)])
+def a_deep_copy_is_edited(self, i):
+    record = copy.deepcopy(self.records[i])
+    record["x"] *= 2
+    record["ids"] = torch.tensor(record["ids"])
+    return record
+
+
+@idiom(frame=FRAME)
+def by_the_frames_columns(self, i):
+    last = self.frame.iloc[i, self.frame.columns.get_loc("label")]
+    return {name: self.frame[name][i] for name in self.frame.columns}, last
 
 
 @whole

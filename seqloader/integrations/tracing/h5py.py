@@ -3,7 +3,6 @@
 import math
 import operator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import h5py
@@ -12,9 +11,8 @@ from seqloader.arrays.foreign import ForeignRows
 from seqloader.batches.memory import TORCH_DTYPES, native
 from seqloader.reading.tables import within
 from seqloader.reading.tracing.arrays import column_for, is_long, settled
-from seqloader.reading.tracing.containers import by_row
 from seqloader.reading.tracing.graph import Array, filled
-from seqloader.reading.tracing.indexing import positions
+from seqloader.reading.tracing.indexing import indexed_by_row, positions
 from seqloader.reading.tracing.values import (
     Held,
     PerRow,
@@ -67,7 +65,9 @@ def _read(trace: Trace, value: Value, key: object) -> Any:
     is_numbers = native(dataset.dtype) in TORCH_DTYPES
     is_row = isinstance(first, PerRow) and is_long(first.example) and is_plain(first.example)
     if not (is_numbers and is_row and all(each is ... or each == _ALL for each in others)):
-        return _read_each(trace, value, [first, *others])
+        found = indexed_by_row(value, [first, *others])  # so that no more is read than is kept
+        found.is_borrowed = False
+        return found
     trace.rely_on(getattr, dataset, "shape", equal=True)
     reader, length = ForeignRows(dataset), len(dataset)
     example = dataset[(first.example, *others)]
@@ -78,22 +78,3 @@ def _read(trace: Trace, value: Value, key: object) -> Any:
     column = replace(column_for(example), dtype=native(dataset.dtype))
     node = trace.graph.fill(read, positions(trace, first), column=column)
     return Stacked(trace, example, column, lambda: node)
-
-
-def _read_each(trace: Trace, dataset: Value, parts: list[Any]) -> Any:
-    """A window, or a part of a row, by one call for each sample so that no more is read."""
-    flat = [[p.start, p.stop, p.step] if type(p) is slice else [p] for p in parts]
-    bounds = [each for part in flat for each in part]
-    if not all(is_plain(each.example if isinstance(each, PerRow) else each) for each in bounds):
-        stop("indexes an HDF5 dataset by an array, a list or a tensor")
-    if not any(isinstance(each, PerRow) for each in bounds):
-        stop("reads the same part of an HDF5 dataset for every sample")
-    is_slice = [type(part) is slice for part in parts]
-
-    def read(data: h5py.Dataset, *given: Any) -> Any:
-        unused = iter(given)
-        return data[tuple(slice(*islice(unused, 3)) if each else next(unused) for each in is_slice)]
-
-    found = by_row(trace, read, dataset, *bounds)
-    found.is_borrowed = False
-    return found

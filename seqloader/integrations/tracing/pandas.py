@@ -34,6 +34,8 @@ from seqloader.reading.tracing.shapes import ask
 from seqloader.reading.tracing.stacking import check_range, stacked
 from seqloader.reading.tracing.stand_ins import exposed, perform
 from seqloader.reading.tracing.values import (
+    MAX_LENGTH,
+    Held,
     PerRow,
     Shared,
     Stacked,
@@ -47,6 +49,7 @@ from seqloader.reading.tracing.values import (
 _TABLES = (pd.DataFrame, pd.Series)
 _BY_POSITION = {"iloc": True, "iat": True, "loc": False, "at": False}
 _ALL = slice(None)
+_LEAST_ROWS = 4  # pandas takes longer over a batch's call than over a few single ones
 
 
 @outline.register(pd.DataFrame)
@@ -200,6 +203,7 @@ def _rows(table: Shared, key: Any, by_position: bool) -> tuple[Node, int]:
 def _select(table: Value, key: Any, by_position: bool, real: Any) -> Any:
     """`real(table, key)`, which indexes the rows and then perhaps the columns."""
     table, key = settled(table), settled(key)
+    table.trace.least_rows = _LEAST_ROWS
     if not is_per_row([table, key]):
         return shared(table.trace, real, table, key)
     first, second = key if type(key) is tuple else (key, _ALL)
@@ -311,5 +315,26 @@ def _to_list(result: list[object], series: Value, /) -> Any:
     return items_from(series.trace, result, np.ndarray.tolist, found.node)
 
 
+@operation(pd.DataFrame.columns)
+def _columns(trace: Trace, frame: Value) -> Any:
+    """The labels, which `settled` has made a guard of."""
+    if not isinstance(frame := settled(frame), Shared):
+        stop("reads the columns of a sample's window")
+    return trace.hold(frame.example.columns)
+
+
+def _of_labels(method: Any, trace: Trace, labels: Value, *arguments: Any) -> Any:
+    """An index never changes, so what its methods give for constants is constant."""
+    constant(arguments := settled(arguments))
+    if not isinstance(labels, Held) or len(labels.example) > MAX_LENGTH:
+        stop("reads from a long index")
+    found = method(labels.example, *arguments)
+    if method is pd.Index.__iter__:
+        return map(exposed, map(trace.hold, found))
+    return trace.hold(found)
+
+
+for _method in methods("__iter__ __len__ __getitem__ __contains__ get_loc tolist", pd.Index):
+    operation(_method)(partial(_of_labels, _method))
 for _question in methods("shape ndim size __len__", *_TABLES):
     operation(_question)(partial(ask, _question))

@@ -189,6 +189,7 @@ def _on_sequences(function: Any, trace: Trace, operands: Sequence[object]) -> An
     is_nested = any(type(each) in (list, tuple) and any(values_in(each)) for each in operands)
     if is_nested or not (is_text or function in (operator.add, operator.mul)):
         stop(f"applies {function.__name__} to a list")
+    trace.least_rows = max(trace.least_rows, 3)
     return by_row(trace, function, *operands)
 
 
@@ -347,3 +348,25 @@ def _clip(result: object, data: Value, /, min: object = None, max: object = None
         return filled(out, array if high is None else np.where(array > high, high, array))
 
     return filling(trace, result, clip, operand(trace, column, data))
+
+
+@batched(np.isnan, torch.isnan, torch.Tensor.isnan)
+def _is_nan(result: object, data: Value, /) -> Stacked:
+    source = stacked(data.trace, data)
+    if source.column.view_dtype:
+        stop("looks for NaN in numbers that numpy lacks")
+    return filling(data.trace, result, np.isnan, source.node)
+
+
+@batched(np.nan_to_num, torch.nan_to_num, torch.Tensor.nan_to_num)
+def _nan_to_number(
+    result: Any, data: Value, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Stacked:
+    constant(nan, posinf, neginf)
+    if (column := column_for(result)).view_dtype or column.dtype.itemsize < 4:
+        stop("replaces NaN in numbers of fewer than 32 bits")
+
+    def replaced(array: Array, out: Array | None) -> Array:
+        return filled(out, np.nan_to_num(array, nan=nan or 0.0, posinf=posinf, neginf=neginf))
+
+    return filling(data.trace, result, replaced, operand(data.trace, column, data))

@@ -50,6 +50,19 @@ def identity_tests(code: CodeType) -> list[IdentityTest]:
     ]
 
 
+def may_write_or_branch(code: CodeType) -> bool:
+    """Whether it assigns to an attribute or a global, or tests anything but `self.attribute`."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "TO_BOOL"]
+    for place, each in enumerate(instructions):
+        if each.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+            return True
+        if "JUMP" in each.opname and "_IF_" in each.opname:
+            owner, tested = instructions[max(0, place - 2)], instructions[place - 1]
+            if tested.opname != "LOAD_ATTR" or owner.argval != code.co_varnames[0]:
+                return True
+    return False
+
+
 def line_of_store(code: CodeType, name: str) -> int | None:
     """Where a global or a nonlocal is assigned to."""
     found = (each for part in _instructions(code, _STORES) for each in part)

@@ -1,5 +1,6 @@
 """Conversions between numbers, lists, arrays and tensors, and the functions that make constants."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 
 from seqloader.reading.tables import Column
 from seqloader.reading.tracing.arrays import (
+    ARRAYS,
     BLOCKS,
     DATA,
     NUMPY,
@@ -19,14 +21,16 @@ from seqloader.reading.tracing.arrays import (
     column_for,
     constant,
     example_of,
+    is_per_row,
     methods,
     settled,
     shared,
     values_in,
 )
-from seqloader.reading.tracing.containers import items_from
+from seqloader.reading.tracing.containers import items_from, opened
 from seqloader.reading.tracing.shapes import joined, reshaped
 from seqloader.reading.tracing.stacking import cast, stacked, stacked_as_floats
+from seqloader.reading.tracing.stand_ins import exposed, value_of
 from seqloader.reading.tracing.values import (
     NUMPY_SCALARS,
     PYTHON_DTYPES,
@@ -34,6 +38,7 @@ from seqloader.reading.tracing.values import (
     Stacked,
     Trace,
     Value,
+    is_plain,
     operation,
     stop,
 )
@@ -80,7 +85,7 @@ def _part(trace: Trace, whole: Column, part: Any) -> Stacked:
 
 @batched(torch.from_numpy, *NUMPY_SCALARS, *methods("item", *DATA))
 @batched(*methods("__int__ __float__ __bool__ __index__", *DATA, *PYTHON_DTYPES))
-@batched(*methods(f"{_CASTS} clone contiguous cpu detach numpy", torch.Tensor), torch.clone)
+@batched(*methods(f"{_CASTS} clone contiguous cpu data detach numpy", torch.Tensor), torch.clone)
 @batched(*methods("copy", *NUMPY), np.copy)
 def _as_it_says(result: object, data: object, /) -> Stacked:
     return converted(result, data)
@@ -146,9 +151,34 @@ def _to_list(result: object, data: Value, /) -> Any:
     return items_from(data.trace, result, np.ndarray.tolist, source.node)
 
 
+@operation(copy.copy)
+def _copy(trace: Trace, value: Any, /, is_deep: bool = False) -> Any:
+    value = opened(value)
+    example = value.example if isinstance(value, Value) else value
+    if type(example) in (*ARRAYS, torch.Tensor):
+        is_tensor = type(example) is torch.Tensor  # whose shallow copy shares its memory
+        method = ("clone" if is_deep else "detach") if is_tensor else "copy"
+        return value_of(getattr(exposed(value), method)())
+    if type(example) is dict or (type(example) in (list, tuple) and not isinstance(value, Value)):
+        parts = dict(exposed(value)) if type(example) is dict else dict(enumerate(value))
+        if is_deep:
+            parts = {k: exposed(_copy(trace, value_of(v), True)) for k, v in parts.items()}
+        return parts if type(example) is dict else type(example)(parts.values())
+    is_flat = type(example) in (list, tuple) and all(map(is_plain, example))
+    if not (is_plain(example) or is_flat):
+        stop(f"copies {type(example).__name__}")
+    return value  # traced code cannot edit it, so nothing would show the difference
+
+
+operation(copy.deepcopy)(partial(_copy, is_deep=True))
+
+
 def _create(function: Any, trace: Trace, /, *arguments: object, **options: object) -> Any:
     given, named = settled(arguments), {name: settled(each) for name, each in options.items()}
-    constant(*given, *named.values())
+    if is_per_row([*given, *named.values()]):
+        stop("takes a shape or a setting from the sample")
+    if "out" in named:
+        stop("fills an array in place")
     return shared(trace, function, *given, **named)
 
 
@@ -161,7 +191,7 @@ def _create_like(function: Any, trace: Trace, like: Any, /, *others: object, **o
 
 
 def _register_creators(library: object, names: Sequence[str] = ("zeros", "ones", "full")) -> None:
-    for name in (*names, "arange", "eye", "linspace"):
+    for name in (*names, "arange", "eye", "linspace", "tril", "triu"):
         operation(function := getattr(library, name))(partial(_create, function))
     for name in names:
         operation(function := getattr(library, f"{name}_like"))(partial(_create_like, function))

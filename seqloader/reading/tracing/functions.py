@@ -12,6 +12,7 @@ from typing import Any
 
 from seqloader.base.dispatch import TRACING_PLUGINS, import_plugin, import_plugin_for
 from seqloader.base.messages import name_of
+from seqloader.reading.reachable import LIBRARIES
 from seqloader.reading.tables import NotATable
 from seqloader.reading.tracing.bytecode import (
     IdentityTest,
@@ -139,6 +140,8 @@ def _call_class(cls: type, trace: Trace, arguments: Arguments, options: Options)
 @call_unknown.register(FunctionType)
 def _follow(function: FunctionType, trace: Trace, arguments: Arguments, options: Options) -> Any:
     code, defaults = trace.rely_on(_DEFINITION, function, equal=True)[0], function.__defaults__
+    if trace.first_function is None and is_own(function):
+        trace.first_function = function
     if spot := blind_spot(code):
         raise StoppedAt(function, *spot)
     names, cells = GuardedGlobals(trace, function, arguments[:1]), function.__closure__ or ()
@@ -193,6 +196,12 @@ def _import(trace: Trace, name: str, *where: object) -> Any:
     if level or trace.rely_on(dict.get, sys.modules, name) is None:
         stop(f"imports {name}")
     return trace.hold(sys.modules[name if wanted else name.partition(".")[0]])
+
+
+def is_own(function: FunctionType) -> bool:
+    """Whether its lines mean something to the user, as a dataset's do and a library's do not."""
+    is_datasets = str(function.__module__).startswith("torchvision.datasets.")
+    return is_datasets or not function.__code__.co_filename.startswith(LIBRARIES)
 
 
 def full_name(function: object) -> str:

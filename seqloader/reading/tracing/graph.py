@@ -21,6 +21,7 @@ Kernel = Callable[..., Any]
 
 # A batch whose temporaries are larger is made in pieces, which stay in the processor's cache.
 _PIECE_BYTES = 1 << 20
+_SMALL_ROW = 1 << 13  # bytes, which take no longer to copy than a sample's own overhead
 # The first places in a program's list of values.
 _NOWHERE, _ROWS, _DRAWN = range(3)
 
@@ -126,6 +127,9 @@ class Program:
         sizes = {slot: node.row_bytes or 0 for slot, (node, _) in steps.items()}
         largest = max((sizes.pop(slot, 0) for slot in self._outputs), default=0)
         temporary = sum(size for slot, size in sizes.items() if not steps[slot][1])
+        # Indexing copies nothing for a sample, so a batch must not copy much more than it keeps.
+        kept = sum(prod(each.row_shape) * each.dtype.itemsize for each in self._columns)
+        self.is_wasteful = max(sizes.values(), default=0) > max(_SMALL_ROW, 8 * kept)
         self._piece = max(1, _PIECE_BYTES // max(1, temporary))
         self._most_at_once = min(self._piece, MIN_BYTES // max(1, largest))
 
@@ -147,8 +151,10 @@ class Program:
         results = []
         for slot in self._outputs:
             result = values[slot]
-            is_ready = type(result) is list or result.flags.c_contiguous
-            results.append(result if is_ready else np.ascontiguousarray(result))
+            # numpy leaves an axis of length 1 any stride, and calls that contiguous.
+            if type(result) is not list and (not result.flags.c_contiguous or 1 in result.shape):
+                result = result.ravel().reshape(result.shape)
+            results.append(result)
         return results
 
     def _in_pieces(self, values: list[Any], rows: Rows, drawn: Drawn, memory: Memory) -> list[Any]:

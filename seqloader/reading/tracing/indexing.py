@@ -4,9 +4,10 @@ Nothing is copied until it has to be. `video[i][::8, :, :, 0]` is recorded as a 
 array and the index to take from it, so a batch reads only the numbers that its samples keep.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
+from itertools import chain, islice
+from operator import getitem, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +27,14 @@ from seqloader.reading.tracing.arrays import (
     rows_like,
     to_numpy,
 )
-from seqloader.reading.tracing.containers import items_from
+from seqloader.reading.tracing.containers import by_row, items_from
 from seqloader.reading.tracing.graph import Array, Node, filled
 from seqloader.reading.tracing.stacking import cast, stacked
-from seqloader.reading.tracing.values import Shared, Stacked, Trace, Value, stop
+from seqloader.reading.tracing.values import Items, Shared, Stacked, Trace, Value, is_plain, stop
 
 _POSITIONS = Column(np.intp, (), np.dtype(np.intp))
 _LARGE_ROW = 1 << 14  # bytes, from which a copy for each row costs less than one more pass
+SMALL_ITEM = 512  # bytes of an array in a list, up to which stacking it whole costs nothing
 _ALL = slice(None)
 _NOT_NUMBERS = "OUST"  # the kinds of objects and of text
 
@@ -175,6 +177,8 @@ def _index(result: Any, data: Any, key: Any, /) -> Any:
     if not isinstance(data, Value):
         stop("indexes a constant by the sample")
     trace, graph = data.trace, data.trace.graph
+    if isinstance(data, Items) and _is_better_by_row(data, key):
+        return indexed_by_row(data, key if type(key) is tuple else (key,))
     source, indices = _source_of(data)
     if type(key) is str:  # a field of a structured array
         is_item = data.example.dtype[key].kind in _NOT_NUMBERS and not data.example.ndim
@@ -208,6 +212,38 @@ def _index(result: Any, data: Any, key: Any, /) -> Any:
         stop("indexes by several arrays")
     axis = sum(part is None or type(part) is slice for part in parts[: arrays[0]])
     return _by_array(trace, result, source, indices, axis, parts[arrays[0]])
+
+
+def _is_better_by_row(item: Items, key: object) -> bool:
+    """Whether to index each array of a list, and not first to copy them whole into one."""
+    is_large = item.as_array is None and item.example.nbytes > SMALL_ITEM
+    parts = key if type(key) is tuple else (key,)
+    return is_large and all(map(is_plain, example_of(_bounds_in(parts))))
+
+
+def _bounds_in(parts: Sequence[Any]) -> list[Any]:
+    each = ([p.start, p.stop, p.step] if type(p) is slice else [p] for p in parts)
+    return list(chain.from_iterable(each))
+
+
+def indexed_by_row(data: Value, parts: Sequence[Any]) -> Any:
+    """`data[parts]` by one call for each sample, for a key of integers and slices."""
+    bounds, is_slice = _bounds_in(parts), [type(part) is slice for part in parts]
+    if not all(map(is_plain, example_of(bounds))):
+        stop(f"indexes {type(data.example).__name__} by an array, a list or a tensor")
+    if not is_per_row([data, *bounds]):
+        stop(f"reads the same part of {type(data.example).__name__} for every sample")
+
+    def read(array: Any, *given: object) -> Any:
+        unused = iter(given)
+        return array[tuple([slice(*islice(unused, 3)) if it else next(unused) for it in is_slice])]
+
+    if not is_per_row(bounds):
+        return by_row(data.trace, itemgetter(tuple(parts)), data)
+    if len(parts) == 1:  # the usual keys, with less work for each sample
+        one = (lambda array, *ends: array[slice(*ends)]) if is_slice[0] else getitem
+        return by_row(data.trace, one, data, *bounds)
+    return by_row(data.trace, read, data, *bounds)
 
 
 def _source_of(data: Value) -> tuple[Node, list[Node]]:

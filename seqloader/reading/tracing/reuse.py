@@ -2,10 +2,13 @@
 
 A trace takes a millisecond or two, which is longer than a whole epoch of a tiny dataset. So a
 loader keeps it, or the reason why it stopped, for as long as what it read stays the same. But a
-trace keeps its data from being freed, even once the dataset has dropped that. So only the trace of
-a small dataset is kept, and a large one's long epoch pays for a new one.
+trace keeps its data from being freed, even once the dataset has dropped that. So that of a large
+dataset is kept only while epochs follow each other quickly, as when each step calls `iter()`.
 """
 
+import math
+import time
+from collections import deque
 from typing import NamedTuple
 
 from seqloader.reading.tables import NotATable
@@ -15,6 +18,7 @@ from seqloader.reading.tracing.values import Trace
 from seqloader.reading.verification import Watcher
 
 _MAX_BYTES = 1 << 26
+_QUICK_SECONDS = 1.0  # for two epochs, in which two traces would show
 
 
 class Attempt(NamedTuple):
@@ -25,6 +29,7 @@ class Attempt(NamedTuple):
     for_each_batch: Watcher
     for_each_epoch: Watcher
     held_bytes: float
+    may_be_kept: bool
 
     @classmethod
     def make(cls, dataset: object, key: object, builder: TableBuilder) -> "Attempt":
@@ -34,10 +39,11 @@ class Attempt(NamedTuple):
         except NotATable as obstacle:
             outcome = str(obstacle)
         finally:
-            own, for_each_epoch, size = builder.take_watched(), trace.for_each_epoch, trace.size()
+            relied_on = builder.take_watched(), trace.for_each_epoch
+            size, may_be_kept = trace.size(), trace.may_be_kept
             builder.watch_also(outer)
             trace.close()
-        return cls(dataset, outcome, own, for_each_epoch, size)
+        return cls(dataset, outcome, *relied_on, size, may_be_kept)
 
 
 class KeptTraces:
@@ -45,6 +51,7 @@ class KeptTraces:
 
     def __init__(self) -> None:
         self._attempts: dict[tuple[int, type], Attempt] = {}
+        self._times = deque([-math.inf] * 2, maxlen=2)  # of the looks before
 
     def find(self, dataset: object, key: object) -> Attempt | None:
         found = self._attempts.get((id(dataset), type(key)))
@@ -53,7 +60,10 @@ class KeptTraces:
 
     def keep(self, attempts: dict[tuple[int, type], Attempt]) -> None:
         is_small = sum(each.held_bytes for each in attempts.values()) <= _MAX_BYTES
-        self._attempts = attempts if is_small else {}
+        is_quick = (now := time.monotonic()) - self._times[0] < _QUICK_SECONDS
+        self._times.append(now)
+        kept = attempts if is_small or is_quick else {}
+        self._attempts = {key: each for key, each in kept.items() if each.may_be_kept}
 
     def __reduce__(self) -> tuple[object, ...]:
         return KeptTraces, ()

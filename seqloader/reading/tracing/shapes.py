@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
+from operator import countOf
 from typing import Any
 
 import numpy as np
 import torch
 
+from seqloader.reading.tables import NotATable
 from seqloader.reading.tracing.arrays import (
     ARRAYS,
     DATA,
@@ -19,8 +21,10 @@ from seqloader.reading.tracing.arrays import (
     methods,
     rows_like,
     settled,
+    to_numpy,
     values_in,
 )
+from seqloader.reading.tracing.containers import by_row
 from seqloader.reading.tracing.graph import Array, filled
 from seqloader.reading.tracing.indexing import Picked, view_of
 from seqloader.reading.tracing.stacking import cast, each_row, stacked
@@ -31,14 +35,27 @@ _MAX_MOVED = 1 << 14  # numbers in a row. Moving more one by one is slower than 
 
 
 def ask(question: Any, trace: Trace, value: Value, /, *arguments: object, **options: object) -> Any:
-    """Something about an array that is the same in every batch, as its outline is checked."""
+    """Something about an array that is the same in every batch."""
     value = settled(value)
     constant(*arguments, *options.values())
-    if isinstance(value, Items):
-        stacked(trace, value)
-    return (question if callable(question) else question.__get__)(
-        value.example, *arguments, **options
-    )
+    function = question if callable(question) else question.__get__
+    if isinstance(value, Items) and value.as_array is None:
+        if getattr(question, "__name__", "") == "__len__":  # lists often hold ragged arrays
+            length = by_row(trace, len, value)
+            length.is_testable = True
+            return length
+        _check_alike(value, lambda item: function(item, *arguments, **options))
+    return function(value.example, *arguments, **options)
+
+
+def _check_alike(items: Items, question: Callable[[Any], object]) -> None:
+    expected = question(items.example)
+
+    def check(found: list[object]) -> None:
+        if countOf(map(question, found), expected) < len(found):
+            raise NotATable("an array has another shape or dtype")
+
+    items.trace.graph.add(check, items.node)
 
 
 for _question in methods("shape ndim dtype size dim numel device is_cuda __len__", *DATA):
@@ -174,6 +191,65 @@ def _stack(result: object, parts: object, /, axis: int = 0, *, dim: int = 0) -> 
 @batched(np.hstack, torch.hstack)
 def _hstack(result: Any, parts: object, /) -> Stacked:
     return _concatenate(result, parts, min(1, result.ndim - 1))
+
+
+def _join_as(function: Any, result: Any, parts: Any, /) -> Stacked:
+    """`vstack` and its kin, which give each part more axes and then join them along one."""
+    shaped = []
+    for part in _parts(parts):
+        example = to_numpy(part.example)
+        shaped.append(reshaped(function([example]), part.like(example, column_for(example))))
+    return joined(result, shaped, _AXES[function], is_new_axis=False)
+
+
+_AXES = {np.vstack: 0, np.column_stack: 1, np.dstack: 2}
+for _function in _AXES:
+    batched(_function)(partial(_join_as, _function))
+
+
+def _pieces(function: Any, trace: Trace, data: Value, /, *how: object, **named: object) -> Any:
+    """`split`, `chunk` and `unbind`, as slices."""
+    data, (*how, named) = settled(data), settled([*how, list(named.items())])  # type: ignore[assignment]
+    constant(how, named)
+    options, stand_in = dict(named), exposed(data)
+    is_unbind = function.__name__ == "unbind"
+    axis = options.get("dim", (*how[not is_unbind :], 0)[0]) % len(stand_in.shape)
+    start, pieces = 0, []
+    for piece in function(data.example, *how, **options):
+        end = start + (1 if is_unbind else piece.shape[axis])
+        pieces.append(stand_in[(*[slice(None)] * axis, start if is_unbind else slice(start, end))])
+        start = end
+    return tuple(pieces)
+
+
+for _function in methods("split chunk unbind", torch.Tensor, torch):
+    operation(_function)(partial(_pieces, _function))
+
+
+@batched(np.pad, torch.nn.functional.pad)
+def _pad(result: Any, data: Value, widths: object, /, **options: Any) -> Stacked:
+    constant(widths, *options.values())
+    if options.pop("mode", "constant") != "constant" or options.keys() - {
+        "value",
+        "constant_values",
+    }:
+        stop("pads with something else than a constant")
+    source, is_tensor = stacked(data.trace, data), isinstance(result, torch.Tensor)
+    marks: Any = torch.ones(source.shape) if is_tensor else np.ones(source.shape)
+    is_data = np.asarray((torch.nn.functional.pad if is_tensor else np.pad)(marks, widths)) > 0  # type: ignore[operator]
+    if is_data.sum() != prod(source.shape) or not is_data.any():
+        stop("pads by a negative width")
+    first = np.unravel_index(is_data.argmax(), is_data.shape)
+    place = (slice(None), *(slice(a, a + n) for a, n in zip(first, source.shape, strict=True)))
+    border = to_numpy(result).copy()
+
+    def pad(array: Array, out: Array | None) -> Array:
+        out = np.empty((len(array), *border.shape), border.dtype) if out is None else out
+        out[...] = border
+        out[place] = array
+        return out
+
+    return filling(data.trace, result, pad, cast(source, column_for(result)))
 
 
 @batched(torch.nn.functional.one_hot)

@@ -177,9 +177,9 @@ def cast(value: Stacked, target: Column, by_value: bool = False) -> Node:
     )
     if kinds[0] not in ("biuf" if is_torchs else "biufOUSMm") or (kinds[1] not in "biuf"):
         stop(f"casts {source.dtype} to {target.dtype}")
-    if source.view_dtype:
+    if source.view_dtype or (is_torchs and source.dtype == np.float16):
         kinds = "f" + kinds[1]
-        node = graph.add(partial(_as_float32, source.view_dtype), node)
+        node = graph.add(partial(_as_float32, source.view_dtype or torch.float16), node)
     if target.view_dtype:
         kinds = kinds[0] + "f"
     if kinds[1] in "iu" and (kinds[0] == "f" or (by_value and kinds[0] in "iu")):
@@ -209,7 +209,10 @@ def _cast(dtype: np.dtype[Any], array: Array, out: Array | None) -> Array:
 def _as_float32(dtype: torch.dtype, carried: Array) -> Array:
     if dtype not in _HALVES:
         raise NotATable(f"{dtype} has no batched cast")
-    return torch.from_numpy(carried.copy()).view(dtype).float().numpy()
+    floats = torch.from_numpy(carried.copy()).view(dtype).float().numpy()
+    if np.isnan(floats).any():  # whose bits depend on its place in the tensor
+        raise NotATable(f"a NaN is cast from {dtype}")
+    return floats
 
 
 def _cast_by_torch(

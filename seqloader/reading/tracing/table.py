@@ -21,7 +21,6 @@ from seqloader.batches.memory import (
     held_tensor,
 )
 from seqloader.reading.composites import label_of
-from seqloader.reading.reachable import LIBRARIES
 from seqloader.reading.tables import (
     OBJECTS,
     Column,
@@ -39,7 +38,7 @@ from seqloader.reading.tracing import edits, transforms  # noqa: F401  # for the
 from seqloader.reading.tracing.arrays import DATA, is_long, rows_like, settled
 from seqloader.reading.tracing.containers import opened
 from seqloader.reading.tracing.datasets import sample_of
-from seqloader.reading.tracing.functions import GuardedGlobals, StoppedAt, full_name
+from seqloader.reading.tracing.functions import GuardedGlobals, StoppedAt, full_name, is_own
 from seqloader.reading.tracing.graph import Array, Node, Program
 from seqloader.reading.tracing.stacking import each_row, stacked
 from seqloader.reading.tracing.stand_ins import value_of
@@ -69,9 +68,11 @@ class TracedTable(Table):
         for finish in trace.at_end:
             finish()
         self.ranges = tuple(trace.ranges)
-        self.transforms = trace.transforms
+        self.transforms, self.least_rows = trace.transforms, trace.least_rows
         self._dataset = dataset
         self._program = Program(trace.graph, outputs)
+        if self._program.is_wasteful:
+            stop("keeps only a small part of an array that a batch would have to copy whole")
         self._is_flat = is_flat(self.layout)
         self.refusals = 0  # in a row
 
@@ -123,12 +124,14 @@ def traced_table(dataset: Any, key: object, trace: Trace) -> TracedTable:
     example = _like(key, len(dataset) // 2)  # a window at either end may be cut short
     trace.rely_on(torch.get_default_dtype)
     trace.rely_on(has_function_mode)
+    if type(dataset).__dictoffset__:
+        trace.rely_on_entry(dataset, "__getitems__")
     try:
         with np.errstate(divide="raise", over="raise", invalid="raise"):
             sample = sample_of(trace, dataset, rows_like(trace, example, trace.graph.rows))
             table = TracedTable(dataset, trace, sample)
     except Exception as error:  # by the stand-ins, or the user's own, which a sample will raise
-        raise NotATable(f"tracing {label} stopped{_cause(error)}") from None
+        raise NotATable(f"tracing {label} stopped{_cause(error, trace.first_function)}") from None
     if not holds_pictures(table.layout):  # which are of use only to another trace
         keys = [_like(key, row) for row in table.rows_to_compare(_SAMPLES_COMPARED).tolist()]
         compare = partial(
@@ -176,19 +179,28 @@ def _output(trace: Trace, leaf: object) -> tuple[Node, Column]:
     is_array = is_number or isinstance(example, np.ndarray | np.generic | torch.Tensor)
     if not (is_collated and (is_array or holds_pictures(column))):
         stop(f"returns {type(example).__name__} of dtype {column.dtype}")
+    if (
+        torch.is_tensor(example)
+        and example.ndim in (4, 5)
+        and not torch.stack([example] * 2).is_contiguous()
+    ):
+        stop("returns a tensor whose channels come last in memory, which torch's batch would keep")
     return graph.copy(each_row(value), column), column
 
 
-def _cause(error: BaseException) -> str:
+def _cause(error: BaseException, first: FunctionType | None) -> str:
     """Where the user's own code was when the trace stopped, and what it did there."""
-    while isinstance(error, TypeError) and error.__context__ and any(_calls(error.__context__)):
-        error = error.__context__  # the stand-ins that an `except` names have caused this one
-    what = str(error) if isinstance(error, NotATable) else f"it raises {error!r}"
     calls = list(_calls(error))
-    own = [place for place, (function, _) in enumerate(calls) if _is_own(function)]
-    if not own:
-        return f", as {what}"
-    (function, line), *deeper = calls[own[-1] :]
+    while isinstance(error, TypeError) and error.__context__ and any(_calls(error.__context__)):
+        error = error.__context__  # the stand-ins that an `except` names have caused the other
+        calls[-1:] = _calls(error)
+    what = str(error) if isinstance(error, NotATable) else f"it raises {error!r}"
+    if not any(is_own(function) for function, _ in calls):
+        if first is None:
+            return f", as {what}"
+        calls.insert(0, (first, first.__code__.co_firstlineno))  # it has returned by now
+    last = max(place for place, (function, _) in enumerate(calls) if is_own(function))
+    (function, line), *deeper = calls[last:]
     what = f"it calls {full_name(deeper[0][0])}" if deeper else what
     return f" at {basename(function.__code__.co_filename)}:{line}, as {what}"
 
@@ -200,9 +212,3 @@ def _calls(error: BaseException) -> Iterator[tuple[FunctionType, int]]:
             yield names.function, line
     if isinstance(error, StoppedAt):
         yield error.function, error.line
-
-
-def _is_own(function: FunctionType) -> bool:
-    """Whether its lines mean something to the user, as a dataset's do and a library's do not."""
-    is_datasets = function.__name__ == "__getitem__" and "dataset" in str(function.__module__)
-    return is_datasets or not function.__code__.co_filename.startswith(LIBRARIES)

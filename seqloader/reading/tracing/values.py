@@ -9,6 +9,7 @@ worked out.
 import math
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial, singledispatch
+from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -179,6 +180,8 @@ class Trace:
         self.may_hide_draws = False  # in a transform of the user's, against its contract
         self.for_each_epoch = Watcher()  # of what takes too long to check for each batch
         self.may_be_kept = True
+        self.least_rows = 1  # in a batch, below which reading by sample is quicker
+        self.first_function: FunctionType | None = None  # that was followed
         self.values: list[Value] = []
         self.at_end: list[Callable[[], object]] = []
         self._steps = 0
@@ -208,9 +211,8 @@ class Trace:
             self.builder.watch_call(partial(vars(owner).get, name, MISSING))
 
     def size(self) -> float:
-        """About how many bytes of data it refers to. They are endless if it must not be kept."""
-        held = (each.example for each in self._held.values())
-        return sum(map(size_in_memory, held)) if self.may_be_kept else math.inf
+        """About how many bytes of data it refers to. An open file counts as endless."""
+        return sum(size_in_memory(each.example) for each in self._held.values())
 
     def close(self) -> None:
         """Undo the cycles of references, so that the dataset is freed as soon as it is dropped."""
