@@ -227,7 +227,7 @@ for _function in methods("split chunk unbind", torch.Tensor, torch):
 
 
 @batched(np.pad, torch.nn.functional.pad)
-def _pad(result: Any, data: Value, widths: object, /, **options: Any) -> Stacked:
+def _pad(result: Any, data: Value, widths: Any, /, **options: Any) -> Stacked:
     constant(widths, *options.values())
     if options.pop("mode", "constant") != "constant" or options.keys() - {
         "value",
@@ -236,7 +236,7 @@ def _pad(result: Any, data: Value, widths: object, /, **options: Any) -> Stacked
         stop("pads with something else than a constant")
     source, is_tensor = stacked(data.trace, data), isinstance(result, torch.Tensor)
     marks: Any = torch.ones(source.shape) if is_tensor else np.ones(source.shape)
-    is_data = np.asarray((torch.nn.functional.pad if is_tensor else np.pad)(marks, widths)) > 0  # type: ignore[operator]
+    is_data = np.asarray((torch.nn.functional.pad if is_tensor else np.pad)(marks, widths)) > 0
     if is_data.sum() != prod(source.shape) or not is_data.any():
         stop("pads by a negative width")
     first = np.unravel_index(is_data.argmax(), is_data.shape)
