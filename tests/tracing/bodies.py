@@ -389,6 +389,8 @@ class _Writer:
 
     def operate(self, templates):
         x = self.pick(self.unused if self.chance(0.8) else self.variables)
+        if not _kind_of(self.scope[x]):  # an attempt that failed may have edited it
+            return False
         if templates is None:
             template = "{v} = " + self.pick(OPERATIONS[_kind_of(self.scope[x])])
         else:
@@ -400,6 +402,8 @@ class _Writer:
         """Add a statement if it runs on the row that is tried, and leaves usable values."""
         new = f"v{len(self.variables)}"
         text = template.format_map(_Blanks(self.rng, v=new, **given))
+        if "*=" in text and type(self.scope.get(given.get("x"))) is list:
+            return False  # the dataset's own list would grow exponentially
         for name in re.findall(r"self\.(\w+)", text):
             if name in self.on_demand and name not in self.attributes:
                 self.define(name, self.on_demand[name].format(row=self.row))

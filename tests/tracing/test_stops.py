@@ -317,6 +317,16 @@ def test_only_the_batch_that_does_not_fit_is_read_by_sample(getitem, item, expec
         assert_traced(loader, refused=1)
 
 
+def test_a_tensor_that_overflows_its_place_in_an_array():
+    def getitem(self, i):
+        row = np.zeros(2, np.int32)
+        row[0] = torch.tensor(self.y[i])
+        return row
+
+    loader, _ = assert_reads_like_torch(lambda: written(getitem, y=with_rare(2**40)), batch_size=4)
+    assert is_traced(loader)
+
+
 def looks_up(self, i):
     return self.x[self.y[i]]
 

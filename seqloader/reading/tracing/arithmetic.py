@@ -253,7 +253,7 @@ def operand(trace: Trace, column: Column, given: Any) -> Node:
     is_open = _PROMOTES_BY_VALUE and issubclass(column.row_type, np.ndarray) and not value.shape
     if is_open and value.dtype != column.dtype:
         stop("mixes an array with a sample's scalar, which this numpy promotes by its value")
-    node = cast(value, column, by_value=not isinstance(value.example, BLOCKS))
+    node = cast(value, column, by_value=not (isinstance(value.example, BLOCKS) and value.shape))
     if (missing := len(column.row_shape) - len(value.shape)) < 0:
         stop("assigns an array with more axes than its place has")
     key = (slice(None), *[None] * missing)
