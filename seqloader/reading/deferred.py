@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import singledispatch
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,12 +34,21 @@ _MAX_MISSES = 16  # after which even looking at a value is a waste
 _SMALL_IMAGE = 3 * 128 * 128
 
 
+class Finisher(Protocol):
+    """What makes a batch of some deferred rows, as a `Program` does."""
+
+    column: Column
+    ranges: tuple[int, ...]
+
+    def run(self, rows: Any, drawn: Drawn, memory: Memory) -> NDArray[Any]: ...
+
+
 class Deferred:
     """A value in a sample, with the steps that are still to be applied to it."""
 
     __slots__ = ("drawn", "program", "row")
 
-    def __init__(self, row: NDArray[Any], drawn: Drawn, program: Program) -> None:
+    def __init__(self, row: NDArray[Any], drawn: Drawn, program: Finisher) -> None:
         self.row = row
         self.drawn = drawn
         self.program = program

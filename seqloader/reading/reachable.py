@@ -144,6 +144,14 @@ def variables_used(function: FunctionType, with_globals: bool = True) -> dict[st
     return used
 
 
+def asks_for_types(function: FunctionType) -> bool:
+    """Whether a user's function may tell an object of a class from one of a subclass."""
+    if not _is_users(function) or function.__name__ in ("__repr__", "__str__"):
+        return False
+    code = function.__code__
+    return "__class__" in _names_in(code) or "type" in _globals_read(code)
+
+
 def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
         return []

@@ -6,11 +6,11 @@ of its own is traced, as is a map's function. There are two outcomes.
 
 - A table. The random numbers of the whole batch are drawn first, and the transforms then run on it.
 - A quicker copy of the dataset, to be read by sample. If some transform is unknown, the known ones
-  after it are deferred to the collate.
+  after it are deferred to the collate. Image transforms run on compiled kernels, in any dataset.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import singledispatch
 from types import FunctionType
@@ -40,6 +40,7 @@ from seqloader.reading.composites import (
     with_sources,
 )
 from seqloader.reading.deferred import Deferring
+from seqloader.reading.loans import Holdings, Loan, loan_for
 from seqloader.reading.tables import Column, NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.tracing.reuse import Attempt, KeptTraces
@@ -74,6 +75,7 @@ class Recognition(TableBuilder):
         key: object = 0,
         batch_size: int = USUAL_BATCH,
         kept: KeptTraces | None = None,
+        collate_fn: object = None,
     ) -> None:
         """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either.
 
@@ -89,7 +91,9 @@ class Recognition(TableBuilder):
         self.deferrals: list[Deferring] = []
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
         self.dataset = dataset
+        self.loan: Loan | None = None  # for as long as a batch is read by sample
         self.is_tracing = False
+        self._left_alone: set[int] = set()
         self._read_in_vain: Watcher | None = None  # by a trace that then stopped
         self._key, self._kept = key, kept or KeptTraces()
         self._batch_size, self._parts = batch_size, 1  # among which a batch's rows are shared
@@ -106,6 +110,7 @@ class Recognition(TableBuilder):
                 self._kept.keep(self._attempts)
         if not as_it_is:
             self.dataset = self._quicker(dataset, may_defer=obstacle is None)
+            self.loan = self._loan(dataset, collate_fn)
 
     def watch_for_second_chance(self) -> None:
         """Look again if the first batch changes what had stopped a trace, as by opening a file."""
@@ -132,17 +137,17 @@ class Recognition(TableBuilder):
         with self._given(key):
             return self._of(dataset)
 
-    def steps(self, singles: Sequence[Any], column: Column) -> list[Step]:
-        """The steps of some single transforms, for a table to apply."""
-        for reason in filter(None, map(why_unknown, reversed(singles))):
-            raise NotATable(reason)
-        self.watch(*singles)
-        self.batched += map(name_of, singles)
-        return steps_for(singles, column)
+    def may_defer(self) -> bool:
+        """Whether the default collate is as we know it, and so can finish what is left to it."""
+        return follows_stock_rules([tuple, dict, torch.Tensor])
+
+    def leave_alone(self, *transforms: object) -> None:
+        """Lend no other class to some transforms, as the quicker copy has its own way with them."""
+        self._left_alone.update(map(id, transforms))
 
     def deferring(self, transforms: Sequence[Any]) -> Deferring | None:
         """Some transforms in turn as one that defers the last of them, if those are known."""
-        if not follows_stock_rules([tuple, dict, torch.Tensor]):
+        if not self.may_defer():
             return None
         found = [flattened(transform) for transform in transforms]
         singles = [single for part, _ in found for single in part]
@@ -150,7 +155,9 @@ class Recognition(TableBuilder):
         self.deferrals.append(deferring)
         if deferring.first == len(singles):
             return None
-        self.watch(*singles[deferring.first :], *(each for _, part in found for each in part))
+        deferred = *singles[deferring.first :], *(each for _, part in found for each in part)
+        self.watch(*deferred)
+        self.leave_alone(*deferred)
         return deferring
 
     def _may_be_table(self, dataset: object) -> bool:
@@ -209,6 +216,11 @@ class Recognition(TableBuilder):
         finally:
             self.is_tracing = was_tracing
 
+    def _loan(self, dataset: Any, collate_fn: object) -> Loan | None:
+        held = Holdings.of(dataset=dataset, collate_fn=collate_fn)
+        transforms = [each for each in held.transforms if id(each) not in self._left_alone]
+        return loan_for(held._replace(transforms=transforms), self) if transforms else None
+
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:
         if has_registered_reader(dataset):
             return dataset
@@ -239,7 +251,13 @@ class Recognition(TableBuilder):
                 break
             functions.insert(0, structure.function)
             source = unwrapped(structure.sources[0])
-        if not functions or (deferring := self.deferring(functions)) is None:
+        if functions:
+            deferring: object = self.deferring(functions)
+        elif isinstance(structure, Mapped) and len(structure.sources) == 1 and self.may_defer():
+            deferring, source = deferring_form(structure.function), unwrapped(structure.sources[0])
+        else:
+            deferring = None
+        if deferring is None:
             return None
         clone = copy.copy(with_sources(dataset, [self._quicker(source, may_defer=False)]))
         clone.f = deferring
@@ -250,6 +268,12 @@ class Recognition(TableBuilder):
 def quicker_copy(dataset: Any, found: Recognition, may_defer: bool) -> Any:
     """A dataset that gives the same samples, or with `may_defer` the same batches, sooner."""
     return dataset
+
+
+@singledispatch
+def deferring_form(function: object) -> Callable[[Any], Any] | None:
+    """A function that gives the same batches, as it leaves the end of its work to the collate."""
+    return None
 
 
 def first_key(keys: Any) -> object:

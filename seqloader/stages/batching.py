@@ -21,6 +21,7 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
 from seqloader.orders.order import Indices, Order, Plan
+from seqloader.reading.loans import Holdings, prepare
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
@@ -136,6 +137,11 @@ class MapStyleBatch(BatchStage):
 
     def begin(self, context: WorkerContext) -> None:
         self._reading = self._generators = None
+
+    def prepare_for_workers(self) -> None:
+        """Load now what each forked worker would otherwise load for its transforms."""
+        if self.options.batched and self.options.vectorize:
+            prepare(Holdings.of(dataset=self.sequence, collate_fn=self.collate_fn))
 
     def is_cheap(self) -> bool:
         if not (self.options.batched and self.options.vectorize):
@@ -260,6 +266,14 @@ class MapStyleBatch(BatchStage):
         self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
     ) -> Any:
         """The batch of some keys. `spares` are others, in case all of these are bad."""
+        if (loan := reading.found.loan) is None:
+            return self._read_and_collate(reading, keys, context, spares)
+        with loan:
+            return self._read_and_collate(reading, keys, context, spares)
+
+    def _read_and_collate(
+        self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
+    ) -> Any:
         found, collator, batched = reading.found, reading.collator, self.options.batched
         try:
             samples = self._read(found.dataset, context.cursor, keys)
@@ -462,7 +476,8 @@ def recognise(
         why = "vectorize is False" if options.batched else "batch_size is None"
         return Recognition(sequence, why, as_it_is=True)
     if not is_default_collate(collate_fn):
-        return Recognition(sequence, f"collate_fn is {name_of(collate_fn)}, not the default")
+        why = f"collate_fn is {name_of(collate_fn)}, not the default"
+        return Recognition(sequence, why, collate_fn=collate_fn)
     return Recognition(sequence, key=key, batch_size=batch_size, kept=kept)
 
 

@@ -63,6 +63,8 @@ class Prefetch(Identity):
         else:
             requests = map(producer.request_for, each(positions, self))
         receive = producer.receive if isinstance(producer, MapStyleBatch) else None
+        if isinstance(producer, MapStyleBatch) and self.reads_ahead:
+            producer.prepare_for_workers()
         task = Task(producer, requests, self._factory, self._epoch_state, receive=receive)
         if self._on_pin_thread is None:
             return self.executor.run(task)

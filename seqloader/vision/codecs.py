@@ -20,6 +20,7 @@ from PIL import Image, UnidentifiedImageError
 from seqloader.base.messages import add_note, import_extra
 from seqloader.reading.verification import describe
 from seqloader.vision.lazy_image import Info, LazyImage, Pixels
+from seqloader.vision.pillow_memory import words_of
 
 _START = b"\xff\xd8\xff"
 _FRAME, _SCAN = b"\xff\xc0", b"\xff\xda"  # the headers of a baseline image, and of its pixels
@@ -67,7 +68,7 @@ def _open_encoded(data: bytes, name: str) -> LazyImage:
     def read(reduction: float, rows: int) -> Pixels:
         # Pillow decides whether a flaw is one to put up with, as it does for torchvision.
         pixels = decode_jpeg(data, size, reduction, rows)
-        return pixels or Pixels(_read_with_pillow(data, name).array())
+        return pixels or Pixels(_read_with_pillow(data, name).pixels())
 
     def info() -> Info:
         with _naming(name, data), Image.open(io.BytesIO(data)) as image:
@@ -89,7 +90,7 @@ def _as_rgb(image: Image.Image) -> LazyImage:
             "ImageFolder takes as loader=."
         )
     image = image if image.mode == "RGB" else image.convert("RGB")
-    return LazyImage.of(np.asarray(image), image.info.copy)
+    return LazyImage.of(words_of(image) if all(image.size) else np.asarray(image), image.info.copy)
 
 
 @contextmanager
@@ -133,9 +134,9 @@ def decode_jpeg(data: bytes, size: tuple[int, int], reduction: float, rows: int)
         height = rows
         data = b"".join([data[:start], rows.to_bytes(2), memoryview(data)[start + 2 :]])
     height, width = -(-height // factor), -(-width // factor)
-    array = np.empty((height, width, 3), np.uint8)
+    array = np.empty((height, width, 4), np.uint8)
     try:
-        jpeg_library().decode_jpeg(data, min_height=height, min_width=width, buffer=array)
+        jpeg_library().decode_jpeg(data, "RGBX", min_height=height, min_width=width, buffer=array)
     except ValueError as error:
         if not (start and _ROWS_LEFT_OVER in str(error)):
             return None

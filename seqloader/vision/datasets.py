@@ -1,20 +1,21 @@
-"""torchvision's datasets that are not traced whole: folders, and those with an unknown transform.
+"""torchvision's datasets that cannot be traced: folders, and those with an unknown transform.
 
-MNIST, CIFAR and their like are traced as any dataset is. If a transform stops that, the known ones
-after it are still deferred to the collate. That holds for the exact classes alone, as a subclass or
-a patch may look at what its transform gives.
+A loader reads a copy whose transform runs on the kernels, or else defers its known end to the
+collate. That holds for the exact classes alone, as a subclass or a patch may look at what its
+transform gives.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 from torchvision import datasets
 
 from seqloader.reading.composites import reads_like
 from seqloader.reading.recognition import Recognition, quicker_copy
-from seqloader.reading.tables import Table
-from seqloader.reading.take import table_of
-from seqloader.vision.folders import folder_table
+from seqloader.reading.transforms import why_unknown
+from seqloader.vision import chains, exact, proof
+from seqloader.vision.folders import load_lazily, loads_with_pil
 
 _FOLDERS = (datasets.DatasetFolder, datasets.ImageFolder, datasets.ImageNet)
 # These return what their `transform` gives without looking at it.
@@ -24,25 +25,25 @@ _KNOWN = (
 )
 
 
-@table_of.register(datasets.DatasetFolder)
-def _table_of_folder(dataset: Any, found: Recognition) -> Table | None:
-    if found.is_tracing or not _is_as_shipped(dataset):  # its table is of no use inside another
-        return table_of.registry[object](dataset, found)
-    found.watch_attributes(dataset)
-    return folder_table(dataset, found)
-
-
 @quicker_copy.register(datasets.VisionDataset)
-def _with_deferred_transform(dataset: Any, found: Recognition, may_defer: bool) -> Any:
-    if not (may_defer and _is_as_shipped(dataset)):
+def _with_quicker_transform(dataset: Any, found: Recognition, may_defer: bool) -> Any:
+    if not (type(dataset) in _KNOWN and reads_like(dataset, type(dataset))):
         return dataset
     found.watch_attributes(dataset)
-    if dataset.transform is None or (deferring := found.deferring([dataset.transform])) is None:
+    if (transform := dataset.transform) is None:
         return dataset
-    clone = copy.copy(dataset)
-    clone.transform = deferring
-    return clone
+    clone, is_folder = copy.copy(dataset), type(dataset) in _FOLDERS
+    # On small images in memory, crops and flips are quicker by the batch than on the kernels.
+    if (is_folder or _gains_by_sample(transform)) and exact.is_open(found, [transform]):
+        clone.transform = partial(chains.run, [transform], may_defer=may_defer and found.may_defer())
+        if is_folder and loads_with_pil(dataset) and proof.decoders_match():
+            clone.loader = load_lazily
+        found.leave_alone(*exact.members([transform]))
+        return clone
+    clone.transform = found.deferring([transform]) if may_defer else None
+    return dataset if clone.transform is None else clone
 
 
-def _is_as_shipped(dataset: Any) -> bool:
-    return type(dataset) in _KNOWN and reads_like(dataset, type(dataset))
+def _gains_by_sample(transform: Any) -> bool:
+    unbatched = [each for each in exact.members([transform])[1:] or [transform] if why_unknown(each)]
+    return bool(chains.names_on_kernels(unbatched, is_exact=True))

@@ -31,8 +31,3 @@ def is_classification_preset(transform: Any) -> bool:
     """Whether it is what `transforms()` gives for the weights of a classifier of torchvision's."""
     name = f"{type(transform).__module__}.{type(transform).__name__}"
     return name == "torchvision.transforms._presets.ImageClassification"
-
-
-def with_parameters(transform: Any, image: Any, parameters: dict[str, Any]) -> Any:
-    """What a v2 transform gives for an image, once it has drawn."""
-    return (getattr(transform, "transform", None) or transform._transform)(image, parameters)

@@ -19,6 +19,7 @@ from seqloader.base import torch_internals
 from seqloader.base.arguments import is_integer
 from seqloader.base.messages import name_of
 from seqloader.reading.deferred import column_of, variant_of
+from seqloader.reading.loans import own_class
 from seqloader.reading.tables import Column, NotATable
 from seqloader.reading.transforms import (
     Step,
@@ -45,15 +46,23 @@ _METHODS = (
     *("__call__", "forward", "get_params", "make_params", "transform", "check_inputs"),
     *("_get_params", "_transform", "_check_inputs"),  # until torchvision 0.21
 )
+_ADJUSTMENTS = "adjust_brightness adjust_contrast adjust_hue adjust_saturation"
+_IN_BOTH = (
+    f"{_ADJUSTMENTS} center_crop crop normalize pad pil_to_tensor resize resized_crop "
+    "rgb_to_grayscale rotate"
+)
 # What the transforms call, by the module in which they look it up.
 _FUNCTIONS = {
-    v1.functional: "center_crop convert_image_dtype crop hflip normalize pad pil_to_tensor "
-    "to_tensor vflip",
-    v2.functional: "center_crop crop horizontal_flip normalize pad pil_to_tensor to_dtype "
-    "to_image vertical_flip",
+    v1.functional: f"{_IN_BOTH} convert_image_dtype hflip to_tensor vflip",
+    v2.functional: f"{_IN_BOTH} horizontal_flip to_dtype to_image vertical_flip",
 }
 # What those call in their turn, though not for every sample, so that a comparison could miss it.
-_KERNELS, _GEOMETRY = (v1.functional.F_pil, v1.functional.F_t), ("crop", "hflip", "pad", "vflip")
+_KERNELS = {
+    v1.functional.F_t: "crop hflip pad vflip",
+    v1.functional.F_pil: f"crop hflip pad vflip {_ADJUSTMENTS} resize rotate to_grayscale",
+}
+_PILLOWS = ("convert", "crop", "resize", "rotate", "transpose")
+_HOMES = ("torchvision.", "timm.data.", "PIL.Image")
 
 
 def _form_of(*classes: type) -> Callable[[Handler], Handler]:
@@ -86,24 +95,25 @@ def patch_of(transform: Any) -> str | None:
     if isinstance(transform, torch.nn.Module) and not torch_internals.is_plain_call(transform):
         return f"{name_of(transform)} has a hook, or is compiled"
     methods = {name: vars(transform)[name] for name in _METHODS if name in vars(transform)}
-    for cls in type(transform).__mro__:
+    for cls in own_class(transform).__mro__:
         if cls is not torch.nn.Module:
             methods |= {f"{cls.__name__}.{n}": vars(cls)[n] for n in _METHODS if n in vars(cls)}
     module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
     functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
-    kernels = [(name, getattr(module, name)) for module in _KERNELS for name in _GEOMETRY]
+    kernels = [(name, getattr(module, name)) for module in _KERNELS for name in _KERNELS[module].split()]
+    kernels += [(f"Image.{name}", getattr(Image.Image, name)) for name in _PILLOWS]
     for name, function in (*methods.items(), *functions.items(), *kernels):
-        if not is_torchvisions(function, name):
+        if not is_as_shipped(function, name):
             return f"{name_of(transform)} runs on each sample, as {name} is patched"
     return None
 
 
-def is_torchvisions(function: Any, name: str) -> bool:
-    """Whether it is the function of that qualified name as torchvision ships it."""
+def is_as_shipped(function: Any, name: str) -> bool:
+    """Whether it is the function of that qualified name as its library ships it."""
     # A patch can copy a function's name, but not that of its code.
     function = getattr(function, "__func__", function)
     home = getattr(function, "__globals__", {}).get("__name__", "")
-    return bool(home.startswith("torchvision.") and function.__code__.co_qualname == name)
+    return bool(home.startswith(_HOMES) and function.__code__.co_qualname == name)
 
 
 @parts_of.register(v1.Compose)

@@ -1,0 +1,75 @@
+"""The exact path: whether a dataset's own transforms may run on the kernels, and what lets them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from seqloader.base.torch_internals import has_function_mode
+from seqloader.reading.loans import Holdings, Loan, call_as_its_own, lent_class, loan_for, own_class
+from seqloader.reading.recognition import Recognition
+from seqloader.vision import chains, proof
+from seqloader.vision.endings import TO_TENSOR, forget_endings
+from seqloader.vision.handlers import HANDLERS, kind_of, look_again
+from seqloader.vision.kernels import library
+
+KERNELS = "image kernels"  # the row of `explain()`
+
+
+def why_not_exact(found: Recognition, transforms: Sequence[Any]) -> str | None:
+    """Why the exact path is closed. If the kernels are on their way, `found` looks out for them."""
+    if reason := proof.why_unproved_here():
+        return reason
+    if any(kind_of(each).startswith("timm.") for each in members(transforms)) and (
+        reason := proof.why_timm_is_unproved()
+    ):
+        return reason
+    if has_function_mode():
+        return "a default device is set"
+    try:
+        library.load()
+    except library.Unavailable as obstacle:
+        if str(obstacle) == library.COMPILING:
+            found.watch_result(library.is_compiled, False)
+        return str(obstacle)
+    return None if proof.kernels_match() else "they do not give what this build of Pillow gives"
+
+
+def members(transforms: Sequence[Any]) -> list[Any]:
+    """Some transforms, and those inside them."""
+    inner = (each.transforms for each in transforms if kind_of(each) in chains.CONTAINERS)
+    return [*transforms, *(each for part in inner for each in members(list(part)))]
+
+
+def is_open(found: Recognition, transforms: Sequence[Any], obstacle: str | None = None) -> bool:
+    """Whether some transforms are to run on the kernels. `explain()` is told either way."""
+    look_again()
+    forget_endings()
+    if not (names := ", ".join(dict.fromkeys(chains.names_on_kernels(transforms, is_exact=True)))):
+        return False
+    if obstacle := obstacle or why_not_exact(found, transforms):
+        found.remarks[KERNELS] = False, f"{obstacle}. They run {names} two to four times as fast"
+    else:
+        found.remarks[KERNELS] = True, f"{names}, bit for bit"
+    return not obstacle
+
+
+def loan_of(transforms: Sequence[Any]) -> Loan:
+    """A loan to the outermost of those that can run on the kernels."""
+    return Loan([(each, _on_kernels(own_class(each))) for each in outermost(transforms)])
+
+
+def outermost(transforms: Sequence[Any]) -> list[Any]:
+    kinds = {*HANDLERS, *chains.CONTAINERS, *TO_TENSOR}
+    known = [each for each in transforms if kind_of(each) in kinds]
+    inner = {id(each) for outer in known for each in members([outer])[1:]}
+    return [each for each in known if id(each) not in inner]
+
+
+@cache
+def _on_kernels(cls: type) -> type:
+    def call(transform: Any, *inputs: object, **options: object) -> Any:
+        if len(inputs) != 1 or options:
+            return call_as_its_own(transform, *inputs, **options)
+        return chains.run([transform], inputs[0])
+
+    return lent_class(cls, call)
