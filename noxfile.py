@@ -34,6 +34,7 @@ BENCHMARKS = {
     "storage",
     "growth",
     "images",
+    "kept_images",
     "lengths",
     "text",
     "shards",

@@ -166,7 +166,7 @@ _FEATURES = {
     "text.packing": "BestFit PackedRows",
     "text.padding_free": "PaddingFreeCollate",
     "text.windows": "Windows",
-    "vision": "ImageCache ImageFolder",
+    "vision": "CachedImage CachedImages ImageCache ImageFolder",
     "wrappers.base": "new_wrapper",
     "wrappers.device_prefetch": "DevicePrefetch",
     "wrappers.limit": "BatchLimit",

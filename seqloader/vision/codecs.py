@@ -9,7 +9,7 @@ also reads every other format.
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from PIL import Image, UnidentifiedImageError
 
 from seqloader.base.messages import add_note, import_extra
 from seqloader.reading.verification import describe
+from seqloader.vision.cached_image import CachedImage
 from seqloader.vision.lazy_image import Info, LazyImage, Pixels
 from seqloader.vision.pillow_memory import words_of
 
@@ -33,14 +34,18 @@ _REDUCTIONS = (8, 4, 2)
 
 
 def open_image(source: object) -> LazyImage:
-    """An image from a path, a file's bytes, a uint8 array or a PIL image."""
+    """An image from any source that `Decode` takes."""
     if isinstance(source, LazyImage):
         return source
+    if isinstance(source, CachedImage):
+        return source.opened()
+    name = source.get("path") if isinstance(source, Mapping) else None
+    source = stored_in(source)
     if isinstance(source, str | os.PathLike):
         with open(source, "rb", buffering=0) as file:
             return _open_encoded(file.read(), os.fsdecode(source))
     if isinstance(source, bytes | bytearray | memoryview):
-        return _open_encoded(data := bytes(source), f"an image of {len(data):,} bytes")
+        return _open_encoded(data := bytes(source), name or f"an image of {len(data):,} bytes")
     if isinstance(source, Image.Image):
         return _as_rgb(source)
     if isinstance(source, torch.Tensor) and source.dtype is torch.uint8:
@@ -54,9 +59,19 @@ def open_image(source: object) -> LazyImage:
             channels = np.atleast_3d(array)[..., :3]
             return LazyImage.of(np.broadcast_to(channels, (*array.shape[:2], 3)))
     raise TypeError(
-        "Decode takes one image: a path, a file's bytes, a PIL image, a uint8 array of shape "
-        f"(H, W, C) or a uint8 tensor of shape (C, H, W). It was given a {describe(source)}."
+        'Decode takes one image: a path, a file\'s bytes, {"bytes", "path"} with either, a PIL '
+        "image, a uint8 array of shape (H, W, C) or a uint8 tensor of shape (C, H, W). It was "
+        f"given a {describe(source)}."
     )
+
+
+def stored_in(source: object) -> Any:
+    """The bytes in Hugging Face's `{"bytes", "path"}`, or else its path. Anything else as it is."""
+    if isinstance(source, Mapping):
+        for key in ("bytes", "path"):
+            if source.get(key) is not None:
+                return source[key]
+    return source
 
 
 def _open_encoded(data: bytes, name: str) -> LazyImage:

@@ -20,6 +20,7 @@ from seqloader.base.messages import name_of, type_name
 from seqloader.reading.transforms import flattened, parts_of, why_unknown
 from seqloader.vision import geometry
 from seqloader.vision.codecs import jpeg_library, open_image
+from seqloader.vision.orientation import upright
 from seqloader.vision.torchvision_internals import is_classification_preset
 from seqloader.vision.transforms import patch_of
 
@@ -32,8 +33,9 @@ class Decode:
     """Decodes an image and applies a torchvision transform, faster than one after the other.
 
     The result is what `transform` gives for the image in RGB, with the same random draws, except
-    that pixels differ slightly. Call it with a path, a file's bytes, a PIL image, a uint8 array of
-    shape (H, W, C) or a uint8 tensor of shape (C, H, W).
+    that pixels differ slightly. Call it with a path, a file's bytes, Hugging Face's
+    `{"bytes", "path"}`, an item of `cache_images`, a PIL image, a uint8 array of shape (H, W, C) or
+    a uint8 tensor of shape (C, H, W).
 
     >>> from torchvision.transforms import v2
     >>> decode = Decode(v2.Compose([v2.RandomResizedCrop(8), v2.ToImage()]))
@@ -43,15 +45,22 @@ class Decode:
     Args:
         transform: any callable that takes a PIL image. The crops, resizes and flips that a
             `Compose` starts with are done while decoding. With None, the result is a PIL image.
+        exif_transpose: whether to turn the image upright first, as its EXIF orientation says.
     """
 
-    def __init__(self, transform: Callable[[Any], Any] | None = None) -> None:
+    exif_transpose = False
+
+    def __init__(
+        self, transform: Callable[[Any], Any] | None = None, *, exif_transpose: bool = False
+    ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(
                 f"transform must be callable, such as a Compose, not a {type_name(transform)}"
             )
         jpeg_library()
         self.transform = transform
+        if exif_transpose:  # only then, so that the fingerprints in users' caches still match
+            self.exif_transpose = True
         self._plan = _Plan.of(transform)
 
     def __call__(self, image: Any) -> Any:
@@ -60,7 +69,7 @@ class Decode:
         return image
 
     def __repr__(self) -> str:
-        return f"Decode({self.transform!r})"
+        return f"Decode({self.transform!r}{', exif_transpose=True' if self.exif_transpose else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
@@ -70,6 +79,8 @@ class Decode:
         plan = getattr(self, "_plan", None)
         if plan is None or not plan.is_for(self.transform):
             plan = self._plan = _Plan.of(self.transform)
+        if plan.steps[0].exif_transpose != self.exif_transpose:
+            plan.steps[0] = plan.steps[0]._replace(exif_transpose=self.exif_transpose)
         return plan.steps
 
 
@@ -78,9 +89,10 @@ class Fused(NamedTuple):
 
     transforms: list[Any]
     result_type: type
+    exif_transpose: bool = False
 
     def __call__(self, source: Any) -> Any:
-        image = open_image(source)
+        image = upright(open_image(source)) if self.exif_transpose else open_image(source)
         for transform in self.transforms:
             geometry.apply(transform, image)
         if self.result_type is Image.Image:

@@ -1,8 +1,8 @@
 """Decoded images on disk, as a few ordinary caches, which are called its parts.
 
-Each row of a part is one image, known by its file's stamp. New and changed images go into a new
-part, so adding a few decodes only those. Parts that have become small or mostly out of date are
-merged into the new one.
+Each row of a part is one image, known by its file's stamp, or by a digest if it was given as bytes.
+New and changed images go into a new part, so adding a few decodes only those. Parts that have
+become small or mostly out of date are merged into the new one.
 
 A cached image is read as a `LazyImage` that has the original's size and fewer pixels. So the random
 draws of a transform do not depend on the cache.
@@ -10,13 +10,14 @@ draws of a transform do not depend on the cache.
 
 import errno
 import hashlib
+import io
 import json
 import logging
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import compress
@@ -33,7 +34,7 @@ from seqloader.caching import directory
 from seqloader.caching.cache import cache, locked
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.reading.take import take
-from seqloader.vision.codecs import open_image
+from seqloader.vision.codecs import open_image, stored_in
 from seqloader.vision.lazy_image import Array, Info, LazyImage, Pixels
 
 _logger = logging.getLogger("seqloader")
@@ -42,28 +43,52 @@ _MAX_THREADS = 32
 _SAMPLE_SIZE = 200  # images looked at for an estimate
 
 # A file's `FileStamp` and its absolute path. A part's `targets` are those of its rows, as they were
-# when the files were decoded.
+# when the files were decoded. Bytes have their length, no times, and a digest in place of the path.
 Stamp = str
+Fetch = Callable[[Stamp], object]  # from the stamp of some bytes to them, for `open_image`
 FilePath = str | os.PathLike[str]
 Place = tuple[CachedDataset, int]
 # An image's pixels, the original's height and width, the texts and bytes in its `info`, and the
-# digest of its file. Earlier releases' rows lack the last one or two.
+# digest of its file. Earlier releases' rows lack the last one or two. Bytes that do not decode are
+# kept as the `info`, since there is no file from which to raise their error.
 Row = tuple[Array, int, int, list[tuple[str, str | bytes]], str]
+_UNDECODED = "undecoded"
+
+
+def stamp_of_bytes(data: bytes) -> Stamp:
+    return f"{len(data)} - sha256:{hashlib.sha256(data).hexdigest()[:32]}"
+
+
+def is_of_bytes(key: FilePath) -> bool:
+    """Whether a stamp, or a key of an `ImageCache`, is one that `stamp_of_bytes` gave."""
+    return isinstance(key, str) and re.fullmatch(r"\d+ - sha256:[0-9a-f]{32}", key) is not None
 
 
 @stored_as("ImageCache")
 class ImageCache:
-    """The cached images of some files, by path. Making one caches those that are missing."""
+    """Some cached images. Making one caches those that are missing.
 
-    def __init__(self, paths: Iterable[FilePath], folder: Path, short_side: int | None) -> None:
+    The key of a file is its path. That of an image in `encoded` is the stamp of its bytes, which
+    `fetch` is asked for only if they have to be decoded.
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[FilePath],
+        folder: Path,
+        short_side: int | None,
+        encoded: Iterable[Stamp] = (),
+        fetch: Fetch | None = None,
+    ) -> None:
         now = {path: _stamp_of(path) for path in paths}
+        now.update((stamp, stamp) for stamp in encoded)
         self._folder, self._short_side = folder, short_side
-        stamps, parts = list(dict.fromkeys(now.values())), _Parts(folder, short_side)
+        stamps, parts = list(dict.fromkeys(now.values())), _Parts(folder, short_side, fetch)
         earlier = parts.earlier_stamps(stamps)
         stamps = [earlier.get(stamp, stamp) for stamp in stamps]
         if parts.missing(stamps):
             with locked(folder):
-                _Parts(folder, short_side).complete(stamps)
+                _Parts(folder, short_side, fetch).complete(stamps)
                 parts = _Parts(folder, short_side)
         self._stamps = {path: earlier.get(stamp, stamp) for path, stamp in now.items()}
         self._places = {path: parts.places[stamp] for path, stamp in self._stamps.items()}
@@ -78,7 +103,7 @@ class ImageCache:
         if lost := len(self._stamps) - len(self._places):
             warn(
                 f"{lost:,} images are no longer cached in {self._folder}, so they are read from "
-                "their files. Make the dataset again to cache them."
+                "their files, if they have any. Make the dataset again to cache them."
             )
 
     def has_reduced_images(self) -> bool:
@@ -87,14 +112,18 @@ class ImageCache:
         rows = (part.view_row(row) for part, row in places[:: 1 + len(places) // _SAMPLE_SIZE])
         return any(len(array) < height for array, height, *_ in rows)
 
-    def source_of(self, path: FilePath) -> LazyImage | FilePath:
-        """The cached image, or else the path: reading a bad file again raises its error."""
+    def source_of(self, path: FilePath) -> LazyImage | FilePath | bytes:
+        """The cached image, or else its path or bytes: reading a bad one again raises its error."""
         if (place := self._places.get(path)) is None:
+            if is_of_bytes(path):
+                raise FileNotFoundError(
+                    f"This image is no longer cached in {self._folder}. Call cache_images() again."
+                )
             return path
         part, row = place
         array, height, width, *stored = part.view_row(row)
         if not array.size:
-            return path
+            return bytes(dict(stored[0])[_UNDECODED]) if is_of_bytes(path) else path
         pixels = Pixels(array, array.shape[0] / height, array.shape[1] / width)
         return LazyImage(height, width, lambda reduction, rows: pixels, lambda: _info(stored, path))
 
@@ -102,8 +131,8 @@ class ImageCache:
 class _Parts:
     """The caches that a folder has for one size of image."""
 
-    def __init__(self, folder: Path, short_side: int | None) -> None:
-        self._folder, self._short_side = folder, short_side
+    def __init__(self, folder: Path, short_side: int | None, fetch: Fetch | None = None) -> None:
+        self._folder, self._short_side, self._fetch = folder, short_side, fetch
         self._prefix = f"images-{short_side or 'full'}-"
         self._confirmed = folder / f"unchanged-{short_side or 'full'}.json"
         self._complete: dict[Path, CachedDataset] = {}
@@ -154,7 +183,15 @@ class _Parts:
 
     def missing(self, stamps: list[Stamp]) -> list[Stamp]:
         """Those that are not cached, or that failed for a cause that has gone away."""
-        return [s for s in stamps if s not in self.places or (s in self._failed and _decodes(s))]
+        return [
+            stamp
+            for stamp in stamps
+            if stamp not in self.places or (stamp in self._failed and _decodes(self.source(stamp)))
+        ]
+
+    def source(self, stamp: Stamp) -> object:
+        """What an image is decoded from."""
+        return self._fetch(stamp) if self._fetch and is_of_bytes(stamp) else _path_in(stamp)
 
     def complete(self, stamps: list[Stamp]) -> None:
         """Cache the images that are missing, and move those of untidy parts in beside them."""
@@ -178,14 +215,16 @@ class _Parts:
         for path in untidy:
             directory.delete(path)
 
-    def read(self, stamp: Stamp) -> Row:
-        """What is cached of an image. A bad file has no pixels."""
+    def read(self, stamp: Stamp, source: object) -> Row:
+        """What is cached of an image, or else is made of its source. A bad one has no pixels."""
+        data = stored_in(source)
         try:
             if place := self.places.get(stamp):
                 array, height, width, *stored = place[0][place[1]]
                 info = _storable(_info(stored, _path_in(stamp)))
                 return array, height, width, info, "".join(stored[1:])
-            digest, image = digest_of(_path_in(stamp)), open_image(_path_in(stamp))
+            digest = "" if is_of_bytes(stamp) else digest_of(_path_in(stamp))
+            image = open_image(source)
             _, _, height, width = image.box
             image.resize(*self._cached_size(height, width), "lanczos")
             array = np.ascontiguousarray(image.array())
@@ -196,13 +235,14 @@ class _Parts:
             if stamp not in self._logged:  # `cache` reads some samples more than once
                 self._logged.add(stamp)
                 _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
-            return np.empty((0, 0, 3), np.uint8), 0, 0, [], ""
+            info = [(_UNDECODED, data)] if isinstance(data, bytes) else []
+            return np.empty((0, 0, 3), np.uint8), 0, 0, info, ""
 
     def _untidy(self) -> dict[Path, list[Stamp]]:
         """The parts that are mostly out of date, or small and too many, with their valid stamps."""
         by_size = sorted(self._complete, key=lambda path: -len(self._complete[path]))
         small = by_size[_MAX_PARTS // 2 :] if len(by_size) >= _MAX_PARTS else []
-        now = [_stamp_of(_path_in(stamp)) for stamp in self.places]
+        now = [s if is_of_bytes(s) else _stamp_of(_path_in(s)) for s in self.places]
         current, untidy = {*now, *self.earlier_stamps(now).values()}, {}
         for path, part in self._complete.items():
             held = (s for row, s in enumerate(part.targets) if self.places.get(s) == (part, row))
@@ -219,7 +259,7 @@ class _Parts:
         sizes = []
         with warnings.catch_warnings(action="ignore"):  # decoding will give them
             for stamp in stamps[:: -(-len(stamps) // _SAMPLE_SIZE)]:
-                with suppress(Exception), Image.open(_path_in(stamp)) as image:
+                with suppress(Exception), _header_of(self.source(stamp)) as image:
                     height, width = self._cached_size(image.height, image.width)
                     sizes.append(3 * height * width)
         needed = sum(sizes) / max(1, len(sizes)) * len(stamps)
@@ -248,14 +288,20 @@ class _Resized:
         return len(self.targets)
 
     def __getitem__(self, index: int) -> Row:
-        return self._parts.read(self.targets[index])
+        return self.read([index])[0]
+
+    def read(self, indices: Sequence[int]) -> list[Row]:
+        parts, stamps = self._parts, [self.targets[index] for index in indices]
+        # The user's sequence is read on this thread alone, and its errors are not an image's.
+        sources = [None if stamp in parts.places else parts.source(stamp) for stamp in stamps]
+        # Not processes: spawned ones would import the script again, and wait for its lock.
+        with ThreadPoolExecutor(self.threads) as pool:
+            return list(pool.map(parts.read, stamps, sources))
 
 
 @take.register(_Resized)
 def _take_on_threads(images: _Resized, indices: Sequence[int]) -> list[Row]:
-    # Not processes: spawned ones would import the script again, and wait for its lock.
-    with ThreadPoolExecutor(images.threads) as pool:
-        return list(pool.map(images.__getitem__, indices))
+    return images.read(indices)
 
 
 def _storable(info: Info) -> list[tuple[str, str | bytes]]:
@@ -295,9 +341,14 @@ def _path_in(stamp: Stamp) -> str:
     return stamp.split(" ", 2)[2]
 
 
-def _decodes(stamp: Stamp) -> bool:
+def _header_of(source: object) -> Image.Image:
+    file = stored_in(source)
+    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
+
+
+def _decodes(source: object) -> bool:
     try:
-        open_image(_path_in(stamp)).array()
+        open_image(source).array()
     except Exception:
         return False
     return True

@@ -40,13 +40,19 @@ class ImageFolder(Stored, datasets.ImageFolder):
             now. Several datasets may share one directory.
         short_side: the length to which a cached image's shorter side is reduced. With None, images
             are cached at their own size.
+        exif_transpose: whether to turn each image upright first, as its EXIF orientation says.
     """
 
     # Named so as not to clash with a subclass's, which may not even call `__init__`.
     _seqloader_cache: ImageCache | None = None
     _seqloader_decode: Decode | None = None
     _seqloader_deferring: Callable[[Any], Any] | None = None  # a loader's stand-in for the `Decode`
-    _stored = fields(image_cache="_seqloader_cache", decode="_seqloader_decode")
+    _seqloader_upright = False
+    _stored = fields(
+        image_cache="_seqloader_cache",
+        decode="_seqloader_decode",
+        exif_transpose="_seqloader_upright",
+    )
 
     def __init__(
         self,
@@ -59,10 +65,18 @@ class ImageFolder(Stored, datasets.ImageFolder):
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         short_side: int | None = None,
+        exif_transpose: bool = False,
     ) -> None:
         short_side = None if short_side is None else integer("short_side", short_side, 1)
         folder = None if cache_dir is None else local_folder("cache_dir", cache_dir)
         _check_caching(root, loader, folder, short_side)
+        if exif_transpose:
+            if loader not in _USUAL_LOADERS:
+                raise ValueError(
+                    "exif_transpose turns what torchvision's default loader gives. Leave out "
+                    "loader, or call PIL.ImageOps.exif_transpose in yours."
+                )
+            self._seqloader_upright = True
         jpeg_library()
         super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
         self.cache_dir, self.short_side = cache_dir, short_side
@@ -87,7 +101,8 @@ class ImageFolder(Stored, datasets.ImageFolder):
 def _decoder_of(dataset: ImageFolder) -> Decode:
     decode, cache = dataset._seqloader_decode, dataset._seqloader_cache
     if decode is None or decode.transform is not dataset.transform:  # people swap it between epochs
-        decode = dataset._seqloader_decode = Decode(dataset.transform)
+        decode = Decode(dataset.transform, exif_transpose=dataset._seqloader_upright)
+        dataset._seqloader_decode = decode
         is_resized = decode.transform is None or resizes_first(decode._steps()[0].transforms)
         if not is_resized and cache and cache.has_reduced_images():
             warn(

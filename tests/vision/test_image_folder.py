@@ -83,7 +83,7 @@ def test_it_has_torchvisions_arguments_attributes_and_order(root):
     for name, value in vars(theirs).items():
         assert getattr(ours, name) == value or name == "transforms"
     our_names, their_names = (list(inspect.signature(type(e)).parameters) for e in (ours, theirs))
-    assert our_names == [*their_names, "cache_dir", "short_side"]
+    assert our_names == [*their_names, "cache_dir", "short_side", "exif_transpose"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -135,6 +135,7 @@ def test_bad_files_raise_by_name_and_work_with_max_errors(root, make):
         ({"short_side": 64}, "Pass a cache_dir"),
         ({"cache_dir": "cache", "short_side": 0}, "short_side"),
         ({"cache_dir": "cache", "loader": str}, "Leave out loader"),
+        ({"exif_transpose": True, "loader": str}, "exif_transpose in yours"),
         ({"cache_dir": "images/cache"}, "taken for a class"),
     ],
 )
