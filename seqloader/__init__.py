@@ -181,7 +181,7 @@ for _function in (default_collate, into_tensors, open_array, pin_memory, to_devi
 dispatch.PLUGINS["PIL."] = "seqloader.integrations.pillow"
 dispatch.PLUGINS["dask.array"] = "seqloader.integrations.dask_arrays"
 dispatch.PLUGINS["distributed.client"] = "seqloader.integrations.dask_cluster"
-dispatch.PLUGINS["torchvision."] = "seqloader.vision"
+dispatch.PLUGINS["torchvision."] = dispatch.PLUGINS["timm.data."] = "seqloader.vision"
 dispatch.PLUGINS["datasets.arrow_dataset"] = "seqloader.integrations.datasets"
 dispatch.PLUGINS["datasets.iterable_dataset"] = "seqloader.integrations.dataset_streams"
 for _framework in ("accelerate.", "lightning", "transformers."):

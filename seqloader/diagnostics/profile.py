@@ -14,7 +14,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from seqloader.base.messages import Report, name_of
+from seqloader.base.messages import Report, is_ours, name_of
 from seqloader.base.stored import stored_as
 from seqloader.diagnostics.explain import skips_workers
 from seqloader.diagnostics.trials import become_worker, in_a_fork
@@ -193,6 +193,8 @@ class _Profiler:
             return dataset  # which has its turn in `timed_stages`
         if sources := sources_of(dataset):
             return with_sources(dataset, [self._with_timed_transforms(s, workers) for s in sources])
+        if any(map(is_ours, type(dataset).__mro__)):
+            return dataset  # whose transforms run together with its decoding
         held = getattr(dataset, "__dict__", {})
         composed = {name: part for name, part in held.items() if flattened(part)[1]}
         if not (composed or callable(held.get("transform"))) or hasattr(dataset, "__del__"):

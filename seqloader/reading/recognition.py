@@ -21,7 +21,6 @@ import torch
 from torch.utils.data import Dataset
 
 from seqloader.base.dispatch import import_plugin
-from seqloader.base.messages import name_of
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.collate import follows_stock_rules
 from seqloader.reading.composites import (
@@ -41,14 +40,12 @@ from seqloader.reading.composites import (
 )
 from seqloader.reading.deferred import Deferring
 from seqloader.reading.loans import Holdings, Loan, loan_for
-from seqloader.reading.tables import Column, NotATable, Rows, Table
+from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.tracing.reuse import Attempt, KeptTraces
 from seqloader.reading.transforms import (
-    Step,
     flattened,
     is_users,
-    steps_for,
     why_unknown,
 )
 from seqloader.reading.verification import Watcher
@@ -145,6 +142,9 @@ class Recognition(TableBuilder):
         """Lend no other class to some transforms, as the quicker copy has its own way with them."""
         self._left_alone.update(map(id, transforms))
 
+    def is_left_alone(self, transform: object) -> bool:
+        return id(transform) in self._left_alone
+
     def deferring(self, transforms: Sequence[Any]) -> Deferring | None:
         """Some transforms in turn as one that defers the last of them, if those are known."""
         if not self.may_defer():
@@ -218,7 +218,7 @@ class Recognition(TableBuilder):
 
     def _loan(self, dataset: Any, collate_fn: object) -> Loan | None:
         held = Holdings.of(dataset=dataset, collate_fn=collate_fn)
-        transforms = [each for each in held.transforms if id(each) not in self._left_alone]
+        transforms = [each for each in held.transforms if not self.is_left_alone(each)]
         return loan_for(held._replace(transforms=transforms), self) if transforms else None
 
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:

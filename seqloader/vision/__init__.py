@@ -7,8 +7,8 @@ from seqloader.base.messages import import_extra
 
 import_extra("torchvision", "vision", "seqloader.vision")
 
-# The first four register their handlers.
-from seqloader.vision import datasets, tracing, transforms, tv_tensors  # noqa: E402, F401
+# These register their handlers.
+from seqloader.vision import datasets, exact, tracing, transforms, tv_tensors  # noqa: E402, F401
 from seqloader.vision.decode import Decode  # noqa: E402
 from seqloader.vision.image_folder import ImageFolder  # noqa: E402
 from seqloader.vision.image_lists import cache_images  # noqa: E402

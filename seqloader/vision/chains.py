@@ -7,11 +7,13 @@ settings are read as it runs, so there is nothing to go stale.
 
 from collections.abc import Iterable
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from seqloader.base.messages import name_of
@@ -22,6 +24,7 @@ from seqloader.vision.handlers import HANDLERS, is_drawn, kind_of
 from seqloader.vision.kernels.library import is_loaded
 from seqloader.vision.lazy_image import LazyImage
 
+PRESET = "ImageClassification"  # what `transforms()` gives for a classifier's weights
 CONTAINERS = ("Compose", "RandomApply")
 # False inside a `Decode`, where pixels may differ slightly, also for the chains that it calls.
 must_be_exact = ContextVar("must_be_exact", default=True)
@@ -36,6 +39,9 @@ def run(transforms: Iterable[Any], value: Any, may_defer: bool = False) -> Any:
             if kind == "Compose" or _applies(transform):
                 todo += list(transform.transforms)[::-1]
             continue
+        if kind == PRESET and _lazy(value, is_exact):
+            todo += spelled_out(transform)[::-1]
+            continue
         result, handler = None, HANDLERS.get(kind)
         if kind in TO_TENSOR and has_kernels and (image := _lazy(value, is_exact)):
             result = _finished(transform, todo, image, may_defer)
@@ -46,6 +52,20 @@ def run(transforms: Iterable[Any], value: Any, may_defer: bool = False) -> Any:
             result = call_as_its_own(transform, _ordinary(value))
         value = result
     return _ordinary(value)
+
+
+def spelled_out(transform: Any) -> list[Any]:
+    """The transforms that a classifier's preset applies to a PIL image. Any other stands alone."""
+    if kind_of(transform) != PRESET:
+        return [transform]
+    lists = (transform.resize_size, transform.crop_size, transform.mean, transform.std)
+    return _preset(*map(tuple, lists), transform.interpolation, transform.antialias)
+
+
+@lru_cache(maxsize=16)
+def _preset(size: Any, crop: Any, mean: Any, std: Any, method: Any, antialias: Any) -> list[Any]:
+    to_floats = v1.PILToTensor(), v1.ConvertImageDtype(torch.float32), v1.Normalize(mean, std)
+    return [v1.Resize(size, method, None, antialias), v1.CenterCrop(crop), *to_floats]
 
 
 def _applies(transform: Any) -> bool:
@@ -98,6 +118,9 @@ def names_on_kernels(transforms: Iterable[Any], is_exact: bool) -> list[str]:
         if kind in CONTAINERS:
             todo += list(transform.transforms)[::-1]
             is_ending &= kind == "Compose"
+            continue
+        if kind == PRESET:
+            todo += spelled_out(transform)[::-1]
             continue
         is_ending = (is_picture and kind in TO_TENSOR) or (is_ending and kind in ON_VALUES)
         is_picture = kind == "ToPILImage" or (is_picture and kind not in TO_TENSOR)

@@ -35,7 +35,9 @@ def _with_quicker_transform(dataset: Any, found: Recognition, may_defer: bool) -
     clone, is_folder = copy.copy(dataset), type(dataset) in _FOLDERS
     # On small images in memory, crops and flips are quicker by the batch than on the kernels.
     if (is_folder or _gains_by_sample(transform)) and exact.is_open(found, [transform]):
-        clone.transform = partial(chains.run, [transform], may_defer=may_defer and found.may_defer())
+        clone.transform = partial(
+            chains.run, [transform], may_defer=may_defer and found.may_defer()
+        )
         if is_folder and loads_with_pil(dataset) and proof.decoders_match():
             clone.loader = load_lazily
         found.leave_alone(*exact.members([transform]))
@@ -45,5 +47,7 @@ def _with_quicker_transform(dataset: Any, found: Recognition, may_defer: bool) -
 
 
 def _gains_by_sample(transform: Any) -> bool:
-    unbatched = [each for each in exact.members([transform])[1:] or [transform] if why_unknown(each)]
+    unbatched = [
+        each for each in exact.members([transform])[1:] or [transform] if why_unknown(each)
+    ]
     return bool(chains.names_on_kernels(unbatched, is_exact=True))

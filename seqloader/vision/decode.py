@@ -1,32 +1,32 @@
-"""`Decode`: decoding an image together with the crops and resizes that start its transform.
+"""`Decode`: decoding an image together with the transforms that follow, for nearly the same pixels.
 
-It splits a transform into a first step, `Fused`, and the rest. The first step makes torchvision's
-random draws, and notes each crop and flip on a `LazyImage`, whose pixels are read only by the first
-resize. The rest is an ordinary chain of transforms, which a loader may apply by the batch.
+It runs the chain as the exact path does, with three liberties. A JPEG may be decoded at a smaller
+scale. Crops and resizes that follow a conversion to a tensor are made before it. And a blur is
+separable.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
-from PIL import Image
-from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from seqloader.base.messages import name_of, type_name
-from seqloader.reading.transforms import flattened, parts_of, why_unknown
-from seqloader.vision import geometry
+from seqloader.reading.loans import Holdings, Loan
+from seqloader.reading.recognition import Recognition, deferring_form
+from seqloader.reading.transforms import flattened
+from seqloader.vision import chains, exact
 from seqloader.vision.codecs import jpeg_library, open_image
+from seqloader.vision.endings import CASTS, TO_TENSOR
+from seqloader.vision.geometry import FLIPS, RESIZES, suits_tensors
+from seqloader.vision.handlers import HANDLERS, kind_of, look_again
+from seqloader.vision.kernels import library
 from seqloader.vision.orientation import upright
-from seqloader.vision.torchvision_internals import is_classification_preset
-from seqloader.vision.transforms import patch_of
 
-_TO_FLOAT = (v1.ToTensor, v2.ToTensor)
-_TO_TENSOR = (*_TO_FLOAT, v1.PILToTensor, v2.PILToTensor)
-_CASTS = (v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
+_GEOMETRY = (*FLIPS, *RESIZES, "CenterCrop", "RandomCrop")
 
 
 class Decode:
@@ -64,9 +64,7 @@ class Decode:
         self._plan = _Plan.of(transform)
 
     def __call__(self, image: Any) -> Any:
-        for step in self._steps():
-            image = step(image)
-        return image
+        return _decoded(self, image, may_defer=False)
 
     def __repr__(self) -> str:
         return f"Decode({self.transform!r}{', exif_transpose=True' if self.exif_transpose else ''})"
@@ -74,108 +72,112 @@ class Decode:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
 
-    def _steps(self) -> list[Any]:
-        """What it applies in turn. The first is a `Fused`."""
-        plan = getattr(self, "_plan", None)
-        if plan is None or not plan.is_for(self.transform):
-            plan = self._plan = _Plan.of(self.transform)
-        if plan.steps[0].exif_transpose != self.exif_transpose:
-            plan.steps[0] = plan.steps[0]._replace(exif_transpose=self.exif_transpose)
-        return plan.steps
-
-
-class Fused(NamedTuple):
-    """The first step of a `Decode`: from a source, through some transforms, to uint8 pixels."""
-
-    transforms: list[Any]
-    result_type: type
-    exif_transpose: bool = False
-
-    def __call__(self, source: Any) -> Any:
-        image = upright(open_image(source)) if self.exif_transpose else open_image(source)
-        for transform in self.transforms:
-            geometry.apply(transform, image)
-        if self.result_type is Image.Image:
-            picture = Image.fromarray(np.ascontiguousarray(image.array()))
-            picture.info = image.info()  # for transforms such as `exif_transpose`
-            return picture
-        tensor = torch.from_numpy(image.array().transpose(2, 0, 1).copy())
-        return tensor if self.result_type is torch.Tensor else tv_tensors.Image(tensor)
-
 
 class _Plan(NamedTuple):
-    """The steps that a transform comes to, and what it held when they were chosen."""
+    """The transforms that a `Decode` runs in turn, and what its own held when they were listed."""
 
-    steps: list[Any]
+    transforms: list[Any]
+    loan: Loan  # to those that the unknown ones call, as a wrapper for several views does
     transform: Any
     holders: list[tuple[Any, list[Any]]]
 
     @classmethod
     def of(cls, transform: Any) -> Self:
+        with suppress(library.Unavailable):  # Pillow then does the work
+            library.load(wait=True)
+        look_again()
         singles, containers = ([], []) if transform is None else flattened(transform)
-        holders = [each for each in containers if not isinstance(each, Decode)]
-        if singles and is_classification_preset(singles[0]) and not patch_of(singles[0]):
-            holders.append(singles[0])
-            singles = [*_spelled_out(singles[0]), *singles[1:]]
-        return cls(_fuse(singles), transform, [(each, _held_by(each)) for each in holders])
+        held = Holdings.of(unknown=[each for each in singles if not kind_of(each)])
+        loan = exact.loan_of([] if held.obstacle else held.transforms)
+        holders = [(each, list(each.transforms)) for each in containers]
+        return cls(_geometry_first(singles), loan, transform, holders)
 
     def is_for(self, transform: Any) -> bool:
         return transform is self.transform and all(
-            len(now := _held_by(each)) == len(held) and all(map(operator.is_, now, held))
+            len(each.transforms) == len(held) and all(map(operator.is_, each.transforms, held))
             for each, held in self.holders
         )
 
 
-def _held_by(holder: Any) -> list[Any]:
-    return list(holder.transforms if hasattr(holder, "transforms") else vars(holder).values())
+def _plan_of(decode: Decode) -> _Plan:
+    plan = getattr(decode, "_plan", None)
+    if plan is None or not plan.is_for(decode.transform):
+        plan = decode._plan = _Plan.of(decode.transform)
+    return plan
 
 
-def _spelled_out(transform: Any) -> list[Any]:
-    """The transforms that a classifier's preset applies to a PIL image."""
-    resize = v1.Resize(transform.resize_size, transform.interpolation, None, transform.antialias)
-    normalize = v1.Normalize(transform.mean, transform.std)
-    to_floats = v1.PILToTensor(), v1.ConvertImageDtype(torch.float32)
-    return [resize, v1.CenterCrop(transform.crop_size), *to_floats, normalize]
+def _decoded(decode: Decode, source: object, may_defer: bool) -> Any:
+    plan, image = _plan_of(decode), open_image(source)
+    token = chains.must_be_exact.set(False)
+    try:
+        with plan.loan:
+            image = upright(image) if decode.exif_transpose else image
+            return chains.run(plan.transforms, image, may_defer)
+    finally:
+        chains.must_be_exact.reset(token)
 
 
-def _fuse(singles: list[Any]) -> list[Any]:
-    """The transforms with their start fused. A cast to floats waits until after the resizes."""
-    fused: list[Any] = []
-    casts: list[Any] = []
-    kind: type = Image.Image
+@deferring_form.register(Decode)
+def _deferring_decode(decode: Decode) -> Callable[[Any], Any] | None:
+    return partial(_decoded, decode, may_defer=True) if type(decode) is Decode else None
+
+
+def _is_geometry(transform: Any) -> bool:
+    return (kind := kind_of(transform)) in _GEOMETRY and HANDLERS[kind].can(transform, False)
+
+
+def _geometry_first(singles: list[Any]) -> list[Any]:
+    """The transforms, with the crops, resizes and flips at the start ahead of any conversion."""
+    geometry: list[Any] = []
+    conversions: list[Any] = []
     rest = list(singles)
     while rest:
-        transform, on_tensor = rest[0], kind is not Image.Image
-        cls = type(transform)
-        if cls in (*_TO_TENSOR, v2.ToImage, *_CASTS) and patch_of(transform):
-            break
-        if geometry.is_geometric(transform, on_tensor):
-            fused.append(transform)
-        elif cls in _TO_TENSOR and not on_tensor:
-            kind = torch.Tensor
-            casts += [v1.ConvertImageDtype(torch.get_default_dtype())] if cls in _TO_FLOAT else []
-        elif cls is v2.ToImage and not casts:
-            kind = tv_tensors.Image
-        elif cls in _CASTS and on_tensor and not casts and _is_plain_cast(transform.dtype):
-            casts += [] if transform.dtype is torch.uint8 else [transform]
+        kind = kind_of(transform := rest[0])
+        if _is_geometry(transform) and not (
+            conversions and kind in RESIZES and not suits_tensors(transform)
+        ):
+            geometry.append(transform)
+            if conversions and not isinstance(transform, v2.Transform):
+                conversions.append(v2.ToPureTensor())  # as v1 makes of v2's `Image`
+        elif _is_plain_cast(transform) if conversions else kind in TO_TENSOR:
+            conversions.append(transform)
         else:
             break
-        if kind is tv_tensors.Image and not isinstance(transform, v2.Transform):
-            kind = torch.Tensor
         del rest[0]
-    return [Fused(fused, kind), *casts, *rest]
+    return [*geometry, *conversions, *rest]
 
 
-def _is_plain_cast(dtype: object) -> bool:
+def _is_plain_cast(transform: Any) -> bool:
+    dtype = transform.dtype if kind_of(transform) in CASTS else None
     return isinstance(dtype, torch.dtype) and (dtype is torch.uint8 or dtype.is_floating_point)
 
 
-@parts_of.register(Decode)
-def _parts_of_decode(decode: Decode) -> Sequence[Any] | None:
-    return decode._steps() if type(decode) is Decode else None
+def done_while_decoding(decode: Decode) -> list[Any]:
+    """The crops, resizes and flips at the start, which decide how much of an image is read."""
+    found: list[Any] = []
+    for transform in _plan_of(decode).transforms:
+        for part in chains.spelled_out(transform):
+            if not _is_geometry(part):
+                return found
+            found.append(part)
+    return found
 
 
-@why_unknown.register(Fused)
-def _why_decoding_is_by_sample(fused: Fused) -> str:
-    names = ", ".join(map(name_of, fused.transforms)) or "no crop or resize"
-    return f"each image is decoded together with {names}"
+def resizes_first(decode: Decode) -> bool:
+    """Whether the first of its transforms that is no flip is a resize."""
+    kinds = map(kind_of, done_while_decoding(decode))
+    return next((kind for kind in kinds if kind not in FLIPS), None) in RESIZES
+
+
+@exact.report.register(Decode)
+def _report_on_decode(decode: Decode, found: Recognition) -> None:
+    fused = ", ".join(map(name_of, done_while_decoding(decode)))
+    found.remarks["done while decoding"] = bool(fused), fused or "no crop or resize comes first"
+    held = Holdings.of(transform=decode.transform).transforms
+    found.leave_alone(*held)
+    names = ", ".join(dict.fromkeys(chains.names_on_kernels(exact.outermost(held), is_exact=False)))
+    try:
+        library.load()
+        found.remarks[exact.KERNELS] = bool(names), names or "no transform is known"
+    except library.Unavailable as obstacle:
+        found.remarks[exact.KERNELS] = False, str(obstacle)

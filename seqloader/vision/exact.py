@@ -1,11 +1,20 @@
 """The exact path: whether a dataset's own transforms may run on the kernels, and what lets them."""
 
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, singledispatch
 from typing import Any
 
 from seqloader.base.torch_internals import has_function_mode
-from seqloader.reading.loans import Holdings, Loan, call_as_its_own, lent_class, loan_for, own_class
+from seqloader.reading.loans import (
+    Holdings,
+    Loan,
+    call_as_its_own,
+    lent_class,
+    loan_for,
+    own_class,
+    prepare,
+)
 from seqloader.reading.recognition import Recognition
 from seqloader.vision import chains, proof
 from seqloader.vision.endings import TO_TENSOR, forget_endings
@@ -53,13 +62,35 @@ def is_open(found: Recognition, transforms: Sequence[Any], obstacle: str | None 
     return not obstacle
 
 
+@singledispatch
+def report(transform: object, found: Recognition) -> None:
+    """Tell `found` of a transform that has its own way with the kernels, as `Decode` has."""
+
+
+@loan_for.register(Holdings)
+def _loan_for_holdings(held: Holdings, found: Recognition) -> Loan | None:
+    for each in held.transforms:
+        report(each, found)
+    transforms = outermost([each for each in held.transforms if not found.is_left_alone(each)])
+    return loan_of(transforms) if is_open(found, transforms, held.obstacle) else None
+
+
+@prepare.register(Holdings)
+def _prepare(held: Holdings) -> None:
+    if chains.names_on_kernels(outermost(held.transforms), True) and not proof.why_unproved_here():
+        with suppress(library.Unavailable):
+            library.load()
+            proof.kernels_match()
+            proof.decoders_match()
+
+
 def loan_of(transforms: Sequence[Any]) -> Loan:
     """A loan to the outermost of those that can run on the kernels."""
     return Loan([(each, _on_kernels(own_class(each))) for each in outermost(transforms)])
 
 
 def outermost(transforms: Sequence[Any]) -> list[Any]:
-    kinds = {*HANDLERS, *chains.CONTAINERS, *TO_TENSOR}
+    kinds = {*HANDLERS, *chains.CONTAINERS, *TO_TENSOR, chains.PRESET}
     known = [each for each in transforms if kind_of(each) in kinds]
     inner = {id(each) for outer in known for each in members([outer])[1:]}
     return [each for each in known if id(each) not in inner]

@@ -36,7 +36,9 @@ def _has_size(transform: Any) -> bool:
 
 def _is_smooth(transform: Any, is_exact: bool) -> bool:
     warns = is_exact and getattr(transform, "antialias", None) is False
-    return _has_size(transform) and _method(transform.interpolation) in _SMOOTH_METHODS and not warns
+    return (
+        _has_size(transform) and _method(transform.interpolation) in _SMOOTH_METHODS and not warns
+    )
 
 
 def suits_tensors(transform: Any) -> bool:

@@ -13,7 +13,11 @@ from seqloader.vision.transforms import patch_of
 
 # It gives the image, or a PIL image, or else None before it has drawn or changed anything.
 Apply = Callable[[Any, LazyImage], object]
-_MODULES = ("torchvision.transforms.transforms", "torchvision.transforms.v2.")
+_MODULES = (
+    "torchvision.transforms.transforms",
+    "torchvision.transforms.v2.",
+    "torchvision.transforms._presets",
+)
 
 
 class Handler(NamedTuple):

@@ -16,13 +16,12 @@ from seqloader.base.arguments import integer, local_folder
 from seqloader.base.messages import warn
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.reading.composites import label_of, reads_like
-from seqloader.reading.recognition import Recognition, quicker_copy
+from seqloader.reading.recognition import Recognition, deferring_form, quicker_copy
 from seqloader.reading.tables import NotATable
 from seqloader.reading.take import table_of
-from seqloader.reading.transforms import flattened
+from seqloader.vision import exact
 from seqloader.vision.codecs import jpeg_library
-from seqloader.vision.decode import Decode
-from seqloader.vision.geometry import resizes_first
+from seqloader.vision.decode import Decode, resizes_first
 from seqloader.vision.image_cache import ImageCache
 
 _USUAL_LOADERS = (default_loader, pil_loader)
@@ -103,7 +102,7 @@ def _decoder_of(dataset: ImageFolder) -> Decode:
     if decode is None or decode.transform is not dataset.transform:  # people swap it between epochs
         decode = Decode(dataset.transform, exif_transpose=dataset._seqloader_upright)
         dataset._seqloader_decode = decode
-        is_resized = decode.transform is None or resizes_first(decode._steps()[0].transforms)
+        is_resized = decode.transform is None or resizes_first(decode)
         if not is_resized and cache and cache.has_reduced_images():
             warn(
                 "This transform works on each image at its original size, so the smaller cached "
@@ -138,10 +137,12 @@ def _never_a_table(dataset: ImageFolder, found: Recognition) -> None:
 
 @quicker_copy.register(ImageFolder)
 def _with_deferred_tail(dataset: ImageFolder, found: Recognition, may_defer: bool) -> Any:
-    if not (may_defer and reads_like(dataset, ImageFolder)):
+    if not (may_defer and found.may_defer() and reads_like(dataset, ImageFolder)):
         return dataset
     found.watch_attributes(dataset)
-    found.watch(*flattened(dataset.transform)[1])
     clone = copy.copy(dataset)
-    clone._seqloader_deferring = found.deferring([_decoder_of(clone)])
+    clone._seqloader_deferring = deferring_form(decode := _decoder_of(clone))
+    if dataset.loader in _USUAL_LOADERS:
+        exact.report(decode, found)
+        found.leave_alone(dataset._seqloader_decode)  # which may be of an earlier transform
     return clone

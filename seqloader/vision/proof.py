@@ -70,8 +70,14 @@ def kernels_match() -> bool:
     found = [
         (kernels.recoloured("greyed", pixels), picture.convert("L")),
         (kernels.recoloured("hue_shifted", pixels, 0), picture.convert("HSV")),
-        (kernels.recoloured("brightened", pixels, 1.3), ImageEnhance.Brightness(picture).enhance(1.3)),
-        (kernels.recoloured("contrasted", pixels, 0.7), ImageEnhance.Contrast(picture).enhance(0.7)),
+        (
+            kernels.recoloured("brightened", pixels, 1.3),
+            ImageEnhance.Brightness(picture).enhance(1.3),
+        ),
+        (
+            kernels.recoloured("contrasted", pixels, 0.7),
+            ImageEnhance.Contrast(picture).enhance(0.7),
+        ),
         (kernels.recoloured("saturated", pixels, 1.9), ImageEnhance.Color(picture).enhance(1.9)),
         (kernels.warped(pixels, rotation(30, 37, 41) or (), [0] * 3), picture.rotate(30)),
     ]

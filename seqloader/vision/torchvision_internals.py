@@ -25,9 +25,3 @@ def kept_log_ratios(transform: Any) -> list[float] | None:
     """The logarithms of its `ratio` that v2's `RandomResizedCrop` took when it was made."""
     kept = vars(transform).get("_log_ratio")
     return None if kept is None else kept.tolist()[:2]
-
-
-def is_classification_preset(transform: Any) -> bool:
-    """Whether it is what `transforms()` gives for the weights of a classifier of torchvision's."""
-    name = f"{type(transform).__module__}.{type(transform).__name__}"
-    return name == "torchvision.transforms._presets.ImageClassification"

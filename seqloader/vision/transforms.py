@@ -100,7 +100,9 @@ def patch_of(transform: Any) -> str | None:
             methods |= {f"{cls.__name__}.{n}": vars(cls)[n] for n in _METHODS if n in vars(cls)}
     module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
     functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
-    kernels = [(name, getattr(module, name)) for module in _KERNELS for name in _KERNELS[module].split()]
+    kernels = [
+        (name, getattr(module, name)) for module in _KERNELS for name in _KERNELS[module].split()
+    ]
     kernels += [(f"Image.{name}", getattr(Image.Image, name)) for name in _PILLOWS]
     for name, function in (*methods.items(), *functions.items(), *kernels):
         if not is_as_shipped(function, name):

@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 
 import seqloader
 from seqloader.vision import Decode, codecs, geometry
+from seqloader.vision.decode import done_while_decoding
 from seqloader.vision.torchvision_internals import drawn_parameters
 from tests.vision.data import assert_close_with_same_draws, mean_difference, photograph
 
@@ -71,7 +72,7 @@ def test_it_gives_what_torchvision_gives_with_the_same_draws(path, version, part
     assert_close_with_same_draws(
         lambda: decode(path), lambda: (transform or Image.Image.copy)(pil_loader(path)), limit=4
     )
-    assert len(decode._steps()[0].transforms) == fused
+    assert len(done_while_decoding(decode)) == fused
 
 
 @pytest.mark.parametrize("version", [v1, v2])
@@ -265,9 +266,7 @@ def test_in_a_pipeline_the_end_of_the_chain_is_done_by_the_batch(path):
     expected = torch.stack([decode(path) for _ in range(3)])
     torch.manual_seed(0)
     assert torch.equal(batches[0], expected)
-    assert "Normalize; each image is decoded together with RandomResizedCrop" in " ".join(
-        batches.explain().split()
-    )
+    assert "done while decoding on RandomResizedCrop" in " ".join(batches.explain().split())
 
 
 def test_values_that_rgb_would_clip_are_refused():
