@@ -1,7 +1,7 @@
 """Running a chain of transforms on one image, with the known ones on the kernels.
 
-Between known transforms the image stays a `LazyImage`. Any other transform is given the PIL image or
-the tensor that it would have had, and the known ones after it take that up again. Each transform's
+Between known transforms the image stays a `LazyImage`. Any other transform is given the PIL image
+or the tensor that it would have had, and the known ones after it take that up again. Each one's
 settings are read as it runs, so there is nothing to go stale.
 """
 

@@ -1,7 +1,7 @@
 """The end of a chain, such as `ToTensor` and `Normalize`, as one pass through a table.
 
-Those transforms treat each channel's 256 values alike wherever they lie. So running the real ones on
-an image of all the values gives the table, and shows the type and the layout of the result.
+Those transforms treat each channel's 256 values alike wherever they lie. So running the real ones
+on an image of all the values gives the table, and shows the type and the layout of the result.
 """
 
 from collections.abc import Hashable, Sequence

@@ -180,7 +180,7 @@ def _rotate(transform: Any, image: LazyImage) -> object:
 
 
 def rotation(angle: float, height: int, width: int) -> tuple[float, ...] | None:
-    """Pillow's matrix for some degrees. It is None for right angles, with which it has other ways."""
+    """Pillow's matrix for some degrees. It is None for right angles, which it treats apart."""
     turn, x, y = -math.radians(angle % 360.0), width / 2, height / 2
     cosine, sine = round(math.cos(turn), 15), round(math.sin(turn), 15)
     if not (cosine and sine):

@@ -21,7 +21,7 @@ from seqloader.vision.geometry import rotation
 from seqloader.vision.lazy_image import LazyImage
 
 PROVED = {"Pillow": ((10, 0), (13, 0)), "torchvision": ((0, 19), (0, 29)), "timm": ((1, 0), (1, 0))}
-# From height and width to height and width, on either side of each rule for the order of the passes.
+# Old and new heights and widths, on either side of each rule for the order of the passes.
 _RESIZES = (
     *((30, 20, 9, 10), (30, 20, 10, 10), (20, 9, 19, 30), (9, 30, 20, 11), (9, 8, 31, 17)),
     *((301, 3, 40, 2), (300, 3, 299, 2), (301, 3, 300, 2), (40, 41, 7, 6)),

@@ -1,8 +1,8 @@
 """The compiled loops over pixels, as functions of numpy arrays.
 
 An image is `Words`: an array of shape (H, W, 4), whose fourth channel means nothing. That is how
-Pillow keeps RGB, and it lets the processor take a pixel at a time. Every size and stride that a loop
-gets is taken from an array here, so none can leave its memory. Each releases the GIL.
+Pillow keeps RGB, and it lets the processor take a pixel at a time. Every size and stride that a
+loop gets is taken from an array here, so none can leave its memory. Each releases the GIL.
 """
 
 import ctypes

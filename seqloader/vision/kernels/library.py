@@ -4,8 +4,8 @@ They are C, which the `ziglang` package compiles in about a second, for the vect
 this processor has. The library then loads in a millisecond, where numba takes most of a second in
 each process even from its cache. So a short job, or a new worker, pays nothing for them.
 
-Until the library is there, a loader goes on without it. It is kept in the user's cache folder, or in
-the temporary one if that cannot be written, and never beside the package.
+Until the library is there, a loader goes on without it. It is kept in the user's cache folder, or
+in the temporary one if that cannot be written, and never beside the package.
 """
 
 import ctypes
@@ -42,7 +42,7 @@ _loaded: list[ctypes.CDLL] = []
 
 
 def load(wait: bool = False) -> ctypes.CDLL:
-    """The library. If it is missing, this starts the compiler, and only with `wait` waits for it."""
+    """The library. If it is missing, this starts the compiler, and waits only with `wait`."""
     if not _loaded:
         try:
             if not (target := _target()).exists():
