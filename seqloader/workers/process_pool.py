@@ -57,6 +57,11 @@ from seqloader.workers.tuning import MAX_WORKERS, Usage
 
 # A worker's own child can hold its socket open, so a death does not always show there.
 _LIVENESS_CHECK_SECONDS = 0.25
+_FORK_MAY_BE_THE_CAUSE = (
+    "If it is stuck rather than slow, fork may be the cause: a forked worker lacks the threads "
+    "that a library, such as PyAV or OpenMP, had started in this process, and may wait for them or "
+    'their locks for ever. The cure for that is multiprocessing_context="forkserver".'
+)
 
 
 class ProcessPool(WorkerPool):
@@ -87,6 +92,10 @@ class ProcessPool(WorkerPool):
     def memory_per_worker(self) -> float:
         with self._lock:
             return max((resources.memory_of(each.process.pid) for each in self._workers), default=0)
+
+    def describe_stall(self) -> str:
+        report = super().describe_stall()
+        return f"{report}\n{_FORK_MAY_BE_THE_CAUSE}" if self._forks else report
 
     def _assign(self, job: Job) -> None:
         request = job.request
@@ -134,7 +143,7 @@ class ProcessPool(WorkerPool):
         return select.poll()
 
     def _start(self, config: WorkerConfig, context: BaseContext) -> None:
-        forks = context.get_start_method() == "fork"
+        self._forks = forks = context.get_start_method() == "fork"
         self._reduce_key = reduce_by_identity if forks else copying.reduce_by_value
         pickled_config, inherited = None, []
         if not forks:

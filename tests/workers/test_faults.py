@@ -15,6 +15,7 @@ import threading
 import time
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -135,8 +136,9 @@ def test_an_iterator_can_wait_again_after_a_timeout(method):
     release = multiprocessing.Event()
     options = {"num_workers": 2, "timeout": 1, "worker_method": method}
     iterator = iter(seqloader.DataLoader(once_at(0, release.wait), 4, **options))
-    with pytest.raises(RuntimeError, match=r"(?s)timed out.*index 0 .*risky_read"):
+    with pytest.raises(RuntimeError, match=r"(?s)timed out.*index 0 .*risky_read") as caught:
         next(iterator)
+    assert ("forkserver" in str(caught.value)) == (method != "thread")
     release.set()
     assert flatten(iterator) == list(range(40))
 
@@ -151,6 +153,32 @@ def test_a_long_stall_warns_once(method, monkeypatch):
         ]
     [warning] = [each for each in caught if each.category is RuntimeWarning]
     assert re.search(r"(?s)dataset index 2 .*test_faults\.py.*timeout=", str(warning.message))
+    assert ("forkserver" in str(warning.message)) == (method != "thread")
+
+
+def test_a_worker_that_waits_for_a_thread_lost_in_the_fork_is_told_the_cure():
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(int).result()
+        dataset = Computed(lambda index: threads.submit(int, index).result(), 1)
+        cure = r'(?s)fork may be the cause.*multiprocessing_context="forkserver"'
+        options = {"num_workers": 1, "timeout": 0.3, "multiprocessing_context": "fork"}
+        with (
+            seqloader.DataLoader(dataset, **options) as loader,
+            pytest.raises(RuntimeError, match=cure),
+        ):
+            list(loader)
+
+
+@pytest.mark.programs
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_fork_is_not_blamed_for_a_worker_that_was_started_afresh(method):
+    options = {"num_workers": 1, "timeout": 0.1, "multiprocessing_context": method}
+    with (
+        seqloader.DataLoader(Computed(lambda _: time.sleep(600), 1), **options) as loader,
+        pytest.raises(RuntimeError, match="timed out") as caught,
+    ):
+        list(loader)
+    assert not re.search("fork may|multiprocessing_context", str(caught.value))
 
 
 @pytest.mark.parametrize("busy", [None, lambda: time.sleep(600), hold_the_gil])
