@@ -9,7 +9,7 @@ import hashlib
 import pickle
 import sys
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -19,7 +19,13 @@ import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.base import torch_internals
-from seqloader.base.generators import is_generator, seed_worker, state_of
+from seqloader.base.generators import (
+    GLOBAL_GENERATORS,
+    is_generator,
+    is_generator_class,
+    seed_worker,
+    state_of,
+)
 from seqloader.base.messages import format_bytes
 from seqloader.batches.containers import children
 from seqloader.diagnostics.trials import become_worker, in_a_fork
@@ -28,7 +34,7 @@ from seqloader.loader.config import LoaderConfig
 from seqloader.loader.pulled import PulledStart
 from seqloader.loader.streamed import StreamStart
 from seqloader.loader.survey import Survey
-from seqloader.reading.reachable import reachable
+from seqloader.reading.reachable import instances_in, reachable
 from seqloader.workers.jobs import WorkerContext
 from seqloader.workers.pickling import reduce_by_identity
 from seqloader.workers.serialization import serialize
@@ -117,21 +123,48 @@ def _generators_used(config: LoaderConfig, worker: int) -> dict[str, tuple[Any, 
 
     In worker 1, each is advanced by one draw before the reading.
     """
-    requests = list(islice(config.index_sampler, _BATCHES_READ))
-    become_worker(config, worker, 2, base_seed=0)
-    start = StreamStart() if config.is_stream else PulledStart()
-    batches = BatchesFactory.of(Survey.of(config))(EpochPlan(0, start))
-    batches.begin(WorkerContext())
+    reads = _first_reads(config, worker)
     owned = {path: value for path, value in _reachable(config) if is_generator(value)}
     starts = {path: state_of(generator) for path, generator in owned.items()}
     for generator in owned.values() if worker else ():
         _draw_once(generator)
     advanced = {path: state_of(generator) for path, generator in owned.items()}
     with suppress(StopIteration):
-        for request in requests:
-            batches.compute(request, WorkerContext())
+        for read in reads:
+            read()
     ends = {path: state_of(generator) for path, generator in owned.items()}
     return {path: (starts[path], ends[path]) for path in owned if ends[path] != advanced[path]}
+
+
+def _first_reads(config: LoaderConfig, worker: int) -> list[Callable[[], object]]:
+    """Become a worker, and return a function that makes each of the first few batches."""
+    requests = list(islice(config.index_sampler, _BATCHES_READ))
+    become_worker(config, worker, 2, base_seed=0)
+    start = StreamStart() if config.is_stream else PulledStart()
+    batches = BatchesFactory.of(Survey.of(config))(EpochPlan(0, start))
+    batches.begin(WorkerContext())
+    return [partial(batches.compute, request, WorkerContext()) for request in requests]
+
+
+def draws_at_random(config: LoaderConfig) -> bool:
+    """Whether the first batches draw from a global generator, or from one that the dataset holds.
+
+    The collate's draws count, and the sampler's do not, as workers never make those.
+    """
+    unseeded = config._replace(seed=None)  # a seeded batch puts the generators back
+    return in_a_fork(partial(_reading_draws, unseeded))
+
+
+def _reading_draws(config: LoaderConfig) -> bool:
+    reads = _first_reads(config, 0)
+    owned = instances_in([config.dataset, config.collate_fn], is_generator_class)
+    generators = [*GLOBAL_GENERATORS.values(), *owned]
+    before = list(map(state_of, generators))
+    for read in reads:
+        read()
+        if list(map(state_of, generators)) != before:
+            return True
+    return False
 
 
 def _draw_once(generator: Any) -> None:

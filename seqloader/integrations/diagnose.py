@@ -7,14 +7,15 @@ The tuner of `num_workers="auto"` says which numbers of workers to try. What is 
 choice between processes, threads and no workers at all, which a running loader cannot make.
 """
 
+import os
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
 
 from seqloader.base import resources
 from seqloader.base.messages import Report, type_name
@@ -22,8 +23,9 @@ from seqloader.base.stored import stored_as
 from seqloader.dataloader import DataLoader, config_of, own_options, survey_of
 from seqloader.diagnostics.advice import vectorizable
 from seqloader.diagnostics.explain import batch_stage_of, skips_workers
-from seqloader.diagnostics.traps import find_traps
+from seqloader.diagnostics.traps import draws_at_random, find_traps
 from seqloader.diagnostics.trials import in_a_fork
+from seqloader.loader.config import LoaderConfig
 from seqloader.loader.conversion import arguments_of
 from seqloader.workers.tuning import Measurement, Tuner, is_worth_a_worker, workers_to_keep_up
 
@@ -31,7 +33,7 @@ _TRIAL_SECONDS = 0.5
 # More workers must be this much faster to be worth their memory and their start-up.
 _WORTHWHILE = 1.15
 _LEAST_STEPS = 5
-_MOST_THREADS = 32  # unless there are more cores
+_MOST_WAITING_WORKERS = 32  # unless there are more cores
 _PROCESSES, _THREADS = "multiprocessing", "thread"
 
 
@@ -58,7 +60,8 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
     """Try a few batches under several worker settings, and look for silent mistakes.
 
     It takes our loader or torch's. The trials run on forked copies, so the loader, its dataset and
-    the random generators are left as they were.
+    the random generators are left as they were. Threads are not advised where they would undo a
+    seed, or make the dataset's random draws depend on timing.
     """
     if not issubclass(type(loader), torch.utils.data.DataLoader):
         raise TypeError(
@@ -66,26 +69,38 @@ def diagnose(loader: torch.utils.data.DataLoader[Any]) -> Diagnosis:
             "`.loader`, or call a pipeline's `profile()`."
         )
     converted: DataLoader[Any] = DataLoader(**arguments_of(loader, own_options(loader), {}))
-    trials = list(_trials(converted))
+    config = config_of(converted)
+    objection = _objection_to_threads(config)
+    trials = list(_trials(converted, avoids_threads=objection is not None))
     best, why = _choose(trials, _step_of(loader))
     is_advised = best.num_workers and best.method == _PROCESSES
-    traps = (
-        find_traps(config_of(converted))
-        if is_advised or converted.worker_method == _PROCESSES
-        else []
-    )
+    traps = find_traps(config) if is_advised or converted.worker_method == _PROCESSES else []
     advice = f'Use num_workers={best.num_workers}, worker_method="{best.method}".{why}'
     if best.method == _THREADS:
         advice += " That needs a dataset that is safe to read from several threads."
     rows = [(str(t.num_workers), t.method if t.num_workers else "", _outcome(t)) for t in trials]
     remarks = [
         advice,
+        *([f"Threads were not tried: {objection}."] if objection else []),
         *_marks_to_add(converted),
         *([f"Trap: {trap}" for trap in traps] or ["No traps found."]),
     ]
     report = Diagnosis("Trials", [">num_workers", "worker_method", ">batches/s"], rows, remarks)
     report.num_workers, report.worker_method, report.traps = best.num_workers, best.method, traps
     return report
+
+
+def _objection_to_threads(config: LoaderConfig) -> str | None:
+    """How threads, which share their generators, would spoil this loader's random draws."""
+    if config.is_stream or skips_workers(config):
+        return None  # threads are no option anyway
+    # A few batches cannot show that a dataset never draws, so a seed is taken at its word.
+    if config.seed is not None and not config.has_threads:
+        return "the seed would no longer fix the dataset's random draws"
+    with suppress(Exception):  # the trials report a dataset that cannot be read
+        if draws_at_random(config):
+            return "the dataset or the collate makes random draws, which no seed would reproduce"
+    return None
 
 
 def _choose(trials: list[_Trial], step: float | None) -> tuple[_Trial, str]:
@@ -133,15 +148,23 @@ def _marks_to_add(loader: DataLoader[Any]) -> Iterator[str]:
         )
 
 
-def _trials(loader: DataLoader[Any]) -> Iterator[_Trial]:
+def _trials(loader: DataLoader[Any], avoids_threads: bool) -> Iterator[_Trial]:
     alone = _try(loader, 0, _PROCESSES)
     yield alone
     if skips_workers(config_of(loader)):
         return  # none would start
     cores = max(1, int(resources.usable_cores().share))
-    yield from _tuned_trials(loader, alone, _PROCESSES, cores)
-    if not isinstance(loader.dataset, IterableDataset):
-        yield from _tuned_trials(loader, alone, _THREADS, max(cores, _MOST_THREADS))
+    many = max(cores, _MOST_WAITING_WORKERS)
+    # Waiting on I/O is left to threads where they will do, as they take less memory.
+    processes = max(cores, int(min(many, _room_for_forks()))) if avoids_threads else cores
+    yield from _tuned_trials(loader, alone, _PROCESSES, processes)
+    if not (avoids_threads or config_of(loader).is_stream):
+        yield from _tuned_trials(loader, alone, _THREADS, many)
+
+
+def _room_for_forks() -> float:
+    """How many workers fit in half of the free memory, if each comes to copy all that we hold."""
+    return resources.free_memory() / 2 / max(1.0, resources.memory_of(os.getpid()))
 
 
 def _tuned_trials(

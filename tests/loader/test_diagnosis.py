@@ -9,6 +9,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import diagnose
+from seqloader.base import resources
 from seqloader.diagnostics import traps
 from seqloader.integrations import diagnose as diagnosis
 from tests.support import (
@@ -31,6 +32,72 @@ def test_a_dataset_that_waits_is_given_threads():
     assert (report.worker_method, report.traps) == ("thread", [])
     assert report.num_workers >= 8
     assert f'Use num_workers={report.num_workers}, worker_method="thread"' in report
+
+
+def waiting(draw):
+    return Computed(lambda _: time.sleep(0.02) or draw(), 1000)
+
+
+@pytest.fixture
+def threads_are_fastest(monkeypatch):
+    def measure(loader, count, method):
+        return (1 + count) * (100 if method == "thread" else 1), 0.0
+
+    monkeypatch.setattr(diagnosis, "_measure", measure)
+
+
+@pytest.mark.usefixtures("threads_are_fastest")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: seqloader.DataLoader(waiting(int), seed=0),
+        lambda: seqloader.DataLoader(waiting(int), num_workers="auto"),
+        lambda: seqloader.DataLoader(
+            waiting(random.random), seed=0, num_workers=2, worker_method="thread"
+        ),
+        lambda: TorchLoader(waiting(random.random)),
+        lambda: TorchLoader(waiting(np.random.rand)),
+        lambda: TorchLoader(waiting(lambda: torch.rand(1))),
+        lambda: TorchLoader(waiting(np.random.default_rng(0).random)),
+        lambda: TorchLoader(waiting(int), collate_fn=lambda samples: torch.rand(len(samples))),
+    ],
+    ids=["seed", "auto", "on threads", "python", "numpy", "torch", "own generator", "collate"],
+)
+def test_threads_are_not_advised_where_they_would_spoil_the_draws(make):
+    report = diagnose(make())
+    assert (report.worker_method, report.num_workers > 0) == ("multiprocessing", True)
+    assert "Threads were not tried" in report
+
+
+@pytest.mark.usefixtures("threads_are_fastest")
+def test_processes_that_wait_in_place_of_threads_may_outnumber_the_cores(monkeypatch):
+    one_core = resources.usable_cores()._replace(share=1)
+    monkeypatch.setattr(resources, "usable_cores", lambda: one_core)
+    loader = seqloader.DataLoader(waiting(random.random), seed=0)
+    monkeypatch.setattr(resources, "memory_of", lambda _: 1e9)
+    monkeypatch.setattr(resources, "free_memory", lambda: 6e9)
+    assert diagnose(loader).num_workers == 3
+
+
+@pytest.mark.usefixtures("threads_are_fastest")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: TorchLoader(waiting(int), shuffle=True),
+        lambda: TorchLoader(Noisy(random.Random(), lambda _: 0)),
+        lambda: seqloader.DataLoader(
+            seqloader.Pipeline(waiting(int)).random_map(lambda n, own: n + own.random()),
+            seed=0,
+            num_workers=2,
+            worker_method="thread",
+        ),
+    ],
+    ids=["shuffled", "unused generator", "random_map on threads"],
+)
+def test_threads_are_advised_where_they_keep_the_draws(make):
+    report = diagnose(make())
+    assert report.worker_method == "thread"
+    assert "Threads were not tried" not in report
 
 
 def test_a_dataset_that_only_works_in_workers():
@@ -185,7 +252,7 @@ def test_stats_count_a_streams_short_batch(sample):
 
 def test_advice_to_leave_threads_for_processes_comes_with_their_traps(monkeypatch):
     trials = [diagnosis._Trial(0, "multiprocessing", 1), diagnosis._Trial(2, "multiprocessing", 2)]
-    monkeypatch.setattr(diagnosis, "_trials", lambda _: trials)
+    monkeypatch.setattr(diagnosis, "_trials", lambda *_, **__: trials)
     loader = seqloader.DataLoader([str(n) for n in range(300_000)], worker_method="thread")
     assert "pack" in diagnose(loader).traps[0]
     del trials[1]
