@@ -1,4 +1,4 @@
-"""`seqloader.vision.ImageFolder` against torchvision's, SPDL and Grain, on real photographs."""
+"""Image recipes under torch's loader, under ours, with `seqloader.vision`, and in DALI and SPDL."""
 
 import argparse
 import statistics
@@ -6,40 +6,73 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL import Image
-from torchvision import datasets, transforms
+from torch.utils._pytree import tree_leaves
+from torchvision import datasets
 
-from benchmarks.contestants import FORK, LOADERS, PEERS, WORKERS
-from benchmarks.isolation import in_isolation, prepare_to_fork
+from benchmarks import image_recipes, library
+from benchmarks.checks import seed_all, summary_of_epoch
+from benchmarks.contestants import FORK, LOADERS, WORKERS
+from benchmarks.image_peers import IMAGE_PEERS, RACED_RECIPES, central_box, obstacle, random_box
+from benchmarks.image_recipes import RESIZED, SIDE, STD
+from benchmarks.isolation import in_isolation, isolated, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns
-from seqloader.vision import ImageFolder, codecs
+from seqloader.vision import Decode, ImageFolder, codecs
 
-# By the longer side: how many files, in batches of how many, and the target without a cache.
-SIZES = {500: (1_024, 32, 2.5), 3_000: (96, 8, 2.8)}
-SHORT_SIDE = 256
-TRAINING = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-EVALUATION = [transforms.Resize(256), transforms.CenterCrop(224)]
-NORMALIZE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-RECIPE = transforms.Compose([*TRAINING, transforms.ToTensor(), NORMALIZE])
-TORCH, OURS, CACHED, LIMIT = "torch", "seqloader", "seqloader, cached", "the decoder alone"
+TORCH, LIMIT = "torch", "the decoder alone"
+IMPORT_ONLY, VISION, CACHED = "import only", "seqloader.vision", "seqloader.vision, cached"
+ALONE, WITH_WORKERS = "0 workers", "2 persistent"
+SHORT_SIDE = 256  # of a cached image
+LARGE, LARGE_SIDE = "large", 3_000
+TIMED_SECONDS = 1
+COMPARED_IMAGES = 64
+MOST_MEAN_DIFFERENCE = {VISION: 4, CACHED: 8}
 
 
-def write_folder(root, photographs, side, count):
-    """Each photograph as a baseline JPEG with that longer side, again and again."""
-    (root / "photographs").mkdir(parents=True)
-    for number, path in enumerate(photographs):
+class Case(NamedTuple):
+    recipe: Callable
+    count: int  # of files, in whole batches
+    batch_size: int
+    targets: dict[str, float]  # times torch's best
+
+
+CASES = {
+    "imagenet": Case(image_recipes.imagenet, 512, 16, {IMPORT_ONLY: 2.2, VISION: 3, CACHED: 7}),
+    "evaluation": Case(image_recipes.evaluation, 512, 16, {IMPORT_ONLY: 2.2, VISION: 3}),
+    "timm_training": Case(image_recipes.timm_training, 384, 16, {IMPORT_ONLY: 1.7, VISION: 2}),
+    "two_views": Case(image_recipes.two_views, 128, 16, {IMPORT_ONLY: 1.3, VISION: 4}),
+    LARGE: Case(image_recipes.imagenet, 96, 8, {IMPORT_ONLY: 0.9, VISION: 2.8, CACHED: 7}),
+}
+
+
+def write_large(root, photographs, count):
+    """Each photograph as a baseline JPEG with a longer side of `LARGE_SIDE`, again and again."""
+    (root / "photographs").mkdir()
+    for number, path in enumerate(photographs[:count]):
         with Image.open(path) as image:
-            image.thumbnail((side, side), Image.Resampling.LANCZOS)
+            image.thumbnail((LARGE_SIDE, LARGE_SIDE), Image.Resampling.LANCZOS)
             image.convert("RGB").save(first := root / "photographs" / f"{number}.jpg", quality=90)
         for copy in range(number + len(photographs), count, len(photographs)):
             first.with_stem(str(copy)).write_bytes(first.read_bytes())
+
+
+def folders(case, root):
+    """The dataset that torch and each of our contestants reads."""
+    theirs = datasets.ImageFolder(root, case.recipe())
+    found = {TORCH: theirs, IMPORT_ONLY: theirs, VISION: ImageFolder(root, case.recipe())}
+    if CACHED in case.targets:
+        cache = {"cache_dir": root.with_name("cache"), "short_side": SHORT_SIDE}
+        found[CACHED] = ImageFolder(root, case.recipe(), **cache)
+    return found
 
 
 def decode_files(jobs):
@@ -49,92 +82,139 @@ def decode_files(jobs):
 
 
 @contextmanager
-def decoder_alone(dataset):
+def decoder_alone(recipe, samples):
     """Reading each file and decoding as much as a crop of the recipe needs, and nothing else."""
-    jobs, crop = [], TRAINING[0]
-    for path, _ in dataset.samples:
+    box = random_box if recipe == "imagenet" else partial(central_box, share=SIDE / RESIZED)
+    jobs = []
+    for path, _ in samples:
         with Image.open(path) as image:
-            top, _, height, width = crop.get_params(image, crop.scale, crop.ratio)
-            jobs.append((path, image.size[::-1], min(height, width) / 224, top + height))
+            size = image.height, image.width
+        width, height, _, top = box(*size)
+        jobs.append((path, size, min(height, width) / SIDE, top + height))
     with ProcessPoolExecutor(WORKERS, FORK) as pool:
         yield lambda: pool.map(decode_files, [jobs[n::WORKERS] for n in range(WORKERS)])
 
 
-def entrants(root, size, with_peers):
-    theirs, ours = datasets.ImageFolder(root, RECIPE), ImageFolder(root, RECIPE)
-    cached = ImageFolder(root, RECIPE, cache_dir=root.with_name("cache"), short_side=SHORT_SIDE)
+def entrants(case, folder_of, peers):
+    recipe, size, theirs = case.recipe.__name__, case.batch_size, folder_of[TORCH]
     entries = {
-        (TORCH, ""): partial(LOADERS["torch", "2 persistent"], theirs, size),
-        (OURS, ""): partial(LOADERS["seqloader", "2 persistent"], ours, size),
-        (CACHED, ""): partial(LOADERS["seqloader", "2 persistent"], cached, size),
-        (LIMIT, ""): partial(decoder_alone, ours),
+        (TORCH, setting): partial(LOADERS["torch", setting], theirs, size)
+        for setting in (ALONE, WITH_WORKERS)
     }
-    peers = {name: PEERS[name] for name in PEERS if with_peers and name[0] in ("SPDL", "Grain")}
-    return entries | {name: partial(enter, theirs, size) for name, enter in peers.items()}
+    ours = LOADERS["seqloader", WITH_WORKERS]
+    entries |= {(name, WITH_WORKERS): partial(ours, folder_of[name], size) for name in case.targets}
+    if recipe in RACED_RECIPES:
+        for (peer, setting), enter in IMAGE_PEERS.items():
+            if peer in peers:
+                entries[peer, setting] = partial(enter, recipe, theirs.samples, size)
+        entries[LIMIT, f"{WORKERS} processes"] = partial(decoder_alone, recipe, theirs.samples)
+    return entries
 
 
 def turn(enter, count):
     """The seconds of an epoch, after one that is not timed."""
+    seed_all(0)
     with enter() as epoch:
         seconds = []
-        while len(seconds) < 2 or sum(seconds[1:]) < 2:
+        while len(seconds) < 2 or sum(seconds[1:]) < TIMED_SECONDS:
             start = time.perf_counter()
             delivered = sum(len(labels) for _, labels in epoch())
             seconds.append(time.perf_counter() - start)
             if delivered != count:
                 sys.exit(f"An epoch had {delivered} images rather than {count}.")
-    return statistics.median(seconds[1:])
+    return statistics.mean(seconds[1:])
 
 
-def mean_difference(root, geometry, count, **options):
-    """From torchvision's pixels with the same seed, on a scale of 255."""
-    recipe = transforms.Compose([*geometry, transforms.PILToTensor()])
-    both = datasets.ImageFolder(root, recipe), ImageFolder(root, recipe, **options)
-    differences = []
-    for index in range(count):
-        theirs, ours = ((torch.manual_seed(index), each[index][0].float())[1] for each in both)
-        differences.append((ours - theirs).abs().mean().item())
-    return statistics.mean(differences)
+def first_epoch(enter):
+    with enter() as epoch:
+        return summary_of_epoch(epoch())
 
 
-def measure(root, side, rounds, with_peers):
-    count, size, target = SIZES[side]
-    entries, seconds = entrants(root, size, with_peers), defaultdict(list)
-    for name in in_turns(entries, rounds):
-        if (median := in_isolation(partial(turn, entries[name], count))) is not None:
-            seconds[name].append(median)
-    best = defaultdict(float)
-    for name in entries:
-        rate = count / statistics.median(seconds[name])
-        print(f"  {name[0]:<20}{name[1]:<20}{rate:>8,.0f}")
-        best[name[0]] = max(best[name[0]], rate)
-    yield judge("against torch", best[OURS] / best[TORCH], at_least=target)
-    yield judge("cached, against torch", best[CACHED] / best[TORCH], at_least=7)
-    for peer in ("SPDL", "Grain") if with_peers else ():
-        yield judge(f"against {peer}'s best", best[OURS] / best[peer], at_least=1)
-    cached = {"cache_dir": root.with_name("cache"), "short_side": SHORT_SIDE}
-    for name, geometry in {"training": TRAINING, "evaluation": EVALUATION}.items():
-        difference = partial(mean_difference, root, geometry, min(count, 200))
-        yield judge(f"pixel difference, {name}", difference(), at_most=4, unit="")
-        yield judge("the same, cached", difference(**cached), at_most=8, unit="")
+def pixel_difference(theirs, ours):
+    """The mean and the largest difference under the same seed, on a scale of 255."""
+
+    def pixels(dataset, index):
+        seed_all(index)
+        return torch.stack(tree_leaves(dataset[index][0])) * torch.tensor(STD).view(3, 1, 1) * 255
+
+    differences = torch.cat(
+        [(pixels(ours, index) - pixels(theirs, index)).abs() for index in range(COMPARED_IMAGES)]
+    )
+    return differences.mean().item(), differences.max().item()
+
+
+def best_rates(entries, count, rounds):
+    """Print every entry's median rate, and return each contestant's best."""
+    seconds, best = defaultdict(list), defaultdict(float)
+    for entry in in_turns(entries, rounds):
+        if (taken := in_isolation(partial(turn, entries[entry], count))) is not None:
+            seconds[entry].append(taken)
+    if hung := entries.keys() - seconds.keys():
+        sys.exit(f"These hung in every turn: {sorted(hung)}")
+    rates = {entry: count / statistics.median(seconds[entry]) for entry in entries}
+    for (name, _), rate in rates.items():
+        best[name] = max(best[name], rate)
+    for (name, setting), rate in rates.items():
+        print(f"  {name:<26}{setting:<20}{rate:>8,.0f}{rate / best[TORCH]:>8.2f}×")
+    return dict(best)
+
+
+def measure(case, root, rounds, peers):
+    """Print one case's figures, and yield whether each target is met."""
+    folder_of = folders(case, root)
+    entries = entrants(case, folder_of, peers)
+    theirs, ours = (isolated(first_epoch, entries[n, WITH_WORKERS]) for n in (TORCH, IMPORT_ONLY))
+    if ours != theirs:
+        sys.exit("With only the import changed, the batches differ from torch's.")
+    best = best_rates(entries, case.count, rounds)
+    for name, target in case.targets.items():
+        yield judge(f"{name}, against torch's best", best[name] / best[TORCH], at_least=target)
+    for peer in filter(best.get, peers):
+        yield judge(f"{VISION}, against {peer}'s best", best[VISION] / best[peer], at_least=1)
+    for name in filter(case.targets.get, MOST_MEAN_DIFFERENCE):
+        mean, largest = isolated(pixel_difference, folder_of[TORCH], folder_of[name])
+        label = f"{name}, largest pixel difference {largest:.0f}, mean"
+        yield judge(label, mean, at_most=MOST_MEAN_DIFFERENCE[name], unit="")
+
+
+def peers_that_run():
+    for peer in dict.fromkeys(peer for peer, _ in IMAGE_PEERS):
+        if reason := isolated(obstacle, peer):
+            print(f"{peer} is left out: {reason}")
+        else:
+            yield peer
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    about_files = f"files of {LARGE_SIDE:,} pixels or more, which add the case {LARGE!r}"
+    parser.add_argument("photographs", nargs="*", type=Path, help=about_files)
+    parser.add_argument("--only", nargs="+", choices=list(CASES))
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
+    parser.add_argument("--no-peers", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.only is None:
+        arguments.only = [name for name in CASES if name != LARGE or arguments.photographs]
+    elif LARGE in arguments.only and not arguments.photographs:
+        parser.error(f"{LARGE!r} needs photographs, which go before --only")
+    return arguments
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photographs", nargs="+", type=Path, help="files of 3,000 pixels or more")
-    parser.add_argument("--only", nargs="+", type=int, choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
-    parser.add_argument("--no-peers", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     print(f"Images per second, median of {arguments.rounds} turns. {describe_machine()}")
     prepare_to_fork()
-    verdicts = []
-    for side in arguments.only:
-        print(f"\n{side:,} pixels")
+    Decode()  # waits for the kernels, which a machine compiles once
+    peers, verdicts = [] if arguments.no_peers else list(peers_that_run()), []
+    for name in arguments.only:
+        print(f"\n{name}", flush=True)
         with tempfile.TemporaryDirectory() as directory:
-            root = Path(directory, "images")
-            write_folder(root, arguments.photographs, side, SIZES[side][0])
-            verdicts += measure(root, side, arguments.rounds, not arguments.no_peers)
+            (root := Path(directory, "images")).mkdir()
+            if name == LARGE:
+                write_large(root, arguments.photographs, CASES[name].count)
+            else:
+                library.image_folder(root, CASES[name].count)
+            verdicts += measure(CASES[name], root, arguments.rounds, peers)
     sys.exit(not all(verdicts))
 
 

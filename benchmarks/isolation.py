@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import torch
@@ -49,6 +50,12 @@ def in_isolation(work, patience=_PATIENCE):
         process.join()
         while any(_is_at_large(other, process.pid) for other in psutil.process_iter()):
             time.sleep(0.05)
+
+
+def isolated(work, *arguments):
+    if (result := in_isolation(partial(work, *arguments))) is None:
+        sys.exit("A turn hung.")
+    return result
 
 
 def _is_at_large(process, group):

@@ -2,22 +2,19 @@
 
 import argparse
 import os
-import random
 import statistics
 import sys
 import tempfile
 import time
-import zlib
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten
 
 import seqloader
+import seqloader.vision
+from benchmarks.checks import summary_of_epoch
 from benchmarks.contestants import SETTINGS
-from benchmarks.isolation import in_isolation, prepare_to_fork
+from benchmarks.isolation import isolated, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import race
 from benchmarks.user_workloads import NO_SLOWER, USER_WORKLOADS
@@ -25,19 +22,6 @@ from benchmarks.user_workloads import NO_SLOWER, USER_WORKLOADS
 SIDES = {"torch": torch.utils.data.DataLoader, "seqloader": seqloader.DataLoader}
 ALONE, WITH_WORKERS = "0 workers", "2 persistent"
 FAILED_TRACE_MS = 5
-
-
-def summary_of_epoch(loader):
-    """The containers, dtypes, shapes, strides and checksums of a seeded epoch's batches."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
-    return [
-        (
-            containers,
-            [(t.dtype, t.shape, t.stride(), zlib.crc32(t.numpy().copy())) for t in tensors],
-        )
-        for tensors, containers in map(tree_flatten, loader)
-    ]
 
 
 def measure(workload, dataset, epochs):
@@ -76,12 +60,6 @@ def seconds_to_try_tracing(workload, dataset):
     return first_batch(True) - without
 
 
-def isolated(work, *arguments):
-    if (result := in_isolation(partial(work, *arguments))) is None:
-        sys.exit("A turn hung.")
-    return result
-
-
 def run(workload, scale, epochs):
     """Print one dataset's figures. It returns the two ratios, and whether all targets are met."""
     with tempfile.TemporaryDirectory() as directory:
@@ -114,6 +92,7 @@ def main():
     print(f"Samples per second, median of {arguments.epochs} epochs. {describe_machine()}")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork either
     prepare_to_fork()
+    seqloader.vision.Decode()  # waits for the kernels, which a machine compiles once
     results = []
     for name in arguments.only:
         print(f"\n{name}", flush=True)
@@ -122,7 +101,8 @@ def main():
     print(f"\nOver {len(results)} datasets")
     for label, ratios in {"our best against torch's": best, f"both at {ALONE}": alone}.items():
         spread = f"from {min(ratios):.2f}× to {max(ratios):.2f}×"
-        print(f"  {label}: median {statistics.median(ratios):.2f}×, {spread}")
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+        print(f"  {label}: geometric mean {mean:.2f}×, median {median:.2f}×, {spread}")
     sys.exit(not all(verdicts))
 
 

@@ -1,6 +1,6 @@
 """Datasets as people write them for themselves, with nothing of seqloader's in them.
 
-Half only index, slice and cast what is in memory or mapped. The other half open files, tokenize,
+About half only index, slice and cast what is in memory or mapped. The others open files, tokenize,
 draw random numbers or bring a collate, and so have to be read by sample.
 """
 
@@ -212,6 +212,28 @@ class JitteredJpegs(Dataset):
         return self.transform(Image.open(self.paths[i]).convert("RGB")), self.labels[i]
 
 
+class RotatedJpegs(JitteredJpegs):
+    def __init__(self, count, directory):
+        super().__init__(count, directory)
+        self.transform = transforms.Compose(
+            [
+                transforms.Resize((224, 224)),
+                transforms.RandomHorizontalFlip(),
+                transforms.RandomRotation(15),
+                transforms.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2),
+                transforms.ToTensor(),
+                transforms.Normalize(*IMAGENET),
+            ]
+        )
+
+    def __getitem__(self, i):
+        try:
+            image = Image.open(self.paths[i]).convert("RGB")
+        except OSError:
+            return self[(i + 1) % len(self)]
+        return self.transform(image), torch.tensor(self.labels[i])
+
+
 class AnnotatedJpegs(Dataset):
     def __init__(self, count, directory):
         self.index = pd.DataFrame({"path": photographs(directory, count), "label": labels(count)})
@@ -247,12 +269,20 @@ class Captions(Dataset):
     def __init__(self, count, directory):
         self.paths = photographs(directory, count)
         self.captions, self.tokenizer = made_up_text(count, 10)
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomResizedCrop(224),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize(*IMAGENET),
+            ]
+        )
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, i):
-        image = functional.to_tensor(Image.open(self.paths[i]).resize((224, 224)))
+        image = self.transform(Image.open(self.paths[i]).convert("RGB"))
         return image, torch.tensor(self.tokenizer(self.captions[i])["input_ids"])
 
 
@@ -372,9 +402,10 @@ USER_WORKLOADS = {
     "cifar_arrays": UserWorkload(TinyImages, 3_000, 128),
     "hdf5_rows": UserWorkload(Spectra, 20_000, 64),
     "pillow_files": UserWorkload(JitteredJpegs, 128, 16),
+    "rotated_files": UserWorkload(RotatedJpegs, 192, 32, 2),
     "read_image_files": UserWorkload(AnnotatedJpegs, 192, 16),
     "image_masks": UserWorkload(Segmentation, 160, 8),
-    "image_captions": UserWorkload(Captions, 128, 16, collate_fn=collate_captions),
+    "image_captions": UserWorkload(Captions, 288, 32, 1.6, collate_fn=collate_captions),
     "audio_files": UserWorkload(Utterances, 640, 32),
     "tokenizer": UserWorkload(Reviews, 1_600, 16),
     "own_collate": UserWorkload(Translations, 24_000, 32, collate_fn=collate_translations),
