@@ -14,7 +14,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from seqloader.base.dispatch import import_plugin
-from seqloader.reading.reachable import asks_for_types, reachable
+from seqloader.reading.reachable import classes_compared, reachable
 
 _OWN_CLASS = "_seqloader_own_class"
 _LIBRARIES = ("torchvision.transforms.", "timm.data.", "seqloader.vision")
@@ -40,12 +40,17 @@ class Loan:
 
 
 def lent_class(cls: type, call: Callable[..., Any]) -> type:
-    """A subclass with another `__call__`. Its copies and pickles are of `cls` itself."""
+    """A subclass of the same name, with another `__call__`. Its copies are of `cls` itself."""
 
     def reduce(instance: object, protocol: int) -> tuple[object, ...]:
         return object.__new__, (cls,), instance.__getstate__()
 
-    members = {"__call__": call, "__reduce_ex__": reduce, "__module__": __name__, _OWN_CLASS: cls}
+    members = {
+        "__call__": call,
+        "__reduce_ex__": reduce,
+        "__module__": cls.__module__,
+        _OWN_CLASS: cls,
+    }
     return type(cls.__name__, (cls,), members)
 
 
@@ -69,15 +74,20 @@ class Holdings(NamedTuple):
 
     @classmethod
     def of(cls, **roots: object) -> "Holdings":
-        transforms, obstacle = [], None
-        if "torchvision.transforms" in sys.modules:
-            for _, each in islice(reachable(**roots), _MAX_OBJECTS):
-                if type(each) is FunctionType and asks_for_types(each):
-                    obstacle = f"{each.__qualname__} may ask for a transform's exact class"
-                elif callable(each) and str(own_class(each).__module__).startswith(_LIBRARIES):
-                    import_plugin(type(each))
-                    transforms.append(each)
-        return cls(transforms, obstacle)
+        is_possible = "torchvision.transforms" in sys.modules
+        found = [each for _, each in islice(reachable(**roots), _MAX_OBJECTS * is_possible)]
+        transforms = [
+            each
+            for each in filter(callable, found)
+            if str(type(each).__module__).startswith(_LIBRARIES)
+        ]
+        for each in transforms:
+            import_plugin(type(each))
+        names = {type(each).__name__ for each in transforms}
+        for each in found if names else ():
+            if type(each) is FunctionType and names & classes_compared(each):
+                return cls(transforms, f"{each.__qualname__} may ask for a transform's exact class")
+        return cls(transforms, None)
 
 
 @singledispatch

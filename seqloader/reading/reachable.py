@@ -144,12 +144,10 @@ def variables_used(function: FunctionType, with_globals: bool = True) -> dict[st
     return used
 
 
-def asks_for_types(function: FunctionType) -> bool:
-    """Whether a user's function may tell an object of a class from one of a subclass."""
-    if not _is_users(function) or function.__name__ in ("__repr__", "__str__"):
-        return False
-    code = function.__code__
-    return "__class__" in _names_in(code) or "type" in _globals_read(code)
+def classes_compared(function: FunctionType) -> set[str]:
+    """The names in a user's function that asks for exact classes, and so may compare with them."""
+    names = _names_in(function.__code__) if _is_users(function) else set()
+    return names if names & {"type", "__class__"} else set()
 
 
 def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:

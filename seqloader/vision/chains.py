@@ -104,8 +104,9 @@ def _finished(first: Any, todo: list[Any], image: LazyImage, may_defer: bool) ->
     if (ending := ending_of(transforms, image.is_grey)) is None:
         return None
     may_defer = may_defer and not rest and ending.may_be_deferred
-    if ending.table.dtype == np.uint8 and image.is_exact and not may_defer:
-        return None  # Pillow is as quick
+    # For bytes Pillow is as quick, and an axis of length 1 has whatever stride torch leaves it.
+    if (ending.table.dtype == np.uint8 or 1 in image.box[2:]) and image.is_exact and not may_defer:
+        return None
     todo[:] = rest
     return ending.deferred(image) if may_defer else ending.tensor(image)
 

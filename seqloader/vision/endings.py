@@ -90,7 +90,7 @@ def forget_endings() -> None:
     _endings.clear()
 
 
-def _settings(transform: Any) -> Hashable:
+def _settings(transform: Any) -> tuple[object, ...]:
     found = vars(transform)
     if "mean" not in found:
         return type(transform), found.get("dtype"), found.get("scale")

@@ -49,8 +49,16 @@ def suits_tensors(transform: Any) -> bool:
 
 @handles("RandomResizedCrop", can=_is_smooth)
 def _random_resized_crop(transform: Any, image: LazyImage) -> object:
-    image.crop(*_draw_crop(transform, image.box.height, image.box.width))
-    image.resize(*_new_size(transform, image), _method(transform.interpolation))
+    box = _draw_crop(transform, image.box.height, image.box.width)
+    return _resized_crop(transform, image, box, _method(transform.interpolation))
+
+
+def _resized_crop(transform: Any, image: LazyImage, box: Box, method: str) -> object:
+    if not (box.height and box.width):  # as on a sliver of an image, and for Pillow to judge
+        mode = v1.InterpolationMode(method)
+        return v1.functional.resized_crop(image.picture(), *box, _sides(transform), mode)
+    image.crop(*box)
+    image.resize(*_new_size(transform, image), method)
     return image
 
 
@@ -65,11 +73,7 @@ def _timm_crop(transform: Any, image: LazyImage) -> object:
     box = Box(*transform.get_params(_blank_like(image), transform.scale, transform.ratio))
     method = transform.interpolation
     method = random.choice(method) if isinstance(method, list | tuple) else method
-    if not (box.height and box.width):
-        return v1.functional.resized_crop(image.picture(), *box, transform.size, method)
-    image.crop(*box)
-    image.resize(*_new_size(transform, image), _method(method))
-    return image
+    return _resized_crop(transform, image, box, _method(method))
 
 
 def _draw_crop(transform: Any, height: int, width: int) -> Box:

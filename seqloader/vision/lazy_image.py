@@ -164,7 +164,7 @@ def _resampled(pixels: Array, size: tuple[int, int], method: str, part: Box) -> 
     """A part of what Pillow's `resize` gives."""
     if method in kernels.FILTERS:
         with suppress(Unavailable):
-            order = _is_down_first(*pixels.shape[:2], *size)
+            order = _is_down_first(len(pixels), pixels.shape[1], *size)
             return kernels.resampled(pixels, size, part, method, order)
     whole = words_of(picture_of(pixels).resize(size[::-1], Image.Resampling[method.upper()]))
     return whole[part.top : part.top + part.height, part.left : part.left + part.width]

@@ -324,7 +324,7 @@ def test_a_tensor_that_overflows_its_place_in_an_array():
         return row
 
     loader, _ = assert_reads_like_torch(lambda: written(getitem, y=with_rare(2**40)), batch_size=4)
-    assert is_traced(loader)
+    assert is_traced(loader) or np.__version__ < "2"  # which promotes by value
 
 
 def looks_up(self, i):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import random
 
@@ -11,7 +12,7 @@ import timm.data
 import torch
 from PIL import Image, ImageOps
 from torch.utils import data
-from torchvision import datasets, tv_tensors
+from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
@@ -51,7 +52,7 @@ class Pictures(data.Dataset):
 def described(samples):
     """All that there is to see of each sample, as a `collate_fn`."""
     return [
-        (isinstance(each, tv_tensors.Image), each.stride(), each.as_subclass(torch.Tensor))
+        (type(each).__name__, each.stride(), each.as_subclass(torch.Tensor))
         if torch.is_tensor(each)
         else (each.mode, each.size, repr(each.info), each.tobytes())
         for each in samples
@@ -123,7 +124,9 @@ ENDINGS = [
 
 @pytest.mark.filterwarnings("ignore")  # of the odd settings, from torchvision
 @pytest.mark.parametrize("version", [v1, v2])
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize(
+    "first_seed", range(0, int(os.environ.get("SEQLOADER_TEST_CHAINS", 200)), 50)
+)
 def test_random_chains_on_random_pictures(version, first_seed, resamples):
     for seed in range(first_seed, first_seed + 50):
         rng = random.Random(seed)
@@ -216,9 +219,8 @@ def test_a_dataset_that_asks_for_the_exact_class_is_left_alone():
         def __getitem__(self, index):
             return super().__getitem__(index), type(self.transform) is v1.Compose
 
-    assert "may ask for a transform's exact class" in explained(
-        dataset := Asking(PICTURES, recipe())
-    )
+    dataset = Asking(PICTURES, recipe())
+    assert "may ask for a transform's exact class" in explained(dataset)
     assert_same_epochs(dataset)
 
 
@@ -243,9 +245,8 @@ def test_a_patch_is_called(patch, monkeypatch):
 def test_a_version_that_is_not_proved_takes_the_slow_path(name, monkeypatch, resamples):
     monkeypatch.setitem(proof.PROVED, name, ((0, 0), (0, 1)))
     monkeypatch.setattr(proof, "why_unproved_here", proof.why_unproved_here.__wrapped__)
-    assert f"not been proved to give what {name}" in explained(
-        dataset := Pictures(PICTURES, recipe())
-    )
+    dataset = Pictures(PICTURES, recipe())
+    assert f"not been proved to give what {name}" in explained(dataset)
     assert_same_epochs(dataset)
     assert not resamples
 

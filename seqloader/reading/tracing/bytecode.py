@@ -76,7 +76,9 @@ def _identity_test(instructions: list[dis.Instruction]) -> IdentityTest:
     for later, each in pairwise(reversed(instructions)):
         if later.is_jump_target:  # the operand may come from elsewhere
             break
-        if each.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT") and not names:
+        if each.opname == "LOAD_COMMON_CONSTANT":  # Python 3.14 asks whether `tuple` is its own
+            return IdentityTest(line, constant=(tuple,))
+        if each.opname == "LOAD_CONST" and not names:
             return IdentityTest(line, constant=(each.argval,))
         if each.opname == "LOAD_GLOBAL":
             return IdentityTest(line, names=(each.argval, *names))

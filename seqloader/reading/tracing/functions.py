@@ -62,7 +62,7 @@ class GuardedGlobals(dict[str, object]):
         return self._super if found is super else exposed(self._trace.hold(found))
 
     def lookup(self, name: str) -> object:
-        for names in (self.function.__globals__, self.function.__builtins__):  # type: ignore[attr-defined]
+        for names in _NAMESPACES(self.function):
             if (found := self._trace.rely_on(dict.get, names, name, MISSING)) is not MISSING:
                 break
         return found
@@ -156,6 +156,7 @@ def _follow(function: FunctionType, trace: Trace, arguments: Arguments, options:
 
 
 _DEFINITION = operator.attrgetter("__code__", "__defaults__")
+_NAMESPACES = operator.attrgetter("__globals__", "__builtins__")
 _CONTENTS = operator.attrgetter("cell_contents")
 
 

@@ -209,7 +209,7 @@ for _function in _AXES:
 
 def _pieces(function: Any, trace: Trace, data: Value, /, *how: object, **named: object) -> Any:
     """`split`, `chunk` and `unbind`, as slices."""
-    data, (*how, named) = settled(data), settled([*how, list(named.items())])  # type: ignore[assignment]
+    data, (*how, named) = settled(data), settled([*how, list(named.items())])
     constant(how, named)
     options, stand_in = dict(named), exposed(data)
     is_unbind = function.__name__ == "unbind"

@@ -20,7 +20,7 @@ Words = NDArray[np.uint8]
 
 FILTERS = {"bilinear": 1, "bicubic": 2}
 MAX_WARPED_SIDE = 8192  # beyond which coordinates outgrow 16 bits
-_ARGUMENTS = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
+_ARGUMENTS: dict[str, Any] = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
 _SIGNATURES = {
     "resample": "p" + "n" * 11 + "p",
     "widen": "pnnnp",
