@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from seqloader.reading.loans import own_class
@@ -70,4 +71,8 @@ def look_again() -> None:
 
 
 def is_drawn(probability: float) -> bool:
-    return bool(torch.rand(1) < probability)
+    """`torch.rand(1) < probability`, which torch takes three times as long to compare."""
+    number = torch.rand(1)
+    if number.dtype is torch.float32 and type(probability) in (int, float):
+        return number.item() < float(np.float32(probability))
+    return bool(number < probability)

@@ -41,7 +41,7 @@ def _loop(name: str) -> Callable[..., int]:
 
 
 def _address(array: NDArray[Any]) -> int:
-    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+    return array.ctypes.data
 
 
 def _new(height: int, width: int) -> Words:
@@ -119,7 +119,8 @@ def look_up(
     pixels: NDArray[np.uint8], table: NDArray[Any], out: NDArray[Any], is_channels_last: bool
 ) -> None:
     """Fill `out`, as (C, H, W) or (H, W, C), from a table of shape (C, 256)."""
-    if pixels.strides[2] != 1 or pixels.shape[2] < len(table):
+    step, is_words = abs(pixels.strides[1]), pixels.shape[2] == 4
+    if pixels.strides[2] != 1 or pixels.shape[2] < 3 or (step == 4 and not is_words):
         pixels = as_words(pixels)
     (height, width), channels = pixels.shape[:2], len(table)
     fits = out.size == height * width * channels and out.itemsize == table.itemsize

@@ -27,6 +27,7 @@ typedef uint32_t pixel __attribute__((aligned(1), may_alias));
 /* Work is done on groups of 8 pixels. */
 enum { GROUP = 8, GROUP_BYTES = 32 };
 typedef uint32_t group __attribute__((vector_size(GROUP_BYTES)));
+typedef int32_t channel __attribute__((vector_size(GROUP_BYTES)));
 typedef byte group_bytes __attribute__((vector_size(GROUP_BYTES)));
 typedef int32_t group_sums __attribute__((vector_size(4 * GROUP_BYTES)));
 typedef float group_floats __attribute__((vector_size(4 * GROUP_BYTES)));
@@ -103,14 +104,19 @@ static Taps taps_for(int filter, size inputs, size outputs, size first, size cou
 
 /* One output's weighted sum of the groups that lie `step` apart. */
 INLINE group mixed(const int32_t *own, const byte *first, size step, size count) {
-    group_sums sums = (group_sums){0} + (1 << (WEIGHT_BITS - 1));
+    const channel zero = {0}, half = zero + (1 << (WEIGHT_BITS - 1));
+    channel sums[3] = {half, half, half};
+#pragma clang loop unroll(disable)
     for (int32_t k = 0; k < own[1]; k++) {
-        group_bytes bytes = (group_bytes)load(first + k * step, count);
-        sums += __builtin_convertvector(bytes, group_sums) * own[2 + k];
+        group pixels = load(first + k * step, count);
+        for (int c = 0; c < 3; c++) sums[c] += (channel)(pixels >> 8 * c & 255) * own[2 + k];
     }
-    sums = __builtin_elementwise_max(sums >> WEIGHT_BITS, (group_sums){0});
-    sums = __builtin_elementwise_min(sums, (group_sums){0} + 255);
-    return (group)__builtin_convertvector(sums, group_bytes);
+    group result = {0};
+    for (int c = 0; c < 3; c++) {
+        channel level = __builtin_elementwise_max(sums[c] >> WEIGHT_BITS, zero);
+        result |= (group)__builtin_elementwise_min(level, zero + 255) << 8 * c;
+    }
+    return result;
 }
 
 /* In both passes, `from` is at the first input that the taps need. */
@@ -276,24 +282,28 @@ EXPORT void hue_shifted(const pixel *from, size count, size shift, pixel *restri
 
 /* ---- To a tensor's numbers, by a table of 256 for each channel ---- */
 
-/* `step` is from one pixel to the next, and may be negative. The result is (C, H, W) or (H, W, C). */
-#define LOOK_UP(name, number)                                                                      \
-    EXPORT void name(                                                                              \
-        const byte *from, size stride, size step, size height, size width, size channels,          \
-        const number *table, size is_channels_last, number *restrict to                            \
-    ) {                                                                                            \
-        size area = height * width;                                                                \
-        for (size y = 0; y < height; y++, from += stride) {                                        \
-            number *row = to + y * width * (is_channels_last ? channels : 1);                      \
-            if (channels == 1)                                                                     \
-                for (size x = 0; x < width; x++) row[x] = table[from[x * step]];                   \
-            else if (is_channels_last)                                                             \
-                for (size x = 0; x < width; x++)                                                   \
-                    for (int c = 0; c < 3; c++) row[3 * x + c] = table[256 * c + from[x * step + c]]; \
-            else                                                                                   \
-                for (size x = 0; x < width; x++)                                                   \
-                    for (int c = 0; c < 3; c++) row[c * area + x] = table[256 * c + from[x * step + c]]; \
-        }                                                                                          \
+/* `step` is from one pixel to the next, and may be negative. If it is 4, the pixels are words. The
+ * result is (C, H, W) or (H, W, C). */
+#define LOOK_UP(name, number)                                                               \
+    EXPORT void name(                                                                       \
+        const byte *from, size stride, size step, size height, size width, size channels,   \
+        const number *table, size is_channels_last, number *restrict to                     \
+    ) {                                                                                     \
+        for (size y = 0; y < height; y++, from += stride)                                   \
+            for (int c = 0; c < channels; c++) {                                            \
+                const number *own = table + 256 * c;                                        \
+                const pixel *words = (const pixel *)from;                                   \
+                number *row = to + (c * height + y) * width;                                \
+                if (is_channels_last)                                                       \
+                    for (size x = 0; x < width; x++)                                        \
+                        to[(y * width + x) * channels + c] = own[from[x * step + c]];       \
+                else if (step == 4)                                                         \
+                    for (size x = 0; x < width; x++) row[x] = own[words[x] >> 8 * c & 255]; \
+                else if (step == -4)                                                        \
+                    for (size x = 0; x < width; x++) row[x] = own[words[-x] >> 8 * c & 255];\
+                else                                                                        \
+                    for (size x = 0; x < width; x++) row[x] = own[from[x * step + c]];      \
+            }                                                                               \
     }
 
 LOOK_UP(look_up_1, uint8_t)
