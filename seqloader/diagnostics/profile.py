@@ -143,7 +143,9 @@ def _trace_timed(
 @batched_form.register(_TimedTransform)
 def _timed_steps(timed: _TimedTransform, column: Column) -> list[Step]:
     steps = batched_form(timed.transform, column)
-    return [step._replace(apply=partial(timed.clock.time, step.apply)) for step in steps]
+    return [
+        step._replace(apply=partial(timed.clock.time, step.apply), joined=None) for step in steps
+    ]
 
 
 class _Profiler:

@@ -45,6 +45,8 @@ class Step(NamedTuple):
     ranges: tuple[int, ...] = ()  # of the random integers that it needs for each row
     in_place: bool = False  # whether it has no use for `out`, as it changes a writable `batch`
     moves_pixels: bool = False  # for a large image, PIL does that faster than numpy
+    is_pointwise: bool = False  # whether it always does the same to each value of a channel
+    joined: "Callable[[Step], Step | None] | None" = None  # this and a pointwise one, as one step
 
 
 def unchanged(batch: NDArray[Any], drawn: Any, out: Any) -> NDArray[Any]:
@@ -192,18 +194,29 @@ def steps_for(transforms: Sequence[Any], column: Column) -> list[Step]:
     return steps
 
 
+def _joined(steps: Sequence[Step]) -> list[Step]:
+    """The steps that do something, with those joined that can be."""
+    found: list[Step] = []
+    for step in (each for each in steps if each.apply is not unchanged):
+        join = found[-1].joined if found and step.is_pointwise else None
+        if both := join and join(step):
+            found[-1] = both
+        else:
+            found.append(step)
+    return found
+
+
 class Program:
     """Some steps, ready to run on batches."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.column = steps[-1].column
+        self.column, steps = steps[-1].column, _joined(steps)
         self.ranges = tuple(n for step in steps for n in step.ranges)
         ends = accumulate((len(step.ranges) for step in steps), initial=0)
         last_copy = max((n for n, step in enumerate(steps) if not step.in_place), default=-1)
         self._steps = [
             (step, slice(*bounds), n == last_copy)
             for n, (step, bounds) in enumerate(zip(steps, pairwise(ends), strict=True))
-            if step.apply is not unchanged
         ]
         row_bytes = int(np.prod(self.column.row_shape)) * self.column.dtype.itemsize
         self._piece = max(1, _PIECE_BYTES // max(1, row_bytes))

@@ -5,6 +5,7 @@ bit: a division and a multiplication by the inverse round differently.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from seqloader.reading.tables import RAND_RANGE, Column
 from seqloader.reading.transforms import Step, unchanged
+from seqloader.vision import kernels
+from seqloader.vision.kernels.library import Unavailable
 
 Array = NDArray[Any]
 FLOAT = np.dtype(np.float32)
@@ -43,7 +46,26 @@ def to_float(column: Column, operation: np.ufunc, operand: float) -> Step:
         out[...] = batch
         return operation(out, number, out)  # type: ignore[no-any-return]
 
-    return Step(replace(column, dtype=FLOAT), apply)
+    step = Step(replace(column, dtype=FLOAT), apply)
+    return step._replace(joined=partial(_by_table, step))
+
+
+def _by_table(first: Step, then: Step) -> Step | None:
+    """A cast of bytes and a pointwise step, as one pass through a table of their 256 results."""
+    shape = then.column.row_shape
+    values = np.tile(np.arange(256, dtype=np.uint8), (1, shape[0], 1, 1))
+    table = then.apply(first.apply(values, None, None), None, None).reshape(-1, 256)
+    try:
+        look_up = kernels.planes_looker(table, shape)
+    except Unavailable:
+        return None
+
+    def apply(batch: Array, drawn: Any, out: Array | None) -> Array:
+        out = np.empty(batch.shape, FLOAT) if out is None else out
+        look_up(batch, out)
+        return out
+
+    return Step(then.column, apply)
 
 
 def normalize(column: Column, mean: Array, std: Array, may_change: bool) -> Step:
@@ -68,7 +90,7 @@ def normalize(column: Column, mean: Array, std: Array, may_change: bool) -> Step
         batch = np.subtract(batch, shift, batch if batch.flags.writeable else None)
         return scale(batch, factor, batch)  # type: ignore[no-any-return]
 
-    return Step(column, apply, in_place=True)
+    return Step(column, apply, in_place=True, is_pointwise=not may_change)
 
 
 def pad(column: Column, sides: tuple[int, int, int, int], mode: str, fill: Array) -> Step:

@@ -29,6 +29,7 @@ _SIGNATURES = {
     **dict.fromkeys(["brightened", "contrasted", "saturated"], "pnfp"),
     "hue_shifted": "pnnp",
     **dict.fromkeys(["look_up_1", "look_up_2", "look_up_4"], "pnnnnnpnp"),
+    "look_up_planes": "pnnnpp",
     "blurred": "pnnpnpnp",
 }
 
@@ -129,3 +130,23 @@ def look_up(
         raise ValueError(f"Cannot look {pixels.shape} up in {table.shape}, to give {out.shape}.")
     source = _address(pixels), *pixels.strides[:2], height, width, channels
     _loop(f"look_up_{out.itemsize}")(*source, _address(table), is_channels_last, _address(out))
+
+
+def planes_looker(table: NDArray[np.float32], shape: tuple[int, ...]) -> Callable[..., None]:
+    """A function that fills a batch of floats from one of bytes, each image being of that shape."""
+    if table.shape != (shape[0], 256) or table.dtype != np.float32 or not table.flags.c_contiguous:
+        raise ValueError(f"Cannot look images of {shape} up in {table.shape}.")
+    loop, sizes = _loop("look_up_planes"), (shape[0], math.prod(shape[1:]))
+    pointer = table.ctypes.data_as(ctypes.c_void_p)  # which keeps the table
+
+    def look_up(images: NDArray[np.uint8], out: NDArray[np.float32]) -> None:
+        images = np.ascontiguousarray(images, np.uint8)
+        if not (
+            out.shape == images.shape == (len(out), *shape)
+            and out.flags.carray
+            and out.itemsize == 4
+        ):
+            raise ValueError(f"Cannot fill {out.shape} from {images.shape}.")
+        loop(images.ctypes.data, len(out), *sizes, pointer, out.ctypes.data)
+
+    return look_up

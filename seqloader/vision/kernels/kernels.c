@@ -91,7 +91,8 @@ static Taps taps_for(int filter, size inputs, size outputs, size first, size cou
         size start = MAX((size)(centre - radius + 0.5), 0);
         size stop = MIN((size)(centre + radius + 0.5), inputs);
         int32_t *own = taps.table + n * taps.step;
-        for (size x = start; x < stop; x++) total += weight_at(filter, (x - centre + 0.5) * narrowing);
+        for (size x = start; x < stop; x++)
+            total += weight_at(filter, (x - centre + 0.5) * narrowing);
         for (size x = start; x < stop; x++) {
             double weight = weight_at(filter, (x - centre + 0.5) * narrowing) / total;
             own[2 + x - start] = (int32_t)((weight < 0 ? -0.5 : 0.5) + weight * (1 << WEIGHT_BITS));
@@ -202,7 +203,7 @@ EXPORT void warp(
         int32_t first_x = matrix[2] + y * matrix[1], first_y = matrix[5] + y * matrix[4];
         for (int32_t x = 0; x < columns; x++) {
             int32_t column = (first_x + x * across_x) >> 16, row = (first_y + x * across_y) >> 16;
-            int is_inside = ((uint32_t)column < (uint32_t)columns) & ((uint32_t)row < (uint32_t)rows);
+            int is_inside = (column >= 0) & (column < columns) & (row >= 0) & (row < rows);
             uint32_t found = from[is_inside ? row * columns + column : 0];
             to[x] = is_inside ? found : (uint32_t)fill;
         }
@@ -310,6 +311,16 @@ LOOK_UP(look_up_1, uint8_t)
 LOOK_UP(look_up_2, uint16_t)
 LOOK_UP(look_up_4, uint32_t)
 
+/* The same for a batch of shape (N, C, H, W), whose images have `area` pixels. */
+EXPORT void look_up_planes(
+    const byte *from, size images, size channels, size area, const float *table, float *restrict to
+) {
+    for (size plane = 0; plane < images * channels; plane++, from += area, to += area) {
+        const float *own = table + 256 * (plane % channels);
+        for (size n = 0; n < area; n++) to[n] = own[from[n]];
+    }
+}
+
 /* ---- A Gaussian blur, which is close to torchvision's but not the same ---- */
 
 INLINE size reflected(size place, size length) {
@@ -331,7 +342,8 @@ EXPORT int blurred(
     (group_bytes)load(from + 4 * (reflected(r, height) * width + x), width - x), group_sums)
             group_floats sums = __builtin_convertvector(BYTES(y), group_floats) * down[0];
             for (size k = 1; k <= down_radius; k++)
-                sums += __builtin_convertvector(BYTES(y - k) + BYTES(y + k), group_floats) * down[k];
+                sums += down[k]
+                    * __builtin_convertvector(BYTES(y - k) + BYTES(y + k), group_floats);
             memcpy(row + 4 * x, &sums, sizeof sums);
         }
         for (size k = 1; k <= across_radius; k++) {

@@ -44,9 +44,11 @@ _loaded: list[ctypes.CDLL] = []
 def load(wait: bool = False) -> ctypes.CDLL:
     """The library. If it is missing, this starts the compiler, and waits only with `wait`."""
     if not _loaded:
+        if (found := importlib.util.find_spec("ziglang")) is None or found.origin is None:
+            raise Unavailable(NOT_INSTALLED)
         try:
             if not (target := _target()).exists():
-                _compile(target, wait)
+                _compile(Path(found.origin).with_name("zig"), target, wait)
             _loaded.append(ctypes.CDLL(str(target)))
         except OSError as error:
             raise Unavailable(f"they cannot be kept or loaded: {error}") from error
@@ -61,9 +63,7 @@ def is_compiled() -> bool:
     return _target().exists()
 
 
-def _compile(target: Path, wait: bool) -> None:
-    if (found := importlib.util.find_spec("ziglang")) is None or found.origin is None:
-        raise Unavailable(NOT_INSTALLED)
+def _compile(zig: Path, target: Path, wait: bool) -> None:
     log = Path(f"{target}.log")  # which is empty while the compiler runs
     with suppress(FileNotFoundError):
         if time.time() - log.stat().st_mtime > _RETRY_SECONDS:
@@ -74,8 +74,7 @@ def _compile(target: Path, wait: bool) -> None:
     except FileExistsError:
         is_first = False
     if is_first or (wait and not log.read_bytes()):
-        zig = str(Path(found.origin).with_name("zig"))
-        command = zig, "cc", *_flags(), str(_HERE / "kernels.c")
+        command = str(zig), "cc", *_flags(), str(_HERE / "kernels.c")
         way = "attached" if wait else "detached"
         script = sys.executable, "-I", "-S", str(_HERE / "compiler.py")
         quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
