@@ -4,7 +4,11 @@ A handler declines whatever it is not sure of, and torchvision's own code then r
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from numbers import Real
+from operator import attrgetter, call
 from typing import Any
 
 import numpy as np
@@ -99,14 +103,33 @@ def patch_of(transform: Any) -> str | None:
         if cls is not torch.nn.Module:
             methods |= {f"{cls.__name__}.{n}": vars(cls)[n] for n in _METHODS if n in vars(cls)}
     module = v2.functional if isinstance(transform, v2.Transform) else v1.functional
-    functions = {name: getattr(module, name) for name in _FUNCTIONS[module].split()}
-    kernels = [
-        (name, getattr(module, name)) for module in _KERNELS for name in _KERNELS[module].split()
+    names, read = _CALLED[module]
+    name = _first_patched(tuple(methods), tuple(methods.values())) or _first_patched(names, read())
+    return name and f"{name_of(transform)} runs on each sample, as {name} is patched"
+
+
+def _called_from(module: Any) -> tuple[tuple[str, ...], Callable[[], tuple[Any, ...]]]:
+    """The names of all that the transforms of a version call, and what looks those up."""
+    owners = {module: _FUNCTIONS[module].split()} | {k: v.split() for k, v in _KERNELS.items()}
+    names = *chain.from_iterable(owners.values()), *(f"Image.{name}" for name in _PILLOWS)
+    readers = [
+        partial(attrgetter(*its), it) for it, its in (owners | {Image.Image: _PILLOWS}).items()
     ]
-    kernels += [(f"Image.{name}", getattr(Image.Image, name)) for name in _PILLOWS]
-    for name, function in (*methods.items(), *functions.items(), *kernels):
+    return names, lambda: tuple(chain.from_iterable(map(call, readers)))
+
+
+_CALLED = {module: _called_from(module) for module in _FUNCTIONS}
+_as_shipped: set[object] = set()  # functions that have been looked at, which takes a while
+
+
+def _first_patched(names: Sequence[str], functions: Sequence[Any]) -> str | None:
+    with suppress(TypeError):
+        if _as_shipped.issuperset(zip(names, functions, strict=True)):
+            return None
+    for name, function in zip(names, functions, strict=True):
         if not is_as_shipped(function, name):
-            return f"{name_of(transform)} runs on each sample, as {name} is patched"
+            return name
+        _as_shipped.add((name, function))
     return None
 
 
