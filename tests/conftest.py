@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, settings
 
 import seqloader
 from seqloader.base import torch_internals
+from seqloader.vision import proof
+from seqloader.vision.kernels import library
 from tests import setting
 
 pytest.register_assert_rewrite("tests.support")
@@ -67,6 +69,17 @@ def no_worker_outlives_its_test():
     if multiprocessing.active_children():
         gc.collect()  # a caught exception's traceback may hold an iterator
     assert not multiprocessing.active_children()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernels_are_compiled():
+    """Otherwise what `explain()` says would depend on whether the compiler has finished."""
+    library.load(wait=True)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(proof, "why_unproved_here", lambda: "they are switched off")
 
 
 @pytest.fixture

@@ -182,10 +182,7 @@ class TableBuilder(Watcher):
             is_selection = isinstance(structure, Forwarded | Gathered)
             forwards_reads = is_selection and isinstance(dataset, Node)
         if not (forwards_reads or all(table.is_composable for table in tables)):
-            raise NotATable(
-                f"{label} reads its parts in turns, which matters to an ImageFolder or the numpy "
-                "format"
-            )
+            raise NotATable(f"{label} reads its parts in turns, which matters to the numpy format")
         match structure:
             case Gathered():
                 return GatheredTable(structure, tables[0], label, key_type)

@@ -278,20 +278,12 @@ TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*N
         ([v1.ToTensor(), v1.CenterCrop(9), v1.RandomErasing()], "off RandomErasing runs on"),
     ],
 )
-def test_a_folder_of_grey_palette_rgba_and_cmyk_files(folder, parts, report, options):
+def test_a_folder_of_grey_palette_rgba_and_cmyk_files(folder, parts, report, options, request):
     dataset = datasets.ImageFolder(folder, v1.Compose(parts), noisy_label)
+    assert_same_epochs(dataset, **options)
+    request.getfixturevalue("no_kernels")
     assert f"by the batch {report}" in explained(dataset)
     assert_same_epochs(dataset, **options)
-
-
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["in caller", "two workers"])
-@pytest.mark.parametrize("version", [v1, v2])
-def test_the_imagenet_recipe_is_read_as_a_table(folder, version, options):
-    parts = [version.RandomResizedCrop((150, 160)), version.RandomHorizontalFlip()]
-    parts += [v1.ToTensor(), v1.Normalize(*NORMALIZE)] if version is v1 else TO_FLOAT
-    dataset = data.Subset(datasets.ImageFolder(folder, version.Compose(parts)), range(1, 8))
-    assert "read by column on" in explained(dataset)
-    assert_same_epochs(dataset, 2, **options)
 
 
 def test_a_truncated_file_is_named_and_replaced(tmp_path):
@@ -299,7 +291,6 @@ def test_a_truncated_file_is_named_and_replaced(tmp_path):
     dataset = datasets.ImageFolder(write_folder(tmp_path), chain)
     path = Path(dataset.samples[1][0])
     path.write_bytes(path.read_bytes()[:900])
-    assert "read by column on" in explained(dataset)
     with pytest.raises(OSError, match=r"(?s)truncated.*dataset index 1"):
         list(seqloader.DataLoader(dataset, 4))
     list(loader := seqloader.DataLoader(dataset, 4, max_errors=1))
@@ -325,7 +316,7 @@ def test_a_custom_collate_gets_finished_samples(folder):
     assert_same_epochs(dataset, collate_fn=list)
 
 
-def test_explaining_reads_nothing_in_the_caller(folder):
+def test_explaining_reads_nothing_in_the_caller(folder, no_kernels):
     seen = []
     dataset = datasets.ImageFolder(
         folder, v1.Compose([lambda x: seen.append(1) or x, v1.ToTensor()])

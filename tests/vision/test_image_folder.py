@@ -98,7 +98,7 @@ def test_epochs_are_torchvisions_but_for_the_pixels(root, make, limit, workers):
         epoch(seqloader.DataLoader, ours), epoch(TorchLoader, theirs), limit, seeds=[0]
     )
     assert_same_epochs(ours, num_workers=workers)
-    assert "on ConvertImageDtype, Normalize; each image is decoded" in explained(ours)
+    assert "done while decoding on RandomResizedCrop" in explained(ours)
 
 
 def test_its_attributes_can_be_changed(root):
