@@ -13,15 +13,15 @@ import cv2
 import numpy as np
 import torch
 
+from benchmarks import library
 from benchmarks.contestants import LOADERS
-from benchmarks.images import SIZES, turn, write_folder
+from benchmarks.images import turn
 from benchmarks.isolation import in_isolation, prepare_to_fork
 from benchmarks.report import describe_machine
 from benchmarks.timing import in_turns
 from seqloader.vision import cache_images
 
-SIDE = 500
-COUNT, BATCH_SIZE, _ = SIZES[SIDE]
+COUNT, BATCH_SIZE = 512, 16
 
 
 def recipe():
@@ -78,16 +78,15 @@ def measure(paths, cache_dir, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photographs", nargs="+", type=Path, help="files of 500 pixels or more")
     parser.add_argument("--count", type=int, default=COUNT, help="images in the dataset")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
     arguments = parser.parse_args()
     print(f"Images per second, median of {arguments.rounds} turns. {describe_machine()}")
     cv2.setNumThreads(0)  # on both sides, as its threads would compete with the workers
     prepare_to_fork()
     with tempfile.TemporaryDirectory() as directory:
-        root = Path(directory, "images")
-        write_folder(root, arguments.photographs, SIDE, arguments.count)
+        (root := Path(directory, "images")).mkdir()
+        library.image_folder(root, arguments.count)
         paths = sorted(map(str, root.glob("*/*.jpg")))
         measure(paths, root.with_name("cache"), arguments.rounds)
 

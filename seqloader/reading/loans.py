@@ -9,12 +9,11 @@ the same attributes, wherever it is held. No class and no function of any librar
 import sys
 from collections.abc import Callable, Sequence
 from functools import singledispatch
-from itertools import islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from seqloader.base.dispatch import import_plugin
-from seqloader.reading.reachable import classes_compared, reachable
+from seqloader.reading.reachable import classes_compared, nearest
 
 _OWN_CLASS = "_seqloader_own_class"
 _LIBRARIES = ("torchvision.transforms.", "timm.data.", "seqloader.vision")
@@ -75,7 +74,7 @@ class Holdings(NamedTuple):
     @classmethod
     def of(cls, **roots: object) -> "Holdings":
         is_possible = "torchvision.transforms" in sys.modules
-        found = [each for _, each in islice(reachable(**roots), _MAX_OBJECTS * is_possible)]
+        found = nearest(_MAX_OBJECTS, **roots) if is_possible else []
         transforms = [
             each
             for each in filter(callable, found)

@@ -70,6 +70,7 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
 _GLANCE = 32  # values for each record, on average
 _PIECE = 8192  # values that are gone over together, while they are in the processor's cache
 _flat = chain.from_iterable
+_Choice = Callable[[Sequence[Any]], Sequence[Any]]  # of the parts of a dataset, those to look into
 
 
 def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> list[Any]:
@@ -103,6 +104,16 @@ def reachable(**roots: Any) -> Iterator[tuple[str, Any]]:
 
     It is for naming and ordering things. To be sure of finding one, use `instances_in`.
     """
+    return _nearest_first(roots, _worth_visiting)
+
+
+def nearest(count: int, **roots: object) -> list[object]:
+    """The first of what `reachable` would give, in a time that does not grow with the data."""
+    found = _nearest_first(roots, lambda parts: parts[:_MAX_ITEMS])
+    return [value for _, value in islice(found, count)]
+
+
+def _nearest_first(roots: dict[str, Any], some_of: _Choice) -> Iterator[tuple[str, Any]]:
     queue, seen = deque(roots.items()), dict[int, Any]()
     classes: set[type] = set()
     while queue and len(seen) < _MAX_OBJECTS:
@@ -112,7 +123,7 @@ def reachable(**roots: Any) -> Iterator[tuple[str, Any]]:
         seen[id(value)] = value
         yield path, value
         with suppress(Exception):  # a proxy may raise anything when it is looked at
-            queue += _held_by(path, value)
+            queue += _held_by(path, value, some_of)
         for cls in type(value).__mro__:
             if cls not in classes:
                 classes.add(cls)
@@ -150,13 +161,13 @@ def classes_compared(function: FunctionType) -> set[str]:
     return names if names & {"type", "__class__"} else set()
 
 
-def _held_by(path: str, value: Any) -> list[tuple[str, Any]]:
+def _held_by(path: str, value: Any, some_of: _Choice) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
         return []
     if isinstance(value, FunctionType) and not _is_users(value):
         return [(f"{path} -> {name}", part) for name, part in variables_used(value, False).items()]
     parts = sources_of(value)
-    sources = [(label_of(part), part) for part in _worth_visiting(parts)]
+    sources = [(label_of(part), part) for part in some_of(parts)]
     if isinstance(value, Node | Wrapper):  # its attributes are ours, and would mean nothing
         return sources + [
             (label_of(value), part) for part in vars(value).values() if callable(part)

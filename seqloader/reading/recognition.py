@@ -10,6 +10,7 @@ of its own is traced, as is a map's function. There are two outcomes.
 """
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import singledispatch
@@ -43,11 +44,7 @@ from seqloader.reading.loans import Holdings, Loan, loan_for
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.tracing.reuse import Attempt, KeptTraces
-from seqloader.reading.transforms import (
-    flattened,
-    is_users,
-    why_unknown,
-)
+from seqloader.reading.transforms import flattened, is_users, why_unknown
 from seqloader.reading.verification import Watcher
 
 _SAMPLES_COMPARED = 4
@@ -114,10 +111,11 @@ class Recognition(TableBuilder):
         if (watcher := self._read_in_vain) is None:
             return
         before, self._read_in_vain = self.take_watched(), None
+        found = weakref.proxy(self)  # as a cycle would keep the dataset
 
         def is_unchanged() -> bool:
-            self.take_watched()  # so that this is asked only once
-            self.watch_also(before)
+            found.take_watched()  # so that this is asked only once
+            found.watch_also(before)
             return watcher.is_current() and before.is_current()
 
         self.watch_result(is_unchanged, True)
@@ -128,9 +126,8 @@ class Recognition(TableBuilder):
 
     def part(self, dataset: Any, key: object) -> Table | None:
         if not isinstance(structure := structure_of(dataset), Joined | Regrouped):
-            return (
-                None if structure or has_registered_reader(dataset) else self._registered(dataset)
-            )
+            is_leaf = structure is None and not has_registered_reader(dataset)
+            return self._registered(dataset) if is_leaf else None
         with self._given(key):
             return self._of(dataset)
 
@@ -169,9 +166,8 @@ class Recognition(TableBuilder):
         try:
             if isinstance(dataset, Dataset) and not isinstance(structure, Gathered):
                 return super()._of_sources(dataset, structure)  # torch's pass their index on
-            with self._given(
-                first_key(structure.indexes) if isinstance(structure, Gathered) else 0
-            ):
+            key = first_key(structure.indexes) if isinstance(structure, Gathered) else 0
+            with self._given(key):
                 return super()._of_sources(dataset, structure)[0], self.key_type
         finally:
             self._parts = outer

@@ -73,10 +73,11 @@ def test_a_dropped_hdf5_file_can_be_written_again(tmp_path):
 
 
 @pytest.mark.parametrize("transform", [None, np.sort], ids=["traced", "stopped"])
-def test_a_dataset_goes_with_its_loader(transform):
+@pytest.mark.parametrize("batch_size", [4, 12])
+def test_a_dataset_goes_with_its_loader(transform, batch_size):
     gc.disable()
     try:
-        list(loader := seqloader.DataLoader(Rows(np.ones((12, 3)), transform), 4))
+        list(loader := seqloader.DataLoader(Rows(np.ones((12, 3)), transform), batch_size))
         dataset = weakref.ref(loader.dataset)
         del loader
         assert dataset() is None
@@ -119,6 +120,13 @@ def test_a_file_that_the_first_batch_opens_is_then_read_by_the_batch(tmp_path, m
     next(batches := iter(seqloader.DataLoader(dataset_of(getitem, 12, file=None), 4)))
     monkeypatch.delattr(seqloader.stages.collator.Collator, "collate")
     assert [batch.tolist() for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+def test_a_dataset_whose_length_raises_is_read_by_its_sampler():
+    dataset = dataset_of(lambda self, i: i, None)
+    assert [batch.tolist() for batch in seqloader.DataLoader(dataset, 2, sampler=[3, 1])] == [
+        [3, 1]
+    ]
 
 
 def by_type_of_index(self, i):

@@ -119,9 +119,13 @@ class TracedTable(Table):
 def traced_table(dataset: Any, key: object, trace: Trace) -> TracedTable:
     """A dataset as a table, for indices of the type of `key`. It may raise `NotATable`."""
     label = label_of(dataset)
-    if not (is_long(key) and hasattr(dataset, "__len__") and len(dataset)):
+    try:
+        length = len(dataset)
+    except Exception:  # with a sampler of its own, a dataset needs none
+        length = 0
+    if not (length and is_long(key)):
         raise NotATable(f"{label} has no length, or its indices are not 64-bit integers")
-    example = _like(key, len(dataset) // 2)  # a window at either end may be cut short
+    example = _like(key, length // 2)  # a window at either end may be cut short
     trace.rely_on(torch.get_default_dtype)
     trace.rely_on(has_function_mode)
     if type(dataset).__dictoffset__:
