@@ -130,6 +130,12 @@ class BackgroundThread(threading.Thread):
     """One of our threads. It runs beside the training loop, whose generators it must not touch."""
 
 
+def is_beside_the_loop() -> bool:
+    """Whether this is such a thread. In a forked worker it is the main one, whatever its class."""
+    thread = threading.current_thread()
+    return isinstance(thread, BackgroundThread) and thread is not threading.main_thread()
+
+
 def may_seed_generators(owner: threading.Thread) -> bool:
     """Whether this thread owns the global generators, so that nobody draws meanwhile."""
     thread = threading.current_thread()

@@ -34,6 +34,7 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
+from seqloader.reading.loans import KERNELS
 from seqloader.reading.recognition import Recognition, spread_rows
 from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.layers import name_of_sampler
@@ -52,9 +53,10 @@ def explain(chain: Any) -> Report:
     stages = [stage for _, stage in in_reading_order(chain)]
     findings = _own_findings(chain)
     has_workers = any(isinstance(stage, Prefetch) and stage.uses_workers() for stage in stages)
+    on_threads = any(isinstance(s, Prefetch) and s.executor.settings.threads for s in stages)
     for stage in stages:
         if isinstance(stage, BatchStage):
-            findings += _reading(stage, has_workers)
+            findings += _reading(stage, has_workers, on_threads)
         elif isinstance(stage, Prefetch):
             findings += _prefetching(stage, chain)
         elif label_of(stage) == "pin":
@@ -93,7 +95,7 @@ def _loader_findings(
     yield from _own_findings(config.dataset)
     inner: list[BatchStage] = [part for part in walk(config.dataset) if isinstance(part, Batch)]
     for batches in inner or [stage]:
-        yield from _reading(batches, has_workers=bool(config.num_workers))
+        yield from _reading(batches, bool(config.num_workers), config.has_threads)
     if reads_ahead(config.dataset):
         yield "the dataset's prefetch", False, "a loader indexes its dataset; use num_workers"
     if not config.num_workers:
@@ -153,10 +155,12 @@ def _order(survey: Survey) -> Finding:
     return "order as one array", False, f"{name} has to be pulled index by index"
 
 
-def _reading(stage: BatchStage, has_workers: bool) -> list[Finding]:
+def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
         return [("read by column", False, "the dataset is iterable")]
     found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
+    if found.loan is not None and has_workers and on_threads:
+        found.remarks[KERNELS] = False, "threads share the transforms with the training loop"
     how = "filled a column at a time" if found.batched else "one copy per column"
     if found.traced:
         how = f"filled a column at a time: {', '.join(dict.fromkeys(found.traced))} was traced"

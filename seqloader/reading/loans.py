@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from seqloader.base.dispatch import import_plugin
 from seqloader.reading.reachable import classes_compared, nearest
 
+KERNELS = "image kernels"  # the row of `explain()`
 _OWN_CLASS = "_seqloader_own_class"
 _LIBRARIES = ("torchvision.transforms.", "timm.data.", "seqloader.vision")
 _MAX_OBJECTS = 400  # the nearest to the dataset, which takes about a millisecond

@@ -70,7 +70,6 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
 _GLANCE = 32  # values for each record, on average
 _PIECE = 8192  # values that are gone over together, while they are in the processor's cache
 _flat = chain.from_iterable
-_Choice = Callable[[Sequence[Any]], Sequence[Any]]  # of the parts of a dataset, those to look into
 
 
 def instances_in(roots: Iterable[object], is_wanted: Callable[[type], bool]) -> list[Any]:
@@ -104,16 +103,22 @@ def reachable(**roots: Any) -> Iterator[tuple[str, Any]]:
 
     It is for naming and ordering things. To be sure of finding one, use `instances_in`.
     """
-    return _nearest_first(roots, _worth_visiting)
+    return _nearest_first(roots, lambda path, value: _held_by(path, value, _worth_visiting))
 
 
 def nearest(count: int, **roots: object) -> list[object]:
-    """The first of what `reachable` would give, in a time that does not grow with the data."""
-    found = _nearest_first(roots, lambda parts: parts[:_MAX_ITEMS])
-    return [value for _, value in islice(found, count)]
+    """The nearest objects, slots and properties too, in a time that does not grow with the data."""
+
+    def held_by(path: str, value: object) -> list[tuple[str, Any]]:
+        members = [(path, getattr(value, name, None)) for name in _members_of(type(value))]
+        return _held_by(path, value, lambda parts: parts[:_MAX_ITEMS]) + members
+
+    return [value for _, value in islice(_nearest_first(roots, held_by), count)]
 
 
-def _nearest_first(roots: dict[str, Any], some_of: _Choice) -> Iterator[tuple[str, Any]]:
+def _nearest_first(
+    roots: dict[str, Any], held_by: Callable[[str, Any], list[tuple[str, Any]]]
+) -> Iterator[tuple[str, Any]]:
     queue, seen = deque(roots.items()), dict[int, Any]()
     classes: set[type] = set()
     while queue and len(seen) < _MAX_OBJECTS:
@@ -123,7 +128,7 @@ def _nearest_first(roots: dict[str, Any], some_of: _Choice) -> Iterator[tuple[st
         seen[id(value)] = value
         yield path, value
         with suppress(Exception):  # a proxy may raise anything when it is looked at
-            queue += _held_by(path, value, some_of)
+            queue += held_by(path, value)
         for cls in type(value).__mro__:
             if cls not in classes:
                 classes.add(cls)
@@ -161,7 +166,9 @@ def classes_compared(function: FunctionType) -> set[str]:
     return names if names & {"type", "__class__"} else set()
 
 
-def _held_by(path: str, value: Any, some_of: _Choice) -> list[tuple[str, Any]]:
+def _held_by(
+    path: str, value: Any, some_of: Callable[[Sequence[Any]], Sequence[Any]]
+) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict) and len(value) > _MAX_ITEMS:
         return []
     if isinstance(value, FunctionType) and not _is_users(value):

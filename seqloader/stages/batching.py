@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqloader.base.generators import is_beside_the_loop
 from seqloader.base.messages import add_note, name_of, name_stage
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.seqtools_views import BatchesView, original_error
@@ -266,7 +267,8 @@ class MapStyleBatch(BatchStage):
         self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
     ) -> Any:
         """The batch of some keys. `spares` are others, in case all of these are bad."""
-        if (loan := reading.found.loan) is None:
+        # On one of our threads, the training loop would see the transforms while they are lent.
+        if (loan := reading.found.loan) is None or is_beside_the_loop():
             return self._read_and_collate(reading, keys, context, spares)
         with loan:
             return self._read_and_collate(reading, keys, context, spares)

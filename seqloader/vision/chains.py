@@ -18,14 +18,16 @@ from torchvision.transforms import v2
 
 from seqloader.base.messages import name_of
 from seqloader.reading.loans import call_as_its_own
-from seqloader.vision import colours, geometry  # noqa: F401  # for their handlers
+from seqloader.vision import colours, geometry  # noqa: F401  # the first for its handlers
 from seqloader.vision.endings import ON_VALUES, TO_TENSOR, ending_of
 from seqloader.vision.handlers import HANDLERS, is_drawn, kind_of
 from seqloader.vision.kernels.library import is_loaded
 from seqloader.vision.lazy_image import LazyImage
 
 PRESET = "ImageClassification"  # what `transforms()` gives for a classifier's weights
+LIGHT = {*geometry.FLIPS, "CenterCrop", "RandomCrop", "Grayscale", "RandomGrayscale"}
 CONTAINERS = ("Compose", "RandomApply")
+_TINY = 32 * 32  # pixels, below which a conversion alone is as quick as our overhead
 # False inside a `Decode`, where pixels may differ slightly, also for the chains that it calls.
 must_be_exact = ContextVar("must_be_exact", default=True)
 
@@ -46,7 +48,7 @@ def run(transforms: Iterable[Any], value: Any, may_defer: bool = False) -> Any:
         if kind in TO_TENSOR and has_kernels and (image := _lazy(value, is_exact)):
             result = _finished(transform, todo, image, may_defer)
         elif handler and (has_kernels or not handler.needs_kernels):
-            image = _lazy(value, is_exact)
+            image = _lazy(value, is_exact) if _gains(kind, value) else None
             result = image and handler.can(transform, is_exact) and handler.apply(transform, image)
         if result is None or result is False:
             result = call_as_its_own(transform, _ordinary(value))
@@ -72,6 +74,11 @@ def _applies(transform: Any) -> bool:
     if isinstance(transform, v2.Transform):
         return is_drawn(transform.p)
     return not transform.p < torch.rand(1)
+
+
+def _gains(kind: str, value: object) -> bool:
+    """Pillow is as quick at the light ones, and on one channel. They only go on from another."""
+    return type(value) is LazyImage or (kind not in LIGHT and getattr(value, "mode", "") == "RGB")
 
 
 def _lazy(value: object, is_exact: bool) -> LazyImage | None:
@@ -101,6 +108,8 @@ def _finished(first: Any, todo: list[Any], image: LazyImage, may_defer: bool) ->
             rest += list(rest.pop().transforms)[::-1]
         else:
             transforms.append(rest.pop())
+    if len(transforms) == 1 and image.original and image.box.height * image.box.width < _TINY:
+        return None
     if (ending := ending_of(transforms, image.is_grey)) is None:
         return None
     may_defer = may_defer and not rest and ending.may_be_deferred

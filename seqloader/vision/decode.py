@@ -15,7 +15,7 @@ import torch
 from torchvision.transforms import v2
 
 from seqloader.base.messages import name_of, type_name
-from seqloader.reading.loans import Holdings, Loan
+from seqloader.reading.loans import KERNELS, Holdings, Loan
 from seqloader.reading.recognition import Recognition, deferring_form
 from seqloader.reading.transforms import flattened
 from seqloader.vision import chains, exact
@@ -172,12 +172,12 @@ def resizes_first(decode: Decode) -> bool:
 @exact.report.register(Decode)
 def _report_on_decode(decode: Decode, found: Recognition) -> None:
     fused = ", ".join(map(name_of, done_while_decoding(decode)))
-    found.remarks["done while decoding"] = bool(fused), fused or "no crop or resize comes first"
+    found.remarks["done while decoding"] = bool(fused), fused or "it starts with no known crop"
     held = Holdings.of(transform=decode.transform).transforms
     found.leave_alone(*held)
     names = ", ".join(dict.fromkeys(chains.names_on_kernels(exact.outermost(held), is_exact=False)))
     try:
         library.load()
-        found.remarks[exact.KERNELS] = bool(names), names or "no transform is known"
+        found.remarks[KERNELS] = bool(names), names or "no transform is known"
     except library.Unavailable as obstacle:
-        found.remarks[exact.KERNELS] = False, str(obstacle)
+        found.remarks[KERNELS] = False, str(obstacle)

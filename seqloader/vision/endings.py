@@ -55,7 +55,9 @@ class Ending:
     def deferred(self, image: LazyImage) -> Deferred:
         """The same, left for the default collate to write straight into its batch."""
         pixels = image.pixels()
-        if pixels.shape[2] == 3:
+        if image.is_grey:
+            pixels = pixels[..., :1].copy()
+        elif pixels.shape[2] == 3 or pixels.strides[2] != 1:
             pixels = kernels.as_words(pixels)
         elif getattr(pixels.base, "size", 0) != pixels.size:  # part of a photograph, or Pillow's
             pixels = pixels.view(np.uint32).copy().view(np.uint8)

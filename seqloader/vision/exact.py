@@ -7,6 +7,7 @@ from typing import Any
 
 from seqloader.base.torch_internals import has_function_mode
 from seqloader.reading.loans import (
+    KERNELS,
     Holdings,
     Loan,
     call_as_its_own,
@@ -20,8 +21,6 @@ from seqloader.vision import chains, proof
 from seqloader.vision.endings import TO_TENSOR, forget_endings
 from seqloader.vision.handlers import HANDLERS, kind_of, look_again
 from seqloader.vision.kernels import library
-
-KERNELS = "image kernels"  # the row of `explain()`
 
 
 def why_not_exact(found: Recognition, transforms: Sequence[Any]) -> str | None:
@@ -53,12 +52,14 @@ def is_open(found: Recognition, transforms: Sequence[Any], obstacle: str | None 
     """Whether some transforms are to run on the kernels. `explain()` is told either way."""
     look_again()
     forget_endings()
-    if not (names := ", ".join(dict.fromkeys(chains.names_on_kernels(transforms, is_exact=True)))):
+    known = dict.fromkeys(chains.names_on_kernels(transforms, is_exact=True))
+    if known.keys() <= chains.LIGHT:
         return False
+    names = ", ".join(known)
     if obstacle := obstacle or why_not_exact(found, transforms):
         found.remarks[KERNELS] = False, f"{obstacle}. They run {names} two to four times as fast"
     else:
-        found.remarks[KERNELS] = True, f"{names}, bit for bit"
+        found.remarks[KERNELS] = True, f"{names}, bit for bit, where they get one RGB PIL image"
     return not obstacle
 
 

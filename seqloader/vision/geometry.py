@@ -21,7 +21,7 @@ from seqloader.vision.handlers import handles, is_drawn
 from seqloader.vision.lazy_image import Box, LazyImage
 from seqloader.vision.torchvision_internals import drawn_parameters, fill_of, kept_log_ratios
 
-_SMOOTH_METHODS = ("bilinear", "bicubic", "box", "hamming", "lanczos")
+_SMOOTH = ("bilinear", "bicubic", "box", "hamming", "lanczos")
 _ATTEMPTS = 10  # at a random crop that fits, before the centre is taken
 _ONE_PIXEL = torch.zeros(1, dtype=torch.uint8, device="cpu")
 TIMM_CROP = "timm.data.transforms.RandomResizedCropAndInterpolation"
@@ -35,10 +35,11 @@ def _has_size(transform: Any) -> bool:
 
 
 def _is_smooth(transform: Any, is_exact: bool) -> bool:
-    warns = is_exact and getattr(transform, "antialias", None) is False
-    return (
-        _has_size(transform) and _method(transform.interpolation) in _SMOOTH_METHODS and not warns
-    )
+    if is_exact and getattr(transform, "antialias", None) is False:  # of which torchvision warns
+        return False
+    given = transform.interpolation  # timm's may have several
+    methods = map(_method, given if isinstance(given, list | tuple) else [given])
+    return _has_size(transform) and set(methods) <= set(kernels.FILTERS if is_exact else _SMOOTH)
 
 
 def suits_tensors(transform: Any) -> bool:
@@ -62,13 +63,7 @@ def _resized_crop(transform: Any, image: LazyImage, box: Box, method: str) -> ob
     return image
 
 
-def _timm_is_smooth(transform: Any, is_exact: bool) -> bool:
-    given = transform.interpolation
-    methods = map(_method, given if isinstance(given, list | tuple) else [given])
-    return _has_size(transform) and set(methods) <= set(_SMOOTH_METHODS)
-
-
-@handles(TIMM_CROP, can=_timm_is_smooth)
+@handles(TIMM_CROP, can=_is_smooth)
 def _timm_crop(transform: Any, image: LazyImage) -> object:
     box = Box(*transform.get_params(_blank_like(image), transform.scale, transform.ratio))
     method = transform.interpolation

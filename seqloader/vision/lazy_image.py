@@ -80,9 +80,12 @@ class LazyImage:
         """A grey or RGB image, which must not be changed while this is in use."""
 
         def read(reduction: float, rows: int) -> Pixels:
-            return Pixels(words_of(picture.convert("RGB") if picture.mode == "L" else picture))
+            if picture.mode == "L":
+                return Pixels(np.broadcast_to(np.asarray(picture)[..., None], (*size, 3)))
+            return Pixels(words_of(picture))
 
-        image = cls(picture.height, picture.width, read, lambda: picture.info.copy())
+        size = picture.height, picture.width
+        image = cls(*size, read, lambda: picture.info.copy())
         image.original, image.is_grey = picture, picture.mode == "L"
         return image
 

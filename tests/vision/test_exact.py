@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -214,10 +215,40 @@ def test_the_users_objects_end_each_step_as_torch_would_leave_them():
     assert dataset.reads == 3
 
 
+def test_on_threads_the_loop_never_sees_another_class():
+    def look(picture):
+        seen.add(type(transform))
+        return picture
+
+    seen, transform = set(), v1.Compose([look, recipe()])
+    loader = seqloader.DataLoader(
+        Pictures(PICTURES, transform), num_workers=2, worker_method="thread"
+    )
+    list(loader)
+    assert seen == {v1.Compose}
+    assert "image kernels off" in " ".join(loader.explain().split())
+
+
+@pytest.mark.parametrize("step", [v1.RandomCrop(4), v1.RandomResizedCrop(4, (1e-4, 1e-4))])
+def test_a_small_crop_of_a_large_grey_picture_copies_only_itself(step):
+    dataset = Pictures([Image.new("L", (3000, 3000))] * 2, v1.Compose([step, v1.ToTensor()]))
+    list(loader := seqloader.DataLoader(dataset))
+    tracemalloc.start()
+    try:
+        list(loader)
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_dataset_that_asks_for_the_exact_class_is_left_alone():
     class Asking(Pictures):
         def __getitem__(self, index):
-            return super().__getitem__(index), type(self.transform) is v1.Compose
+            return super().__getitem__(index), self.is_composed
+
+        @property
+        def is_composed(self):
+            return type(self.transform) is v1.Compose
 
     dataset = Asking(PICTURES, recipe())
     assert "may ask for a transform's exact class" in explained(dataset)

@@ -121,7 +121,8 @@ def look_up(
 ) -> None:
     """Fill `out`, as (C, H, W) or (H, W, C), from a table of shape (C, 256)."""
     step, is_words = abs(pixels.strides[1]), pixels.shape[2] == 4
-    if pixels.strides[2] != 1 or pixels.shape[2] < 3 or (step == 4 and not is_words):
+    has_channels = len(table) == 1 or (pixels.strides[2] == 1 and pixels.shape[2] >= 3)
+    if not has_channels or (step == 4 and not (is_words and pixels.strides[2] == 1)):
         pixels = as_words(pixels)
     (height, width), channels = pixels.shape[:2], len(table)
     fits = out.size == height * width * channels and out.itemsize == table.itemsize
