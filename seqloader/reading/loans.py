@@ -84,9 +84,9 @@ class Holdings(NamedTuple):
         for each in transforms:
             import_plugin(type(each))
         names = {type(each).__name__ for each in transforms}
-        for each in found if names else ():
-            if type(each) is FunctionType and names & classes_compared(each):
-                return cls(transforms, f"{each.__qualname__} may ask for a transform's exact class")
+        for code in found if names else ():
+            if type(code) is FunctionType and names & classes_compared(code):
+                return cls(transforms, f"{code.__qualname__} may ask for a transform's exact class")
         return cls(transforms, None)
 
 
