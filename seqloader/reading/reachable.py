@@ -110,6 +110,10 @@ def nearest(count: int, **roots: object) -> list[object]:
     """The nearest objects, slots and properties too, in a time that does not grow with the data."""
 
     def held_by(path: str, value: object) -> list[tuple[str, Any]]:
+        if isinstance(value, FunctionType) and _is_users(value):  # as `dis` is slow
+            names = sorted(_names_in(value.__code__) & value.__globals__.keys())
+            used = [*variables_used(value, False).values(), *map(value.__globals__.get, names)]
+            return [(path, each) for each in used]
         members = [(path, getattr(value, name, None)) for name in _members_of(type(value))]
         return _held_by(path, value, lambda parts: parts[:_MAX_ITEMS]) + members
 

@@ -8,14 +8,18 @@ names are stand-ins too, which match nothing, and so the trace ends there.
 import dis
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType
 from typing import NamedTuple
 
 _HANDLER, _IS = dis.opmap["PUSH_EXC_INFO"], dis.opmap["IS_OP"]
 _MATCHES = {dis.opmap[f"MATCH_{kind}"] for kind in ("SEQUENCE", "MAPPING", "CLASS", "KEYS")}
 _STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_DEREF"]}
-_NAMING = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "EXTENDED_ARG")
+# What may lie between a handler's start and its test of the exception.
+_NAMING = {
+    dis.opmap[name] for name in "LOAD_GLOBAL LOAD_ATTR BUILD_TUPLE EXTENDED_ARG CACHE".split()
+}  # noqa: SIM905
+_SAFE_HANDLERS = {dis.opmap["CHECK_EXC_MATCH"], dis.opmap["WITH_EXCEPT_START"]}
 
 
 class IdentityTest(NamedTuple):
@@ -29,15 +33,20 @@ class IdentityTest(NamedTuple):
 @lru_cache(maxsize=512)
 def blind_spot(code: CodeType) -> tuple[int | None, str] | None:
     """The line and the description of something that makes a function unsafe to trace."""
-    for instructions in _instructions(code, {_HANDLER, *_MATCHES}):
-        for place, each in enumerate(instructions):
-            if each.opcode in _MATCHES:
-                return _line(each), "matches a value's structure"
-            if each.opcode == _HANDLER:
-                after = next(one for one in instructions[place + 1 :] if one.opname not in _NAMING)
-                if after.opname not in ("CHECK_EXC_MATCH", "WITH_EXCEPT_START"):
-                    return _line(after), "has a bare except or a finally, which could hide a stop"
-    return None
+    # The opcodes alone, as `dis` would take milliseconds over a library's long function.
+    opcodes = [(place, each) for place, each in enumerate(code.co_code[::2]) if each not in _NAMING]
+    for (place, opcode), (next_place, following) in pairwise(opcodes):
+        if opcode in _MATCHES:
+            return _line_at(code, place), "matches a value's structure"
+        if opcode == _HANDLER and following not in _SAFE_HANDLERS:
+            what = "has a bare except or a finally, which could hide a stop"
+            return _line_at(code, next_place), what
+    inner = (blind_spot(each) for each in code.co_consts if type(each) is CodeType)
+    return next(filter(None, inner), None)
+
+
+def _line_at(code: CodeType, place: int) -> int | None:
+    return next(islice(code.co_positions(), place, None))[0]
 
 
 @lru_cache(maxsize=512)
