@@ -17,8 +17,8 @@ _MATCHES = {dis.opmap[f"MATCH_{kind}"] for kind in ("SEQUENCE", "MAPPING", "CLAS
 _STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_DEREF"]}
 # What may lie between a handler's start and its test of the exception.
 _NAMING = {
-    dis.opmap[name] for name in "LOAD_GLOBAL LOAD_ATTR BUILD_TUPLE EXTENDED_ARG CACHE".split()
-}  # noqa: SIM905
+    dis.opmap[name] for name in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "EXTENDED_ARG", "CACHE")
+}
 _SAFE_HANDLERS = {dis.opmap["CHECK_EXC_MATCH"], dis.opmap["WITH_EXCEPT_START"]}
 
 
