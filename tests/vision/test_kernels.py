@@ -160,10 +160,11 @@ JOB = """
 
     if "without the extra" in sys.argv:
         sys.modules["ziglang"] = None
-    loader = seqloader.DataLoader(Own(), 2, num_workers=2)
-    first = str(seqloader.DataLoader(Own(), 2).explain())
-    assert all(map(torch.equal, loader, torch.utils.data.DataLoader(Own(), 2)))
-    print(" ".join(first.split()))
+    if __name__ == "__main__":
+        loader = seqloader.DataLoader(Own(), 2, num_workers=2)
+        first = str(seqloader.DataLoader(Own(), 2).explain())
+        assert all(map(torch.equal, loader, torch.utils.data.DataLoader(Own(), 2)))
+        print(" ".join(first.split()))
 """
 
 
