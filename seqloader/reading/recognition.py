@@ -45,9 +45,8 @@ from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.tracing.reuse import Attempt, KeptTraces
 from seqloader.reading.transforms import flattened, is_users, why_unknown
-from seqloader.reading.verification import Watcher
+from seqloader.reading.verification import SAMPLES_COMPARED, Watcher
 
-_SAMPLES_COMPARED = 4
 # With more parts, each has too few rows of a batch to gain, and tracing them delays the epoch.
 _MAX_PARTS = 16
 _ROWS_FOR_A_PART = 4
@@ -280,7 +279,7 @@ def first_key(keys: Any) -> object:
 
 def spread_rows(length: int) -> Rows:
     """A few rows from all over a dataset, to compare a fast path on."""
-    return np.linspace(0, length - 1, min(length, _SAMPLES_COMPARED), dtype=np.intp)
+    return np.linspace(0, length - 1, min(length, SAMPLES_COMPARED), dtype=np.intp)
 
 
 def _has_quicker(cls: type) -> bool:

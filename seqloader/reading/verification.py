@@ -24,6 +24,7 @@ from seqloader.reading.composites import label_of
 from seqloader.reading.tables import NotATable, Table, check_collates
 
 Result = TypeVar("Result")
+SAMPLES_COMPARED = 4  # with the slow path, before a fast one is trusted
 
 # What has passed before. Other threads' draws would upset a comparison that is made beside them.
 _passed: set[Hashable] = set()

@@ -51,9 +51,8 @@ from seqloader.reading.tracing.values import (
     Value,
     stop,
 )
-from seqloader.reading.verification import verify_table
+from seqloader.reading.verification import SAMPLES_COMPARED, verify_table
 
-_SAMPLES_COMPARED = 4
 _MAX_REFUSALS = 16  # in a row, after which trying only wastes time
 
 
@@ -137,7 +136,7 @@ def traced_table(dataset: Any, key: object, trace: Trace) -> TracedTable:
     except Exception as error:  # by the stand-ins, or the user's own, which a sample will raise
         raise NotATable(f"tracing {label} stopped{_cause(error, trace.first_function)}") from None
     if not holds_pictures(table.layout):  # which are of use only to another trace
-        keys = [_like(key, row) for row in table.rows_to_compare(_SAMPLES_COMPARED).tolist()]
+        keys = [_like(key, row) for row in table.rows_to_compare(SAMPLES_COMPARED).tolist()]
         compare = partial(
             verify_table, table, dataset, may_draw=bool(table.ranges) or trace.may_hide_draws
         )
