@@ -62,7 +62,8 @@ class EntryWriter:
         self._file.write(_TRAILER.pack(self._first_crc, self.crc, time.time()))
 
 
-Create = Callable[[int], EntryWriter]  # gives a place to write that many bytes to
+# Gives a place to write that many bytes to. Called again, it gives the same place at a new size.
+Create = Callable[[int], EntryWriter]
 LetGo = Callable[[], object]  # unmaps this process's blocks, so that they can be deleted
 
 
@@ -159,11 +160,14 @@ class Cache:
         part = self.folder / f"{name[:32]}.{secrets.token_hex(4)}.part"
         try:
             with ExitStack() as stack:
+                writer = None
 
                 def create(size: int) -> EntryWriter:
+                    nonlocal writer
                     self._reserve(part, size + TRAILER_BYTES, older_than, let_go)
-                    writer = EntryWriter(stack.enter_context(open(part, "r+b")))
-                    stack.callback(writer.finish)
+                    if writer is None:
+                        writer = EntryWriter(stack.enter_context(open(part, "r+b")))
+                        stack.callback(writer.finish)
                     return writer
 
                 make(create)
@@ -178,15 +182,16 @@ class Cache:
             part.unlink(missing_ok=True)
 
     def _reserve(self, part: Path, size: int, older_than: float | None, let_go: LetGo) -> None:
-        """Create a file of that size, once there is room. With `older_than`, it does not wait."""
+        """Give a file that size, once there is room. With `older_than`, it does not wait."""
         deadline = time.monotonic() + _WAIT_SECONDS
+        more = max(0, size - part.stat().st_size) if part.exists() else size
         while size + _ROOM_BYTES <= self.limit:
             with self.locked(_ROOM):
-                if (free := self._known_room()) < size:
-                    free = self._free_up(size, older_than or float("inf"), part.name[:2])
-                if free >= size:
-                    self._note_room(free - size)
-                    with open(part, "xb") as file:
+                if (free := self._known_room()) < more:
+                    free = self._free_up(more, older_than or float("inf"), part.name)
+                if free >= more:
+                    self._note_room(free - more)
+                    with open(part, "ab") as file:
                         file.truncate(size)
                     return
             if older_than is not None or time.monotonic() > deadline:
@@ -209,12 +214,12 @@ class Cache:
         with open(os.open(self.folder / _ROOM, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(f"{self.limit} {free}".encode().ljust(_ROOM_BYTES))
 
-    def _free_up(self, size: int, older_than: float, own_lock: str = "") -> int:
+    def _free_up(self, size: int, older_than: float, own_part: str = "") -> int:
         """Delete entries, the oldest first, until there is room. Return how much there is."""
         entries, now = [], time.time()
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
-                if _OUR_FILE.fullmatch(entry.name) and not self._was_abandoned(entry, own_lock):
+                if _OUR_FILE.fullmatch(entry.name) and not self._was_abandoned(entry, own_part):
                     entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
         free = self.limit - _ROOM_BYTES - sum(held for _, held, _ in entries)
         in_indexes = sum(held for wanted_at, held, _ in entries if wanted_at > now)
@@ -229,13 +234,13 @@ class Cache:
         self._note_room(free)
         return free
 
-    def _was_abandoned(self, entry: os.DirEntry[str], own_lock: str) -> bool:
+    def _was_abandoned(self, entry: os.DirEntry[str], own_part: str) -> bool:
         """Whether it is the part of a writer that has died, in which case it is deleted."""
-        if entry.name.endswith(".part"):
+        if entry.name.endswith(".part") and entry.name != own_part:
             lock = entry.name[:2]
             with (
                 suppress(TimeoutError),
-                nullcontext() if lock == own_lock else self.locked(lock, 0),
+                nullcontext() if lock == own_part[:2] else self.locked(lock, 0),
             ):
                 os.unlink(entry.path)
                 return True
