@@ -41,7 +41,10 @@ _NOT_DATA_FOLDERS = "_temporary", "_spark_metadata", "__MACOSX", "__pycache__", 
 
 _TAR, _LINES, _PARQUET = Tar(), JsonLines(), Parquet()
 _RECORDS: dict[str, Format] = {".tar": _TAR, ".jsonl": _LINES, ".ndjson": _LINES, ".json": _LINES}
-_WHOLE = {**_RECORDS, ".parquet": _PARQUET, ".pq": _PARQUET, ".tgz": _TAR, ".zst": _LINES}
+_TABLES: dict[str, Format] = dict.fromkeys([".parquet", ".parq", ".pq"], _PARQUET)
+_WHOLE = {**_RECORDS, **_TABLES, ".tgz": _TAR, ".zst": _LINES}
+# After .parquet, such a suffix names the codec of the pages inside the file.
+_CODECS = {*DECOMPRESSORS, ".gzip", ".snappy", ".sz", ".brotli", ".br", ".lz4"}
 _SUFFIXES_IN_WORDS = (
     "a shard's name ends in .tar, .tgz, .parquet, .jsonl or .ndjson, and perhaps then in .gz, "
     ".zst, .bz2 or .xz"
@@ -272,8 +275,10 @@ def _is_left_out(name: str, parts: Pattern) -> bool:
 def format_of(name: str) -> Format | None:
     """The format that a file's suffixes name, if any."""
     stem, dot, last = name.lower().rpartition(".")  # several times quicker than `splitext`
-    inner = _RECORDS.get(stem[stem.rfind(".") :]) if dot + last in DECOMPRESSORS else None
-    return inner or _WHOLE.get(dot + last)
+    before, suffix = stem[stem.rfind(".") :], dot + last
+    if before in _TABLES and suffix in _CODECS:
+        return _TABLES[before]
+    return (_RECORDS.get(before) if suffix in DECOMPRESSORS else None) or _WHOLE.get(suffix)
 
 
 def common_format(files: Sequence[File]) -> Format:

@@ -88,3 +88,11 @@ def test_damaged_parquet_is_named(place, folder, open_shards):
 def test_parquets_text_and_bytes_are_pyarrows(kind, values, folder, open_shards):
     pq.write_table(table := pa.table({"x": pa.array(values).cast(kind)}), folder / "a.parquet", 3)
     assert list(open_shards(folder)) == table.to_pylist()
+
+
+def test_a_codec_may_follow_the_suffix(folder, open_shards):
+    suffixes = ["parq", "snappy.parquet", "pq.gz"]
+    suffixes += [f"parquet.{codec}" for codec in ("gzip", "gz", "snappy", "zstd", "zst", "lz4")]
+    for number, suffix in enumerate(suffixes):
+        pq.write_table(pa.table({"id": [number]}), folder / f"{number}.{suffix}")
+    assert ids(open_shards(folder)) == list(range(len(suffixes)))
