@@ -26,7 +26,7 @@ _OFFSET_CODES = {"binary": "i4", "string": "i4", "large_binary": "i8", "large_st
 class ArrowArray:
     """One Arrow array.
 
-    If it is one chunk of numbers, text, bytes or lists of numbers, with no nulls, `values` can be
+    If it holds numbers, text, bytes or lists of numbers, with no nulls, `values` can be
     indexed. Lists lie end to end there, between their `offsets`. Otherwise `values` is None.
     """
 
@@ -35,10 +35,14 @@ class ArrowArray:
         self.values: Any = None
         self.offsets: Any = None
         flat, kind, offsets = self._array, array.type, None
-        if array.null_count or hasattr(array, "chunks"):
+        if array.null_count:
             return
         if code := _OFFSET_CODES.get(str(kind)):
             self.values = _Strings(array, code)
+            return
+        if _types().is_dictionary(kind):
+            if isinstance(words := ArrowArray(flat.dictionary).values, _Strings):
+                self.values = _CodedStrings(words, flat.indices.to_numpy().data)
             return
         if is_list(kind) and (size := getattr(kind, "list_size", None)) is not None:
             flat, count = flat.flatten(), len(array) + 1
@@ -57,7 +61,7 @@ class ArrowArray:
 
     def matrix(self) -> NDArray[Any] | None:
         """All the rows as one numpy array, if they are numbers or lists of one length."""
-        if self.values is None or isinstance(self.values, _Strings):
+        if self.values is None or isinstance(self.values, _Strings | _CodedStrings):
             return None
         numbers: NDArray[Any] = self.values[:]
         if (lengths := self.lengths()) is None:
@@ -73,7 +77,7 @@ class ArrowArray:
             if _holds_arrays(array.type):
                 return lambda row: _value(array[row])
             return lambda row: array[row].as_py()
-        if isinstance(self.values, _Strings):
+        if isinstance(self.values, _Strings | _CodedStrings):
             return self.values.__getitem__
         numbers: NDArray[Any] = self.values[:]
         if offsets is None:
@@ -150,6 +154,20 @@ class _Strings:
     def __getitem__(self, row: int) -> str | bytes:
         data = self._data[self._offsets[row] : self._offsets[row + 1]]
         return str(data, "utf-8") if self._is_text else data.tobytes()
+
+
+class _CodedStrings:
+    """Text or bytes, as a code for each row and a dictionary."""
+
+    def __init__(self, words: _Strings, codes: memoryview) -> None:
+        self._word, self._codes = words.__getitem__, codes
+
+    def __getitem__(self, row: int) -> str | bytes:
+        return self._word(self._codes[row])
+
+
+def is_bytes_or_text(kind: "pa.DataType") -> bool:
+    return str(kind) in _OFFSET_CODES
 
 
 def is_number(kind: "pa.DataType") -> bool:

@@ -35,6 +35,7 @@ from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
 from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
+from seqloader.shards.arrow_entries import ArrowRows
 from seqloader.shards.cache import Cache, CacheFullError
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import indexes_of, publish
@@ -42,7 +43,7 @@ from seqloader.shards.listing import as_urls, common_format, is_remote, list_fil
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
-from seqloader.shards.table import ArrowRows, ParquetTable, Visits
+from seqloader.shards.table import ParquetTable, Visits
 from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
@@ -307,8 +308,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
         def of_block(number: int, count: int) -> Any:
             rows = self._reader.open(number)
-            array = rows.arrays.get(name) if isinstance(rows, ArrowRows) else None
-            if array is not None and (lengths := array.lengths()) is not None:
+            if isinstance(rows, ArrowRows) and (lengths := rows.lengths(name)) is not None:
                 return lengths
             return [as_length(rows(row)[name]) for row in range(count)]
 

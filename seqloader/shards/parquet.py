@@ -4,18 +4,18 @@ A scan reads only the footer. Fetching a block requests just the chosen columns,
 once for the whole machine, into an Arrow file that each worker maps.
 """
 
-import io
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from seqloader.base.messages import import_extra
+from seqloader.shards.arrow_entries import ArrowRows, library, write_entry
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     MAX_SAMPLE_BYTES,
@@ -31,15 +31,30 @@ from seqloader.shards.blocks import (
 )
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
-from seqloader.shards.storage import Storage, changed
-from seqloader.shards.table import ArrowRows
-from seqloader.shards.threads import check_cancelled
+from seqloader.shards.row_groups import RowGroups, leaves_of, stored_size
+from seqloader.shards.storage import ChangedFileError, Storage
 from seqloader.shards.urls import key_of
 
-_MAGIC = b"PAR1"
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
+
+Result = TypeVar("Result")
+
+_MAGIC, _ENCRYPTED_MAGIC = b"PAR1", b"PARE"
+_WRAPPERS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _USUAL_FOOTER_BYTES = 1 << 14
-_GAP_BYTES = 1 << 12  # one up to this size is fetched, to spare a request
-_WIDTHS = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8, "BYTE_ARRAY": 4}
+_SIGNATURE_BYTES = 28  # after the footer of a file with encrypted columns
+# pyarrow raises OSError for most things, so only its words tell them apart.
+_NO_MEMORY = re.compile(r"alloc of size|bad_alloc|out of memory|allocation error", re.IGNORECASE)
+_DAMAGE = re.compile(
+    r"corrupt|checksum|deserialize thrift(?!.*size limit)|end of stream|inflate failed"
+    r"|decompress\w* failed",
+    re.IGNORECASE,
+)
+
+
+class _Unreadable(ValueError):
+    """Bytes that make no sense, though they may have when they were sent."""
 
 
 class Parquet(Format):
@@ -48,15 +63,14 @@ class Parquet(Format):
     name = "Parquet"
 
     def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
-        footer = _fetch_footer(file, storage)
+        footer, metadata = _twice(partial(_read_footer, file, storage))
         with _naming(file):
-            metadata = _metadata(footer)
-            owners, shares = _top_level_names(metadata), Counter[str]()
+            owners, shares = [leaf.owner for leaf in leaves_of(metadata)], Counter[str]()
             if len(set(names := metadata.schema.to_arrow_schema().names)) < len(names):
                 raise ValueError(f"{file.name} has two columns of one name. Rename one: {names}")
             boundaries = [Boundary(crc=zlib.crc32(footer))] * 2
             for group in map(metadata.row_group, range(metadata.num_row_groups)):
-                sizes = [_decoded_size(group.column(number)) for number in range(len(owners))]
+                sizes = [stored_size(group.column(number)) for number in range(len(owners))]
                 if sum(sizes) > MAX_SAMPLE_BYTES * max(1, group.num_rows):
                     raise too_large(f"A row of {file.name}")
                 for owner, size in zip(owners, sizes, strict=True):
@@ -85,128 +99,140 @@ class Parquet(Format):
     def fetcher(
         self, block: Block, columns: Columns, storage: Storage, cache: Cache
     ) -> Callable[[Create], None]:
-        return partial(_fetch, block, columns, storage, _footer_of(block, storage, cache))
+        metadata = _metadata_of(block, storage, cache)
+        return lambda create: _twice(
+            partial(_fetch, block, metadata, columns, storage, cache.limit, create)
+        )
 
     def fields(
         self, block: Block, columns: Columns, storage: Storage, cache: Cache
     ) -> dict[str, tuple[Any, float]]:
         """Each column's type, and how many values a row has on average, as the footer says."""
-        metadata = _metadata(_footer_of(block, storage, cache))
-        schema, owners = metadata.schema.to_arrow_schema(), _top_level_names(metadata)
-        group = metadata.row_group(block.start.part)
-        counts = {owner: group.column(leaf).num_values for leaf, owner in enumerate(owners)}
+        metadata = _metadata_of(block, storage, cache)
+        schema, group = metadata.schema.to_arrow_schema(), metadata.row_group(block.start.part)
+        counts = {leaf.owner: group.column(leaf.number).num_values for leaf in leaves_of(metadata)}
         return {
             name: (schema.field(name).type, counts[name] / max(1, group.num_rows))
             for name in columns or counts
         }
 
     def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
-        pyarrow = _library("pyarrow")
-        return ArrowRows(pyarrow.ipc.open_stream(pyarrow.py_buffer(entry)).read_all())
+        return ArrowRows(entry)
 
 
-def _fetch(block: Block, columns: Columns, storage: Storage, footer: bytes, create: Create) -> None:
-    pyarrow, file, metadata = _library("pyarrow"), block.file, _metadata(footer)
-    groups, owners = range(block.start.part, block.end.part), _top_level_names(metadata)
-    leaves = [number for number, owner in enumerate(owners) if columns is None or owner in columns]
-    chunks = [metadata.row_group(group).column(leaf) for group in groups for leaf in leaves]
+def _twice(attempt: Callable[[], Result]) -> Result:
+    """Try again before a file is blamed for bytes that may have been spoilt on their way."""
     try:
-        source = _PartlyFetched(file, storage, _merged(sorted(map(_span, chunks))))
-    finally:
+        return attempt()
+    except _Unreadable:
+        pass
+    try:
+        return attempt()
+    except _Unreadable as error:
+        raise ValueError(*error.args) from None
+
+
+def _fetch(
+    block: Block,
+    metadata: "pq.FileMetaData",
+    columns: Columns,
+    storage: Storage,
+    limit: int,
+    create: Create,
+) -> None:
+    groups = RowGroups(metadata, range(block.start.part, block.end.part), columns)
+
+    def batches() -> Iterator[Any]:
+        source = groups.source(block.file, storage)
+        try:
+            with _naming(block.file):
+                yield from groups.batches(source)
+        except Exception as error:
+            raise (source.failure or error) from None
+
+    with _unchanged(block, storage):
+        write_entry(batches(), block, create, groups.estimate, limit)
+
+
+@contextmanager
+def _unchanged(block: Block, storage: Storage) -> Iterator[None]:
+    """Raise if a block's file has changed by the end of some reads, or explains their failure."""
+    try:
+        yield
+    except ValueError:
         _check_unchanged(block, storage)
-    check_cancelled()
-    with _naming(file):
-        reader = _library("pyarrow.parquet").ParquetFile(
-            source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-        )
-        table = reader.read_row_groups(groups, columns and list(columns), use_threads=False)
-        table = (table if columns is None else table.select(list(columns))).combine_chunks()
-    if table.num_rows != block.length:
-        raise damaged(file)
-    _write(table, counter := pyarrow.MockOutputStream())
-    _write(table, pyarrow.PythonFile(create(counter.size()), mode="w"))
+        raise
+    _check_unchanged(block, storage)
 
 
 def _check_unchanged(block: Block, storage: Storage) -> None:
-    """Raise if a block's file has changed.
+    """A scan reads only the footer, so the index has no checksum of the rest.
 
-    A scan reads only the footer, so the index has no checksum of the rest. Where only the file's
-    rights or links have moved its ctime, the footer decides: it has each chunk's size and range.
+    Where only the file's rights or links have moved its ctime, the footer decides: it has each
+    chunk's size and range.
     """
-    file = block.file
-    if (now := storage.stat(file.url)) is None:
-        raise changed(file)
-    if file.is_still(now):
-        return
-    if not file.has_new_rights(now) or zlib.crc32(_fetch_footer(now, storage)) != block.end.crc:
-        raise changed(file)
+    try:
+        storage.check_unchanged(file := block.file)
+    except ChangedFileError:
+        now = storage.stat(file.url)
+        if not (now and file.has_new_rights(now)):
+            raise
+        if zlib.crc32(_fetch_footer(now, storage)) != block.end.crc:
+            raise
 
 
-def _write(table: Any, sink: Any) -> None:
-    with _library("pyarrow").ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-
-
-def _footer_of(block: Block, storage: Storage, cache: Cache) -> bytes:
+def _metadata_of(block: Block, storage: Storage, cache: Cache) -> "pq.FileMetaData":
     def store(create: Create) -> None:
-        try:
-            footer = _fetch_footer(block.file, storage)
-        finally:
-            _check_unchanged(block, storage)
-        create(len(footer)).write(footer)
+        for _ in range(2):
+            with suppress(_Unreadable), _unchanged(block, storage):
+                if zlib.crc32(footer := _fetch_footer(block.file, storage)) == block.end.crc:
+                    create(len(footer)).write(footer)
+                    return
+        raise damaged(block.file)
 
     footer = bytes(cache.get(f"{key_of(*block.file, 'footer')}.block", store))
     if zlib.crc32(footer) != block.end.crc:
         raise damaged(block.file)
-    return footer
+    return _parsed(footer)
+
+
+def _read_footer(file: File, storage: Storage) -> tuple[bytes, "pq.FileMetaData"]:
+    footer = _fetch_footer(file, storage)
+    with _naming(file):
+        metadata = _parsed(footer)
+    # pyarrow aborts the process if it is asked about an encrypted column.
+    if metadata.serialized_size + _SIGNATURE_BYTES + 8 == len(footer):
+        raise _encrypted(file)
+    return footer, metadata
 
 
 def _fetch_footer(file: File, storage: Storage) -> bytes:
     tail = storage.read(file, max(0, file.size - _USUAL_FOOTER_BYTES), file.size)
     size = int.from_bytes(tail[-8:-4], "little") + 8
-    if not tail.endswith(_MAGIC) or size > min(file.size, MAX_SAMPLE_BYTES):
-        raise ValueError(
-            f"{file.name} does not end as a Parquet file does. It is cut short, encrypted or "
-            "something else, such as a Git LFS pointer. Copy it again."
-        )
-    return storage.read(file, file.size - size, file.size - len(tail)) + tail[-size:]
-
-
-def _metadata(footer: bytes) -> Any:
-    source = _library("pyarrow").BufferReader(_MAGIC + footer)
-    return _library("pyarrow.parquet").read_metadata(source)
-
-
-def _top_level_names(metadata: Any) -> list[str]:
-    """For each of Parquet's columns, the field of a sample that it is part of."""
-    fields = metadata.schema.to_arrow_schema()
-    return [field.name for field in fields for _ in range(_leaves_in(field.type))]
-
-
-def _leaves_in(kind: Any) -> int:
-    kind = getattr(kind, "storage_type", kind)
-    return sum(_leaves_in(kind.field(number).type) for number in range(kind.num_fields)) or 1
-
-
-def _decoded_size(chunk: Any) -> int:
-    """An estimate. It is too low for long strings that repeat, which Parquet stores once."""
-    return int(
-        max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 0))
+    if tail.endswith(_ENCRYPTED_MAGIC):
+        raise _encrypted(file)
+    if tail.endswith(_MAGIC) and size <= min(file.size, MAX_SAMPLE_BYTES):
+        return storage.read(file, file.size - size, file.size - len(tail)) + tail[-size:]
+    head = storage.read(file, 0, min(8, file.size))
+    for magic, name in _WRAPPERS.items():
+        if head.startswith(magic):
+            raise ValueError(
+                f"{file.name} is compressed as a whole with {name}, so no part of it can be read "
+                "alone. Decompress it first: Parquet compresses its own pages."
+            )
+    raise _Unreadable(
+        f"{file.name} does not end as a Parquet file does. It is cut short, or something else, "
+        "such as a Git LFS pointer. Copy it again."
     )
 
 
-def _span(chunk: Any) -> tuple[int, int]:
-    start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0)
-    return start, start + chunk.total_compressed_size
+def _encrypted(file: File) -> ValueError:
+    return ValueError(f"{file.name} is encrypted, and cannot be read. Write a copy that is not.")
 
 
-def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged = spans[:1]
-    for start, stop in spans[1:]:
-        if start - merged[-1][1] <= _GAP_BYTES:
-            start = merged.pop()[0]
-        merged.append((start, stop))
-    return merged
+@lru_cache(maxsize=8)  # a footer grows with its file's blocks, each of which needs it
+def _parsed(footer: bytes) -> Any:
+    return library("pyarrow.parquet").read_metadata(library().BufferReader(_MAGIC + footer))
 
 
 @lru_cache(maxsize=256)
@@ -214,38 +240,23 @@ def _shares(columns: str) -> dict[str, float]:
     return dict(json.loads(columns))
 
 
-def _library(module: str) -> Any:
-    return import_extra(module, "shards", "Reading Parquet")
-
-
 @contextmanager
 def _naming(file: File) -> Iterator[None]:
+    """Give an error of pyarrow's the file's name and a cure."""
+    pyarrow = library()
     try:
         yield
-    except (_library("pyarrow").ArrowException, OSError) as error:
-        if file.name in str(error):  # it is ours
-            raise
-        raise ValueError(f"{file.name} is damaged ({str(error).strip()}). Copy it again.") from None
-
-
-class _PartlyFetched(io.RawIOBase):
-    """A file of which some spans are fetched at once. Only an old file needs any more."""
-
-    def __init__(self, file: File, storage: Storage, spans: list[tuple[int, int]]) -> None:
-        self._fetch, self._size, self._position = partial(storage.read, file), file.size, 0
-        self._spans = [(start, self._fetch(start, min(stop, file.size))) for start, stop in spans]
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        stop = self._position = self._size if size < 0 else min(self._size, start + size)
-        for first, data in self._spans:
-            if first <= start and stop <= first + len(data):
-                return data[start - first : stop - first]
-        return self._fetch(start, stop)
+    except (pyarrow.ArrowException, OSError, MemoryError) as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
+            raise MemoryError(
+                f"There is too little memory to decode {file.name} ({cause}). Use fewer workers, "
+                "or leave some columns out."
+            ) from None
+        if _DAMAGE.search(cause):
+            raise _Unreadable(f"{file.name} is damaged ({cause}). Copy it again.") from None
+        raise _Unreadable(
+            f"pyarrow {pyarrow.__version__} cannot read {file.name} ({cause}). If other programs "
+            "can, upgrade pyarrow, or write the file with another codec or other types. If none "
+            "can, copy it again."
+        ) from None

@@ -1,17 +1,15 @@
-"""The rows of Parquet shards: one by one as dicts, or as a table that fills a column at a time."""
+"""Parquet shards as a table, which fills a batch a column at a time."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import Memory
-from seqloader.reading.arrow import ArrowArray, dtype_of, is_list, is_number
+from seqloader.reading.arrow import dtype_of, is_list, is_number
 from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, within
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from seqloader.shards.arrow_entries import Piece
 
 # For each block that some rows lie in: the open block, their places and their rows in it.
 Visits = Iterator[tuple[Any, list[int], list[int]]]
@@ -19,21 +17,6 @@ Visits = Iterator[tuple[Any, list[int], list[int]]]
 # By numpy's kind, a number's type in a sample and in a batch.
 _NUMBERS = {"i": (int, "i8"), "u": (int, "i8"), "f": (float, "f8"), "b": (bool, "?")}
 _ROWS_WORTH_AN_ARRAY = 8  # fewer are copied more quickly one by one
-
-
-class ArrowRows:
-    """An open block. It gives a row as a dict, in which nothing refers to the mapped data."""
-
-    def __init__(self, table: "pa.Table") -> None:
-        self.arrays = {
-            name: ArrowArray(column.chunk(0) if column.num_chunks == 1 else column)
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
-        self.readers = {name: array.reader() for name, array in self.arrays.items()}
-        self.matrices = {name: array.matrix() for name, array in self.arrays.items()}
-
-    def __call__(self, row: int) -> dict[str, Any]:
-        return {name: read(row) for name, read in self.readers.items()}
 
 
 class ParquetTable(Table):
@@ -64,11 +47,12 @@ class ParquetTable(Table):
             for name, column in self.layout.items()
         }
         for block, places, own in self._opened(within(rows, self.length)):
-            if list(block.readers) != list(arrays):
+            if block.names != list(arrays):
                 raise NotATable("the files have different columns")
-            for name, out in arrays.items():
-                fill = self._fill_numbers if name in self._dtypes else self._fill_objects
-                fill(out, places, block, name, own)
+            for piece, its_places, its_rows in block.split(places, own):
+                for name, out in arrays.items():
+                    fill = self._fill_numbers if name in self._dtypes else self._fill_objects
+                    fill(out, its_places, piece, name, its_rows)
         return list(arrays.values())
 
     def _opened(self, rows: Rows) -> Visits:
@@ -78,9 +62,9 @@ class ParquetTable(Table):
             raise NotATable.after("opening a block", error) from error
 
     def _fill_numbers(
-        self, out: NDArray[Any], places: list[int], block: ArrowRows, name: str, rows: list[int]
+        self, out: NDArray[Any], places: list[int], piece: Piece, name: str, rows: list[int]
     ) -> None:
-        values = block.matrices[name]
+        values = piece.matrices[name]
         if values is None or (values.dtype, values.shape[1:]) != (
             self._dtypes[name],
             out.shape[1:],
@@ -93,9 +77,9 @@ class ParquetTable(Table):
                 out[place] = values[row]
 
     def _fill_objects(
-        self, out: NDArray[Any], places: list[int], block: ArrowRows, name: str, rows: list[int]
+        self, out: NDArray[Any], places: list[int], piece: Piece, name: str, rows: list[int]
     ) -> None:
-        read = block.readers[name]
+        read = piece.readers[name]
         try:
             for place, row in zip(places, rows, strict=True):
                 out[place] = read(row)

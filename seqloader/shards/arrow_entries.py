@@ -1,0 +1,132 @@
+"""Tables as entries of the cache: written in pieces as an Arrow stream, and then mapped.
+
+A format says how it decodes a block. Only one piece at a time is in memory, so the entry's size is
+not known until its last row has been written.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloader.base.messages import format_bytes, import_extra
+from seqloader.reading.arrow import ArrowArray
+from seqloader.shards.blocks import Block, damaged
+from seqloader.shards.cache import CacheFullError, Create
+from seqloader.shards.threads import check_cancelled
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+PIECE_BYTES = 16_000_000
+_END_BYTES = 8  # that mark the end of a stream
+_EXCESS_BYTES = 256_000_000  # over twice the estimate, after which the rows so far are believed
+
+
+def library(module: str = "pyarrow") -> Any:
+    return import_extra(module, "shards", "Reading Parquet")
+
+
+def write_entry(
+    batches: Iterable["pa.RecordBatch"], block: Block, create: Create, estimate: int, limit: int
+) -> None:
+    """Write a block's rows, or refuse them as soon as it is clear that `limit` is too low.
+
+    The batches have one schema. Room is taken for the `estimate` at once, so that several writers
+    do not each hold a part of what they need.
+    """
+    pyarrow, rows, writer = library(), 0, None
+    for piece in _pieces(batches):
+        if writer is None:
+            counter = pyarrow.ipc.new_stream(counted := pyarrow.MockOutputStream(), piece.schema)
+        counter.write_table(piece)
+        size, rows = counted.size() + _END_BYTES, rows + piece.num_rows
+        whole = size * block.length // rows
+        if (whole if size > 2 * estimate + _EXCESS_BYTES else size) > limit:
+            raise CacheFullError(
+                f"A block of {block.file.name} takes about {format_bytes(whole)} once it is "
+                f"decoded, and the cache_limit is {format_bytes(limit)}. Raise that to "
+                f"{format_bytes(2 * whole)} or more, leave some columns out, or write the file "
+                "with smaller row groups."
+            )
+        entry = create(max(size, estimate) if rows < block.length else size)
+        if writer is None:
+            entry.restart()
+            writer = pyarrow.ipc.new_stream(pyarrow.PythonFile(entry, mode="w"), piece.schema)
+        writer.write_table(piece)
+    if writer is None or rows != block.length:
+        raise damaged(block.file)
+    writer.close()
+
+
+def _pieces(batches: Iterable["pa.RecordBatch"]) -> Iterator["pa.Table"]:
+    """The batches, with small ones joined, since a reader pays for each piece that it opens."""
+    join, held, size = library().Table.from_batches, list["pa.RecordBatch"](), 0
+    for batch in filter(len, batches):
+        check_cancelled()
+        size += (own := batch.get_total_buffer_size())
+        if held and size > PIECE_BYTES:
+            yield join(held).combine_chunks()
+            held, size = [], own
+        held.append(batch)
+    if held:
+        yield join(held).combine_chunks()
+
+
+class ArrowRows:
+    """An open entry. It gives a row as a dict, in which nothing refers to the mapped data."""
+
+    def __init__(self, entry: memoryview) -> None:
+        pyarrow = library()
+        stream = pyarrow.ipc.open_stream(pyarrow.py_buffer(entry))
+        self.names: list[str] = stream.schema.names
+        self._pieces = [Piece(batch, self.names) for batch in stream]
+        self._starts = list(accumulate((piece.length for piece in self._pieces), initial=0))
+
+    def __call__(self, row: int) -> dict[str, Any]:
+        number = bisect_right(self._starts, row) - 1
+        row -= self._starts[number]
+        return {name: read(row) for name, read in self._pieces[number].readers.items()}
+
+    def split(
+        self, places: list[int], rows: list[int]
+    ) -> Iterable[tuple["Piece", list[int], list[int]]]:
+        """Each piece that some rows lie in, with their places and their rows in it."""
+        if len(self._pieces) == 1:
+            return ((self._pieces[0], places, rows),)
+        groups: dict[int, tuple[list[int], list[int]]] = {}
+        for place, row in zip(places, rows, strict=True):
+            number = bisect_right(self._starts, row) - 1
+            its_places, its_rows = groups.setdefault(number, ([], []))
+            its_places.append(place)
+            its_rows.append(row - self._starts[number])
+        return [(self._pieces[number], *group) for number, group in groups.items()]
+
+    def lengths(self, name: str) -> NDArray[np.integer[Any]] | None:
+        """The length of each row of a column, if they are lists of numbers."""
+        found = [piece.arrays[name].lengths() for piece in self._pieces]
+        known = [lengths for lengths in found if lengths is not None]
+        return np.concatenate(known) if len(known) == len(found) else None
+
+
+class Piece:
+    """Consecutive rows, in one array for each column. They are not looked at until one is read."""
+
+    def __init__(self, batch: "pa.RecordBatch", names: list[str]) -> None:
+        self._batch, self._names, self.length = batch, names, len(batch)
+
+    @cached_property
+    def arrays(self) -> dict[str, ArrowArray]:
+        return dict(zip(self._names, map(ArrowArray, self._batch.columns), strict=True))
+
+    @cached_property
+    def readers(self) -> dict[str, Callable[[int], Any]]:
+        return {name: array.reader() for name, array in self.arrays.items()}
+
+    @cached_property
+    def matrices(self) -> dict[str, NDArray[Any] | None]:
+        return {name: array.matrix() for name, array in self.arrays.items()}
