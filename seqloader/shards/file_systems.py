@@ -1,24 +1,23 @@
 """Files and their versions, and one attempt at listing, examining or reading them.
 
-There is a class for the disk, one for fsspec's file systems and one for HTTP. None of them tries
-again after a fault, which is the job of `Storage`.
+There is a class for the disk and one for fsspec's file systems, beside `Web` and `Hub`. None of
+them tries again after a fault, which is the job of `Storage`.
 
 A file's version is all that its file system offers for telling a change, which HTTP calls
 validators: tags that follow the contents, times and inodes. Indexes and cached blocks are valid for
 one version only.
 """
 
-import errno
 import os
-import re
 import stat
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from seqloader.base.file_stamps import FileStamp
-from seqloader.base.messages import format_bytes, import_extra
-from seqloader.shards.urls import is_http, join_name, server_of, shown, split_query
+from seqloader.base.messages import import_extra
+from seqloader.shards.faults import reply_in
+from seqloader.shards.urls import join_name, shown
 
 # The keys of fsspec's `info`, in lower case and without "_" or "-". A tag follows the contents.
 _TAGS = frozenset({
@@ -40,10 +39,6 @@ _STAMPS = (
     *("LastModified", "last_modified", "mtime", "created"),
 )
 
-_SILENCE_SECONDS = 15
-# A server that ignores Range sends the start of a file again for each block of it.
-_MAX_SIZE_WITHOUT_RANGE = 64_000_000
-
 
 class File(NamedTuple):
     """One version of a file."""
@@ -64,6 +59,9 @@ class File(NamedTuple):
         """Whether a version agrees in each validator that both have. Listings give fewer."""
         keys = _VALIDATORS if by_inode else _TAGS | _TIMES
         return version == self.version or _agree(self.version, version, keys) is True
+
+    def tags(self) -> set[str]:
+        return {value for name, value in _validators_in(self.version).items() if name in _TAGS}
 
     def on_disk(self) -> FileStamp:
         """The stamp of a local file."""
@@ -98,8 +96,17 @@ def file_from(url: str, size: int, info: Mapping[str, object]) -> File:
     return File(url, size, "\n".join(lines) if shows_change else "", str(stamp))
 
 
+def bare_tag(tag: str) -> str:
+    """An ETag without its quotes and its mark of weakness, which come and go for one file.
+
+    Versions and stamps keep the form in which they came, since stored keys are made of them.
+    """
+    return tag.removeprefix("W/").strip('"')
+
+
 def _validators_in(version: str) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in version.split("\n"))
+    pairs = (line.partition("=") for line in version.split("\n"))
+    return {name: bare_tag(value) for name, _, value in pairs}
 
 
 @lru_cache
@@ -142,6 +149,10 @@ class Disk:
         status = os.stat(url)
         return None if stat.S_ISDIR(status.st_mode) else local_file(url, status)
 
+    def current(self, file: File) -> File | None:
+        """The version that the reads of a file so far may have come from."""
+        return self.stat(file.url)
+
     def entries(self, folder: str) -> Iterator[Entry]:
         with os.scandir(folder) as found:
             for each in found:
@@ -165,19 +176,19 @@ class Remote(Disk):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._fsspec = import_extra("fsspec", "shards", "Reading from a URL")
         # One from fsspec's cache would be finalised in a fork, and close its parent's sockets.
-        self._system, _ = self._fsspec.core.url_to_fs(
+        self.system, _ = self._fsspec.core.url_to_fs(
             url, **{**options, "skip_instance_cache": True}
         )
 
     def stat(self, url: str) -> File | None:
-        self._system.invalidate_cache(self._fsspec.core.strip_protocol(url))
-        info = self._system.info(url)
+        self.system.invalidate_cache(self._fsspec.core.strip_protocol(url))
+        info = self.system.info(url)
         return None if info["type"] == "directory" else file_from(url, int(info["size"]), info)
 
     def entries(self, folder: str) -> Iterator[Entry]:
         root = self._fsspec.core.strip_protocol(folder).rstrip("/")
-        self._system.invalidate_cache(root)
-        for info in self._system.ls(root or "/", detail=True):
+        self.system.invalidate_cache(root)
+        for info in self.system.ls(root or "/", detail=True):
             if (path := info["name"].strip("/")) == root.strip("/"):
                 continue  # an object that marks the folder itself
             name = path.rpartition("/")[2]
@@ -189,89 +200,11 @@ class Remote(Disk):
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         try:
-            return bytes(self._system.cat_file(file.url, start=start, end=stop))
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # which s3fs raises for a range past the end
+            return bytes(self.system.cat_file(file.url, start=start, end=stop))
+        except Exception as error:
+            if reply_in(error)[0] != 416:  # a range past the end
                 raise
             return b""
 
     def write(self, url: str, data: bytes) -> None:
-        self._system.pipe_file(url, data)
-
-
-class Http(Remote):
-    """A web server. fsspec reads whole replies, and takes any failure for a missing file."""
-
-    def stat(self, url: str) -> File | None:
-        found: File | None = self._run(self._stat, url)
-        return found
-
-    def entries(self, folder: str) -> Iterator[Entry]:
-        root = split_query(folder)[0].rstrip("/")
-        for link in self._system.ls(root, detail=False):
-            path = re.split("[?#]", link[len(root) :])[0]
-            if name := "/".join(part for part in path.split("/") if part not in ("", ".")):
-                yield Entry(name, "folder" if path.endswith("/") else "file")
-
-    def read(self, file: File, start: int, stop: int) -> bytes:
-        data: bytes = self._run(self._read, file, start, stop)
-        return data
-
-    def write(self, url: str, data: bytes) -> None:
-        raise ValueError(
-            "a web server cannot be written to. Open the folder that it serves, and publish there"
-        )
-
-    def _run(self, request: Any, *arguments: Any) -> Any:
-        return self._fsspec.asyn.sync(self._system.loop, request, *arguments)
-
-    async def _get(self, url: str, start: int, stop: int) -> Any:
-        aiohttp = import_extra("aiohttp", "shards", "Reading over HTTP")
-        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        options = {"timeout": timeout, **self._system.kwargs, "auto_decompress": False}
-        ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        options["headers"] = {**options.get("headers", {}), **ours}
-        session = await self._system.set_session()
-        return await session.get(self._system.encode_url(url), **options)
-
-    async def _stat(self, url: str) -> File | None:
-        # Not HEAD, for which a signed URL is not signed.
-        async with await self._get(url, 0, 1) as reply:
-            if reply.status == 416:
-                return file_from(url, 0, {})
-            reply.raise_for_status()
-            if reply.content_type == "text/html" and reply.url.path.endswith("/"):
-                return None
-            size = reply.headers.get("Content-Length", "")
-            if reply.status == 206:
-                size = reply.headers.get("Content-Range", "").rpartition("/")[2]
-                await reply.read()  # which keeps the connection
-            if not size.isdigit():
-                raise ValueError("its server does not say how long it is. Download it instead")
-            tag, time = map(reply.headers.get, ("ETag", "Last-Modified"))
-            return file_from(url, int(size), {"ETag": tag, "last_modified": time})
-
-    async def _read(self, file: File, start: int, stop: int) -> bytes:
-        async with await self._get(file.url, start, stop) as reply:
-            if reply.status == 416:
-                return b""
-            reply.raise_for_status()
-            sent = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", ""))
-            first = int(sent[1]) if sent else 0
-            if first > start or (reply.status != 206 and file.size > _MAX_SIZE_WITHOUT_RANGE):
-                raise ValueError(
-                    "its server ignores Range requests, which files over "
-                    f"{format_bytes(_MAX_SIZE_WITHOUT_RANGE)} need. Use another server, or "
-                    "download the file"
-                )
-            pieces, left = [], stop - first
-            while left and (piece := await reply.content.read(left)):
-                pieces.append(piece)
-                left -= len(piece)
-            return b"".join(pieces)[start - first :]
-
-
-def file_system_for(url: str, options: Mapping[str, Any]) -> Disk:
-    if not server_of(url):
-        return Disk()
-    return (Http if is_http(url) else Remote)(url, options)
+        self.system.pipe_file(url, data)

@@ -4,7 +4,6 @@ A long run on object storage is sure to meet timeouts and errors of the server. 
 goes through `Storage._attempt`, which also keeps credentials out of the errors that it raises.
 """
 
-import errno
 import hashlib
 import logging
 import os
@@ -14,23 +13,26 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from seqloader.base.messages import import_extra
 from seqloader.base.stored import stored_as
-from seqloader.shards.file_systems import Disk, Entry, File, file_from, file_system_for
+from seqloader.shards.faults import Fault, fault_of
+from seqloader.shards.file_systems import Disk, Entry, File, Remote, file_from
 from seqloader.shards.threads import check_cancelled
-from seqloader.shards.urls import server_of, shown, without_secrets
+from seqloader.shards.urls import is_http, server_of, shown, without_secrets
 
 Result = TypeVar("Result")
 
 DEADLINE_VARIABLE = "SEQLOADER_RETRY_SECONDS"
 _DEADLINE_SECONDS = 120
+_ASKED_SECONDS = 600  # more, if the server asks for them. The Hub counts calls over five minutes.
 _HASHED_BYTES = 8_000_000  # in one request
 _QUIET_SECONDS = 5  # after which the retries are logged
-_BY_STATUS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 _CURES = {
     FileNotFoundError: "Check its name.",
     PermissionError: "Check its permissions, and the credentials in storage_options.",
 }
 _logger = logging.getLogger("seqloader")
+_held_until: dict[str, float] = {}  # by server, for all of this process's datasets and threads
 
 
 class Storage:
@@ -44,11 +46,13 @@ class Storage:
         self._max_seconds = max_seconds
         self._systems: dict[tuple[int, str], Disk] = {}
         self._locks: dict[int, threading.Lock] = {}
+        self._has_worked: set[str] = set()  # servers
 
     def retrying_for(self, seconds: float) -> "Storage":
         """The same connections, for a caller that gives up sooner."""
         other = Storage(self.options, seconds)
         other._systems, other._locks = self._systems, self._locks
+        other._has_worked = self._has_worked
         return other
 
     def stat(self, url: str) -> File | None:
@@ -79,48 +83,114 @@ class Storage:
                 raise OSError(f"{len(data):,} of {stop - start:,} bytes came")
             return data
 
+        self._has_worked.add(server_of(file.url))  # for whichever process found the file
         return self._attempt(file.url, read_all) if stop > start else b""
 
     def write(self, url: str, data: bytes) -> None:
         self._attempt(url, lambda system: system.write(url, data), "write")
 
+    def current(self, file: File) -> File | None:
+        """`stat` for a file that has just been read. It is free where replies tell the version."""
+        return self._attempt(file.url, lambda system: system.current(file))
+
     def check_unchanged(self, file: File) -> None:
-        _check_same(file, self.stat(file.url))
+        """Raise if what has been read of a file may be from another version."""
+        _check_same(file, self.current(file))
 
     def _attempt(self, url: str, action: Callable[[Disk], Result], verb: str = "read") -> Result:
-        began, pause, has_logged = time.monotonic(), 0.05, False
-        while True:
+        server, patience = server_of(url), _Patience(server_of(url), self._max_seconds)
+        fault, cause = Fault(), "its server is busy"
+        while patience.wait(lambda: f"Cannot {verb} {shown(url)} ({cause})."):  # noqa: B023
             try:
-                return action(self._system_for(url))
+                result = action(self._system_for(url))
             except (ChangedFileError, ImportError):
                 raise
             except Exception as error:
-                kind = _lasting_kind(error) or (None if server_of(url) else OSError)
+                fault = fault_of(error, server in self._has_worked) if server else _on_disk(error)
                 cause = without_secrets(f"{type(error).__name__}: {error}", url, self.options)
-            # Raised out here, the error does not carry the original, which may hold credentials.
-            failure = f"Cannot {verb} {shown(url)} ({cause.removesuffix(': ')})."
-            if kind is not None:
-                raise kind(f"{failure} {_CURES.get(kind, '')}".strip())
-            waited = time.monotonic() - began
-            deadline = float(os.environ.get(DEADLINE_VARIABLE, _DEADLINE_SECONDS))
-            if (left := min(deadline, self._max_seconds) - waited) <= 0:
-                raise ConnectionError(
-                    f"{failure} It has failed for {waited:.0f} seconds. Check the server and the "
-                    f"network, or set {DEADLINE_VARIABLE} to try for longer."
-                )
-            if waited > _QUIET_SECONDS and not has_logged:
-                has_logged = True
-                _logger.warning("%s Trying again for up to %.0f seconds.", failure, left)
-            time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1.5)))
-            pause = min(2 * pause, 5)
+                cause = cause.removesuffix(": ")
+            else:
+                self._has_worked.add(server)
+                return result
+            if not fault.is_passing:
+                break
+            if fault.needs_credentials:  # a client looks for them only once
+                self._systems.pop((os.getpid(), server), None)
+            patience.note(fault)
+        # Raised out here, the error does not carry the original, which may hold credentials.
+        cure = _CURES.get(fault.kind, "") if fault.kind is not ConnectionError else patience.cure()
+        raise fault.kind(f"Cannot {verb} {shown(url)} ({cause}). {cure}".strip())
 
     def _system_for(self, url: str) -> Disk:
         key = os.getpid(), server_of(url)
-        if key not in self._systems:
+        if (system := self._systems.get(key)) is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
-                if key not in self._systems:
-                    self._systems[key] = file_system_for(url, self.options)
-        return self._systems[key]
+                if (system := self._systems.get(key)) is None:
+                    system = self._systems[key] = _connect(url, self.options)
+        return system
+
+
+class _Patience:
+    """When to make each attempt at one request, and when to give up."""
+
+    def __init__(self, server: str, max_seconds: float) -> None:
+        self._server, self._max_seconds = server, max_seconds
+        self._began = time.monotonic()
+        self._pause = self._asked = 0.0  # the latter is how long the server has made it wait
+        self._has_logged = False
+
+    def note(self, fault: Fault) -> None:
+        self._pause = min(2 * self._pause or 0.05, 5)
+        if fault.wait > self._hold():
+            _held_until[self._server] = time.monotonic() + fault.wait
+
+    def wait(self, failure: Callable[[], str]) -> bool:
+        """Wait until the next attempt is due. Return False if it would be too late."""
+        if not (self._pause or self._hold()):
+            return True
+        given = os.environ.get(DEADLINE_VARIABLE)
+        most = float(given or _DEADLINE_SECONDS + _ASKED_SECONDS)
+        waited = time.monotonic() - self._began
+        trying = min(float(given or _DEADLINE_SECONDS), self._max_seconds)
+        left = min(trying + self._asked, most) - waited
+        due = time.monotonic() + min(left, self._pause * random.SystemRandom().uniform(0.5, 1.5))
+        while left > 0 and time.monotonic() + (hold := self._hold()) < self._began + most + 1:
+            if waited + hold > _QUIET_SECONDS and not self._has_logged:
+                self._has_logged = True
+                how_long = f"in {hold:.0f} seconds" if hold else f"for up to {left:.0f} seconds"
+                _logger.warning("%s Trying again %s.", failure(), how_long)
+            if (step := min(0.1, max(hold, due - time.monotonic()))) <= 0:
+                return True
+            check_cancelled()
+            time.sleep(step)
+            self._asked += min(step, hold)
+        return False
+
+    def cure(self) -> str:
+        if (hold := self._hold()) >= 1:
+            why = f"The server asks for a pause of {hold:.0f} seconds. Try later"
+        else:
+            waited = time.monotonic() - self._began
+            why = f"It has failed for {waited:.0f} seconds. Check the server and the network"
+        return f"{why}, or set {DEADLINE_VARIABLE} to try for longer."
+
+    def _hold(self) -> float:
+        return max(0, _held_until.get(self._server, 0) - time.monotonic())
+
+
+def _connect(url: str, options: Mapping[str, Any]) -> Disk:
+    if not server_of(url):
+        return Disk()
+    if not is_http(url) and not url.startswith("hf://"):
+        return Remote(url, options)
+    import_extra("urllib3", "shards", "Reading over HTTP")
+    if is_http(url):
+        from seqloader.shards.web import Web
+
+        return Web(options)
+    from seqloader.shards.hub import Hub
+
+    return Hub(url, options)
 
 
 @stored_as("ChangedFileError")
@@ -139,15 +209,7 @@ def changed(file: File) -> ChangedFileError:
     )
 
 
-def _lasting_kind(error: Exception) -> type[OSError] | None:
-    """The class to raise for an error that trying again would not cure, or else None."""
-    if isinstance(status := getattr(error, "status", None), int):  # aiohttp's
-        return None if status >= 500 or status in (408, 429) else _BY_STATUS.get(status, OSError)
-    name = type(error).__name__
+def _on_disk(error: Exception) -> Fault:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return FileNotFoundError
-    if isinstance(error, PermissionError) or "Credential" in name:
-        return PermissionError
-    is_misuse = isinstance(error, ValueError | TypeError | LookupError | NotImplementedError)
-    is_refused = getattr(error, "errno", None) == errno.EINVAL or "Validation" in name
-    return OSError if is_misuse or is_refused else None
+        return Fault(FileNotFoundError)
+    return Fault(PermissionError if isinstance(error, PermissionError) else OSError)

@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 import seqloader
-from seqloader.shards import file_systems
+from seqloader.shards import http_client, web
 from tests.shards.files import FORMATS, SECRET, bytes_in, ids, ids_in, write, write_many
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("form", ["tar", "parquet"])
 @pytest.mark.parametrize("fault", [500, 503, 429, 408, "reset", "short", "stall"])
 def test_passing_faults_are_retried(form, fault, folder, server, open_shards, monkeypatch):
-    monkeypatch.setattr(file_systems, "_SILENCE_SECONDS", 0.1 if fault == "stall" else 15)
+    monkeypatch.setattr(http_client, "_SILENCE_SECONDS", 0.1 if fault == "stall" else 15)
     numbers, asked = write_many(folder, form, 1, 3), collections.Counter()
 
     def every_other(request):
@@ -75,7 +75,7 @@ def test_a_server_that_ignores_range(form, folder, server, open_shards, monkeypa
     numbers = write_many(folder, form, 2)
     server.fault = lambda request: "no range"
     assert ids(open_shards(server.url)) == numbers
-    monkeypatch.setattr(file_systems, "_MAX_SIZE_WITHOUT_RANGE", 1000)
+    monkeypatch.setattr(web, "_MAX_SIZE_WITHOUT_RANGE", 1000)
     write(folder / f"001.{form}", range(40))
     with pytest.raises(OSError, match=f"001.{form}.*ignores Range"):
         open_shards(server.url)
