@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from seqloader.base.messages import format_bytes, import_extra
 from seqloader.reading.arrow import ArrowArray
-from seqloader.shards.blocks import Block, damaged
+from seqloader.shards.blocks import Block, OpenBlock, damaged
 from seqloader.shards.cache import CacheFullError, Create
 from seqloader.shards.threads import check_cancelled
 
@@ -77,7 +77,7 @@ def _pieces(batches: Iterable["pa.RecordBatch"]) -> Iterator["pa.Table"]:
         yield join(held).combine_chunks()
 
 
-class ArrowRows:
+class ArrowRows(OpenBlock):
     """An open entry. It gives a row as a dict, in which nothing refers to the mapped data."""
 
     def __init__(self, entry: memoryview) -> None:

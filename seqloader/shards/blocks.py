@@ -1,8 +1,8 @@
 """What all formats share: a file's index, its blocks, and what a format does with them.
 
 The index holds four numbers for each block: its samples, its bytes, their checksum, and its lines
-or row groups. Where each sample starts is found as the block is fetched, which keeps the index of a
-billion samples small.
+or row groups. Where each sample starts is kept in the cache and not in the index, which keeps
+that of a billion samples small.
 """
 
 import re
@@ -15,9 +15,9 @@ from seqloader.orders.order import Integers
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
+from seqloader.shards.urls import key_of
 
 Columns = Sequence[str] | None
-ReadRow = Callable[[int], Any]  # an open block, which gives a sample by its number in it
 Progress = Callable[[int], object]  # takes a number of bytes of the file that have been read
 
 # Changing this would change users' orders, and set indexes at odds with each other.
@@ -63,6 +63,24 @@ class Block(NamedTuple):
     def length(self) -> int:
         return self.end.samples - self.start.samples
 
+    def entry_name(self, columns: Columns = None) -> str:
+        """What the cache calls it, or those columns of it."""
+        return f"{key_of(*self.file, *self.start, *self.end, columns)}.block"
+
+
+class OpenBlock(ABC):
+    """A block that is ready to read. It gives samples by their numbers in it."""
+
+    @abstractmethod
+    def __call__(self, row: int) -> Any: ...
+
+    def take(self, rows: Sequence[int]) -> list[Any]:
+        return list(map(self, rows))
+
+    def place(self, row: int) -> str | None:
+        """How a user finds a sample in its file, if there is a better way than by counting."""
+        return None
+
 
 class Format(ABC):
     """A kind of file: how to scan one for its index, fetch a block, and read its samples."""
@@ -71,7 +89,7 @@ class Format(ABC):
     bytes_per_sample = 0  # that the cache holds, beyond the samples themselves
 
     @abstractmethod
-    def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex: ...
+    def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex: ...
 
     @abstractmethod
     def fetcher(
@@ -80,8 +98,7 @@ class Format(ABC):
         """What writes a block's entry in the cache. That runs under a lock, and may take none."""
 
     @abstractmethod
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
-        """What gives each sample of a block, by its number in that block."""
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock: ...
 
     def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
         """The share of a file's bytes that is fetched for some columns."""

@@ -16,11 +16,12 @@ import secrets
 import struct
 import sys
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import IO
+
+from zlib_ng.zlib_ng import crc32  # several times as quick as the standard one
 
 from seqloader.base.messages import add_note, format_bytes
 from seqloader.base.stored import stored_as
@@ -55,7 +56,7 @@ class EntryWriter:
         self._first_crc = self.crc = crc
 
     def write(self, data: bytes | memoryview) -> None:
-        self.crc = zlib.crc32(data, self.crc)
+        self.crc = crc32(data, self.crc)
         self._file.write(data)
 
     def finish(self) -> None:
@@ -93,7 +94,7 @@ class Cache:
                     if self._opened_at <= checked_at <= time.time():
                         return whole[:size]
                     # Nothing is synced, so a loss of power may have spoilt an earlier run's entry.
-                    if zlib.crc32(whole[:size], first) == crc and checked_at:
+                    if crc32(whole[:size], first) == crc and checked_at:
                         file.seek(size)
                         file.write(_TRAILER.pack(first, crc, time.time()))
                         return whole[:size]

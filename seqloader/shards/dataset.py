@@ -144,9 +144,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples: list[Any] = [None] * len(wanted := as_indices(indices, len(self)))
-        for read, places, rows in self._visit(wanted):
-            for place, row in zip(places, rows, strict=True):
-                samples[place] = read(row)
+        for block, places, rows in self._visit(wanted):
+            for place, sample in zip(places, block.take(rows), strict=True):
+                samples[place] = sample
         return samples
 
     def __iter__(self) -> Iterator[Any]:

@@ -171,7 +171,7 @@ def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -
 
     def scan(progress: Progress, file: File) -> None:
         try:
-            index = form.scan(file, storage, progress)
+            index = form.scan(file, storage, cache, progress)
         except ValueError:
             storage.check_unchanged(file)
             raise

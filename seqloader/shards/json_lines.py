@@ -7,15 +7,16 @@ is not JSON is one bad sample rather than a bad file.
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, too_large
-from seqloader.shards.records import CHUNK_BYTES, RecordFormat
+from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Block, Columns, too_large
+from seqloader.shards.records import CHUNK_BYTES, BadRecord, Record, RecordFormat
 
-_BLANK = re.compile(rb"[ \t\r]*(?:\n|\Z)")
+_IS_INK = bytes(code not in b" \t\r\n" for code in range(256))
 _MISTAKES = {
     rb"\xff\xfe|\xfe\xff": "is in UTF-16. Save it as UTF-8",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is compressed. Add .gz or .zst to its name",
@@ -30,7 +31,9 @@ class JsonLines(RecordFormat):
     name = "JSON Lines"
     has_lines = True
 
-    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
+    def starts(
+        self, stream: IO[bytes], name: str, doubts: list[str] | None
+    ) -> Iterator["array[int]"]:
         offset = last_start = lines = last_line = 0
         is_in_sample = False  # whether the line that a chunk begins in has had its start
         while chunk := stream.read(CHUNK_BYTES):
@@ -40,8 +43,9 @@ class JsonLines(RecordFormat):
             begins = np.flatnonzero(data == ord("\n")) + 1
             found = begins if is_in_sample else np.append(0, begins)
             found = found[found < len(data)]
-            doubtful = np.flatnonzero(data[found] <= ord(" ")).tolist()
-            found = np.delete(found, [n for n in doubtful if _BLANK.match(chunk, found[n])])
+            if (data[found] <= ord(" ")).any():  # so some lines may be blank
+                is_ink = np.frombuffer(chunk.translate(_IS_INK), bool)
+                found = found[np.logical_or.reduceat(is_ink, found)]
             if offset + (found[0] if len(found) else len(data)) - last_start > MAX_SAMPLE_BYTES:
                 raise too_large(f"{name}, line {last_line + 1}")
             if len(found):
@@ -49,18 +53,19 @@ class JsonLines(RecordFormat):
                 last_line = lines + int(begins.searchsorted(found[-1], "right"))
             lines += len(begins)
             is_in_sample = (is_in_sample or len(found) > 0) and last_line == lines
-            yield from (found + offset).tolist()
+            if len(found):
+                yield array("q", (found + offset).astype(np.int64).tobytes())
             offset += len(data)
 
-    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
+    def parse(self, record: Record, columns: Columns) -> Any:
         try:
             sample = json.loads(bytes(record))
         except (ValueError, RecursionError) as error:
             cause = str(error)
             if isinstance(error, json.JSONDecodeError):
                 cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-            raise ValueError(
-                f"{where()} is not JSON in UTF-8 ({cause}). Correct the line. A DataLoader can "
+            raise BadRecord(
+                f"is not JSON in UTF-8 ({cause}). Correct the line. A DataLoader can "
                 "instead replace it, with max_errors=."
             ) from None
         if columns is None:
@@ -69,10 +74,14 @@ class JsonLines(RecordFormat):
             return {name: sample[name] for name in columns}
         except (KeyError, TypeError):
             has = list(sample) if isinstance(sample, dict) else []
-            raise ValueError(
-                f"{where()} has the fields {has}, and columns asks for {list(columns)}. Ask only "
+            raise BadRecord(
+                f"has the fields {has}, and columns asks for {list(columns)}. Ask only "
                 "for fields that every line has."
             ) from None
+
+    def place(self, block: Block, before: Record, record: Record) -> str:
+        lines = np.count_nonzero(np.frombuffer(before, np.uint8) == ord("\n"))
+        return f"line {block.start.part + lines + 1}"
 
 
 def _checked_start(chunk: bytes, name: str | None) -> bytes:

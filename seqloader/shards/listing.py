@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 from seqloader.base.messages import type_name
 from seqloader.shards.blocks import Format, is_not_data
+from seqloader.shards.compression import DECOMPRESSORS
 from seqloader.shards.file_systems import Entry, File
 from seqloader.shards.json_lines import JsonLines
 from seqloader.shards.parquet import Parquet
-from seqloader.shards.records import DECOMPRESSORS
 from seqloader.shards.storage import Storage
 from seqloader.shards.tar import Tar
 from seqloader.shards.threads import map_in_threads

@@ -24,8 +24,8 @@ from seqloader.shards.blocks import (
     Columns,
     FileIndex,
     Format,
+    OpenBlock,
     Progress,
-    ReadRow,
     damaged,
     too_large,
 )
@@ -62,7 +62,7 @@ class Parquet(Format):
 
     name = "Parquet"
 
-    def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
+    def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         footer, metadata = _twice(partial(_read_footer, file, storage))
         with _naming(file):
             owners, shares = [leaf.owner for leaf in leaves_of(metadata)], Counter[str]()
@@ -116,7 +116,7 @@ class Parquet(Format):
             for name in columns or counts
         }
 
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
         return ArrowRows(entry)
 
 

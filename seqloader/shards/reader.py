@@ -16,14 +16,13 @@ import numpy as np
 
 from seqloader.base.generators import BackgroundThread
 from seqloader.orders.order import Integers
-from seqloader.shards.blocks import Block, Boundary, Columns, Format, ReadRow
+from seqloader.shards.blocks import Block, Boundary, Columns, Format, OpenBlock
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import Indexes
 from seqloader.shards.records import RecordFormat
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import JobQueue
-from seqloader.shards.urls import key_of
 
 _OFFSETS_KEPT_BYTES = 64_000_000  # in each process, for files that are read in place
 _AHEAD_RETRY_SECONDS = 3  # after which it is left to whoever needs the block
@@ -60,7 +59,7 @@ class BlockReader:
         self._queues: dict[int, JobQueue] = {}  # by process
         self.name_of = lru_cache(4096)(self._name_of)
         most = _OFFSETS_KEPT_BYTES // (1000 + 8 * int(self.counts.max(initial=0)))
-        self._in_place = lru_cache(max(1, most))(self._open_in_place)
+        self._in_place = lru_cache(max(1, most))(self._open)
 
     def block(self, number: int) -> Block:
         owner = int(self._firsts.searchsorted(number, "right")) - 1
@@ -68,7 +67,7 @@ class BlockReader:
         start = Boundary(*rows[own - 1].tolist()) if own else Boundary()
         return Block(self._files[owner], start, Boundary(*rows[own].tolist()))
 
-    def open(self, number: int) -> ReadRow:
+    def open(self, number: int) -> OpenBlock:
         """What gives each sample of a block. Hold only one at a time, or room may never come."""
         if not self.is_fetched:
             return self._in_place(number)
@@ -103,16 +102,8 @@ class BlockReader:
             entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
         return entry
 
-    def _open(self, number: int) -> ReadRow:
-        block = self.block(number)
-        if self._format.is_read_in_place(block.file):
-            return self._in_place(number)
-        return self._format.open(self._entry(number), block, self._columns)
-
-    def _open_in_place(self, number: int) -> ReadRow:
-        assert isinstance(self._format, RecordFormat)
-        offsets = bytes(self._entry(number))
-        return self._format.open_in_place(offsets, self.block(number), self._columns)
+    def _open(self, number: int) -> OpenBlock:
+        return self._format.open(self._entry(number), self.block(number), self._columns)
 
     def _fetcher(self, number: int, storage: Storage) -> Callable[[Create], None]:
         fetch = self._format.fetcher(self.block(number), self._columns, storage, self._cache)
@@ -124,9 +115,8 @@ class BlockReader:
         return counted
 
     def _name_of(self, number: int) -> str:
-        file, start, end = self.block(number)
         columns = None if isinstance(self._format, RecordFormat) else self._columns
-        return f"{key_of(*file, *start, *end, columns)}.block"
+        return self.block(number).entry_name(columns)
 
     def _differences(self, field: int) -> Integers:
         totals = np.concatenate([rows[:, field] for rows in self._boundaries])
@@ -139,15 +129,15 @@ class OpenBlocks:
     """Mapped blocks by their owner and number: those read in this period, and in the one before."""
 
     def __init__(self) -> None:
-        self.recent: dict[tuple[int, int], ReadRow] = {}
-        self._older: dict[tuple[int, int], ReadRow] = {}
+        self.recent: dict[tuple[int, int], OpenBlock] = {}
+        self._older: dict[tuple[int, int], OpenBlock] = {}
         self._lock = threading.Lock()
         self._is_watched = False
 
     def __contains__(self, key: tuple[int, int]) -> bool:
         return key in self.recent or key in self._older
 
-    def get(self, key: tuple[int, int], open_block: Callable[[], ReadRow]) -> ReadRow:
+    def get(self, key: tuple[int, int], open_block: Callable[[], OpenBlock]) -> OpenBlock:
         if (block := self._older.pop(key, None)) is None:
             block = open_block()
         with self._lock:

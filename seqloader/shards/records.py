@@ -8,19 +8,20 @@ the middle, so it is one block.
 import io
 import os
 import sys
-import zlib
+import time
 from abc import abstractmethod
 from array import array
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from seqloader.base.file_stamps import FileStamp
-from seqloader.base.messages import import_extra
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     Block,
@@ -28,23 +29,23 @@ from seqloader.shards.blocks import (
     Columns,
     FileIndex,
     Format,
+    OpenBlock,
     Progress,
-    ReadRow,
     damaged,
 )
 from seqloader.shards.cache import Cache, Create, EntryWriter
+from seqloader.shards.compression import contents_of, decompressor_of
 from seqloader.shards.file_systems import File, local_file
 from seqloader.shards.storage import Storage, changed
-from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import server_of
 
 CHUNK_BYTES = 1 << 20  # the most that a scan reads at once, and that it may find a start behind
 
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-DECOMPRESSORS = {".gz": "gzip", ".tgz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}
-DECOMPRESSORS |= {".bz2": "bz2", ".xz": "lzma"}
-_CLASSES = {"bz2": "BZ2Decompressor", "lzma": "LZMADecompressor", _ZSTD: "ZstdDecompressor"}
-_INPUT_BYTES = 1 << 16
+Record = bytes | memoryview  # from a sample's start to the next one's
+
+
+class BadRecord(Exception):
+    """What is wrong with a sample, in words that follow its place."""
 
 
 class RecordFormat(Format):
@@ -54,36 +55,35 @@ class RecordFormat(Format):
     has_lines = False
 
     @abstractmethod
-    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
-        """Where each sample starts.
+    def starts(
+        self, stream: IO[bytes], name: str, doubts: list[str] | None
+    ) -> Iterator["array[int]"]:
+        """Where the samples start, one or more at a time.
 
         A scan passes `doubts`. The file is then checked, and the list gets any reason why its
         samples may not be the ones that its author meant.
         """
 
-    def starts_in(self, data: bytes) -> Iterator[int]:
-        """`starts` for a block that is known to be as it was scanned."""
-        return self.starts(io.BytesIO(data), "", None)
+    def starts_in(self, data: bytes) -> "array[int]":
+        """All the starts in a block that is known to be as it was scanned."""
+        return _joined(self.starts(io.BytesIO(data), "", None))
 
     @abstractmethod
-    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
-        """The sample in the bytes from its start to the next one's. `where` names their place."""
+    def parse(self, record: Record, columns: Columns) -> Any:
+        """The sample in a record. It raises `BadRecord`."""
 
-    def scan(self, file: File, storage: Storage, progress: Progress) -> FileIndex:
-        boundaries, count, cut_at = (
-            [],
-            0,
-            float("inf") if decompressor_of(file.name) else BLOCK_BYTES,
-        )
+    @abstractmethod
+    def place(self, block: Block, before: Record, record: Record) -> str:
+        """How a user finds a record in its file, given the bytes before it in its block."""
+
+    def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         doubts: list[str] = []
-        with _reading(file, storage, progress) as stream:
-            tally = _Tally(stream, self.has_lines)
-            for count, start in enumerate(self.starts(tally.buffered(), file.name, doubts), 1):
-                if start >= cut_at and count > 1:
-                    boundaries.append(tally.up_to(start)._replace(samples=count - 1))
-                    cut_at = start + BLOCK_BYTES
-            if count:
-                boundaries.append(tally.up_to(sys.maxsize)._replace(samples=count))
+        boundaries, keeps, began = [], self.is_read_in_place(file), time.time()
+        tally = _Tally(contents_of(file, storage, progress, cache.limit).read, self.has_lines)
+        for block, starts in self._blocks(file, tally, doubts):
+            boundaries.append(block.end)
+            # Or else the first epoch would read the whole file once more, to find these again.
+            keeps = keeps and _keep(block, starts, cache, began)
         rows = np.array(boundaries, np.int64).reshape(-1, 4)
         return FileIndex(file.size, file.version, rows, "".join(doubts[:1]))
 
@@ -95,48 +95,28 @@ class RecordFormat(Format):
     ) -> Callable[[Create], None]:
         return partial(self._fetch, block, storage)
 
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> ReadRow:
-        data_bytes = len(entry) - 8 * (block.length + 1)
-        starts = entry[data_bytes:].cast("q")
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
+        kind = _InPlace if self.is_read_in_place(block.file) else _Cached
+        return kind(self, entry, block, columns)
 
-        def where(row: int) -> str:
-            return self._place(block, lambda: bytes(entry[: starts[row]]))
-
-        def read(row: int) -> Any:
-            return self.parse(entry[starts[row] : starts[row + 1]], columns, partial(where, row))
-
-        return read
-
-    def open_in_place(self, entry: bytes, block: Block, columns: Columns) -> ReadRow:
-        """`open` for a file on disk. It is opened for each read, so that a change shows."""
-        starts, file, offset = memoryview(entry).cast("q"), block.file, block.start.offset
-        checked: FileStamp | None = None
-
-        def between(start: int, stop: int) -> bytes:
-            nonlocal checked
-            with open(file.url, "rb", buffering=0) as opened:
-                opened.seek(offset + start)
-                data, status = opened.read(stop - start), os.fstat(opened.fileno())
-                if (seen := FileStamp.of(status)) != checked:
-                    _check_in_place(block, local_file(file.url, status), opened)
-                    checked = seen
-            if len(data) != stop - start:
-                raise changed(file)
-            return data
-
-        def where(row: int) -> str:
-            return self._place(block, partial(between, 0, starts[row]))
-
-        def read(row: int) -> Any:
-            return self.parse(between(starts[row], starts[row + 1]), columns, partial(where, row))
-
-        return read
-
-    def _place(self, block: Block, before: Callable[[], bytes]) -> str:
-        if not self.has_lines:
-            return block.file.name
-        line = block.start.part + before().count(b"\n") + 1
-        return f"{block.file.name}, line {line}"
+    def _blocks(
+        self, file: File, tally: "_Tally", doubts: list[str]
+    ) -> Iterator[tuple[Block, "array[int]"]]:
+        """Cut a file into blocks, each with where its samples start. A compressed one has none."""
+        last, found, count = Boundary(), array("q"), 0
+        is_one_block = bool(decompressor_of(file.name))
+        for starts in self.starts(tally.buffered(), file.name, doubts):
+            count += len(starts)
+            if is_one_block:
+                continue
+            found += starts
+            while found[-1] >= last.offset + BLOCK_BYTES and len(found) > 1:
+                cut = bisect_left(found, last.offset + BLOCK_BYTES, 1)
+                end = tally.up_to(found[cut])._replace(samples=last.samples + cut)
+                yield Block(file, last, end), found[:cut]
+                last, found = end, found[cut:]
+        if count:
+            yield Block(file, last, tally.up_to(sys.maxsize)._replace(samples=count)), found
 
     def _fetch(self, block: Block, storage: Storage, create: Create) -> None:
         file, start, end = block
@@ -147,7 +127,8 @@ class RecordFormat(Format):
             entry.restart(start.crc)
             with suppress(ValueError):  # its scan found nothing wrong, so these are other bytes
                 if len(starts := copy(block, storage, entry)) == block.length:
-                    entry.write((starts + array("q", [size])).tobytes())
+                    starts.append(size)
+                    entry.write(memoryview(starts).cast("B"))
                     return
             storage.check_unchanged(file)
         raise damaged(file)
@@ -157,19 +138,91 @@ class RecordFormat(Format):
         file, start, end = block
         data = storage.read(file, start.offset, end.offset)
         if self.is_read_in_place(file):
-            crc = zlib.crc32(data, start.crc)
+            crc = crc32(data, start.crc)
         else:
             entry.write(data)
             crc = entry.crc
-        return array("q", self.starts_in(data) if crc == end.crc else ())
+        return self.starts_in(data) if crc == end.crc else array("q")
 
     def _decompress(self, block: Block, storage: Storage, entry: EntryWriter) -> "array[int]":
         """`_copy` for a compressed file, which is one block and may be too large for memory."""
         file, _, end = block
-        with _reading(file, storage) as stream:
-            tally = _Tally(stream, copy_to=entry.write, most=end.offset)
-            starts = array("q", self.starts(tally.buffered(), file.name, None))
+        tally = _Tally(contents_of(file, storage).read, copy_to=entry.write, most=end.offset)
+        starts = _joined(self.starts(tally.buffered(), file.name, None))
         return starts if tally.up_to(end.offset)[1:3] == end[1:3] else array("q")
+
+
+def _joined(runs: Iterator["array[int]"]) -> "array[int]":
+    whole = array("q")
+    for run in runs:
+        whole += run
+    return whole
+
+
+def _keep(block: Block, starts: "array[int]", cache: Cache, began: float) -> bool:
+    """Write the entry of a block that is read in place. Return whether there was room for it."""
+    data = (np.append(starts, block.end.offset) - block.start.offset).tobytes()
+    try:
+        cache.add_ahead(block.entry_name(), lambda create: create(len(data)).write(data), began)
+    except TimeoutError:  # another process is at it
+        pass
+    except OSError:
+        return False
+    return True
+
+
+class _Cached(OpenBlock):
+    """A block whose entry in the cache is mapped."""
+
+    def __init__(
+        self, form: RecordFormat, entry: memoryview, block: Block, columns: Columns
+    ) -> None:
+        self._format, self._entry, self._block, self._columns = form, entry, block, columns
+        self._starts = entry[len(entry) - 8 * (block.length + 1) :].cast("q")
+
+    def __call__(self, row: int) -> Any:
+        return self.take([row])[0]
+
+    def take(self, rows: Sequence[int]) -> list[Any]:
+        samples, parse, columns = [], self._format.parse, self._columns
+        try:
+            for record in self._records(self._starts, rows):
+                samples.append(parse(record, columns))
+        except BadRecord as error:
+            place = f"{self._block.file.name}, {self.place(rows[len(samples)])}"
+            raise ValueError(f"{place} {error}") from None
+        return samples
+
+    def place(self, row: int) -> str:
+        before, record = self._records([0, *self._starts[row : row + 2]], [0, 1])
+        return self._format.place(self._block, before, record)
+
+    def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
+        return [self._entry[starts[row] : starts[row + 1]] for row in rows]
+
+
+class _InPlace(_Cached):
+    """A block of a file on disk. That is opened for each batch, so that a change shows."""
+
+    _checked: FileStamp | None = None
+
+    def __init__(
+        self, form: RecordFormat, entry: memoryview, block: Block, columns: Columns
+    ) -> None:
+        super().__init__(form, memoryview(bytes(entry)), block, columns)  # which frees the entry
+
+    def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
+        (file, first, _), records = self._block, []
+        with open(file.url, "rb", buffering=0) as opened:
+            for row in rows:
+                opened.seek(first.offset + starts[row])
+                records.append(opened.read(size := starts[row + 1] - starts[row]))
+                if len(records[-1]) != size:
+                    raise changed(file)
+            if (seen := FileStamp.of(status := os.fstat(opened.fileno()))) != self._checked:
+                _check_in_place(self._block, local_file(file.url, status), opened)
+                self._checked = seen
+        return records
 
 
 def _check_in_place(block: Block, now: File, opened: IO[bytes]) -> None:
@@ -178,57 +231,8 @@ def _check_in_place(block: Block, now: File, opened: IO[bytes]) -> None:
     if now != file:
         opened.seek(start.offset)
         is_like = (now.size, now.stamp) == (file.size, file.stamp)
-        if not is_like or zlib.crc32(opened.read(end.offset - start.offset), start.crc) != end.crc:
+        if not is_like or crc32(opened.read(end.offset - start.offset), start.crc) != end.crc:
             raise changed(file)
-
-
-@contextmanager
-def _reading(
-    file: File, storage: Storage, progress: Progress = int
-) -> Iterator[Callable[[int], bytes]]:
-    """Gives a function that reads up to some number of bytes of a file, decompressed."""
-    source = _Fetched(storage, file, progress)
-    if (module := decompressor_of(file.name)) is None:
-        yield source.read
-        return
-    if not file.size:  # which gzip would take for a file with no samples
-        raise ValueError(f"{file.name} is empty, as no compressed file is. Copy it again.")
-    stream = decompressed(source, module, file.name)
-
-    def decompress(size: int) -> bytes:
-        try:
-            return stream.read(size)
-        except Exception as error:
-            if source.has_failed:
-                raise
-            raise ValueError(
-                f"{file.name} is cut short, damaged or not compressed as its name says ({error}). "
-                "Copy it again, or correct its suffix."
-            ) from error
-
-    yield decompress
-
-
-class _Fetched:
-    """A file, which is requested in large pieces however it is read."""
-
-    has_failed = False
-
-    def __init__(self, storage: Storage, file: File, progress: Progress) -> None:
-        self._read = partial(storage.read, file)
-        self._position, self._stop, self._progress = 0, file.size, progress
-        self._piece = io.BytesIO()
-
-    def read(self, size: int) -> bytes:
-        if not (data := self._piece.read(size)) and size:
-            start, self.has_failed = self._position, True
-            check_cancelled()
-            self._position = min(self._stop, start + 2 * BLOCK_BYTES)
-            self._piece = io.BytesIO(self._read(start, self._position))
-            self._progress(self._position - start)
-            data, self.has_failed = self._piece.read(size), False
-        # gzip takes a short read in a header for the end.
-        return data + self.read(size - len(data)) if 0 < len(data) < size else data
 
 
 class _Tally(io.RawIOBase):
@@ -270,59 +274,7 @@ class _Tally(io.RawIOBase):
             if len(chunk) > wanted - offset:
                 self._untallied.appendleft(chunk[wanted - offset :])
                 chunk = chunk[: wanted - offset]
-            offset, crc = offset + len(chunk), zlib.crc32(chunk, crc)
+            offset, crc = offset + len(chunk), crc32(chunk, crc)
             lines += chunk.count(b"\n") if self._has_lines else 0
         self._total = Boundary(0, offset, crc, lines)
         return self._total
-
-
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-
-
-class _Decompressor(Protocol):
-    eof: bool
-    needs_input: bool
-    unused_data: bytes
-
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-def decompressor_of(name: str) -> str | None:
-    """The module that decompresses a file of that name, if it is compressed."""
-    return DECOMPRESSORS.get(os.path.splitext(name)[1].lower())
-
-
-def decompressed(source: Readable, module: str, name: str) -> Readable:
-    library = import_extra(module, "shards", f"Reading {name}")
-    if module == "gzip":
-        return library.open(source)  # type: ignore[no-any-return]
-    return _Streams(source, getattr(library, _CLASSES[module]), b"\0" if module == "lzma" else b"")
-
-
-class _Streams:
-    """Streams that follow one another, perhaps with padding, as pbzip2 and `cat` write them.
-
-    `bz2.open` and `lzma.open` take padding, or a later stream that starts badly, for the end.
-    """
-
-    def __init__(self, source: Readable, new: Callable[[], _Decompressor], padding: bytes) -> None:
-        self._source, self._new, self._padding = source, new, padding
-        self._stream = new()
-
-    def read(self, size: int) -> bytes:
-        pieces = []
-        while size:
-            data = b""
-            if self._stream.eof:
-                data = self._stream.unused_data.lstrip(self._padding)
-                while not data and (more := self._source.read(_INPUT_BYTES)):
-                    data = more.lstrip(self._padding)
-                if not data:
-                    break
-                self._stream = self._new()
-            elif self._stream.needs_input and not (data := self._source.read(_INPUT_BYTES)):
-                raise EOFError("it ends in the middle of a stream")
-            pieces.append(self._stream.decompress(data, size))
-            size -= len(pieces[-1])
-        return b"".join(pieces)

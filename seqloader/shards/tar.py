@@ -6,24 +6,35 @@ for small samples, and it passes over a truncated archive in silence.
 
 import re
 import zlib
+from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import IO, Any
 
-from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Columns, FileIndex, is_not_data, too_large
+from seqloader.shards.blocks import (
+    MAX_SAMPLE_BYTES,
+    Block,
+    Columns,
+    FileIndex,
+    is_not_data,
+    too_large,
+)
 from seqloader.shards.file_systems import File
-from seqloader.shards.records import CHUNK_BYTES, RecordFormat
+from seqloader.shards.records import CHUNK_BYTES, BadRecord, Record, RecordFormat
 
 _HEADER = 512
 _END = bytes(_HEADER)
 _USUAL_RECORD = 20 * _HEADER  # tar pads a file to a multiple of its record's size
+_LARGEST_RECORD = 1 << 24
 # The kinds of header.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"3456", b"xXLKg"
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
-# The name and the size in the usual header, which is a file's and has no prefix to its name.
-_PLAIN_FILE = re.compile(rb"(?s)(?=([^\0]{1,99})(?<!/)\0).{124}([0-7]{11})[ \0].{20}0.{188}\0")
+# The key, the suffix and the size in the usual header: a file's, with no prefix to its name.
+_PLAIN_FILE = re.compile(
+    rb"(?s)(?=((?:[^\0]*/)?[^\0/.]+)\.([^\0/]+)\0).{99}\0.{24}([0-7]{11})[ \0].{20}0.{188}\0"
+)
 _NUMBERED = re.compile(r"(^|\.)\d")
 _DIGIT = re.compile(r"\d")
 _MOST_VIEWS = 8  # such as `cam0` and `cam1`. More of them are likely to be samples.
@@ -36,7 +47,9 @@ class Tar(RecordFormat):
 
     name = "tar"
 
-    def starts(self, stream: IO[bytes], name: str, doubts: list[str] | None) -> Iterator[int]:
+    def starts(
+        self, stream: IO[bytes], name: str, doubts: list[str] | None
+    ) -> Iterator["array[int]"]:
         key, suffixes, sample_start, is_whole = None, set[str](), 0, doubts is not None
         earlier: dict[str | None, set[str]] = {}
         unnamed = ""
@@ -45,7 +58,7 @@ class Tar(RecordFormat):
             if suffix and its_key != key:
                 _check_adjacent(name, key, suffixes, earlier if is_whole else {})
                 key, suffixes, sample_start = its_key, set(), start
-                yield start
+                yield array("q", [start])
             if start + size - sample_start > MAX_SAMPLE_BYTES:
                 raise too_large(f"{path!r} in {name}")
             if suffix in suffixes:
@@ -70,31 +83,31 @@ class Tar(RecordFormat):
             raise ValueError(f"In {file.name}, {index.columns}.")
         return 1.0
 
-    def starts_in(self, data: bytes) -> Iterator[int]:
-        key = None
-        for start, path, _, _ in _contents(data):
-            its_key, suffix = _split(path)
-            if suffix and its_key != key:
+    def starts_in(self, data: bytes) -> "array[int]":
+        key, starts = None, array("q")
+        for first, its_key, _, _, _ in _contents(data):
+            if its_key != key:
                 key = its_key
-                yield start
+                starts.append(first)
+        return starts
 
-    def parse(self, record: bytes | memoryview, columns: Columns, where: Callable[[], str]) -> Any:
-        sample: dict[str, Any] = {}
-        for _, path, start, stop in _contents(record):
-            key, suffix = _split(path)
-            if suffix:
-                sample.setdefault("__key__", key)
-                if columns is None or suffix in columns or _matches(suffix, *columns):
-                    sample[suffix] = bytes(record[start:stop])
+    def parse(self, record: Record, columns: Columns) -> Any:
+        members = _contents(record)
+        sample: dict[str, Any] = {"__key__": members[0][1].decode("utf-8", "surrogateescape")}
+        for _, _, suffix, start, stop in members:
+            if (name := _field_name(suffix, columns)) is not None:
+                sample[name] = bytes(record[start:stop])
         # An index that was published without this check may have merged them.
         if columns is None and len(sample) > 4 and _are_numbered(_views(list(sample)[1:])):
-            raise ValueError(f"In {where()}, {_merged(sample['__key__'], list(sample)[1:])}.")
+            raise BadRecord(f"is in doubt: {_merged(sample['__key__'], list(sample)[1:])}.")
         if columns and (missing := [c for c in columns if c not in sample and "*" not in c]):
-            raise ValueError(
-                f"The sample {sample['__key__']!r} in {where()} has no {missing[0]!r}. Ask in "
-                "columns only for suffixes that every sample has."
+            raise BadRecord(
+                f"has no {missing[0]!r}. Ask in columns only for suffixes that every sample has."
             )
         return sample
+
+    def place(self, block: Block, before: Record, record: Record) -> str:
+        return f"__key__ {_contents(record)[0][1].decode('utf-8', 'surrogateescape')!r}"
 
 
 def _split(path: str) -> tuple[str, str | None]:
@@ -116,8 +129,12 @@ def _views(suffixes: Collection[str]) -> Counter[str]:
 
 
 @lru_cache(maxsize=4096)
-def _matches(suffix: str, *columns: str) -> bool:
-    return any(fnmatchcase(suffix, name) for name in columns if "*" in name)
+def _field_name(suffix: bytes, columns: Columns) -> str | None:
+    """What a sample calls the member with that suffix, or None if it is not among `columns`."""
+    name = suffix.decode("utf-8", "surrogateescape").lower()
+    if columns is None or name in columns:
+        return name
+    return name if any(fnmatchcase(name, each) for each in columns if "*" in each) else None
 
 
 def _are_numbered(views: Counter[str]) -> bool:
@@ -165,14 +182,16 @@ def _members(stream: IO[bytes], name: str, is_whole: bool) -> Iterator[Member]:
     """The files in a stream, each before its data is read. It goes on past an end mark."""
     start = offset = zeros = 0
     extended: dict[bytes, bytes] = {}
-    header = last = b""
+    header = last = data = b""
     while len(header := stream.read(_HEADER)) == _HEADER:
         last, offset = header, offset + _HEADER
         if header == _END:
             start, zeros = offset, zeros + _HEADER
+            if is_whole and zeros > 2 * _HEADER + _LARGEST_RECORD:
+                raise _hole(name, zeros, offset)
             continue
         if zeros and is_whole:
-            _check_padding(name, zeros, offset - _HEADER)
+            _check_padding(name, zeros, offset - _HEADER, may_be_cut=True)
         zeros = 0
         kind, path, size = _checked(header, extended, name, offset - _HEADER)
         padded = size + -size % _HEADER
@@ -183,24 +202,36 @@ def _members(stream: IO[bytes], name: str, is_whole: bool) -> Iterator[Member]:
         if kind in _FILES and not path.endswith("/"):
             yield start, path, size
         for done in range(0, padded, CHUNK_BYTES):
-            if not stream.read(min(CHUNK_BYTES, padded - done)):
+            if not (data := stream.read(min(CHUNK_BYTES, padded - done))):
                 break
         start = offset = offset + padded
         extended = {}
     if is_whole and (last != _END or header.strip(b"\0")):
         raise ValueError(f"{name} is cut short: it has no tar's end mark. Copy it again.")
     if is_whole:
-        _check_padding(name, zeros, offset)
+        # Zeros that begin inside a member are a cut, unless the length shows an unusual record.
+        may_be_cut = zeros == offset or (data.endswith(_END) and offset % _USUAL_RECORD == 0)
+        _check_padding(name, zeros, offset, may_be_cut)
 
 
-def _check_padding(name: str, zeros: int, end: int) -> None:
-    """Refuse more zeros than an end mark and the rest of a record, as a broken download has."""
-    record = max(_USUAL_RECORD, min(end & -end, CHUNK_BYTES))  # others are powers of two
-    if zeros > 2 * _HEADER + record:
-        raise ValueError(
-            f"{name} has {zeros:,} zeros from byte {end - zeros:,}, where samples are likely to be "
-            "missing. Copy it again."
-        )
+def _check_padding(name: str, zeros: int, end: int, may_be_cut: bool) -> None:
+    """Refuse more zeros than an end mark and the rest of a record, as a broken download has.
+
+    A tar does not say how long its records are, but they divide its length. Where there is another
+    sign of a cut, only the usual size and powers of two are believed.
+    """
+    least = zeros - 2 * _HEADER
+    if least <= max(_USUAL_RECORD, min(end & -end, CHUNK_BYTES)):
+        return
+    if may_be_cut or all(end % size for size in range(least, _LARGEST_RECORD + 1, _HEADER)):
+        raise _hole(name, zeros, end)
+
+
+def _hole(name: str, zeros: int, end: int) -> ValueError:
+    return ValueError(
+        f"{name} has {zeros:,} zeros from byte {end - zeros:,}, where samples are likely to be "
+        "missing. Copy it again. If they are only padding, make it again with `tar -b 20`."
+    )
 
 
 def _checked(
@@ -230,16 +261,18 @@ def _checked(
     return kind, path, size
 
 
-def _contents(record: bytes | memoryview) -> Iterator[tuple[int, str, int, int]]:
-    """Each file in bytes that have passed a scan: its first header, name and data's span."""
+def _contents(record: Record) -> list[tuple[int, bytes, bytes, int, int]]:
+    """Each field in bytes that have passed a scan: its first header, key, suffix and span."""
+    found = []
     first = offset = 0
     extended: dict[bytes, bytes] = {}
     last = len(record) - _HEADER
     while offset <= last:
         start = offset + _HEADER
         if not extended and (plain := _PLAIN_FILE.match(record, offset)):
-            stop = start + int(plain[2], 8)
-            yield first, plain[1].decode("utf-8", "surrogateescape"), start, stop
+            key, suffix, digits = plain.groups()
+            stop = start + int(digits, 8)
+            found.append((first, key, suffix, start, stop))
             first = offset = stop + -stop % _HEADER
             continue
         header = bytes(record[offset:start])
@@ -251,9 +284,12 @@ def _contents(record: bytes | memoryview) -> Iterator[tuple[int, str, int, int]]
         if kind in _EXTENSIONS:
             extended |= _extension(kind, bytes(record[start : start + size]))
             continue
-        if kind in _FILES and not path.endswith("/"):
-            yield first, path, start, start + size
+        stem, ending = _split(path)
+        if kind in _FILES and ending:
+            key, suffix = (part.encode("utf-8", "surrogateescape") for part in (stem, ending))
+            found.append((first, key, suffix, start, start + size))
         first, extended = offset, {}
+    return found
 
 
 def _fields(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, str, int]:

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import importlib
 import io
 import itertools
 import json
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import seqloader
-from seqloader.shards import decoding, json_lines, records, tar
+from seqloader.shards import compression, decoding, json_lines, records, tar
 from seqloader.vision import Decode
 from tests.shards.files import FORMATS, ids, tar_bytes, write, write_many
 
@@ -261,20 +262,74 @@ def test_decoding_never_unpickles():
         seqloader.decode_sample(sample | {"npy": saved(lambda to: np.save(to, [{}]))})
 
 
-@pytest.mark.parametrize("stop", [30 * 2048, None])
-def test_a_tar_with_a_hole_of_zeros_is_refused(stop, folder, open_shards):
+@pytest.mark.parametrize(
+    ("start", "stop"),
+    [(20 * 2048, 30 * 2048), (20 * 2048 - 512, None), (0, None)],
+    ids=["in the middle", "from inside a member", "all of it"],
+)
+def test_a_tar_with_a_hole_of_zeros_is_refused(start, stop, folder, open_shards):
     write(path := folder / "a.tar", range(40))
     data = bytearray(path.read_bytes())
-    data[20 * 2048 : stop] = bytes(len(data[20 * 2048 : stop]))
+    data[start:stop] = bytes(len(data[start:stop]))
     path.write_bytes(data)
-    with pytest.raises(ValueError, match=r"a\.tar has [\d,]+ zeros from byte 40,960"):
+    with pytest.raises(
+        ValueError, match=rf"a\.tar has [\d,]+ zeros from byte {start and '40,960'}"
+    ):
         open_shards(path)
 
 
-def test_a_tar_may_be_padded_to_a_large_record(folder, open_shards):
-    write(path := folder / "a.tar", range(3))
-    path.write_bytes(path.read_bytes().ljust(128 * 512, b"\0"))
-    assert ids(open_shards(path)) == [0, 1, 2]
+def test_zeros_that_no_record_explains_are_refused(folder, open_shards):
+    write(path := folder / "a.tar", range(40))
+    path.write_bytes(path.read_bytes().ljust(20 << 20, b"\0"))
+    with pytest.raises(ValueError, match="zeros from byte 81,920"):
+        open_shards(path)
+
+
+@pytest.mark.parametrize("factor", [1, 3, 20, 126, 128, 1000, 4097, 32768])
+@pytest.mark.parametrize("samples", [3, 40])
+def test_a_tar_may_have_any_blocking_factor(factor, samples, folder, open_shards):
+    write(path := folder / "a.tar", range(samples))
+    data = path.read_bytes()[: samples * 2048 + 1024]
+    path.write_bytes(data + bytes(-len(data) % (factor * 512)))
+    assert ids(open_shards(path)) == list(range(samples))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_tar_may_be_padded_too(suffix, folder, open_shards):
+    data = COMPRESSORS[suffix](tar_bytes([("1.id", b"1")]))  # as bsdtar writes it to a pipe
+    (folder / f"a.tar.{suffix}").write_bytes(data.ljust(10240, b"\0"))
+    assert ids(open_shards(folder)) == [1]
+
+
+def test_zstd_may_have_a_long_window(folder, open_shards):
+    zstd = importlib.import_module(compression.DECOMPRESSORS[".zst"])
+    with zstd.open(
+        folder / "a.zst", "wb", options={zstd.CompressionParameter.window_log: 31}
+    ) as to:
+        to.write(b'{"id": 1}\n' * 9)
+    assert ids(open_shards(folder)) == [1] * 9
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2"])
+@pytest.mark.parametrize("line", [b"\n", b" \r\n", b"1\n"])
+def test_a_file_that_would_far_outgrow_the_cache_is_refused_from_its_start(
+    suffix, line, folder, open_shards, monkeypatch
+):
+    monkeypatch.setattr(compression, "_FORETOLD_FROM_BYTES", 1_000_000)
+    piece = COMPRESSORS[suffix](line * (300_000 // len(line)))
+    (folder / f"a.jsonl.{suffix}").write_bytes(piece * 30_000 + b"never reached")
+    with pytest.raises(ValueError, match=r"would expand to .* cache_limit is 10 MB"):
+        open_shards(folder, cache_limit="10MB")
+
+
+@pytest.mark.parametrize("form", ["tar", "jsonl"])
+def test_a_scan_keeps_where_the_samples_start(form, folder, tmp_path, open_shards):
+    numbers = write_many(folder, form)
+    shards = open_shards(folder)
+    kept = set((tmp_path / "cache").glob("*.block"))
+    assert ids(shards) == numbers
+    assert kept == set((tmp_path / "cache").glob("*.block"))
+    assert len(kept) > 8
 
 
 def test_a_json_array_on_one_line_is_refused(folder, open_shards):
