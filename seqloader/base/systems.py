@@ -13,8 +13,8 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,34 +69,6 @@ def try_lock(file: Any, shared: bool) -> bool:
         except BlockingIOError:
             return False
     return True
-
-
-@contextmanager
-def file_lock(path: str, timeout: float) -> Iterator[None]:
-    """Hold a lock file, or raise `TimeoutError`. A negative timeout waits for ever.
-
-    filelock serves only on Windows: its milliseconds show in a lock that is taken for each block.
-    """
-    if sys.platform == "win32":
-        from filelock import FileLock  # slow to import
-
-        with FileLock(path).acquire(timeout, poll_interval=0.002):
-            yield
-        return
-    import fcntl
-
-    with open(path, "ab", buffering=0) as file:
-        deadline = time.monotonic() + timeout
-        if timeout < 0:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        while timeout >= 0 and not try_lock(file, shared=False):
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"{path} is locked")
-            time.sleep(0.01)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it to any child forked since
 
 
 def when_not_in_use(action: Callable[[], Result]) -> Result:

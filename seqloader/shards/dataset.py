@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.base.arguments import as_indices, is_count, local_folder
-from seqloader.base.messages import add_note, format_bytes, type_name, warn
+from seqloader.base.messages import format_bytes, type_name, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
@@ -81,7 +81,6 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     ) -> None:
         self._arguments = (urls, options), columns, folder, limit = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
-        _check_writable(self._cache)
         self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
         self._format = common_format(self._files)
         self._indexes = indexes_of(self._files, self._format, self._storage, self._cache)
@@ -369,7 +368,8 @@ def open_shards(
         cache_dir: where the index and the fetched blocks are kept. By default `seqloader/shards`
             in `$XDG_CACHE_HOME` or `~/.cache`. If it does not exist, it is made private.
         cache_limit: the most that the cache may hold, in bytes or as a string such as `"20GB"`,
-            which is the default unless a shuffle needs more.
+            which is the default unless a shuffle needs more. Of the datasets that are open on one
+            cache, in any process, the highest limit holds.
         storage_options: passed to fsspec's file system, for credentials and the like. A pickle
             of the dataset leaves the credentials out.
     """
@@ -426,15 +426,6 @@ def _reopen_shards(
 
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def _check_writable(cache: Cache) -> None:
-    try:
-        with cache.locked("room"):
-            pass
-    except OSError as error:
-        add_note(error, f"The cache in {cache.folder} cannot be written. Pass another cache_dir.")
-        raise
 
 
 def _as_columns(columns: Any) -> tuple[str, ...] | None:

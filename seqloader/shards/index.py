@@ -14,7 +14,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -51,13 +51,9 @@ def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cac
     for published in map_in_threads(published_in, folders, is_remote(folders)):
         found |= published
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
-        with ExitStack() as stack:
-            lock = f"scan-{key_of(split_name(files[0].url)[0])[:2]}"
-            try:
-                stack.enter_context(cache.locked(lock, timeout=5))
-            except TimeoutError:
-                _logger.warning("Waiting for another process to index %s.", missing[0].name)
-                stack.enter_context(cache.locked(lock))
+        # By the files, since a job that opens others in the same folder has no cause to wait.
+        lease = f"{key_of('', [file.name for file in files])}.scan"
+        with cache.lease(lease, f"index {missing[0].name}"):
             found |= _cached(_by_folder(missing), cache, by_inode)
             found |= _scan([file for file in missing if file not in found], form, storage, cache)
     return found

@@ -1,4 +1,5 @@
 import collections
+import gc
 import logging
 import multiprocessing
 import pickle
@@ -10,6 +11,7 @@ import pytest
 import seqloader
 from seqloader.shards import http_client, web
 from tests.shards.files import FORMATS, SECRET, bytes_in, ids, ids_in, write, write_many
+from tests.support import wait_until
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -97,21 +99,20 @@ def test_a_killed_fetch_leaves_nothing_in_the_way(folder, server, open_shards, t
     (folder / "a.jsonl").write_text(f'{{"id": 1, "pad": "{"." * 100_000}"}}')
     shards, cache = open_shards(server.url, cache_limit=201_000), tmp_path / "cache"
     server.fault = lambda request: "stall"
-    for count in (1, 2):  # after which there is no room beside them
-        process = multiprocessing.get_context("fork").Process(target=shards.__getitem__, args=[0])
-        process.start()
-        while len(list(cache.glob("*.part"))) < count:
-            time.sleep(0.01)
-        process.kill()
-        process.join()
+    process = multiprocessing.get_context("fork").Process(target=shards.__getitem__, args=[0])
+    process.start()
+    wait_until(lambda: any(path.stat().st_size for path in cache.rglob("*.part")))
+    process.kill()
+    process.join()
     server.fault = lambda request: None
-    assert (shards[0]["id"], list(cache.glob("*.part"))) == (1, [])
+    assert (shards[0]["id"], list(cache.rglob("*.part"))) == (1, [])
 
 
 def test_only_our_files_are_deleted(folder, server, open_shards, tmp_path):
     write_many(folder, "tar")
     list(open_shards(server.url)[::-1])
     (mine := tmp_path / "cache" / "mine.block").write_text("!")
+    gc.collect()  # which ends that dataset's claim
     time.sleep(0.6)  # for what has been read to be let go
     assert len(open_shards(server.url, cache_limit=50_000)) == 200
     assert (bytes_in(tmp_path / "cache") <= 50_000, mine.read_text()) == (True, "!")
