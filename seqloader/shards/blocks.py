@@ -95,7 +95,7 @@ class Format(ABC):
     def fetcher(
         self, block: Block, columns: Columns, storage: Storage, cache: Cache
     ) -> Callable[[Create], None]:
-        """What writes a block's entry in the cache. That runs under a lock, and may take none."""
+        """What writes a block's entry in the cache. That runs under the entry's lease."""
 
     @abstractmethod
     def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock: ...
@@ -115,10 +115,16 @@ def too_large(what: str) -> ValueError:
     )
 
 
-def damaged(file: File) -> OSError:
-    return OSError(
-        f"{file.name} does not hold the bytes that its index describes. If an index has been "
-        "published beside it, that is out of date: delete it. Otherwise check the server or disk."
+class IndexMismatchError(OSError):
+    """Raised when a file that has not changed gives other bytes than its scan saw."""
+
+
+def damaged(file: File) -> IndexMismatchError:
+    return IndexMismatchError(
+        f"{file.name} does not hold the bytes that its index describes. They were damaged on their "
+        "way, now or when it was scanned, so the cache has dropped that index. Call open_shards() "
+        "again. If this recurs, an index published beside the file is out of date, so delete it, "
+        "or else the file, the server or the disk is at fault."
     )
 
 

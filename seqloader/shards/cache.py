@@ -229,8 +229,9 @@ class Cache:
 
         def create(size: int) -> EntryWriter:
             nonlocal reserved
-            self._reserve(part, size + TRAILER_BYTES, reserved, older_than, let_go)
-            reserved = size + TRAILER_BYTES
+            if (size := size + TRAILER_BYTES) != reserved:
+                self._reserve(part, size, reserved, older_than, let_go)
+                reserved = size
             return writer
 
         try:

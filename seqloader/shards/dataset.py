@@ -218,9 +218,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         if not (isinstance(self._format, Parquet) and len(self)):
             raise NotATable(f"{self._format.name} shards are read by sample")
         context = self._arguments.columns, self._storage, self._cache
-        return ParquetTable(
-            self._visit, len(self), self._format.fields(self._reader.block(0), *context)
-        )
+        with self._reader.checking_index(0):
+            fields = self._format.fields(self._reader.block(0), *context)
+        return ParquetTable(self._visit, len(self), fields)
 
     def lengths(self, name: str) -> NDArray[Any]:
         """A field's lengths, or its values if they are numbers. The cache keeps them."""

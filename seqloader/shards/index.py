@@ -59,6 +59,22 @@ def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cac
     return found
 
 
+def forget(file: File, index: FileIndex, cache: Cache) -> None:
+    """Drop a file's index from the cache, unless another scan has already replaced it."""
+    folder, name = split_name(file.url)
+
+    def without(old: bytes | None) -> bytes:
+        indexes = _decoded(old)
+        if name in indexes and np.array_equal(indexes[name].boundaries, index.boundaries):
+            del indexes[name]
+        return encode_index(_place_of(folder), indexes)
+
+    try:
+        cache.update(entry := f"{key_of(folder)}.index", without)
+    except CacheFullError:
+        cache.drop(entry)
+
+
 def publish(indexes: Indexes, storage: Storage) -> list[str]:
     """Write each folder's index beside its shards, keeping what is there of other files."""
     written = []
@@ -125,8 +141,13 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
         is_newer = not server_of(folder) and file.on_disk().ctime > source.on_disk().ctime
         return index.version == _published_version(file) and not is_newer
 
+    entry = f"{key_of(*source)}.index"
     try:
-        made_in, indexes = decode_index(bytes(cache.get(f"{key_of(*source)}.index", fetch)))
+        try:
+            made_in, indexes = decode_index(bytes(cache.get(entry, fetch)))
+        except ValueError:  # it may have been damaged on its way
+            cache.drop(entry)
+            made_in, indexes = decode_index(bytes(cache.get(entry, fetch)))
     except (ValueError, CacheFullError) as error:
         _logger.warning("The index in %s cannot be used (%s).", shown(folder), error)
         return {}
@@ -165,13 +186,23 @@ def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -
                 new = {name: found[file] for name, file in named.items()}
                 cache.update(f"{key_of(folder)}.index", partial(_updated, _place_of(folder), new))
 
-    def scan(progress: Progress, file: File) -> None:
+    def scan_once(progress: Progress, file: File) -> FileIndex:
         try:
             index = form.scan(file, storage, cache, progress)
         except ValueError:
             storage.check_unchanged(file)
             raise
         storage.check_unchanged(file)
+        return index
+
+    def scan(progress: Progress, file: File) -> None:
+        index = None
+        if server_of(file.url):
+            with suppress(ValueError):
+                index = scan_once(progress, file)
+        # No read will check a refusal or an index with no blocks, so one reply must not decide.
+        if index is None or not len(index.boundaries):
+            index = scan_once(progress, file)
         found[file] = index
         unsaved.append(file)
         if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:

@@ -190,9 +190,9 @@ def _metadata_of(block: Block, storage: Storage, cache: Cache) -> "pq.FileMetaDa
                     return
         raise damaged(block.file)
 
-    footer = bytes(cache.get(f"{key_of(*block.file, 'footer')}.block", store))
-    if zlib.crc32(footer) != block.end.crc:
-        raise damaged(block.file)
+    name = f"{key_of(*block.file, 'footer')}.block"
+    while zlib.crc32(footer := bytes(cache.get(name, store))) != block.end.crc:
+        cache.drop(name)  # it was kept unchecked by an earlier release, or for another index
     return _parsed(footer)
 
 

@@ -9,17 +9,18 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import numpy as np
 
 from seqloader.base.generators import BackgroundThread
 from seqloader.orders.order import Integers
-from seqloader.shards.blocks import Block, Boundary, Columns, Format, OpenBlock
+from seqloader.shards.blocks import Block, Boundary, Columns, Format, IndexMismatchError, OpenBlock
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
-from seqloader.shards.index import Indexes
+from seqloader.shards.index import Indexes, forget
 from seqloader.shards.records import RecordFormat
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import JobQueue
@@ -45,12 +46,12 @@ class BlockReader:
         cache: Cache,
     ) -> None:
         self._files, self._format, self._columns = files, form, columns
-        self._storage, self._cache = storage, cache
+        self._indexes, self._storage, self._cache = indexes, storage, cache
         self._boundaries = [indexes[file].boundaries for file in files]
         per_file = np.array(list(map(len, self._boundaries)))
         self._firsts = per_file.cumsum() - per_file
         self.counts = self._differences(0)
-        shares = [form.share_of(file, indexes[file], columns) for file in files]
+        shares = list(map(self._share_of, files))
         self.sizes = (self._differences(1) * np.repeat(shares, per_file)).astype(np.int64)
         self.sizes += form.bytes_per_sample * self.counts
         self.is_fetched = not all(map(form.is_read_in_place, files))
@@ -84,6 +85,16 @@ class BlockReader:
         OPEN.close(lambda key: key[0] == self._owner and key[1] not in wanted)
         self._fetch_first(numbers, drop_others=True)
 
+    @contextmanager
+    def checking_index(self, number: int) -> Iterator[None]:
+        """If a block turns out not to match its index, have the next opening scan its file."""
+        try:
+            yield
+        except IndexMismatchError:
+            file = self.block(number).file
+            forget(file, self._indexes[file], self._cache)
+            raise
+
     def _fetch_first(self, numbers: Sequence[int], drop_others: bool) -> None:
         now = time.time()
         missing = [number for number in numbers if not self._cache.touch(self.name_of(number))]
@@ -99,8 +110,17 @@ class BlockReader:
     def _entry(self, number: int) -> memoryview:
         name = self.name_of(number)
         if (entry := self._cache.view(name)) is None:
-            entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
+            with self.checking_index(number):
+                entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
         return entry
+
+    def _share_of(self, file: File) -> float:
+        try:
+            return self._format.share_of(file, self._indexes[file], self._columns)
+        except ValueError:
+            if not isinstance(self._format, RecordFormat):  # a column's name may have come damaged
+                forget(file, self._indexes[file], self._cache)
+            raise
 
     def _open(self, number: int) -> OpenBlock:
         return self._format.open(self._entry(number), self.block(number), self._columns)

@@ -164,8 +164,6 @@ def _keep(block: Block, starts: "array[int]", cache: Cache, began: float) -> boo
     data = (np.append(starts, block.end.offset) - block.start.offset).tobytes()
     try:
         cache.add_ahead(block.entry_name(), lambda create: create(len(data)).write(data), began)
-    except TimeoutError:  # another process is at it
-        pass
     except OSError:
         return False
     return True
