@@ -1,11 +1,12 @@
 """Reading rows of Arrow data through numpy views, for Hugging Face datasets and Parquet shards.
 
-pyarrow makes a Python object on the way to each value, which takes far longer than the read. Here
-an array's buffers are viewed once, and only the rows that are asked for are copied, so mapped data
-stays on disk. pyarrow is not imported until some of its data turns up.
+pyarrow makes a Python object on the way to each value, which takes far longer than the read, and
+its `to_numpy` imports pandas in every worker. Here an array's buffers are viewed once, and only the
+rows that are asked for are copied, so mapped data stays on disk. pyarrow is not imported until some
+of its data turns up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -34,23 +35,24 @@ class ArrowArray:
         self._array: Any = array
         self.values: Any = None
         self.offsets: Any = None
-        flat, kind, offsets = self._array, array.type, None
+        offsets: Sequence[int] | None = None
+        flat, kind = self._array, array.type
         if array.null_count:
             return
-        if code := _OFFSET_CODES.get(str(kind)):
-            self.values = _Strings(array, code)
+        if is_bytes_or_text(kind):
+            self.values = _Strings(flat)
             return
         if _types().is_dictionary(kind):
-            if isinstance(words := ArrowArray(flat.dictionary).values, _Strings):
-                self.values = _CodedStrings(words, flat.indices.to_numpy().data)
+            if is_bytes_or_text(flat.dictionary.type) and not flat.dictionary.null_count:
+                self.values = _Strings(flat.dictionary, _numbers(flat.indices).data)
             return
         if is_list(kind) and (size := getattr(kind, "list_size", None)) is not None:
             flat, count = flat.flatten(), len(array) + 1
             offsets = range(0, count * size, size) if size else [0] * count
         elif is_list(kind):
-            flat, offsets = flat.values, flat.offsets.to_numpy().data
+            flat, offsets = flat.values, _numbers(flat.offsets).data
         if is_number(flat.type) and not flat.null_count:
-            self.values = _Bits(flat) if _types().is_boolean(flat.type) else flat.to_numpy()
+            self.values = _Bits(flat) if _types().is_boolean(flat.type) else _numbers(flat)
             self.offsets = offsets
 
     def lengths(self) -> NDArray[np.integer[Any]] | None:
@@ -61,7 +63,7 @@ class ArrowArray:
 
     def matrix(self) -> NDArray[Any] | None:
         """All the rows as one numpy array, if they are numbers or lists of one length."""
-        if self.values is None or isinstance(self.values, _Strings | _CodedStrings):
+        if self.values is None or isinstance(self.values, _Strings):
             return None
         numbers: NDArray[Any] = self.values[:]
         if (lengths := self.lengths()) is None:
@@ -77,7 +79,7 @@ class ArrowArray:
             if _holds_arrays(array.type):
                 return lambda row: _value(array[row])
             return lambda row: array[row].as_py()
-        if isinstance(self.values, _Strings | _CodedStrings):
+        if isinstance(self.values, _Strings):
             return self.values.__getitem__
         numbers: NDArray[Any] = self.values[:]
         if offsets is None:
@@ -136,34 +138,39 @@ class _Bits:
 
     def __getitem__(self, key: int | slice) -> Any:
         if isinstance(key, slice):
-            return self._array[key].to_numpy(zero_copy_only=False)
+            return _numbers(self._array[key])
         return self._array[key].as_py()
 
 
 class _Strings:
-    """Text or bytes, read straight from Arrow's buffers."""
+    """Text or bytes, read straight from Arrow's buffers. `codes` says which one each row has."""
 
-    def __init__(self, array: "pa.Array[Any]", code: str) -> None:
+    def __init__(self, array: "pa.Array[Any]", codes: memoryview | None = None) -> None:
         _, offsets, self._data = (
             memoryview(b"" if each is None else each) for each in array.buffers()
         )
-        start = array.offset * np.dtype(code).itemsize
-        self._offsets = np.frombuffer(offsets, code, len(array) + 1, start).data
-        self._is_text = is_text(array.type)
+        dtype = np.dtype(_OFFSET_CODES[str(array.type)])
+        start = array.offset * dtype.itemsize
+        self._offsets = np.frombuffer(offsets, dtype, len(array) + 1, start).data
+        self._codes, self._is_text = codes, is_text(array.type)
 
     def __getitem__(self, row: int) -> str | bytes:
+        if self._codes is not None:
+            row = self._codes[row]
         data = self._data[self._offsets[row] : self._offsets[row + 1]]
         return str(data, "utf-8") if self._is_text else data.tobytes()
 
 
-class _CodedStrings:
-    """Text or bytes, as a code for each row and a dictionary."""
-
-    def __init__(self, words: _Strings, codes: memoryview) -> None:
-        self._word, self._codes = words.__getitem__, codes
-
-    def __getitem__(self, row: int) -> str | bytes:
-        return self._word(self._codes[row])
+def _numbers(array: Any) -> NDArray[Any]:
+    """An array of numbers that has no nulls. It is a view, unless they are booleans."""
+    dtype, start, count = dtype_of(array.type), array.offset, len(array)
+    if not count:
+        return np.empty(0, dtype)
+    data = memoryview(array.buffers()[1]).toreadonly()
+    if dtype.kind != "b":
+        return np.frombuffer(data, dtype, count, start * dtype.itemsize)
+    packed = np.frombuffer(data, np.uint8, offset=start // 8)[: count // 8 + 2]
+    return np.unpackbits(packed, bitorder="little")[start % 8 :][:count].view(dtype)
 
 
 def is_bytes_or_text(kind: "pa.DataType") -> bool:
@@ -186,8 +193,11 @@ def is_list(kind: "pa.DataType") -> bool:
 
 def dtype_of(kind: Any) -> np.dtype[Any]:
     """numpy's dtype for Arrow's type of numbers, or of lists of them."""
-    number: type[np.generic] = (kind.value_type if is_list(kind) else kind).to_pandas_dtype()
-    return np.dtype(number)
+    kind, types = kind.value_type if is_list(kind) else kind, _types()
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
 
 
 def _value(scalar: Any) -> Any:
@@ -197,7 +207,7 @@ def _value(scalar: Any) -> Any:
     if not is_list(kind):
         return {field.name: _value(scalar[number]) for number, field in enumerate(kind)}
     if is_number(kind.value_type) and not scalar.values.null_count:
-        return np.array(scalar.values.to_numpy(zero_copy_only=False))
+        return _numbers(scalar.values).copy()
     return list(map(_value, scalar.values))
 
 

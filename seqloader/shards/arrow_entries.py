@@ -83,8 +83,7 @@ class ArrowRows(OpenBlock):
     def __init__(self, entry: memoryview) -> None:
         pyarrow = library()
         stream = pyarrow.ipc.open_stream(pyarrow.py_buffer(entry))
-        self.names: list[str] = stream.schema.names
-        self._pieces = [Piece(batch, self.names) for batch in stream]
+        self._pieces = list(map(Piece, stream))
         self._starts = list(accumulate((piece.length for piece in self._pieces), initial=0))
 
     def __call__(self, row: int) -> dict[str, Any]:
@@ -116,17 +115,15 @@ class ArrowRows(OpenBlock):
 class Piece:
     """Consecutive rows, in one array for each column. They are not looked at until one is read."""
 
-    def __init__(self, batch: "pa.RecordBatch", names: list[str]) -> None:
-        self._batch, self._names, self.length = batch, names, len(batch)
+    def __init__(self, batch: "pa.RecordBatch") -> None:
+        self._batch, self.length = batch, len(batch)
+        self.checked: dict[object, Any] = {}  # what each table has found, for as long as it is open
 
     @cached_property
     def arrays(self) -> dict[str, ArrowArray]:
-        return dict(zip(self._names, map(ArrowArray, self._batch.columns), strict=True))
+        names, columns = self._batch.schema.names, self._batch.columns
+        return dict(zip(names, map(ArrowArray, columns), strict=True))
 
     @cached_property
     def readers(self) -> dict[str, Callable[[int], Any]]:
         return {name: array.reader() for name, array in self.arrays.items()}
-
-    @cached_property
-    def matrices(self) -> dict[str, NDArray[Any] | None]:
-        return {name: array.matrix() for name, array in self.arrays.items()}

@@ -13,6 +13,8 @@ from seqloader.shards.arrow_entries import Piece
 
 # For each block that some rows lie in: the open block, their places and their rows in it.
 Visits = Iterator[tuple[Any, list[int], list[int]]]
+# What reads a row of a column, and all of its rows if they are numbers.
+_Source = tuple[Callable[[int], Any], NDArray[Any] | None]
 
 # By numpy's kind, a number's type in a sample and in a batch.
 _NUMBERS = {"i": (int, "i8"), "u": (int, "i8"), "f": (float, "f8"), "b": (bool, "?")}
@@ -32,7 +34,7 @@ class ParquetTable(Table):
     ) -> None:
         self._visit = visit
         self.length = length
-        self.layout = {name: _column(*field) for name, field in fields.items()}
+        self.layout = self._columns = {name: _column(*field) for name, field in fields.items()}
         self._dtypes = {
             name: dtype_of(kind)
             for name, (kind, _) in fields.items()
@@ -40,20 +42,20 @@ class ParquetTable(Table):
         }
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        arrays = {
-            name: memory.array((len(rows), *column.row_shape), column.dtype)
+        arrays = [
+            memory.array((len(rows), *column.row_shape), column.dtype)
             if name in self._dtypes
             else np.empty(len(rows), OBJECTS)
-            for name, column in self.layout.items()
-        }
-        for block, places, own in self._opened(within(rows, self.length)):
-            if block.names != list(arrays):
-                raise NotATable("the files have different columns")
-            for piece, its_places, its_rows in block.split(places, own):
-                for name, out in arrays.items():
-                    fill = self._fill_numbers if name in self._dtypes else self._fill_objects
-                    fill(out, its_places, piece, name, its_rows)
-        return list(arrays.values())
+            for name, column in self._columns.items()
+        ]
+        for block, all_places, all_rows in self._opened(within(rows, self.length)):
+            for piece, places, own in block.split(all_places, all_rows):
+                sources = piece.checked.get(self) or self._check(piece)
+                try:
+                    _copy(sources, own, arrays, places)
+                except (OverflowError, ValueError) as error:  # such as text that is not UTF-8
+                    raise NotATable.after("reading a column", error) from error
+        return arrays
 
     def _opened(self, rows: Rows) -> Visits:
         try:
@@ -61,30 +63,37 @@ class ParquetTable(Table):
         except Exception as error:  # each file system has errors of its own
             raise NotATable.after("opening a block", error) from error
 
-    def _fill_numbers(
-        self, out: NDArray[Any], places: list[int], piece: Piece, name: str, rows: list[int]
-    ) -> None:
-        values = piece.matrices[name]
-        if values is None or (values.dtype, values.shape[1:]) != (
-            self._dtypes[name],
-            out.shape[1:],
-        ):
-            raise NotATable(f"the column {name!r} has nulls, or differs in its shape or type")
-        if len(rows) > _ROWS_WORTH_AN_ARRAY:
+    def _check(self, piece: Piece) -> list[_Source]:
+        """Where each column's values come from, once they are known to fit the layout."""
+        if list(piece.arrays) != list(self._columns):
+            raise NotATable("the files have different columns")
+        sources: list[_Source] = []
+        for name, array in piece.arrays.items():
+            if name not in self._dtypes:
+                sources.append((array.reader(), None))
+                continue
+            values, wanted = array.matrix(), (self._dtypes[name], self._columns[name].row_shape)
+            if values is None or (values.dtype, values.shape[1:]) != wanted:
+                raise NotATable(f"the column {name!r} has nulls, or differs in its shape or type")
+            sources.append((values.item if values.ndim == 1 else values.__getitem__, values))
+        piece.checked[self] = sources
+        return sources
+
+
+def _copy(
+    sources: list[_Source], rows: list[int], arrays: list[NDArray[Any]], places: list[int]
+) -> None:
+    """A shuffled batch takes a row or two of each block, and `zip` would cost more than those."""
+    count = len(rows)
+    for number, (read, values) in enumerate(sources):
+        out = arrays[number]
+        if count == 1:
+            out[places[0]] = read(rows[0])
+        elif values is not None and count > _ROWS_WORTH_AN_ARRAY:
             out[places] = values[rows]
         else:
-            for place, row in zip(places, rows, strict=True):
-                out[place] = values[row]
-
-    def _fill_objects(
-        self, out: NDArray[Any], places: list[int], piece: Piece, name: str, rows: list[int]
-    ) -> None:
-        read = piece.readers[name]
-        try:
-            for place, row in zip(places, rows, strict=True):
-                out[place] = read(row)
-        except (OverflowError, ValueError) as error:  # such as text that is not UTF-8
-            raise NotATable.after(f"reading the column {name!r}", error) from error
+            for at in range(count):
+                out[places[at]] = read(rows[at])
 
 
 def _column(kind: Any, values_per_row: float) -> Column:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import seqloader
+from seqloader.reading.arrow import ArrowArray
 from seqloader.shards import arrow_entries, row_groups
 from tests.shards.files import ids, write
 from tests.support import TorchLoader, assert_same
@@ -290,3 +291,13 @@ def test_a_row_group_may_be_larger_than_memory_but_a_row_may_not(folder, tmp_pat
         text=True,
     )
     assert re.match(r"100000\nThere is too little memory to decode .*a\.parquet", output)
+
+
+@pytest.mark.parametrize("kind", ["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8"])
+@pytest.mark.parametrize("start", [0, 3, 8, 13, 40])
+def test_numbers_are_read_from_any_part_of_an_array(kind, start):
+    values = np.random.default_rng(0).integers(0, 2 if kind == "?" else 99, 80).astype(kind)
+    lists = pa.ListArray.from_arrays(range(0, 81, 2), values)[start:]
+    assert_same(ArrowArray(pa.array(values)[start:71]).matrix(), values[start:71])
+    read = ArrowArray(lists).reader()
+    assert_same([read(row) for row in range(len(lists))], list(values.reshape(-1, 2)[start:]))
