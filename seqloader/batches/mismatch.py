@@ -5,7 +5,7 @@ afford to collate each field again in order to find the one at fault.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,14 +20,20 @@ _MAX_KINDS = 4
 _MAX_INDICES = 8
 
 
-def explain_mismatch(samples: Sequence[Any], keys: Sequence[Any], key_name: str) -> str:
-    """Describe the first field that fails. `keys` say where each sample came from."""
+def explain_mismatch(
+    samples: Sequence[Any], keys: Sequence[Any], key_name: str, file_at: Callable[[int], str | None]
+) -> str:
+    """Describe the first field that fails. `keys` and `file_at` say where each sample came from."""
     path, values = _failing_field(samples)
     field = f"field {path}" if path else "the samples"
-    sources = defaultdict(list)
-    for key, description in zip(keys, _describe_all(values), strict=True):
-        sources[description].append(key)
-    lines = [f"  {text} at {name_keys(key_name, found)}" for text, found in sources.items()]
+    places = defaultdict(list)
+    for place, description in enumerate(_describe_all(values)):
+        places[description].append(place)
+    lines: list[str] = []
+    for text, found in places.items():
+        file = file_at(found[0]) if len(lines) < _MAX_KINDS else None
+        source = f" ({'the first is ' * (len(found) > 1)}from {file})" if file else ""
+        lines.append(f"  {text} at {name_keys(key_name, [keys[n] for n in found])}{source}")
     if len(lines) > _MAX_KINDS:
         lines[_MAX_KINDS:] = [f"  and {len(lines) - _MAX_KINDS} more kinds"]
     if _differ_only_in_length(values):

@@ -49,8 +49,8 @@ class BlockSource(ABC):
         """Its lines in `explain()`."""
 
     @abstractmethod
-    def file_of(self, index: int) -> str:
-        """The name of the file that a sample is in."""
+    def place_of(self, index: int) -> str:
+        """A sample's file, and its key, line or row in that. Nothing is fetched to find it."""
 
 
 def fetched_sources(dataset: Any) -> list[BlockSource]:

@@ -8,6 +8,7 @@ credentials.
 import hashlib
 import io
 import json
+import logging
 import math
 import operator
 import os
@@ -24,8 +25,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from seqloader.base.arguments import as_indices, is_count, local_folder
-from seqloader.base.messages import format_bytes, type_name, warn
+from seqloader.base.arguments import as_indices, integer, is_count, local_folder
+from seqloader.base.messages import add_note, format_bytes, type_name, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
@@ -47,6 +48,7 @@ from seqloader.shards.table import ParquetTable, Visits
 from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
+_logger = logging.getLogger("seqloader")
 _DEFAULT_LIMIT = 20_000_000_000
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _AHEAD_BYTES = 64_000_000  # of a read in order
@@ -63,6 +65,7 @@ class _Arguments(NamedTuple):
     columns: tuple[str, ...] | None
     cache_dir: str
     cache_limit: int | None
+    max_errors: int = 0
 
 
 @stored_as("Shards")
@@ -71,6 +74,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     A pickle names the files and holds no credentials. It opens them when it is first used, so a
     checkpoint that holds one loads wherever the data is.
+
+    Attributes:
+        errors: the files that `max_errors` has left out, each with its error.
     """
 
     _is_open = False
@@ -79,11 +85,17 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     def __init__(
         self, arguments: _Arguments, checksum: str | None = None, files: list[File] | None = None
     ) -> None:
-        self._arguments = (urls, options), columns, folder, limit = arguments
+        self._arguments = (urls, options), columns, folder, limit, _ = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
         self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
         self._format = common_format(self._files)
-        self._indexes = indexes_of(self._files, self._format, self._storage, self._cache)
+        self.errors: dict[str, ValueError] = {}
+        self._indexes = indexes_of(
+            self._files, self._format, self._storage, self._cache, self._pass_over
+        )
+        self._files = [file for file in self._files if file in self._indexes]
+        if not self._files:
+            raise next(iter(self.errors.values()))
         self._reader = BlockReader(
             self._files, self._indexes, self._format, columns, self._storage, self._cache
         )
@@ -186,8 +198,21 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def file_of(self, index: int) -> str:
         """The path or URL of the file that a sample is in."""
-        numbers = self.ends.searchsorted(as_indices([index], len(self)), "right")
-        return self._reader.block(int(numbers[0])).file.name
+        return self._reader.block(self._locate(index)[0]).file.name
+
+    def place_of(self, index: int) -> str:
+        number, row = self._locate(index)
+        block, place = self._reader.block(number), None
+        with suppress(OSError, ValueError):
+            if self._reader.is_at_hand(number):
+                place = self._reader.open(number).place(row)
+        return f"{block.file.name}, {place or f'row {block.start.samples + row}'}"
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """A sample's block, and its row in that."""
+        [wanted] = as_indices([index], len(self))
+        number = int(self.ends.searchsorted(wanted, "right"))
+        return number, int(wanted - self.ends[number] + self.blocks.counts[number])
 
     def publish_index(self) -> list[str]:
         """Write the index into each of the shards' folders, and return where it now lies.
@@ -195,6 +220,17 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         Whoever opens those folders, or copies of them, then need not scan the files.
         """
         return publish(self._indexes, self._storage)
+
+    def _pass_over(self, file: File, error: ValueError) -> None:
+        """Leave out a file that cannot be indexed, or raise its error if that is one too many."""
+        self.errors[file.name] = error
+        if len(self.errors) > (most := self._arguments.max_errors):
+            cure = "To leave out the files that cannot be read, pass max_errors= to open_shards()."
+            add_note(
+                error, f"This is one bad file more than max_errors={most} allows." if most else cure
+            )
+            raise error
+        _logger.warning("%s is left out. %s", file.name, error.with_traceback(None))
 
     def _visit(self, indices: Integers) -> Visits:
         """Each block that some indices lie in, open, with their places and their rows in it."""
@@ -267,7 +303,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     def _reduce(
         self, access: Access, lacks_secrets: bool, files: list[tuple[Any, ...]] | None
     ) -> tuple[Any, ...]:
-        arguments = access.urls, *self._arguments[1:], access.options
+        arguments = access.urls, *self._arguments[1:4], access.options, *self._arguments[4:]
         return _reopen_shards, (arguments, self._checksum, lacks_secrets, files)
 
     def _find_secrets(self) -> None:
@@ -342,7 +378,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 _SET_BY_OPENING = {
     *BlockSource.__annotations__,
     *("_storage", "_cache", "_files", "_format", "_indexes", "_reader"),
-    *("_used_bytes", "_waste_bytes"),
+    *("_used_bytes", "_waste_bytes", "errors"),
 }
 # multiprocessing's pickles go to child processes, and are never stored.
 ForkingPickler.register(Shards, Shards.reduce_for_worker)
@@ -355,6 +391,7 @@ def open_shards(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_limit: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    max_errors: int = 0,
 ) -> Shards:
     """Open tar, Parquet or JSON Lines files, on disk or on object storage, as a sequence of dicts.
 
@@ -372,6 +409,8 @@ def open_shards(
             cache, in any process, the highest limit holds.
         storage_options: passed to fsspec's file system, for credentials and the like. A pickle
             of the dataset leaves the credentials out.
+        max_errors: how many files may be left out because the scan cannot read them. Each is
+            logged, and listed in the result's `errors`.
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
@@ -379,7 +418,8 @@ def open_shards(
     folder = os.path.abspath(local_folder("cache_dir", default if cache_dir is None else cache_dir))
     limit = None if cache_limit is None else _as_bytes(cache_limit)
     access = Access(as_urls(paths), dict(storage_options or {}))
-    shards = Shards(_Arguments(access, _as_columns(columns), folder, limit))
+    most = integer("max_errors", max_errors, 0)
+    shards = Shards(_Arguments(access, _as_columns(columns), folder, limit, most))
     shards._cache.trim()
     return shards
 
@@ -415,8 +455,8 @@ def _reopen_shards(
     lacks_secrets: bool = False,
     files: list[tuple[Any, ...]] | None = None,
 ) -> Shards:
-    urls, columns, folder, limit, options = stored
-    arguments = _Arguments(Access(urls, options), columns, folder, limit)
+    urls, columns, folder, limit, options, *more = stored
+    arguments = _Arguments(Access(urls, options), columns, folder, limit, *more)
     if files is not None:
         return Shards(arguments, checksum, [File(*each) for each in files])
     shards = object.__new__(Shards)

@@ -30,6 +30,7 @@ from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import join_name, key_of, server_of, shown, split_name
 
 Indexes = dict[File, FileIndex]
+PassOver = Callable[[File, ValueError], None]  # raises, or lets a scan go on without that file
 Folders = dict[str, dict[str, File]]  # by the folder's URL, and then by name
 
 _SAVE_EVERY_SECONDS = 30
@@ -39,7 +40,9 @@ PUBLISHED_NAME = "seqloader-index.npz"
 _FORMAT, _VERSION = "seqloader-shards", 1
 
 
-def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
+def indexes_of(
+    files: Sequence[File], form: Format, storage: Storage, cache: Cache, pass_over: PassOver
+) -> Indexes:
     """Each file's index. Of the processes that share a cache, one scans while the others wait."""
     folders, by_inode = _by_folder(files), inodes_count([file.size for file in files])
     found = _cached(folders, cache, by_inode)
@@ -55,7 +58,9 @@ def indexes_of(files: Sequence[File], form: Format, storage: Storage, cache: Cac
         lease = f"{key_of('', [file.name for file in files])}.scan"
         with cache.lease(lease, f"index {missing[0].name}"):
             found |= _cached(_by_folder(missing), cache, by_inode)
-            found |= _scan([file for file in missing if file not in found], form, storage, cache)
+            found |= _scan(
+                [file for file in missing if file not in found], form, storage, cache, pass_over
+            )
     return found
 
 
@@ -170,7 +175,9 @@ def _matching(
     }
 
 
-def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -> Indexes:
+def _scan(
+    files: Sequence[File], form: Format, storage: Storage, cache: Cache, pass_over: PassOver
+) -> Indexes:
     """Scan the files. What has been found is saved as it goes, in case it is cut short."""
     from tqdm import tqdm  # slow to import
 
@@ -189,9 +196,10 @@ def _scan(files: Sequence[File], form: Format, storage: Storage, cache: Cache) -
     def scan_once(progress: Progress, file: File) -> FileIndex:
         try:
             index = form.scan(file, storage, cache, progress)
-        except ValueError:
+        except ValueError as error:
             storage.check_unchanged(file)
-            raise
+            pass_over(file, error)
+            return None
         storage.check_unchanged(file)
         return index
 

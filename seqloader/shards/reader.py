@@ -17,8 +17,9 @@ import numpy as np
 
 from seqloader.base.generators import BackgroundThread
 from seqloader.orders.order import Integers
+from seqloader.reading.bad_shards import blame, earlier_failure
 from seqloader.shards.blocks import Block, Boundary, Columns, Format, IndexMismatchError, OpenBlock
-from seqloader.shards.cache import Cache, Create
+from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import Indexes, forget
 from seqloader.shards.records import RecordFormat
@@ -75,10 +76,15 @@ class BlockReader:
         key = self._owner, number
         return OPEN.recent.get(key) or OPEN.get(key, partial(self._open, number))
 
+    def is_at_hand(self, number: int) -> bool:
+        """Whether a block can be opened without a fetch."""
+        return not self.is_fetched or self._cache.touch(self.name_of(number))
+
     def fetch_together(self, numbers: Iterable[int]) -> None:
         """Start fetching those that are missing of the blocks that one read needs."""
         if self.is_fetched:
-            self._fetch_first([n for n in numbers if (self._owner, n) not in OPEN], False)
+            closed = [n for n in numbers if (self._owner, n) not in OPEN]
+            self._fetch_first([n for n in closed if not earlier_failure(self.name_of(n))], False)
 
     def fetch_ahead(self, numbers: Sequence[int]) -> None:
         wanted = set(numbers)
@@ -123,7 +129,16 @@ class BlockReader:
             raise
 
     def _open(self, number: int) -> OpenBlock:
-        return self._format.open(self._entry(number), self.block(number), self._columns)
+        block, name = self.block(number), self.name_of(number)
+        if failure := earlier_failure(name):
+            raise failure
+        try:
+            return self._format.open(self._entry(number), block, self._columns)
+        except (OSError, ValueError) as error:
+            # Only the cache's own errors, such as a full disk, have a number.
+            if not isinstance(error, CacheFullError) and getattr(error, "errno", None) is None:
+                blame(error, block.file.name, name)
+            raise
 
     def _fetcher(self, number: int, storage: Storage) -> Callable[[Create], None]:
         fetch = self._format.fetcher(self.block(number), self._columns, storage, self._cache)

@@ -22,6 +22,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from seqloader.base.file_stamps import FileStamp
+from seqloader.reading.bad_shards import blame
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     Block,
@@ -210,6 +211,13 @@ class _InPlace(_Cached):
         super().__init__(form, memoryview(bytes(entry)), block, columns)  # which frees the entry
 
     def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
+        try:
+            return self._read(starts, rows)
+        except OSError as error:
+            blame(error, self._block.file.name)
+            raise
+
+    def _read(self, starts: Sequence[int], rows: Sequence[int]) -> list[bytes]:
         (file, first, _), records = self._block, []
         with open(file.url, "rb", buffering=0) as opened:
             for row in rows:

@@ -7,7 +7,7 @@ table, if there is one and it takes that batch, or else from samples and the `co
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, cycle, repeat
+from itertools import chain, count, cycle, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,9 @@ from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
+from seqloader.orders.lanes import LANES
 from seqloader.orders.order import Indices, Order, Plan
+from seqloader.reading.bad_shards import Failures, blamed_shard, is_remembering, remembering
 from seqloader.reading.loans import Holdings, prepare
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
@@ -37,6 +39,8 @@ from seqloader.stages.replacement import (
     Replacer,
     Unreadable,
     WithNotes,
+    file_of,
+    note_file,
 )
 from seqloader.workers.jobs import WorkerContext
 
@@ -133,11 +137,12 @@ class MapStyleBatch(BatchStage):
     _reading: _Reading | None = None
     _generators: BatchGenerators | None = None
     _fetch_ahead: FetchAhead | None = None
+    _failures: Failures | None = None
     _stored = fields("collate_fn", options=Field("options", _plain_options, _options_from))
-    _derived = derived("_reading", "_generators", "_fetch_ahead")
+    _derived = derived("_reading", "_generators", "_fetch_ahead", "_failures")
 
     def begin(self, context: WorkerContext) -> None:
-        self._reading = self._generators = None
+        self._reading = self._generators = self._failures = None
 
     def prepare_for_workers(self) -> None:
         """Load now what each forked worker would otherwise load for its transforms."""
@@ -152,7 +157,7 @@ class MapStyleBatch(BatchStage):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a table would be a copy of the data, cut off from the dataset's.
-        return {**vars(self), "_reading": None, "_generators": None, "_fetch_ahead": None}
+        return vars(self) | dict.fromkeys(("_reading", "_generators", "_fetch_ahead", "_failures"))
 
     def make_batch(
         self, keys: Any, number: int, context: WorkerContext, spares: Sequence[Any] = ()
@@ -162,6 +167,9 @@ class MapStyleBatch(BatchStage):
         `keys` are a collection of keys, or a slice of the sequence's positions. `spares` may stand
         in for them under `max_errors`, if all of them are bad.
         """
+        if self.options.max_errors and not is_remembering():
+            self._failures = self._failures or {}
+            return remembering(self._failures, self.make_batch, keys, number, context, spares)
         reading = self._reading
         if reading is None or (reading.found.is_watching and not reading.found.is_current()):
             reading = self._look(keys)
@@ -216,7 +224,8 @@ class MapStyleBatch(BatchStage):
         )
         if attempts == 1:
             found.watch_for_second_chance()
-        collator = Collator(self.collate_fn, _KEY_NAME, partial(_indices, self.sequence))
+        known_as, source_of = partial(_indices, self.sequence), partial(file_of, self.sequence)
+        collator = Collator(self.collate_fn, _KEY_NAME, known_as, source_of)
         self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading
 
@@ -316,7 +325,12 @@ class MapStyleBatch(BatchStage):
         cursor[0] = NO_SAMPLE
         good = [key for key, its in zip(keys, reads, strict=True) if type(its) is not Unreadable]
         candidates, source = cycle(good or spares), self.sequence
-        replacer = Replacer(source, read, lambda _: candidates, self.options.max_errors)
+        is_in_bad_shard = not good and blamed_shard(reads[0].error)
+
+        def stand_ins(key: Any) -> Iterable[Any]:
+            return self._beyond_shard(key, candidates) if is_in_bad_shard else candidates
+
+        replacer = Replacer(source, read, stand_ins, self.options.max_errors)
         replaced = []
         for bad in replacer.replace(keys, reads):  # the user knows them by the dataset's indices
             index, substitute = _indices(source, bad[:2])
@@ -339,6 +353,8 @@ class MapStyleBatch(BatchStage):
             if stop := _stop_iteration_in(error):
                 raise stray_stop(f"Reading {where}") from stop
             add_note(error, f"Raised while reading {where}.")
+            if 0 <= cursor[0] < len(keys):
+                note_file(error, self.sequence, list(keys)[cursor[0]])
             raise error
         finally:
             del error  # its traceback holds this frame
@@ -350,6 +366,10 @@ class MapStyleBatch(BatchStage):
     @abstractmethod
     def _spares_for(self, keys: Any) -> Iterator[Any]:
         """Other keys, which may stand in for these if all of them are bad."""
+
+    def _beyond_shard(self, key: Any, spares: Iterator[Any]) -> Iterable[Any]:
+        """Keys that may stand in for one whose whole batch lies in a shard that cannot be read."""
+        return spares
 
     def _name(self, keys: Any, position: int) -> str:
         """Name the key at the cursor's position, or all of them if it is at no single sample."""
@@ -442,6 +462,12 @@ class Batch(MapStyleBatch, BatchesView):
 
     def _spares_for(self, keys: range) -> Iterator[int]:
         return chain(range(keys.stop, len(self.sequence)), range(keys.start))
+
+    def _beyond_shard(self, key: int, spares: Iterator[int]) -> Iterable[int]:
+        # The next few are in a shuffle's other lanes. Golden steps then reach all of the order.
+        length = len(self.sequence)
+        far = (int(length * step * (5**0.5 - 1) / 2) for step in count(1))
+        return ((key + step) % length for step in chain(range(1, 1 + LANES), far))
 
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if not self.options.batched:

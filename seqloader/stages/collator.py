@@ -18,15 +18,20 @@ _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, 
 
 
 class Collator:
-    """Calls a `collate_fn`. An error names samples by `key_name` and `known_as(keys)`."""
+    """Calls a `collate_fn`. An error names samples by `key_name`, `known_as` and `file_of`."""
 
     def __init__(
-        self, collate_fn: CollateFn, key_name: str, known_as: Callable[[Any], Sequence[Any]] = list
+        self,
+        collate_fn: CollateFn,
+        key_name: str,
+        known_as: Callable[[Any], Sequence[Any]] = list,
+        file_of: Callable[[Any], str | None] = lambda key: None,
     ) -> None:
         self._collate_fn = collate_fn
         self._write = writer_of(collate_fn)
         self._key_name = key_name
         self._known_as = known_as
+        self._file_of = file_of
 
     def collate(self, samples: Any, keys: Any, memory: Memory) -> Any:
         """The batch of the samples that were read from `keys`, in `memory` if the collate can."""
@@ -47,12 +52,14 @@ class Collator:
             if is_default and (finished := resolved(samples)) is not samples:
                 # Only some were deferred, or else the message has to show what they come to.
                 return self.collate(finished, keys, memory)
-            keys = self._known_as(keys)
+            own, keys = list(keys), self._known_as(keys)
             if isinstance(error, StopIteration):
                 raise stray_stop(f"Collating {name_keys(self._key_name, keys)}") from error
             one_per_key = isinstance(samples, list) and len(samples) == len(keys) > 0
             if is_default and one_per_key and type(error) in _PLAIN_ERRORS:
-                explanation = explain_mismatch(samples, keys, self._key_name)
+                explanation = explain_mismatch(
+                    samples, keys, self._key_name, lambda place: self._file_of(own[place])
+                )
                 raise type(error)(UnquotedMessage(f"{explanation}\nThe cause: {error}")) from error
             add_note(error, f"Raised while collating {name_keys(self._key_name, keys)}.")
             raise

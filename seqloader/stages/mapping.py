@@ -22,6 +22,7 @@ from seqloader.orders.seeded import generator_for
 from seqloader.reading.composites import Composite, Mapped, walk
 from seqloader.stages.base import Origin, OverSeveral, each, iterate, origin
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
+from seqloader.stages.replacement import note_file
 from seqloader.workers.jobs import INTERRUPTED
 
 
@@ -94,6 +95,7 @@ class Map(OverSeveral, MapView):
         if isinstance(error, StopIteration):
             raise stray_stop(f"Computing {where}") from error
         add_note(error, f"Raised while computing {where}")
+        note_file(error, self, position)
         try:
             raise error
         finally:

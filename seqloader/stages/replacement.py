@@ -1,7 +1,8 @@
 """Replacing the samples that fail to read, for the `max_errors` of a loader and of a cache.
 
 Whoever makes a batch replaces its bad samples, and sends a note of each along with it. The caller
-counts those against the limit. A note names the sample's file, if that can be found without a read.
+counts those against the limit. A note names the sample's file, if that can be found without a
+fetch. All the samples of a shard that cannot be read count as one.
 """
 
 import logging
@@ -17,6 +18,7 @@ import numpy as np
 
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
+from seqloader.reading.bad_shards import blamed_shard
 from seqloader.reading.composites import (
     Routed,
     structure_of,
@@ -27,6 +29,7 @@ from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")
 _MAX_SUMMARY = 300  # characters
+_TRIES_TO_LEAVE_A_SHARD = 64
 # What torchvision's datasets, and people's own, call a list with an entry for each sample.
 _LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{0,7}")
@@ -42,6 +45,7 @@ class Replacement(NamedTuple):
     failure: Failure
     cause: str  # the error's type and message
     file: str | None
+    shard: str | None = None  # if the whole of that is to blame
 
 
 class WithNotes(NamedTuple):
@@ -81,13 +85,16 @@ class Replacer(NamedTuple):
             if isinstance(sample, Unreadable):
                 error = sample.error
                 keys[place], samples[place] = self._stand_in(key, error)
-                failure, file = Failure.capture(error, "in the dataset"), file_of(self.dataset, key)
-                replacements.append(Replacement(key, keys[place], failure, _cause(error), file))
+                shard = blamed_shard(error)
+                file = shard or note_file(error, self.dataset, key)
+                failure, cause = Failure.capture(error, "in the dataset"), _cause(error)
+                replacements.append(Replacement(key, keys[place], failure, cause, file, shard))
         return replacements
 
     def _stand_in(self, key: object, error: Exception) -> tuple[Any, Any]:
         # If this many fail as well, the limit is passed anyway.
-        for other in islice(self.candidates(key), self.max_errors + 1):
+        tries = self.max_errors + 1 + _TRIES_TO_LEAVE_A_SHARD * bool(blamed_shard(error))
+        for other in islice(self.candidates(key), tries):
             if not isinstance(sample := self.read(other), Unreadable):
                 return other, sample
         add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
@@ -115,12 +122,15 @@ class ErrorBudget:
     def __init__(self, max_errors: int) -> None:
         self.max_errors = max_errors
         self.errors: list[BadSample] = []
+        self._shards: set[str | None] = set()
 
     def record(self, item: Any) -> Any:
         """The batch, once its bad samples are listed. The first beyond the limit is raised."""
         if not isinstance(item, WithNotes):
             return item
-        for index, substitute, failure, cause, file in item.replacements:
+        for index, substitute, failure, cause, file, shard in item.replacements:
+            if shard and shard in self._shards:
+                continue
             named = f" ({file})" if file else ""
             if len(self.errors) >= self.max_errors:
                 excess = (
@@ -128,13 +138,11 @@ class ErrorBudget:
                 )
                 failure._replace(message=f"{failure.message}\n{excess}").reraise()
             self.errors.append(BadSample(index, failure.rebuild()))
-            _logger.warning(
-                "Sample %s stands in for the bad one at index %s%s. %s",
-                substitute,
-                index,
-                named,
-                _summary(cause),
-            )
+            self._shards.add(shard)
+            what = f"Sample {substitute} stands in for the bad one at index {index}{named}."
+            if shard:
+                what = f"Other samples stand in for all that cannot be read from {shard}."
+            _logger.warning("%s %s", what, _summary(cause))
         return item.batch
 
 
@@ -142,6 +150,13 @@ class ErrorBudget:
 def without_replacements(item: Any) -> Any:
     """The batch alone, for a look at an epoch whose bad samples have been counted already."""
     return item.batch if isinstance(item, WithNotes) else item
+
+
+def note_file(error: Exception, dataset: Any, index: Any) -> str | None:
+    """Add to a sample's error where that sample is from, which an index may not tell. Return it."""
+    if file := file_of(dataset, index):
+        add_note(error, f"The sample is from {file}.")
+    return file
 
 
 def file_of(dataset: Any, index: Any) -> str | None:
@@ -158,7 +173,7 @@ def _files_of(dataset: Any, index: Any) -> Iterator[str]:
         for number, [position], _ in structure.route([index]):
             yield from _files_of(structure.sources[number], position)
     elif isinstance(dataset, BlockSource):
-        yield dataset.file_of(index)
+        yield dataset.place_of(index)
     elif structure is None:
         yield from _listed_files(dataset, index)
 
