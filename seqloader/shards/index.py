@@ -196,10 +196,9 @@ def _scan(
     def scan_once(progress: Progress, file: File) -> FileIndex:
         try:
             index = form.scan(file, storage, cache, progress)
-        except ValueError as error:
+        except ValueError:
             storage.check_unchanged(file)
-            pass_over(file, error)
-            return None
+            raise
         storage.check_unchanged(file)
         return index
 
@@ -210,7 +209,11 @@ def _scan(
                 index = scan_once(progress, file)
         # No read will check a refusal or an index with no blocks, so one reply must not decide.
         if index is None or not len(index.boundaries):
-            index = scan_once(progress, file)
+            try:
+                index = scan_once(progress, file)
+            except ValueError as error:
+                pass_over(file, error)
+                return
         found[file] = index
         unsaved.append(file)
         if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
