@@ -4,9 +4,10 @@ A format says how it decodes a block. Only one piece at a time is in memory, so 
 not known until its last row has been written.
 """
 
+import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloader.base.messages import format_bytes, import_extra
+from seqloader.orders.lanes import LANES, WINDOW_BYTES
 from seqloader.reading.arrow import ArrowArray
-from seqloader.shards.blocks import Block, OpenBlock, damaged
+from seqloader.shards.blocks import BLOCK_BYTES, Block, OpenBlock, damaged
 from seqloader.shards.cache import CacheFullError, Create
 from seqloader.shards.threads import check_cancelled
+from seqloader.shards.urls import split_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 PIECE_BYTES = 16_000_000
 _END_BYTES = 8  # that mark the end of a stream
 _EXCESS_BYTES = 256_000_000  # over twice the estimate, after which the rows so far are believed
+_logger = logging.getLogger("seqloader")
 
 
 def library(module: str = "pyarrow") -> Any:
@@ -61,6 +65,19 @@ def write_entry(
     if writer is None or rows != block.length:
         raise damaged(block.file)
     writer.close()
+    # A shuffle's windows, and the check of the limit against them, go by the estimate.
+    in_window = max(1, WINDOW_BYTES // max(estimate, BLOCK_BYTES))
+    if size > 2 * estimate + PIECE_BYTES and (LANES + 2) * in_window * size > limit:
+        _warn_once(
+            f"Blocks in {split_name(block.file.name)[0]} are far larger once decoded than their "
+            f"files say. The cache_limit of {format_bytes(limit)} may hold too few of them for a "
+            "shuffle, which would then fetch each many times. If it is slow, raise cache_limit."
+        )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _logger.warning(message)
 
 
 def _pieces(batches: Iterable["pa.RecordBatch"]) -> Iterator["pa.Table"]:

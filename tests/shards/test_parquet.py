@@ -182,7 +182,7 @@ def test_text_that_repeats_is_cached_once(rows, is_nested, folder, open_shards, 
 
 @pytest.mark.parametrize("limit", [3_000_000, 30_000_000])
 def test_a_block_that_outgrows_the_cache_is_refused(
-    limit, folder, open_shards, small_pieces, monkeypatch, tmp_path
+    limit, folder, open_shards, small_pieces, monkeypatch, tmp_path, caplog
 ):
     monkeypatch.setattr(arrow_entries, "_EXCESS_BYTES", 5_000_000)
     pq.write_table(
@@ -196,6 +196,7 @@ def test_a_block_that_outgrows_the_cache_is_refused(
         open_shards(folder, cache_limit=limit)[0]
     assert not list((tmp_path / "cache").glob("*.part"))
     assert open_shards(folder, cache_limit="90MB")[-1] == {"x": "x" * 10_000}
+    assert "cache_limit of 90 MB may hold too few" in caplog.text
 
 
 def test_page_checksums_are_verified(folder, open_shards):
