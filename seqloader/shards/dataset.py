@@ -38,7 +38,7 @@ from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_entries import ArrowRows
 from seqloader.shards.cache import Cache, CacheFullError
-from seqloader.shards.file_systems import File
+from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.index import indexes_of, publish
 from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
 from seqloader.shards.parquet import Parquet
@@ -109,7 +109,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         self.digest = _hash([(name, file.size, file.version) for name, file in named], columns)
         # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
         stamps = [(name, file.size, file.stamp) for name, file in named]
-        checksums = _hash(stamps, columns, totals), _hash(stamps, columns)
+        bare = [(name, size, bare_tag(stamp)) for name, size, stamp in stamps]
+        checksums = *(_hash(s, columns, totals) for s in (bare, stamps)), _hash(stamps, columns)
         self._checksum = checksums[0]
         if checksum not in (None, *checksums):
             raise ValueError(

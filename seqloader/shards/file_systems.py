@@ -175,13 +175,23 @@ class Remote(Disk):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._fsspec = import_extra("fsspec", "shards", "Reading from a URL")
+        if is_s3 := url.startswith(("s3://", "s3a://")):  # its own retries ignore Retry-After
+            config = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
+            options = {**options, "config_kwargs": config}
         # One from fsspec's cache would be finalised in a fork, and close its parent's sockets.
         self.system, _ = self._fsspec.core.url_to_fs(
             url, **{**options, "skip_instance_cache": True}
         )
+        if is_s3:
+            self.system.retries = 1
 
     def stat(self, url: str) -> File | None:
-        self.system.invalidate_cache(self._fsspec.core.strip_protocol(url))
+        path = self._fsspec.core.strip_protocol(url)
+        for stale in (
+            path,
+            path.rpartition("/")[0],
+        ):  # adlfs would answer from its folder's listing
+            self.system.invalidate_cache(stale)
         info = self.system.info(url)
         return None if info["type"] == "directory" else file_from(url, int(info["size"]), info)
 

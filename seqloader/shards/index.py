@@ -23,7 +23,7 @@ import numpy as np
 from seqloader.base.file_stamps import inodes_count
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, CacheFullError, Create
-from seqloader.shards.file_systems import File
+from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
@@ -100,8 +100,11 @@ def publish(indexes: Indexes, storage: Storage) -> list[str]:
 
 def _by_folder(files: Sequence[File]) -> Folders:
     folders: Folders = defaultdict(dict)
+    signed: dict[str, str] = {}  # files that are each signed by themselves share one index
     for file in files:
         folder, name = split_name(file.url)
+        if "?" in folder:
+            folder = signed.setdefault(key_of(folder), folder)
         folders[folder][name] = file
     return folders
 
@@ -144,7 +147,7 @@ def _published(folder: str, named: Mapping[str, File], storage: Storage, cache: 
         if is_copy:  # a copy has other versions. Reads check the checksums.
             return True
         is_newer = not server_of(folder) and file.on_disk().ctime > source.on_disk().ctime
-        return index.version == _published_version(file) and not is_newer
+        return bare_tag(index.version) == bare_tag(_published_version(file)) and not is_newer
 
     entry = f"{key_of(*source)}.index"
     try:

@@ -6,9 +6,9 @@ of fsspec pass over a folder that they fail to list, so this lists one folder at
 """
 
 import itertools
-import math
 import os
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -36,6 +36,8 @@ _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
 _WILDCARD = re.compile(r"[*?\[]")
 
 _MAX_FILES = 1_000_000
+_MAX_CHARACTERS = 500_000_000  # in all the names that braces give
+_MAX_DIGITS = 20
 _SEPARATOR = re.compile(r"[/\\]+" if os.sep == "\\" else "/+")
 _NOT_DATA_FOLDERS = "_temporary", "_spark_metadata", "__MACOSX", "__pycache__", "lost+found"
 
@@ -56,8 +58,9 @@ def as_urls(paths: Any) -> list[str]:
     is_one = isinstance(paths, str | bytes | os.PathLike | Mapping) or not isinstance(
         paths, Iterable
     )
-    urls = []
+    urls: list[str] = []
     for path in [paths] if is_one else sorted(paths) if isinstance(paths, set) else paths:
+        _check_count(len(urls) + 1)
         if not isinstance(path, str | os.PathLike):
             raise TypeError(
                 f"paths must be a path, a URL or a list of them, not a {type_name(path)}"
@@ -75,19 +78,22 @@ def as_urls(paths: Any) -> list[str]:
 
 def list_files(urls: Sequence[str], storage: Storage, cache: Path, is_strict: bool) -> list[File]:
     """The files in the order in which they are named. Those of a folder or a glob are sorted."""
+    names = _expanded(urls, storage)
+    count, times, lock = len(names), Counter(names), threading.Lock()
 
     def files_at(url: str) -> list[File]:
+        nonlocal count
         found = _file_or_pattern(url, storage)
-        return [found] if isinstance(found, File) else _search(*found, storage, cache, is_strict)
+        files = [found] if isinstance(found, File) else _search(*found, storage, cache, is_strict)
+        with lock:
+            _check_count(count := count + (len(files) - 1) * times[url])
+        return files
 
-    expanded = map_in_threads(lambda url: _expanded(url, storage), urls, is_remote(urls))
-    names = list(itertools.chain.from_iterable(expanded))
     known = _listed_at_once(names, storage)
-    unknown = [name for name in dict.fromkeys(names) if name not in known]
+    unknown = [name for name in times if name not in known]
     found = map_in_threads(files_at, unknown, is_remote(urls))
     known.update(zip(unknown, found, strict=True))
     files = [file for name in names for file in known[name]]
-    _check_count(len(files))
     return map_in_threads(storage.with_version, files, not all(file.version for file in files))
 
 
@@ -95,27 +101,67 @@ def is_remote(urls: Iterable[str]) -> bool:
     return any(map(server_of, urls))
 
 
-def _expanded(url: str, storage: Storage) -> list[str]:
-    parts = _BRACES.split(url)
-    if len(parts) == 1:
-        return [url]
-    with suppress(OSError):
-        storage.retrying_for(5).stat(url)
-        return [url]
-    choices = [_choices(part) if number % 2 else [part] for number, part in enumerate(parts)]
-    _check_count(math.prod(map(len, choices)))
-    return list(map("".join, itertools.product(*choices)))
+def _expanded(urls: Sequence[str], storage: Storage) -> list[str]:
+    """The names that braces give. They are counted before any is made."""
+    times = Counter(filter(_BRACES.search, urls))
+    count, characters, lock = len(urls), 0, threading.Lock()
+
+    def parts_of(url: str) -> list[_Choices]:
+        nonlocal count, characters
+        parts = _BRACES.split(url)
+        with suppress(OSError):
+            storage.retrying_for(5).stat(url)
+            return [_Choices([url])]
+        choices = [_choices(part) if n % 2 else _Choices([part]) for n, part in enumerate(parts)]
+        names = 1
+        for each in choices:
+            _check_count(names := names * len(each.values))
+        with lock:
+            _check_count(count := count + (names - 1) * times[url])
+            characters += names * times[url] * sum(each.longest() for each in choices)
+        if characters > _MAX_CHARACTERS:
+            raise ValueError(
+                f"The braces in paths give names of over {_MAX_CHARACTERS:,} characters in all. "
+                "Name a folder or a glob."
+            )
+        return choices
+
+    patterns = dict(zip(times, map_in_threads(parts_of, times, is_remote(times)), strict=True))
+    names: list[str] = []
+    for url in urls:
+        texts = [each.texts() for each in patterns[url]] if url in patterns else [[url]]
+        names += map("".join, itertools.product(*texts))
+    return names
 
 
-def _choices(inside: str) -> list[str]:
+class _Choices(NamedTuple):
+    """What one part of a pattern may stand for."""
+
+    values: list[str] | range
+    width: int = 0
+
+    def texts(self) -> list[str]:
+        return [str(value).zfill(self.width) for value in self.values]
+
+    def longest(self) -> int:
+        values = self.values
+        ends = (values[0], values[-1]) if isinstance(values, range) else values
+        return max(self.width, *(len(str(each)) for each in ends))
+
+
+def _choices(inside: str) -> _Choices:
     if "," in inside:
-        return inside.split(",")
+        return _Choices(inside.split(","))
     bounds = inside.split("..")
+    if (digits := max(map(len, bounds))) > _MAX_DIGITS:
+        raise ValueError(
+            f"A range in paths has a number of {digits:,} digits, and the most is {_MAX_DIGITS}."
+        )
     first, last = map(int, bounds)
     _check_count(abs(last - first))
-    width = max(map(len, bounds)) if any(each[0] == "0" and each != "0" for each in bounds) else 0
     step = 1 if last >= first else -1
-    return [str(number).zfill(width) for number in range(first, last + step, step)]
+    is_padded = any(each[0] == "0" and each != "0" for each in bounds)
+    return _Choices(range(first, last + step, step), digits if is_padded else 0)
 
 
 def _listed_at_once(urls: Sequence[str], storage: Storage) -> dict[str, list[File]]:
@@ -182,7 +228,7 @@ def _search(
 
 def _check_count(count: int) -> None:
     if count > _MAX_FILES:
-        raise ValueError(f"paths names {count:,} files, and the most is {_MAX_FILES:,}. Join some.")
+        raise ValueError(f"paths names too many files: the most is {_MAX_FILES:,}. Join some.")
 
 
 def _doubt(match: _Match, pattern: str) -> str | None:

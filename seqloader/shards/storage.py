@@ -89,13 +89,9 @@ class Storage:
     def write(self, url: str, data: bytes) -> None:
         self._attempt(url, lambda system: system.write(url, data), "write")
 
-    def current(self, file: File) -> File | None:
-        """`stat` for a file that has just been read. It is free where replies tell the version."""
-        return self._attempt(file.url, lambda system: system.current(file))
-
     def check_unchanged(self, file: File) -> None:
-        """Raise if what has been read of a file may be from another version."""
-        _check_same(file, self.current(file))
+        """Raise if a file has changed under its reads. It is free where replies tell versions."""
+        _check_same(file, self._attempt(file.url, lambda system: system.current(file)))
 
     def _attempt(self, url: str, action: Callable[[Disk], Result], verb: str = "read") -> Result:
         server, patience = server_of(url), _Patience(server_of(url), self._max_seconds)
@@ -108,7 +104,7 @@ class Storage:
             except Exception as error:
                 fault = fault_of(error, server in self._has_worked) if server else _on_disk(error)
                 cause = without_secrets(f"{type(error).__name__}: {error}", url, self.options)
-                cause = cause.removesuffix(": ")
+                cause = " ".join(cause.split()).removesuffix(":")
             else:
                 self._has_worked.add(server)
                 return result

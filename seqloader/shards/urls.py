@@ -14,6 +14,20 @@ from urllib.parse import unquote
 _SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/?]*")
 _LOGIN = re.compile(r"(?<=://)[^/:@\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+# Each way to sign a URL: the parameters that show it, and all of its own. None selects a file.
+_SIGNATURES = [
+    (frozenset(marks.split()), re.compile(own))
+    for marks, own in {
+        "x-amz-signature": "x-amz-(algorithm|credential|date|expires|signedheaders|signature"
+        "|security-token|region-set)",
+        "x-goog-signature": "x-goog-(algorithm|credential|date|expires|signedheaders|signature)",
+        "x-oss-signature": "x-oss-(credential|date|expires|signature(-version)?|security-token)",
+        "signature": "signature|expires|policy|key-pair-id|keyname|urlprefix|googleaccessid"
+        "|(aws|oss)accesskeyid|(x-amz-)?security-token",
+        "sig": "sig|expires",
+        "sig sv": "s[vsrpeti]|srt|spr|sip|sk[tesv]|sk[ot]id|s[au]oid|scid|sdd",  # Azure's
+    }.items()
+]
 _HARMLESS_OPTIONS = re.compile("endpoint|region|host|project|profile")
 
 # Options are secret unless they are flags or are listed here, since each store has its own.
@@ -63,9 +77,19 @@ def shown(url: str) -> str:
 
 
 def key_of(url: str, *more: object) -> str:
-    """A name for the cache, which tells nothing of the URL."""
-    parts = shown(url), split_query(url)[1], *more
+    """A name for the cache, which tells nothing of the URL and outlasts its signature."""
+    parts = shown(url), _unsigned(split_query(url)[1]), *more
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _unsigned(query: str) -> str:
+    """A query without its signature. Any parameter that is not known may select the file."""
+    if not query:
+        return query
+    named = [(part.partition("=")[0].lower(), part) for part in query[1:].split("&")]
+    used = [own for marks, own in _SIGNATURES if marks <= dict(named).keys()]
+    kept = [part for name, part in named if not any(own.fullmatch(name) for own in used)]
+    return "?" + "&".join(kept) if kept else ""
 
 
 def without_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:

@@ -14,6 +14,8 @@ from tests.shards.files import SECRET
 def nothing_but_loopback(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.setattr("seqloader.shards.storage._held_until", {})  # since ports are used again
 
 
 @pytest.fixture
