@@ -250,7 +250,8 @@ class Cache:
         self, part: Lease, size: int, reserved: int, older_than: float | None, let_go: LetGo
     ) -> None:
         """Give a file that size, once there is room. With `older_than`, it does not wait."""
-        began, waited, more = time.monotonic(), 0.0, size - reserved
+        more = size - reserved
+        waited = 0.0  # not by the clock, which runs on while this process is suspended
         while size + _ROOM_BYTES <= self.limit:
             # Another job may keep the whole cache mapped for as long as it runs.
             rule = older_than or float("inf"), waited > LAPSE_SECONDS
@@ -261,10 +262,11 @@ class Cache:
                     part.file.truncate(size)
                     room.free -= more
                     return
-            if older_than is not None or (waited := time.monotonic() - began) > _WAIT_SECONDS:
+            if older_than is not None or waited > _WAIT_SECONDS:
                 break
             let_go()
-            time.sleep(min(0.1, 0.01 + waited / 16))
+            time.sleep(pause := min(0.1, 0.01 + waited / 16))
+            waited += pause
         raise CacheFullError(
             f"There is no room for {format_bytes(size)} in {self.folder}, beside what is being "
             f"read. Pass a cache_limit higher than {format_bytes(max(self.limit, 2 * size))}."

@@ -48,13 +48,13 @@ class Lease:
     @classmethod
     def wait_for(cls, path: str, purpose: str) -> Self:
         """Take a lease as soon as it is free. `purpose` is what its holder is trying to do."""
-        began = time.monotonic()
+        waited = 0.0  # not by the clock, which runs on while this process is suspended
         while (lease := cls.if_free(path)) is None:
-            waited = time.monotonic() - began
             if waited > _QUIET_SECONDS and purpose not in _renewer.announced:
                 _renewer.announced.add(purpose)
                 _logger.warning("Waiting for another process or thread to %s.", purpose)
-            time.sleep(min(0.1, 0.001 + waited / 16))
+            time.sleep(pause := min(0.1, 0.001 + waited / 16))
+            waited += pause
         return lease
 
     def is_lost(self) -> bool:

@@ -221,6 +221,20 @@ def test_a_scan_is_awaited_until_it_is_suspended(
     assert succeeds(job)
 
 
+def test_a_suspension_does_not_count_as_a_wait_for_room(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(caching, "_WAIT_SECONDS", 0.1)
+
+    def job():
+        cache = Cache(tmp_path, 1500)
+        views = [get(cache, 0)]
+        steps = [views.clear, object, suspend]
+        cache.get(name_of(1), lambda create: create(999).write(bytes(999)), lambda: steps.pop()())
+
+    process = suspended(start(job))
+    time.sleep(0.15)
+    assert succeeds(process)
+
+
 def test_failed_fetches_drive_nothing_out(tmp_path):
     cache = Cache(tmp_path, 4000)
     for number in range(3):
