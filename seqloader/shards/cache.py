@@ -136,7 +136,7 @@ class Cache:
         self._limit, self._claim = limit, claim
 
     def view(self, name: str) -> memoryview | None:
-        """An entry's contents, or None if it is missing. It stays until the view is dropped."""
+        """An entry's contents, or None if it is missing. The view lasts even if the entry goes."""
         try:
             with FileIO(os.path.join(self.folder, name), "r+") as file:
                 try_lock(file, shared=True)  # if that fails it is being deleted, but is still right
@@ -149,6 +149,7 @@ class Cache:
                 if crc32(whole[:size], first) == crc and checked_at:
                     file.seek(size)
                     file.write(_TRAILER.pack(first, crc, time.time()))
+                    self.touch(name)  # as the write has undone an index's dating ahead
                     return whole[:size]
         except FileNotFoundError:
             return None

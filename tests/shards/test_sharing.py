@@ -235,6 +235,15 @@ def test_a_suspension_does_not_count_as_a_wait_for_room(tmp_path, start, monkeyp
     assert succeeds(process)
 
 
+def test_an_index_outlasts_blocks_once_another_job_has_read_it(tmp_path):
+    Cache(tmp_path, 4000).update(INDEX, lambda _: b"index")
+    cache = Cache(tmp_path, 4000)
+    assert cache.read(INDEX) == b"index"
+    for number in range(10):
+        get(cache, number)
+    assert cache.read(INDEX) == b"index"
+
+
 def test_failed_fetches_drive_nothing_out(tmp_path):
     cache = Cache(tmp_path, 4000)
     for number in range(3):
