@@ -39,6 +39,7 @@ BENCHMARKS = {
     "text",
     "shards",
     "many_shards",
+    "http_clients",
     "seeding",
     "scheduling",
     "faults",

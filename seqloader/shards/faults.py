@@ -22,7 +22,7 @@ _FETCH_FAILED = re.compile("(Credential|Metadata)RetrievalError")
 # A client whose provider does not answer finds no credentials, or goes on without any.
 _LACKS_CREDENTIALS = re.compile(
     r"^\w*(Credential|Token|Refresh)\w*Error:|ExpiredToken|TokenRefreshRequired|Anonymous caller"
-    r"|NoAuthenticationInformation|token (is|has) expired|failed to retrieve a token",
+    r"|NoAuthenticationInformation|token (is|has) expired",
     re.MULTILINE,
 )
 # gcsfs and http.client keep nothing of these replies but words.
@@ -42,13 +42,15 @@ def fault_of(error: BaseException, has_worked: bool) -> Fault:
     """What an error means. Credentials that have worked, and are now missing, may come back."""
     status, headers = reply_in(error)
     text = "\n".join(f"{type(each).__name__}: {each}" for each in _causes(error))
-    wait = _wait_in(headers)
+    text = re.sub(r"(?<!\S)\S*/\S*", "", text)  # a path may hold any word
+    is_login = "ClientAuthenticationError:" in text  # Azure's, from the store or from a provider
     is_busy = status >= 500 or status in (408, 429) or (status == 403 and "retry-after" in headers)
     if is_busy or (status != 404 and _THROTTLED.search(text)):
-        return Fault(is_passing=True, wait=wait)
-    if (is_failed := bool(_FETCH_FAILED.search(text))) or _LACKS_CREDENTIALS.search(text):
+        return Fault(is_passing=True, wait=_wait_in(headers))
+    is_failed = bool(_FETCH_FAILED.search(text))
+    if is_failed or _LACKS_CREDENTIALS.search(text) or (is_login and not status):
         return Fault(PermissionError, is_failed or has_worked, needs_credentials=True)
-    if isinstance(error, PermissionError) or _REFUSED.search(text):
+    if is_login or isinstance(error, PermissionError) or _REFUSED.search(text):
         return Fault(PermissionError)
     if status >= 300:
         return Fault(_BY_STATUS.get(status, OSError))

@@ -58,7 +58,9 @@ class File(NamedTuple):
     def has_version(self, version: str, by_inode: bool = True) -> bool:
         """Whether a version agrees in each validator that both have. Listings give fewer."""
         keys = _VALIDATORS if by_inode else _TAGS | _TIMES
-        return version == self.version or _agree(self.version, version, keys) is True
+        if version == self.version or _agree(self.version, version, keys):
+            return True
+        return bare_tag(version) in self.tags()  # 0.1.0's indexes hold only that
 
     def tags(self) -> set[str]:
         return {value for name, value in _validators_in(self.version).items() if name in _TAGS}

@@ -1,8 +1,8 @@
 """GET requests with a user's options, the environment's proxies, and URLs exactly as they are.
 
 The client is urllib3, which blocks and reads a reply straight into one buffer. aiohttp takes the
-GIL for each piece of it, and three times the CPU. obstore is no quicker over plain HTTP, and can
-neither continue a short reply nor tell of a Retry-After.
+GIL for each piece of it, and two or three times the CPU. obstore takes no less CPU, and does not
+hand over a failed reply's Retry-After. `benchmarks/http_clients.py` compares them.
 """
 
 import re

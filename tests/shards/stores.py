@@ -56,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         status, headers, body = self.server.answer(self._noted())
-        if not isinstance(body, bytes):
+        if not isinstance(body, bytes | memoryview):
             body = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response_only(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():

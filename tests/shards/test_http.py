@@ -15,6 +15,9 @@ import pytest
 import seqloader
 from benchmarks.file_server import FileServer
 from seqloader.shards import storage, threads
+from seqloader.shards.cache import Cache
+from seqloader.shards.index import decode_index, encode_index
+from seqloader.shards.urls import key_of
 from tests.shards.files import FORMATS, SECRET, ids, ids_in, write, write_many
 from tests.shards.stores import Reply, ScriptedServer, certificate, range_of
 
@@ -66,6 +69,20 @@ def test_the_forms_of_an_etag_match(folder, web, open_shards, capsys):
     loaded = pickle.loads(pickle.dumps(shards))
     assert ids(shards) == ids(loaded) == ids(open_shards(url)) == list(range(50))
     assert "index:" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("tag", "is_scanned"), [('W/"v1"', False), ('"v0"', True)])
+def test_an_index_that_holds_only_an_etag(tag, is_scanned, web, open_shards, tmp_path, capsys):
+    open_shards(url := f"{web.url}/a.jsonl")
+
+    def as_in_the_first_release(data):
+        place, found = decode_index(data)
+        return encode_index(place, {"a.jsonl": found["a.jsonl"]._replace(version=tag)})
+
+    Cache(tmp_path / "cache", 10**6).update(f"{key_of(web.url)}.index", as_in_the_first_release)
+    capsys.readouterr()
+    assert ids(open_shards(url)) == [0, 1]
+    assert ("index:" in capsys.readouterr().err) == is_scanned
 
 
 def test_replies_tell_the_version_so_nobody_asks(folder, server, open_shards):

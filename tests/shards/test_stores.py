@@ -90,8 +90,8 @@ def test_a_store_is_read_and_a_change_is_seen(store, capsys):
     store.put("1.parquet", range(50, 100), "y")
     with pytest.raises(seqloader.ChangedFileError, match=r"1\.parquet"):
         shards[99]
-    with pytest.raises(FileNotFoundError, match=r"2\.parquet"):
-        store.open("2.parquet")
+    with pytest.raises(FileNotFoundError, match=r"SlowDown\.parquet"):
+        store.open("SlowDown.parquet")
 
 
 @pytest.mark.parametrize(
