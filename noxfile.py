@@ -40,6 +40,7 @@ BENCHMARKS = {
     "shards",
     "many_shards",
     "http_clients",
+    "shard_orders",
     "seeding",
     "scheduling",
     "faults",

@@ -30,6 +30,7 @@ from seqloader.loader.stats import Stats
 from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
 from seqloader.reading.tracing.reuse import KeptTraces
+from seqloader.samplers.by_length import Pooling
 from seqloader.samplers.layers import layers_of, samplers_in
 from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
 from seqloader.samplers.shuffling import (
@@ -195,6 +196,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         )
         _set_automatic(self, chosen)
         config_of(self).check()
+        for layer in samplers_in(sampler if batch_sampler is None else batch_sampler):
+            if isinstance(layer, Pooling):
+                layer._follow(dataset)
         for layer in samplers_in(batch_sampler):
             if isinstance(layer, RankedSampler):
                 # Lightning looks here to see if the data is sharded, and to set the epoch.

@@ -1,9 +1,14 @@
-"""Upgrading the states of earlier releases. Version 1 is that of bd31887."""
+"""Upgrading the states of earlier releases. Version 1 is that of bd31887, and 2 of 3346460."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 State = dict[str, Any]
+
+# Keys of a position. Up to version 2, the length samplers, Accelerate's sampler and any shuffle of
+# batches or windows took no notice of the blocks of shards. An epoch that began so has to end so.
+EARLIER_ORDER = "has_earlier_order"
+EARLIER_MIX = "has_earlier_mix"  # a continuous mix has no end, and so keeps that order for good
 
 _RENAMED_SAMPLERS = {"Shuffler": "shuffle=True", "InOrder": "shuffle=False"}
 
@@ -16,8 +21,20 @@ def upgraded_state(
     What version 1 did not record is taken to be as in the loader that loads it: the number of
     ranks, and some of the `settings`. It may also name any layer of the sampler.
     """
-    if state["version"] != 1:
+    if state["version"] == 1:
+        state = _from_version_1(state, ranks, settings, sampler_names)
+    return from_version_2(state)
+
+
+def from_version_2(state: State) -> State:
+    if state["version"] != 2:
         return state
+    return state | {"version": 3, "position": state["position"] | {EARLIER_ORDER: True}}
+
+
+def _from_version_1(
+    state: State, ranks: int, settings: Callable[[], State], sampler_names: list[str]
+) -> State:
     details, fields = state["position"], []
     if not details.keys().isdisjoint(("batches", "settings")):
         fields += ["batches", "settings", "draws"]

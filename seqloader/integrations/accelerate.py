@@ -10,11 +10,12 @@ import importlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from seqloader.base.generators import draw_seed
 from seqloader.base.messages import type_name
@@ -32,10 +33,11 @@ from seqloader.loader.position import (
     deferred_state,
     take_outside_epoch,
 )
+from seqloader.samplers.blocks import blocks_of, fetched_sources
 from seqloader.samplers.layers import layers_of, samplers_in
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.ranks import world_size_and_rank
-from seqloader.samplers.shuffling import ShardSampler, block_sampler
+from seqloader.samplers.shuffling import Dealt, ShardSampler, block_sampler, shuffled_data
 from seqloader.wrappers.base import (
     IS_PREPARED,
     LoaderWrapper,
@@ -258,7 +260,8 @@ def convert(loader: Any, options: Options) -> Any:
         options = _with_shared_seed(inner, options)
     if not isinstance(loader, Prepared):
         _shard_once(loader)
-        _keep_phases(inner, options.get("seed"))
+        _use_our_shuffle(inner, options.get("seed"))
+        _deal_in_lanes(inner)
         # Accelerate's class hides `__class__`.
         vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
     epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
@@ -364,12 +367,13 @@ def _shard_once(prepared: Any) -> None:
             vars(holder)[name] = layer.batch_sampler
 
 
-def _keep_phases(loader: Any, seed: int | None) -> None:
-    """Put our shuffle in place of Accelerate's or torch's, if the dataset has a schedule."""
-    if not has_schedule(loader.dataset):
-        return
+def _use_our_shuffle(loader: Any, seed: int | None) -> None:
+    """Put it in place of Accelerate's or torch's, if the dataset has a schedule or blocks."""
     *_, (holder, *_), source = layers_of(loader)
     sampler, is_seedable = source.sampler, source.permutation_seed is not None
+    is_blind = not isinstance(sampler, Dealt) and fetched_sources(loader.dataset)
+    if not (is_blind or has_schedule(loader.dataset)):
+        return
     if is_seedable and not sampler.replacement and len(sampler) == len(loader.dataset):
         ours = ShardSampler(loader.dataset, 1, seed=sampler.initial_seed)
     elif ours := block_sampler(loader.dataset, None, sampler, None):
@@ -377,6 +381,17 @@ def _keep_phases(loader: Any, seed: int | None) -> None:
     else:
         return
     vars(holder)["sampler"] = ours
+
+
+def _deal_in_lanes(loader: Any) -> None:
+    """Tell our shuffle how Accelerate deals out its batches, so that no two ranks share a block."""
+    layers = layers_of(loader)
+    if not isinstance(source := layers[-1].sampler, Dealt) or not blocks_of(shuffled_data(source)):
+        return
+    for outer, inner in pairwise(layers):
+        if (dealing := outer.dealing) and type(inner.sampler) is BatchSampler:
+            parts = dealing.ranks if dealing.splits_batches else 1
+            source._dealt_to = dealing.ranks, inner.sampler.batch_size // parts
 
 
 def _prepared_class(theirs: type) -> type:

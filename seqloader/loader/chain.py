@@ -20,6 +20,7 @@ from seqloader.stages.generators import FirstStates
 from seqloader.stages.mapping import LoaderTensors, Unpack
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
+from seqloader.stages.shuffling import blind_to_runs
 from seqloader.workers.executor import Executor
 
 
@@ -35,6 +36,7 @@ class EpochPlan(NamedTuple):
     epoch: int
     start: StageStart
     dataset_epochs: Sequence[int | None] = ()  # for each of `datasets_with_epochs`
+    is_blind_to_runs: bool = False  # for a state of an earlier release
 
 
 @dataclass
@@ -54,6 +56,7 @@ class BatchesFactory:
     dataset_epochs: Sequence[int | None] = ()  # what this copy's datasets were last set to
     first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
     traces: KeptTraces = field(default_factory=KeptTraces)
+    is_blind_to_runs: bool = False  # in the latest plan
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
@@ -66,7 +69,7 @@ class BatchesFactory:
         )
 
     def __call__(self, plan: EpochPlan) -> BatchStage:
-        epoch, start, wanted = plan
+        epoch, start, wanted, self.is_blind_to_runs = plan
         if wanted and wanted != self.dataset_epochs:  # this is a persistent worker's copy
             had = dict(enumerate(self.dataset_epochs))
             changes = [None if own == had.get(n) else own for n, own in enumerate(wanted)]
@@ -81,7 +84,8 @@ class BatchesFactory:
 
     def dataset_at(self, epoch: int) -> Any:
         """The dataset, with any pipeline in it at that epoch."""
-        return at_epoch(self.dataset, epoch, self.may_reshuffle)
+        dataset = blind_to_runs(self.dataset) if self.is_blind_to_runs else self.dataset
+        return at_epoch(dataset, epoch, self.may_reshuffle)
 
     def options(self, epoch: int, first: int) -> BatchOptions:
         return BatchOptions(self.batched, self.max_errors, self.seeds(epoch), first, self.vectorize)

@@ -28,6 +28,7 @@ from torch.utils.data import DistributedSampler
 
 from seqloader.base.messages import warn
 from seqloader.base.seeding import Seeds
+from seqloader.compat.states import EARLIER_MIX, from_version_2
 from seqloader.loader.draws import encode_states, restore_encoded
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.position import Clock, History, Position, State
@@ -53,6 +54,7 @@ class LoaderClock(Clock):
         self.latest: Keys | None = None  # of the last epoch that was begun
         self.is_chosen = False  # whether the next epoch has been set on the loader itself
         self.datasets_epoch: int | None = None  # the last that was passed on without a seed
+        self.has_earlier_mix = False
         self._datasets_told: Epochs = ()  # without a seed, what workers' copies are to be set to
         # What they showed when we last looked. Our samplers also count the calls of `set_epoch`.
         self._datasets_seen: Epochs = ()
@@ -84,6 +86,7 @@ class LoaderClock(Clock):
         details, is_seeded = state["position"], survey.config.seed is not None
         self.load(Position(state["epoch"], details.get("batches", 0), state))
         self.latest = self._delivered = None
+        self.has_earlier_mix = EARLIER_MIX in details
         if is_seeded:
             self._tell_datasets(survey, state["epoch"], _saved_dataset_epochs(survey, details))
         else:
@@ -123,7 +126,8 @@ class LoaderClock(Clock):
         if sampling.skipped and "batches" not in saved:
             saved["batches"] = sampling.skipped
         sampler_state = (self._before_start or {}).get("sampler")
-        return Start(epoch, saved, follows_resume, sampling.epochs(), dataset_epochs, sampler_state)
+        epochs = sampling.epochs(), dataset_epochs
+        return Start(epoch, saved, follows_resume, *epochs, sampler_state, self.has_earlier_mix)
 
     def commit(self, keys: Keys) -> History:
         """Begin the epoch that was prepared, whose order has been drawn if there is a seed."""
@@ -195,6 +199,7 @@ class LoaderClock(Clock):
             "datasets_told": self._datasets_told,
             "datasets_seen": self._datasets_seen,
             "samplers_seen": self._samplers_seen,
+            EARLIER_MIX: self.has_earlier_mix,
         }
 
     def restore(self, saved: State) -> None:
@@ -202,6 +207,9 @@ class LoaderClock(Clock):
         self.is_chosen, self._was_resumed = saved["is_chosen"], saved["was_resumed"]
         self.datasets_epoch, self._datasets_told = saved["datasets_epoch"], saved["datasets_told"]
         self._datasets_seen, self._samplers_seen = saved["datasets_seen"], saved["samplers_seen"]
+        self.has_earlier_mix = saved.get(EARLIER_MIX, False)
+        if self.loaded is not None:
+            self.upcoming = self.upcoming._replace(checkpoint=from_version_2(self.loaded))
 
     def _decide(self, survey: Survey) -> int:
         """End the epoch under way, choose the next, and pass it on to the samplers."""

@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from seqloader.compat.states import EARLIER_ORDER
 from seqloader.loader.chain import EpochPlan, StageStart
 from seqloader.loader.draws import Draws
 from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.stats import EpochStats
 from seqloader.loader.survey import Survey
+from seqloader.samplers.by_length import Pooling
 from seqloader.stages.base import Stage
 from seqloader.stages.batching import Refusals
 from seqloader.stages.replacement import ErrorBudget
@@ -29,6 +31,7 @@ class Start(NamedTuple):
     sampler_epochs: list[int | None]
     dataset_epochs: list[int | None]
     sampler_state: bytes | None  # pickled, of a sampler with state methods that has not been loaded
+    has_earlier_mix: bool = False
 
 
 class Keys(ABC):
@@ -50,6 +53,9 @@ class Keys(ABC):
         self.budget = ErrorBudget(self.config.max_errors) if self.config.max_errors else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
         self.description: Any = None  # what all its states share, once one has been made
+        for sampler in survey.sampling.samplers:
+            if isinstance(sampler, Pooling) and sampler._blocks:
+                sampler._ignores_blocks = EARLIER_ORDER in start.saved
 
     def open(self) -> None:
         """Do what torch's `iter()` of the sampler would."""
@@ -62,7 +68,13 @@ class Keys(ABC):
         """What the batch stage is made from. `pipe_seed` is for persistent workers' DataPipe."""
 
     def plan(self, pipe_seed: int | None) -> EpochPlan:
-        return EpochPlan(self.start.epoch, self.stage_start(pipe_seed), self.start.dataset_epochs)
+        plan = self.plan_of(self.stage_start(pipe_seed))
+        return plan._replace(dataset_epochs=self.start.dataset_epochs)
+
+    def plan_of(self, stage_start: StageStart) -> EpochPlan:
+        """This epoch's plan with those keys, which leaves the datasets' epochs as they are."""
+        is_blind = self.start.has_earlier_mix or EARLIER_ORDER in self.start.saved
+        return EpochPlan(self.start.epoch, stage_start, (), is_blind)
 
     def recorder(self) -> Callable[[Any], Any] | None:
         """What takes off whatever comes with each batch, if anything does."""

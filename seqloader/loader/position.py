@@ -15,7 +15,7 @@ from seqloader.base.messages import warn
 
 State = dict[str, Any]  # what `state_dict` returns, or a part of it
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 # How many batches a framework may have read ahead of the one that is being trained on.
 MAX_LOOKBACK = 3
 AFTER_EPOCH = -1  # in place of a number of batches ago: as if the epoch ended now

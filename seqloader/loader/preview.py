@@ -32,9 +32,9 @@ def preview(survey: Survey, clock: LoaderClock, pools: PoolRegistry) -> Stage:
         plan = _upcoming_plan(survey, clock, factory)
     elif isinstance(latest, PlannedKeys):
         order = Order(partial(latest.batching.order.select, None))
-        plan = EpochPlan(latest.start.epoch, latest.batching._replace(order=order))
+        plan = latest.plan_of(latest.batching._replace(order=order))
     else:
-        plan = EpochPlan(latest.start.epoch, undrawn_start(survey))
+        plan = latest.plan_of(undrawn_start(survey))
     untuned = config._replace(persistent_workers=False, is_auto=config.cluster is not None)
     base_seed = 0 if latest is None else latest.worker_seeds[0]
     executor = executor_for(survey._replace(config=untuned), pools, base_seed, None)

@@ -11,10 +11,11 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from itertools import count, repeat
+from functools import partial
+from itertools import chain, count, islice, repeat
 from numbers import Integral
 from operator import call, length_hint
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -28,11 +29,15 @@ from seqloader.loader.draws import ITER, Draws
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.position import Position, State, make_position, refuse_inexact
 from seqloader.loader.survey import Survey
+from seqloader.orders.order import Integers
 from seqloader.reading.take import Cursor, read_samples
+from seqloader.samplers.elastic import may_be_pulled_early
 from seqloader.stages.batching import BatchOptions, MapStyleBatch
+from seqloader.stages.fetching import FetchAhead, Wanted, some_of
 from seqloader.workers.jobs import WorkerContext, snapshot
 
 _MAX_SPARES = 32
+_MAX_KEYS_AHEAD = 1 << 15
 _NO_KEYS: Any = object()
 
 # Starts pulling an epoch's keys. It passes its argument those that it skips in order to resume.
@@ -46,10 +51,13 @@ class PulledStart:
     sampler: Any = None
     pulls: Pulls | None = None
     first: int = 0  # the number of the first batch
+    is_fixed: bool = False  # whether pulling keys early changes nothing
 
     def stage(self, factory: BatchesFactory, epoch: int) -> "SampledBatch":
         dataset, options = factory.dataset_at(epoch), factory.options(epoch, self.first)
-        return SampledBatch(dataset, factory.collate_fn, options, self.sampler, self.pulls)
+        stage = SampledBatch(dataset, factory.collate_fn, options, self.sampler, self.pulls)
+        stage._may_look_ahead = self.is_fixed
+        return stage
 
     def __getstate__(self) -> None:
         return None  # a worker gets the keys with each job, and never the sampler
@@ -94,7 +102,8 @@ class PulledKeys(Keys):
             self._keys = None
 
     def stage_start(self, pipe_seed: int | None) -> PulledStart:
-        return PulledStart(self._sampler, self._pulls, self.first)
+        is_fixed = may_be_pulled_early(self.survey.sampling)
+        return PulledStart(self._sampler, self._pulls, self.first, is_fixed)
 
     def position(self, taken: int = 0) -> Position:
         while self._taken < taken and self._delivered.next is not None:
@@ -205,11 +214,12 @@ class PulledKeys(Keys):
 
 
 class _NumberedRequest(NamedTuple):
-    """A request for a loader with a seed or with `max_errors`. Any other's is just the keys."""
+    """A request for a loader with a seed, `max_errors` or shards. Any other's is just the keys."""
 
     keys: Any
     spares: list[Any]
     number: int
+    wanted: Wanted | None = None
 
 
 @stored_as("SampledBatch")
@@ -217,8 +227,9 @@ class SampledBatch(MapStyleBatch):
     """Gather and batch in one. Each request carries a sampler's keys, which can be anything."""
 
     _pulls: Pulls | None = None
+    _may_look_ahead = False
     _stored = fields("sampler")
-    _derived = derived("_pulls")
+    _derived = derived("_pulls", "_may_look_ahead")
 
     def __init__(
         self,
@@ -244,7 +255,10 @@ class SampledBatch(MapStyleBatch):
         return self._label("by sampler")
 
     def compute(self, request: Any, context: WorkerContext) -> Any:
-        keys, spares, number = request if type(request) is _NumberedRequest else (request, (), 0)
+        is_numbered = type(request) is _NumberedRequest
+        keys, spares, number, wanted = request if is_numbered else (request, (), 0, None)
+        if wanted is not None and self._fetch_ahead is not None:
+            self._fetch_ahead.fetch(wanted)
         if not self.options.batched:
             keys = [keys]
         elif type(keys) is not list and not isinstance(keys, Sized):
@@ -267,11 +281,21 @@ class SampledBatch(MapStyleBatch):
         assert self._pulls is not None
         recent = self._keys_before(0)
         pulled = self._pulls(lambda skipped: self._request(recent, skipped, 0))
+        numbers = count(self.options.first)
+        if self._may_look_ahead and (ahead := FetchAhead.of(self.sequence)):
+            upcoming = _Upcoming(pulled, ahead)
+            return map(partial(self._request_with_blocks, recent), upcoming, numbers)
         if not self.options.max_errors and self.options.seeds is None:
             return pulled
-        return map(
-            lambda keys, n: self._request(recent, keys, n), pulled, count(self.options.first)
-        )
+        return map(partial(self._request, recent), pulled, numbers)
+
+    def _request_with_blocks(
+        self, recent: deque[Any], upcoming: tuple[Any, Wanted], number: int
+    ) -> _NumberedRequest:
+        keys, wanted = upcoming
+        if type(request := self._request(recent, keys, number)) is not _NumberedRequest:
+            request = _NumberedRequest(keys, [], number)
+        return _NumberedRequest(*request[:3], wanted)
 
     def _request(self, recent: deque[Any], keys: Any, number: int) -> Any:
         """With `max_errors`, it carries the sampler's latest keys, in case all of these are bad."""
@@ -328,6 +352,37 @@ class SampledBatch(MapStyleBatch):
             "indices only by being iterated. Iterate the loader instead, or use shuffle= or a list "
             "as the sampler."
         )
+
+
+class _Upcoming:
+    """Gives each batch of indices with the blocks to fetch by then, by pulling later ones early."""
+
+    def __init__(self, batches: Iterator[list[int]], ahead: FetchAhead) -> None:
+        self._batches, self._ahead = batches, ahead
+        self._held: deque[list[int]] = deque()
+        self._start = self._stop = 0  # the positions in the pass of those that are held
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[list[int], Wanted]:
+        self._pull_to(self._start + 1)
+        if not self._held:
+            raise StopIteration
+        size = len(self._held[0])
+        wanted = self._ahead.wanted(self._start, size, self._indices, _MAX_KEYS_AHEAD)
+        self._start += size
+        return self._held.popleft(), wanted
+
+    def _indices(self, ahead: range) -> Integers:
+        self._pull_to(ahead.stop)
+        indices = np.fromiter(islice(chain.from_iterable(self._held), len(ahead)), np.int64)
+        return indices[some_of(range(len(indices)))]
+
+    def _pull_to(self, stop: int) -> None:
+        while self._stop < stop and (batch := next(self._batches, None)) is not None:
+            self._held.append(batch)
+            self._stop += len(batch)
 
 
 class _Deferred:

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from seqloader.base.seeding import Seeds
+from seqloader.compat.states import EARLIER_ORDER
 from seqloader.loader.draws import FIRST_PULL, Draws
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.planned import PlannedStart, drawn
@@ -16,12 +17,13 @@ from seqloader.loader.position import State
 from seqloader.loader.pulled import PulledStart
 from seqloader.loader.survey import Survey
 from seqloader.orders.order import Order
-from seqloader.samplers.blocks import check_room, fetched_sources
-from seqloader.samplers.by_length import TokenBatchSampler
+from seqloader.samplers.blocks import check_room, fetched_sources, has_fetched_runs
+from seqloader.samplers.by_length import SortishSampler, TokenBatchSampler
 from seqloader.samplers.elastic import (
     IN_BLOCKS,
     IN_PHASES,
     WholeOrder,
+    data_of,
     drawing_sampler,
     indices_of,
     sharding_of,
@@ -29,15 +31,22 @@ from seqloader.samplers.elastic import (
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.layers import Sampling
 from seqloader.samplers.phases import has_schedule
-from seqloader.samplers.shuffling import shuffled_data
+from seqloader.samplers.shuffling import Dealt, shuffled_data
+from seqloader.stages.shuffling import blind_to_runs
 
 IS_RESHARDED = "is_resharded"  # a key of the states of such an epoch
 
 
 def goes_by_saved_order(sampling: Sampling, saved: State) -> bool:
-    """Whether the epoch was begun on other ranks, or in an order that blends a mix's phases."""
-    is_blended = "order" in saved and saved["order"][0] not in IN_PHASES
-    return IS_RESHARDED in saved or (is_blended and has_schedule(shuffled_data(sampling.source)))
+    """Whether the epoch was begun on other ranks, or in an order that its sampler now lacks."""
+    if IS_RESHARDED in saved or "order" not in saved:
+        return IS_RESHARDED in saved
+    kind, data = saved["order"][0], shuffled_data(source := sampling.source)
+    if EARLIER_ORDER in saved and fetched_sources(data) and sharding_of(sampling):
+        is_dealt = isinstance(source, Dealt) and source._dealt_to[0] > 1
+        if kind not in IN_BLOCKS or is_dealt or has_fetched_runs(data):
+            return True
+    return kind not in IN_PHASES and has_schedule(data)
 
 
 class ReshardedKeys(Keys):
@@ -48,7 +57,10 @@ class ReshardedKeys(Keys):
         assert sharding is not None  # or the state would have been refused
         self._sharding, self._order = sharding, WholeOrder(*start.saved["order"])
         had_generator = any("generator 0" in step for step in start.saved["draws"].values())
-        self._drawing = drawing_sampler(self._order, sharding.source, had_generator)
+        self._data = data_of(sharding.source)
+        if EARLIER_ORDER in start.saved:
+            self._data = blind_to_runs(self._data)
+        self._drawing = drawing_sampler(self._order, sharding.source, self._data, had_generator)
         drawing = Sampling(() if self._drawing is None else self._drawing, is_batched=False)
         super().__init__(survey, start, Draws.of(drawing, seeds, start.saved))
 
@@ -59,13 +71,16 @@ class ReshardedKeys(Keys):
         if isinstance(sharding.source, TokenBatchSampler):
             batches = sharding.share_of_batches(self._order, taken)
             return PulledStart(
-                sharding.source, lambda _: map(np.ndarray.tolist, batches), self.first
+                sharding.source, lambda _: map(np.ndarray.tolist, batches), self.first, True
             )
         draw = partial(self.draws.run, FIRST_PULL, partial(drawn, self._drawing))
         if is_in_blocks := self._order.kind in IN_BLOCKS:
             check_room(dataset, sharding.ranks, self._order.ranks)
-        has_lanes = is_in_blocks or bool(fetched_sources(dataset))
-        order = indices_of(self._order, sharding.source, draw)
+        is_in_batches = (
+            isinstance(sharding.source, SortishSampler) or self._order.permutation is not None
+        )
+        has_lanes = is_in_blocks or bool(fetched_sources(dataset) and not is_in_batches)
+        order = indices_of(self._order, sharding.source, self._data, draw)
         share = sharding.share(
             order, taken, has_lanes, has_schedule(shuffled_data(sharding.source))
         )

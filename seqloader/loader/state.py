@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from seqloader.base.messages import warn
-from seqloader.compat.states import upgraded_state
+from seqloader.compat.states import EARLIER_MIX, EARLIER_ORDER, upgraded_state
 from seqloader.loader.clock import LoaderClock, waits_to_be_set
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.position import (
@@ -27,7 +27,8 @@ from seqloader.loader.position import (
 from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, StreamKeys, check_checkpoints
 from seqloader.loader.survey import Survey
-from seqloader.samplers.blocks import describe_blocks
+from seqloader.samplers.blocks import describe_blocks, fetched_sources
+from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import stage_settings
@@ -35,6 +36,7 @@ from seqloader.stages.mixing import (
     ContinuousMix,
     describe_mixes,
     final_stage,
+    has_endless_runs,
     mixed_counts,
     shuffling_seeds,
 )
@@ -57,6 +59,8 @@ def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
     else:
         epoch, details = position.epoch, _within_epoch(survey, position)
     details["datasets_epoch"] = clock.datasets_epoch
+    if clock.has_earlier_mix:
+        details[EARLIER_MIX] = True
     identity = _identity_of(survey.config)
     return {"version": STATE_VERSION, **identity, "epoch": epoch, **_placed(survey, details)}
 
@@ -74,14 +78,24 @@ def fitted(survey: Survey, given: Mapping[str, Any]) -> State:
     state["position"].pop(MAY_BE_INEXACT, None)
     if is_resumed_by_framework.get():
         state["position"][MAY_BE_INEXACT] = True
-    return state | _placed(survey, _fitted_position(survey, state))
+    details, dataset = state["position"], survey.config.dataset
+    is_earlier = details.pop(EARLIER_ORDER, False) and bool(fetched_sources(dataset))
+    if is_earlier and "batches" in details:
+        details[EARLIER_ORDER] = True
+    has_earlier_mix = EARLIER_MIX in details or (is_earlier and has_endless_runs(dataset))
+    details = _fitted_position(survey, state) | ({EARLIER_MIX: True} if has_earlier_mix else {})
+    return state | _placed(survey, details)
 
 
 def count_batches_left(survey: Survey, position: Position, length: int) -> int:
     """How many of an epoch's `length` batches come after the upcoming position."""
     details = position.checkpoint["position"] if position.checkpoint else {}
     sharding = sharding_of(survey.sampling)
-    if sharding and "order" in details and ("samples" in details or IS_RESHARDED in details):
+    if (
+        sharding
+        and "order" in details
+        and details.keys() & {"samples", IS_RESHARDED, EARLIER_ORDER}
+    ):
         return sharding.steps_left(WholeOrder(*details["order"]), details["taken"])
     return max(0, length - position.batches)
 
@@ -99,6 +113,8 @@ def _within_epoch(survey: Survey, position: Position) -> State:
     state = {"batches": position.batches, "draws": keys.draws.record, **details}
     state["sampler_epochs"] = list(keys.start.sampler_epochs)
     state["dataset_epochs"] = list(keys.start.dataset_epochs)
+    if EARLIER_ORDER in keys.start.saved:
+        state[EARLIER_ORDER] = True
     if keys.description is None:
         sharding = sharding_of(survey.sampling)
         order = sharding and describe(survey.sampling, keys.start.sampler_epochs)
@@ -249,6 +265,8 @@ def _resharded(survey: Survey, details: State) -> State:
     names = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES
     _check_same(details["settings"], {name: settings.get(name) for name in names})
     saved, ours = WholeOrder(*details["order"]), describe(sampling, sampling.epochs())
+    if isinstance(sampling.source, TokenBatchSampler):  # its kind tells, and its pools may differ
+        ours = ours._replace(length=saved.length)
     if not saved.can_replace(ours):
         _check_same({"sampler": saved[:2]}, {"sampler": ours[:2]})
     kept = {key: value for key, value in details.items() if key not in ("samples", "last_keys")}

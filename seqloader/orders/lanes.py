@@ -9,18 +9,20 @@ It shuffles indices and not samples, so there is no buffer to save, and resuming
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import Stored, fields, stored_as
-from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers
+from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick
 from seqloader.orders.seeded import keys_for, permutation, permute_each
 
 LANES = 8
 WINDOW_BYTES = 20_000_000
 _RESHUFFLED_TOGETHER = 32  # samples of a lane that a stage has shuffled already
+_CHAINED_TOGETHER = 10  # blocks, so that at most one in ten is fetched again
 
 
 class Blocks(NamedTuple):
@@ -32,16 +34,83 @@ class Blocks(NamedTuple):
     is_shuffled: bool = False  # whether a stage has shuffled them in lanes, and only `counts` holds
 
 
+class Chained(Blocks):
+    """Those of items that may reach into the next block, as a batch may. Neighbours stay close.
+
+    Once they are shuffled there is one count, and the one size is that of an item.
+    """
+
+    @classmethod
+    def shuffled(cls, length: int, item_bytes: int) -> Self:
+        return cls(np.array([length]), np.array([max(1, item_bytes)]), is_shuffled=True)
+
+    @property
+    def item_bytes(self) -> int:
+        return max(1, int(self.sizes.sum() // (1 if self.is_shuffled else self.counts.sum() or 1)))
+
+
+class Serial(Chained):
+    """Those of items that each draw on all the lanes of a shuffle, as its batches do.
+
+    They have to be read nearly in their order, so each rank has one lane.
+    """
+
+
+_KINDS = {"chained": Chained, "serial": Serial}
+
+
+def stored_blocks(blocks: Blocks | None) -> tuple[Any, ...] | None:
+    """The plain data that a pickle holds of them."""
+    return blocks and (*blocks, *(name for name, kind in _KINDS.items() if type(blocks) is kind))
+
+
+def restored_blocks(stored: tuple[Any, ...] | None) -> Blocks | None:
+    if stored is None:
+        return None
+    return (_KINDS[stored[4]] if stored[4:] else Blocks)(*stored[:4])
+
+
 def in_lanes(blocks: Blocks, lanes: int, seed: int, *counters: int) -> Indices:
     """The shuffled order of the samples in these blocks. `counters` are the epoch and the like."""
     if not (length := int(blocks.counts.sum())):
         return range(0)
+    if isinstance(blocks, Serial):
+        keys = keys_for(SeedStream.BLOCKS, seed, *counters, 1)
+        run = max(1, WINDOW_BYTES // blocks.item_bytes)
+        lookup = partial(_in_series, _lane_starts(length, lanes), run, keys)
+        return ComputedIndices(lookup, range(length))
     return ComputedIndices(_LaneOrder(blocks, lanes, seed, counters), range(length))
 
 
-def lanes_for(ranks: int) -> int:
+def lanes_for(ranks: int, blocks: Blocks | None = None) -> int:
     """The fewest lanes, from `LANES` up, that can be shared out evenly."""
-    return -(-LANES // ranks) * ranks
+    return ranks if isinstance(blocks, Serial) else -(-LANES // ranks) * ranks
+
+
+def shuffled_blocks(blocks: Blocks, seed: int, *counters: int) -> Integers:
+    """The numbers of the blocks that have samples, in a random order."""
+    used: Integers = blocks.counts.nonzero()[0]
+    if not isinstance(blocks, Chained):
+        return used[permutation(len(used), SeedStream.BLOCKS, seed, *counters, 0)]
+    chains = np.arange(len(used)) // _CHAINED_TOGETHER
+    turns = permutation(int(chains[-1]) + 1, SeedStream.BLOCKS, seed, *counters, 0)
+    return used[turns[chains].argsort(kind="stable")]
+
+
+def dealt_in_lanes(order: Indices, ranks: int, batch_size: int) -> Indices:
+    """An order in lanes, for ranks that take whole batches in turn. Each step keeps its samples."""
+    if ranks == 1:
+        return order
+    places = partial(_dealt, ranks, batch_size, len(order))
+    return pick(order, ComputedIndices(places, range(len(order))))
+
+
+@stored_as("dealt_in_lanes")
+def _dealt(ranks: int, batch_size: int, length: int, positions: Integers) -> Integers:
+    size = ranks * batch_size
+    rank, place = np.divmod(offsets := positions % size, batch_size)
+    is_full = positions < length - length % size
+    return np.where(is_full, positions - offsets + place * ranks + rank, positions)
 
 
 def working_set(sizes: Integers, lanes: int) -> int:
@@ -58,7 +127,9 @@ class _LaneOrder(Stored):
     short runs within each of that stage's lanes are shuffled, which keeps its fetching as it was.
     """
 
+    _run = _RESHUFFLED_TOGETHER
     _stored = fields(
+        run="_run",
         members="_members",
         keys="_keys",
         lanes="_lanes",
@@ -75,11 +146,12 @@ class _LaneOrder(Stored):
         self._lanes = _lane_starts(length, lanes)
         self._windows: Integers | None = None
         if not blocks.is_shuffled:
-            used = blocks.counts.nonzero()[0]
-            used = used[permutation(len(used), SeedStream.BLOCKS, seed, *counters, 0)]
+            used = shuffled_blocks(blocks, seed, *counters)
             self._ends = blocks.counts[used].cumsum()
             self._shifts = blocks.counts.cumsum()[used] - self._ends
             self._windows = self._window_starts(blocks.sizes[used])
+        elif isinstance(blocks, Chained):  # a run of large items would span several windows
+            self._run = max(1, min(self._run, WINDOW_BYTES // 4 // blocks.item_bytes))
 
     def __call__(self, positions: Integers) -> Integers:
         indices = np.empty(len(positions), np.int64)
@@ -91,8 +163,8 @@ class _LaneOrder(Stored):
         steps, lanes = np.divmod(positions, len(self._lanes) - 1)
         places = self._lanes[lanes] + steps
         if self._windows is None:
-            starts = places - steps % _RESHUFFLED_TOGETHER
-            stops = np.minimum(starts + _RESHUFFLED_TOGETHER, self._lanes[lanes + 1])
+            starts = places - steps % self._run
+            stops = np.minimum(starts + self._run, self._lanes[lanes + 1])
         else:
             windows = self._windows.searchsorted(places, "right")
             starts, stops = self._windows[windows - 1], self._windows[windows]
@@ -113,6 +185,15 @@ class _LaneOrder(Stored):
         read = before - before[first_blocks] + WINDOW_BYTES * lanes // count
         is_first = read // WINDOW_BYTES != (read - np.roll(sizes, 1)) // WINDOW_BYTES
         return np.union1d(starts[is_first], self._lanes)
+
+
+@stored_as("in_series")
+def _in_series(lanes: Integers, run: int, keys: Any, positions: Integers) -> Integers:
+    """Each lane's items in their order, but for a shuffle within each run."""
+    steps, numbers = np.divmod(positions, len(lanes) - 1)
+    starts = lanes[numbers] + steps - steps % run
+    sizes = np.minimum(run, lanes[numbers + 1] - starts)
+    return np.asarray(starts + permute_each(steps % run, sizes, keys, starts))
 
 
 def _lane_starts(length: int, lanes: int) -> Integers:

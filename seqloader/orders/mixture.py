@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import stored_as
-from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
+from seqloader.orders.lanes import LANES, Blocks, Serial, in_lanes, lanes_for
 from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, pick
 from seqloader.orders.seeded import hashed, keyed_permutation, keys_for, permutation, permute_each
 
@@ -89,7 +89,8 @@ class Mixture:
             lanes = positions % LANES
             earlier = _earlier_alike(turns.swapaxes(1, 2))[which, offsets % LANES, offsets // LANES]
             in_lane = (phase.drawn[sources, lanes] + rows + earlier) * LANES + lanes
-            draws = np.where(np.isin(sources, list(self._blocks)), in_lane, draws)
+            with_lanes = [n for n, its in self._blocks.items() if not isinstance(its, Serial)]
+            draws = np.where(np.isin(sources, with_lanes), in_lane, draws)
         return sources, draws
 
     def _indices(self, sources: Integers, draws: Integers) -> Integers:
@@ -104,7 +105,8 @@ class Mixture:
     def _pass_in_lanes(self, source: int, number: int) -> Indices:
         latest = self._passes.get(source)
         if latest is None or latest[0] != number:
-            order = in_lanes(self._blocks[source], LANES, self._seed, number, source + 1)
+            blocks = self._blocks[source]
+            order = in_lanes(blocks, lanes_for(1, blocks), self._seed, number, source + 1)
             latest = self._passes[source] = number, order
         return latest[1]
 
@@ -162,7 +164,8 @@ def mix_order(
     shares = []
     for number, ((start, stop), count) in enumerate(zip(pairwise(starts), counts, strict=True)):
         if blocks and (its := blocks[number]):
-            order = np.asarray(in_lanes(its, LANES, seed, epoch, number + 1)[:count], np.int64)
+            whole = in_lanes(its, lanes_for(1, its), seed, epoch, number + 1)
+            order = np.asarray(whole[:count], np.int64)
         else:
             order = permutation(stop - start, SeedStream.MIX, seed, epoch, number + 1)
         # Cycling through a permutation repeats no item of a source before all the others have come.
@@ -171,8 +174,8 @@ def mix_order(
     if not blocks:
         return blend[permutation(len(blend), SeedStream.MIX, seed, epoch, 0)]
     # Only the sources' turns are shuffled, so that each keeps its order in each lane.
-    for lane in range(LANES):
-        items = blend[lane::LANES]
+    for lane in range(lanes := min(lanes_for(1, its) for its in blocks)):
+        items = blend[lane::lanes]
         owners = np.searchsorted(starts, items, "right")
         turns = owners[permutation(len(items), SeedStream.MIX, seed, epoch, 0, lane)]
         items[turns.argsort(kind="stable")] = items.copy()
@@ -183,9 +186,9 @@ def in_phases(
     length: int, cuts: Sequence[int], blocks: Blocks | None, seed: int, epoch: int, ranks: int
 ) -> Indices:
     """A shuffle in which no position crosses a cut. With `blocks`, each phase keeps its lanes."""
-    bounds = np.unique([0, *cuts, length])
+    bounds, lanes = np.unique([0, *cuts, length]), lanes_for(ranks, blocks)
     orders = [
-        in_lanes(blocks._replace(counts=np.array([size])), lanes_for(ranks), seed, epoch, phase)
+        in_lanes(blocks._replace(counts=np.array([size])), lanes, seed, epoch, phase)
         if blocks
         else keyed_permutation(size, seed, epoch, phase)
         for phase, size in enumerate(np.diff(bounds).tolist())

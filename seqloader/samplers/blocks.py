@@ -2,15 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
-from seqloader.orders.lanes import LANES, Blocks, in_lanes, lanes_for
-from seqloader.orders.order import MAX_STORED, Indices, Integers, as_array, from_start
+from seqloader.orders.lanes import LANES, Blocks, Chained, Serial, in_lanes, lanes_for
+from seqloader.orders.order import MAX_STORED, Indices, Integers, as_array, from_start, spans
 from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import (
     Joined,
@@ -53,6 +53,26 @@ class BlockSource(ABC):
         """A sample's file, and its key, line or row in that. Nothing is fetched to find it."""
 
 
+class Runs(Sized):
+    """A stage whose items are each made of a run of its source's, in order, as batches are."""
+
+    sequence: Any
+    shows_blocks = True  # if not, there is no telling where the blocks of its source are
+
+    @abstractmethod
+    def runs(self, positions: Integers) -> tuple[Integers, Integers]:
+        """The first of the source's items that each of these is made of, and how many."""
+
+    @abstractmethod
+    def count_before(self, positions: Integers) -> Integers:
+        """How many of its items begin before each of these positions in the source."""
+
+
+def has_fetched_runs(dataset: Any) -> bool:
+    """Whether it has a `Runs` stage over something that is fetched."""
+    return any(isinstance(part, Runs) and fetched_sources(part) for part in walk(dataset))
+
+
 def fetched_sources(dataset: Any) -> list[BlockSource]:
     """The parts of a dataset that have to be fetched, each once."""
     return [source for source in _block_sources(dataset) if source.is_fetched]
@@ -82,6 +102,10 @@ def reads_of(dataset: Any, positions: Integers) -> Iterator[tuple[BlockSource, I
         return
     if isinstance(dataset, BlockSource) and dataset.is_fetched:
         yield dataset, from_start(positions, int(dataset.ends[-1]))
+    if isinstance(dataset, Runs) and dataset.shows_blocks:
+        read = spans(*dataset.runs(from_start(positions, len(dataset))))
+        firsts = np.unique(read, return_index=True)[1]  # windows overlap
+        yield from reads_of(dataset.sequence, read[np.sort(firsts)])
     if isinstance(structure := structure_of(dataset), Routed):
         for number, its, _ in structure.route_rows(from_start(positions, len(dataset))):
             yield from reads_of(structure.sources[number], np.asarray(its))
@@ -92,11 +116,15 @@ def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
     dataset = unwrapped(dataset)
     if isinstance(dataset, BlockSource):
         return dataset.blocks if dataset.is_fetched else None
+    if isinstance(dataset, Runs):
+        return _of_runs(dataset) if dataset.shows_blocks and len(dataset) else None
     structure, is_frozen = structure_of(dataset), is_frozen or isinstance(dataset, Subset)
     if not isinstance(structure, Routed):
         return None
     if not is_frozen and getattr(dataset, "is_shuffled_in_lanes", False):
-        return _shuffled(len(dataset))
+        if not dataset.item_bytes:
+            return _shuffled(len(dataset))
+        return (Serial if dataset.is_serial else Chained).shuffled(len(dataset), dataset.item_bytes)
     parts = [_blocks_of(source, is_frozen) for source in structure.sources]
     if (first := next(filter(None, parts), None)) is None:
         return None
@@ -104,7 +132,30 @@ def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
         return _joined(parts, first, structure.ends)
     if (indices := structure.route_rows(None)[0].positions) is None:
         return first
-    return _shuffled(len(dataset)) if first.is_shuffled else _gathered(first, indices)
+    if not first.is_shuffled:
+        return _gathered(first, indices)
+    # Of a frozen chain, only serial items are shuffled, and a list may have them in any order.
+    is_scattered = is_frozen and not isinstance(indices, range)
+    return None if is_scattered else first._replace(counts=np.array([len(dataset)]))
+
+
+def _of_runs(stage: Runs) -> Blocks | None:
+    """An item counts as in the block where it begins."""
+    # Even if it is frozen, a shuffle below has put the source in lanes.
+    if (inner := _blocks_of(stage.sequence, is_frozen=False)) is None:
+        return None
+    if inner.is_shuffled:
+        sources = [
+            source for source in fetched_sources(stage.sequence) if source.blocks.counts.any()
+        ]
+        each = max(its.blocks.sizes.sum() / its.blocks.counts.sum() for its in sources)
+        each = inner.item_bytes if isinstance(inner, Chained) else each
+        return Serial.shuffled(len(stage), int(each * len(stage.sequence) / len(stage)))
+    if inner.members is not None and (np.diff(inner.members) < 0).any():
+        return None
+    counts = np.diff(stage.count_before(inner.counts.cumsum()), prepend=0)
+    used = counts.nonzero()[0]
+    return Chained(counts[used], np.add.reduceat(inner.sizes * (inner.counts > 0), used))
 
 
 def _shuffled(length: int) -> Blocks:
@@ -115,7 +166,7 @@ def _gathered(inner: Blocks, indices: Any) -> Blocks | None:
     ends = inner.counts.cumsum()
     if isinstance(indices, range) and indices.step > 0 and inner.members is None:
         taken = np.clip(-((indices.start - ends) // indices.step), 0, len(indices))
-        return Blocks(np.diff(taken, prepend=0), inner.sizes)
+        return inner._replace(counts=np.diff(taken, prepend=0))
     if not len(indices) or (len(indices) > MAX_STORED and not hasattr(indices, "__setitem__")):
         return None  # an order that is computed since it is too large to store
     places = from_start(as_array(indices).astype(np.int64), int(ends[-1]))
@@ -123,14 +174,14 @@ def _gathered(inner: Blocks, indices: Any) -> Blocks | None:
         places = inner.members.argsort()[places]
     owners = ends.searchsorted(places, "right")
     counts = np.bincount(owners, minlength=len(ends))
-    return Blocks(counts, inner.sizes, owners.argsort(kind="stable"))
+    return inner._replace(counts=counts, members=owners.argsort(kind="stable"))
 
 
 def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> Blocks | None:
     """The blocks of several datasets. One that has none is cut into blocks like `model`."""
     count, size = int(model.counts.max(initial=1)), int(model.sizes.max(initial=1))
-    found, spans = [], list(pairwise([0, *map(int, ends)]))
-    for part, (start, stop) in zip(parts, spans, strict=True):
+    found, bounds = [], list(pairwise([0, *map(int, ends)]))
+    for part, (start, stop) in zip(parts, bounds, strict=True):
         counts = np.diff(np.append(np.arange(start, stop, count), stop))
         found.append(part or Blocks(counts, counts * size // count))
     if any(part.is_shuffled for part in found):
@@ -138,18 +189,19 @@ def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> B
     members = None
     if any(part.members is not None for part in found):
         members = np.arange(ends[-1])
-        for part, (start, stop) in zip(found, spans, strict=True):
+        for part, (start, stop) in zip(found, bounds, strict=True):
             if part.members is not None:
                 members[start:stop] = start + part.members
     counts, sizes = (np.concatenate([part[field] for part in found]) for field in (0, 1))
-    return Blocks(counts, sizes, members)
+    kind = Chained if Chained in map(type, found) else Blocks
+    return kind(counts, sizes, members)
 
 
 def shuffle_of(dataset: Any, seed: int, epoch: int, ranks: int = 1) -> Indices:
     """A dataset's shuffled order for that many ranks. It follows the blocks, if it has any."""
     if (blocks := blocks_of(dataset)) is None:
         return shuffled(len(dataset), seed, epoch)
-    return in_lanes(blocks, lanes_for(ranks), seed, epoch)
+    return in_lanes(blocks, lanes_for(ranks, blocks), seed, epoch)
 
 
 def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) -> None:

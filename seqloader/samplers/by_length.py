@@ -2,14 +2,16 @@
 
 `SortSampler` sorts outright, for evaluation. `SortishSampler` sorts within large random pools, and
 `TokenBatchSampler` also varies the batch's size. Those two share an epoch among the ranks by whole
-batches, as dealing out single samples would undo the grouping.
+batches, as dealing out single samples would undo the grouping. A loader tells them the blocks of
+a dataset that has to be fetched, and they then sort within the pools of `orders.pools`.
 """
 
 import math
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +20,13 @@ from torch.utils.data import DistributedSampler
 from seqloader.base.arguments import check_sequence, integer
 from seqloader.base.messages import type_name
 from seqloader.base.seeding import SeedStream
-from seqloader.base.stored import fields, stored_as
+from seqloader.base.stored import Field, derived, fields, stored_as
+from seqloader.orders.lanes import Blocks, restored_blocks, stored_blocks
 from seqloader.orders.order import Integers
+from seqloader.orders.pools import batch_turns, by_group, in_pools, in_stretches, shuffled_within
 from seqloader.orders.seeded import permutation
 from seqloader.reading.fields import given_lengths, lengths_of
+from seqloader.samplers.blocks import blocks_of
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.ranks import RankedSampler
 
@@ -50,9 +55,32 @@ class ByLength(EpochSampler):
         self._checksum = zlib.crc32(lengths.astype("<i8", copy=False).data)  # for a loader's state
 
 
+class Pooling(ByLength):
+    """The base of the two that keep to the blocks of a dataset that is fetched."""
+
+    _blocks: Blocks | None = None
+    _ignores_blocks = False  # while it ends an epoch that an earlier release began
+    _stored = fields(blocks=Field("_blocks", stored_blocks, restored_blocks))
+    _derived = derived("_ignores_blocks", "_plans")
+
+    def _follow(self, dataset: Any) -> None:
+        """Keep to the blocks of this dataset from now on, if it has any."""
+        for name in ("_blocks", "_plans"):
+            vars(self).pop(name, None)
+        blocks = blocks_of(dataset, is_frozen=True)  # a loader holds its shuffles still for us
+        if blocks and not blocks.is_shuffled and 0 < len(self._shortfalls) == blocks.counts.sum():
+            self._blocks = blocks
+
+    @property
+    def _blocks_now(self) -> Blocks | None:
+        return None if self._ignores_blocks else self._blocks
+
+
 @stored_as("SortSampler")
 class SortSampler(ByLength):
     """The longest sample first, in the same order every time. It suits evaluation.
+
+    That holds over remote shards too, so their cache should have room for all of them.
 
     >>> list(SortSampler([2, 9, 4])), list(SortSampler(["ab", "c", "def"], key=len))
     ([1, 2, 0], [2, 0, 1])
@@ -76,7 +104,7 @@ class SortSampler(ByLength):
 
 # Being a DistributedSampler keeps frameworks from sharding it, or the next one, a second time.
 @stored_as("SortishSampler")
-class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
+class SortishSampler(Pooling, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A random order in which each run of `batch_size` samples has similar lengths.
 
     The longest batch comes first, so that memory runs out at once if it will. The short one comes
@@ -125,6 +153,8 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
 
     def _batches(self, epoch: int, ranks: int) -> tuple[Integers, Integers]:
         """The batches of all ranks in turn, and the samples of the last step, which is short."""
+        if blocks := self._blocks_now:
+            return self._batches_in_pools(blocks, epoch, ranks)
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         last_pool = self._sort_pools(order, self.batch_size * max(_POOL_BATCHES, ranks))
         # The last step takes a random stretch of the last pool, other than its longest sample.
@@ -137,6 +167,24 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
             longest = self._shortfalls[batches[batch_order, 0]].argmin()
             batch_order[[0, longest]] = batch_order[[longest, 0]]
         return batches[batch_order], order[stop - rest : stop]
+
+    def _batches_in_pools(
+        self, blocks: Blocks, epoch: int, ranks: int
+    ) -> tuple[Integers, Integers]:
+        size, longest, draws = self.batch_size, int(self._shortfalls.argmin()), (self.seed, epoch)
+        turns, pools = in_pools(blocks, ranks, longest, *draws)
+        order = shuffled_within(turns, *draws, 0)
+        order[[0, (order == longest).argmax()]] = longest, order[0]
+        order, rest = np.split(order, [len(order) - len(order) % (size * ranks)])
+        # A pool ends with a whole batch, and so may take a few samples of the next one's blocks.
+        pools = pools[turns[order[::size]]]
+        order = order[shuffled_within(pools.repeat(size), *draws, 1)]
+        if len(order):
+            order[[0, (order == longest).argmax()]] = longest, order[0]
+        for start, stop in pairwise([0, *(np.bincount(pools).cumsum() * size).tolist()]):
+            self._sort_pools(order[start:stop], size * _POOL_BATCHES)
+        batches = order.reshape(-1, size)[batch_turns(pools, ranks, *draws, 2)]
+        return batches, in_stretches(rest, ranks)
 
     def _sort_pools(self, order: Integers, size: int) -> Integers:
         """Sort each pool of `size` in place, and return the last, which includes the remainder."""
@@ -151,8 +199,15 @@ class SortishSampler(ByLength, RankedSampler, DistributedSampler[int]):  # type:
         return np.arange(rank, evened_out(rest, ranks, self.batch_size), ranks) % max(1, rest)
 
 
+class _PoolPlan(NamedTuple):
+    """A `TokenBatchSampler`'s pools. They never change, so that every epoch is as long."""
+
+    pools: Integers  # of each sample
+    starts: Integers  # of the batches, when the samples are sorted by pool and then by length
+
+
 @stored_as("TokenBatchSampler")
-class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):  # type: ignore[override]
+class TokenBatchSampler(Pooling, RankedSampler, DistributedSampler[list[int]]):  # type: ignore[override]
     """A batch sampler that fills each batch, padding included, up to `max_tokens`.
 
     The longest batch comes first, and the others in a random order. Ranks get different batches,
@@ -203,21 +258,43 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
         self._starts = _batch_starts(np.maximum(padded, 1), budget)
 
     def __len__(self) -> int:
-        return -(-len(self._starts) // self.num_replicas)
+        ranks = self.num_replicas
+        starts = self._plan(self._blocks, ranks).starts if self._blocks else self._starts
+        return -(-len(starts) // ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
         order = np.asarray(self.begin_epoch())
         bounds = self._spans(self.epoch - 1, self.num_replicas)
         # Batches come round again only if there are too few samples to give each rank its own.
-        bounds = np.resize(bounds, (len(self) * self.num_replicas, 2))
+        bounds = np.resize(bounds, (len(bounds) + -len(bounds) % self.num_replicas, 2))
         for start, stop in bounds[self.rank :: self.num_replicas].tolist():
             yield order[start:stop].tolist()
 
     def _order(self, epoch: int) -> Integers:
+        return self._sorted(epoch, self.num_replicas)
+
+    def _sorted(self, epoch: int, ranks: int) -> Integers:
+        """The samples of each pool in turn, the longest first."""
         order = permutation(len(self._shortfalls), SeedStream.LENGTHS, self.seed, epoch, 0)
         if self._longest is not None:  # it shares its bucket, and must still be in the first batch
             order[[0, (order == self._longest).argmax()]] = self._longest, order[0]
-        return order[self._shortfalls[order].argsort(kind="stable")]
+        order = order[self._shortfalls[order].argsort(kind="stable")]
+        blocks = self._blocks_now
+        return by_group(order, self._plan(blocks, ranks).pools) if blocks else order
+
+    def _plan(self, blocks: Blocks, ranks: int) -> _PoolPlan:
+        plans: dict[int, _PoolPlan] = vars(self).setdefault("_plans", {})
+        if ranks not in plans:
+            shortfalls = self._shortfalls
+            longest = int(shortfalls.argmin()) if self._longest is None else self._longest
+            turns, pools = in_pools(blocks, ranks, longest, self.seed)
+            order, pools = shortfalls.argsort(kind="stable"), pools[turns]
+            # The batches of a full sort tell how many samples of each length are sure to fit.
+            sizes = np.maximum.accumulate(np.diff(self._starts, append=len(order)))
+            firsts = shortfalls[order[self._starts]]
+            room = sizes[firsts.searchsorted(shortfalls[by_group(order, pools)], "right") - 1]
+            plans[ranks] = _PoolPlan(pools, _starts_in_pools(room, np.bincount(pools).cumsum()))
+        return plans[ranks]
 
     def _padded_and_budget(self, given: NDArray[Any]) -> tuple[Integers, int]:
         """The lengths as padded, and `max_tokens`, as integers in one unit."""
@@ -242,8 +319,15 @@ class TokenBatchSampler(ByLength, RankedSampler, DistributedSampler[list[int]]):
 
     def _spans(self, epoch: int, ranks: int) -> Integers:
         """Where in the order the batches of all ranks lie, in turn."""
-        spans = np.stack([self._starts, np.append(self._starts, len(self._shortfalls))[1:]], axis=1)
+        plan = self._plan(blocks, ranks) if (blocks := self._blocks_now) else None
+        starts = self._starts if plan is None else plan.starts
+        spans = np.stack([starts, np.append(starts, len(self._shortfalls))[1:]], axis=1)
         spans = halved(spans, -len(spans) % ranks)
+        if plan is not None:
+            ends = np.bincount(plan.pools).cumsum()
+            others = permutation(len(ends) - 1, SeedStream.LENGTHS, self.seed, epoch, 1)
+            pools = np.append(0, others + 1)[ends.searchsorted(spans[:, 0], "right")]
+            return spans[batch_turns(pools, ranks, self.seed, epoch, 2)]
         turns = permutation(len(spans), SeedStream.LENGTHS, self.seed, epoch, 2)
         return spans.take(np.concatenate([turns[turns == 0], turns[turns != 0]]), axis=0)
 
@@ -296,6 +380,16 @@ def _batch_starts(lengths: Integers, max_tokens: int) -> Integers:
             starts.append(np.arange(position, end, max_tokens // length))
             position = int(starts[-1][-1]) + max_tokens // length
     return np.concatenate(starts)
+
+
+def _starts_in_pools(room: Integers, ends: Integers) -> Integers:
+    """Where each batch begins, given the size of one that would begin at each sample."""
+    starts = []
+    for position, end in pairwise([0, *ends.tolist()]):
+        while position < end:
+            starts.append(position)
+            position += room.item(position)
+    return np.array(starts, np.int64)
 
 
 def checked_lengths(given: Any, key: Key | None) -> NDArray[Any]:

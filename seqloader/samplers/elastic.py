@@ -6,7 +6,7 @@ order and one count say what is left, and any number of ranks can share that out
 
 import copy
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from seqloader.samplers.layers import Layer, Sampling, is_ordinary
 from seqloader.samplers.phases import has_schedule, shuffle_in_phases
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
+    Dealt,
     SeededRandomSampler,
     SeededSequentialSampler,
     ShardSampler,
@@ -60,8 +61,7 @@ class WholeOrder(NamedTuple):
 
     def can_replace(self, other: "WholeOrder") -> bool:
         """Whether the two are of the same samples, and that one's sampler can make this one."""
-        alike = (*_PLAIN, *IN_PHASES), IN_BLOCKS
-        if any(self.kind in kinds and other.kind in kinds for kinds in alike):
+        if {self.kind, other.kind} <= {*_PLAIN, *IN_BLOCKS}:
             return self.length == other.length
         return self.kind == other.kind and (
             self.length == other.length or self.ranks != other.ranks
@@ -103,7 +103,7 @@ class Sharding(NamedTuple):
         spans, last = np.split(spans, [len(spans) - len(spans) % self.ranks])
         if len(last):
             last = np.resize(by_length.halved(last, self.ranks - len(last)), (self.ranks, 2))
-        samples = np.asarray(self.source.peek_order(order.epoch))
+        samples = self.source._sorted(order.epoch, order.ranks)
         ours = np.concatenate([spans, last])[self.rank :: self.ranks]
         return [samples[start:stop] for start, stop in ours.tolist()]
 
@@ -142,18 +142,27 @@ def sharding_of(sampling: Sampling) -> Sharding | None:
     return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
 
 
+def may_be_pulled_early(sampling: Sampling) -> bool:
+    """Whether it gives batches of indices, and nobody could tell that they were pulled ahead."""
+    kinds = EpochSampler, BlockRandomSampler, SequentialSampler, DistributedSampler
+    is_known = sampling.is_batched and isinstance(sampling.source, kinds) and sharding_of(sampling)
+    return bool(is_known) and sampling.stateful() is None
+
+
 def describe(sampling: Sampling, epochs: list[int | None]) -> WholeOrder:
     """The order of a sampler that `sharding_of` knows, with its layers at those epochs."""
     *outer, source = sampling.samplers
     # torch's sampler is read in blocks only where the loader does not have to pull it.
     is_pulled = type(source) is DistributedSampler and set(map(type, outer)) - {BatchSampler}
     in_phases = has_schedule(data := shuffled_data(source))
+    dealt_to = source._dealt_to[0] if isinstance(source, Dealt) else 1
     if is_pulled or not (in_phases or fetched_sources(data)):
         order = _describe_source(sampling.layers[-1], epochs[-1] or 0)
     elif type(source) is BlockRandomSampler:
-        order = WholeOrder(_RANDOM_PHASES if in_phases else _RANDOM_BLOCKS, len(data))
+        kind = _RANDOM_PHASES if in_phases else _RANDOM_BLOCKS
+        order = WholeOrder(kind, len(data), ranks=dealt_to)
     else:
-        ranks = getattr(source, "num_replicas", 1)
+        ranks = getattr(source, "num_replicas", 1) * dealt_to
         kind = _SHUFFLED_PHASES if in_phases else _SHUFFLED_BLOCKS
         order = WholeOrder(kind, len(data), source.seed, epochs[-1] or 0, ranks)
     for layer, epoch in zip(sampling.layers, epochs, strict=True):
@@ -163,13 +172,13 @@ def describe(sampling: Sampling, epochs: list[int | None]) -> WholeOrder:
     return order
 
 
-def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
+def drawing_sampler(order: WholeOrder, source: Any, data: Any, had_generator: bool) -> Any:
     """A sampler that makes an order when its draws are replayed, or None if it draws nothing."""
     if order.kind == "random":
         sampler = RandomSampler(range(order.length))
     elif order.kind in _DRAWN:
-        sampler = BlockRandomSampler(_data_of(source))
-        sampler.keeps_phases = order.kind in IN_PHASES
+        sampler = BlockRandomSampler(data)
+        sampler.keeps_phases, sampler._dealt_to = order.kind in IN_PHASES, (order.ranks, 1)
     elif order.kind not in (*_PLAIN, *IN_BLOCKS) and not isinstance(source, EpochSampler):
         sampler = copy.copy(source)
     else:
@@ -179,7 +188,7 @@ def drawing_sampler(order: WholeOrder, source: Any, had_generator: bool) -> Any:
     return sampler
 
 
-def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> Indices:
+def indices_of(order: WholeOrder, source: Any, data: Any, draw: Callable[[], Indices]) -> Indices:
     """The samples of an order. `draw` gives those of its `drawing_sampler`."""
     indices: Indices
     if order.kind == "range":
@@ -188,7 +197,7 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
         indices = shuffled(order.length, order.seed, order.epoch)
     elif order.kind in (_SHUFFLED_BLOCKS, _SHUFFLED_PHASES):
         shuffle = shuffle_in_phases if order.kind in IN_PHASES else shuffle_of
-        indices = shuffle(_data_of(source), order.seed, order.epoch, order.ranks)
+        indices = shuffle(data, order.seed, order.epoch, order.ranks)
     elif isinstance(source, SortishSampler):
         indices = source._order_of_all_ranks(order.epoch, order.ranks)
     elif order.kind not in _DRAWN and isinstance(source, EpochSampler):
@@ -201,9 +210,11 @@ def indices_of(order: WholeOrder, source: Any, draw: Callable[[], Indices]) -> I
     return pick(indices, torch.randperm(order.length, generator=generator).numpy())
 
 
-def _data_of(source: Any) -> Sized:
-    data: Sized = source.dataset if isinstance(source, DistributedSampler) else source.data_source  # type: ignore[assignment]
-    return data
+def data_of(source: Any) -> Any:
+    """The dataset of a sampler, if it has one."""
+    return getattr(
+        source, "dataset" if isinstance(source, DistributedSampler) else "data_source", None
+    )
 
 
 def _is_known(layer: Layer) -> bool:

@@ -19,6 +19,7 @@ from seqloader.base.arguments import integer
 from seqloader.base.generators import draw_seed
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import stored_as
+from seqloader.orders.lanes import dealt_in_lanes
 from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick, spans
 from seqloader.orders.seeded import permutation
 from seqloader.samplers.blocks import check_room, fetched_sources, shuffle_of
@@ -27,8 +28,14 @@ from seqloader.samplers.phases import has_schedule, shuffle_in_phases, would_los
 from seqloader.samplers.ranks import RankedSampler
 
 
+class Dealt:
+    """A shuffle whose batches a framework may deal out to the ranks, which then keep to lanes."""
+
+    _dealt_to = (1, 1)  # the number of those ranks, and the size of each one's batch
+
+
 @stored_as("shuffle=True")
-class SeededRandomSampler(EpochSampler, RandomSampler):
+class SeededRandomSampler(Dealt, EpochSampler, RandomSampler):
     """The sampler for `shuffle=True` with a seed. Frameworks detect the shuffle by its base."""
 
     def __init__(self, data_source: Sized, seed: int) -> None:
@@ -37,11 +44,12 @@ class SeededRandomSampler(EpochSampler, RandomSampler):
         check_room(data_source)
 
     def _order(self, epoch: int) -> Indices:
-        return shuffle_in_phases(self.data_source, self.seed, epoch)
+        order = shuffle_in_phases(self.data_source, self.seed, epoch, self._dealt_to[0])
+        return dealt_in_lanes(order, *self._dealt_to)
 
 
 @stored_as("BlockRandomSampler")
-class BlockRandomSampler(RandomSampler):
+class BlockRandomSampler(Dealt, RandomSampler):
     """The sampler for `shuffle=True` with no seed, over a dataset in blocks or in phases."""
 
     keeps_phases = True  # unless it replays the order of a state that was saved without them
@@ -55,7 +63,8 @@ class BlockRandomSampler(RandomSampler):
 
     def draw(self) -> Indices:
         shuffle = shuffle_in_phases if self.keeps_phases else shuffle_of
-        return shuffle(self.data_source, draw_seed(self.generator), 0)
+        order = shuffle(self.data_source, draw_seed(self.generator), 0, self._dealt_to[0])
+        return dealt_in_lanes(order, *self._dealt_to)
 
 
 @stored_as("shuffle=False")
@@ -107,7 +116,7 @@ def unseeded_sampler(sampler: Any) -> Any:
 
 
 @stored_as("ShardSampler")
-class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[override]
+class ShardSampler(Dealt, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
 
     Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order. Over
@@ -175,7 +184,9 @@ class ShardSampler(RankedSampler, DistributedSampler[int]):  # type: ignore[over
         order: Indices = range(length)
         if self.shuffle:
             check_room(self.dataset, self.num_replicas)
-            order = shuffle_in_phases(self.dataset, self.seed, epoch, self.num_replicas)  # type: ignore[arg-type]
+            ranks = self.num_replicas * self._dealt_to[0]
+            order = shuffle_in_phases(self.dataset, self.seed, epoch, ranks)  # type: ignore[arg-type]
+            order = dealt_in_lanes(order, *self._dealt_to)
         positions = self._positions(start)
         pad = turn_back if positions.stop > length and has_schedule(self.dataset) else _wrap_around
         return pick(order, ComputedIndices(partial(pad, length), positions))

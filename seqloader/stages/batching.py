@@ -22,13 +22,14 @@ from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
 from seqloader.orders.lanes import LANES
-from seqloader.orders.order import Indices, Order, Plan
+from seqloader.orders.order import Indices, Integers, Order, Plan
 from seqloader.reading.bad_shards import Failures, blamed_shard, is_remembering, remembering
 from seqloader.reading.loans import Holdings, prepare
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
 from seqloader.reading.tracing.reuse import KeptTraces
+from seqloader.samplers.blocks import Runs
 from seqloader.stages.base import Origin, SamplerGather, Stage, each, iterate, origin, reads_ahead
 from seqloader.stages.collator import CollateFn, Collator
 from seqloader.stages.fetching import FetchAhead
@@ -143,6 +144,7 @@ class MapStyleBatch(BatchStage):
 
     def begin(self, context: WorkerContext) -> None:
         self._reading = self._generators = self._failures = None
+        self._fetch_ahead = FetchAhead.of(self.sequence)
 
     def prepare_for_workers(self) -> None:
         """Load now what each forked worker would otherwise load for its transforms."""
@@ -379,7 +381,7 @@ class MapStyleBatch(BatchStage):
 
 
 @stored_as("Batch")
-class Batch(MapStyleBatch, BatchesView):
+class Batch(MapStyleBatch, BatchesView, Runs):
     """Batch k is the next `batch_size` items of the sequence, collated.
 
     sequence:  a b c d e
@@ -417,10 +419,6 @@ class Batch(MapStyleBatch, BatchesView):
         plan = Plan(Order.of(range(len(self.sequence))), self.batch_size, self.drop_last)
         return self.batch_size, self.drop_last, self.pad, self.collate_fn, self.label, plan
 
-    def begin(self, context: WorkerContext) -> None:
-        super().begin(context)
-        self._fetch_ahead = FetchAhead.of(self.sequence)
-
     def requests(self) -> Iterator[int]:
         full, remainder = divmod(len(self.sequence), self.batch_size)
         yield from range(full)
@@ -455,6 +453,13 @@ class Batch(MapStyleBatch, BatchesView):
 
     def origin(self, position: int) -> Origin:
         return origin(self.sequence, position * self.batch_size)
+
+    def runs(self, positions: Integers) -> tuple[Integers, Integers]:
+        starts = positions * self.batch_size
+        return starts, np.minimum(self.batch_size, len(self.sequence) - starts)
+
+    def count_before(self, positions: Integers) -> Integers:
+        return np.minimum(-(-positions // self.batch_size), len(self))
 
     def _positions(self, number: int) -> range:
         start = number * self.batch_size

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from seqloader.base.stored import Fields, derived, fields, stored_as
-from seqloader.orders.lanes import Blocks
+from seqloader.orders.lanes import restored_blocks, stored_blocks
 from seqloader.orders.mixture import Mixture, Schedule, mix_order
 from seqloader.orders.order import ComputedIndices, Order
 from seqloader.reading.composites import (
@@ -24,33 +24,39 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
-from seqloader.samplers.blocks import blocks_of, check_room_to_mix
+from seqloader.samplers.blocks import blocks_of, check_room_to_mix, has_fetched_runs
 from seqloader.samplers.phases import Scheduled
-from seqloader.stages.base import Finding, Movement, Origin, Reordering
+from seqloader.stages.base import Finding, Movement, Origin
 from seqloader.stages.joining import Concat
-from seqloader.stages.shuffling import PerEpoch, Shuffle
+from seqloader.stages.shuffling import FollowsBlocks, PerEpoch, Shuffle
 
 Names = tuple[Hashable, ...]  # of a mix's sources, if they were given as a dict
 
 
 @stored_as("Mix")
-class Mix(PerEpoch):
+class Mix(PerEpoch, FollowsBlocks):
     """`counts[n]` items of source n, all in a random order."""
 
     distinct = False
     movement = Movement.SHUFFLES
     names: Names = ()
-    _stored = fields("seed", "names", "is_shuffled_in_lanes")
+    _stored = fields("seed", "names")
     _derived = derived("_draw")
 
     def __init__(self, sources: Concat, counts: Sequence[int], seed: int, names: Names) -> None:
         self.seed, self.names = seed, names
         self._draw = partial(mix_order, sources.offsets, counts, seed)
-        if any(blocks := list(map(blocks_of, sources.sources))):
-            check_room_to_mix(sources.sources)
-            self._draw, self.is_shuffled_in_lanes = partial(self._draw, blocks=blocks), True
         shares = map("{}: {:,}".format, names, counts) if names else map("{:,}".format, counts)
         super().__init__(sources, sum(counts), f"mix({', '.join(shares)}; seed={seed})")
+        self.arrange()
+
+    def arrange(self) -> None:
+        self._draw = partial(mix_order, *self._draw.args)
+        if any(blocks := list(map(blocks_of, self.sequence.sources))):
+            check_room_to_mix(self.sequence.sources)
+            self._draw = partial(self._draw, blocks=blocks)
+        self._note_lanes(blocks)
+        self.indexes = self._order(0)
 
     def parameters(self) -> Sequence[Any]:
         return self.seed, self._draw, *super().parameters()
@@ -71,18 +77,18 @@ class Mix(PerEpoch):
 
     def _to_fields(self) -> Fields:
         starts, counts, _ = self._draw.args
-        blocks = [its and tuple(its) for its in self._draw.keywords.get("blocks", ())]
+        blocks = list(map(stored_blocks, self._draw.keywords.get("blocks", ())))
         return super()._to_fields() | {"starts": starts, "counts": counts, "blocks": blocks}
 
     def _from_fields(self, fields: Fields) -> None:
         super()._from_fields(fields)
         self._draw = partial(mix_order, fields["starts"], fields["counts"], self.seed)
-        if blocks := [its and Blocks(*its) for its in fields["blocks"]]:
+        if blocks := list(map(restored_blocks, fields["blocks"])):
             self._draw = partial(self._draw, blocks=blocks)
 
 
 @stored_as("ContinuousMix")
-class ContinuousMix(Reordering, Scheduled):
+class ContinuousMix(FollowsBlocks, Scheduled):
     """Epoch n is the nth stretch of one endless blend, which takes each source in whole passes.
 
     sources:  a b c    x y
@@ -95,7 +101,6 @@ class ContinuousMix(Reordering, Scheduled):
     _stored = fields(
         "label",
         "names",
-        "is_shuffled_in_lanes",
         schedule="_schedule",
         length="_length",
         seed="_seed",
@@ -108,13 +113,17 @@ class ContinuousMix(Reordering, Scheduled):
     ) -> None:
         self.sequence, self.names = sources, names
         self._schedule, self._length, self._seed = schedule, length, seed
+        named = f"{', '.join(map(str, names))}; " if names else ""
+        self.label = f"mix({named}continuous; seed={seed})"
+        self.arrange()
+
+    def arrange(self) -> None:
+        sources = self.sequence
         self._blocks = [blocks_of(source, is_frozen=True) for source in sources.sources]
         if any(self._blocks):
             check_room_to_mix(sources.sources)
-            self.is_shuffled_in_lanes = True
-        self._mixture = Mixture(sources.offsets, self._blocks, schedule, seed)
-        named = f"{', '.join(map(str, names))}; " if names else ""
-        self.label = f"mix({named}continuous; seed={seed})"
+        self._note_lanes(self._blocks)
+        self._mixture = Mixture(sources.offsets, self._blocks, self._schedule, self._seed)
         self._start_at(0)
 
     def __len__(self) -> int:
@@ -168,12 +177,12 @@ class ContinuousMix(Reordering, Scheduled):
         return f"{self.label} of sources of {sizes} items with weights {dict(schedule)}"
 
     def _to_fields(self) -> Fields:
-        blocks = [its and tuple(its) for its in self._blocks]
+        blocks = list(map(stored_blocks, self._blocks))
         return super()._to_fields() | {"starts": self.sequence.offsets, "blocks": blocks}
 
     def _from_fields(self, fields: Fields) -> None:
         super()._from_fields(fields)
-        self._blocks = [its and Blocks(*its) for its in fields["blocks"]]
+        self._blocks = list(map(restored_blocks, fields["blocks"]))
         self._mixture = Mixture(fields["starts"], self._blocks, self._schedule, self._seed)
         self._start_at(self._start)
 
@@ -183,6 +192,11 @@ def describe_mixes(sequence: Any) -> str:
     if ContinuousMix not in types_in(sequence):
         return ""
     return "; ".join(part.description() for part in walk(sequence) if type(part) is ContinuousMix)
+
+
+def has_endless_runs(sequence: Any) -> bool:
+    """Whether it has a continuous mix of batches or windows of something that is fetched."""
+    return any(type(part) is ContinuousMix and has_fetched_runs(part) for part in walk(sequence))
 
 
 def is_thinned(sequence: object) -> bool:

@@ -130,14 +130,14 @@ class DocumentWindows(SeriesWindows):
         if separator is not None and layout.view_dtype is not None:
             value = torch.tensor(separator, dtype=layout.view_dtype)
             self._separator = value.view(TORCH_DTYPES[layout.dtype]).item()
-        self._bounds = np.append(0, (documents.lengths + (separator is not None)).cumsum())
+        self.bounds = np.append(0, (documents.lengths + (separator is not None)).cumsum())
 
     def _fill(self, out: NDArray[Any], starts: Rows, length: int) -> None:
-        firsts = self._bounds.searchsorted(starts, side="right") - 1
-        counts = self._bounds.searchsorted(starts + length) - firsts
+        firsts = self.bounds.searchsorted(starts, side="right") - 1
+        counts = self.bounds.searchsorted(starts + length) - firsts
         numbers, places = spans(firsts, counts), np.arange(len(starts)).repeat(counts)
         # Where each window begins, counted from the start of each of its documents.
-        shifts = starts[places] - self._bounds[numbers]
+        shifts = starts[places] - self.bounds[numbers]
         begins = shifts.clip(0)
         sizes = np.minimum(self._source.lengths[numbers], shifts + length) - begins
         pieces = np.stack([numbers, begins, sizes, places * length + begins - shifts])[:, sizes > 0]

@@ -19,6 +19,7 @@ from seqloader.base.arguments import integer, is_integer
 from seqloader.base.messages import add_note
 from seqloader.base.stored import Field, fields, stored_as
 from seqloader.batches.memory import HEAP, is_plain_array
+from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
     PASSING,
     reads_like,
@@ -30,6 +31,7 @@ from seqloader.reading.composites import (
 from seqloader.reading.mapped_files import by_reference
 from seqloader.reading.tables import ArrayTable, Column, NotATable, Rows, Table
 from seqloader.reading.take import has_registered_reader
+from seqloader.samplers.blocks import Runs
 from seqloader.text.base import TokenStage
 from seqloader.text.documents import DocumentLengths, DocumentReader, is_sequence, tokens_of
 from seqloader.text.window_tables import (
@@ -43,7 +45,7 @@ from seqloader.text.window_tables import (
 
 
 @stored_as("Windows")
-class Windows(TokenStage):
+class Windows(TokenStage, Runs):
     """Item i is the `length` steps from step `i * stride`. Steps that fill no window are left out.
 
     tokens:   a b c d e f
@@ -120,6 +122,18 @@ class Windows(TokenStage):
         table = self._opened()
         is_tensor = self._column.row_type is torch.Tensor
         return list(table.batch(rows, HEAP) if is_tensor else table.read(rows, HEAP)[0])
+
+    def runs(self, positions: Integers) -> tuple[Integers, Integers]:
+        starts, length = positions * self._stride, self._column.row_shape[0]
+        if self._lengths is None:
+            return starts, np.full(len(starts), length)
+        bounds = self._opened().bounds
+        firsts = bounds.searchsorted(starts, side="right") - 1
+        return firsts, bounds.searchsorted(starts + length) - firsts
+
+    def count_before(self, positions: Integers) -> Integers:
+        steps = positions if self._lengths is None else self._opened().bounds[positions]
+        return np.minimum(-(-steps // self._stride), self._count)
 
     def _new_reader(self) -> Table:
         layout = self._column, self._stride, self._count

@@ -1,13 +1,19 @@
-"""Shards on a server under Lightning, and the example that trains a language model from them."""
+"""Shards on a server under the frameworks, and the example that trains a language model."""
 
 import re
 import runpy
 import sys
+import time
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
+from itertools import chain, islice
 
 import lightning
+import pytest
 import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from transformers import Trainer, TrainingArguments
 
 import seqloader
 from benchmarks.file_server import FileServer
@@ -15,6 +21,8 @@ from seqloader.orders import lanes
 from seqloader.shards import records
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.ranks import on_ranks, rank_and_count
+from tests.shards import earlier_orders as earlier
+from tests.shards.earlier_orders import UNDER_ACCELERATE, ids_of, lists, recorded, resumed
 from tests.shards.files import SECRET, ids, write_many
 from tests.support import ROOT
 
@@ -49,6 +57,116 @@ def test_lightning_s_ranks_fetch_blocks_of_their_own(tmp_path, monkeypatch):
     assert first != sorted(first)
     assert server.bytes_sent() < 1.2 * stored
     assert not warned
+
+
+def accelerate(shards, step, make=seqloader.DataLoader, is_adopted=True, seed=None, **config):
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
+    loader = make(shards, 60, True, collate_fn=ids_of, **{} if seed is None else {"seed": seed})
+    for batch in (seqloader.adopt(accelerator) if is_adopted else accelerator).prepare(loader):
+        step(batch)
+
+
+def train(shards, step):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def forward(self, id):
+            step(id)
+            return {"loss": self.weight.sum()}
+
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(
+        "run", use_cpu=True, num_train_epochs=1, per_device_train_batch_size=60, **quiet
+    )
+    seqloader.adopt(Trainer(Model(), arguments, train_dataset=shards)).train()
+
+
+def run_epoch(loop, url, folder, spare_room):
+    """What this rank reads. Given room, it first waits for more blocks than two batches need."""
+    cache, seen = folder / str(rank_and_count()), []
+
+    def step(batch):
+        deadline = time.monotonic() + 30
+        while spare_room and not seen and len(list(cache.glob("*.block"))) <= 40:
+            assert time.monotonic() < deadline, "nothing is fetched ahead"
+            time.sleep(0.01)
+        seen.extend(batch.tolist())
+
+    loop(seqloader.open_shards(url, cache_dir=cache, cache_limit=260_000 + spare_room), step)
+    return seen
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A server of 3,600 samples in 200 blocks, their URL and their size."""
+    monkeypatch.setattr(records, "BLOCK_BYTES", 4000)
+    monkeypatch.setattr(lanes, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr("seqloader.shards.dataset._OVERHEAD_BYTES", 16)
+    write_many(tmp_path / "data", "jsonl", files=8, each=450)
+    stored = sum(file.stat().st_size for file in (tmp_path / "data").iterdir())
+    seqloader.open_shards(tmp_path / "data", cache_dir=tmp_path / "scan").publish_index()
+    with FileServer(tmp_path / "data") as server:
+        yield server, server.url + "/{000..007}.jsonl", stored
+
+
+LOOPS = {
+    "the Trainer": (train, 1, 0),
+    "the Trainer on two ranks": (train, 2, 10**7),
+    "our loader": (accelerate, 2, 10**7),
+    "a seed": (partial(accelerate, seed=0), 3, 0),
+    "torch's loader": (
+        partial(accelerate, make=torch.utils.data.DataLoader, split_batches=True),
+        2,
+        0,
+    ),
+    "without adopt": (partial(accelerate, is_adopted=False), 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_accelerate_keeps_to_the_blocks_and_fetches_ahead(name, served, tmp_path):
+    (loop, ranks, spare_room), (server, url, stored) = LOOPS[name], served
+    shares, warned = on_ranks(ranks, run_epoch, loop, url, tmp_path, spare_room)
+    assert sorted(chain(*shares)) == list(range(3600))
+    assert shares[0] != sorted(shares[0])
+    assert server.bytes_sent() < 1.3 * stored
+    assert not warned
+
+
+@pytest.fixture
+def few_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(lanes, "WINDOW_BYTES", 20_000)
+    return earlier.write_shards(tmp_path)
+
+
+def steps_of(shares):
+    return [sorted(chain(*step)) for step in zip(*shares, strict=True)]
+
+
+@pytest.mark.parametrize("make", UNDER_ACCELERATE, ids=lambda make: make.__name__)
+def test_an_epoch_of_3346460_ends_in_its_order_under_accelerate(make, few_shards):
+    runs = recorded(make)
+    states = [run["state"] for run in runs]
+    rests = list(map(lists, resumed(make, few_shards, len(runs), states)))
+    assert steps_of(rests) == steps_of(run["rest"] for run in runs)
+    [alone] = resumed(make, few_shards, 1, states[:1])
+    assert sorted(chain(*lists(alone))) == sorted(chain(*steps_of(rests)))
+
+
+@pytest.mark.parametrize("make", [earlier.seedable, earlier.dealt])
+def test_ranks_in_lanes_resume_on_any_number(make, few_shards):
+    seen, states = [], [{}]
+    for ranks, steps in [(3, 4), (3, 4), (2, 5), (1, None)]:
+        loaders = []
+        for rank in range(ranks):
+            torch.manual_seed(ranks)  # as Accelerate gives real ranks one generator
+            loaders.append(loader := make(few_shards, ranks, rank))
+            loader.load_state_dict(states[rank if len(states) == ranks else 0])
+            seen += lists(islice(loader, steps))
+        states = [loader.state_dict() for loader in loaders]
+    assert sorted(chain(*seen)) == list(range(earlier.COUNT))
 
 
 class Learner(lightning.LightningModule):
