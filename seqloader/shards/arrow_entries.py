@@ -60,11 +60,14 @@ def write_entry(
         entry = create(max(size, estimate) if rows < block.length else size)
         if writer is None:
             entry.restart()
-            writer = pyarrow.ipc.new_stream(pyarrow.PythonFile(entry, mode="w"), piece.schema)
+            # Each write waits for the GIL, so the small ones are joined.
+            sink = pyarrow.BufferedOutputStream(pyarrow.PythonFile(entry, mode="w"), 1 << 16)
+            writer = pyarrow.ipc.new_stream(sink, piece.schema)
         writer.write_table(piece)
     if writer is None or rows != block.length:
         raise damaged(block.file)
     writer.close()
+    sink.detach()
     # A shuffle's windows, and the check of the limit against them, go by the estimate.
     in_window = max(1, WINDOW_BYTES // max(estimate, BLOCK_BYTES))
     if size > 2 * estimate + PIECE_BYTES and (LANES + 2) * in_window * size > limit:
@@ -100,31 +103,21 @@ class ArrowRows(OpenBlock):
     def __init__(self, entry: memoryview) -> None:
         pyarrow = library()
         stream = pyarrow.ipc.open_stream(pyarrow.py_buffer(entry))
-        self._pieces = list(map(Piece, stream))
-        self._starts = list(accumulate((piece.length for piece in self._pieces), initial=0))
+        self.pieces = list(map(Piece, stream))
+        self._starts = list(accumulate((piece.length for piece in self.pieces), initial=0))
 
     def __call__(self, row: int) -> dict[str, Any]:
         number = bisect_right(self._starts, row) - 1
         row -= self._starts[number]
-        return {name: read(row) for name, read in self._pieces[number].readers.items()}
+        return {name: read(row) for name, read in self.pieces[number].readers.items()}
 
-    def split(
-        self, places: list[int], rows: list[int]
-    ) -> Iterable[tuple["Piece", list[int], list[int]]]:
-        """Each piece that some rows lie in, with their places and their rows in it."""
-        if len(self._pieces) == 1:
-            return ((self._pieces[0], places, rows),)
-        groups: dict[int, tuple[list[int], list[int]]] = {}
-        for place, row in zip(places, rows, strict=True):
-            number = bisect_right(self._starts, row) - 1
-            its_places, its_rows = groups.setdefault(number, ([], []))
-            its_places.append(place)
-            its_rows.append(row - self._starts[number])
-        return [(self._pieces[number], *group) for number, group in groups.items()]
+    def within(self, block: int, row: int) -> tuple[tuple[int, int], int]:
+        number = bisect_right(self._starts, row) - 1
+        return (block, number), row - self._starts[number]
 
     def lengths(self, name: str) -> NDArray[np.integer[Any]] | None:
         """The length of each row of a column, if they are lists of numbers."""
-        found = [piece.arrays[name].lengths() for piece in self._pieces]
+        found = [piece.arrays[name].lengths() for piece in self.pieces]
         known = [lengths for lengths in found if lengths is not None]
         return np.concatenate(known) if len(known) == len(found) else None
 

@@ -7,7 +7,7 @@ that of a billion samples small.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seqloader.base.messages import format_bytes
@@ -80,6 +80,15 @@ class OpenBlock(ABC):
     def place(self, row: int) -> str | None:
         """How a user finds a sample in its file, if there is a better way than by counting."""
         return None
+
+
+class Visit(NamedTuple):
+    """Some rows of a batch, with the blocks that they lie in."""
+
+    blocks: Mapping[int, OpenBlock]  # by number
+    numbers: Integers  # of each row's block
+    rows: Integers  # in that block
+    places: list[int] | None = None  # in the batch, unless they are all of it
 
 
 class Format(ABC):

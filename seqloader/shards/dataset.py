@@ -14,7 +14,6 @@ import operator
 import os
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -37,6 +36,7 @@ from seqloader.reading.tables import NotATable, Table
 from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_entries import ArrowRows
+from seqloader.shards.blocks import Visit
 from seqloader.shards.cache import Cache, CacheFullError
 from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.index import indexes_of, publish
@@ -44,7 +44,7 @@ from seqloader.shards.listing import as_urls, common_format, is_remote, list_fil
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
-from seqloader.shards.table import ParquetTable, Visits
+from seqloader.shards.table import ParquetTable
 from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
@@ -101,6 +101,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         )
         counts, sizes = self._reader.counts, self._reader.sizes
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
+        self._starts, self._sample_bytes = self.ends - counts, sizes / np.maximum(counts, 1)
         self.is_fetched = self._reader.is_fetched
         names = self.files
         totals = [self._indexes[file].boundaries[-1:, :3].tolist() for file in self._files]
@@ -156,8 +157,13 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples: list[Any] = [None] * len(wanted := as_indices(indices, len(self)))
-        for block, places, rows in self._visit(wanted):
-            for place, sample in zip(places, block.take(rows), strict=True):
+        for blocks, numbers, rows, places in self._visit(wanted):
+            if places is None:
+                return [
+                    blocks[n](row) for n, row in zip(numbers.tolist(), rows.tolist(), strict=True)
+                ]
+            [block] = blocks.values()
+            for place, sample in zip(places, block.take(rows.tolist()), strict=True):
                 samples[place] = sample
         return samples
 
@@ -213,7 +219,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         """A sample's block, and its row in that."""
         [wanted] = as_indices([index], len(self))
         number = int(self.ends.searchsorted(wanted, "right"))
-        return number, int(wanted - self.ends[number] + self.blocks.counts[number])
+        return number, int(wanted - self._starts[number])
 
     def publish_index(self) -> list[str]:
         """Write the index into each of the shards' folders, and return where it now lies.
@@ -233,23 +239,16 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             raise error
         _logger.warning("%s is left out. %s", file.name, error.with_traceback(None))
 
-    def _visit(self, indices: Integers) -> Visits:
-        """Each block that some indices lie in, open, with their places and their rows in it."""
-        numbers, (counts, sizes) = self.ends.searchsorted(indices, "right"), self.blocks[:2]
-        rows = indices - self.ends[numbers] + counts[numbers]
-        groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for place, (number, row) in enumerate(zip(numbers.tolist(), rows.tolist(), strict=True)):
-            its_places, its_rows = groups[number]
-            its_places.append(place)
-            its_rows.append(row)
-        self._reader.fetch_together(groups)
-        for number, group in groups.items():
-            yield self._reader.open(number), *group
-        self._used_bytes += (sizes[numbers] / counts[numbers]).sum()
-        if self._reader.fetched_bytes > max(
-            self._waste_bytes, _WASTE_TO_WARN_OF * self._used_bytes
-        ):
-            self._warn_of_waste()
+    def _visit(self, indices: Integers) -> Iterator[Visit]:
+        """The rows at some indices: at once if their blocks can be open together, else by block."""
+        numbers = self.ends.searchsorted(indices, "right")
+        rows = indices - self._starts[numbers]
+        if self._waste_bytes < math.inf:
+            self._used_bytes += self._sample_bytes[numbers].sum()
+            most = max(self._waste_bytes, _WASTE_TO_WARN_OF * self._used_bytes)
+            if self._reader.fetched_bytes > most:
+                self._warn_of_waste()
+        return self._reader.visit(numbers, rows)
 
     def as_table(self) -> Table:
         if not (isinstance(self._format, Parquet) and len(self)):
@@ -379,7 +378,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 _SET_BY_OPENING = {
     *BlockSource.__annotations__,
     *("_storage", "_cache", "_files", "_format", "_indexes", "_reader"),
-    *("_used_bytes", "_waste_bytes", "errors"),
+    *("_used_bytes", "_waste_bytes", "_starts", "_sample_bytes", "errors"),
 }
 # multiprocessing's pickles go to child processes, and are never stored.
 ForkingPickler.register(Shards, Shards.reduce_for_worker)

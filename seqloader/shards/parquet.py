@@ -43,6 +43,8 @@ Result = TypeVar("Result")
 _MAGIC, _ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 _WRAPPERS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _USUAL_FOOTER_BYTES = 1 << 14
+_FOOTERS_KEPT_BYTES = 16_000_000  # in each process
+_footers: dict[tuple[File, int], bytes] = {}  # by file and checksum
 _SIGNATURE_BYTES = 28  # after the footer of a file with encrypted columns
 # pyarrow raises OSError for most things, so only its words tell them apart.
 _NO_MEMORY = re.compile(r"alloc of size|bad_alloc|out of memory|allocation error", re.IGNORECASE)
@@ -182,6 +184,16 @@ def _check_unchanged(block: Block, storage: Storage) -> None:
 
 
 def _metadata_of(block: Block, storage: Storage, cache: Cache) -> "pq.FileMetaData":
+    """A file's footer. A shuffle comes back to a file only after the cache has let that go."""
+    if (footer := _footers.get(key := (block.file, block.end.crc))) is None:
+        footer = _footer_of(block, storage, cache)
+        if len(footer) * len(_footers) > _FOOTERS_KEPT_BYTES:
+            _footers.clear()
+        _footers[key] = footer
+    return _parsed(footer)
+
+
+def _footer_of(block: Block, storage: Storage, cache: Cache) -> bytes:
     def store(create: Create) -> None:
         for _ in range(2):
             with suppress(_Unreadable), _unchanged(block, storage):
@@ -193,7 +205,7 @@ def _metadata_of(block: Block, storage: Storage, cache: Cache) -> "pq.FileMetaDa
     name = f"{key_of(*block.file, 'footer')}.block"
     while zlib.crc32(footer := bytes(cache.get(name, store))) != block.end.crc:
         cache.drop(name)  # it was kept unchecked by an earlier release, or for another index
-    return _parsed(footer)
+    return footer
 
 
 def _read_footer(file: File, storage: Storage) -> tuple[bytes, "pq.FileMetaData"]:

@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -18,7 +19,15 @@ import numpy as np
 from seqloader.base.generators import BackgroundThread
 from seqloader.orders.order import Integers
 from seqloader.reading.bad_shards import blame, earlier_failure
-from seqloader.shards.blocks import Block, Boundary, Columns, Format, IndexMismatchError, OpenBlock
+from seqloader.shards.blocks import (
+    Block,
+    Boundary,
+    Columns,
+    Format,
+    IndexMismatchError,
+    OpenBlock,
+    Visit,
+)
 from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import Indexes, forget
@@ -80,11 +89,32 @@ class BlockReader:
         """Whether a block can be opened without a fetch."""
         return not self.is_fetched or self._cache.touch(self.name_of(number))
 
-    def fetch_together(self, numbers: Iterable[int]) -> None:
-        """Start fetching those that are missing of the blocks that one read needs."""
+    def visit(self, numbers: Integers, rows: Integers) -> Iterator[Visit]:
+        """Some rows of some blocks: at once if those stay open together, as a shuffle's do.
+
+        Nothing is held while a block is opened, as that could keep the cache from making room.
+        """
+        wanted, owner = dict.fromkeys(numbers.tolist()), self._owner
         if self.is_fetched:
-            closed = [n for n in numbers if (self._owner, n) not in OPEN]
-            self._fetch_first([n for n in closed if not earlier_failure(self.name_of(n))], False)
+            if not (blocks := OPEN.together(owner, wanted)):
+                closed = [n for n in wanted if (owner, n) not in OPEN]
+                self._fetch_first(
+                    [n for n in closed if not earlier_failure(self.name_of(n))], False
+                )
+                if (
+                    len(wanted) < _MAX_OPEN // 2
+                    and self.sizes[list(wanted)].sum() < self._cache.limit
+                ):
+                    deque(map(self.open, wanted), maxlen=0)
+                    blocks = OPEN.together(owner, wanted)
+            if blocks:
+                yield Visit(blocks, numbers, rows)
+                return
+        groups = defaultdict(list)
+        for place, number in enumerate(numbers.tolist()):
+            groups[number].append(place)
+        for number, places in groups.items():
+            yield Visit({number: self.open(number)}, numbers[places], rows[places], places)
 
     def fetch_ahead(self, numbers: Sequence[int]) -> None:
         wanted = set(numbers)
@@ -183,6 +213,14 @@ class OpenBlocks:
                 BackgroundThread(target=self._watch, name="seqloader-blocks", daemon=True).start()
                 self._is_watched = True
         return block
+
+    def together(self, owner: int, numbers: Iterable[int]) -> dict[int, OpenBlock]:
+        """Those blocks if all have been read in this period, or else none."""
+        recent = self.recent
+        try:
+            return {number: recent[owner, number] for number in numbers}
+        except KeyError:
+            return {}
 
     def close(self, is_done: Callable[[tuple[int, int]], bool] = bool) -> None:
         for blocks in (self.recent, self._older):

@@ -1,8 +1,8 @@
 """The formats in which each sample is one stretch of bytes: tar and JSON Lines.
 
-A block's entry in the cache is its bytes, and then where each sample starts. An uncompressed file
-on disk is read in place, so its entries have only the starts. A compressed file cannot be read from
-the middle, so it is one block.
+A block's entry in the cache is its bytes, perhaps a table of its samples, and where each starts. An
+uncompressed file on disk is read in place, so its entries have only the starts. A compressed file
+cannot be read from the middle, so it is one block.
 """
 
 import io
@@ -42,7 +42,8 @@ from seqloader.shards.urls import server_of
 
 CHUNK_BYTES = 1 << 20  # the most that a scan reads at once, and that it may find a start behind
 
-Record = bytes | memoryview  # from a sample's start to the next one's
+Record = memoryview  # from a sample's start to the next one's
+Layout = tuple["array[int]", bytes]  # where a block's samples start, and perhaps a table of them
 
 
 class BadRecord(Exception):
@@ -65,9 +66,13 @@ class RecordFormat(Format):
         samples may not be the ones that its author meant.
         """
 
-    def starts_in(self, data: bytes) -> "array[int]":
-        """All the starts in a block that is known to be as it was scanned."""
-        return _joined(self.starts(io.BytesIO(data), "", None))
+    def layout_of(self, data: bytes) -> Layout:
+        """The starts in a block that is as it was scanned, and any table for `reader`."""
+        return _joined(self.starts(io.BytesIO(data), "", None)), b""
+
+    def reader(self, data: Record, table: Record, columns: Columns) -> Callable[[int], Any]:
+        """What gives the samples of a block whose table says that they are alike."""
+        raise NotImplementedError
 
     @abstractmethod
     def parse(self, record: Record, columns: Columns) -> Any:
@@ -97,8 +102,14 @@ class RecordFormat(Format):
         return partial(self._fetch, block, storage)
 
     def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
-        kind = _InPlace if self.is_read_in_place(block.file) else _Cached
-        return kind(self, entry, block, columns)
+        if self.is_read_in_place(block.file):
+            return _InPlace(self, entry, block, columns)
+        opened = _Cached(self, entry, block, columns)
+        if table := entry[block.end.offset - block.start.offset : -8 * (block.length + 1)]:
+            with suppress(ValueError):  # as the samples are alike, all are right if one is
+                opened(0)
+                return _Alike(opened, self.reader(entry, table, columns))
+        return opened
 
     def _blocks(
         self, file: File, tally: "_Tally", doubts: list[str]
@@ -122,35 +133,37 @@ class RecordFormat(Format):
     def _fetch(self, block: Block, storage: Storage, create: Create) -> None:
         file, start, end = block
         size = end.offset - start.offset
-        entry = create(size * (not self.is_read_in_place(file)) + 8 * (block.length + 1))
-        copy = self._decompress if decompressor_of(file.name) else self._copy
+        room = size * (not self.is_read_in_place(file)) + 8 * (block.length + 1)
+        copy, entry = self._decompress if decompressor_of(file.name) else self._copy, create(room)
         for _ in range(2):
             entry.restart(start.crc)
             with suppress(ValueError):  # its scan found nothing wrong, so these are other bytes
-                if len(starts := copy(block, storage, entry)) == block.length:
+                starts, table = copy(block, storage, entry)
+                if len(starts) == block.length:
                     starts.append(size)
-                    entry.write(memoryview(starts).cast("B"))
+                    create(room + len(table)).write(table + starts.tobytes())
                     return
             storage.check_unchanged(file)
         raise damaged(file)
 
-    def _copy(self, block: Block, storage: Storage, entry: EntryWriter) -> "array[int]":
-        """Write a block unless it is read in place. Return its starts, or none if it is wrong."""
+    def _copy(self, block: Block, storage: Storage, entry: EntryWriter) -> Layout:
+        """Write a block unless it is read in place. Its layout has no starts if it is wrong."""
         file, start, end = block
         data = storage.read(file, start.offset, end.offset)
-        if self.is_read_in_place(file):
+        if is_in_place := self.is_read_in_place(file):
             crc = crc32(data, start.crc)
         else:
             entry.write(data)
             crc = entry.crc
-        return self.starts_in(data) if crc == end.crc else array("q")
+        starts, table = self.layout_of(data) if crc == end.crc else (array("q"), b"")
+        return starts, b"" if is_in_place else table
 
-    def _decompress(self, block: Block, storage: Storage, entry: EntryWriter) -> "array[int]":
+    def _decompress(self, block: Block, storage: Storage, entry: EntryWriter) -> Layout:
         """`_copy` for a compressed file, which is one block and may be too large for memory."""
         file, _, end = block
         tally = _Tally(contents_of(file, storage).read, copy_to=entry.write, most=end.offset)
         starts = _joined(self.starts(tally.buffered(), file.name, None))
-        return starts if tally.up_to(end.offset)[1:3] == end[1:3] else array("q")
+        return starts if tally.up_to(end.offset)[1:3] == end[1:3] else array("q"), b""
 
 
 def _joined(runs: Iterator["array[int]"]) -> "array[int]":
@@ -177,20 +190,18 @@ class _Cached(OpenBlock):
         self, form: RecordFormat, entry: memoryview, block: Block, columns: Columns
     ) -> None:
         self._format, self._entry, self._block, self._columns = form, entry, block, columns
+        self._parse = form.parse
         self._starts = entry[len(entry) - 8 * (block.length + 1) :].cast("q")
 
     def __call__(self, row: int) -> Any:
-        return self.take([row])[0]
-
-    def take(self, rows: Sequence[int]) -> list[Any]:
-        samples, parse, columns = [], self._format.parse, self._columns
+        starts = self._starts
         try:
-            for record in self._records(self._starts, rows):
-                samples.append(parse(record, columns))
+            return self._parse(self._entry[starts[row] : starts[row + 1]], self._columns)
         except BadRecord as error:
-            place = f"{self._block.file.name}, {self.place(rows[len(samples)])}"
-            raise ValueError(f"{place} {error}") from None
-        return samples
+            raise self._naming(row, error) from None
+
+    def _naming(self, row: int, error: BadRecord) -> ValueError:
+        return ValueError(f"{self._block.file.name}, {self.place(row)} {error}")
 
     def place(self, row: int) -> str:
         before, record = self._records([0, *self._starts[row : row + 2]], [0, 1])
@@ -198,6 +209,19 @@ class _Cached(OpenBlock):
 
     def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
         return [self._entry[starts[row] : starts[row + 1]] for row in rows]
+
+
+class _Alike(OpenBlock):
+    """A mapped block whose samples are read by its table, with no parsing."""
+
+    def __init__(self, parsed: _Cached, read: Callable[[int], Any]) -> None:
+        self._parsed, self._read = parsed, read
+
+    def __call__(self, row: int) -> Any:
+        return self._read(row)
+
+    def place(self, row: int) -> str:
+        return self._parsed.place(row)
 
 
 class _InPlace(_Cached):
@@ -210,6 +234,18 @@ class _InPlace(_Cached):
     ) -> None:
         super().__init__(form, memoryview(bytes(entry)), block, columns)  # which frees the entry
 
+    def __call__(self, row: int) -> Any:
+        return self.take([row])[0]
+
+    def take(self, rows: Sequence[int]) -> list[Any]:
+        samples = []
+        try:
+            for record in self._records(self._starts, rows):
+                samples.append(self._parse(record, self._columns))
+        except BadRecord as error:
+            raise self._naming(rows[len(samples)], error) from None
+        return samples
+
     def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
         try:
             return self._read(starts, rows)
@@ -217,12 +253,12 @@ class _InPlace(_Cached):
             blame(error, self._block.file.name)
             raise
 
-    def _read(self, starts: Sequence[int], rows: Sequence[int]) -> list[bytes]:
+    def _read(self, starts: Sequence[int], rows: Sequence[int]) -> list[Record]:
         (file, first, _), records = self._block, []
         with open(file.url, "rb", buffering=0) as opened:
             for row in rows:
                 opened.seek(first.offset + starts[row])
-                records.append(opened.read(size := starts[row + 1] - starts[row]))
+                records.append(memoryview(opened.read(size := starts[row + 1] - starts[row])))
                 if len(records[-1]) != size:
                     raise changed(file)
             if (seen := FileStamp.of(status := os.fstat(opened.fileno()))) != self._checked:

@@ -7,6 +7,7 @@ is decoded a few rows at a time.
 """
 
 import io
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -31,6 +32,10 @@ _BUFFER_BYTES = 1 << 18, 1 << 23  # the least and the most, for each of the rest
 _GAP_BYTES = 1 << 12  # one up to this size is fetched, to spare a request
 _DICTIONARY_BYTES = 2_000_000  # writers give up on a dictionary at about half of this
 _FIRST_ROWS, _MOST_ROWS = 16, 1024  # in a batch, if the footer does not bound its size
+# In Thrift's compact protocol: the page's type, two sizes, perhaps a checksum, and its entries.
+_DICTIONARY_PAGE = re.compile(
+    rb"\x15\x04(?:\x15[\x80-\xff]*[\0-\x7f]){2,3}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])"
+)
 _WIDTHS = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8, "BYTE_ARRAY": 4}
 
 
@@ -80,11 +85,16 @@ class RowGroups:
         self._is_small = self.estimate <= 2 * PIECE_BYTES
         self._coded = {leaf for leaf, chunk in self._chunks if self._is_kept_coded(leaf, chunk)}
         self._coded -= {leaf for leaf, chunk in self._chunks if _has_deltas(chunk)}
+        self._distinct: set[Leaf] = set()  # whose dictionaries show that nothing repeats
 
     def source(self, file: File, storage: Storage) -> "Source":
         return Source(file, storage, [_span(chunk) for _, chunk in self._chunks])
 
     def batches(self, source: "Source") -> Iterator["pa.RecordBatch"]:
+        if self._is_small:  # so all of it has been fetched
+            coded = [pair for pair in self._chunks if pair[0] in self._coded]
+            self._distinct = self._coded - {leaf for leaf, it in coded if _may_repeat(it, source)}
+            self._coded -= self._distinct  # pyarrow would hash and copy each value once more
         reader = library("pyarrow.parquet").ParquetFile(
             source,
             metadata=self._metadata,
@@ -109,7 +119,7 @@ class RowGroups:
                 continue
             width = self._metadata.schema.column(leaf.number).length
             own += max(stored_size(chunk), chunk.num_values * (width or 0))
-            if chunk.physical_type == "BYTE_ARRAY":
+            if chunk.physical_type == "BYTE_ARRAY" and leaf not in self._distinct:
                 is_bounded &= self._is_small and not (_has_codes(chunk) or _has_deltas(chunk))
         most = max(1, group.num_rows * 2 * PIECE_BYTES // own)
         rows = most
@@ -131,6 +141,14 @@ class RowGroups:
 
 def _has_codes(chunk: "pq.ColumnChunkMetaData") -> bool:
     return not {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}.isdisjoint(chunk.encodings)
+
+
+def _may_repeat(chunk: "pq.ColumnChunkMetaData", source: "Source") -> bool:
+    """False if the header of its dictionary's page counts as many entries as it has values."""
+    source.seek(_span(chunk)[0])
+    header = _DICTIONARY_PAGE.match(source.read(min(32, chunk.total_compressed_size)))
+    zigzag = sum((byte & 127) << 7 * n for n, byte in enumerate(header[1] if header else b""))
+    return bool(zigzag >> 1 != chunk.num_values)
 
 
 def _has_deltas(chunk: "pq.ColumnChunkMetaData") -> bool:

@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 from seqloader.batches.memory import Memory
 from seqloader.reading.arrow import dtype_of, is_list, is_number
 from seqloader.reading.tables import OBJECTS, Column, Drawn, NotATable, Rows, Table, within
-from seqloader.shards.arrow_entries import Piece
+from seqloader.shards.arrow_entries import ArrowRows, Piece
+from seqloader.shards.blocks import Visit
 
-# For each block that some rows lie in: the open block, their places and their rows in it.
-Visits = Iterator[tuple[Any, list[int], list[int]]]
-# What reads a row of a column, and all of its rows if they are numbers.
-_Source = tuple[Callable[[int], Any], NDArray[Any] | None]
+Visits = Iterator[Visit]
+_Source = Callable[[int], Any]  # reads a row of a column
 
 # By numpy's kind, a number's type in a sample and in a batch.
 _NUMBERS = {"i": (int, "i8"), "u": (int, "i8"), "f": (float, "f8"), "b": (bool, "?")}
-_ROWS_WORTH_AN_ARRAY = 8  # fewer are copied more quickly one by one
 
 
 class ParquetTable(Table):
@@ -48,14 +46,33 @@ class ParquetTable(Table):
             else np.empty(len(rows), OBJECTS)
             for name, column in self._columns.items()
         ]
-        for block, all_places, all_rows in self._opened(within(rows, self.length)):
-            for piece, places, own in block.split(all_places, all_rows):
-                sources = piece.checked.get(self) or self._check(piece)
-                try:
-                    _copy(sources, own, arrays, places)
-                except (OverflowError, ValueError) as error:  # such as text that is not UTF-8
-                    raise NotATable.after("reading a column", error) from error
+        for blocks, numbers, own, places in self._opened(within(rows, self.length)):
+            pairs = list(zip(numbers.tolist(), own.tolist(), strict=True))
+            pieces: dict[Any, Piece] = {}
+            for number, block in blocks.items():
+                assert isinstance(block, ArrowRows)
+                if len(block.pieces) > 1:
+                    pairs = [block.within(n, row) if n == number else (n, row) for n, row in pairs]
+                    pieces |= {(number, n): piece for n, piece in enumerate(block.pieces)}
+                else:
+                    pieces[number] = block.pieces[0]
+            try:
+                self._copy(pieces, pairs, arrays, slice(None) if places is None else places)
+            except (OverflowError, ValueError) as error:  # such as text that is not UTF-8
+                raise NotATable.after("reading a column", error) from error
         return arrays
+
+    def _copy(
+        self,
+        pieces: dict[Any, Piece],
+        pairs: list[tuple[Any, int]],
+        arrays: list[NDArray[Any]],
+        places: slice | list[int],
+    ) -> None:
+        sources = {n: piece.checked.get(self) or self._check(piece) for n, piece in pieces.items()}
+        for at, out in enumerate(arrays):
+            values = [sources[n][at](row) for n, row in pairs]
+            out[places] = np.fromiter(values, OBJECTS) if out.dtype is OBJECTS else values
 
     def _opened(self, rows: Rows) -> Visits:
         try:
@@ -70,30 +87,14 @@ class ParquetTable(Table):
         sources: list[_Source] = []
         for name, array in piece.arrays.items():
             if name not in self._dtypes:
-                sources.append((array.reader(), None))
+                sources.append(array.reader())
                 continue
             values, wanted = array.matrix(), (self._dtypes[name], self._columns[name].row_shape)
             if values is None or (values.dtype, values.shape[1:]) != wanted:
                 raise NotATable(f"the column {name!r} has nulls, or differs in its shape or type")
-            sources.append((values.item if values.ndim == 1 else values.__getitem__, values))
+            sources.append(values.item if values.ndim == 1 else values.__getitem__)
         piece.checked[self] = sources
         return sources
-
-
-def _copy(
-    sources: list[_Source], rows: list[int], arrays: list[NDArray[Any]], places: list[int]
-) -> None:
-    """A shuffled batch takes a row or two of each block, and `zip` would cost more than those."""
-    count = len(rows)
-    for number, (read, values) in enumerate(sources):
-        out = arrays[number]
-        if count == 1:
-            out[places[0]] = read(rows[0])
-        elif values is not None and count > _ROWS_WORTH_AN_ARRAY:
-            out[places] = values[rows]
-        else:
-            for at in range(count):
-                out[places[at]] = read(rows[at])
 
 
 def _column(kind: Any, values_per_row: float) -> Column:

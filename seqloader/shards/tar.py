@@ -5,14 +5,16 @@ for small samples, and it passes over a truncated archive in silence.
 """
 
 import re
+import struct
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import IO, Any
 
+from seqloader.shards import tar_layout
 from seqloader.shards.blocks import (
     MAX_SAMPLE_BYTES,
     Block,
@@ -22,19 +24,17 @@ from seqloader.shards.blocks import (
     too_large,
 )
 from seqloader.shards.file_systems import File
-from seqloader.shards.records import CHUNK_BYTES, BadRecord, Record, RecordFormat
+from seqloader.shards.records import CHUNK_BYTES, BadRecord, Layout, Record, RecordFormat
 
-_HEADER = 512
+_HEADER = tar_layout.HEADER
 _END = bytes(_HEADER)
 _USUAL_RECORD = 20 * _HEADER  # tar pads a file to a multiple of its record's size
 _LARGEST_RECORD = 1 << 24
 # The kinds of header.
 _FILES, _LINKS_AND_SPARSE, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"12S", b"3456", b"xXLKg"
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
-# The key, the suffix and the size in the usual header: a file's, with no prefix to its name.
-_PLAIN_FILE = re.compile(
-    rb"(?s)(?=((?:[^\0]*/)?[^\0/.]+)\.([^\0/]+)\0).{99}\0.{24}([0-7]{11})[ \0].{20}0.{188}\0"
-)
+# A header's name, size and kind, and the first byte of the prefix to its name.
+_unpack = struct.Struct("100s24x12s20xc188x?").unpack_from
 _NUMBERED = re.compile(r"(^|\.)\d")
 _DIGIT = re.compile(r"\d")
 _MOST_VIEWS = 8  # such as `cam0` and `cam1`. More of them are likely to be samples.
@@ -83,20 +83,34 @@ class Tar(RecordFormat):
             raise ValueError(f"In {file.name}, {index.columns}.")
         return 1.0
 
-    def starts_in(self, data: bytes) -> "array[int]":
-        key, starts = None, array("q")
-        for first, its_key, _, _, _ in _contents(data):
-            if its_key != key:
-                key = its_key
-                starts.append(first)
-        return starts
+    def layout_of(self, data: bytes) -> Layout:
+        return tar_layout.layout_of(data) or super().layout_of(data)
+
+    def reader(self, data: Record, table: Record, columns: Columns) -> Callable[[int], Any]:
+        return tar_layout.reader(data, table, _fields_for(columns).__getitem__)
 
     def parse(self, record: Record, columns: Columns) -> Any:
-        members = _contents(record)
-        sample: dict[str, Any] = {"__key__": members[0][1].decode("utf-8", "surrogateescape")}
-        for _, _, suffix, start, stop in members:
-            if (name := _field_name(suffix, columns)) is not None:
-                sample[name] = bytes(record[start:stop])
+        sample: dict[str, Any] = {}
+        extended: dict[bytes, bytes] = {}
+        fields, offset, last = _fields_for(columns), 0, len(record) - _HEADER
+        while offset <= last:
+            path, digits, kind, has_prefix = _unpack(record, offset)
+            start = offset + _HEADER
+            if kind == b"0" and not (extended or has_prefix) and digits[0] == 48 > digits[11]:
+                stop = start + int(digits[:11], 8)
+            else:
+                code, path, size = _fields(bytes(record[offset:start]), extended)
+                stop, is_extension = start + size, code in _EXTENSIONS
+                more = _extension(code, bytes(record[start:stop])) if is_extension else {}
+                extended, path = extended | more if is_extension else {}, path * (code in _FILES)
+            offset = stop + -stop % _HEADER
+            path = path.partition(b"\0")[0]
+            stem, _, suffix = path.rpartition(b"/")[2].partition(b".")
+            if stem and suffix:
+                if not sample:
+                    sample["__key__"] = path[: -len(suffix) - 1].decode("utf-8", "surrogateescape")
+                if field := fields[suffix]:
+                    sample[field] = record[start:stop].tobytes()
         # An index that was published without this check may have merged them.
         if columns is None and len(sample) > 4 and _are_numbered(_views(list(sample)[1:])):
             raise BadRecord(f"is in doubt: {_merged(sample['__key__'], list(sample)[1:])}.")
@@ -107,7 +121,7 @@ class Tar(RecordFormat):
         return sample
 
     def place(self, block: Block, before: Record, record: Record) -> str:
-        return f"__key__ {_contents(record)[0][1].decode('utf-8', 'surrogateescape')!r}"
+        return f"__key__ {self.parse(record, ())['__key__']!r}"
 
 
 def _split(path: str) -> tuple[str, str | None]:
@@ -128,13 +142,21 @@ def _views(suffixes: Collection[str]) -> Counter[str]:
     return views
 
 
-@lru_cache(maxsize=4096)
-def _field_name(suffix: bytes, columns: Columns) -> str | None:
-    """What a sample calls the member with that suffix, or None if it is not among `columns`."""
-    name = suffix.decode("utf-8", "surrogateescape").lower()
-    if columns is None or name in columns:
-        return name
-    return name if any(fnmatchcase(name, each) for each in columns if "*" in each) else None
+class _Fields(dict[bytes, str]):
+    """What a sample calls the member with each suffix, or "" if it is not among the columns."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __missing__(self, suffix: bytes) -> str:
+        name, columns = suffix.decode("utf-8", "surrogateescape").lower(), self._columns
+        patterns = (each for each in columns or () if "*" in each)
+        if not (columns is None or name in columns or any(fnmatchcase(name, p) for p in patterns)):
+            name = ""
+        return self.setdefault(suffix, name) if len(self) < 4096 else name
+
+
+_fields_for = lru_cache(_Fields)
 
 
 def _are_numbered(views: Counter[str]) -> bool:
@@ -242,7 +264,8 @@ def _checked(
         # Adler-32 holds the sum of the bytes, modulo 65521, and is many times quicker than `sum`.
         total = zlib.adler32(header[156:], zlib.adler32(header[:148])) % 65536 - 1 + 8 * ord(" ")
         is_intact = (total - _number(header[148:156])) % 65521 == 0
-        kind, path, size = _fields(header, extended)
+        kind, raw, size = _fields(header, extended)
+        path = raw.decode("utf-8", "surrogateescape")
     except ValueError:
         is_intact = False
     if not is_intact or size < 0 or (kind in _EXTENSIONS and size > CHUNK_BYTES // 4):
@@ -261,48 +284,17 @@ def _checked(
     return kind, path, size
 
 
-def _contents(record: Record) -> list[tuple[int, bytes, bytes, int, int]]:
-    """Each field in bytes that have passed a scan: its first header, key, suffix and span."""
-    found = []
-    first = offset = 0
-    extended: dict[bytes, bytes] = {}
-    last = len(record) - _HEADER
-    while offset <= last:
-        start = offset + _HEADER
-        if not extended and (plain := _PLAIN_FILE.match(record, offset)):
-            key, suffix, digits = plain.groups()
-            stop = start + int(digits, 8)
-            found.append((first, key, suffix, start, stop))
-            first = offset = stop + -stop % _HEADER
-            continue
-        header = bytes(record[offset:start])
-        if header == _END:
-            first = offset = start
-            continue
-        kind, path, size = _fields(header, extended)
-        offset = start + size + -size % _HEADER
-        if kind in _EXTENSIONS:
-            extended |= _extension(kind, bytes(record[start : start + size]))
-            continue
-        stem, ending = _split(path)
-        if kind in _FILES and ending:
-            key, suffix = (part.encode("utf-8", "surrogateescape") for part in (stem, ending))
-            found.append((first, key, suffix, start, start + size))
-        first, extended = offset, {}
-    return found
-
-
-def _fields(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, str, int]:
+def _fields(header: bytes, extended: dict[bytes, bytes]) -> tuple[int, bytes, int]:
     """A header's kind, name and size, with what the extensions before it say."""
     kind, size = header[156], _number(header[124:136])
     if kind in _EXTENSIONS:
-        return kind, "", size
+        return kind, b"", size
     path = header[:100].partition(b"\0")[0]
     if header[345] and header[257:263] == b"ustar\0":
         path = header[345:500].partition(b"\0")[0] + b"/" + path
     if extended:
         path, size = extended.get(b"path", path), int(extended.get(b"size", size))
-    return kind, path.decode("utf-8", "surrogateescape"), 0 if kind in _WITHOUT_DATA else size
+    return kind, path, 0 if kind in _WITHOUT_DATA else size
 
 
 def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import seqloader
+from benchmarks.file_server import FileServer
 from seqloader.shards import compression, decoding, json_lines, records, tar
 from seqloader.vision import Decode
 from tests.shards.files import FORMATS, ids, tar_bytes, write, write_many
@@ -336,3 +337,26 @@ def test_a_json_array_on_one_line_is_refused(folder, open_shards):
     (path := folder / "a.json").write_text(json.dumps([{"id": 0}, {"id": 1}]))
     with pytest.raises(ValueError, match=r"a\.json holds one JSON array"):
         open_shards(path)
+
+
+NAMES = st.sampled_from(["", "./", "a.b/", "é" * 30 + "/", "d/" * 60]), st.sampled_from("xyz")
+SUFFIXES = st.sampled_from([["jpg"], ["jpg", "CLS"], ["cls", "jpg"], ["seg.png", "json"]])
+CONTENTS = st.sampled_from([b"", b"1", b"2" * 512, b"3" * 700, tar_bytes([("in.txt", b"")])[:512]])
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(*NAMES, SUFFIXES, CONTENTS), min_size=1, max_size=3),
+    st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT]),
+)
+def test_a_fetched_tar_gives_what_tarfile_does(tmp_path_factory, kinds, form):
+    members, expected = [], []
+    for number, (folder, stem, suffixes, data) in enumerate(kinds * 4):
+        key = f"{folder}{stem}{number**2}"
+        members += [(f"{key}.{suffix}", data) for suffix in suffixes]
+        expected.append({"__key__": key} | dict.fromkeys(map(str.lower, suffixes), data))
+    folder = tmp_path_factory.mktemp("tar")
+    (folder / "a.tar").write_bytes(tar_bytes(members, form))
+    with FileServer(folder) as server:
+        shards = seqloader.open_shards(f"{server.url}/a.tar", cache_dir=folder / ".cache")
+        assert shards.__getitems__(range(len(shards))) == expected
