@@ -15,14 +15,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from seqloader.base.seeding import SeedStream
-from seqloader.base.stored import Stored, fields, stored_as
-from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick
-from seqloader.orders.seeded import keys_for, permutation, permute_each
+from seqloader.base.stored import Stored, derived, fields, stored_as
+from seqloader.orders.order import BLOCK, ComputedIndices, Indices, Integers, pick, spans
+from seqloader.orders.seeded import Permutations, keys_for, permutation, permute_each
 
 LANES = 8
 WINDOW_BYTES = 20_000_000
 _RESHUFFLED_TOGETHER = 32  # samples of a lane that a stage has shuffled already
 _CHAINED_TOGETHER = 10  # blocks, so that at most one in ten is fetched again
+_SMALL_TABLE = 1 << 10  # entries, which take as long to make as one lookup takes without them
 
 
 class Blocks(NamedTuple):
@@ -128,6 +129,8 @@ class _LaneOrder(Stored):
     """
 
     _run = _RESHUFFLED_TOGETHER
+    _open: "_OpenWindows | None" = None  # those of the latest lookups
+    _derived = derived("_open")
     _stored = fields(
         run="_run",
         members="_members",
@@ -160,21 +163,46 @@ class _LaneOrder(Stored):
         return indices
 
     def _lookup(self, positions: Integers) -> Integers:
-        steps, lanes = np.divmod(positions, len(self._lanes) - 1)
-        places = self._lanes[lanes] + steps
+        steps = positions // (len(self._lanes) - 1)  # several times as quick as `divmod`
+        lanes = positions - steps * (len(self._lanes) - 1)
+        places = self._lanes.take(lanes) + steps
         if self._windows is None:
             starts = places - steps % self._run
-            stops = np.minimum(starts + self._run, self._lanes[lanes + 1])
-        else:
-            windows = self._windows.searchsorted(places, "right")
-            starts, stops = self._windows[windows - 1], self._windows[windows]
-        places = starts + permute_each(places - starts, stops - starts, self._keys, starts)
-        if self._windows is None:
+            places = self._permuted(
+                places, starts, np.minimum(starts + self._run, self._lanes[lanes + 1])
+            )
             theirs = _lane_starts(int(self._lanes[-1]), LANES)
             lanes = theirs.searchsorted(places, "right") - 1
             return np.asarray((places - theirs[lanes]) * LANES + lanes)
-        indices: Integers = places + self._shifts[self._ends.searchsorted(places, "right")]
+        if opened := self._opened(self._windows, steps, lanes):
+            indices = opened.indices_at(places)
+        else:
+            windows = self._windows.searchsorted(places, "right")
+            places = self._permuted(places, self._windows[windows - 1], self._windows[windows])
+            indices = places + self._shifts[self._ends.searchsorted(places, "right")]
         return indices if self._members is None else self._members[indices]
+
+    def _permuted(self, places: Integers, starts: Integers, stops: Integers) -> Integers:
+        return starts + permute_each(places - starts, stops - starts, self._keys, starts)
+
+    def _opened(self, windows: Integers, steps: Integers, lanes: Integers) -> "_OpenWindows | None":
+        """The windows that these steps of these lanes lie in, unless they are too scattered."""
+        used = np.bincount(lanes).nonzero()[0]
+        ends = np.minimum(
+            self._lanes[used] + [[steps.min()], [steps.max()]], self._lanes[used + 1] - 1
+        )
+        firsts, lasts = windows.searchsorted(ends, "right") - 1
+        if (counts := lasts + 1 - firsts).sum() > len(steps):
+            return None
+        numbers = spans(firsts, counts)
+        starts = windows[numbers]
+        if (opened := self._open) and opened.holds(starts):
+            return opened
+        lengths = windows[numbers + 1] - starts
+        if len(numbers) << Permutations.half_bits(lengths) > _SMALL_TABLE + 4 * len(steps):
+            return None
+        opened = self._open = _OpenWindows(starts, lengths, self._keys, self._ends, self._shifts)
+        return opened
 
     def _window_starts(self, sizes: Integers) -> Integers:
         """Where the windows start. The lanes' ends are staggered, so that fetching is steady."""
@@ -185,6 +213,45 @@ class _LaneOrder(Stored):
         read = before - before[first_blocks] + WINDOW_BYTES * lanes // count
         is_first = read // WINDOW_BYTES != (read - np.roll(sizes, 1)) // WINDOW_BYTES
         return np.union1d(starts[is_first], self._lanes)
+
+
+class _OpenWindows:
+    """Some windows of a `_LaneOrder` as tables, which spare each place the mixing and a search.
+
+    A window is cut into equal cells. Most lie within one block, and so have one shift.
+    """
+
+    _ASTRIDE = np.iinfo(np.int64).min  # the shift of any other cell
+
+    def __init__(
+        self, starts: Integers, lengths: Integers, keys: Any, ends: Integers, shifts: Integers
+    ) -> None:
+        self._starts, self._ends, self._shifts = starts, ends, shifts
+        self._permutations = Permutations(lengths, keys, starts)
+        half = Permutations.half_bits(lengths)
+        self._cell_bits, self._row_bits = half - 1, half + 1
+        firsts = starts[:, None] + (np.arange(1 << self._row_bits) << self._cell_bits)
+        blocks = ends[:-1].searchsorted(firsts, "right")
+        stops = np.minimum(firsts + (1 << self._cell_bits), (starts + lengths)[:, None])
+        moves = shifts[blocks] + starts[:, None]
+        self._cells = np.where(stops <= ends[blocks], moves, self._ASTRIDE).ravel()
+
+    def holds(self, starts: Integers) -> bool:
+        """Whether the windows that start there are among these."""
+        return bool(
+            (self._starts.take(self._starts.searchsorted(starts), mode="clip") == starts).all()
+        )
+
+    def indices_at(self, places: Integers) -> Integers:
+        numbers = self._starts[1:].searchsorted(places, "right")
+        starts = self._starts.take(numbers)
+        offsets = self._permutations(places - starts, numbers)
+        cells = (numbers << self._row_bits) + (offsets >> self._cell_bits)
+        indices: Integers = offsets + self._cells.take(cells)
+        astride = (indices < 0).nonzero()[0]
+        places = starts[astride] + offsets[astride]
+        indices[astride] = places + self._shifts[self._ends.searchsorted(places, "right")]
+        return indices
 
 
 @stored_as("in_series")

@@ -15,6 +15,10 @@ from seqloader.base.stored import stored_as
 from seqloader.orders.order import MAX_STORED, ComputedIndices, Indices, Integers
 
 _ROUNDS = 8
+# The multipliers are SplitMix64's. As arrays, they need no converting at each use.
+_FIRST_MULTIPLIER = np.array(0xBF58476D1CE4E5B9, np.uint64)
+_SECOND_MULTIPLIER = np.array(0x94D049BB133111EB, np.uint64)
+_FOLD = np.array(31, np.uint64)
 
 
 def generator_for(stream: SeedStream, seed: int, *counters: int) -> np.random.Generator:
@@ -50,8 +54,7 @@ def permute_each(
     positions: Integers, lengths: Integers, keys: NDArray[np.uint64], salts: Integers
 ) -> Integers:
     """Each position through a permutation of its length, which the keys and its salt choose."""
-    bits = np.maximum(2, np.frexp(lengths - 1)[1]).astype(np.uint64)
-    salted = keys[:, None] + salts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits, salted = _bits_for(lengths).astype(np.uint64), _salted(keys, salts)
     values = _encrypt(positions.astype(np.uint64), bits, salted).astype(np.int64)
     outside = np.flatnonzero(values >= lengths)
     while len(outside):
@@ -59,6 +62,53 @@ def permute_each(
         values[outside] = _encrypt(again, bits[outside], salted[:, outside])
         outside = outside[values[outside] >= lengths[outside]]
     return values
+
+
+class Permutations:
+    """What `permute_each` computes, for many positions in a few permutations.
+
+    A round depends only on one half of a number, so it is a table of about the square root of the
+    length. Both halves carry their permutation's number above their own bits, and so index one
+    table that holds all the permutations.
+    """
+
+    def __init__(self, lengths: Integers, keys: NDArray[np.uint64], salts: Integers) -> None:
+        bits, self._half = _bits_for(lengths), self.half_bits(lengths)
+        self._right_bits = bits - bits // 2
+        halves, salted = np.arange(1 << self._half), _salted(keys, salts)
+        widths = np.resize([bits // 2, self._right_bits], salted.shape)
+        rounds = _mixed(halves.astype(np.uint64), salted[..., None])
+        rounds >>= (64 - widths).astype(np.uint64)[..., None]
+        self._rounds = list(rounds.view(np.int64).reshape(_ROUNDS, -1))
+        # For each left half: what to add to a right half to get the number, and where that ends.
+        numbers = np.arange(len(lengths))[:, None] << self._half
+        bases = (halves << self._right_bits[:, None]) - numbers
+        self._bases, self._limits = bases.ravel(), (lengths[:, None] - bases).ravel()
+
+    @staticmethod
+    def half_bits(lengths: Integers) -> int:
+        """The bits of the longest half. The tables have a row of that many for each length."""
+        return (max(2, (int(lengths.max()) - 1).bit_length()) + 1) // 2
+
+    def __call__(self, positions: Integers, numbers: Integers) -> Integers:
+        """Each position through the permutation of that number."""
+        left = (positions >> self._right_bits.take(numbers)) + (numbers << self._half)
+        right = positions - self._bases.take(left)
+        outside = self._encrypt(left, right)
+        while len(outside):
+            its_left, its_right = left.take(outside), right.take(outside)
+            still = self._encrypt(its_left, its_right)
+            left[outside], right[outside] = its_left, its_right
+            outside = outside.take(still)
+        right += self._bases.take(left)
+        return right
+
+    def _encrypt(self, left: Integers, right: Integers) -> Integers:
+        """Change the halves in place, and say which numbers are now out of range."""
+        for table in self._rounds:
+            left ^= table.take(right, None, None, "wrap")  # the mode that checks least
+            left, right = right, left
+        return (right >= self._limits.take(left, None, None, "wrap")).nonzero()[0]
 
 
 def hashed(values: Integers, key: np.uint64) -> NDArray[np.uint64]:
@@ -85,12 +135,30 @@ def _encrypt(values: NDArray[np.uint64], bits: Any, keys: NDArray[np.uint64]) ->
     """A Feistel network, which is a bijection on numbers of that many bits whatever it mixes in."""
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> right_bits, values & ((1 << right_bits) - 1)
+    shift, next_shift = 64 - left_bits, 64 - right_bits
     for key in keys:
-        mixed = (right + key) * 0xBF58476D1CE4E5B9  # the multipliers are SplitMix64's
-        mixed = (mixed ^ (mixed >> 31)) * 0x94D049BB133111EB
-        left, right = right, left ^ (mixed >> (64 - left_bits))
-        left_bits, right_bits = right_bits, left_bits
+        mixed = _mixed(right, key)
+        mixed >>= shift
+        left ^= mixed
+        left, right, shift, next_shift = right, left, next_shift, shift
     return np.asarray((left << right_bits) | right)
+
+
+def _mixed(halves: NDArray[np.uint64], keys: Any) -> NDArray[np.uint64]:
+    """One round's function, whose top bits are used."""
+    mixed: NDArray[np.uint64] = halves + keys
+    mixed *= _FIRST_MULTIPLIER
+    mixed ^= mixed >> _FOLD
+    mixed *= _SECOND_MULTIPLIER
+    return mixed
+
+
+def _bits_for(lengths: Integers) -> Integers:
+    return np.asarray(np.maximum(2, np.frexp(lengths - 1)[1]), np.int64)
+
+
+def _salted(keys: NDArray[np.uint64], salts: Integers) -> NDArray[np.uint64]:
+    return keys[:, None] + salts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _bits(stream: SeedStream, seed: int, counters: tuple[int, ...]) -> np.random.PCG64:

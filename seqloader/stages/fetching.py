@@ -17,6 +17,8 @@ from seqloader.samplers.blocks import BlockSource, fetched_sources, reads_of
 
 _POSITIONS_LOOKED_AT = 2048
 _MAX_BYTES_AHEAD = 64_000_000
+_STEPS = np.arange(_POSITIONS_LOOKED_AT)
+_SHARES = (_STEPS + _STEPS**2 * (5**0.5 - 1) / 2 % 1) / _POSITIONS_LOOKED_AT
 
 Lookup = Callable[[range], Integers]  # the indices at some of those positions of a pass
 
@@ -80,9 +82,10 @@ class FetchAhead:
         used = opened = 0.0
         for source, indices in reads_of(self._sequence, positions):
             numbers, (counts, sizes) = source.ends.searchsorted(indices, "right"), source.blocks[:2]
-            wanted.setdefault(source, {}).update(dict.fromkeys(numbers.tolist()))
+            distinct = dict.fromkeys(numbers.tolist())
+            wanted.setdefault(source, {}).update(distinct)
             used += float((sizes[numbers] / counts[numbers]).sum())
-            opened += float(sizes[np.unique(numbers)].sum())
+            opened += float(sizes[list(distinct)].sum())
         if not used:
             return wanted, _POSITIONS_LOOKED_AT
         return wanted, int(max(self._least_bytes, opened / 6) * len(positions) / used)
@@ -92,6 +95,4 @@ def some_of(positions: range) -> Integers:
     """Some of the positions, in order. Uneven steps reach every lane."""
     if len(positions) <= _POSITIONS_LOOKED_AT:
         return np.arange(positions.start, positions.stop)
-    steps = np.arange(_POSITIONS_LOOKED_AT)
-    shares = (steps + steps**2 * (5**0.5 - 1) / 2 % 1) / _POSITIONS_LOOKED_AT
-    return np.asarray(positions.start + shares * len(positions), np.int64)
+    return np.asarray(positions.start + _SHARES * len(positions), np.int64)
