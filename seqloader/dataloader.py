@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from seqloader.arrays.dataset import as_dataset, holds_polars
 from seqloader.base import torch_internals
 from seqloader.base.arguments import integer, non_negative
 from seqloader.base.generators import draw_seed
 from seqloader.base.messages import warn
 from seqloader.base.stored import stored_as
+from seqloader.batches.pad_collate import is_ours
 from seqloader.compat.loaders import upgraded_loader
 from seqloader.loader.clock import LoaderClock
 from seqloader.loader.config import AUTO, LoaderConfig, auto_workers, is_auto
@@ -154,6 +156,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         self.in_order = in_order
         non_negative("max_errors", max_errors)
         seed = None if seed is None else integer("seed", seed, 0)
+        # torch's loader hands the rows of a polars frame to a collate of the user's as frames.
+        is_collated = collate_fn is None or is_ours(collate_fn)
+        is_batched = batch_size is not None or batch_sampler is not None
+        if (is_collated and is_batched) or not holds_polars(dataset):
+            dataset = as_dataset(dataset)
         chosen, cluster = set(automatic), None
         if is_auto(num_workers):
             chosen.add("num_workers")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import seqtools
 
+from seqloader.arrays.dataset import as_dataset
 from seqloader.base.arguments import check_callable, check_sequence, integer
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.reading.composites import Wrapper, unwrapped, walk
@@ -40,7 +41,7 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
     _stored = fields(sequence="_wrapped", epoch="_epoch")
 
     def __init__(self, sequence: Any) -> None:
-        check_sequence(sequence)
+        check_sequence(sequence := as_dataset(sequence))
         self._wrapped = unwrapped(sequence)
         self._epoch: int | None = sequence._epoch if isinstance(sequence, Pipeline) else None
 

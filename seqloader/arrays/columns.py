@@ -17,7 +17,13 @@ from seqloader.base.arguments import as_indices
 from seqloader.base.stored import Fields, Stored, derived, fields, stored_as
 from seqloader.batches.memory import native
 from seqloader.reading.composites import reads_like
-from seqloader.reading.fields import as_length, has_length, samples_of, stored_column
+from seqloader.reading.fields import (
+    as_length,
+    check_complete,
+    has_length,
+    samples_of,
+    stored_column,
+)
 from seqloader.reading.mapped_files import Adviser, by_reference, is_direct_view
 from seqloader.reading.tables import (
     Arrange,
@@ -218,12 +224,20 @@ def _table_of_source(source: Source, found: TableBuilder) -> Table | None:
     return table_or_refusal(source, source.as_table())
 
 
+@check_complete.register(Records)
+def _check_complete(records: Records) -> None:
+    for column in records._columns if reads_like(records, Source) else ():
+        check_complete(column)
+
+
 @stored_column.register(Source)
 def _stored_column(source: Source, name: str | None, as_lengths: bool) -> Any:
     if not reads_like(source, Source):
         return None
     if (column := source if name is None else _column_in(source, name)) is None:
         return None
+    if stored_column.dispatch(type(column)) is not _stored_column:
+        return stored_column(column, None, as_lengths)
     if isinstance(first := column[0], Mapping):
         return None
     if not has_length(first):

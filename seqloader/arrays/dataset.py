@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.arrays.columns import (
     ArrayRows,
@@ -12,9 +13,19 @@ from seqloader.arrays.columns import (
     Source,
 )
 from seqloader.arrays.foreign import ForeignRows
+from seqloader.arrays.frames import (
+    TableColumn,
+    columns_of,
+    is_column,
+    is_table,
+    is_table_type,
+    origin_of,
+)
+from seqloader.arrays.table_options import TableOptions, as_names
 from seqloader.base.arguments import check_sequence
 from seqloader.base.messages import type_name
 from seqloader.base.stored import Fields, stored_as
+from seqloader.reading.composites import sources_of, types_in, with_sources
 from seqloader.reading.tables import Rows, arrangement
 
 
@@ -28,9 +39,15 @@ class ArrayDataset(Records):
 
     >>> ArrayDataset(size=torch.tensor([5, 6]), name=["cat", "dog"])[1]
     {'size': tensor(6), 'name': 'dog'}
+
+    `ArrayDataset(table)` takes the columns of a pandas or polars DataFrame, or of an Arrow table.
+    Its keywords are then `columns`, `dtypes`, `fill` and `categories`, as for `open_shards`.
     """
 
     def __init__(self, /, *columns: Any, **named_columns: Any) -> None:
+        if len(columns) == 1 and is_table(columns[0]):
+            named_columns = _columns_of_table(columns[0], **named_columns)
+            columns = ()
         if bool(columns) == bool(named_columns):
             raise ValueError(
                 "ArrayDataset needs its columns either all by position, as in ArrayDataset(x, y), "
@@ -48,6 +65,12 @@ class ArrayDataset(Records):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} rows and {len(self._columns)} columns>"
 
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each column of a table that comes as codes, the values that those stand for."""
+        fields = (f for each in self._columns if isinstance(each, TableColumn) for f in each.fields)
+        return {f.name: list(f.categories) for f in fields if f.categories is not None}
+
     def select_rows(self, rows: Rows) -> Any:
         # As a TensorDataset does.
         return self.map_columns(lambda column: column.select_rows(rows))
@@ -63,7 +86,36 @@ class ArrayDataset(Records):
         Records.__init__(self, columns, arrangement(fields["names"]), fields["length"])
 
 
+def as_dataset(data: Any) -> Any:
+    """The same data, with an `ArrayDataset` for each DataFrame or Arrow table in it."""
+    if is_table(data):
+        return ArrayDataset(data)
+    if isinstance(data, Subset | ConcatDataset | StackDataset) and any(
+        map(is_table_type, types_in(data))
+    ):
+        return with_sources(data, list(map(as_dataset, sources_of(data))))
+    return data
+
+
+def holds_polars(data: Any) -> bool:
+    return ("polars", "table") in map(origin_of, types_in(data))
+
+
+def _columns_of_table(table: Any, /, **given: Any) -> dict[str, Any]:
+    if unknown := [name for name in given if name not in ("columns", *TableOptions._fields[:3])]:
+        raise TypeError(
+            f"ArrayDataset(table) takes columns, dtypes, fill and categories, not {unknown[0]}. "
+            "Add any other column to the table."
+        )
+    wanted = as_names("columns", given.pop("columns", None))
+    return columns_of(table, wanted, TableOptions.checked(**given))
+
+
 def _as_source(name: str, column: Any) -> Source:
+    if is_table(column):
+        return ArrayDataset(column)
+    if is_column(column):
+        return TableColumn(name, column, TableOptions())
     is_array = all(hasattr(column, each) for each in ("shape", "dtype", "__getitem__"))
     if is_array and column.shape and not hasattr(column, "__len__"):
         return ForeignRows(column)  # as zarr's arrays are

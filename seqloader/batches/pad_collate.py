@@ -16,7 +16,7 @@ import torch
 from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
-from seqloader.batches.collate import collate_into, has_own_rule, regroup
+from seqloader.batches.collate import collate_into, has_own_rule, is_default_collate, regroup
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS, Padding, cast, torch_dtype
@@ -78,6 +78,11 @@ class PadCollate:
     def collate_into(self, samples: Sequence[Any], memory: Memory) -> Any:
         """The same batch as calling it gives, with the padded fields placed in `memory`."""
         return _alone(_collate(_Options(**vars(self)), samples, memory))
+
+
+def is_ours(collate_fn: object) -> bool:
+    """Whether it is the default collate or a `PadCollate`, whose needs are known."""
+    return is_default_collate(collate_fn) or type(collate_fn) is PadCollate
 
 
 class _Options(NamedTuple):
@@ -144,6 +149,8 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     groups = None if type(first) in _LEAVES or has_own_rule(type(first)) else transpose(values)
     if groups is None and per_field:
         raise ValueError(f"{per_field[0]} is set per field, but a {type(first).__name__} has none.")
+    if first is None and all(isinstance(each, str | bytes | None) for each in values):
+        return values  # text, of which some is missing
     if groups is None:
         return collate_into(values, memory)
     fields = {}

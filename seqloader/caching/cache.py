@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from seqloader.arrays.dataset import as_dataset
 from seqloader.base.arguments import check_sequence, integer, local_folder
 from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import add_note, warn
@@ -77,7 +78,7 @@ def cache(
         max_errors: how many samples may fail to read. Each is logged, listed in the result's
             `errors` and replaced by the next good one. One more raises.
     """
-    check_sequence(dataset, "cache()")
+    check_sequence(dataset := as_dataset(dataset), "cache()")
     check_key(key)
     path = local_folder("directory", directory)
     options = BuildOptions(num_workers, client, progress, max_errors).checked()

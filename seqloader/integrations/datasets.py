@@ -71,7 +71,7 @@ class _Reader:
         if self._row_numbers is not None:
             rows = self._row_numbers.read(self._row_numbers.locate(rows))[0].astype(np.intp)
         found: dict[str, tuple[Any, Any]] = {}
-        starts, places = None, []
+        starts = None
         for name, column in self.columns.items():
             if column.chunking != starts:  # columns are usually cut at the same rows
                 starts, places = column.chunking, column.locate(rows)

@@ -1,4 +1,4 @@
-"""Reading rows of Arrow data through numpy views, for Hugging Face datasets and Parquet shards.
+"""Reading Arrow data through numpy views, for DataFrames, shards and Hugging Face datasets.
 
 pyarrow makes a Python object on the way to each value, which takes far longer than the read, and
 its `to_numpy` imports pandas in every worker. Here an array's buffers are viewed once, and only the
@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloader.reading.picks import Picks
 from seqloader.reading.tables import OBJECTS, NotATable, Rows
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-Places = list[tuple[int, int]]  # for each row, the number of its chunk and its place in that
 
 _OFFSET_CODES = {"binary": "i4", "string": "i4", "large_binary": "i8", "large_string": "i8"}
 
@@ -44,33 +43,20 @@ class ArrowArray:
             return
         if _types().is_dictionary(kind):
             if is_bytes_or_text(flat.dictionary.type) and not flat.dictionary.null_count:
-                self.values = _Strings(flat.dictionary, _numbers(flat.indices).data)
+                self.values = _Strings(flat.dictionary, numbers_of(flat.indices).data)
             return
         if is_list(kind) and (size := getattr(kind, "list_size", None)) is not None:
             flat, count = flat.flatten(), len(array) + 1
             offsets = range(0, count * size, size) if size else [0] * count
         elif is_list(kind):
-            flat, offsets = flat.values, _numbers(flat.offsets).data
+            flat, offsets = flat.values, numbers_of(flat.offsets).data
         if is_number(flat.type) and not flat.null_count:
-            self.values = _Bits(flat) if _types().is_boolean(flat.type) else _numbers(flat)
+            self.values = _Bits(flat) if _types().is_boolean(flat.type) else numbers_of(flat)
             self.offsets = offsets
 
-    def lengths(self) -> NDArray[np.integer[Any]] | None:
-        """The length of each row, if they are lists of numbers."""
-        if isinstance(self.offsets, range):
-            return np.full(len(self._array), self.offsets.step)
-        return None if self.offsets is None else np.diff(self.offsets)
-
-    def matrix(self) -> NDArray[Any] | None:
-        """All the rows as one numpy array, if they are numbers or lists of one length."""
-        if self.values is None or isinstance(self.values, _Strings):
-            return None
-        numbers: NDArray[Any] = self.values[:]
-        if (lengths := self.lengths()) is None:
-            return numbers
-        if not len(lengths) or (lengths != lengths[0]).any():
-            return None
-        return numbers[self.offsets[0] : self.offsets[-1]].reshape(len(lengths), lengths[0])
+    def part(self, row: int) -> NDArray[Any]:
+        """A view of one list of numbers."""
+        return self.values[self.offsets[row] : self.offsets[row + 1]]  # type: ignore[no-any-return]
 
     def reader(self) -> Callable[[int], Any]:
         """What gives a copy of a row: pyarrow's value, but with lists of numbers as arrays."""
@@ -100,28 +86,30 @@ class ArrowColumn:
         self.dtype = OBJECTS if is_text(kind) else dtype_of(kind)
         self._chunks = column.chunks
         self.chunking = list(accumulate(map(len, self._chunks), initial=0))
-        self._starts = np.array(self.chunking)
+        self._starts = np.array(self.chunking[:-1])
         self._opened: list[ArrowArray | None] = [None] * len(self._chunks)
 
-    def locate(self, rows: Rows) -> Places:
+    def locate(self, rows: Rows) -> Picks:
         """Where some rows are, in this column and in any other with the same `chunking`."""
-        chunks = self._starts.searchsorted(rows, side="right") - 1
-        return list(zip(chunks.tolist(), (rows - self._starts[chunks]).tolist(), strict=True))
+        return Picks(rows, self._starts)
 
-    def read(self, places: Places) -> tuple[NDArray[Any], list[int] | None]:
-        """The values at some places. Lists come end to end, with their lengths."""
+    def read(self, picks: Picks) -> tuple[NDArray[Any], list[int] | None]:
+        """The values of some rows. Lists come end to end, with their lengths."""
         opened = self._opened
-        if not self._is_list:
-            try:
-                values = [(opened[n] or self._open(n)).values[row] for n, row in places]
-            except UnicodeDecodeError as error:
-                raise NotATable.after("decoding some text", error) from error
-            return np.fromiter(values, self.dtype, len(values)), None
-        pieces = []
-        for chunk, row in places:
-            offsets = (array := opened[chunk] or self._open(chunk)).offsets
-            pieces.append(array.values[offsets[row] : offsets[row + 1]])
-        return np.concatenate(pieces), list(map(len, pieces))
+        arrays = {number: opened[number] or self._open(number) for number in picks.chunks}
+        if self._is_list:
+            parts = picks.each({number: array.part for number, array in arrays.items()})
+            return np.concatenate(parts), list(map(len, parts))
+        if self.dtype.kind in "iuf":
+            picks.stack(
+                {n: a.values for n, a in arrays.items()}, out := np.empty(len(picks), self.dtype)
+            )
+            return out, None
+        try:
+            values = picks.each({n: array.values.__getitem__ for n, array in arrays.items()})
+        except UnicodeDecodeError as error:
+            raise NotATable.after("decoding some text", error) from error
+        return np.fromiter(values, self.dtype, len(values)), None
 
     def _open(self, number: int) -> ArrowArray:
         if (array := ArrowArray(self._chunks[number])).values is None:
@@ -138,7 +126,7 @@ class _Bits:
 
     def __getitem__(self, key: int | slice) -> Any:
         if isinstance(key, slice):
-            return _numbers(self._array[key])
+            return numbers_of(self._array[key])
         return self._array[key].as_py()
 
 
@@ -161,16 +149,28 @@ class _Strings:
         return str(data, "utf-8") if self._is_text else data.tobytes()
 
 
-def _numbers(array: Any) -> NDArray[Any]:
-    """An array of numbers that has no nulls. It is a view, unless they are booleans."""
-    dtype, start, count = dtype_of(array.type), array.offset, len(array)
-    if not count:
+def numbers_of(array: "pa.Array[Any]", dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """An array's values of one width, with anything where one is null. Only booleans are copied."""
+    dtype = dtype_of(array.type) if dtype is None else dtype
+    if not (count := len(array)):
         return np.empty(0, dtype)
+    if _types().is_boolean(array.type):
+        return _bits(array, 1)
     data = memoryview(array.buffers()[1]).toreadonly()
-    if dtype.kind != "b":
-        return np.frombuffer(data, dtype, count, start * dtype.itemsize)
-    packed = np.frombuffer(data, np.uint8, offset=start // 8)[: count // 8 + 2]
-    return np.unpackbits(packed, bitorder="little")[start % 8 :][:count].view(dtype)
+    return np.frombuffer(data, dtype, count, array.offset * dtype.itemsize)
+
+
+def nulls_of(array: "pa.Array[Any]") -> NDArray[np.bool_] | None:
+    """Which of an array's values are null, or None if none is."""
+    if not array.null_count:
+        return None
+    return np.ones(len(array), bool) if _types().is_null(array.type) else ~_bits(array, 0)
+
+
+def _bits(array: "pa.Array[Any]", buffer: int) -> NDArray[np.bool_]:
+    start, count = array.offset, len(array)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8, offset=start // 8)[: count // 8 + 2]
+    return np.unpackbits(packed, bitorder="little")[start % 8 :][:count].view(bool)
 
 
 def is_bytes_or_text(kind: "pa.DataType") -> bool:
@@ -207,7 +207,7 @@ def _value(scalar: Any) -> Any:
     if not is_list(kind):
         return {field.name: _value(scalar[number]) for number, field in enumerate(kind)}
     if is_number(kind.value_type) and not scalar.values.null_count:
-        return _numbers(scalar.values).copy()
+        return numbers_of(scalar.values).copy()
     return list(map(_value, scalar.values))
 
 

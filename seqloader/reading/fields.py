@@ -20,6 +20,7 @@ from seqloader.reading.composites import (
     Joined,
     Zipped,
     structure_of,
+    types_in,
     unwrapped,
 )
 from seqloader.reading.take import has_registered_reader, stream_samples
@@ -108,6 +109,23 @@ def stored_field(dataset: Any, name: str | None, as_lengths: bool) -> Any:
 def stored_column(dataset: Any, name: str | None, as_lengths: bool) -> Any:
     """`stored_field` for a dataset that is neither empty nor a composite."""
     return None
+
+
+@singledispatch
+def check_complete(dataset: object) -> None:
+    """Raise if a table that is collated as it is has missing values that no tensor can hold.
+
+    That is found before the first batch, and not at whichever batch happens to meet one.
+    """
+    if any(check_complete.dispatch(cls) is not _composites for cls in types_in(dataset)):
+        if isinstance(structure := structure_of(unwrapped(dataset)), (*PASSING, Zipped)):
+            for source in structure.sources:
+                check_complete(source)
+        elif structure is None and unwrapped(dataset) is not dataset:
+            check_complete(unwrapped(dataset))
+
+
+_composites = check_complete.dispatch(object)
 
 
 def _at(column: Any, positions: Any) -> Any:

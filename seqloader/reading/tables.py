@@ -59,6 +59,10 @@ class Column:
     view_dtype: torch.dtype | None = None  # a dtype that numpy lacks, read as integers of its size
 
 
+class Listed(Column):
+    """A leaf whose batch is a list of the rows' objects, such as text of which some is None."""
+
+
 # The shape of a sample: a Column, or a container of layouts.
 Layout = Any
 
@@ -316,6 +320,8 @@ def assemble(layout: Layout, arrays: Iterator[Any], memory: Memory, group: type 
     if isinstance(layout, Column):
         if layout.dtype is OBJECTS:
             values = group(next(arrays))
+            if type(layout) is Listed:
+                return values
             try:
                 return collate_into(values, memory)
             except Exception as error:

@@ -50,6 +50,7 @@ class FileIndex(NamedTuple):
     version: str
     boundaries: Integers  # a `Boundary` for each block
     columns: str = ""  # for Parquet, JSON with each one's share. For tar, why they must be named.
+    summary: str = ""  # of a table's columns
 
 
 class Block(NamedTuple):
@@ -63,9 +64,9 @@ class Block(NamedTuple):
     def length(self) -> int:
         return self.end.samples - self.start.samples
 
-    def entry_name(self, columns: Columns = None) -> str:
-        """What the cache calls it, or those columns of it."""
-        return f"{key_of(*self.file, *self.start, *self.end, columns)}.block"
+    def entry_name(self, variant: str | None = None) -> str:
+        """What the cache calls it."""
+        return f"{key_of(*self.file, *self.start, *self.end, variant)}.block"
 
 
 class OpenBlock(ABC):
@@ -82,20 +83,12 @@ class OpenBlock(ABC):
         return None
 
 
-class Visit(NamedTuple):
-    """Some rows of a batch, with the blocks that they lie in."""
-
-    blocks: Mapping[int, OpenBlock]  # by number
-    numbers: Integers  # of each row's block
-    rows: Integers  # in that block
-    places: list[int] | None = None  # in the batch, unless they are all of it
-
-
 class Format(ABC):
     """A kind of file: how to scan one for its index, fetch a block, and read its samples."""
 
     name: str
     bytes_per_sample = 0  # that the cache holds, beyond the samples themselves
+    variant: str | None = None  # tells its entries from those of the same blocks with other options
 
     @abstractmethod
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex: ...
@@ -108,6 +101,15 @@ class Format(ABC):
 
     @abstractmethod
     def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock: ...
+
+    def accepts(self, index: FileIndex) -> bool:
+        """Whether an index has all that it needs. If not, the file is scanned again."""
+        return True
+
+    def prepare(
+        self, indexes: Mapping[File, FileIndex], columns: Columns, storage: Storage, cache: Cache
+    ) -> None:
+        """Look at all the files of a dataset together, before any is read."""
 
     def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
         """The share of a file's bytes that is fetched for some columns."""

@@ -25,8 +25,9 @@ DECOMPRESSORS |= {".bz2": "bz2", ".xz": "lzma"}
 _REQUEST_BYTES = 8_000_000
 _INPUT_BYTES = 1 << 16
 _LONGEST_WINDOW = 31  # as a power of two, which `zstd --long=31` uses
-# A file's size is foretold from this much of it, and is refused at this many times the limit.
-_FORETOLD_FROM_BYTES, _FAR_BEYOND = 100_000_000, 4
+# A file's size is foretold once this much of it, or the cache's limit, has been read. It is refused
+# at this many times the limit.
+_FORETOLD_FROM_BYTES, _FAR_BEYOND = 1_000_000_000, 4
 
 
 class Readable(Protocol):
@@ -110,7 +111,7 @@ class _Expanded:
                 raise
             raise self._explained(error) from error
         self._given += len(data)
-        if self._given > _FORETOLD_FROM_BYTES:
+        if self._given > min(_FORETOLD_FROM_BYTES, max(self._cache_limit, _REQUEST_BYTES)):
             self._check_size(self._given * self._file.size // self._source.given)
         return data
 

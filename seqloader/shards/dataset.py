@@ -18,33 +18,36 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from seqloader.arrays.arrow_rows import ArrowTable, Visit, arranger, whole_column
+from seqloader.arrays.table_options import Categories, TableOptions, as_names
 from seqloader.base.arguments import as_indices, integer, is_count, local_folder
 from seqloader.base.messages import add_note, format_bytes, type_name, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
-from seqloader.reading.fields import as_length, stored_column
+from seqloader.reading.fields import as_length, check_complete, stored_column
+from seqloader.reading.picks import Picks
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
 from seqloader.reading.take import table_of
 from seqloader.samplers.blocks import BlockSource
-from seqloader.shards.arrow_entries import ArrowRows
-from seqloader.shards.blocks import Visit
+from seqloader.shards.arrow_entries import ArrowRows, pieces_in
+from seqloader.shards.blocks import Columns
 from seqloader.shards.cache import Cache, CacheFullError
 from seqloader.shards.file_systems import File, bare_tag
-from seqloader.shards.index import indexes_of, publish
+from seqloader.shards.index import forget, indexes_of, publish
 from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
-from seqloader.shards.table import ParquetTable
+from seqloader.shards.table_format import TableFormat
 from seqloader.shards.urls import Access, key_of, server_of
 from seqloader.stages.base import Identity
 
@@ -66,6 +69,7 @@ class _Arguments(NamedTuple):
     cache_dir: str
     cache_limit: int | None
     max_errors: int = 0
+    options: TableOptions = TableOptions()
 
 
 @stored_as("Shards")
@@ -85,10 +89,10 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     def __init__(
         self, arguments: _Arguments, checksum: str | None = None, files: list[File] | None = None
     ) -> None:
-        self._arguments = (urls, options), columns, folder, limit, _ = arguments
+        self._arguments = (urls, options), columns, folder, limit, _, table = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
         self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
-        self._format = common_format(self._files)
+        self._format = common_format(self._files, table)
         self.errors: dict[str, ValueError] = {}
         self._indexes = indexes_of(
             self._files, self._format, self._storage, self._cache, self._pass_over
@@ -96,6 +100,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         self._files = [file for file in self._files if file in self._indexes]
         if not self._files:
             raise next(iter(self.errors.values()))
+        self._prepare(columns)
         self._reader = BlockReader(
             self._files, self._indexes, self._format, columns, self._storage, self._cache
         )
@@ -107,7 +112,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         totals = [self._indexes[file].boundaries[-1:, :3].tolist() for file in self._files]
         self.layout = self._describe_layout(names, totals)
         named = list(zip(names, self._files, strict=True))
-        self.digest = _hash([(name, file.size, file.version) for name, file in named], columns)
+        self.digest = _hash(
+            [(name, file.size, file.version) for name, file in named], columns, *self._variant()
+        )
         # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
         stamps = [(name, file.size, file.stamp) for name, file in named]
         bare = [(name, size, bare_tag(stamp)) for name, size, stamp in stamps]
@@ -156,14 +163,15 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         return self.__getitems__([operator.index(key)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        samples: list[Any] = [None] * len(wanted := as_indices(indices, len(self)))
-        for blocks, numbers, rows, places in self._visit(wanted):
-            if places is None:
-                return [
-                    blocks[n](row) for n, row in zip(numbers.tolist(), rows.tolist(), strict=True)
-                ]
-            [block] = blocks.values()
-            for place, sample in zip(places, block.take(rows.tolist()), strict=True):
+        picks = self._picks(wanted := as_indices(indices, len(self)))
+        if blocks := self._reader.together(picks.chunks):
+            return picks.each(blocks)
+        samples: list[Any] = [None] * len(wanted)
+        listed = wanted.tolist()
+        for number, places in picks.by_chunk().items():
+            start = self._starts.item(number)
+            rows = [listed[place] - start for place in places]
+            for place, sample in zip(places, self._reader.open(number).take(rows), strict=True):
                 samples[place] = sample
         return samples
 
@@ -239,32 +247,60 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
             raise error
         _logger.warning("%s is left out. %s", file.name, error.with_traceback(None))
 
-    def _visit(self, indices: Integers) -> Iterator[Visit]:
-        """The rows at some indices: at once if their blocks can be open together, else by block."""
-        numbers = self.ends.searchsorted(indices, "right")
-        rows = indices - self._starts[numbers]
+    def _prepare(self, columns: Columns) -> None:
+        indexes = {file: self._indexes[file] for file in self._files}
+        try:
+            self._format.prepare(indexes, columns, self._storage, self._cache)
+        except ValueError:
+            if isinstance(self._format, Parquet):  # a column's name may have come damaged
+                forget(self._files[0], indexes[self._files[0]], self._cache)
+            raise
+
+    def _variant(self) -> list[str]:
+        """What decides a table's samples, beside its files."""
+        return [self._format.variant] if self._format.variant else []
+
+    def _picks(self, indices: Integers) -> Picks:
+        """Where some samples lie, which are about to be read."""
+        picks = Picks(indices, self._starts)
         if self._waste_bytes < math.inf:
-            self._used_bytes += self._sample_bytes[numbers].sum()
+            self._used_bytes += self._sample_bytes[picks.owners].sum()
             most = max(self._waste_bytes, _WASTE_TO_WARN_OF * self._used_bytes)
             if self._reader.fetched_bytes > most:
                 self._warn_of_waste()
-        return self._reader.visit(numbers, rows)
+        return picks
+
+    def _visit(self, indices: Integers) -> Iterator[Visit]:
+        """A table's rows: at once if their blocks can be open together, or else block by block."""
+        picks = self._picks(indices)
+        try:
+            if blocks := self._reader.together(picks.chunks):
+                yield pieces_in(blocks, self._starts, picks), picks, None
+                return
+            for number, places in picks.by_chunk().items():
+                own = Picks(indices[places], self._starts)
+                yield pieces_in({number: self._reader.open(number)}, self._starts, own), own, places
+        except Exception as error:  # each file system has errors of its own
+            raise NotATable.after("opening a block", error) from error
 
     def as_table(self) -> Table:
-        if not (isinstance(self._format, Parquet) and len(self)):
+        if not (isinstance(self._format, TableFormat) and len(self)):
             raise NotATable(f"{self._format.name} shards are read by sample")
-        context = self._arguments.columns, self._storage, self._cache
-        with self._reader.checking_index(0):
-            fields = self._format.fields(self._reader.block(0), *context)
-        return ParquetTable(self._visit, len(self), fields)
+        fields = self._format.fields
+        return ArrowTable(fields, len(self), self._visit, arranger(fields), is_cheap=False)
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each column that comes as codes, the values that those stand for."""
+        fields = self._format.fields if isinstance(self._format, TableFormat) else ()
+        return {f.name: list(f.categories) for f in fields if f.categories is not None}
 
     def lengths(self, name: str) -> NDArray[Any]:
         """A field's lengths, or its values if they are numbers. The cache keeps them."""
         entry = f"{key_of(self.digest, name, 'lengths')}.index"
         if (data := self._cache.read(entry)) is not None:
             return np.load(io.BytesIO(data))  # type: ignore[no-any-return]
-        narrow = Shards(self._arguments._replace(columns=(name,)), files=self._files)
-        lengths = narrow._read_lengths(name)
+        lengths = self._column(name, as_lengths=True)
         if lengths.dtype.kind in "iuf" and lengths.nbytes < self.cache_limit // 10:
             np.save(buffer := io.BytesIO(), lengths)
             with suppress(CacheFullError):
@@ -303,7 +339,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     def _reduce(
         self, access: Access, lacks_secrets: bool, files: list[tuple[Any, ...]] | None
     ) -> tuple[Any, ...]:
-        arguments = access.urls, *self._arguments[1:4], access.options, *self._arguments[4:]
+        more = self._arguments.max_errors, *self._arguments.options
+        arguments = access.urls, *self._arguments[1:4], access.options, *more
         return _reopen_shards, (arguments, self._checksum, lacks_secrets, files)
 
     def _find_secrets(self) -> None:
@@ -338,17 +375,22 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
                 self.fetch_ahead(range(number, lasts[number]))
             yield number, count
 
-    def _read_lengths(self, name: str) -> NDArray[Any]:
+    def _column(self, name: str, as_lengths: bool) -> NDArray[Any]:
+        """One field of every sample, or its lengths. No other column of a table is fetched."""
         from tqdm import tqdm  # slow to import
 
-        def of_block(number: int, count: int) -> Any:
-            rows = self._reader.open(number)
-            if isinstance(rows, ArrowRows) and (lengths := rows.lengths(name)) is not None:
-                return lengths
-            return [as_length(rows(row)[name]) for row in range(count)]
-
-        blocks = tqdm(self._blocks_in_order(), f"lengths of {name}", len(self.ends), delay=3)
-        return np.concatenate([of_block(*block) for block in blocks])
+        options = self._arguments.options.only([name])
+        narrow = Shards(
+            self._arguments._replace(columns=(name,), options=options), files=self._files
+        )
+        what = f"{'lengths' if as_lengths else 'values'} of {name}"
+        blocks = tqdm(narrow._blocks_in_order(), what, len(self.ends), delay=3)
+        opened = ((narrow._reader.open(number), count) for number, count in blocks)
+        if isinstance(form := narrow._format, TableFormat) and form.fields[0].path == (name,):
+            pieces = (piece for block, _ in opened for piece in cast(ArrowRows, block).pieces)
+            return whole_column(form.fields, pieces, as_lengths)
+        lengths = ([as_length(block(row)[name]) for row in range(count)] for block, count in opened)
+        return np.concatenate(list(lengths))
 
     def _room_for_index(self) -> int:
         return _OVERHEAD_BYTES * 4 + 200 * len(self._files) + 16 * len(self.ends)
@@ -392,6 +434,9 @@ def open_shards(
     cache_limit: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     max_errors: int = 0,
+    dtypes: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    categories: Categories = None,
 ) -> Shards:
     """Open tar, Parquet or JSON Lines files, on disk or on object storage, as a sequence of dicts.
 
@@ -411,6 +456,10 @@ def open_shards(
             of the dataset leaves the credentials out.
         max_errors: how many files may be left out because the scan cannot read them. Each is
             logged, and listed in the result's `errors`.
+        dtypes: by column of a table, the type that it is to have: `str`, or numpy's or torch's.
+        fill: by column, what stands for a missing value. Integers need it, and floats get NaN.
+        categories: the columns that are to come as codes. Their values are numbered in sorted
+            order, or a dict lists each column's, as another dataset's `categories` does.
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
@@ -418,8 +467,9 @@ def open_shards(
     folder = os.path.abspath(local_folder("cache_dir", default if cache_dir is None else cache_dir))
     limit = None if cache_limit is None else _as_bytes(cache_limit)
     access = Access(as_urls(paths), dict(storage_options or {}))
+    options = TableOptions.checked(dtypes, fill, categories)
     most = integer("max_errors", max_errors, 0)
-    shards = Shards(_Arguments(access, _as_columns(columns), folder, limit, most))
+    shards = Shards(_Arguments(access, as_names("columns", columns), folder, limit, most, options))
     shards._cache.trim()
     return shards
 
@@ -439,13 +489,24 @@ def _contents_of_shards(shards: Shards) -> Iterator[Step]:
         if is_local := not server_of(file.url):
             yield "", OpenedFile(file.url, file.on_disk())
         versions.append((file.name, file.size, file.stamp if is_local else file.version))
-    yield "", _hash(versions, shards._arguments.columns).encode()
+    yield "", _hash(versions, shards._arguments.columns, *shards._variant()).encode()
 
 
 @stored_column.register(Shards)
 def _stored_column(shards: Shards, name: str | None, as_lengths: bool) -> Any:
+    if isinstance(form := shards._format, TableFormat):
+        if name is None or (name,) not in [field.path for field in form.fields]:
+            return None
+        return shards.lengths(name) if as_lengths else shards._column(name, as_lengths)
     has_field = as_lengths and isinstance(first := shards[0], dict) and name in first
     return shards.lengths(name) if name and has_field else None
+
+
+@check_complete.register(Shards)
+def _check_complete(shards: Shards) -> None:
+    for field in shards._format.incomplete() if isinstance(shards._format, TableFormat) else ():
+        if field.needs_fill:
+            raise field.missing()
 
 
 @stored_as("reopen_shards")
@@ -456,7 +517,8 @@ def _reopen_shards(
     files: list[tuple[Any, ...]] | None = None,
 ) -> Shards:
     urls, columns, folder, limit, options, *more = stored
-    arguments = _Arguments(Access(urls, options), columns, folder, limit, *more)
+    arguments = _Arguments(Access(urls, options), columns, folder, limit, *more[:1])
+    arguments = arguments._replace(options=TableOptions(*more[1:]))
     if files is not None:
         return Shards(arguments, checksum, [File(*each) for each in files])
     shards = object.__new__(Shards)
@@ -466,15 +528,6 @@ def _reopen_shards(
 
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def _as_columns(columns: Any) -> tuple[str, ...] | None:
-    if columns is None:
-        return None
-    names = [] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"columns must be a list of one or more names, not {columns!r}")
-    return tuple(dict.fromkeys(sorted(names) if isinstance(columns, set) else names))
 
 
 def _as_bytes(limit: Any) -> int:

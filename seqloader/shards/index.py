@@ -45,19 +45,23 @@ def indexes_of(
 ) -> Indexes:
     """Each file's index. Of the processes that share a cache, one scans while the others wait."""
     folders, by_inode = _by_folder(files), inodes_count([file.size for file in files])
-    found = _cached(folders, cache, by_inode)
+
+    def accepted(indexes: Indexes) -> Indexes:
+        return {file: index for file, index in indexes.items() if form.accepts(index)}
+
+    found = accepted(_cached(folders, cache, by_inode))
 
     def published_in(folder: str) -> Indexes:
         named = {name: file for name, file in folders[folder].items() if file not in found}
         return _published(folder, named, storage, cache) if named else {}
 
     for published in map_in_threads(published_in, folders, is_remote(folders)):
-        found |= published
+        found |= accepted(published)
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
         # By the files, since a job that opens others in the same folder has no cause to wait.
         lease = f"{key_of('', [file.name for file in files])}.scan"
         with cache.lease(lease, f"index {missing[0].name}"):
-            found |= _cached(_by_folder(missing), cache, by_inode)
+            found |= accepted(_cached(_by_folder(missing), cache, by_inode))
             found |= _scan(
                 [file for file in missing if file not in found], form, storage, cache, pass_over
             )
@@ -238,9 +242,14 @@ def _updated(place: str, new: Mapping[str, FileIndex], old: bytes | None) -> byt
 def encode_index(folder_key: str, indexes: Mapping[str, FileIndex]) -> bytes:
     files = [
         (name, size, version, len(boundaries), columns)
-        for name, (size, version, boundaries, columns) in indexes.items()
+        for name, (size, version, boundaries, columns, _) in indexes.items()
     ]
     header = {"format": _FORMAT, "version": _VERSION, "folder": folder_key, "files": files}
+    summaries: dict[str, list[str]] = {}  # each stands once, as most files have the same
+    for name, index in indexes.items():
+        if index.summary:
+            summaries.setdefault(index.summary, []).append(name)
+    header |= {"summaries": summaries} if summaries else {}
     blocks = np.concatenate([np.empty((0, 4), "<i8"), *(i.boundaries for i in indexes.values())])
     text = np.frombuffer(json.dumps(header).encode(), np.uint8)
     np.savez_compressed(buffer := io.BytesIO(), header=text, blocks=blocks)
@@ -258,8 +267,9 @@ def decode_index(data: bytes) -> tuple[str, dict[str, FileIndex]]:
         ends = list(accumulate((file[3] for file in files), initial=0))
         if blocks.shape != (ends[-1], 4):
             raise ValueError("it has the wrong number of blocks")
+        summaries = {n: text for text, names in header.get("summaries", {}).items() for n in names}
         return header["folder"], {
-            name: FileIndex(size, version, blocks[start:stop], columns)
+            name: FileIndex(size, version, blocks[start:stop], columns, summaries.get(name, ""))
             for (name, size, version, _, columns), (start, stop) in zip(
                 files, pairwise(ends), strict=True
             )

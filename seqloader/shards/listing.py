@@ -17,6 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from seqloader.arrays.table_options import TableOptions
 from seqloader.base.messages import type_name
 from seqloader.shards.blocks import Format, is_not_data
 from seqloader.shards.compression import DECOMPRESSORS
@@ -24,6 +25,7 @@ from seqloader.shards.file_systems import Entry, File
 from seqloader.shards.json_lines import JsonLines
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.storage import Storage
+from seqloader.shards.table_format import TableFormat
 from seqloader.shards.tar import Tar
 from seqloader.shards.threads import map_in_threads
 from seqloader.shards.urls import is_http, join_name, server_of, shown, split_name, split_query
@@ -41,10 +43,10 @@ _MAX_DIGITS = 20
 _SEPARATOR = re.compile(r"[/\\]+" if os.sep == "\\" else "/+")
 _NOT_DATA_FOLDERS = "_temporary", "_spark_metadata", "__MACOSX", "__pycache__", "lost+found"
 
-_TAR, _LINES, _PARQUET = Tar(), JsonLines(), Parquet()
-_RECORDS: dict[str, Format] = {".tar": _TAR, ".jsonl": _LINES, ".ndjson": _LINES, ".json": _LINES}
-_TABLES: dict[str, Format] = dict.fromkeys([".parquet", ".parq", ".pq"], _PARQUET)
-_WHOLE = {**_RECORDS, **_TABLES, ".tgz": _TAR, ".zst": _LINES}
+_RECORDS: dict[str, type[Format]] = {".tar": Tar}
+_RECORDS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLines)
+_TABLES: dict[str, type[Format]] = dict.fromkeys([".parquet", ".parq", ".pq"], Parquet)
+_WHOLE: dict[str, type[Format]] = {**_RECORDS, **_TABLES, ".tgz": Tar, ".zst": JsonLines}
 # After .parquet, such a suffix names the codec of the pages inside the file.
 _CODECS = {*DECOMPRESSORS, ".gzip", ".snappy", ".sz", ".brotli", ".br", ".lz4"}
 _SUFFIXES_IN_WORDS = (
@@ -318,7 +320,7 @@ def _is_left_out(name: str, parts: Pattern) -> bool:
     return is_not_data(name) and not is_asked_for
 
 
-def format_of(name: str) -> Format | None:
+def format_of(name: str) -> type[Format] | None:
     """The format that a file's suffixes name, if any."""
     stem, dot, last = name.lower().rpartition(".")  # several times quicker than `splitext`
     before, suffix = stem[stem.rfind(".") :], dot + last
@@ -327,7 +329,7 @@ def format_of(name: str) -> Format | None:
     return (_RECORDS.get(before) if suffix in DECOMPRESSORS else None) or _WHOLE.get(suffix)
 
 
-def common_format(files: Sequence[File]) -> Format:
+def common_format(files: Sequence[File], options: TableOptions) -> Format:
     examples = {format_of(name): name for name in (file.name for file in reversed(files))}
     if None in examples:
         raise ValueError(
@@ -338,4 +340,11 @@ def common_format(files: Sequence[File]) -> Format:
             f"These shards are of several formats: {' and '.join(sorted(examples.values()))}. Open "
             "one kind at a time, with a pattern such as *.tar."
         )
-    return next(filter(None, examples))
+    if issubclass(form := next(filter(None, examples)), TableFormat):
+        return form(options)
+    if given := [name for name, each in options._asdict().items() if each]:
+        raise ValueError(
+            f"{given[0]}= is for the columns of a table, and {files[0].name} is {form.name}, whose "
+            "samples come as they are. Convert them with Pipeline.map()."
+        )
+    return form()

@@ -8,14 +8,14 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqloader.shards.arrow_entries import ArrowRows, library, write_entry
+from seqloader.shards.arrow_entries import library
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
     MAX_SAMPLE_BYTES,
@@ -23,8 +23,6 @@ from seqloader.shards.blocks import (
     Boundary,
     Columns,
     FileIndex,
-    Format,
-    OpenBlock,
     Progress,
     damaged,
     too_large,
@@ -33,12 +31,12 @@ from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.row_groups import RowGroups, leaves_of, stored_size
 from seqloader.shards.storage import ChangedFileError, Storage
+from seqloader.shards.table_format import Decode, Summary, TableFormat, Unreadable, twice
 from seqloader.shards.urls import key_of
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     import pyarrow.parquet as pq
-
-Result = TypeVar("Result")
 
 _MAGIC, _ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 _WRAPPERS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
@@ -55,17 +53,13 @@ _DAMAGE = re.compile(
 )
 
 
-class _Unreadable(ValueError):
-    """Bytes that make no sense, though they may have when they were sent."""
-
-
-class Parquet(Format):
+class Parquet(TableFormat):
     """The format of `.parquet` files. Even those on disk go through the cache, to be decoded."""
 
     name = "Parquet"
 
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
-        footer, metadata = _twice(partial(_read_footer, file, storage))
+        footer, metadata = twice(partial(_read_footer, file, storage))
         with _naming(file):
             owners, shares = [leaf.owner for leaf in leaves_of(metadata)], Counter[str]()
             if len(set(names := metadata.schema.to_arrow_schema().names)) < len(names):
@@ -82,78 +76,57 @@ class Parquet(Format):
                     boundaries.append(end)
                 rows, offset = end.samples + group.num_rows, end.offset + size
                 boundaries[-1] = Boundary(rows, offset, end.crc, end.part + 1)
+            summary = Summary(metadata.schema.to_arrow_schema(), list(_incomplete(metadata)))
         progress(file.size)
         total = max(1, shares.total())
         columns = json.dumps({name: round(shares[name] / total, 3) for name in owners})
         found = (
             boundaries[1:] if boundaries[-1].samples > boundaries[-2].samples else boundaries[1:-1]
         )
-        return FileIndex(file.size, file.version, np.array(found, np.int64).reshape(-1, 4), columns)
+        return FileIndex(
+            file.size,
+            file.version,
+            np.array(found, np.int64).reshape(-1, 4),
+            columns,
+            summary.encode(),
+        )
 
     def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
         if columns is None:
             return 1.0
         shares = _shares(index.columns)
-        if missing := [name for name in columns if name not in shares]:
-            raise ValueError(f"{file.name} has no column {missing[0]!r}. It has {list(shares)}.")
-        return max(0.001, sum(shares[name] for name in columns))
+        return max(0.001, sum(shares.get(name, 0) for name in columns))
 
-    def fetcher(
-        self, block: Block, columns: Columns, storage: Storage, cache: Cache
-    ) -> Callable[[Create], None]:
+    def estimate(self, block: Block, summary: Summary, schema: "pa.Schema") -> int:
+        share = self.share_of(block.file, self._indexes[block.file], schema.names)
+        return int((block.end.offset - block.start.offset) * share)
+
+    def decoder(
+        self, block: Block, summary: Summary, schema: "pa.Schema", storage: Storage, cache: Cache
+    ) -> Decode:
         metadata = _metadata_of(block, storage, cache)
-        return lambda create: _twice(
-            partial(_fetch, block, metadata, columns, storage, cache.limit, create)
-        )
 
-    def fields(
-        self, block: Block, columns: Columns, storage: Storage, cache: Cache
-    ) -> dict[str, tuple[Any, float]]:
-        """Each column's type, and how many values a row has on average, as the footer says."""
-        metadata = _metadata_of(block, storage, cache)
-        schema, group = metadata.schema.to_arrow_schema(), metadata.row_group(block.start.part)
-        counts = {leaf.owner: group.column(leaf.number).num_values for leaf in leaves_of(metadata)}
-        return {
-            name: (schema.field(name).type, counts[name] / max(1, group.num_rows))
-            for name in columns or counts
-        }
+        def batches() -> Iterator["pa.RecordBatch"]:
+            groups = RowGroups(metadata, range(block.start.part, block.end.part), schema.names)
+            with _unchanged(block, storage):
+                source = groups.source(block.file, storage)
+                try:
+                    with _naming(block.file):
+                        yield from groups.batches(source)
+                except Exception as error:
+                    raise (source.failure or error) from None
 
-    def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
-        return ArrowRows(entry)
+        return batches
 
 
-def _twice(attempt: Callable[[], Result]) -> Result:
-    """Try again before a file is blamed for bytes that may have been spoilt on their way."""
-    try:
-        return attempt()
-    except _Unreadable:
-        pass
-    try:
-        return attempt()
-    except _Unreadable as error:
-        raise ValueError(*error.args) from None
-
-
-def _fetch(
-    block: Block,
-    metadata: "pq.FileMetaData",
-    columns: Columns,
-    storage: Storage,
-    limit: int,
-    create: Create,
-) -> None:
-    groups = RowGroups(metadata, range(block.start.part, block.end.part), columns)
-
-    def batches() -> Iterator[Any]:
-        source = groups.source(block.file, storage)
-        try:
-            with _naming(block.file):
-                yield from groups.batches(source)
-        except Exception as error:
-            raise (source.failure or error) from None
-
-    with _unchanged(block, storage):
-        write_entry(batches(), block, create, groups.estimate, limit)
+def _incomplete(metadata: "pq.FileMetaData") -> Iterator[str]:
+    """The fields whose statistics count nulls. Those of a list would count empty lists too."""
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    for number in range(metadata.num_columns):
+        if not (column := metadata.schema.column(number)).max_repetition_level:
+            counts = (group.column(number).statistics for group in groups)
+            if any(each is not None and each.has_null_count and each.null_count for each in counts):
+                yield column.path
 
 
 @contextmanager
@@ -196,7 +169,7 @@ def _metadata_of(block: Block, storage: Storage, cache: Cache) -> "pq.FileMetaDa
 def _footer_of(block: Block, storage: Storage, cache: Cache) -> bytes:
     def store(create: Create) -> None:
         for _ in range(2):
-            with suppress(_Unreadable), _unchanged(block, storage):
+            with suppress(Unreadable), _unchanged(block, storage):
                 if zlib.crc32(footer := _fetch_footer(block.file, storage)) == block.end.crc:
                     create(len(footer)).write(footer)
                     return
@@ -232,7 +205,7 @@ def _fetch_footer(file: File, storage: Storage) -> bytes:
                 f"{file.name} is compressed as a whole with {name}, so no part of it can be read "
                 "alone. Decompress it first: Parquet compresses its own pages."
             )
-    raise _Unreadable(
+    raise Unreadable(
         f"{file.name} does not end as a Parquet file does. It is cut short, or something else, "
         "such as a Git LFS pointer. Copy it again."
     )
@@ -266,8 +239,8 @@ def _naming(file: File) -> Iterator[None]:
                 "or leave some columns out."
             ) from None
         if _DAMAGE.search(cause):
-            raise _Unreadable(f"{file.name} is damaged ({cause}). Copy it again.") from None
-        raise _Unreadable(
+            raise Unreadable(f"{file.name} is damaged ({cause}). Copy it again.") from None
+        raise Unreadable(
             f"pyarrow {pyarrow.__version__} cannot read {file.name} ({cause}). If other programs "
             "can, upgrade pyarrow, or write the file with another codec or other types. If none "
             "can, copy it again."

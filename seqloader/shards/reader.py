@@ -9,7 +9,6 @@ import itertools
 import os
 import threading
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -26,12 +25,10 @@ from seqloader.shards.blocks import (
     Format,
     IndexMismatchError,
     OpenBlock,
-    Visit,
 )
 from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.index import Indexes, forget
-from seqloader.shards.records import RecordFormat
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import JobQueue
 
@@ -61,7 +58,7 @@ class BlockReader:
         per_file = np.array(list(map(len, self._boundaries)))
         self._firsts = per_file.cumsum() - per_file
         self.counts = self._differences(0)
-        shares = list(map(self._share_of, files))
+        shares = [form.share_of(file, indexes[file], columns) for file in files]
         self.sizes = (self._differences(1) * np.repeat(shares, per_file)).astype(np.int64)
         self.sizes += form.bytes_per_sample * self.counts
         self.is_fetched = not all(map(form.is_read_in_place, files))
@@ -89,32 +86,22 @@ class BlockReader:
         """Whether a block can be opened without a fetch."""
         return not self.is_fetched or self._cache.touch(self.name_of(number))
 
-    def visit(self, numbers: Integers, rows: Integers) -> Iterator[Visit]:
-        """Some rows of some blocks: at once if those stay open together, as a shuffle's do.
+    def together(self, numbers: Sequence[int]) -> dict[int, OpenBlock]:
+        """Those blocks if they stay open together, as a shuffle's do, or else none.
 
-        Nothing is held while a block is opened, as that could keep the cache from making room.
+        Nothing is held while one is opened, as that could keep the cache from making room.
         """
-        wanted, owner = dict.fromkeys(numbers.tolist()), self._owner
-        if self.is_fetched:
-            if not (blocks := OPEN.together(owner, wanted)):
-                closed = [n for n in wanted if (owner, n) not in OPEN]
-                self._fetch_first(
-                    [n for n in closed if not earlier_failure(self.name_of(n))], False
-                )
-                if (
-                    len(wanted) < _MAX_OPEN // 2
-                    and self.sizes[list(wanted)].sum() < self._cache.limit
-                ):
-                    deque(map(self.open, wanted), maxlen=0)
-                    blocks = OPEN.together(owner, wanted)
-            if blocks:
-                yield Visit(blocks, numbers, rows)
-                return
-        groups = defaultdict(list)
-        for place, number in enumerate(numbers.tolist()):
-            groups[number].append(place)
-        for number, places in groups.items():
-            yield Visit({number: self.open(number)}, numbers[places], rows[places], places)
+        if not self.is_fetched:
+            return {}
+        if blocks := OPEN.together(self._owner, numbers):
+            return blocks
+        closed = [n for n in numbers if (self._owner, n) not in OPEN]
+        self._fetch_first([n for n in closed if not earlier_failure(self.name_of(n))], False)
+        if len(numbers) >= _MAX_OPEN // 2 or self.sizes[numbers].sum() >= self._cache.limit:
+            return {}
+        for number in numbers:
+            self.open(number)
+        return OPEN.together(self._owner, numbers)
 
     def fetch_ahead(self, numbers: Sequence[int]) -> None:
         wanted = set(numbers)
@@ -150,14 +137,6 @@ class BlockReader:
                 entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
         return entry
 
-    def _share_of(self, file: File) -> float:
-        try:
-            return self._format.share_of(file, self._indexes[file], self._columns)
-        except ValueError:
-            if not isinstance(self._format, RecordFormat):  # a column's name may have come damaged
-                forget(file, self._indexes[file], self._cache)
-            raise
-
     def _open(self, number: int) -> OpenBlock:
         block, name = self.block(number), self.name_of(number)
         if failure := earlier_failure(name):
@@ -180,8 +159,7 @@ class BlockReader:
         return counted
 
     def _name_of(self, number: int) -> str:
-        columns = None if isinstance(self._format, RecordFormat) else self._columns
-        return self.block(number).entry_name(columns)
+        return self.block(number).entry_name(self._format.variant)
 
     def _differences(self, field: int) -> Integers:
         totals = np.concatenate([rows[:, field] for rows in self._boundaries])

@@ -21,9 +21,11 @@ from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
+from seqloader.batches.pad_collate import is_ours
 from seqloader.orders.lanes import LANES
 from seqloader.orders.order import Indices, Integers, Order, Plan
 from seqloader.reading.bad_shards import Failures, blamed_shard, is_remembering, remembering
+from seqloader.reading.fields import check_complete
 from seqloader.reading.loans import Holdings, prepare
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
@@ -217,6 +219,8 @@ class MapStyleBatch(BatchStage):
         """Look at the sequence. That waits for the first read, which is after `worker_init_fn`."""
         attempts, options = 1 + (self._reading.attempts if self._reading else 0), self.options
         refusal = None
+        if options.batched and is_ours(self.collate_fn):
+            check_complete(self.sequence)
         if self._reading and attempts > _MAX_ATTEMPTS:
             options = options._replace(vectorize=False)
             if self._reading.found.table is not None:

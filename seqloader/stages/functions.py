@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from seqloader.arrays.dataset import as_dataset
 from seqloader.base.accelerators import why_not_pin
 from seqloader.base.arguments import as_indices, check_callable, check_sequence, integer
 from seqloader.base.messages import calling_line, name_of, type_name, warn
@@ -386,7 +387,7 @@ def _can_pin() -> bool:
 
 
 def _source(sequence: Any) -> Any:
-    check_sequence(sequence)
+    check_sequence(sequence := as_dataset(sequence))
     return unwrapped(sequence)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import seqloader
+from seqloader.shards import index
 from tests.shards.files import FORMATS, ids, ids_in, write, write_many
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -141,10 +142,14 @@ def test_a_published_index_that_is_out_of_date_is_noticed(folder, server, open_s
 
 def test_the_index_of_format_1_is_read(folder, open_shards, capsys):
     shutil.copytree(Path(__file__).parent / "version_1", folder, dirs_exist_ok=True)
-    assert [ids(open_shards(folder / f"*.{form}")) for form in ("tgz", "parquet")] == [
-        [0, 1, 2]
-    ] * 2
+    assert ids(open_shards(folder / "*.tgz")) == [0, 1, 2]
     assert "index" not in capsys.readouterr().err
+    # It has no types of columns, for which a footer is read again. The blocks stay the same.
+    _, old = index.decode_index((folder / index.PUBLISHED_NAME).read_bytes())
+    assert ids(shards := open_shards(folder / "*.parquet")) == [0, 1, 2]
+    shards.publish_index()
+    _, new = index.decode_index((folder / index.PUBLISHED_NAME).read_bytes())
+    assert new["a.parquet"].boundaries.tolist() == old["a.parquet"].boundaries.tolist()
 
 
 def test_it_is_pickled_by_reference(folder, server, open_shards, tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import seqloader
-from seqloader.reading.arrow import ArrowArray
+from seqloader.reading.arrow import ArrowArray, numbers_of
 from seqloader.shards import arrow_entries, row_groups
 from tests.shards.files import ids, write
 from tests.support import TorchLoader, assert_same
@@ -49,7 +49,11 @@ def test_parquet_gives_pyarrows_values_with_arrays(folder, open_shards):
     pq.write_table(table := pa.table(columns), folder / "a.parquet", 2)
     pq.write_table(table[:0], folder / "b.parquet")
     shards = open_shards(folder)
-    assert listed(list(shards)) == table.to_pylist()
+    rows, expected = listed(list(shards)), table.to_pylist()
+    assert np.isnan(rows[1].pop("maybe"))
+    assert (expected[1].pop("maybe"), expected[1]["holes"]) == (None, None)
+    expected[1]["holes"] = []
+    assert rows == [row | {"cost": 1.1} for row in expected]
     first = shards[0]
     assert (first["ids"].dtype, first["pair"].dtype) == (np.int32, np.float32)
     assert type(first["audio"]["array"]) is type(first["audio.x"][1]) is np.ndarray
@@ -299,6 +303,6 @@ def test_a_row_group_may_be_larger_than_memory_but_a_row_may_not(folder, tmp_pat
 def test_numbers_are_read_from_any_part_of_an_array(kind, start):
     values = np.random.default_rng(0).integers(0, 2 if kind == "?" else 99, 80).astype(kind)
     lists = pa.ListArray.from_arrays(range(0, 81, 2), values)[start:]
-    assert_same(ArrowArray(pa.array(values)[start:71]).matrix(), values[start:71])
+    assert_same(numbers_of(pa.array(values)[start:71]), values[start:71])
     read = ArrowArray(lists).reader()
     assert_same([read(row) for row in range(len(lists))], list(values.reshape(-1, 2)[start:]))
