@@ -92,7 +92,9 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
 
     def concat(self, *others: Any) -> Pipeline:
         """These items, then those of other sequences."""
-        return self._then(stages.concat(self, *others), *others)
+        result = Pipeline(stages.concat(self, *others))
+        result._epoch = self._epoch  # `_then` would walk the chain, again at each turn of a loop
+        return result
 
     def mix(
         self,

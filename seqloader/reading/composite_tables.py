@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from seqloader.batches.containers import children
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.orders.order import Order
-from seqloader.reading.composites import Gathered, Joined
+from seqloader.reading.composites import Gathered, Joined, RowView
 from seqloader.reading.tables import (
     NOT_INTEGERS,
     OUT_OF_RANGE,
@@ -101,9 +101,14 @@ class JoinedTable(Table):
         self.length, self.is_cheap = int(joined.ends[-1]), is_cheap
         self.layout, self.ranges = part(0).layout, part(0).ranges
         self._columns = [each for each in walk_layout(self.layout) if isinstance(each, Column)]
+        self._views: dict[int, RowView] = {}  # by the number of the part
+        self._has_views = joined.views is not None and part(0).row_view() is not None
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
-        shares = self._joined.route_rows(within(rows, self.length))
+        rows = within(rows, self.length)
+        if self._has_views and (array := self._row_by_row(rows, memory)) is not None:
+            return [array]
+        shares = self._joined.route_rows(rows)
         if len(shares) == 1:
             return self._part(shares[0].source).read(shares[0].positions, memory, drawn)
         arrays = [memory.array((len(rows), *each.row_shape), each.dtype) for each in self._columns]
@@ -113,6 +118,26 @@ class JoinedTable(Table):
             for array, piece in zip(arrays, pieces, strict=True):
                 array[places] = piece
         return arrays
+
+    def _row_by_row(self, rows: Rows, memory: Memory) -> NDArray[Any] | None:
+        """The one column, if each part has so few of the rows that its own read would not pay."""
+        bounds, views = self._joined.bounds, self._views
+        owners = bounds.searchsorted(rows, "right") - 1
+        if len(distinct := set(numbers := owners.tolist())) * _ROWS_WORTH_A_TABLE <= len(rows):
+            return None
+        for number in distinct.difference(views):
+            if (view := self._view_of(number)) is None:
+                return None
+            views[number] = view
+        out = memory.array((len(rows), *self.layout.row_shape), self.layout.dtype)
+        for place, (number, row) in enumerate(
+            zip(numbers, (rows - bounds[owners]).tolist(), strict=True)
+        ):
+            out[place] = views[number](row)
+        return out
+
+    def _view_of(self, number: int) -> RowView | None:
+        return self._part(number).row_view()
 
 
 class LazyJoinedTable(JoinedTable):
@@ -143,10 +168,18 @@ class LazyJoinedTable(JoinedTable):
             return known[1]
 
         super().__init__(joined, part, is_cheap=False)  # the other parts may be anything
+        self._built = built
+        if joined.views is not None:
+            self._views = joined.views
+
+    def _view_of(self, number: int) -> RowView | None:
+        view = super()._view_of(number)
+        return None if self._built[number][2].is_watching else view
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
-        owners = set(self._joined.owners(rows.tolist()))
-        if len(owners) * _ROWS_WORTH_A_TABLE > len(rows):
+        if not self._has_views and len(
+            set(self._joined.owners(rows.tolist()))
+        ) * _ROWS_WORTH_A_TABLE > len(rows):
             raise NotATable("so few rows of each part are read more quickly one by one")
         return super().batch(rows, memory)
 

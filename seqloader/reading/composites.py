@@ -29,6 +29,10 @@ MANY_PARTS = 100  # with more, looking at each one would delay the start of an e
 _READ_METHODS = ("__getitem__", "__getitems__", "__len__")
 _VIEWS = (views.GatherView, views.MapView, views.ZipView, views.ConcatView)
 
+# Joins within joins, each after its parts: None for the next source, and for a join its offsets.
+Nesting = Sequence[list[int] | None]
+RowView = Callable[[int], NDArray[Any]]  # a row of a table's one column, with no copy
+
 
 @dataclass(slots=True)
 class Composite:
@@ -136,9 +140,16 @@ class Zipped(Routed):
 
 @dataclass(slots=True)
 class Joined(Routed):
-    """The sources one after another, each ending at its entry in `ends`."""
+    """The sources one after another, each ending at its entry in `ends`.
+
+    Attributes:
+        nesting: the joins that it stands for, if it has flattened some of ours.
+        views: if its sources never change, where to keep their tables' views between epochs.
+    """
 
     ends: Sequence[int]
+    nesting: Nesting = ()
+    views: dict[int, RowView] | None = None
     _bounds: NDArray[np.intp] | None = field(default=None, init=False)
 
     @property
@@ -216,6 +227,20 @@ class Wrapper:
 
 PASSING = (Forwarded, Gathered, Joined)  # the composites that leave each item as it is
 _COMPOSITES = (Node, Wrapper, Subset, StackDataset, ConcatDataset, *_VIEWS)
+
+
+def fold_joins(
+    nesting: Nesting, values: Sequence[Any], join: Callable[[list[Any], list[int]], Any]
+) -> Any:
+    """Combine a value for each source as the sources are joined, by `join(parts, offsets)`."""
+    done, remaining = [], iter(values)
+    for offsets in nesting:
+        if offsets is None:
+            done.append(next(remaining))
+        else:
+            first = len(done) - (len(offsets) - 1)
+            done[first:] = [join(done[first:], offsets)]
+    return done[0]
 
 
 def unwrapped(dataset: Any) -> Any:
@@ -330,10 +355,7 @@ def _structure_of_dataset(dataset: Any) -> Composite | None:
     held = vars(dataset).get("datasets", ())
     names, sources = (list(held), list(held.values())) if isinstance(held, dict) else (None, held)
     if reads_like(dataset, ConcatDataset):
-        # Repeating `a += b` nests these deeper than a recursive read could follow.
-        ends = dataset.cumulative_sizes
-        while _is_plain_concat(first := sources[0]) and len(first) == ends[0]:
-            sources, ends = [*first.datasets, *sources[1:]], [*first.cumulative_sizes, *ends[1:]]
+        sources, ends = _unchained(sources, dataset.cumulative_sizes)
         return Joined(sources, partial(_with_datasets, dataset, None, cumulative_sizes=ends), ends)
     rebuild = partial(_with_datasets, dataset, names)
     if reads_like(dataset, StackDataset):
@@ -358,8 +380,20 @@ def _structure_of_view(view: Any) -> Composite:
     return Composite(sources, rebuild)
 
 
-def _is_plain_concat(dataset: object) -> bool:
-    return type(dataset) is ConcatDataset and reads_like(dataset, ConcatDataset)
+def _unchained(sources: Any, ends: Any) -> tuple[Any, Any]:
+    """A `ConcatDataset`'s parts. Repeating `a += b` nests them deeper than a read could follow."""
+    if not (type(sources[0]) is ConcatDataset and reads_like(sources[0], ConcatDataset)):
+        return sources, ends
+    later_sources, later_ends = [], []
+    while (
+        type(first := sources[0]) is ConcatDataset
+        and vars(first).keys().isdisjoint(_READ_METHODS)
+        and first.cumulative_sizes[-1] == ends[0]
+    ):
+        later_sources += sources[:0:-1]
+        later_ends += ends[:0:-1]
+        sources, ends = first.datasets, first.cumulative_sizes
+    return [*sources, *later_sources[::-1]], [*ends, *later_ends[::-1]]
 
 
 def _with_source(dataset: Any, name: str, sources: Sequence[Any]) -> Any:

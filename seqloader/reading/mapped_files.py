@@ -208,7 +208,7 @@ class Adviser:
         self._stride = array.strides[0]
         self._row_bytes = array[:1].nbytes if array[:1].flags.c_contiguous else 0
         self._most_local_rows = _memory_for_pages() // max(1, abs(self._stride))
-        self._is_small = len(array) <= self._most_local_rows
+        self.is_small = len(array) <= self._most_local_rows
         self._advice = -1
 
     @classmethod
@@ -225,7 +225,7 @@ class Adviser:
             return
         if rows[-1] - rows[0] == len(rows) - 1:
             advice = mmap.MADV_SEQUENTIAL
-        elif self._is_small or np.ptp(rows) <= self._most_local_rows:
+        elif self.is_small or np.ptp(rows) <= self._most_local_rows:
             advice = mmap.MADV_NORMAL
         else:
             advice = mmap.MADV_RANDOM

@@ -37,6 +37,7 @@ from seqloader.batches.memory import (
 )
 from seqloader.batches.packed import USE_CACHE
 from seqloader.orders.order import from_start
+from seqloader.reading.composites import RowView
 from seqloader.reading.mapped_files import Adviser, is_mapped
 
 Rows = NDArray[np.intp]
@@ -94,6 +95,10 @@ class Table(ABC):
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         """A new array per column. Negative rows count from the end."""
 
+    def row_view(self) -> RowView | None:
+        """What gives single rows with no copy, if it is one column that is held as an array."""
+        return None
+
     def batch(self, rows: Rows, memory: Memory) -> Any:
         """The rows as the default collate would stack them."""
         drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
@@ -116,6 +121,10 @@ class ArrayTable(Table):
         self._can_take = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
         self._adviser = None if is_cheap else Adviser.of(array)
         self.is_simple = self._can_take and self._adviser is None
+
+    def row_view(self) -> RowView | None:
+        needs_advice = self._adviser is not None and not self._adviser.is_small
+        return None if needs_advice else self.array.__getitem__
 
     def take(self, rows: Rows) -> NDArray[Any]:
         """What `read` comes to on the heap, if it `is_simple`. It may raise `IndexError`."""
@@ -161,6 +170,14 @@ class TensorTable(ArrayTable):
         if self._tensor.data_ptr() != self._pointer:
             self._follow()
         return super().read(rows, memory)
+
+    def row_view(self) -> RowView | None:
+        return self._row
+
+    def _row(self, row: int) -> Any:
+        if self._tensor.data_ptr() != self._pointer:
+            self._follow()
+        return self.array[row]
 
     def _follow(self) -> None:
         # `share_memory_()` moves a tensor and frees the memory that our array points to.

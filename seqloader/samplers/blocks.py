@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import Subset
@@ -15,6 +15,7 @@ from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import (
     Joined,
     Routed,
+    fold_joins,
     structure_of,
     types_in,
     unwrapped,
@@ -126,10 +127,12 @@ def _blocks_of(dataset: Any, is_frozen: bool) -> Blocks | None:
             return _shuffled(len(dataset))
         return (Serial if dataset.is_serial else Chained).shuffled(len(dataset), dataset.item_bytes)
     parts = [_blocks_of(source, is_frozen) for source in structure.sources]
+    if isinstance(structure, Joined):
+        if structure.nesting:
+            return cast(Blocks | None, fold_joins(structure.nesting, parts, _joined))
+        return _joined(parts, structure.bounds.tolist())
     if (first := next(filter(None, parts), None)) is None:
         return None
-    if isinstance(structure, Joined):
-        return _joined(parts, first, structure.ends)
     if (indices := structure.route_rows(None)[0].positions) is None:
         return first
     if not first.is_shuffled:
@@ -177,10 +180,12 @@ def _gathered(inner: Blocks, indices: Any) -> Blocks | None:
     return inner._replace(counts=counts, members=owners.argsort(kind="stable"))
 
 
-def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> Blocks | None:
-    """The blocks of several datasets. One that has none is cut into blocks like `model`."""
+def _joined(parts: list[Blocks | None], offsets: list[int]) -> Blocks | None:
+    """The blocks of several datasets. One that has none is cut like the first that has."""
+    if (model := next(filter(None, parts), None)) is None:
+        return None
     count, size = int(model.counts.max(initial=1)), int(model.sizes.max(initial=1))
-    found, bounds = [], list(pairwise([0, *map(int, ends)]))
+    found, bounds = [], list(pairwise(offsets))
     for part, (start, stop) in zip(parts, bounds, strict=True):
         counts = np.diff(np.append(np.arange(start, stop, count), stop))
         found.append(part or Blocks(counts, counts * size // count))
@@ -188,7 +193,7 @@ def _joined(parts: list[Blocks | None], model: Blocks, ends: Sequence[int]) -> B
         return None
     members = None
     if any(part.members is not None for part in found):
-        members = np.arange(ends[-1])
+        members = np.arange(offsets[-1])
         for part, (start, stop) in zip(found, bounds, strict=True):
             if part.members is not None:
                 members[start:stop] = start + part.members

@@ -13,6 +13,7 @@ from seqloader.base import accelerators
 from seqloader.base.stored import stored_as
 from seqloader.batches.convert import into_tensors
 from seqloader.orders.order import Indices
+from seqloader.reading.composites import sources_of, with_sources
 from seqloader.stages.base import Identity, Reordering, Stage
 from seqloader.stages.joining import Concat
 from seqloader.stages.mapping import LoaderTensors, Map, Unpack, WithCheckpoint
@@ -47,8 +48,8 @@ def _ahead(stage: Any, function: Function) -> Stage | None:
         function = partial(_on_batch, function)
     elif not isinstance(stage, Identity | Reordering | Concat):
         return None
-    sources = [_ahead(source, function) for source in stage.sources]
-    return None if any(each is None for each in sources) else stage.with_sources(sources)
+    sources = [_ahead(source, function) for source in sources_of(stage)]
+    return None if any(each is None for each in sources) else with_sources(stage, sources)
 
 
 def _map_ahead(stage: Map, then: Function | None) -> Stage | None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from seqloader.base.messages import type_name
 from seqloader.batches.memory import HEAP, TORCH_DTYPES, Memory, native
 from seqloader.orders.order import from_start, spans
+from seqloader.reading.composites import RowView
 from seqloader.reading.tables import (
     Column,
     Drawn,
@@ -69,6 +70,9 @@ class _Widened(Table):
     def __init__(self, table: Table, layout: Column) -> None:
         self._table = table
         self.layout, self.length, self.is_cheap = layout, table.length, table.is_cheap
+
+    def row_view(self) -> RowView | None:
+        return self._table.row_view() if np.can_cast(self._table.layout.dtype, _INT64) else None
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         out = memory.array((len(rows), *self.layout.row_shape), self.layout.dtype)
@@ -159,6 +163,9 @@ class Refusing(Table):
     def __init__(self, table: Table) -> None:
         self._table = table
         self.layout, self.length, self.is_cheap = table.layout, table.length, table.is_cheap
+
+    def row_view(self) -> RowView | None:
+        return self._table.row_view()
 
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:
         try:

@@ -260,7 +260,7 @@ def _stage(stage: Any) -> Iterator[Step]:
     yield "", name.encode()
     parameters = stage.parameters() if isinstance(stage, Stage) else parameters_of_view(stage)
     yield from ((name, parameter) for parameter in parameters)
-    for source in sources_of(stage):
+    for source in stage.sources if isinstance(stage, Stage) else sources_of(stage):
         is_stage = isinstance(source, Stage | Wrapper) or type(source) in VIEW_TYPES
         yield name if is_stage else "dataset", source
 
