@@ -37,6 +37,7 @@ BENCHMARKS = {
     "kept_images",
     "lengths",
     "text",
+    "series",
     "shards",
     "many_shards",
     "http_clients",

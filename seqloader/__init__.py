@@ -47,7 +47,7 @@ from seqloader.batches.pad_collate import PadCollate
 from seqloader.compat import released, tags
 from seqloader.dataloader import DataLoader
 from seqloader.loader.stats import Stats
-from seqloader.pipeline import Pipeline, mix, pack_sequences, prefetch, windows
+from seqloader.pipeline import Pipeline, forecast_windows, mix, pack_sequences, prefetch, windows
 from seqloader.reading.tables import WrongBatchError
 from seqloader.reading.take import take
 from seqloader.reading.transforms import transform_batch
@@ -122,6 +122,7 @@ __all__ = [
     "default_collate",
     "default_convert",
     "diagnose",
+    "forecast_windows",
     "from_storable",
     "get_worker_info",
     "into_tensors",
@@ -159,6 +160,7 @@ _FEATURES = {
     "integrations.diagnose": "Diagnosis diagnose",
     "diagnostics.profile": "Profile",
     "integrations.adoption": "adopt",
+    "series.windows": "ForecastWindows",
     "shards.cache": "CacheFullError",
     "shards.dataset": "Shards open_shards reopen_shards",
     "shards.decoding": "decode_sample",

@@ -28,6 +28,8 @@ if TYPE_CHECKING:  # each feature is imported by the method that uses it
     from seqloader.diagnostics.profile import Profile
     from seqloader.text.packing import Overflow
 
+Columns = str | int | Iterable[str | int] | None
+
 
 @stored_as("Pipeline")
 class Pipeline(Wrapper, Stored, Sequence[Any]):
@@ -390,6 +392,58 @@ def windows(
 
     source = Pipeline(mapped_if_path(tokens))
     return source.windows(length, stride, separator=separator, lengths=lengths)
+
+
+def forecast_windows(
+    series: Any,
+    past: int,
+    future: int,
+    *,
+    stride: int = 1,
+    id: str | None = None,
+    time: str | None = None,
+    targets: Columns = None,
+    past_covariates: Columns = None,
+    future_covariates: Columns = None,
+    static_covariates: Columns = None,
+    gaps: Literal["error", "split", "ignore"] = "error",
+    start: Any = None,
+    stop: Any = None,
+) -> Pipeline:
+    """Windows of `past` steps and the `future` steps that follow, each within one series.
+
+    An item is a dict of `id`, `past` and `future`, and `static` if there are such columns. From a
+    table, the last three are dicts of columns. From arrays, `past` and `future` are arrays, with
+    the targets first, then the past covariates, then the future ones. Dtypes are kept. A warning
+    names the series that are too short.
+
+    Args:
+        series: a list of arrays whose first axis is time, or a table with a row for each step: a
+            DataFrame, an Arrow table or any dataset of dicts. Its named columns are read now.
+        stride: the steps from the start of one window to that of the next.
+        id: the column that tells the series apart. Without it, a table is one series. The id of an
+            array is its place in the list.
+        time: the column to order each series by. Without it, the rows keep their order.
+        targets: the columns to forecast. For arrays they are numbers, and by default all.
+        past_covariates: columns that are known only in the past. The future never has them.
+        future_covariates: columns that are known ahead, such as holidays.
+        static_covariates: columns of a table that have one value for each series.
+        gaps: what to do where a step takes over 1.5 times as long as the table's shortest: refuse,
+            cut no window across it, or take each row as one step.
+        start: the time at which the futures begin. A past may reach further back.
+        stop: the time before which the windows end. Give one time as `stop` for training and as
+            `start` for validation. With no time column, both count steps as a slice does.
+
+    >>> pairs = forecast_windows([[1, 2, 3], [4, 5, 6, 7]], 2, 1)
+    >>> [(int(pair["id"]), pair["past"].tolist(), pair["future"].tolist()) for pair in pairs]
+    [(0, [1, 2], [3]), (1, [4, 5], [6]), (1, [5, 6], [7])]
+    """
+    from seqloader.series.steps import Roles
+    from seqloader.series.windows import ForecastWindows, as_names
+
+    named = map(as_names, [targets, past_covariates, future_covariates, static_covariates])
+    roles = Roles(id, time, *named)
+    return Pipeline(ForecastWindows(series, (past, future), stride, roles, gaps, start, stop))
 
 
 def prefetch(

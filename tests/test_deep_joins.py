@@ -69,7 +69,7 @@ def test_flattening_changes_no_draw_order_or_fingerprint(monkeypatch, tmp_path):
         mixed = seqloader.mix([appended(parts), prepended(parts)], [1, 2]).random_map(noisy)
         fetched = appended([range(5), range(3), Fetched(4), *parts, Fetched(9), range(20)])
         stored = pickle.loads(pickle.dumps(joined))
-        appended(parts).cache(tmp_path, progress=False)
+        appended([[n] for n in range(14)]).cache(tmp_path, progress=False)
         files = {
             path: path.stat().st_mtime_ns
             for path in tmp_path.rglob("*")

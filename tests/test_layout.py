@@ -14,8 +14,8 @@ MODULES = {
 # From the top down.
 LAYERS = [
     *("__main__", "__init__", "launcher", "integrations", "dataloader", "pipeline"),
-    *("diagnostics", "wrappers", "vision", "text", "shards", "caching", "loader", "stages"),
-    *("workers", "samplers", "arrays", "reading", "batches", "orders", "base", "compat"),
+    *("diagnostics", "wrappers", "vision", "text", "series", "shards", "caching", "loader"),
+    *("stages", "workers", "samplers", "arrays", "reading", "batches", "orders", "base", "compat"),
 ]
 
 

@@ -125,7 +125,8 @@ class Concat(OverSeveral, ConcatView):
 
     def _from_fields(self, fields: Fields) -> None:
         if "nesting" in fields:
-            vars(self).update(vars(_nested(fields["nesting"], fields["parts"])))
+            whole = _nested(fields["nesting"], fields["parts"])
+            Concat.__init__(self, whole.sequences, whole.offsets)
         else:
             Concat.__init__(self, fields["sequences"], fields["starts"])
 

@@ -1,0 +1,1 @@
+"""Windows for forecasting, over many series."""
