@@ -65,7 +65,7 @@ def as_rows(columns):
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-@pytest.mark.parametrize("kind", [lambda columns: ArrayDataset(**columns), as_rows])
+@pytest.mark.parametrize("kind", [lambda columns: ArrayDataset(**columns), pd.DataFrame, as_rows])
 @pytest.mark.parametrize("ids", [("b", "a", "c"), (2**62 + 1, 2**62, 2**62 + 2)])
 @pytest.mark.parametrize("stride", [1, 3])
 def test_a_table_gives_each_series_windows(kind, ids, stride):

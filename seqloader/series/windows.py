@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from seqloader.arrays.dataset import as_dataset
 from seqloader.base.arguments import check_sequence, integer
 from seqloader.base.messages import warn
 from seqloader.base.stored import Field, derived, fields, stored_as
@@ -139,7 +140,7 @@ def _steps_of(series: Any, roles: Roles) -> Steps:
             "forecast_windows takes no dict. Pass ArrayDataset(**columns) for a table, or a list "
             "of the series."
         )
-    check_sequence(series := unwrapped(series), "forecast_windows")
+    check_sequence(series := unwrapped(as_dataset(series)), "forecast_windows")
     if not len(series):
         raise ValueError("forecast_windows was given no series.")
     roles.check()
