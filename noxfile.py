@@ -32,6 +32,7 @@ BENCHMARKS = {
     "pipelines",
     "workers",
     "storage",
+    "tables",
     "growth",
     "images",
     "kept_images",
@@ -54,6 +55,7 @@ EXAMPLES = {
     "[dask]": ["docs/tuning.md"],
     "[plot]": ["docs/tutorial.md"],
     "[shards]": ["examples/shards.py run --epochs 1", "docs/shards.md"],
+    "[tables]": ["examples/tables.py --rows 20000 --in-memory"],
     "[vision]": ["examples/images.py --epochs 1 --no-cuda"],
 }
 

@@ -70,7 +70,7 @@ class Field:
     def missing(self) -> ValueError:
         what = "values" if self.categories is not None or self.dtype == bool else "integers"
         cure = "a code" if self.categories is not None else "a value"
-        as_floats = f", dtypes={{{self.path[0]!r}: 'float32'}} to get NaN,"
+        as_floats = f", dtypes={{{self.name!r}: 'float32'}} to get NaN,"
         return ValueError(
             f"The column {self.name!r} has missing {what}, which a tensor of {self.dtype} cannot "
             f"hold. Give open_shards() or ArrayDataset(table) {cure} for them, as in "
@@ -88,7 +88,7 @@ class Field:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise ValueError(
                 f"The column {self.name!r} of {array.type} does not fit {self.dtype or self.wanted}"
-                f" ({error}). Give it a type that holds it, as in dtypes={{{self.path[0]!r}: str}}."
+                f" ({error}). Give it a type that holds it, as in dtypes={{{self.name!r}: str}}."
             ) from None
         if self.axes:
             axes = 0, *(axis + 1 for axis in self.axes)

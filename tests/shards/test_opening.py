@@ -146,7 +146,8 @@ def test_the_index_of_format_1_is_read(folder, open_shards, capsys):
     assert "index" not in capsys.readouterr().err
     # It has no types of columns, for which a footer is read again. The blocks stay the same.
     _, old = index.decode_index((folder / index.PUBLISHED_NAME).read_bytes())
-    assert ids(shards := open_shards(folder / "*.parquet")) == [0, 1, 2]
+    shards = open_shards(folder / "*.parquet")
+    assert ids(shards) == [0, 1, 2]
     shards.publish_index()
     _, new = index.decode_index((folder / index.PUBLISHED_NAME).read_bytes())
     assert new["a.parquet"].boundaries.tolist() == old["a.parquet"].boundaries.tolist()
