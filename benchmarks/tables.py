@@ -98,7 +98,7 @@ def check_rates(name, rows, rounds):
 
 
 def peak_megabytes(folder, schema):
-    """How far opening the files and an epoch raise a new process's memory, mapped files included."""
+    """How far opening the files and an epoch raise a process's memory, with what it maps."""
     process, done = psutil.Process(), threading.Event()
     seen = [before := process.memory_info().rss]
 

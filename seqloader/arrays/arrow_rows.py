@@ -18,6 +18,7 @@ from seqloader.reading.tables import (
     Drawn,
     Layout,
     Listed,
+    Lists,
     NotATable,
     Rows,
     Table,
@@ -187,7 +188,7 @@ def _column(field: "Field") -> Column:
     if field.dtype is None:
         return Listed(object, (), OBJECTS)
     if field.is_ragged:
-        return Column(object, (), OBJECTS)
+        return Lists(object, (), OBJECTS)
     row_type = np.ndarray if field.shape else field.dtype.type
     return Column(row_type, field.row_shape, field.dtype)
 

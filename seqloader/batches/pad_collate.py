@@ -12,11 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
-from seqloader.batches.collate import collate_into, has_own_rule, is_default_collate, regroup
+from seqloader.batches.collate import (
+    ColumnBacked,
+    collate_into,
+    has_own_rule,
+    is_default_collate,
+    regroup,
+)
 from seqloader.batches.containers import is_namedtuple, path_step, transpose
 from seqloader.batches.memory import HEAP, STAY_IN_NUMPY, Memory
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS, Padding, cast, torch_dtype
@@ -78,6 +85,36 @@ class PadCollate:
     def collate_into(self, samples: Sequence[Any], memory: Memory) -> Any:
         """The same batch as calling it gives, with the padded fields placed in `memory`."""
         return _alone(_collate(_Options(**vars(self)), samples, memory))
+
+
+class Stacked(ColumnBacked):
+    """The numbers or dates of one field, which a table has stacked already."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._values[key]
+
+    def collated(self, memory: Memory) -> Any:
+        values = self._values
+        return values if values.dtype.kind in STAY_IN_NUMPY else torch.from_numpy(values)
+
+
+class ByField(Sequence[dict[str, Any]]):
+    """Samples that are dicts, given as each field's values, so that no dict is made for each."""
+
+    def __init__(self, groups: dict[str, Sequence[Any]]) -> None:
+        self.groups = groups
+
+    def __len__(self) -> int:
+        return len(next(iter(self.groups.values())))
+
+    def __getitem__(self, key: Any) -> Any:
+        return {name: values[key] for name, values in self.groups.items()}
 
 
 def is_ours(collate_fn: object) -> bool:
@@ -146,7 +183,9 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
             "PadCollate cannot pad these lists of different lengths. It pads "
             "arrays, tensors, and lists of numbers. Convert the field to one of those, or drop it."
         )
-    groups = None if type(first) in _LEAVES or has_own_rule(type(first)) else transpose(values)
+    groups: dict[Any, Sequence[Any]] | None = None
+    if not (type(first) in _LEAVES or has_own_rule(type(first))):
+        groups = values.groups if isinstance(values, ByField) else transpose(values)
     if groups is None and per_field:
         raise ValueError(f"{per_field[0]} is set per field, but a {type(first).__name__} has none.")
     if first is None and all(isinstance(each, str | bytes | None) for each in values):
@@ -188,12 +227,14 @@ def _for_name(name: Any, options: _Options, values: Sequence[Any]) -> _Options:
 
     A value that is meant for tokens would be a real class in `labels`, and true in a mask.
     """
+    if not (name == LABELS or name in LOSS_MASKS or str(name).endswith("attention_mask")):
+        return options
     arrays = [each for each in values if isinstance(each, torch.Tensor | np.ndarray)]
     if not (arrays or isinstance(values[0], list)):
         return options
-    if name in LOSS_MASKS or str(name).endswith("attention_mask"):
+    if name != LABELS:
         return options._replace(pad_value=0)
-    if name != LABELS or not options.pad_value >= 0:
+    if not options.pad_value >= 0:
         return options
     items = arrays or [each[0] for each in values if each]
     if not all(isinstance(each, Real | np.bool_ | torch.Tensor | np.ndarray) for each in items):

@@ -117,15 +117,17 @@ def check_complete(dataset: object) -> None:
 
     That is found before the first batch, and not at whichever batch happens to meet one.
     """
-    if any(check_complete.dispatch(cls) is not _composites for cls in types_in(dataset)):
-        if isinstance(structure := structure_of(unwrapped(dataset)), (*PASSING, Zipped)):
-            for source in structure.sources:
-                check_complete(source)
-        elif structure is None and unwrapped(dataset) is not dataset:
-            check_complete(unwrapped(dataset))
+    dataset = unwrapped(dataset)
+    if keeps_columns(type(dataset)):  # it was inside a pipeline
+        check_complete(dataset)
+    elif isinstance(structure := structure_of(dataset), (*PASSING, Zipped)):
+        for source in structure.sources if any(map(keeps_columns, types_in(dataset))) else ():
+            check_complete(source)
 
 
-_composites = check_complete.dispatch(object)
+def keeps_columns(cls: type) -> bool:
+    """Whether it is a dataset of ours that may hold the columns of a table."""
+    return check_complete.dispatch(cls) is not check_complete.registry[object]
 
 
 def _at(column: Any, positions: Any) -> Any:

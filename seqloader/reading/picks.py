@@ -29,9 +29,11 @@ class Picks:
     def __init__(self, indices: Rows, starts: Rows) -> None:
         self._restoring: Rows | None = None
         if len(indices) >= _ROWS_WORTH_SORTING and len(starts) > 1:
-            order = indices.argsort()
-            indices, self._restoring = indices.take(order), np.empty_like(order)
-            self._restoring[order] = np.arange(len(order))
+            # Sorting each index with its place in its low bits is quicker than `argsort`.
+            places, bits = np.arange(len(indices)), len(indices).bit_length()
+            (keys := indices << bits | places).sort()
+            indices, self._restoring = keys >> bits, np.empty_like(places)
+            self._restoring[keys & (1 << bits) - 1] = places
         self._indices = indices
         self.locate(starts)
 

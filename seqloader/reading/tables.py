@@ -64,6 +64,10 @@ class Listed(Column):
     """A leaf whose batch is a list of the rows' objects, such as text of which some is None."""
 
 
+class Lists(Column):
+    """A leaf whose rows are arrays that may differ in length."""
+
+
 # The shape of a sample: a Column, or a container of layouts.
 Layout = Any
 

@@ -21,12 +21,13 @@ from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
-from seqloader.batches.pad_collate import is_ours
+from seqloader.batches.pad_collate import PadCollate, is_ours
 from seqloader.orders.lanes import LANES
 from seqloader.orders.order import Indices, Integers, Order, Plan
 from seqloader.reading.bad_shards import Failures, blamed_shard, is_remembering, remembering
 from seqloader.reading.fields import check_complete
 from seqloader.reading.loans import Holdings, prepare
+from seqloader.reading.padded import PaddedTable, has_ragged_columns
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
@@ -512,6 +513,10 @@ def recognise(
     if not (options.batched and options.vectorize):
         why = "vectorize is False" if options.batched else "batch_size is None"
         return Recognition(sequence, why, as_it_is=True)
+    if type(collate_fn) is PadCollate and has_ragged_columns(sequence):
+        found = Recognition(sequence, key=key)
+        found.table = found.table and PaddedTable(found.table, collate_fn)
+        return found
     if not is_default_collate(collate_fn):
         why = f"collate_fn is {name_of(collate_fn)}, not the default"
         return Recognition(sequence, why, collate_fn=collate_fn)

@@ -120,7 +120,7 @@ def test_missing_integers_are_refused_before_the_first_batch(opened, collate):
             next(iter(DataLoader(data, 4, collate_fn=collate)))
     assert [dataset[-2]["age"], dataset[-1]["age"]] == [ROWS - 2, None]
     mended = Pipeline(dataset).map(lambda row: row["age"] or -1)
-    assert list(DataLoader(mended, ROWS))[0][-2:].tolist() == [ROWS - 2, -1]
+    assert next(iter(DataLoader(mended, ROWS)))[-2:].tolist() == [ROWS - 2, -1]
 
 
 def test_missing_integers_that_no_footer_counts_are_refused_by_name(tmp_path):
@@ -196,6 +196,8 @@ def test_ragged_lists_are_padded(opened, size):
     loader = DataLoader(dataset, size, collate_fn=collate)
     batches = list(loader)
     assert_same(batches, list(TorchLoader(dataset, size, collate_fn=collate)))
+    assert "one copy per column" in loader.explain()
+    assert "every batch by column" not in loader.explain()
     assert batches[0]["seen"].dtype == torch.int32
     assert batches[0]["seen"][:3].tolist() == [[-1] * 4, [0, -1, -1, -1], [0, 1, -1, -1]]
     with pytest.raises(RuntimeError, match="PadCollate"):
