@@ -31,6 +31,7 @@ nav:
   - index.md
   - switching.md
   - Make it faster: [tuning.md, datasets.md, cache.md, wrappers.md]
+  - tables.md
   - images.md
   - Text: [sequences.md, language-models.md]
   - Large or remote data: [large-data.md, shards.md]

@@ -25,6 +25,12 @@ def test_out_of_core(run_example):
     assert output.endswith("row 0.000000\nEvery row met its own target.\n")
 
 
+@pytest.mark.parametrize("where", [[], ["--in-memory"]], ids=["files", "memory"])
+def test_tables(run_example, where):
+    output = run_example("tables.py", "--rows", "20000", *where)
+    assert int(re.findall(r"(\d+)% right", output)[-1]) >= 83  # never clicking gets 68
+
+
 def test_text(run_example):
     output = run_example("text.py", "--epochs", "1")
     shuffled, sortish = re.findall(r"(\d+)% padding.* (\d+)% accuracy", output)
