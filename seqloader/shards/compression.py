@@ -51,7 +51,7 @@ def contents_of(
     file: File, storage: Storage, progress: Progress = int, cache_limit: float = math.inf
 ) -> Readable:
     """A file's bytes, decompressed. They are refused if they are far beyond `cache_limit`."""
-    source = _Fetched(storage, file, progress)
+    source = Fetched(storage, file, progress)
     if (module := decompressor_of(file.name)) is None:
         return source
     if not file.size:  # which gzip would take for a file with no samples
@@ -59,6 +59,15 @@ def contents_of(
     # A small file is taken in small steps, so that it shows early how far it expands.
     step = min(_INPUT_BYTES, 256 + file.size // 1000)
     return _Expanded(file, source, decompressed(source, module, file.name, step), cache_limit)
+
+
+def head_of(file: File, storage: Storage, size: int) -> bytes:
+    """A file's first bytes, decompressed, for which little more than those is fetched."""
+    source = Fetched(storage, file, int)
+    source.request_bytes = max(size, _INPUT_BYTES)
+    if (module := decompressor_of(file.name)) is None:
+        return source.read(size)
+    return _Expanded(file, source, decompressed(source, module, file.name), math.inf).read(size)
 
 
 def decompressed(source: Readable, module: str, name: str, step: int = _INPUT_BYTES) -> Readable:
@@ -72,20 +81,22 @@ def decompressed(source: Readable, module: str, name: str, step: int = _INPUT_BY
     return _Streams(source, new, step)
 
 
-class _Fetched:
-    """A file, which is requested in large pieces however it is read."""
+class Fetched:
+    """A file, or a range of one, which is requested in large pieces however it is read."""
 
     has_failed = False
-    given = 0  # bytes
+    request_bytes = _REQUEST_BYTES
 
-    def __init__(self, storage: Storage, file: File, progress: Progress) -> None:
+    def __init__(
+        self, storage: Storage, file: File, progress: Progress, start: int = 0, stop: int = 0
+    ) -> None:
         self._read = partial(storage.read, file)
-        self._stop, self._progress = file.size, progress
+        self.given, self._stop, self._progress = start, stop or file.size, progress
         self._piece = io.BytesIO()
 
     def read(self, size: int) -> bytes:
         if not (data := self._piece.read(size)) and size:
-            stop, self.has_failed = min(self._stop, self.given + _REQUEST_BYTES), True
+            stop, self.has_failed = min(self._stop, self.given + self.request_bytes), True
             check_cancelled()
             self._piece = io.BytesIO(self._read(self.given, stop))
             self._progress(stop - self.given)
@@ -98,7 +109,7 @@ class _Fetched:
 class _Expanded:
     """A compressed file's contents, with errors that name the file and the true cause."""
 
-    def __init__(self, file: File, source: _Fetched, stream: Readable, cache_limit: float) -> None:
+    def __init__(self, file: File, source: Fetched, stream: Readable, cache_limit: float) -> None:
         self._file, self._source, self._stream = file, source, stream
         self._cache_limit, self._given = cache_limit, 0
 

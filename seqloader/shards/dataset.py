@@ -41,6 +41,7 @@ from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_entries import ArrowRows, pieces_in
 from seqloader.shards.blocks import Columns
 from seqloader.shards.cache import Cache, CacheFullError
+from seqloader.shards.csv_options import checked_csv_options
 from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.index import forget, indexes_of, publish
 from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
@@ -74,7 +75,7 @@ class _Arguments(NamedTuple):
 
 @stored_as("Shards")
 class Shards(BlockSource, Dataset[Any], Sequence[Any]):
-    """The samples of tar, Parquet or JSON Lines files, as one sequence. `open_shards` makes it.
+    """The samples of tar, Parquet, CSV or other files, as one sequence. `open_shards` makes it.
 
     A pickle names the files and holds no credentials. It opens them when it is first used, so a
     checkpoint that holds one loads wherever the data is.
@@ -92,7 +93,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         self._arguments = (urls, options), columns, folder, limit, _, table = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
         self._files = files or list_files(urls, self._storage, Path(folder), checksum is None)
-        self._format = common_format(self._files, table)
+        self._format = common_format(self._files, table, self._storage)
         self.errors: dict[str, ValueError] = {}
         self._indexes = indexes_of(
             self._files, self._format, self._storage, self._cache, self._pass_over
@@ -437,8 +438,16 @@ def open_shards(
     dtypes: Mapping[str, Any] | None = None,
     fill: Mapping[str, Any] | None = None,
     categories: Categories = None,
+    delimiter: str | None = None,
+    quote: str | None = None,
+    encoding: str | None = None,
+    skip_lines: int | None = None,
+    names: Iterable[str] | None = None,
+    decimal: str | None = None,
+    thousands: str | None = None,
+    date_format: str | None = None,
 ) -> Shards:
-    """Open tar, Parquet or JSON Lines files, on disk or on object storage, as a sequence of dicts.
+    """Open tar, Parquet, Arrow, CSV or JSON files, on disk or in a store, as a sequence of dicts.
 
     The first call scans the files for their index. Shuffling then keeps to a few blocks at a time,
     which are fetched ahead into a cache.
@@ -460,6 +469,15 @@ def open_shards(
         fill: by column, what stands for a missing value. Integers need it, and floats get NaN.
         categories: the columns that are to come as codes. Their values are numbered in sorted
             order, or a dict lists each column's, as another dataset's `categories` does.
+        delimiter: the character between fields: by default a comma, or a tab in `.tsv`. This and
+            the rest are only for CSV and TSV.
+        quote: the character around a field, by default a double quote, or `""` for none.
+        encoding: that of the text, by default UTF-8.
+        skip_lines: how many lines to leave out at the top of each file, such as a title.
+        names: the columns of files that have no header.
+        decimal: the decimal mark, by default a point.
+        thousands: the mark between a number's groups of three digits, if there is one.
+        date_format: how dates are written if not as in ISO 8601, such as `"%d/%m/%Y"`.
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
@@ -467,7 +485,17 @@ def open_shards(
     folder = os.path.abspath(local_folder("cache_dir", default if cache_dir is None else cache_dir))
     limit = None if cache_limit is None else _as_bytes(cache_limit)
     access = Access(as_urls(paths), dict(storage_options or {}))
-    options = TableOptions.checked(dtypes, fill, categories)
+    text = checked_csv_options(
+        delimiter=delimiter,
+        quote=quote,
+        encoding=encoding,
+        skip_lines=skip_lines,
+        names=names,
+        decimal=decimal,
+        thousands=thousands,
+        date_format=date_format,
+    )
+    options = TableOptions.checked(dtypes, fill, categories)._replace(text=text)
     most = integer("max_errors", max_errors, 0)
     shards = Shards(_Arguments(access, as_names("columns", columns), folder, limit, most, options))
     shards._cache.trim()

@@ -8,19 +8,31 @@ import codecs
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 
-from seqloader.shards.blocks import MAX_SAMPLE_BYTES, Block, Columns, too_large
+from seqloader.shards.blocks import (
+    MAX_SAMPLE_BYTES,
+    Block,
+    Columns,
+    FileIndex,
+    OpenBlock,
+    too_large,
+)
+from seqloader.shards.cache import Cache
+from seqloader.shards.file_systems import File
+from seqloader.shards.partitions import Partition, partitions_of
 from seqloader.shards.records import CHUNK_BYTES, BadRecord, Record, RecordFormat
+from seqloader.shards.storage import Storage
 
 _IS_INK = bytes(code not in b" \t\r\n" for code in range(256))
 _MISTAKES = {
     rb"\xff\xfe|\xfe\xff": "is in UTF-16. Save it as UTF-8",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is compressed. Add .gz or .zst to its name",
-    rb"\s*[\[{][ \t\r]*\n": "holds one JSON value over many lines. Save each sample on one line",
+    rb"\s*[\[{][ \t\r]*\n": "holds one JSON value over many lines. Save each sample on one line, "
+    "or an array of them in a .json file",
     rb"[^\r\n]+\r[\[{]": "ends its lines with CR alone. Save it with LF or CRLF",
 }
 
@@ -30,6 +42,20 @@ class JsonLines(RecordFormat):
 
     name = "JSON Lines"
     has_lines = True
+
+    def __init__(self, partition: Partition | None = None) -> None:
+        self._partition = partition  # which it adds to each sample that is a dict
+        self._partitions: dict[File, Partition] = {}
+
+    def prepare(
+        self, indexes: Mapping[File, FileIndex], columns: Columns, storage: Storage, cache: Cache
+    ) -> None:
+        self._partitions = partitions_of(list(indexes))
+
+    def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
+        if partition := self._partitions.get(block.file):
+            return JsonLines(partition).open(entry, block, columns)
+        return super().open(entry, block, columns)
 
     def starts(
         self, stream: IO[bytes], name: str, doubts: list[str] | None
@@ -68,6 +94,8 @@ class JsonLines(RecordFormat):
                 f"is not JSON in UTF-8 ({cause}). Correct the line. A DataLoader can "
                 "instead replace it, with max_errors=."
             ) from None
+        if self._partition and isinstance(sample, dict):
+            sample |= {name: each for name, each in self._partition.items() if name not in sample}
         if columns is None:
             return sample
         try:
@@ -91,5 +119,7 @@ def _checked_start(chunk: bytes, name: str | None) -> bytes:
         if re.match(pattern, chunk):
             raise ValueError(f"{name} {mistake}.")
     if name and re.search(r"\.json(\.\w+)?$", name) and re.match(rb"\s*\[\s*\{[^\n]*\s*\Z", chunk):
-        raise ValueError(f"{name} holds one JSON array. Save each sample on a line of its own.")
+        raise ValueError(
+            f"{name} holds one JSON array, and other files are JSON Lines. Open one kind at a time."
+        )
     return chunk

@@ -19,9 +19,12 @@ from typing import Any, NamedTuple
 
 from seqloader.arrays.table_options import TableOptions
 from seqloader.base.messages import type_name
+from seqloader.shards.arrow_files import ArrowFiles, not_saved
 from seqloader.shards.blocks import Format, is_not_data
 from seqloader.shards.compression import DECOMPRESSORS
+from seqloader.shards.csv_files import Csv
 from seqloader.shards.file_systems import Entry, File
+from seqloader.shards.json_array import JsonArray, holds_arrays
 from seqloader.shards.json_lines import JsonLines
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.storage import Storage
@@ -35,6 +38,7 @@ Pattern = tuple[str, ...]  # a glob, split at its slashes
 # So many files of one folder on object storage are listed, rather than asked for singly.
 _WORTH_A_LISTING = 100
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_JSON = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 
 _MAX_FILES = 1_000_000
@@ -43,15 +47,16 @@ _MAX_DIGITS = 20
 _SEPARATOR = re.compile(r"[/\\]+" if os.sep == "\\" else "/+")
 _NOT_DATA_FOLDERS = "_temporary", "_spark_metadata", "__MACOSX", "__pycache__", "lost+found"
 
-_RECORDS: dict[str, type[Format]] = {".tar": Tar}
-_RECORDS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLines)
+_COMPRESSIBLE: dict[str, type[Format]] = {".tar": Tar, ".csv": Csv, ".tsv": Csv}
+_COMPRESSIBLE |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLines)
 _TABLES: dict[str, type[Format]] = dict.fromkeys([".parquet", ".parq", ".pq"], Parquet)
-_WHOLE: dict[str, type[Format]] = {**_RECORDS, **_TABLES, ".tgz": Tar, ".zst": JsonLines}
+_TABLES |= dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], ArrowFiles)
+_WHOLE: dict[str, type[Format]] = {**_COMPRESSIBLE, **_TABLES, ".tgz": Tar, ".zst": JsonLines}
 # After .parquet, such a suffix names the codec of the pages inside the file.
 _CODECS = {*DECOMPRESSORS, ".gzip", ".snappy", ".sz", ".brotli", ".br", ".lz4"}
 _SUFFIXES_IN_WORDS = (
-    "a shard's name ends in .tar, .tgz, .parquet, .jsonl or .ndjson, and perhaps then in .gz, "
-    ".zst, .bz2 or .xz"
+    "a shard's name ends in .tar, .tgz, .parquet, .arrow, .feather, .csv, .tsv, .json, .jsonl or "
+    ".ndjson, and perhaps then in .gz, .zst, .bz2 or .xz"
 )
 
 
@@ -209,10 +214,21 @@ def _search(
     """
     shards = {}
     parts = tuple(_SEPARATOR.split(pattern.rstrip("/")))
+    found: dict[File, _Match] = {}
     for match, file in _walk(folder, parts, storage, str(cache)):
-        if (doubt := _doubt(match, pattern)) is None:
+        found[file] = match
+        _check_count(len(found))
+    for file in list(not_saved(found, storage)):
+        del found[file]
+    doubts = {file: _doubt(match, pattern) for file, match in found.items()}
+    # Labels and notes are often kept in such tables, beside the shards themselves.
+    forms = {file: format_of(file.name) for file in found if doubts[file] is None}
+    if not {Csv, ArrowFiles}.issuperset(forms.values()):
+        tables = (file for file, form in forms.items() if form in (Csv, ArrowFiles))
+        doubts |= dict.fromkeys(tables, "is of another format than the shards beside it")
+    for file, match in found.items():
+        if (doubt := doubts[file]) is None:
             shards[file.url] = file
-            _check_count(len(shards))
         elif is_strict and file.size:
             own = f"{split_name(file.name)[0].rstrip('/')}/*"  # no wildcard leads into that folder
             raise ValueError(
@@ -222,7 +238,7 @@ def _search(
             )
     if not shards:
         raise FileNotFoundError(
-            "There are no tar, Parquet or JSON Lines files at "
+            "There are no tar, Parquet, Arrow, CSV or JSON files at "
             f"{shown(join_name(folder, pattern))}. Check the path."
         )
     return [shards[url] for url in sorted(shards)]
@@ -241,7 +257,7 @@ def _doubt(match: _Match, pattern: str) -> str | None:
     if format_of(name) is None:
         return f"has a suffix that cannot be read ({_SUFFIXES_IN_WORDS})"
     if name.endswith(".json") and not pattern.endswith(".json"):
-        return "may be metadata, or JSON Lines that the glob *.json would read"
+        return "may be metadata, or samples that the glob *.json would read"
     return None
 
 
@@ -326,10 +342,10 @@ def format_of(name: str) -> type[Format] | None:
     before, suffix = stem[stem.rfind(".") :], dot + last
     if before in _TABLES and suffix in _CODECS:
         return _TABLES[before]
-    return (_RECORDS.get(before) if suffix in DECOMPRESSORS else None) or _WHOLE.get(suffix)
+    return (_COMPRESSIBLE.get(before) if suffix in DECOMPRESSORS else None) or _WHOLE.get(suffix)
 
 
-def common_format(files: Sequence[File], options: TableOptions) -> Format:
+def common_format(files: Sequence[File], options: TableOptions, storage: Storage) -> Format:
     examples = {format_of(name): name for name in (file.name for file in reversed(files))}
     if None in examples:
         raise ValueError(
@@ -340,7 +356,16 @@ def common_format(files: Sequence[File], options: TableOptions) -> Format:
             f"These shards are of several formats: {' and '.join(sorted(examples.values()))}. Open "
             "one kind at a time, with a pattern such as *.tar."
         )
-    if issubclass(form := next(filter(None, examples)), TableFormat):
+    form = next(filter(None, examples))
+    may_be_arrays = form is JsonLines and all(_JSON.search(file.name) for file in files)
+    if may_be_arrays and holds_arrays(files, storage):
+        form = JsonArray
+    if options.text and form is not Csv:
+        raise ValueError(
+            f"{next(iter(options.text))}= is for CSV and TSV, and {files[0].name} is {form.name}. "
+            "Leave it out."
+        )
+    if issubclass(form, TableFormat):
         return form(options)
     if given := [name for name, each in options._asdict().items() if each]:
         raise ValueError(

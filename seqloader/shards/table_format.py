@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from seqloader.arrays.arrow_rows import arranger
 from seqloader.arrays.table_options import TableOptions
 from seqloader.shards.arrow_entries import ArrowRows, library, write_entry
-from seqloader.shards.blocks import Block, Boundary, Columns, FileIndex, Format, OpenBlock
+from seqloader.shards.blocks import (
+    Block,
+    Boundary,
+    Columns,
+    FileIndex,
+    Format,
+    IndexMismatchError,
+    OpenBlock,
+)
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.partitions import partitions_of
@@ -117,13 +125,15 @@ class TableFormat(Format):
                 f"{next(iter(indexes)).name} has no column {unknown[0]!r}. It has {names}."
             )
         self.schema = pyarrow.schema(
-            self._common(name, found[name]) if name in found else (name, self._partitioned[name])
+            self.common_field(name, found[name])
+            if name in found
+            else (name, self._partitioned[name])
             for name in columns or names
         )
         fields = fields_of(self.schema, self.options)
         self.fields = [self._with_categories(field, storage, cache) for field in fields]
         self._arrange = arranger(self.fields)
-        self.variant = hashlib.sha256(repr(self.fields).encode()).hexdigest()
+        self.variant = hashlib.sha256(f"{self.fields}{self.settings}".encode()).hexdigest()
 
     def incomplete(self) -> Iterator["Field"]:
         """The fields of which some file's index says that they have nulls, or that it lacks."""
@@ -152,7 +162,8 @@ class TableFormat(Format):
     def open(self, entry: memoryview, block: Block, columns: Columns) -> OpenBlock:
         return ArrowRows(entry, self.fields, self._arrange)
 
-    def _common(self, name: str, fields: Mapping["pa.Field", File]) -> "pa.Field":
+    def common_field(self, name: str, fields: Mapping["pa.Field", File]) -> "pa.Field":
+        """A column of the dataset, from each of its types in the files, with an example."""
         from seqloader.arrays.arrow_fields import plain_type
 
         first, *others = fields
@@ -243,7 +254,7 @@ def twice(attempt: Callable[[], Result]) -> Result:
     """Try again before a file is blamed for bytes that may have been spoilt on their way."""
     try:
         return attempt()
-    except Unreadable:
+    except (Unreadable, IndexMismatchError):
         pass
     try:
         return attempt()

@@ -333,10 +333,11 @@ def test_a_scan_keeps_where_the_samples_start(form, folder, tmp_path, open_shard
     assert len(kept) > 8
 
 
-def test_a_json_array_on_one_line_is_refused(folder, open_shards):
+def test_a_json_array_among_json_lines_is_refused(folder, open_shards):
     (path := folder / "a.json").write_text(json.dumps([{"id": 0}, {"id": 1}]))
+    write(folder / "0.jsonl", [0])
     with pytest.raises(ValueError, match=r"a\.json holds one JSON array"):
-        open_shards(path)
+        open_shards([folder / "0.jsonl", path])
 
 
 NAMES = st.sampled_from(["", "./", "a.b/", "é" * 30 + "/", "d/" * 60]), st.sampled_from("xyz")

@@ -48,9 +48,9 @@ def test_an_existing_name_is_no_pattern(folder, open_shards):
     ("name", "options", "message"),
     [
         ("{0..1}.tar", {}, r"1\.tar.*Check its name"),
-        ("*.parquet", {}, "no tar, Parquet or JSON Lines files at"),
+        ("*.parquet", {}, "no tar, Parquet, Arrow, CSV or JSON files at"),
         ("0.*", {}, "several formats"),
-        ("a.csv", {}, "a.csv does not say what it is"),
+        ("a.txt", {}, "a.txt does not say what it is"),
         ("{0..99999}{0..99999}.tar", {}, "the most is 1,000,000"),
         ("0.tar", {"cache_limit": "lots"}, "such as"),
         ("0.tar", {"cache_limit": 0}, "such as"),
@@ -61,7 +61,7 @@ def test_an_existing_name_is_no_pattern(folder, open_shards):
     ],
 )
 def test_bad_arguments(name, options, message, folder, open_shards):
-    for each in ("0.tar", "0.jsonl", "a.csv"):
+    for each in ("0.tar", "0.jsonl", "a.txt"):
         write(folder / each, [0])
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         open_shards(folder / name, **options)
