@@ -133,7 +133,7 @@ def _read(file: File, storage: Storage, progress: Progress) -> bytes:
 
 def _objects(file: File, data: bytes) -> _Objects:
     try:
-        found = json.loads(data) if data.strip() else []
+        found = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{file.name} is not one JSON array in UTF-8 ({error}). Correct it or, if it is JSON "
