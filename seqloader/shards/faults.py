@@ -27,6 +27,10 @@ _LACKS_CREDENTIALS = re.compile(
 )
 # gcsfs and http.client keep nothing of these replies but words.
 _REFUSED = re.compile(r"^OSError: Forbidden: |Tunnel connection failed: 40[137]|\(InvalidToken\)")
+# The words of http.client, httpx, requests and aiohttp. All but the last go on to quote the value.
+_BAD_HEADER = re.compile(
+    r"(Invalid|Illegal) header (value|name)|character.* in header|detected in headers"
+)
 
 
 class Fault(NamedTuple):
@@ -40,6 +44,8 @@ class Fault(NamedTuple):
 
 def fault_of(error: BaseException, has_worked: bool) -> Fault:
     """What an error means. Credentials that have worked, and are now missing, may come back."""
+    if is_bad_header(error):
+        return Fault(OSError)
     status, headers = reply_in(error)
     text = "\n".join(f"{type(each).__name__}: {each}" for each in _causes(error))
     text = re.sub(r"(?<!\S)\S*/\S*", "", text)  # a path may hold any word
@@ -61,6 +67,11 @@ def fault_of(error: BaseException, has_worked: bool) -> Fault:
     if is_misuse or is_invalid or "CERTIFICATE_VERIFY_FAILED" in text:
         return Fault(OSError)
     return Fault(is_passing=True)
+
+
+def is_bad_header(error: BaseException) -> bool:
+    """Whether a client would not send a header, whose value may be a secret from anywhere."""
+    return any(_BAD_HEADER.search(str(each)) for each in _causes(error))
 
 
 def reply_in(error: BaseException) -> tuple[int, dict[str, str]]:

@@ -5,14 +5,17 @@ GIL for each piece of it, and two or three times the CPU. obstore takes no less 
 hand over a failed reply's Retry-After. `benchmarks/http_clients.py` compares them.
 """
 
+import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from http.cookiejar import CookieJar
+from netrc import NetrcParseError, netrc
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import Request, getproxies, proxy_bypass
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
@@ -24,12 +27,18 @@ _MAX_REDIRECTS = 10
 _KEPT_CONNECTIONS = 32  # to each server
 _DRAINED_BYTES = 65_536  # of a reply that is not wanted, in order to keep its connection
 _TARGET = ":target"
-_OPTIONS = "headers", "auth", "cookies", "params", "proxy", "ssl", "timeout", "trust_env"
-# These tune fsspec's own reading and listing, or ask for what is done anyway.
+_OPTIONS = (
+    *("headers", "auth", "cookies", "params", "proxy", "proxy_auth", "proxy_headers", "ssl"),
+    *("verify_ssl", "ssl_context", "server_hostname", "timeout", "max_redirects", "trust_env"),
+)
+# These tune fsspec's and aiohttp's own reading and listing, or ask for what is done anyway.
 _IGNORED = (
     *("block_size", "cache_type", "cache_options", "simple_links", "same_scheme", "encoded"),
     *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
-    *("allow_redirects", "raise_for_status"),
+    *("allow_redirects", "raise_for_status", "asynchronous", "loop", "batch_size", "version"),
+    *("read_bufsize", "max_line_size", "max_field_size", "max_headers", "read_until_eof"),
+    *("auto_decompress", "requote_redirect_url", "skip_auto_headers", "connector_owner"),
+    *("read_timeout", "conn_timeout", "trace_configs", "trace_request_ctx"),
 )
 
 
@@ -77,10 +86,12 @@ class Client:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         session = options.get("client_kwargs") or {}
-        self._options = options = {**session, **options}
+        given = {**session, **options}
+        self._options = options = {name: each for name, each in given.items() if each is not None}
         if unknown := options.keys() - {*_OPTIONS, *_IGNORED, "client_kwargs"}:
             raise ValueError(
-                f"HTTP has no storage option {min(unknown)!r}. It has {', '.join(_OPTIONS)}"
+                f"HTTP has no storage option {min(unknown)!r}, and is not read by aiohttp. Leave "
+                f"it out, and say what it was for with these: {', '.join(_OPTIONS)}"
             )
         self._headers = urllib3.HTTPHeaderDict(session.get("headers") or {})
         self._headers.update(options.get("headers") or {})
@@ -94,6 +105,7 @@ class Client:
             timeout = timeout.sock_read or timeout.total
         self._timeout = timeout or _SILENCE_SECONDS
         self._managers: dict[str, urllib3.PoolManager] = {}
+        self._jar = CookieJar()  # for those that servers set
 
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str]) -> Iterator[Reply]:
@@ -103,7 +115,7 @@ class Client:
             query = params if isinstance(params, str) else urlencode(params, doseq=True)
             url += "?&"["?" in url] + query
         first_headers = None
-        for _ in range(_MAX_REDIRECTS + 1):
+        for _ in range((most := self._options.get("max_redirects") or _MAX_REDIRECTS) + 1):
             if login := _login_in(url):
                 sent.update(urllib3.make_headers(basic_auth=login))
             response = self._send(url, sent)
@@ -123,14 +135,20 @@ class Client:
             if server_of(shown(url)) != server_of(shown(before)):
                 sent.discard("Authorization")
                 sent.discard("Cookie")
-        raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
+        raise ValueError(f"it redirects more than {most} times")
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> urllib3.BaseHTTPResponse:
+    def _send(self, url: str, headers: urllib3.HTTPHeaderDict) -> urllib3.BaseHTTPResponse:
         server = server_of(shown(url))
         target = encoded(url[len(server_of(url)) :].partition("#")[0].encode())
         if server not in self._managers:
             self._managers.setdefault(server, self._manager_for(server))
-        return self._managers[server].urlopen(
+        headers, request = headers.copy(), Request(shown(url))
+        if "Authorization" not in headers:
+            headers.update(urllib3.make_headers(basic_auth=self._netrc_login(server)))
+        self._jar.add_cookie_header(request)
+        if cookies := request.get_header("Cookie"):
+            headers["Cookie"] = "; ".join([*headers.getlist("Cookie"), cookies])
+        response = self._managers[server].urlopen(
             "GET",
             f"{server}/",
             headers={**headers, _TARGET: "/" + target.removeprefix("/")},
@@ -139,6 +157,16 @@ class Client:
             preload_content=False,
             decode_content=False,
         )
+        self._jar.extract_cookies(response, request)  # type: ignore[arg-type]
+        return response
+
+    def _netrc_login(self, url: str) -> str | None:
+        """Only if it is asked for, since a default login would spoil every signed URL."""
+        with suppress(OSError, NetrcParseError):
+            if self._options.get("trust_env"):
+                found = netrc(os.environ.get("NETRC")).authenticators(urlsplit(url).hostname or "")
+                return found and f"{found[0] or found[1]}:{found[2]}"
+        return None
 
     def _manager_for(self, server: str) -> urllib3.PoolManager:
         settings: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS, "timeout": self._timeout}
@@ -146,12 +174,16 @@ class Client:
         if scheme == "https":
             settings["ssl_context"] = self._tls
             settings["cert_reqs"] = self._tls.verify_mode
+            settings["server_hostname"] = self._options.get("server_hostname")
         proxy = self._options.get("proxy")
         if not proxy and self._options.get("trust_env", True) and not proxy_bypass(host):
             proxy = getproxies().get(scheme)
         if proxy:
             proxy = str(proxy) if "://" in str(proxy) else f"http://{proxy}"
-            headers = urllib3.make_headers(proxy_basic_auth=_login_in(proxy))
+            auth = self._options.get("proxy_auth")
+            login = ":".join(auth[:2]) if auth else _login_in(proxy) or self._netrc_login(proxy)
+            headers = urllib3.make_headers(proxy_basic_auth=login)
+            headers.update(self._options.get("proxy_headers", {}))
             manager: urllib3.PoolManager = urllib3.ProxyManager(
                 shown(proxy), proxy_headers=headers, **settings
             )
@@ -162,7 +194,9 @@ class Client:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        if isinstance(given := self._options.get("ssl"), ssl.SSLContext):
+        options = self._options
+        given = options.get("ssl", options.get("ssl_context", options.get("verify_ssl")))
+        if isinstance(given, ssl.SSLContext):
             return given
         if not isinstance(given, bool | None):
             raise TypeError("the storage option ssl must be False or an ssl.SSLContext")

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from seqloader.base.messages import import_extra
 from seqloader.base.stored import stored_as
-from seqloader.shards.faults import Fault, fault_of
+from seqloader.shards.faults import Fault, fault_of, is_bad_header
 from seqloader.shards.file_systems import Disk, Entry, File, Remote, file_from
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import is_http, server_of, shown, without_secrets
@@ -31,6 +31,10 @@ _CURES = {
     FileNotFoundError: "Check its name.",
     PermissionError: "Check its permissions, and the credentials in storage_options.",
 }
+_BAD_HEADER = (
+    "a token, a key or a header holds a line break or another character that cannot be sent. Call "
+    ".strip() on what you read from a file, and check storage_options and the environment"
+)
 _logger = logging.getLogger("seqloader")
 _held_until: dict[str, float] = {}  # by server, for all of this process's datasets and threads
 
@@ -105,6 +109,7 @@ class Storage:
                 fault = fault_of(error, server in self._has_worked) if server else _on_disk(error)
                 cause = without_secrets(f"{type(error).__name__}: {error}", url, self.options)
                 cause = " ".join(cause.split()).removesuffix(":")
+                cause = _BAD_HEADER if is_bad_header(error) else cause
             else:
                 self._has_worked.add(server)
                 return result

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 _SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/?]*")
 _LOGIN = re.compile(r"(?<=://)[^/:@\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
@@ -29,6 +29,8 @@ _SIGNATURES = [
     }.items()
 ]
 _HARMLESS_OPTIONS = re.compile("endpoint|region|host|project|profile")
+_SECRET_VARIABLES = re.compile(r"(TOKEN|SECRET|PASSWORD|KEY|KEY_ID|CONNECTION_STRING)$")
+_PLAIN_RUN = re.compile(r"[\w.~-]{8,}", re.ASCII)  # which no way of escaping changes
 
 # Options are secret unless they are flags or are listed here, since each store has its own.
 _PLACES = "endpoint_url", "endpoint", "account_name", "account_host", "host", "port"
@@ -93,18 +95,29 @@ def _unsigned(query: str) -> str:
 
 
 def without_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:
-    """Another library's message, without the credentials of a URL or of storage options."""
+    """Another library's message, without the secrets of a URL, the options or the environment."""
     text = _QUERY.sub(r"\1", _LOGIN.sub("", text))
     login = server_of(url).partition("://")[2].rpartition("@")[0]
     own = login.partition(":")[2], *re.findall(r"=([^&]{8,})", split_query(url)[1])
-    for secret in sorted({*own, *map(unquote, own), *_secrets_in(options)}, key=len, reverse=True):
-        text = text.replace(secret, "***") if len(secret) > 3 else text
+    variables = [value for name, value in os.environ.items() if _SECRET_VARIABLES.search(name)]
+    secrets = {*own, *map(unquote, own), *_secrets_in([options, variables])}
+    for form in sorted({form for each in secrets for form in _forms(each)}, key=len, reverse=True):
+        text = text.replace(form, "***") if len(form) > 3 else text
     return text
 
 
+def _forms(secret: str) -> Iterator[str]:
+    """How a message may spell a secret, or what is left of it after any other escaping."""
+    data = secret.encode(errors="replace")
+    yield from (secret, secret.strip(), repr(secret)[1:-1], repr(data)[2:-1], quote(data, safe=""))
+    yield from _PLAIN_RUN.findall(secret)
+
+
 def _secrets_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from (value, value.rpartition(" ")[2])  # as in "Bearer ..."
+    if isinstance(value, bytes):
+        yield from _secrets_in(value.decode("latin-1"))
+    elif isinstance(value, str):
+        yield from (value, *value.split()[-1:])  # as in "Bearer ..."
     elif isinstance(value, Mapping):
         for name, part in value.items():
             yield from () if _HARMLESS_OPTIONS.search(str(name)) else _secrets_in(part)

@@ -186,7 +186,7 @@ def test_credentials_go_to_their_server_alone(options, header, value, web, open_
 
 
 def test_an_unknown_option_and_a_loop_are_refused(web, open_shards):
-    with pytest.raises(OSError, match=r"no storage option 'connector'\. It has headers"):
+    with pytest.raises(OSError, match=r"no storage option 'connector'.* Leave it out"):
         open_shards(f"{web.url}/a.jsonl", storage_options={"client_kwargs": {"connector": 1}})
     web.answer = lambda request: Reply(302, {"Location": request.path})
     with pytest.raises(OSError, match="redirects more than"):
