@@ -105,6 +105,13 @@ class Csv(TextFormat):
                     "they share in columns=."
                 )
         super().prepare(indexes, columns, storage, cache)
+        types = [kind for schema in self._schemas.values() for kind in schema.types]
+        if self._csv.date_format and not any(map(library().types.is_temporal, types)):
+            raise ValueError(
+                f"No column of {next(iter(indexes)).name} fits date_format="
+                f"{self._csv.date_format!r} in all of its rows. Correct it, or leave it out. To "
+                'find the line at fault, pass dtypes= with "datetime64[s]" for the column.'
+            )
 
     def common_field(self, name: str, fields: Mapping["pa.Field", File]) -> "pa.Field":
         found = [schema.field(name) for schema in self._schemas.values()]

@@ -86,9 +86,11 @@ def read_header(head: bytes, name: str, options: CsvOptions, encoding: str) -> H
 
 def check_first_rows(rows: "pa.Table", header: Header, name: str, options: CsvOptions) -> None:
     """Refuse a file whose first rows show that its header is a row, a title or all one field."""
-    if len(header.names) == 1 and options.delimiter is None:
-        _check_one_column([header.names[0], *rows[0].to_pylist()], name, header.delimiter)
-    if options.names or options.skip_lines is not None:
+    if options.names:
+        return
+    if len(header.names) == 1 or options.delimiter is None:
+        _check_delimiter(rows, header, name)
+    if options.skip_lines is not None:
         return
     values = Values(options)
 
@@ -117,20 +119,22 @@ def check_first_rows(rows: "pa.Table", header: Header, name: str, options: CsvOp
         )
 
 
-def _check_one_column(lines: list[str], name: str, delimiter: str) -> None:
-    for mark in f"{_DELIMITERS} ".replace(delimiter, ""):
-        counts = [line.strip(" ").count(mark) for line in lines]
-        # A title has no delimiter, but spaces count only if the header has as many as the rows.
-        if mark == " ":
-            is_divided = counts[0] > 0 and len(set(counts)) == 1 and len(lines) > 2
+def _check_delimiter(rows: "pa.Table", header: Header, name: str) -> None:
+    """Refuse rows that another character divides evenly."""
+    is_one = len(header.names) == 1
+    lines = [header.delimiter.join(row) for row in zip(*rows.to_pydict().values(), strict=True)]
+    for mark in (f"{_DELIMITERS} " if is_one else ";\t").replace(header.delimiter, ""):
+        usual, times = Counter(line.strip(" ").count(mark) for line in lines).most_common(1)[0]
+        if is_one and mark != " ":  # the header may be a title, which has none
+            is_divided = times > max(1, len(lines) / 2)
         else:
-            usual, times = Counter(counts[1:]).most_common(1)[0]
-            is_divided = usual > 0 and times > 1
-        if is_divided:
+            is_divided = times == len(lines) > 1 and "".join(header.names).count(mark) == usual
+        if usual and is_divided:
+            sure = f"names= and skip_lines={header.lines}"
             raise ValueError(
-                f"{name} would have one column, with values such as {lines[-1][:80]!r}. Pass "
-                f"delimiter={mark!r}, and skip_lines= if a title is above the header. If it does "
-                f"have one column, pass delimiter={delimiter!r}."
+                f"{name} would have the columns {header.names[:5]}, and rows such as "
+                f"{lines[-1][:80]!r}. Pass delimiter={mark!r}, and skip_lines= if a title is above "
+                f"the header. If those are its columns, pass {sure}."
             )
 
 

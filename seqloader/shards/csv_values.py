@@ -71,7 +71,29 @@ class Values:
             # pandas writes 3.0 in a column of integers that has gaps.
             point = f"[{self._options.decimal}]0*$"
             text = self._compute.replace_substring_regex(text, rf"^\+|{point}", "")
+        if types.is_timestamp(kind) and kind.tz is None:
+            with suppress(ValueError):
+                return self._probed(text, kind)
+            kind = library().timestamp(kind.unit, "UTC")  # numpy's dtypes name no zone
         return self._probed(text, kind)
+
+    def preferred(self) -> list[str]:
+        """The names of the `kinds`. What fits a date_format such as %Y%m%d is no integer."""
+        is_date = library().types.is_temporal
+        return sorted(
+            kinds(), key=lambda n: not (self._options.date_format and is_date(kinds()[n]))
+        )
+
+    def misdated(self, cleaned: "pa.Array") -> int | None:
+        """The place of the first value that is no date, if they start as the date_format says."""
+        if not (form := self._options.date_format):
+            return None
+        dates = self._compute.strptime(cleaned, form, "s", error_is_null=True)
+        are_dates = dates.is_valid().filter(cleaned.is_valid())
+        if not (are_dates[0].as_py() and are_dates.false_count):
+            return None
+        is_other = self._compute.and_(dates.is_null(), cleaned.is_valid())
+        return int(self._compute.index(is_other, True).as_py())
 
     def fitting(self, cleaned: "pa.Array", names: Iterable[str]) -> list[str]:
         """Those of some `kinds` that hold each value exactly."""
@@ -105,7 +127,8 @@ class Values:
         return True
 
     def _probed(self, text: "pa.Array", kind: "pa.DataType") -> "pa.Array":
-        self._cast(text[:_TRIED_FIRST], kind)
+        if len(text) > _TRIED_FIRST:
+            self._cast(text[:_TRIED_FIRST], kind)
         return self._cast(text, kind)
 
     def _cast(self, text: "pa.Array", kind: "pa.DataType") -> "pa.Array":
@@ -152,10 +175,10 @@ class Findings:
 
     has_values = has_gaps = False
     _is_spelt = True  # whether all its values are numbers, as someone might write them
-    _doubt = ""
+    _doubt = _date_doubt = ""
 
     def __init__(self, name: str, values: Values) -> None:
-        self.name, self._values, self._kinds = name, values, list(kinds())
+        self.name, self._values, self._kinds = name, values, values.preferred()
 
     def add(self, text: "pa.Array", place: Callable[[int], str]) -> None:
         if not (self._kinds or self._is_spelt):
@@ -164,8 +187,13 @@ class Findings:
         self.has_gaps |= cleaned.null_count > 0
         if cleaned.null_count == len(cleaned):
             return
-        self.has_values = True
+        self.has_values, had_kinds = True, bool(self._kinds)
         self._kinds = self._values.fitting(cleaned, self._kinds)
+        if had_kinds and not self._kinds and (row := self._values.misdated(cleaned)) is not None:
+            self._date_doubt = (
+                f"{place(row)} has {text[row].as_py()[:80]!r} in the column {self.name!r}, which "
+                f"does not fit date_format=. Correct one, or pass dtypes={{{self.name!r}: str}}."
+            )
         if "double" not in self._kinds:
             self._is_spelt = self._is_spelt and self._values.are_spelt_numbers(cleaned)
         is_open = self._is_spelt and not (self._kinds or self._doubt)
@@ -178,16 +206,16 @@ class Findings:
 
     def field(self) -> "pa.Field":
         """The column, with what `common_kind` must know of it."""
-        notes = {b"kinds": ";".join(self._kinds), DOUBT: self._doubt if self._is_spelt else ""}
+        doubt = self._date_doubt or (self._doubt if self._is_spelt else "")
+        notes = {b"kinds": ";".join(self._kinds), DOUBT: doubt}
         kind = kinds()[self._kinds[0]] if self._kinds else library().string()
         return library().field(self.name, kind if self.has_values else "null", metadata=notes)
 
 
 def common_kind(fields: Sequence["pa.Field"]) -> "pa.DataType":
     """The first type that holds a column in all of the files."""
-    pyarrow, left = library(), list(kinds())
-    for field in fields:
-        left = [name for name in left if name in field.metadata[b"kinds"].decode().split(";")]
+    pyarrow, listed = library(), [field.metadata[b"kinds"].decode().split(";") for field in fields]
+    left = [name for name in listed[0] if name and all(name in names for names in listed)]
     if all(field.type == pyarrow.null() for field in fields):
         return pyarrow.float64()
     return kinds()[left[0]] if left else pyarrow.string()

@@ -69,6 +69,8 @@ class JsonArray(TextFormat):
         with self._scanning:
             objects = _objects(file, data := _read(file, storage, progress))
             names = dict.fromkeys(name for each in objects for name in each)
+            if objects and not names:
+                raise ValueError(f"The objects in {file.name} are all empty. Write it again.")
             if len(names) * len(objects) > max(_FEW_CELLS, _CELLS_PER_BYTE * len(data)):
                 raise ValueError(
                     f"{file.name} is no table: its objects have {len(names):,} different keys, "

@@ -73,6 +73,7 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_its_rows(content, read):
         ("Names,\nfirst,last\nA,B\n", "no name for column 2.* skip_lines=1", None),
         ("Sales,of,May\n" + TEXT, "may be a title.* skip_lines=1", {"skip_lines": 1}),
         ("Sales\na;b\n1;2\n3;4\n", "delimiter=';', and skip_lines=", None),
+        ("Price, EUR;n\n1,5;2\n3,5;4\n", "delimiter=';'", None),
         (BODY, "no header, pass names=", {"names": ["id", "name", "price"]}),
         (
             TEXT.replace("price", "id"),
@@ -233,3 +234,31 @@ def test_the_options_are_checked(read):
             read(TEXT, **options)
     with pytest.raises(ValueError, match=r"delimiter.* CSV"):
         read('{"a": 1}\n', "a.jsonl", delimiter=";")
+
+
+def test_a_wrong_delimiter_under_a_title_is_not_one_column(read):
+    text = "Title\na,b\n1,2\n3,4\n"
+    with pytest.raises(ValueError, match=r"delimiter=','.* names= and skip_lines=1"):
+        read(text, delimiter=";")
+    assert read(text, delimiter=";", names=["all"], skip_lines=1)[0] == {"all": "a,b"}
+
+
+def test_a_date_format_is_used_or_refused(read):
+    assert read("a,b\nx,20240102\n", date_format="%Y%m%d")[0]["b"] == np.datetime64("2024-01-02")
+    with pytest.raises(ValueError, match=r"No column .* date_format="):
+        read("a,b\n1,01/02/2024\n", date_format="%Y.%m.%d")
+    with pytest.raises(ValueError, match="line 3 has '01/13/2024'"):
+        read("a,b\n1,01/02/2024\n2,01/13/2024\n", date_format="%d/%m/%Y")
+
+
+@pytest.mark.parametrize("dtypes", [None, {"b": "datetime64[ms]"}])
+def test_a_time_with_an_offset_comes_in_utc(dtypes, read):
+    shards = read("a,b\n1,2024-01-02T03:00:00+02:00\n", dtypes=dtypes)
+    assert shards[0]["b"] == np.datetime64("2024-01-02T01:00")
+
+
+def test_missing_integers_are_refused_before_any_batch(read):
+    text = "a,b\n" + "1,2\n" * 90 + "1,NA\n"
+    with pytest.raises(ValueError, match="'b' has missing integers"):
+        next(iter(seqloader.DataLoader(read(text), 2)))
+    assert read(text, fill={"b": -1})[90] == {"a": 1, "b": -1}

@@ -52,7 +52,11 @@ def test_a_column_of_mixed_values_is_refused_unless_it_is_text_or_left_out(folde
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('[{"a": 1}, 2]', "Item 1 .* not an object"), ('[{"a": 1},\n{"a"', "not one JSON array")],
+    [
+        ("[{}]", "all empty"),
+        ('[{"a": 1}, 2]', "Item 1 .* not an object"),
+        ('[{"a": 1},\n{"a"', "not one JSON array"),
+    ],
 )
 def test_what_is_no_array_of_objects_is_refused(text, message, folder, open_shards):
     (folder / "a.json").write_text(text)
