@@ -13,6 +13,7 @@ from seqloader.batches.convert import pin_memory
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.survey import Survey, datasets_with_epochs, set_epochs
 from seqloader.reading.tracing.reuse import KeptTraces
+from seqloader.samplers.elastic import population_of
 from seqloader.stages.base import Stage
 from seqloader.stages.batching import BatchOptions, BatchStage, Refusals
 from seqloader.stages.epochs import at_epoch
@@ -53,6 +54,7 @@ class BatchesFactory:
     seed: int | None
     rank: int
     may_reshuffle: bool  # whether a pipeline's shuffle or mix moves on with the epoch
+    population: int = 0
     dataset_epochs: Sequence[int | None] = ()  # what this copy's datasets were last set to
     first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
     traces: KeptTraces = field(default_factory=KeptTraces)
@@ -66,6 +68,7 @@ class BatchesFactory:
             *(config.drop_last, config.max_errors, config.vectorize, config.seed),
             rank=survey.rank_to_seed(),
             may_reshuffle=not survey.sampling.layers[-1].goes_by_index,
+            population=population_of(survey.sampling) if config.max_errors else 0,
         )
 
     def __call__(self, plan: EpochPlan) -> BatchStage:
@@ -88,7 +91,8 @@ class BatchesFactory:
         return at_epoch(dataset, epoch, self.may_reshuffle)
 
     def options(self, epoch: int, first: int) -> BatchOptions:
-        return BatchOptions(self.batched, self.max_errors, self.seeds(epoch), first, self.vectorize)
+        options = self.batched, self.max_errors, self.seeds(epoch), first, self.vectorize
+        return BatchOptions(*options, self.population)
 
 
 def build_chain(

@@ -319,8 +319,9 @@ class SampledBatch(MapStyleBatch):
         """The indices after the first key, for a sampler that cannot be asked for more."""
         first, dataset = next(iter(keys)), self.sequence
         if isinstance(first, Integral) and isinstance(dataset, Sized):
-            for step in range(1, len(dataset)):
-                if (index := (int(first) + step) % len(dataset)) not in keys:
+            length = self.options.population or len(dataset)
+            for step in range(1, length):
+                if (index := (int(first) + step) % length) not in keys:
                     yield index
 
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:

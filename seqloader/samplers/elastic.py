@@ -142,6 +142,15 @@ def sharding_of(sampling: Sampling) -> Sharding | None:
     return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
 
 
+def population_of(sampling: Sampling) -> int:
+    """n if the ranks are known to share out the indices below n and no others, or else 0."""
+    if sharding_of(sampling) is None:
+        return 0
+    if isinstance(source := sampling.source, by_length.ByLength):
+        return len(source._shortfalls)
+    return 0 if (data := data_of(source)) is None else len(data)
+
+
 def may_be_pulled_early(sampling: Sampling) -> bool:
     """Whether it gives batches of indices, and nobody could tell that they were pulled ahead."""
     kinds = EpochSampler, BlockRandomSampler, SequentialSampler, DistributedSampler

@@ -7,7 +7,7 @@ table, if there is one and it takes that batch, or else from samples and the `co
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, cycle, repeat
+from itertools import chain, count, cycle, islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,7 @@ _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
 # A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
 _MAX_ATTEMPTS = 8
+_TRIES_WITHIN_THE_RANK = 32  # to leave a bad shard, before other ranks' samples stand in
 
 
 class BatchOptions(NamedTuple):
@@ -62,6 +63,11 @@ class BatchOptions(NamedTuple):
     seeds: Seeds | None = None
     first: int = 0  # the number of its first batch, if it is the rest of an epoch
     vectorize: bool = True
+    population: int = 0  # all ranks together read the indices below this, if that is known
+
+
+class _DatasetIndex(int):
+    """A key that is an index of the dataset, and no position in this rank's order."""
 
 
 def _plain_options(options: BatchOptions) -> Fields:
@@ -231,7 +237,7 @@ class MapStyleBatch(BatchStage):
         )
         if attempts == 1:
             found.watch_for_second_chance()
-        known_as, source_of = partial(_indices, self.sequence), partial(file_of, self.sequence)
+        known_as, source_of = partial(_indices, self.sequence), partial(_file_of, self.sequence)
         collator = Collator(self.collate_fn, _KEY_NAME, known_as, source_of)
         self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading
@@ -316,7 +322,8 @@ class MapStyleBatch(BatchStage):
         """Read key by key what raised `error` at the cursor, and replace the bad keys in `keys`.
 
         Substitutes come from the same batch if any of it is good: the sampler chose those, so they
-        are never another rank's or another split's. Otherwise they come from `spares`.
+        are never another rank's or another split's. Otherwise they come from `spares`, and from
+        other ranks only if this one seems to have nothing but a bad shard.
         """
 
         def read(key: Any) -> Any:
@@ -335,7 +342,15 @@ class MapStyleBatch(BatchStage):
         is_in_bad_shard = not good and blamed_shard(reads[0].error)
 
         def stand_ins(key: Any) -> Iterable[Any]:
-            return self._beyond_shard(key, candidates) if is_in_bad_shard else candidates
+            if not is_in_bad_shard:
+                return candidates
+            ours = self._beyond_shard(key, candidates)
+            if not (population := self.options.population):
+                return ours
+            [index] = _indices(source, [key])
+            as_key = _DatasetIndex if type(source) is SamplerGather else int
+            others = map(as_key, _far_from(index, population))
+            return chain(islice(ours, _TRIES_WITHIN_THE_RANK), others)
 
         replacer = Replacer(source, read, stand_ins, self.options.max_errors)
         replaced = []
@@ -474,16 +489,19 @@ class Batch(MapStyleBatch, BatchesView, Runs):
         return chain(range(keys.stop, len(self.sequence)), range(keys.start))
 
     def _beyond_shard(self, key: int, spares: Iterator[int]) -> Iterable[int]:
-        # The next few are in a shuffle's other lanes. Golden steps then reach all of the order.
+        # The next few are in a shuffle's other lanes.
         length = len(self.sequence)
-        far = (int(length * step * (5**0.5 - 1) / 2) for step in count(1))
-        return ((key + step) % length for step in chain(range(1, 1 + LANES), far))
+        near = ((key + step) % length for step in range(1, 1 + LANES))
+        return chain(near, _far_from(key, length))
 
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if not self.options.batched:
-            return [sequence.item(keys[0])]
-        if type(sequence) is SamplerGather:
+            is_index = type(key := keys[0]) is _DatasetIndex
+            return [sequence.sequence[int(key)] if is_index else sequence.item(key)]
+        if type(sequence) is SamplerGather and type(keys) is range:
             return sequence.take(keys, cursor)
+        if type(sequence) is SamplerGather:  # stand-ins
+            return read_samples(sequence.sequence, _indices(sequence, keys), cursor)
         return read_samples(sequence, list(keys), cursor, in_bulk=True)
 
     def _collate_next(self, samples: Iterator[Any], number: int) -> Any:
@@ -525,7 +543,20 @@ def recognise(
 
 def _indices(sequence: Any, keys: Any) -> Any:
     """What a user knows a batch stage's keys as."""
-    return sequence.indices_at(keys) if type(sequence) is SamplerGather else keys
+    if type(sequence) is not SamplerGather:
+        return keys
+    if type(keys) is range or _DatasetIndex not in map(type, keys):
+        return sequence.indices_at(keys)
+    return [int(key if type(key) is _DatasetIndex else sequence.indexes[key]) for key in keys]
+
+
+def _file_of(sequence: Any, key: Any) -> str | None:
+    return file_of(sequence.sequence if type(key) is _DatasetIndex else sequence, key)
+
+
+def _far_from(start: int, length: int) -> Iterator[int]:
+    """Golden steps, which reach every part of a range soon. Neighbours stay neighbours."""
+    return ((start + int(length * step * (5**0.5 - 1) / 2)) % length for step in count(1))
 
 
 def _stop_iteration_in(error: BaseException) -> BaseException | None:

@@ -1,5 +1,6 @@
 """A bad sample is named by its place in its file, and `max_errors` can pass over a bad file."""
 
+import gzip
 import pickle
 from collections import Counter
 
@@ -106,3 +107,30 @@ def test_files_that_cannot_be_indexed_can_be_left_out(form, folder, open_shards,
     assert ids(shards) == ids(pickle.loads(pickle.dumps(shards))) == numbers[:50] + numbers[150:]
     with pytest.raises(ValueError, match=f"001.{form}"):
         open_shards(folder / f"001.{form}", max_errors=1)
+
+
+@pytest.mark.parametrize("how", ["batches", "samples", "tokens"])
+def test_a_rank_that_has_only_a_lost_shard_borrows_from_the_others(how, folder, open_shards):
+    write_many(folder, "jsonl.gz", files=10, each=100)
+    for path in folder.iterdir():
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    shards = open_shards(folder)
+    (folder / "007.jsonl.gz").unlink()
+    training = shards[:800]  # the last two files are held out
+
+    def read(rank, workers=0):
+        options = {"sampler": seqloader.ShardSampler(training, 8, rank), "batch_size": 20}
+        if how == "samples":
+            options["batch_size"] = None
+        elif how == "tokens":
+            sampler = seqloader.TokenBatchSampler([1] * 800, 20, num_replicas=8, rank=rank)
+            options = {"batch_sampler": sampler}
+        data = training if how == "tokens" else shards
+        loader = seqloader.DataLoader(data, **options, num_workers=workers, max_errors=1)
+        return ids(loader) if how == "samples" else ids_in(loader), len(loader.errors)
+
+    shares = [read(rank) for rank in range(8)]
+    [unlucky] = [rank for rank, (_, errors) in enumerate(shares) if errors]
+    assert [len(share) for share, _ in shares] == [100] * 8
+    assert {number for share, _ in shares for number in share} == set(range(700))
+    assert read(unlucky, workers=2) == shares[unlucky]
