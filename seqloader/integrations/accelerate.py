@@ -8,11 +8,11 @@ and moves it to the device. It also reads one batch ahead, which a state must le
 import copy
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
@@ -60,6 +60,15 @@ class _Progress:
     state: Callable[[], Any]
     is_under_way: bool = False
     state_of_next: Callable[[], Any] = dict  # after the batch that has been read, but not delivered
+
+
+class _OneItem(NamedTuple):
+    """The `collate_fn` of a loader with `batch_size=None`, once its items come in lists of one."""
+
+    collate_fn: Callable[[Any], Any]
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        return self.collate_fn(items[0])
 
 
 class Prepared(Resumable):
@@ -140,7 +149,10 @@ class Prepared(Resumable):
     def begin(self) -> None:
         super().begin()  # type: ignore[misc]
         # Its last batch is not the one that Accelerate pads, so `gather_for_metrics` must cut none.
-        if _shards_itself(self.base_dataloader) or not reads_whole_epochs(self.base_dataloader):
+        # Nor may it cut whole batches to a count that is not of their samples.
+        loader = self.base_dataloader
+        has_items = isinstance(innermost(loader).collate_fn, _OneItem)
+        if has_items or _shards_itself(loader) or not reads_whole_epochs(loader):
             self.remainder = 0
 
     def _update_state_dict(self) -> None:
@@ -208,6 +220,8 @@ def prepare(
     options = _kept(loader) | _with_shared_seed(loader, options)
     given = copy.copy(loader)
     vars(given)[IS_PREPARED] = False
+    if accelerator.num_processes > 1 and not accelerator.dispatch_batches:
+        _batch_by_one(given, accelerator.split_batches)
     no_generator = [
         each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
     ]
@@ -292,6 +306,20 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
     for number, loader in enumerate(accelerator._dataloaders):
         if isinstance(loader, Prepared) and loader.is_saved:
             yield loader, Path(directory, f"dl_state_dict{f'_{number}' if number else ''}.bin")
+
+
+def _batch_by_one(loader: Any, splits_batches: bool) -> None:
+    """Give a loader with `batch_size=None` a batch sampler, as Accelerate deals out only those."""
+    has_batches = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
+    if has_batches or _is_stream(loader):
+        return
+    if splits_batches:
+        raise ValueError(
+            "With batch_size=None each item is a whole batch, which Accelerate cannot split among "
+            "the ranks. Leave out split_batches, and make the batches of the size for one rank."
+        )
+    batcher = BatchSampler(loader.sampler, 1, drop_last=False)
+    vars(loader).update(batch_size=1, batch_sampler=batcher, collate_fn=_OneItem(loader.collate_fn))
 
 
 def _with_shared_seed(loader: Any, options: Options) -> Options:

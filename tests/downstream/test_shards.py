@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
 from itertools import chain, islice
+from operator import itemgetter
 
 import lightning
 import pytest
@@ -66,7 +67,22 @@ def accelerate(shards, step, make=seqloader.DataLoader, is_adopted=True, seed=No
         step(batch)
 
 
-def train(shards, step):
+def whole_batches(shards):
+    parts = [seqloader.Pipeline(part).batch(10) for part in (shards[:1800], shards[1800:])]
+    return seqloader.mix(parts, [1, 1])
+
+
+def accelerate_batches(shards, step, make=seqloader.DataLoader):
+    loader = make(whole_batches(shards), None, True, collate_fn=itemgetter("id"))
+    for batch in seqloader.adopt(Accelerator(cpu=True)).prepare(loader):
+        step(batch)
+
+
+def train_on_batches(shards, step):
+    train(whole_batches(shards), step, 1, itemgetter(0))
+
+
+def train(shards, step, size=60, collate=None):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -78,9 +94,9 @@ def train(shards, step):
 
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = TrainingArguments(
-        "run", use_cpu=True, num_train_epochs=1, per_device_train_batch_size=60, **quiet
+        "run", use_cpu=True, num_train_epochs=1, per_device_train_batch_size=size, **quiet
     )
-    seqloader.adopt(Trainer(Model(), arguments, train_dataset=shards)).train()
+    seqloader.adopt(Trainer(Model(), arguments, collate, shards)).train()
 
 
 def run_epoch(loop, url, folder, spare_room):
@@ -89,7 +105,7 @@ def run_epoch(loop, url, folder, spare_room):
 
     def step(batch):
         deadline = time.monotonic() + 30
-        while spare_room and not seen and len(list(cache.glob("*.block"))) <= 40:
+        while spare_room and not seen and len(list(cache.glob("*.block"))) <= len(batch) * 2 // 3:
             assert time.monotonic() < deadline, "nothing is fetched ahead"
             time.sleep(0.01)
         seen.extend(batch.tolist())
@@ -121,6 +137,13 @@ LOOPS = {
         2,
         0,
     ),
+    "whole batches": (accelerate_batches, 2, 200_000),
+    "whole batches in torch's loader": (
+        partial(accelerate_batches, make=torch.utils.data.DataLoader),
+        2,
+        200_000,
+    ),
+    "whole batches under the Trainer": (train_on_batches, 2, 200_000),
     "without adopt": (partial(accelerate, is_adopted=False), 1, 0),
 }
 
