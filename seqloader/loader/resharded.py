@@ -75,7 +75,7 @@ class ReshardedKeys(Keys):
             )
         draw = partial(self.draws.run, FIRST_PULL, partial(drawn, self._drawing))
         if is_in_blocks := self._order.kind in IN_BLOCKS:
-            check_room(dataset, sharding.ranks, self._order.ranks)
+            check_room(self._data, sharding.ranks, self._order.ranks)
         is_in_batches = (
             isinstance(sharding.source, SortishSampler) or self._order.permutation is not None
         )

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from typing import Any, cast
@@ -9,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import Subset
 
-from seqloader.orders.lanes import LANES, Blocks, Chained, Serial, in_lanes, lanes_for
+from seqloader.base.messages import format_bytes, warn
+from seqloader.orders.lanes import LANES, Blocks, Chained, Serial, in_lanes, lanes_for, working_set
 from seqloader.orders.order import MAX_STORED, Indices, Integers, as_array, from_start, spans
 from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import (
@@ -21,6 +23,8 @@ from seqloader.reading.composites import (
     unwrapped,
     walk,
 )
+
+_POSITIONS_SAMPLED = 2048
 
 
 class BlockSource(ABC):
@@ -39,7 +43,10 @@ class BlockSource(ABC):
 
     @abstractmethod
     def check_room(self, lanes: int, others: Sequence["BlockSource"]) -> None:
-        """Raise unless its cache can hold a shuffle in that many lanes, beside those of others."""
+        """Raise unless its cache can hold a shuffle in that many lanes, beside those of others.
+
+        It is itself among `others` once for each further shuffle of it.
+        """
 
     @abstractmethod
     def reduce_for_worker(self, is_near: bool = True) -> tuple[Any, ...]:
@@ -211,14 +218,65 @@ def shuffle_of(dataset: Any, seed: int, epoch: int, ranks: int = 1) -> Indices:
 
 def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) -> None:
     """Refuse to shuffle through a cache that is too small. A machine is taken to read 8 lanes."""
-    lanes = lanes_for(arranged_for or ranks)
-    read_here = max(lanes // math.gcd(lanes, ranks), lanes if lanes < 2 * LANES else LANES)
-    for source in fetched_sources(dataset):
+    if not (sources := fetched_sources(dataset)):
+        return
+    lanes = lanes_for(arranged_for or ranks, blocks := blocks_of(dataset))
+    read_here = lanes // math.gcd(lanes, ranks)
+    if isinstance(blocks, Serial):  # each of whose lanes is a stretch of a whole shuffle
+        read_here *= LANES
+    else:
+        read_here = max(read_here, lanes if lanes < 2 * LANES else LANES)
+    for source in sources:
         source.check_room(read_here, ())
+    if blocks is None:
+        warn_of_blind_shuffle(dataset)
 
 
 def check_room_to_mix(datasets: Sequence[Any]) -> None:
     """The same for datasets that are each shuffled apart, and read at the same time."""
-    firsts = [source for dataset in datasets for source in fetched_sources(dataset)[:1]]
-    for source in firsts:
-        source.check_room(LANES, [other for other in firsts if other is not source])
+    parts: dict[BlockSource, list[Any]] = {}
+    for dataset in datasets:
+        for source in fetched_sources(dataset)[:1]:
+            parts.setdefault(source, []).append(dataset)
+    shuffles = [source for source in parts for _ in range(_count_shuffles(source, parts[source]))]
+    for source in parts:
+        (others := shuffles.copy()).remove(source)
+        source.check_room(LANES, others)
+
+
+def warn_of_blind_shuffle(dataset: Any) -> None:
+    """For the shuffle of a dataset that has no `blocks_of`."""
+    warn_if_scattered(dataset, "This shuffle", "Shuffle only once, after any concat")
+
+
+def warn_if_scattered(dataset: Any, reader: str, cure: str) -> None:
+    """For a reader that takes items from all over a dataset: warn unless the cache holds it."""
+    for source, size in _bytes_under(dataset).items():
+        if size > source.cache_limit:
+            warn(
+                f"{reader} cannot keep to the blocks of {source!r}, and the cache_limit of "
+                f"{format_bytes(source.cache_limit)} does not hold them, so each will be fetched "
+                f"many times. {cure}, or give the cache room for all of the data."
+            )
+
+
+def _count_shuffles(source: BlockSource, parts: Sequence[Any]) -> int:
+    """How many whole shuffles' room those of some parts of one source take. Small ones add up."""
+    if len(parts) == 1 or not (whole := working_set(source.blocks.sizes, LANES)):
+        return 1
+    return max(1, round(sum(min(1, _bytes_under(part)[source] / whole) for part in parts)))
+
+
+def _bytes_under(dataset: Any) -> Counter[BlockSource]:
+    """About how much of each fetched part a dataset lies in, judged by some of its items."""
+    found = Counter[BlockSource]()
+    length = len(dataset) if fetched_sources(dataset) else 0
+    positions = np.linspace(0, length - 1, min(length, _POSITIONS_SAMPLED)).astype(np.int64)
+    reads: dict[BlockSource, list[Integers]] = {}
+    for source, indices in reads_of(dataset, positions):
+        reads.setdefault(source, []).append(source.ends.searchsorted(indices, "right"))
+    for source, its in reads.items():
+        numbers, (counts, sizes) = np.concatenate(its), source.blocks[:2]
+        used = (sizes[numbers] / counts[numbers]).sum() * length / len(positions)
+        found[source] = int(min(sizes.sum(), max(used, sizes[np.unique(numbers)].sum())))
+    return found

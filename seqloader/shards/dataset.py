@@ -14,6 +14,7 @@ import operator
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -314,7 +315,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     def check_room(self, lanes: int, others: Sequence[BlockSource]) -> None:
         sharing = [each for each in others if isinstance(each, Shards)]
         sharing = [self, *(each for each in sharing if each._cache.folder == self._cache.folder)]
-        needed = sum(each._room_to_shuffle(lanes) for each in sharing)
+        needed = sum(each._room_to_shuffle(lanes * n) for each, n in Counter(sharing).items())
         self._check_limit(needed, "Mixing" if len(sharing) > 1 else "Shuffling")
 
     def findings(self) -> list[tuple[str, bool, str]]:

@@ -19,7 +19,13 @@ from seqloader.orders.lanes import (
 from seqloader.orders.order import Order, order_field
 from seqloader.orders.seeded import shuffled
 from seqloader.reading.composites import sources_of, with_sources
-from seqloader.samplers.blocks import Runs, blocks_of, check_room, has_fetched_runs
+from seqloader.samplers.blocks import (
+    Runs,
+    blocks_of,
+    check_room,
+    has_fetched_runs,
+    warn_of_blind_shuffle,
+)
 from seqloader.stages.base import Movement, Reordering
 
 
@@ -103,6 +109,8 @@ class Shuffle(PerEpoch, FollowsBlocks):
     def arrange(self) -> None:
         if blocks := blocks_of(self.sequence):
             check_room(self.sequence)
+        else:
+            warn_of_blind_shuffle(self.sequence)
         if blocks or self._blocks:
             self._blocks = blocks
         self._note_lanes([blocks])

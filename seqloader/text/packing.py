@@ -20,6 +20,7 @@ from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
 from seqloader.reading.tables import NotATable, Rows, Table
+from seqloader.samplers.blocks import warn_if_scattered
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.stages.base import Finding, Movement
 from seqloader.text.base import TokenStage
@@ -70,6 +71,7 @@ class PackedRows(TokenStage):
             raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {overflow!r}")
         if has_schedule(documents):
             raise would_lose_schedule("Packing", "Pack each source, and mix the rows.")
+        warn_if_scattered(documents, "Packing", "Use windows(), pack a cache() of the documents")
         self.sequence = documents
         self._length, self._overflow = integer("length", length, 1), overflow
         self._pad_value = integer("pad_value", pad_value, np.iinfo(np.int64).min)
