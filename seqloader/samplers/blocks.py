@@ -224,6 +224,9 @@ def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) ->
     read_here = lanes // math.gcd(lanes, ranks)
     if isinstance(blocks, Serial):  # each of whose lanes is a stretch of a whole shuffle
         read_here *= LANES
+        runs = [part.sequence for part in walk(dataset) if isinstance(part, Runs)]
+        if read_here > LANES:  # or a mix of them has seen to it
+            check_room_to_mix([each for each in runs if not has_fetched_runs(each)], read_here)
     else:
         read_here = max(read_here, lanes if lanes < 2 * LANES else LANES)
     for source in sources:
@@ -232,7 +235,7 @@ def check_room(dataset: Any, ranks: int = 1, arranged_for: int | None = None) ->
         warn_of_blind_shuffle(dataset)
 
 
-def check_room_to_mix(datasets: Sequence[Any]) -> None:
+def check_room_to_mix(datasets: Sequence[Any], lanes: int = LANES) -> None:
     """The same for datasets that are each shuffled apart, and read at the same time."""
     parts: dict[BlockSource, list[Any]] = {}
     for dataset in datasets:
@@ -241,7 +244,7 @@ def check_room_to_mix(datasets: Sequence[Any]) -> None:
     shuffles = [source for source in parts for _ in range(_count_shuffles(source, parts[source]))]
     for source in parts:
         (others := shuffles.copy()).remove(source)
-        source.check_room(LANES, others)
+        source.check_room(lanes, others)
 
 
 def warn_of_blind_shuffle(dataset: Any) -> None:

@@ -59,17 +59,20 @@ def test_small_parts_and_a_cache_that_holds_all_need_no_more(opened, served):
     assert len(seqloader.mix([data[n::9] for n in range(9)], [1] * 9)) == 3600
 
 
-def test_batches_of_a_shuffle_need_more_room_on_fewer_ranks(opened):
+@pytest.mark.parametrize("parts", [1, 2])
+def test_batches_of_a_shuffle_need_more_room_on_fewer_ranks(parts, opened):
     def loader(limit, ranks, rank, state):
-        batches = opened(limit).shuffle().batch(10, collate_fn=ids_of)
+        data = opened(limit)
+        shares = [data[n::parts].shuffle().batch(10, collate_fn=ids_of) for n in range(parts)]
+        batches = seqloader.mix(shares, [1, 1]) if parts > 1 else shares[0]
         made = DataLoader(batches, None, sampler=ShardSampler(batches, ranks, rank))
         made.load_state_dict(state)
         return made
 
-    before = [loader(ONE_SHUFFLE, 4, rank, {}) for rank in range(4)]
+    before = [loader(parts * ONE_SHUFFLE, 4, rank, {}) for rank in range(4)]
     seen = [lists(islice(each, 2)) for each in before]
     state = before[0].state_dict()
-    limit = needed_by(lambda: next(iter(loader(ONE_SHUFFLE, 2, 0, state))))
+    limit = needed_by(lambda: next(iter(loader(parts * ONE_SHUFFLE, 2, 0, state))))
     seen += [lists(loader(limit, 2, rank, state)) for rank in range(2)]
     assert sorted(chain(*chain(*seen))) == list(range(3600))
 
