@@ -12,6 +12,8 @@ from seqloader.batches.memory import NUMPY_DTYPES
 Names = Iterable[str] | None
 Categories = Iterable[str] | Mapping[str, Iterable[Any] | None] | None
 
+_NULLABLE = "In", "UI", "Fl"
+
 
 class TableOptions(NamedTuple):
     """The checked arguments, as plain data, since pickles hold them."""
@@ -65,6 +67,10 @@ def _as_dtype(name: str, given: Any) -> np.dtype[Any]:
     try:
         if hasattr(given, "num_fields"):  # Arrow's
             given = str if "string" in str(given) else given.to_pandas_dtype()
+        if isinstance(given, str):  # pandas also has "Int64" and "string"
+            given = (
+                "str" if given == "string" else given.lower() if given[:2] in _NULLABLE else given
+            )
         dtype = np.dtype(NUMPY_DTYPES[given] if isinstance(given, torch.dtype) else given)
     except (TypeError, KeyError, NotImplementedError):
         dtype = np.dtype(object)

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from seqloader.arrays.dataset import as_dataset
+from seqloader.arrays.dataset import ArrayDataset, as_dataset
+from seqloader.arrays.frames import is_table as is_frame
 from seqloader.base.arguments import check_sequence, integer
 from seqloader.base.messages import warn
 from seqloader.base.stored import Field, derived, fields, stored_as
@@ -140,6 +141,9 @@ def _steps_of(series: Any, roles: Roles) -> Steps:
             "forecast_windows takes no dict. Pass ArrayDataset(**columns) for a table, or a list "
             "of the series."
         )
+    if is_frame(series) and roles.targets:  # its other columns may hold anything
+        named = roles.id, roles.time, *roles.targets, *roles.past, *roles.future, *roles.static
+        series = ArrayDataset(series, columns=[str(name) for name in named if name is not None])
     check_sequence(series := unwrapped(as_dataset(series)), "forecast_windows")
     if not len(series):
         raise ValueError("forecast_windows was given no series.")

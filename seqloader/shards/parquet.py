@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from seqloader.arrays.table_options import TableOptions
 from seqloader.shards.arrow_entries import library
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
@@ -57,6 +58,10 @@ class Parquet(TableFormat):
     """The format of `.parquet` files. Even those on disk go through the cache, to be decoded."""
 
     name = "Parquet"
+
+    def __init__(self, options: TableOptions) -> None:
+        super().__init__(options)
+        library("pyarrow.parquet")  # now, or each forked worker would import it for itself
 
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         footer, metadata = twice(partial(_read_footer, file, storage))

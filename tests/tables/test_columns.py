@@ -135,7 +135,7 @@ def test_dtypes_convert_columns(opened):
     table = {"n": NUMBERS, "x": NUMBERS / 7, "age": pa.array(NUMBERS, mask=HOLES), "zip": NUMBERS}
     table |= {"at": (NUMBERS * 1500).astype("M8[ms]"), "v": MATRICES.tolist()}
     table["id"] = [decimal.Decimal(int(n) + 2**60) for n in NUMBERS]
-    dtypes = {"x": torch.float32, "age": "float32", "zip": str, "at": "datetime64[s]"}
+    dtypes = {"x": torch.float32, "age": "Float32", "zip": "string", "at": "datetime64[s]"}
     expected = {
         "x": (NUMBERS / 7).astype("f4"),
         "age": np.where(HOLES, np.nan, NUMBERS).astype("f4"),
