@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from seqloader.orders.lanes import LANES, working_set
 from seqloader.orders.order import Integers
 from seqloader.samplers.blocks import BlockSource, fetched_sources, reads_of
 
 _POSITIONS_LOOKED_AT = 2048
 _MAX_BYTES_AHEAD = 64_000_000
+_SHARE_AHEAD = 1 / 6  # of the bytes that are open, for which a shuffle always has room
 _STEPS = np.arange(_POSITIONS_LOOKED_AT)
 _SHARES = (_STEPS + _STEPS**2 * (5**0.5 - 1) / 2 % 1) / _POSITIONS_LOOKED_AT
 
@@ -35,7 +37,11 @@ class FetchAhead:
 
     def __init__(self, sequence: Any, sources: list[BlockSource]) -> None:
         self._sequence, self._sources = sequence, sources
-        self._least_bytes = min(min(each.cache_limit for each in sources) // 32, _MAX_BYTES_AHEAD)
+        limit = min(each.cache_limit for each in sources)
+        self._least_bytes = limit // 32
+        # Readers that share a cache divide its spare room, by how much each has open.
+        needed = sum(working_set(each.blocks.sizes, LANES) for each in sources)
+        self._share = _SHARE_AHEAD + max(0, 1 - needed / limit) * 2 / 3
         self._span = _POSITIONS_LOOKED_AT  # how many positions it looks ahead
         self._covered = range(0)  # those from which it need not look again
         self._wanted = self._fetching = Wanted()
@@ -88,7 +94,8 @@ class FetchAhead:
             opened += float(sizes[list(distinct)].sum())
         if not used:
             return wanted, _POSITIONS_LOOKED_AT
-        return wanted, int(max(self._least_bytes, opened / 6) * len(positions) / used)
+        ahead = min(max(self._least_bytes, opened * self._share), _MAX_BYTES_AHEAD)
+        return wanted, int(max(ahead, opened * _SHARE_AHEAD) * len(positions) / used)
 
 
 def some_of(positions: range) -> Integers:
