@@ -36,6 +36,7 @@ nav:
   - Text: [sequences.md, language-models.md]
   - Large or remote data: [large-data.md, shards.md]
   - resuming.md
+  - long-runs.md
   - frameworks.md
   - faults.md
   - tutorial.md
