@@ -201,7 +201,8 @@ class Field:
 
 def fields_of(schema: "pa.Schema", options: TableOptions) -> list[Field]:
     """A table's fields. Those whose categories are still to be found have an empty list."""
-    fields = [leaf for column in schema for leaf in _leaves(column, (), options)]
+    typed = options._replace(dtypes=options.all_dtypes())
+    fields = [leaf for column in schema for leaf in _leaves(column, (), typed)]
     names = {field.name for field in fields}
     for argument, given in zip(options._fields[:3], options, strict=False):
         if unknown := [name for name in given if name not in names]:

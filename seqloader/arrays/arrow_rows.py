@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seqloader.batches.collate import follows_stock_rules
+from seqloader.batches.collate import Cell, follows_stock_rules
 from seqloader.batches.memory import Memory
 from seqloader.reading.arrow import ArrowArray
 from seqloader.reading.picks import Picks
@@ -68,7 +68,10 @@ def _reader(values: Any, gives_pythons: bool) -> Reader:
         flat, offsets = values[0], values[1].data
         return lambda row: flat[offsets[row] : offsets[row + 1]].copy()
     if not isinstance(values, np.ndarray):
-        return ArrowArray(values).reader()
+        read = ArrowArray(values).reader()
+        if not values.type.num_fields:
+            return read
+        return lambda row: Cell(value) if type(value := read(row)) is list else value
     if values.ndim > 1:
         return lambda row: values[row].copy()
     return values.item if gives_pythons and values.dtype in _PYTHONS else values.__getitem__

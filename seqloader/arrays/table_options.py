@@ -38,6 +38,16 @@ class TableOptions(NamedTuple):
             {name: _as_listed(name, each) for name, each in _by_column("categories", categories)},
         )
 
+    def all_dtypes(self) -> dict[str, np.dtype[Any]]:
+        """With the type of each column's given categories, which other data may show otherwise."""
+        implied: dict[str, np.dtype[Any]] = {}
+        for name, values in self.categories.items():
+            if values and (types := set(map(type, values))) in ({str}, {int}):
+                implied[name] = np.dtype(
+                    str if types == {str} else "u8" if max(values) >> 63 > 0 else "i8"
+                )
+        return implied | dict(self.dtypes)
+
     def only(self, names: Iterable[str]) -> Self:
         """The options for those columns and their fields."""
         kept = set(names)

@@ -24,6 +24,7 @@ from seqloader.base.dispatch import (
     is_builtin,
     user_handler,
 )
+from seqloader.base.stored import stored_as
 from seqloader.base.torch_internals import STOCK_COLLATE_MAP, collate_map, has_function_mode
 from seqloader.batches.containers import is_namedtuple, rebuild, transpose
 from seqloader.batches.memory import (
@@ -53,6 +54,16 @@ class ColumnBacked(Sequence[Any]):
     @abstractmethod
     def collated(self, memory: Memory) -> Any:
         """What `default_collate` would make of the samples one by one."""
+
+
+@stored_as("Cell")
+class Cell(list[Any]):
+    """A list that is one value of a table, such as a row's tags. A batch has one for each row.
+
+    The rule for any other list would transpose them, and refuse those that differ in length.
+    """
+
+    __module__ = "seqloader.base.stored"  # caches name it, by a place that will not move
 
 
 @functools.singledispatch
@@ -280,8 +291,17 @@ def _stack_numbers(samples: Sequence[Any], memory: Memory = HEAP) -> torch.Tenso
 
 @_stack.register(str)
 @_stack.register(bytes)
+@_stack.register(Cell)
 def _keep_strings(samples: Sequence[Any], memory: Memory = HEAP) -> Sequence[Any]:
     return samples
+
+
+@_stack.register(type(None))
+def _keep_missing(samples: Sequence[Any], memory: Memory = HEAP) -> Any:
+    """torch takes a None among strings only if it does not come first."""
+    if isinstance(next((each for each in samples if each is not None), None), str | bytes | Cell):
+        return samples
+    return _stack.dispatch(object)(samples, memory)
 
 
 # While nobody has changed a rule, the commonest types are spared the dispatch.

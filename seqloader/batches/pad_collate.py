@@ -18,6 +18,7 @@ from seqloader.base.arguments import is_count, is_integer
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
 from seqloader.batches.collate import (
+    Cell,
     ColumnBacked,
     collate_into,
     has_own_rule,
@@ -104,6 +105,10 @@ class Stacked(ColumnBacked):
         return values if values.dtype.kind in STAY_IN_NUMPY else torch.from_numpy(values)
 
 
+class Unpadded(list[Any]):
+    """The text or other objects of one field of a table, which stay as they are."""
+
+
 class ByField(Sequence[dict[str, Any]]):
     """Samples that are dicts, given as each field's values, so that no dict is made for each."""
 
@@ -176,6 +181,8 @@ def _is_per_field(name: str, given: Any) -> bool:
 def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     first = values[0]
     per_field = options.per_field()
+    if type(first) is Cell or isinstance(values, Unpadded):
+        return list(values)
     if not per_field and (padded := _pad(options, values, memory)) is not None:
         return padded
     if type(first) is list and len(set(map(length_hint, values))) > 1:
@@ -188,8 +195,6 @@ def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
         groups = values.groups if isinstance(values, ByField) else transpose(values)
     if groups is None and per_field:
         raise ValueError(f"{per_field[0]} is set per field, but a {type(first).__name__} has none.")
-    if first is None and all(isinstance(each, str | bytes | None) for each in values):
-        return values  # text, of which some is missing
     if groups is None:
         return collate_into(values, memory)
     fields = {}

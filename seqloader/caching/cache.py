@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from seqloader.arrays.dataset import as_dataset
+from seqloader.arrays.frames import is_table
 from seqloader.base.arguments import check_sequence, integer, local_folder
 from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import add_note, warn
@@ -39,6 +40,7 @@ from seqloader.caching.directory import (
 )
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.reading.composites import unwrapped
+from seqloader.reading.fields import check_complete
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 
 _logger = logging.getLogger("seqloader")
@@ -78,6 +80,8 @@ def cache(
         max_errors: how many samples may fail to read. Each is logged, listed in the result's
             `errors` and replaced by the next good one. One more raises.
     """
+    if is_table(dataset):
+        check_complete(dataset := as_dataset(dataset))
     check_sequence(dataset := as_dataset(dataset), "cache()")
     check_key(key)
     path = local_folder("directory", directory)

@@ -4,16 +4,27 @@ Only the lists become an object for each row. The other columns are stacked as t
 would else make a dict for each row and an object for each number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from seqloader.batches.memory import Memory
-from seqloader.batches.pad_collate import ByField, PadCollate, Stacked
+from seqloader.batches.pad_collate import ByField, PadCollate, Stacked, Unpadded
 from seqloader.reading.composites import types_in
 from seqloader.reading.fields import keeps_columns
-from seqloader.reading.tables import OBJECTS, Column, Drawn, Lists, NotATable, Rows, Table
+from seqloader.reading.tables import (
+    OBJECTS,
+    Column,
+    Drawn,
+    Layout,
+    Listed,
+    Lists,
+    NotATable,
+    Rows,
+    Table,
+    walk_layout,
+)
 from seqloader.reading.take import TableBuilder
 
 
@@ -30,28 +41,32 @@ class PaddedTable(Table):
         return self._table.read(rows, memory)
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
-        groups = dict(zip(self.layout, map(_group, self.read(rows, memory)), strict=True))
+        samples = _grouped(self.layout, iter(self.read(rows, memory)))
         try:
-            return self._collate.collate_into(ByField(groups), memory)
+            return self._collate.collate_into(samples, memory)
         except Exception as error:
             raise NotATable.after("padding", error) from error
 
 
-def _group(column: NDArray[Any]) -> Sequence[Any]:
-    return list(column) if column.dtype is OBJECTS or column.ndim > 1 else Stacked(column)
+def _grouped(layout: Layout, columns: Iterator[NDArray[Any]]) -> Sequence[Any]:
+    if not isinstance(layout, Column):
+        return ByField({name: _grouped(part, columns) for name, part in layout.items()})
+    if (column := next(columns)).dtype is not OBJECTS and column.ndim == 1:
+        return Stacked(column)
+    return Unpadded(column) if type(layout) is Listed else list(column)
 
 
 def has_ragged_columns(dataset: object) -> bool:
-    """Whether it is a table of ours whose rows are flat dicts, with some lists of any length."""
+    """Whether it is a table of ours whose rows are dicts, with some lists or text."""
     if not any(map(keeps_columns, types_in(dataset))):
         return False
     try:
         layout = _OfOurs().build(dataset).layout
     except NotATable:
         return False
-    columns = list(layout.values()) if type(layout) is dict else []
-    is_flat = all(isinstance(each, Column) and each.view_dtype is None for each in columns)
-    return is_flat and Lists in map(type, columns)
+    parts = list(walk_layout(layout))
+    is_plain = all(type(it) is dict or getattr(it, "view_dtype", True) is None for it in parts)
+    return is_plain and not {Lists, Listed}.isdisjoint(map(type, parts))
 
 
 class _OfOurs(TableBuilder):

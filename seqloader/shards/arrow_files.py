@@ -75,9 +75,13 @@ class ArrowFiles(TableFormat):
                 raise ValueError(f"{file.name} goes on after its stream ends. Keep one in a file.")
         progress(file.size)
         found = boundaries[-1 if layout == _CHANGING_STREAM else 1 :] if boundaries[-1][0] else []
-        summary = Summary(reader.schema, sorted(incomplete), self.settings, layout).encode()
+        summary = Summary(reader.schema, sorted(incomplete), self.settings, layout)
+        summary = summary.with_index(boundaries[-1][0])
         return FileIndex(
-            file.size, file.version, np.array(found, np.int64).reshape(-1, 4), summary=summary
+            file.size,
+            file.version,
+            np.array(found, np.int64).reshape(-1, 4),
+            summary=summary.encode(),
         )
 
     def decoder(

@@ -36,7 +36,7 @@ from seqloader.shards.csv_header import (
 )
 from seqloader.shards.csv_options import CsvOptions
 from seqloader.shards.csv_text import Dialect, Recoded, Stretch, is_like_ascii
-from seqloader.shards.csv_values import Findings, Values, common_kind, first_refused
+from seqloader.shards.csv_values import Findings, Values, common_kind, first_refused, is_text
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
 from seqloader.shards.table_format import Summary
@@ -44,6 +44,8 @@ from seqloader.shards.text_format import TextFormat
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from seqloader.arrays.arrow_fields import Field
 
 _FIRST_ROWS = 100  # against which the header is checked
 
@@ -54,7 +56,7 @@ class Csv(TextFormat):
     name = "CSV"
 
     def __init__(self, options: TableOptions) -> None:
-        super().__init__(options)
+        super().__init__(options._replace(dtypes=options.all_dtypes()))
         self._csv = CsvOptions(**options.text)
         self._is_recoded = not is_like_ascii(self._csv.encoding)
         self._encoding = "utf-8" if self._is_recoded else self._csv.encoding
@@ -116,6 +118,14 @@ class Csv(TextFormat):
     def common_field(self, name: str, fields: Mapping["pa.Field", File]) -> "pa.Field":
         found = [schema.field(name) for schema in self._schemas.values()]
         return library().field(name, self.dtypes.get(name) or common_kind(found))
+
+    def incomplete(self) -> Iterator["Field"]:
+        # A column of text keeps its blanks, and words such as NA.
+        return (
+            f
+            for f in super().incomplete()
+            if not is_text(self.schema.field(f.path[0]).type) or f.path[0] in self._partitioned
+        )
 
     def estimate(self, block: Block, summary: Summary, schema: "pa.Schema") -> int:
         return max(super().estimate(block, summary, schema), 8 * len(schema) * block.length)

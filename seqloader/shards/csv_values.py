@@ -70,7 +70,7 @@ class Values:
                 return self._probed(text, kind)
             # pandas writes 3.0 in a column of integers that has gaps.
             point = f"[{self._options.decimal}]0*$"
-            text = self._compute.replace_substring_regex(text, rf"^\+|{point}", "")
+            text = self._compute.replace_substring_regex(text, point, "")
         if types.is_timestamp(kind) and kind.tz is None:
             with suppress(ValueError):
                 return self._probed(text, kind)
@@ -136,6 +136,8 @@ class Values:
         if types.is_integer(kind):
             if any(compute.starts_with(text, start).true_count for start in ("0x", "0X")):
                 raise ValueError("pyarrow would read a hash as a number, and wrap it around")
+            if compute.starts_with(text, "+").true_count:
+                text = compute.replace_substring_regex(text, r"^\+(\d)", r"\1")
             return self._plain(text).cast(kind)
         if types.is_floating(kind):
             exact = self._plain(text).cast(pyarrow.float64())
@@ -145,6 +147,8 @@ class Values:
             return values
         if self._options.date_format and (types.is_timestamp(kind) or types.is_date(kind)):
             dates = compute.strptime(text, self._options.date_format, "s", error_is_null=True)
+            if "%Y" in self._options.date_format:  # pyarrow would take 24 for the year 24
+                dates = compute.if_else(compute.match_substring_regex(text, r"\d{4}"), dates, None)
             others = compute.if_else(dates.is_null(), text, None).cast(kind)
             if not (values := dates.cast(kind)).cast(dates.type).equals(dates):
                 raise ValueError("a date has a time")

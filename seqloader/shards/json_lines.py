@@ -122,4 +122,10 @@ def _checked_start(chunk: bytes, name: str | None) -> bytes:
         raise ValueError(
             f"{name} holds one JSON array, and other files are JSON Lines. Open one kind at a time."
         )
+    if (
+        name
+        and re.search(r"\.json(\.\w+)?$", name)
+        and re.match(rb'\{"[^"]*":\{"0":.*\s*\Z', chunk)
+    ):
+        raise ValueError(f'{name} holds a table by column. Save it with to_json(orient="records").')
     return chunk

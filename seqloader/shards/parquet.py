@@ -82,6 +82,7 @@ class Parquet(TableFormat):
                 rows, offset = end.samples + group.num_rows, end.offset + size
                 boundaries[-1] = Boundary(rows, offset, end.crc, end.part + 1)
             summary = Summary(metadata.schema.to_arrow_schema(), list(_incomplete(metadata)))
+            summary = summary.with_index(metadata.num_rows)
         progress(file.size)
         total = max(1, shares.total())
         columns = json.dumps({name: round(shares[name] / total, 3) for name in owners})

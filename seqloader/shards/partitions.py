@@ -1,7 +1,8 @@
 """The columns that Hive, Spark and pyarrow keep in the names of folders, such as `year=2024/`."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 from seqloader.shards.file_systems import File
@@ -13,10 +14,10 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?\d{1,18}")
 
 
-def partitions_of(files: Sequence[File]) -> dict[File, Partition]:
+def partitions_of(files: Sequence[File], as_text: Iterable[str] = ()) -> dict[File, Partition]:
     """The values of the `name=value` folders right above each file that has any.
 
-    A column is of integers if all its values are, and otherwise of text.
+    A column is of integers if all its values are different ones, unless it is wanted `as_text`.
     """
     found = {
         file: texts
@@ -26,6 +27,8 @@ def partitions_of(files: Sequence[File]) -> dict[File, Partition]:
     }
     pairs = {pair for texts in found.values() for pair in texts.items()}
     are_text = {name for name, text in pairs if text is not None and not _INTEGER.fullmatch(text)}
+    numbers = Counter((n, int(text)) for n, text in pairs if text is not None and n not in are_text)
+    are_text |= {*as_text, *(name for (name, _), count in numbers.items() if count > 1)}
     return {
         file: {n: text if text is None or n in are_text else int(text) for n, text in texts.items()}
         for file, texts in found.items()

@@ -7,12 +7,15 @@ column one type, and a block is converted to it as it is fetched.
 import base64
 import hashlib
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from seqloader.arrays.arrow_rows import arranger
 from seqloader.arrays.table_options import TableOptions
@@ -38,6 +41,8 @@ if TYPE_CHECKING:
 
     from seqloader.arrays.arrow_fields import Field
 
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # as pandas writes it
+_RANGE = b"range"  # in the metadata of a column that is no more than its start and its step
 Result = TypeVar("Result")
 Decode = Callable[[], Iterator["pa.RecordBatch"]]
 
@@ -53,6 +58,20 @@ class Summary(NamedTuple):
     incomplete: Sequence[str] = ()  # the fields that are known to have nulls
     settings: str = ""  # the options that the scan depended on
     extra: str = ""  # the format's own
+
+    def with_index(self, rows: int) -> Self:
+        """With a named index that pandas has only described, since it happened to be a range."""
+        schema = self.schema
+        for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+            name = index.get("name") if isinstance(index, dict) else None
+            if (
+                name is not None
+                and str(name) not in schema.names
+                and len(range(index["start"], index["stop"], index["step"])) == rows
+            ):
+                said = {_RANGE: f"{index['start']} {index['step']}"}
+                schema = schema.append(library().field(str(name), "int64", metadata=said))
+        return self._replace(schema=schema)
 
     def encode(self) -> str:
         # pandas and Spark describe each file anew there, which would keep equal schemas apart.
@@ -103,7 +122,8 @@ class TableFormat(Format):
         pyarrow = library()
         from seqloader.arrays.arrow_fields import fields_of
 
-        self._indexes, self.partitions = indexes, partitions_of(list(indexes))
+        as_text = [name for name, it in self.options.all_dtypes().items() if it.kind not in "iuf"]
+        self._indexes, self.partitions = indexes, partitions_of(list(indexes), as_text)
         found: dict[str, dict[pa.Field, File]] = {}
         examples: dict[str, File] = {}
         for file, index in indexes.items():
@@ -128,7 +148,7 @@ class TableFormat(Format):
             self.common_field(name, found[name])
             if name in found
             else (name, self._partitioned[name])
-            for name in columns or names
+            for name in columns or [name for name in names if not _UNNAMED_INDEX.fullmatch(name)]
         )
         fields = fields_of(self.schema, self.options)
         self.fields = [self._with_categories(field, storage, cache) for field in fields]
@@ -188,7 +208,9 @@ class TableFormat(Format):
         from seqloader.arrays.arrow_fields import arrow_type
 
         pyarrow, summary = library(), Summary.decode(self._indexes[block.file].summary)
-        own = [self.schema.field(name) for name in names if name in summary.schema.names]
+        ranges = {f.name: it for f in summary.schema if (it := (f.metadata or {}).get(_RANGE))}
+        stored = set(summary.schema.names) - set(ranges)
+        own = [self.schema.field(name) for name in names if name in stored]
         for place, field in enumerate(own):
             if field.name in self.options.dtypes and not field.type.num_fields:
                 own[place] = field.with_type(arrow_type(self.options.dtypes[field.name].base))
@@ -198,7 +220,12 @@ class TableFormat(Format):
 
         def batches() -> "Generator[pa.RecordBatch, None, None]":
             nothing = [pyarrow.record_batch([pyarrow.nulls(block.length)], [""])]
+            first = block.start.samples
             for batch in decode() if decode else nothing:
+                rows, first = np.arange(first, first + len(batch)), first + len(batch)
+                for name in set(ranges).intersection(names):
+                    start, step = map(int, ranges[name].split())
+                    batch = batch.append_column(name, pyarrow.array(start + step * rows))
                 for name, value in constants.items():
                     zeros = pyarrow.repeat(pyarrow.scalar(0, pyarrow.int8()), len(batch))
                     values = pyarrow.array([value], self._partitioned[name])

@@ -344,3 +344,71 @@ def test_what_torchs_loader_reads_is_left_as_it_is():
 def test_a_frame_that_is_no_table_says_why(table, message):
     with pytest.raises((TypeError, ValueError), match=message):
         DataLoader(table)
+
+
+@pytest.mark.parametrize("collate", [None, PadCollate()])
+def test_text_and_its_lists_stay_by_row_however_they_are_read(collate, tmp_path):
+    columns = {"tags": [["a", "b"], ["c", "d"], None, []], "note": [None, "x", "y", None]}
+    df = pd.DataFrame(columns | {"inner": [{"n": 1}] * 4})
+    mapped = Pipeline(df).map(lambda row: dict(row))
+    for data in (df, mapped, seqloader.cache(df, tmp_path / "cache", progress=False)):
+        batches = list(DataLoader(data, 2, collate_fn=collate))
+        for name, values in columns.items():
+            assert batches[0][name] + batches[1][name] == values
+    assert "one copy per column" in DataLoader(df, 2, collate_fn=collate).explain()
+    with pytest.raises(ValueError, match="'n' has missing integers"):
+        seqloader.cache(pd.DataFrame({"n": pd.array([1, None])}), tmp_path / "other")
+
+
+def csv_of(folder, text, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "a.csv").write_text(text)
+    return seqloader.open_shards(folder / "a.csv", cache_dir=folder / ".cache", **options)
+
+
+def test_given_categories_decide_the_type_of_their_column(tmp_path):
+    train = csv_of(
+        tmp_path / "train", "item,y\n007,1\n102,0\nA7,1\n,0\nNA,0\n", categories=["item"]
+    )
+    assert next(iter(DataLoader(train, 5)))["item"].tolist() == [1, 2, 3, 0, 4]
+    options = {"categories": train.categories, "fill": {"item": 9}}
+    valid = csv_of(tmp_path / "valid", "item,y\n007,1\n102,0\n5,0\n", **options)
+    assert [row["item"] for row in valid] == [1, 2, 9]
+    assert [row["item"] for row in ArrayDataset(pa.table({"item": [102]}), **options)] == [2]
+
+
+def test_a_folders_value_keeps_its_zeros(tmp_path):
+    for name in ("zip=01234", "zip=007"):
+        csv_of(tmp_path / name, "x,y\n+1,2\n")
+
+    def zips(**options):
+        shards = seqloader.open_shards(tmp_path, cache_dir=tmp_path / ".cache", **options)
+        assert type(shards[0]["x"]) is int
+        return [row["zip"] for row in shards]
+
+    assert (zips(), zips(dtypes={"zip": str})) == ([7, 1234], ["007", "01234"])
+    csv_of(tmp_path / "zip=7", "x,y\n1,2\n")
+    assert zips() == ["007", "01234", "7"]
+
+
+def test_a_year_of_two_digits_is_not_taken_for_one_of_four(tmp_path):
+    with pytest.raises(ValueError, match="fits date_format"):
+        csv_of(tmp_path, "at,y\n01/02/24,1\n", date_format="%d/%m/%Y")
+
+
+def test_a_frame_saved_by_column_is_not_one_row(tmp_path):
+    pd.DataFrame({"a": range(5)}).to_json(tmp_path / "a.json")
+    with pytest.raises(ValueError, match='orient="records"'):
+        seqloader.open_shards(tmp_path / "a.json", cache_dir=tmp_path / ".cache")
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_a_pandas_index_is_in_a_file_if_it_has_a_name(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "BLOCK_BYTES", 1)
+    indexes = pd.RangeIndex(10, 16, 2, name="user"), pd.Index([1, 2, 9], name="user"), [2, 0, 1]
+    for number, index in enumerate(indexes):
+        options = {"row_group_size": 2} if suffix == "parquet" else {}
+        save = getattr(pd.DataFrame({"y": [0, 1, 2]}, index), f"to_{suffix}")
+        save(path := tmp_path / f"{number}.{suffix}", **options)
+        rows = list(seqloader.open_shards(path, cache_dir=tmp_path / ".cache"))
+        assert rows == [{"y": y} | ({"user": n} if number < 2 else {}) for y, n in enumerate(index)]

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from seqloader.base.dispatch import extension_point, import_plugin
+from seqloader.batches.collate import Cell
 from seqloader.batches.containers import children, is_namedtuple, rebuild
 from seqloader.batches.memory import is_plain_array
 from seqloader.caching.storage.kinds import (
@@ -112,8 +113,9 @@ def _enum_parts(member: Enum) -> Any:
 
 
 @to_storable.register(torch.Size)
-def _size_parts(size: torch.Size) -> list[int]:
-    return list(size)
+@to_storable.register(Cell)
+def _items(sequence: torch.Size | Cell) -> list[Any]:
+    return list(sequence)
 
 
 @to_storable.register(dict)
@@ -125,6 +127,7 @@ def _dict_parts(mapping: dict[Any, Any]) -> Any:
 @from_storable.register(PurePath)
 @from_storable.register(Enum)
 @from_storable.register(torch.Size)
+@from_storable.register(Cell)
 @from_storable.register(dict)
 def _construct(cls: type, parts: Any) -> Any:
     return cls(parts)
