@@ -114,6 +114,12 @@ CONTESTANTS = {
     "Hugging Face": hugging_face,
     "LitData": litdata,
 }
+TARGETS = {
+    ("tar", "webdataset"): 1.5,
+    ("Parquet", "Hugging Face"): 1.5,
+    ("tar", "LitData"): 1,
+    ("Parquet", "LitData"): 1,
+}
 
 
 def read_epoch(make, arguments, state, stop_after, barrier, results):
@@ -237,10 +243,11 @@ def unused(server, folder, form, found):
     return count
 
 
-def check_rates(server, ranks, rounds, save_to):
-    rates, peaks = {name: {} for name in CONTESTANTS}, dict.fromkeys(CONTESTANTS, 0)
+def check_rates(server, ranks, rounds, peers, save_to):
+    names = [name for name in CONTESTANTS if name.startswith("seqloader") or name in peers]
+    rates, peaks = {name: {} for name in names}, dict.fromkeys(names, 0)
     files = {}
-    for name in in_turns(CONTESTANTS, rounds):
+    for name in in_turns(names, rounds):
         for workers in sorted({0, max(1, 2 // ranks)}):
             # Each rank is a machine with a cache. Counting that takes CPU from the contestant.
             found = run(CONTESTANTS[name], server, ranks, workers, False, watch_every=1)
@@ -257,13 +264,12 @@ def check_rates(server, ranks, rounds, save_to):
         )
     if save_to and ranks == 1:
         save_to.write_text(json.dumps(best))
-    tar, parquet = best["seqloader, tar"], best["seqloader, Parquet"]
-    return all([
-        judge("tar ÷ webdataset", tar / best["webdataset"], at_least=1.5),
-        judge("Parquet ÷ Hugging Face", parquet / best["Hugging Face"], at_least=1.5),
-        judge("tar ÷ LitData", tar / best["LitData"], at_least=1),
-        judge("Parquet ÷ LitData", parquet / best["LitData"], at_least=1),
-    ])  # fmt: skip
+    met = [
+        judge(f"{form} ÷ {peer}", best[f"seqloader, {form}"] / best[peer], at_least=target)
+        for (form, peer), target in TARGETS.items()
+        if peer in peers
+    ]
+    return all(met)
 
 
 def main():
@@ -271,6 +277,8 @@ def main():
     parser.add_argument("parts", nargs="*", default=["locality", "rates"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
+    peers = list(dict.fromkeys(peer for _, peer in TARGETS))
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--data", type=Path, help="a folder in which to keep the files for reuse")
     parser.add_argument("--save", type=Path, help="a JSON file of one rank's rates, for the chart")
     options = parser.parse_args()
@@ -287,7 +295,7 @@ def main():
                 met += [check_locality(server, folder, form) for form in ("tar", "parquet")]
             if "rates" in options.parts:
                 met += [
-                    check_rates(server, ranks, options.rounds, options.save)
+                    check_rates(server, ranks, options.rounds, options.peers, options.save)
                     for ranks in options.ranks
                 ]
     sys.exit(not all(met))

@@ -69,8 +69,9 @@ if TYPE_CHECKING:
     from seqloader.integrations.adoption import adopt
     from seqloader.integrations.diagnose import Diagnosis, diagnose
     from seqloader.shards.cache import CacheFullError
-    from seqloader.shards.dataset import Shards, open_shards
+    from seqloader.shards.dataset import Shards
     from seqloader.shards.decoding import decode_sample
+    from seqloader.shards.opening import open_shards
     from seqloader.shards.storage import ChangedFileError
     from seqloader.text.padding_free import PaddingFreeCollate
     from seqloader.wrappers.device_prefetch import DevicePrefetch
@@ -162,8 +163,9 @@ _FEATURES = {
     "integrations.adoption": "adopt",
     "series.windows": "ForecastWindows",
     "shards.cache": "CacheFullError",
-    "shards.dataset": "Shards open_shards reopen_shards",
+    "shards.dataset": "Shards reopen_shards",
     "shards.decoding": "decode_sample",
+    "shards.opening": "open_shards",
     "shards.storage": "ChangedFileError",
     "text.packing": "BestFit PackedRows",
     "text.padding_free": "PaddingFreeCollate",

@@ -1,4 +1,4 @@
-"""`open_shards`, and the dataset that it returns.
+"""The dataset that `open_shards` returns.
 
 `Shards` turns indices into blocks and rows, and leaves the fetching to its `BlockReader`. It also
 sees to it that the cache is large enough for a shuffle, and that no stored pickle holds
@@ -15,7 +15,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -26,9 +26,9 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from seqloader.arrays.arrow_rows import ArrowTable, Visit, arranger, whole_column
-from seqloader.arrays.table_options import Categories, TableOptions, as_names
-from seqloader.base.arguments import as_indices, integer, is_count, local_folder
-from seqloader.base.messages import add_note, format_bytes, type_name, warn
+from seqloader.arrays.table_options import TableOptions
+from seqloader.base.arguments import as_indices
+from seqloader.base.messages import add_note, format_bytes, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
@@ -42,10 +42,9 @@ from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_entries import ArrowRows, pieces_in
 from seqloader.shards.blocks import Columns
 from seqloader.shards.cache import Cache, CacheFullError
-from seqloader.shards.csv_options import checked_csv_options
 from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.index import forget, indexes_of, publish
-from seqloader.shards.listing import as_urls, common_format, is_remote, list_files
+from seqloader.shards.listing import common_format, is_remote, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
@@ -55,7 +54,6 @@ from seqloader.stages.base import Identity
 
 _logger = logging.getLogger("seqloader")
 _DEFAULT_LIMIT = 20_000_000_000
-_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _AHEAD_BYTES = 64_000_000  # of a read in order
 _OVERHEAD_BYTES = 4096  # of an entry in the cache, at most
 _WASTE_TO_WARN_OF = 20  # bytes fetched for each byte used
@@ -63,7 +61,7 @@ _WASTE_TO_WARN_OF = 20  # bytes fetched for each byte used
 _opened_with: dict[tuple[str, str], Access] = {}
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """What `open_shards` was given. A pickle holds these in place of the data."""
 
     access: Access
@@ -89,7 +87,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
     _lacks_secrets = False
 
     def __init__(
-        self, arguments: _Arguments, checksum: str | None = None, files: list[File] | None = None
+        self, arguments: Arguments, checksum: str | None = None, files: list[File] | None = None
     ) -> None:
         self._arguments = (urls, options), columns, folder, limit, _, table = arguments
         self._storage, self._cache = Storage(options), Cache(Path(folder), limit or _DEFAULT_LIMIT)
@@ -428,81 +426,6 @@ _SET_BY_OPENING = {
 ForkingPickler.register(Shards, Shards.reduce_for_worker)
 
 
-def open_shards(
-    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-    *,
-    columns: Iterable[str] | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_limit: int | str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    max_errors: int = 0,
-    dtypes: Mapping[str, Any] | None = None,
-    fill: Mapping[str, Any] | None = None,
-    categories: Categories = None,
-    delimiter: str | None = None,
-    quote: str | None = None,
-    encoding: str | None = None,
-    skip_lines: int | None = None,
-    names: Iterable[str] | None = None,
-    decimal: str | None = None,
-    thousands: str | None = None,
-    date_format: str | None = None,
-) -> Shards:
-    """Open tar, Parquet, Arrow, CSV or JSON files, on disk or in a store, as a sequence of dicts.
-
-    The first call scans the files for their index. Shuffling then keeps to a few blocks at a time,
-    which are fetched ahead into a cache.
-
-    Args:
-        paths: a file, a folder, a glob or a brace range such as `{000..127}.tar`, as a path or a
-            URL, or a list of those.
-        columns: the only columns, fields or suffixes that a sample is to have.
-        cache_dir: where the index and the fetched blocks are kept. By default `seqloader/shards`
-            in `$XDG_CACHE_HOME` or `~/.cache`. If it does not exist, it is made private.
-        cache_limit: the most that the cache may hold, in bytes or as a string such as `"20GB"`,
-            which is the default unless a shuffle needs more. Of the datasets that are open on one
-            cache, in any process, the highest limit holds.
-        storage_options: passed to fsspec's file system, for credentials and the like. A pickle
-            of the dataset leaves the credentials out.
-        max_errors: how many files may be left out because the scan cannot read them. Each is
-            logged, and listed in the result's `errors`.
-        dtypes: by column of a table, the type that it is to have: `str`, or numpy's or torch's.
-        fill: by column, what stands for a missing value. Integers need it, and floats get NaN.
-        categories: the columns that are to come as codes. Their values are numbered in sorted
-            order, or a dict lists each column's, as another dataset's `categories` does.
-        delimiter: the character between fields: by default a comma, or a tab in `.tsv`. This and
-            the rest are only for CSV and TSV.
-        quote: the character around a field, by default a double quote, or `""` for none.
-        encoding: that of the text, by default UTF-8.
-        skip_lines: how many lines to leave out at the top of each file, such as a title.
-        names: the columns of files that have no header.
-        decimal: the decimal mark, by default a point.
-        thousands: the mark between a number's groups of three digits, if there is one.
-        date_format: how dates are written if not as in ISO 8601, such as `"%d/%m/%Y"`.
-    """
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        raise TypeError(f"storage_options must be a dict, not a {type_name(storage_options)}")
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "seqloader", "shards")
-    folder = os.path.abspath(local_folder("cache_dir", default if cache_dir is None else cache_dir))
-    limit = None if cache_limit is None else _as_bytes(cache_limit)
-    access = Access(as_urls(paths), dict(storage_options or {}))
-    text = checked_csv_options(
-        delimiter=delimiter,
-        quote=quote,
-        encoding=encoding,
-        skip_lines=skip_lines,
-        names=names,
-        decimal=decimal,
-        thousands=thousands,
-        date_format=date_format,
-    )
-    options = TableOptions.checked(dtypes, fill, categories)._replace(text=text)
-    most = integer("max_errors", max_errors, 0)
-    shards = Shards(_Arguments(access, as_names("columns", columns), folder, limit, most, options))
-    shards._cache.trim()
-    return shards
-
-
 @table_of.register(Shards)
 def _table_of_shards(shards: Shards, found: Recognition) -> Table:
     if found.is_tracing:
@@ -546,7 +469,7 @@ def _reopen_shards(
     files: list[tuple[Any, ...]] | None = None,
 ) -> Shards:
     urls, columns, folder, limit, options, *more = stored
-    arguments = _Arguments(Access(urls, options), columns, folder, limit, *more[:1])
+    arguments = Arguments(Access(urls, options), columns, folder, limit, *more[:1])
     arguments = arguments._replace(options=TableOptions(*more[1:]))
     if files is not None:
         return Shards(arguments, checksum, [File(*each) for each in files])
@@ -557,16 +480,6 @@ def _reopen_shards(
 
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def _as_bytes(limit: Any) -> int:
-    size = int(limit) if isinstance(limit, float) and np.isfinite(limit) else limit
-    if isinstance(limit, str) and (found := _SIZE.fullmatch(limit)):
-        power = " kmgt".index((found[2] or " ").lower())
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
-    if not is_count(size):
-        raise ValueError(f'cache_limit must be bytes, or a string such as "20GB", not {limit!r}')
-    return int(size)
 
 
 def _rounded_up(size: int) -> str:
