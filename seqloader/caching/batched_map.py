@@ -32,6 +32,7 @@ from seqloader.caching.cache import BuildOptions, open_or_build
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.chunks import Chunk, Work
 from seqloader.caching.identity import Identity, check_key, shallow_copies
+from seqloader.caching.origins import has_shards, note_on
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder
 from seqloader.reading.composites import unwrapped
@@ -92,7 +93,7 @@ def map_to_cache(
     is_stream, dtypes = _is_stream(inputs), dtypes_from(dtype)
     if is_stream and key is None:
         check_has_fingerprint(inputs)
-    mapping = _BatchedMap(inputs, function, dtypes)
+    mapping = _BatchedMap(inputs, function, dtypes, not is_stream and has_shards(inputs))
     trials = _Trials(mapping, size)
     dtype_names = ", ".join(sorted(f"{name or 'others'}: {each}" for name, each in dtypes.items()))
     settings = {"batch_size": size, "dtype": dtype_names}
@@ -144,6 +145,7 @@ class _BatchedMap(NamedTuple):
     inputs: Any
     function: Callable[[list[Any]], Any]
     dtypes: Dtypes
+    has_shards: bool
 
     @property
     def dataset(self) -> dict[str, object]:
@@ -151,8 +153,9 @@ class _BatchedMap(NamedTuple):
 
     def compute(self, batch: InputBatch) -> Chunk:
         samples = self.samples_of(batch)
+        note = note_on(batch.positions, self.inputs if self.has_shards else None)
         try:
-            return Chunk(Encoder().encode(samples), [], batch.positions.stop, batch.checksum)
+            return Chunk(Encoder().encode(samples), [], batch.positions.stop, batch.checksum, note)
         except TypeError as error:
             add_note(error, f"It came of {self.locate(batch)}.")
             raise

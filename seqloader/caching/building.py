@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from seqloader.caching import directory
 from seqloader.caching.chunks import Chunk, Replaced
 from seqloader.caching.fingerprint.files import SourceFiles
+from seqloader.caching.origins import CHUNKS, NOTES
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import ChunkWriter, Encoder, Field, Json
 from seqloader.caching.storage.kinds import Converted
@@ -122,6 +123,11 @@ class Build:
 
     def _add(self, chunk: Chunk, replaced: list[Replaced]) -> None:
         self._writer.add(chunk.samples)
+        # A build that an earlier version began has no notes on its first chunks, so it gets none.
+        if chunk.note is not None and (CHUNKS in self._files.state or not self.inputs):
+            self._files.append(NOTES, np.frombuffer(chunk.note, np.uint8))
+            ends = len(self), chunk.inputs, self._files.state[NOTES]["size"]
+            self._files.append(CHUNKS, np.array(ends, np.int64))
         self.inputs, self.checksum = chunk.inputs, chunk.checksum
         written = {"files": self._files.state, "fields": self._writer.state}
         self._record({**written, "replaced": replaced, "inputs": (self.inputs, self.checksum)})
@@ -134,10 +140,18 @@ class Build:
             "schema": self._writer.finish(),
             "attributes": {name: self._writer.write_apart(field) for name, field in attributes},
             "replaced": self.replaced,
+            "origins": self._finish_origins(),
             "files": self._files.finished,
             "identity": self.identity,
         }
         directory.write_manifest(self.path, manifest)
+
+    def _finish_origins(self) -> list[str] | None:
+        files = self._files
+        if CHUNKS not in files.state:
+            return None
+        rows, size = files.state[CHUNKS]["size"] // (3 * 8), files.state[NOTES]["size"]
+        return [files.finish(CHUNKS, (rows, 3)), files.finish(NOTES, (size,))]
 
     def _record(self, entry: Json) -> None:
         line = json.dumps(directory.with_checksum(entry)).encode() + b"\n"

@@ -39,6 +39,7 @@ from seqloader.caching.directory import (
     read_manifest,
 )
 from seqloader.caching.identity import Identity, check_key, shallow_copies
+from seqloader.caching.origins import has_shards
 from seqloader.reading.composites import unwrapped
 from seqloader.reading.fields import check_complete
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
@@ -97,7 +98,8 @@ def cache(
         workers = num_workers if client is None else Cluster(client).backend.count_workers()
         size, everything = chunk_size or identity.probe.chunk_size(workers), range(len(dataset))
         spans = (everything[n : n + size] for n in everything[build.inputs :: size])
-        return Work(DatasetChunks(dataset, options.max_errors), spans, len(dataset), dataset)
+        maker = DatasetChunks(dataset, options.max_errors, has_shards(dataset))
+        return Work(maker, spans, len(dataset), dataset)
 
     cached = open_or_build(path, identity, work_for, options)
     if lacks_attributes(cached):

@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import SourceView
-from seqloader.base.arguments import local_folder
+from seqloader.base.arguments import as_indices, local_folder
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import add_note, format_bytes, import_extra
 from seqloader.base.stored import stored_as
 from seqloader.caching import directory
 from seqloader.caching.building import checksum
 from seqloader.caching.directory import MANIFEST, DamagedCacheError
+from seqloader.caching.origins import Origins
 from seqloader.caching.storage.decoding import Decoder
 from seqloader.caching.storage.encoding import Json
 from seqloader.caching.storage.kinds import MAPPINGS
@@ -53,6 +54,8 @@ class CachedDataset(SourceView):
             super().__init__(decoder.decode(manifest["schema"]))
             attributes = manifest.get("attributes") or {}
             self._attributes = {name: decoder.decode(attributes[name]) for name in attributes}
+            names = manifest["origins"]
+            self._origins = Origins(*map(self._open_file, names)) if names else None
             if manifest["length"] != len(self):
                 raise ValueError(f"its files hold {len(self)} samples")
         except OSError as error:
@@ -102,6 +105,16 @@ class CachedDataset(SourceView):
                 "array, a list or text in all of them."
             ) from error
         return np.asarray(lengths, np.int64)
+
+    def place_of(self, index: int) -> str | None:
+        """Where a sample came from, as in `"corpus/a.jsonl, line 7"`, by the cache's own record.
+
+        A call of `map_to_cache`'s function that gave as many samples as it had inputs is taken to
+        have kept their order. Of other calls it gives the range of the inputs. It is None for a
+        cache of an earlier release, and for what `cache` made of anything but shards.
+        """
+        [position] = as_indices([index], len(self)).tolist()
+        return None if self._origins is None else self._origins.place_of(position)
 
     def to_dask(self) -> Any:
         """The fields of fixed shape as Dask arrays, in the structure of a sample.

@@ -12,6 +12,7 @@ from seqloader.base.messages import add_note
 from seqloader.base.seqtools_views import original_error
 from seqloader.batches.mismatch import name_keys
 from seqloader.caching.directory import without_credentials
+from seqloader.caching.origins import note_on
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder, Field
 from seqloader.caching.storage.kinds import UnstorableError
@@ -38,6 +39,7 @@ class Chunk(NamedTuple):
     bad: list[tuple[Replaced, Failure]]
     inputs: int  # how many of the dataset's items this chunk and those before it have used
     checksum: int = 0  # of those items, if they are a stream's
+    note: bytes | None = None  # on where this chunk's items lie, for `Origins`
 
 
 class ChunkMaker(Protocol):
@@ -129,9 +131,14 @@ class DatasetChunks(NamedTuple):
 
     dataset: Any
     max_errors: int
+    has_shards: bool
 
     def compute(self, indices: range) -> Chunk:
-        return read_chunk(self.dataset, indices, Encoder(), self.max_errors)
+        chunk = read_chunk(self.dataset, indices, Encoder(), self.max_errors)
+        if not self.has_shards:
+            return chunk
+        others = {bad.position: bad.substitute for bad, _ in chunk.bad}
+        return chunk._replace(note=note_on([others.get(n, n) for n in indices], self.dataset))
 
     def locate(self, indices: range) -> str:
         return f"dataset indices {indices[0]} to {indices[-1]}"

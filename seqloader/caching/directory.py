@@ -19,7 +19,7 @@ from seqloader.base.stored import stored_as
 from seqloader.base.systems import when_not_in_use
 from seqloader.compat.caches import is_first_version, upgraded_manifest
 
-FORMAT, VERSION = "seqloader-cache", 2
+FORMAT, VERSION = "seqloader-cache", 3
 MANIFEST, LOCK, JOURNAL = "manifest.json", "seqloader.lock", "journal.jsonl"
 STAMPS = "stamps.zlib"
 
@@ -63,11 +63,9 @@ def read_manifest(directory: Path) -> dict[str, Any] | None:
             "own."
         )
     check_version(directory, manifest.get("version"))
-    if is_first_version(manifest):
-        return upgraded_manifest(manifest)
-    if not is_intact(manifest):
+    if not (is_first_version(manifest) or is_intact(manifest)):
         raise DamagedCacheError(directory, f"{MANIFEST} does not match its checksum")
-    return manifest
+    return upgraded_manifest(manifest)
 
 
 def without_credentials(text: str) -> str:

@@ -1,7 +1,7 @@
-"""Upgrading the caches of format version 1, which bd31887 built.
+"""Upgrading the caches of format versions 1 and 2, which bd31887 and 3346460 built.
 
-Their arrays are stored as today's are. Their manifests record less, and their fingerprints took in
-slightly other things. Nothing is written back, as a cache may be read-only or shared.
+Their arrays are stored as today's are. Their manifests record less, and version 1's fingerprints
+took in slightly other things. Nothing is written back, as a cache may be read-only or shared.
 """
 
 from pathlib import Path
@@ -21,12 +21,17 @@ def is_first_version(manifest: Json) -> bool:
 
 
 def upgraded_manifest(manifest: Json) -> Json:
-    """A manifest of version 1 in today's form.
+    """A manifest of any version in today's form.
 
-    It does not know its dataset's `targets` and `classes`. And its samples are to be compared with
-    the dataset's, as that version could mix up those of two classes with one name.
+    Version 1 does not know its dataset's `targets` and `classes`. And its samples are to be
+    compared with the dataset's, as it could mix up those of two classes with one name. Version 2
+    does not know where its samples came from.
     """
-    return manifest | {"version": 2, "attributes": None, "is_unverified": True}
+    if manifest["version"] == 1:
+        manifest = manifest | {"version": 2, "attributes": None, "is_unverified": True}
+    if manifest["version"] == 2:
+        manifest = manifest | {"version": 3, "origins": None}
+    return manifest
 
 
 def upgraded_identity(

@@ -82,6 +82,10 @@ class OpenBlock(ABC):
         """How a user finds a sample in its file, if there is a better way than by counting."""
         return None
 
+    def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]] | None:
+        """`place` for many rows: what they go by, such as "line", and the value for each."""
+        return None
+
 
 class Format(ABC):
     """A kind of file: how to scan one for its index, fetch a block, and read its samples."""

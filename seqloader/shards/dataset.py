@@ -17,6 +17,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -31,6 +32,7 @@ from seqloader.base.arguments import as_indices
 from seqloader.base.messages import add_note, format_bytes, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
+from seqloader.caching.origins import Place, places_in
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, check_complete, stored_column
@@ -442,6 +444,18 @@ def _contents_of_shards(shards: Shards) -> Iterator[Step]:
             yield "", OpenedFile(file.url, file.on_disk())
         versions.append((file.name, file.size, file.stamp if is_local else file.version))
     yield "", _hash(versions, shards._arguments.columns, *shards._variant()).encode()
+
+
+@places_in.register(Shards)
+def _places_in_shards(shards: Shards, positions: Sequence[int]) -> list[Place]:
+    wanted = as_indices(positions, len(shards))
+    places: dict[int, Place] = {}
+    for number, slots in Picks(wanted, shards._starts).by_chunk().items():
+        block, rows = shards._reader.block(number), wanted[slots] - shards._starts[number]
+        found = shards._reader.open(number).labels(rows.tolist())
+        unit, labels = found or ("row", (rows + block.start.samples).tolist())
+        places.update(zip(slots, zip(repeat(block.file.name), repeat(unit), labels), strict=True))
+    return [places[slot] for slot in range(len(wanted))]
 
 
 @stored_column.register(Shards)

@@ -8,7 +8,8 @@ import codecs
 import json
 import re
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from seqloader.shards.blocks import (
 from seqloader.shards.cache import Cache
 from seqloader.shards.file_systems import File
 from seqloader.shards.partitions import Partition, partitions_of
-from seqloader.shards.records import CHUNK_BYTES, BadRecord, Record, RecordFormat
+from seqloader.shards.records import CHUNK_BYTES, BadRecord, Read, Record, RecordFormat
 from seqloader.shards.storage import Storage
 
 _IS_INK = bytes(code not in b" \t\r\n" for code in range(256))
@@ -91,8 +92,8 @@ class JsonLines(RecordFormat):
             if isinstance(error, json.JSONDecodeError):
                 cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
             raise BadRecord(
-                f"is not JSON in UTF-8 ({cause}). Correct the line. A DataLoader can "
-                "instead replace it, with max_errors=."
+                f"is not JSON in UTF-8 ({cause}). Correct the line. With max_errors=, "
+                "a DataLoader or cache() replaces it instead, and map_to_cache() leaves it out."
             ) from None
         if self._partition and isinstance(sample, dict):
             sample |= {name: each for name, each in self._partition.items() if name not in sample}
@@ -110,6 +111,26 @@ class JsonLines(RecordFormat):
     def place(self, block: Block, before: Record, record: Record) -> str:
         lines = np.count_nonzero(np.frombuffer(before, np.uint8) == ord("\n"))
         return f"line {block.start.part + lines + 1}"
+
+    def labels(
+        self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
+    ) -> tuple[str, list[int]]:
+        first, size = block.start.part + 1, starts[-1]
+        is_open_ended = bytes(read([size - 1, size], [0])[0]) != b"\n"
+        if block.end.part - block.start.part + is_open_ended == block.length:  # none is blank
+            return "line", [first + row for row in rows]
+        if not (kept := _line_numbers(block)):
+            cuts, offsets = [*range(0, size, CHUNK_BYTES), size], np.asarray(starts)
+            pieces = (np.frombuffer(read(cuts, [n])[0], np.uint8) for n in range(len(cuts) - 1))
+            ends = [np.flatnonzero(p == ord("\n")) + n for n, p in zip(cuts, pieces, strict=False)]
+            kept.append(first + np.concatenate(ends).searchsorted(offsets))
+        return "line", kept[0][list(rows)].tolist()
+
+
+@lru_cache(maxsize=16)
+def _line_numbers(block: Block) -> list[Any]:
+    """Where to keep them for a block with blank lines, so that it is counted through only once."""
+    return []
 
 
 def _checked_start(chunk: bytes, name: str | None) -> bytes:

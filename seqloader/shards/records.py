@@ -43,6 +43,7 @@ from seqloader.shards.urls import server_of
 CHUNK_BYTES = 1 << 20  # the most that a scan reads at once, and that it may find a start behind
 
 Record = memoryview  # from a sample's start to the next one's
+Read = Callable[[Sequence[int], Sequence[int]], Sequence[Record]]  # from some starts, by row
 Layout = tuple["array[int]", bytes]  # where a block's samples start, and perhaps a table of them
 
 
@@ -81,6 +82,12 @@ class RecordFormat(Format):
     @abstractmethod
     def place(self, block: Block, before: Record, record: Record) -> str:
         """How a user finds a record in its file, given the bytes before it in its block."""
+
+    @abstractmethod
+    def labels(
+        self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
+    ) -> tuple[str, Sequence[int | str]]:
+        """`OpenBlock.labels`, in time that does not grow with the bytes before those rows."""
 
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         doubts: list[str] = []
@@ -207,6 +214,9 @@ class _Cached(OpenBlock):
         before, record = self._records([0, *self._starts[row : row + 2]], [0, 1])
         return self._format.place(self._block, before, record)
 
+    def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]]:
+        return self._format.labels(self._block, self._records, self._starts, rows)
+
     def _records(self, starts: Sequence[int], rows: Sequence[int]) -> Sequence[Record]:
         return [self._entry[starts[row] : starts[row + 1]] for row in rows]
 
@@ -222,6 +232,9 @@ class _Alike(OpenBlock):
 
     def place(self, row: int) -> str:
         return self._parsed.place(row)
+
+    def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]]:
+        return self._parsed.labels(rows)
 
 
 class _InPlace(_Cached):

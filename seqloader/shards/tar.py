@@ -9,7 +9,7 @@ import struct
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import IO, Any
@@ -24,7 +24,7 @@ from seqloader.shards.blocks import (
     too_large,
 )
 from seqloader.shards.file_systems import File
-from seqloader.shards.records import CHUNK_BYTES, BadRecord, Layout, Record, RecordFormat
+from seqloader.shards.records import CHUNK_BYTES, BadRecord, Layout, Read, Record, RecordFormat
 
 _HEADER = tar_layout.HEADER
 _END = bytes(_HEADER)
@@ -122,6 +122,11 @@ class Tar(RecordFormat):
 
     def place(self, block: Block, before: Record, record: Record) -> str:
         return f"__key__ {self.parse(record, ())['__key__']!r}"
+
+    def labels(
+        self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
+    ) -> tuple[str, list[str]]:
+        return "__key__", [self.parse(read(starts, [row])[0], ())["__key__"] for row in rows]
 
 
 def _split(path: str) -> tuple[str, str | None]:

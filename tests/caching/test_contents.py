@@ -196,7 +196,7 @@ def test_no_changed_bit_of_the_manifest_goes_unnoticed(cache, directory):
         manifest.write_bytes(text[:place] + bytes([text[place] ^ 1]) + text[place + 1 :])
         with pytest.raises(ValueError, match=r"damaged|not the manifest|newer"):
             open_cache(directory)
-    manifest.write_bytes(text.replace(b'"x1"', b'"x0"').replace(b'"version": 2', b'"version": 1'))
+    manifest.write_bytes(text.replace(b'"x1"', b'"x0"').replace(b'"version": 3', b'"version": 1'))
     with pytest.raises(ValueError, match=r"manifest\.json does not match its checksum"):
         open_cache(directory)
     assert list(cache(items)) == items
