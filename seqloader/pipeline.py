@@ -157,11 +157,14 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         *,
         separator: float | None = None,
         lengths: Any = None,
+        labels: bool = False,
+        position_ids: bool = False,
     ) -> Pipeline:
         """The whole windows of this series or these documents, as `seqloader.windows` cuts them."""
         from seqloader.text.windows import Windows
 
-        return self._then(Windows(self._wrapped, length, stride, separator, lengths))
+        options = separator, lengths, labels, position_ids
+        return self._then(Windows(self._wrapped, length, stride, *options))
 
     def batch(
         self, batch_size: int, *, drop_last: bool = False, collate_fn: Function | None = None
@@ -373,6 +376,8 @@ def windows(
     *,
     separator: float | None = None,
     lengths: Any = None,
+    labels: bool = False,
+    position_ids: bool = False,
 ) -> Pipeline:
     """The whole windows of `length` steps in a series, or in documents joined end to end.
 
@@ -382,8 +387,12 @@ def windows(
         tokens: a series, which is an array or a tensor along its first axis, the path of a `.npy`
             file, or a sequence of numbers. Or documents, as `pack_sequences` takes them.
         stride: the steps from the start of one window to that of the next. By default, `length`.
-        separator: a token to put after each document.
+        separator: a token to put after each document. A series has its own, so there this only
+            tells `position_ids` which token ends a document.
         lengths: the number of tokens in each document, as for `pack_sequences`.
+        labels: make each window a dict of `input_ids` and `labels`, which are the same tokens.
+        position_ids: make it a packed row, whose documents a model keeps apart. The positions
+            start again at each document, and that token has no label.
 
     >>> [window.tolist() for window in windows([[1, 2, 3], [4, 5]], 3, 2, separator=0)]
     [[1, 2, 3], [3, 0, 4], [4, 5, 0]]
@@ -391,7 +400,14 @@ def windows(
     from seqloader.text.windows import mapped_if_path
 
     source = Pipeline(mapped_if_path(tokens))
-    return source.windows(length, stride, separator=separator, lengths=lengths)
+    return source.windows(
+        length,
+        stride,
+        separator=separator,
+        lengths=lengths,
+        labels=labels,
+        position_ids=position_ids,
+    )
 
 
 def forecast_windows(

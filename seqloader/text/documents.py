@@ -191,9 +191,9 @@ def check_unmasked(document: Any, number: int, part: slice) -> None:
         marks_tokens = name in (LABELS, _MASK, *LOSS_MASKS) and is_sequence(values)
         if marks_tokens and masked in values[part]:
             raise ValueError(
-                f"The {name!r} of document {number} leave out some tokens, but windows are tokens "
-                "alone, so a model would be trained on those. Use pack_sequences, or remove that "
-                "field."
+                f"The {name!r} of document {number} leave out some tokens, but windows keep only "
+                "the tokens, so a model would be trained on those. Use pack_sequences, or remove "
+                "that field."
             )
 
 

@@ -12,14 +12,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.columns import Source
 from seqloader.base.arguments import integer, is_integer
-from seqloader.base.messages import add_note
+from seqloader.base.messages import add_note, type_name
 from seqloader.base.stored import Field, fields, stored_as
 from seqloader.batches.memory import HEAP, is_plain_array
-from seqloader.orders.order import Integers
+from seqloader.batches.packed import POSITIONS
+from seqloader.batches.padding import LABELS
+from seqloader.orders.order import Integers, spans
 from seqloader.reading.composites import (
     PASSING,
     reads_like,
@@ -34,6 +37,7 @@ from seqloader.reading.take import has_registered_reader
 from seqloader.samplers.blocks import Runs
 from seqloader.text.base import TokenStage
 from seqloader.text.documents import DocumentLengths, DocumentReader, is_sequence, tokens_of
+from seqloader.text.window_rows import WindowRows
 from seqloader.text.window_tables import (
     DocumentWindows,
     Refusing,
@@ -52,7 +56,9 @@ class Windows(TokenStage, Runs):
     windows:  (a b c) (c d e), for a length of 3 and a stride of 2
     """
 
+    _names: tuple[str, ...] = ()  # the fields that an item has beside its tokens, if it is a dict
     _stored = fields(
+        names="_names",
         stride="_stride",
         count="_count",
         separator="_separator",
@@ -60,13 +66,25 @@ class Windows(TokenStage, Runs):
     )
 
     def __init__(
-        self, tokens: Any, length: int, stride: int | None, separator: Any, lengths: Any
+        self,
+        tokens: Any,
+        length: int,
+        stride: int | None,
+        separator: Any,
+        lengths: Any,
+        labels: bool = False,
+        position_ids: bool = False,
     ) -> None:
+        for name, is_wanted in {LABELS: labels, POSITIONS: position_ids}.items():
+            if not isinstance(is_wanted, bool):
+                raise TypeError(f"{name} must be True or False, not a {type_name(is_wanted)}")
+            if is_wanted:
+                self._names += (name,)
         length = integer("length", length, 1)
         self._stride = length if stride is None else integer("stride", stride, 1)
         self._lengths = None
         if _is_series(tokens):
-            if separator is not None or lengths is not None:
+            if (separator is not None and not position_ids) or lengths is not None:
                 raise ValueError(
                     "separator= and lengths= are for documents, and this is one series, along its "
                     "first axis. If its rows are documents, pass list(array)."
@@ -89,6 +107,11 @@ class Windows(TokenStage, Runs):
                 f"An array of shape {(1, *shape[1:])} has one step along its first axis, and so no "
                 "windows. For a tokenizer's single row, pass tokens[0]."
             )
+        if self._names and (self._column.dtype != np.int64 or len(shape) > 1):
+            raise ValueError(
+                f"{self._names[0]}=True is for token ids, with one integer at each step. These "
+                f"windows have {self._column.view_dtype or self._column.dtype} and shape {shape}."
+            )
         self._count = max(0, (steps - length) // self._stride + 1)
         has_floats = self._column.dtype.kind == "f" or self._column.view_dtype is not None
         is_number = is_integer(separator) or (has_floats and isinstance(separator, Real))
@@ -96,6 +119,7 @@ class Windows(TokenStage, Runs):
             raise TypeError(f"separator must be one token's id, not {separator!r}")
         self._separator = separator
         options = "" if separator is None else f", separator={separator}"
+        options += "".join(f", {name}=True" for name in self._names)
         self.label = f"windows({length}, stride={self._stride}{options})"
 
     def __len__(self) -> int:
@@ -115,10 +139,12 @@ class Windows(TokenStage, Runs):
         # A user's code may draw random numbers, which only the read by sample seeds.
         if not all(map(_runs_no_users_code, walk(self.sequence))):
             raise NotATable(f"{self.label} builds a batch's windows from one read of its source")
-        table: Table = self._opened()
+        table: Table = self._as_rows() if self._names else self._opened()
         return table if isinstance(table, ArrayTable) else Refusing(table)
 
     def read(self, rows: Rows) -> list[Any]:
+        if self._names:
+            return self._as_rows().items(rows)
         table = self._opened()
         is_tensor = self._column.row_type is torch.Tensor
         return list(table.batch(rows, HEAP) if is_tensor else table.read(rows, HEAP)[0])
@@ -134,6 +160,22 @@ class Windows(TokenStage, Runs):
     def count_before(self, positions: Integers) -> Integers:
         steps = positions if self._lengths is None else self._opened().bounds[positions]
         return np.minimum(-(-steps // self._stride), self._count)
+
+    def _as_rows(self) -> WindowRows:
+        return WindowRows(self._opened(), self._names, self._document_starts)
+
+    def _document_starts(self, rows: Rows, tokens: Integers) -> NDArray[np.bool_]:
+        """Which tokens of some windows begin a document. In a series, those after a separator."""
+        is_start = np.zeros(tokens.shape, bool)
+        if self._lengths is not None:
+            bounds, starts = self._opened().bounds, rows * self._stride
+            firsts = bounds.searchsorted(starts)
+            counts = bounds.searchsorted(starts + tokens.shape[1]) - firsts
+            places = np.arange(len(rows)).repeat(counts)
+            is_start[places, bounds[spans(firsts, counts)] - starts[places]] = True
+        elif self._separator is not None:
+            is_start[:, 1:] = tokens[:, :-1] == self._separator
+        return is_start
 
     def _new_reader(self) -> Table:
         layout = self._column, self._stride, self._count
