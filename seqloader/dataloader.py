@@ -111,6 +111,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
             `errors` and replaced by another. One more raises.
+        drop_errors: leave those samples out in place of replacing them, as evaluation needs. A
+            batch that has no other is skipped, so there may be fewer than `len(loader)`.
         seed: makes the order, and the dataset's draws from any generator, depend only on
             this, the epoch, the rank and the batch's number. Your own random state is left alone.
             A sampler or a stage that has a seed of its own keeps to that one.
@@ -121,6 +123,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         automatic: only for frameworks, which build a loader again from its attributes. It names
             those of `num_workers` and `seed` whose values the first loader chose for itself.
     """
+
+    drop_errors = False  # for a loader that was pickled before there was such an argument
 
     def __init__(
         self,
@@ -144,6 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         in_order: bool = True,
         worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
         max_errors: int = 0,
+        drop_errors: bool = False,
         seed: int | None = None,
         vectorize: bool = True,
         client: Any = None,
@@ -152,6 +157,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
+        self.drop_errors = drop_errors
         self.vectorize = vectorize
         self.in_order = in_order
         non_negative("max_errors", max_errors)
@@ -429,8 +435,8 @@ def survey_of(loader: DataLoader[Any]) -> Survey:
 
 def own_options(loader: object) -> dict[str, Any]:
     """The arguments that torch's loader lacks, or would not keep, if this loader has them."""
-    names = [name for name in ("worker_method", "max_errors", "vectorize") if hasattr(loader, name)]
-    options = {name: getattr(loader, name) for name in names}
+    names = "worker_method", "max_errors", "drop_errors", "vectorize"
+    options = {name: getattr(loader, name) for name in names if hasattr(loader, name)}
     if not isinstance(loader, DataLoader):  # another library's `seed` may mean anything
         return options
     if (runtime := vars(loader).get("_seqloader")) is None:

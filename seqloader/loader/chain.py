@@ -59,6 +59,7 @@ class BatchesFactory:
     first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
     traces: KeptTraces = field(default_factory=KeptTraces)
     is_blind_to_runs: bool = False  # in the latest plan
+    drop_errors: bool = False
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
@@ -69,6 +70,7 @@ class BatchesFactory:
             rank=survey.rank_to_seed(),
             may_reshuffle=not survey.sampling.layers[-1].goes_by_index,
             population=population_of(survey.sampling) if config.max_errors else 0,
+            drop_errors=config.drop_errors,
         )
 
     def __call__(self, plan: EpochPlan) -> BatchStage:
@@ -92,7 +94,7 @@ class BatchesFactory:
 
     def options(self, epoch: int, first: int) -> BatchOptions:
         options = self.batched, self.max_errors, self.seeds(epoch), first, self.vectorize
-        return BatchOptions(*options, self.population)
+        return BatchOptions(*options, self.population, self.drop_errors)
 
 
 def build_chain(

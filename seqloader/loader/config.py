@@ -43,6 +43,7 @@ class LoaderConfig(NamedTuple):
     pin_memory: bool
     pin_memory_device: str
     max_errors: int
+    drop_errors: bool
     vectorize: bool
     seed: int | None
     is_auto: bool  # whether `num_workers` only stands in for "auto" or for a cluster
@@ -123,8 +124,11 @@ class LoaderConfig(NamedTuple):
                 "max_errors needs a map-style dataset, since a stream cannot go on past an error. "
                 "Catch the error inside the dataset's __iter__ instead."
             )
-        if not isinstance(self.vectorize, bool):
-            raise ValueError(f"vectorize must be True or False, not {self.vectorize!r}")
+        for name in ("drop_errors", "vectorize"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+        if self.drop_errors and not self.max_errors:
+            raise ValueError("drop_errors needs max_errors, which says how many may be dropped.")
         if is_ordinary(self.batch_sampler):
             name = type_name(self.batch_sampler)
             raise ValueError(

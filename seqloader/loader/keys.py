@@ -7,6 +7,8 @@ other ranks began.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 from seqloader.compat.states import EARLIER_ORDER
@@ -18,7 +20,7 @@ from seqloader.loader.survey import Survey
 from seqloader.samplers.by_length import Pooling
 from seqloader.stages.base import Stage
 from seqloader.stages.batching import Refusals
-from seqloader.stages.replacement import ErrorBudget
+from seqloader.stages.replacement import Dropped, ErrorBudget
 from seqloader.workers.executor import Run
 
 
@@ -50,7 +52,8 @@ class Keys(ABC):
         self.is_superseded = False  # whether a later epoch has the sampler
         self.stats = EpochStats()
         self.refusals = Refusals()
-        self.budget = ErrorBudget(self.config.max_errors) if self.config.max_errors else None
+        most, keeps_step = self.config.max_errors, self.config.drop_errors and survey.keeps_step()
+        self.budget = ErrorBudget(most, keeps_step) if most else None
         self.worker_seeds: tuple[int, int | None] = 0, None  # the base seed, and a DataPipe's
         self.description: Any = None  # what all its states share, once one has been made
         for sampler in survey.sampling.samplers:
@@ -83,7 +86,7 @@ class Keys(ABC):
     def iterate(self, chain: Stage) -> tuple[Run, Iterator[Any]]:
         """Start the chain. It gives its iterator, and the one to take the batches from."""
         run: Any = iter(chain)
-        return run, run
+        return run, filter(partial(is_not, Dropped.BATCH), run) if self.config.drop_errors else run
 
     def position(self, taken: int = 0) -> Position:
         """The position once that many batches have been taken from the chain."""

@@ -54,6 +54,11 @@ class Survey(NamedTuple):
         """The number of ranks that share the data, and this one."""
         return (1, 0) if self.config.is_sole_reader else self.sampling.ranks()
 
+    def keeps_step(self) -> bool:
+        """Whether other ranks may count on this one to have as many batches as they have."""
+        ours = [each for each in self.sampling.samplers if isinstance(each, ShardSampler)]
+        return self.ranks()[0] > 1 and not any(each.tail == "exact" for each in ours)
+
     def rank_to_seed(self) -> int:
         """The rank that the seeds of the batches depend on."""
         if self.config.seed is None:

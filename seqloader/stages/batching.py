@@ -39,12 +39,14 @@ from seqloader.stages.fetching import FetchAhead
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.stages.replacement import (
+    Dropped,
     Replacement,
     Replacer,
     Unreadable,
     WithNotes,
     file_of,
     note_file,
+    note_of,
 )
 from seqloader.workers.jobs import WorkerContext
 
@@ -64,6 +66,7 @@ class BatchOptions(NamedTuple):
     first: int = 0  # the number of its first batch, if it is the rest of an epoch
     vectorize: bool = True
     population: int = 0  # all ranks together read the indices below this, if that is known
+    drop_errors: bool = False
 
 
 class _DatasetIndex(int):
@@ -308,6 +311,8 @@ class MapStyleBatch(BatchStage):
             samples, replaced = self._read_again(found.dataset, keys, error, others, context.cursor)
         else:
             return collator.collate(samples if batched else samples[0], keys, context.memory)
+        if replaced and not keys:
+            return WithNotes(Dropped.BATCH, replaced)
         batch = collator.collate(samples if batched else samples[0], keys, context.memory)
         return WithNotes(batch, replaced) if replaced else batch
 
@@ -319,12 +324,7 @@ class MapStyleBatch(BatchStage):
         spares: Iterator[Any],
         cursor: Cursor,
     ) -> tuple[Any, list[Replacement]]:
-        """Read key by key what raised `error` at the cursor, and replace the bad keys in `keys`.
-
-        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
-        are never another rank's or another split's. Otherwise they come from `spares`, and from
-        other ranks only if this one seems to have nothing but a bad shard.
-        """
+        """Read key by key what raised `error` at the cursor, and replace or drop the bad `keys`."""
 
         def read(key: Any) -> Any:
             try:
@@ -337,6 +337,38 @@ class MapStyleBatch(BatchStage):
             cursor[0] = place
             reads.append(Unreadable(error) if place == failed_at else read(key))
         cursor[0] = NO_SAMPLE
+        if self.options.drop_errors:
+            notes = self._drop(keys, reads)
+        else:
+            notes = self._replace(keys, reads, read, spares)
+        source = self.sequence
+        dataset = source.sequence if type(source) is SamplerGather else source
+        if keys and self.options.batched and reads_in_bulk(dataset):  # it cannot be pieced together
+            return self._read(sequence, [NO_SAMPLE], keys), notes
+        return [samples[0] for samples in reads], notes
+
+    def _drop(self, keys: list[Any], reads: list[Any]) -> list[Replacement]:
+        """Take what is `Unreadable` out of both lists."""
+        pairs, notes = list(zip(keys, reads, strict=True)), []
+        del keys[:], reads[:]
+        for key, its in pairs:
+            if type(its) is Unreadable:
+                [index] = _indices(self.sequence, [key])
+                notes.append(note_of(self.sequence, key, its.error, None)._replace(key=index))
+            else:
+                keys.append(key)
+                reads.append(its)
+        return notes
+
+    def _replace(
+        self, keys: list[Any], reads: list[Any], read: Callable[[Any], Any], spares: Iterator[Any]
+    ) -> list[Replacement]:
+        """Put others in both lists for what is `Unreadable`.
+
+        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
+        are never another rank's or another split's. Otherwise they come from `spares`, and from
+        other ranks only if this one seems to have nothing but a bad shard.
+        """
         good = [key for key, its in zip(keys, reads, strict=True) if type(its) is not Unreadable]
         candidates, source = cycle(good or spares), self.sequence
         is_in_bad_shard = not good and blamed_shard(reads[0].error)
@@ -357,10 +389,7 @@ class MapStyleBatch(BatchStage):
         for bad in replacer.replace(keys, reads):  # the user knows them by the dataset's indices
             index, substitute = _indices(source, bad[:2])
             replaced.append(bad._replace(key=index, substitute=substitute))
-        dataset = source.sequence if type(source) is SamplerGather else source
-        if self.options.batched and reads_in_bulk(dataset):  # which cannot be pieced together
-            return self._read(sequence, [NO_SAMPLE], keys), replaced
-        return [samples[0] for samples in reads], replaced
+        return replaced
 
     def _read(self, sequence: Any, cursor: Cursor, keys: Any) -> Any:
         """The samples. After an error, `cursor` is left at the one that raised it."""

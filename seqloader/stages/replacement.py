@@ -1,4 +1,4 @@
-"""Replacing the samples that fail to read, for the `max_errors` of a loader and of a cache.
+"""Replacing or dropping the samples that fail to read, for a loader's or a cache's `max_errors`.
 
 Whoever makes a batch replaces its bad samples, and sends a note of each along with it. The caller
 counts those against the limit. A note names the sample's file, if that can be found without a
@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from enum import Enum
 from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple
@@ -35,17 +36,28 @@ _LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")
 _FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{0,7}")
 # Indexing any other sequence might read the sample.
 _LISTS = (list, tuple, np.ndarray)
+_OUT_OF_STEP = (
+    "All of this batch is bad. Dropping it would leave this rank a step short, and the others "
+    "might wait for it for ever. If the ranks communicate only after the last batch, say so with "
+    'ShardSampler(dataset, shuffle=False, tail="exact"). Otherwise leave out drop_errors.'
+)
 
 
 class Replacement(NamedTuple):
     """A sample that failed to read, and the one that took its place."""
 
     key: Any
-    substitute: Any
+    substitute: Any  # None if it was dropped
     failure: Failure
     cause: str  # the error's type and message
     file: str | None
     shard: str | None = None  # if the whole of that is to blame
+
+
+class Dropped(Enum):
+    """What stands for a batch whose every sample was dropped, until the loader skips it."""
+
+    BATCH = "batch"
 
 
 class WithNotes(NamedTuple):
@@ -58,7 +70,7 @@ class WithNotes(NamedTuple):
 
 @stored_as("BadSample")
 class BadSample(NamedTuple):
-    """A sample that failed to read, and was replaced."""
+    """A sample that failed to read, and was replaced or dropped."""
 
     index: Any
     error: Exception
@@ -85,10 +97,7 @@ class Replacer(NamedTuple):
             if isinstance(sample, Unreadable):
                 error = sample.error
                 keys[place], samples[place] = self._stand_in(key, error)
-                shard = blamed_shard(error)
-                file = shard or note_file(error, self.dataset, key)
-                failure, cause = Failure.capture(error, "in the dataset"), _cause(error)
-                replacements.append(Replacement(key, keys[place], failure, cause, file, shard))
+                replacements.append(note_of(self.dataset, key, error, keys[place]))
         return replacements
 
     def _stand_in(self, key: object, error: Exception) -> tuple[Any, Any]:
@@ -99,6 +108,14 @@ class Replacer(NamedTuple):
                 return other, sample
         add_note(error, f"No sample could stand in for it within max_errors={self.max_errors}.")
         raise error
+
+
+def note_of(dataset: object, key: object, error: Exception, substitute: object) -> Replacement:
+    """What the caller is told of a bad sample."""
+    shard = blamed_shard(error)
+    file = shard or note_file(error, dataset, key)
+    failure = Failure.capture(error, "in the dataset")
+    return Replacement(key, substitute, failure, _cause(error), file, shard)
 
 
 def _cause(error: Exception) -> str:
@@ -119,8 +136,9 @@ class ErrorBudget:
     It counts them as their batches are delivered, so that every run counts alike.
     """
 
-    def __init__(self, max_errors: int) -> None:
+    def __init__(self, max_errors: int, keeps_step: bool = False) -> None:
         self.max_errors = max_errors
+        self._keeps_step = keeps_step  # whether other ranks count on each of this one's batches
         self.errors: list[BadSample] = []
         self._shards: set[str | None] = set()
 
@@ -139,17 +157,30 @@ class ErrorBudget:
                 failure._replace(message=f"{failure.message}\n{excess}").reraise()
             self.errors.append(BadSample(index, failure.rebuild()))
             self._shards.add(shard)
-            what = f"Sample {substitute} stands in for the bad one at index {index}{named}."
-            if shard:
-                what = f"Other samples stand in for all that cannot be read from {shard}."
-            _logger.warning("%s %s", what, _summary(cause))
+            _logger.warning(
+                "%s %s", _what_was_done(index, substitute, named, shard), _summary(cause)
+            )
+        if item.batch is Dropped.BATCH and self._keeps_step:
+            failure = item.replacements[0].failure
+            failure._replace(message=f"{failure.message}\n{_OUT_OF_STEP}").reraise()
         return item.batch
+
+
+def _what_was_done(index: object, substitute: object, named: str, shard: str | None) -> str:
+    if substitute is None and shard:
+        return f"All samples that cannot be read from {shard} are dropped."
+    if substitute is None:
+        return f"The bad sample at index {index}{named} is dropped."
+    if shard:
+        return f"Other samples stand in for all that cannot be read from {shard}."
+    return f"Sample {substitute} stands in for the bad one at index {index}{named}."
 
 
 @stored_as("without_replacements")
 def without_replacements(item: Any) -> Any:
     """The batch alone, for a look at an epoch whose bad samples have been counted already."""
-    return item.batch if isinstance(item, WithNotes) else item
+    batch = item.batch if isinstance(item, WithNotes) else item
+    return None if batch is Dropped.BATCH else batch
 
 
 def note_file(error: Exception, dataset: Any, index: Any) -> str | None:
