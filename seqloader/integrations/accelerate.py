@@ -109,6 +109,8 @@ class Prepared(Resumable):
         for batch in super().__iter__():  # type: ignore[misc]
             if self.end_of_dataloader:
                 self._stand_before(epoch + 1)
+                if (inner := innermost(self.base_dataloader)).drop_errors and inner.errors:
+                    self.remainder = 0  # this may not be the short batch that Accelerate expects
             else:
                 self.progress.state = self.progress.state_of_next
             yield batch
@@ -280,6 +282,11 @@ def convert(loader: Any, options: Options) -> Any:
         vars(object)["__class__"].__set__(loader, _prepared_class(type(loader)))
     epoch = loader.epoch if "progress" in vars(loader) else vars(loader).get("iteration", 0)
     ours: DataLoader[Any] = DataLoader.from_torch(inner, **options)
+    if ours.drop_errors and world_size_and_rank()[0] > 1:
+        raise ValueError(
+            "Accelerate can gather only batches of one size, and drop_errors shortens some. Leave "
+            'it out, or evaluate on a loader with ShardSampler(tail="exact") that is not prepared.'
+        )
     ours._seqloader.is_sole_reader = loader.is_dispatcher
     loader.base_dataloader = rewrapped(loader.base_dataloader, ours)
     loader.progress = _Progress(epoch, loader.base_dataloader.state_dict)

@@ -16,6 +16,7 @@ from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_
 from seqloader.integrations.trainer_packing import collating_packed_rows
 from seqloader.loader.position import Resumable, batches_left, length_of
 from seqloader.samplers.ranks import is_distributed
+from seqloader.wrappers.base import innermost
 
 # Methods of the Hugging Face Trainer.
 TRAINING_LOOP = "_inner_training_loop"  # it gets the checkpoint's directory, once that is known
@@ -71,6 +72,8 @@ class TrainerHooks:
         epochs, per_epoch, *middle, max_steps = method(self._trainer, args, dataloader)
         is_ours = isinstance(dataloader, Resumable)
         self._loader = dataloader if is_ours else None
+        if "drop_errors" in self._options and isinstance(dataloader, accelerate.Prepared):
+            innermost(dataloader.base_dataloader).drop_errors = False  # it is for evaluation
         self._start = start = self._load(args) if is_ours and not args.ignore_data_skip else None
         if start is not None and length_of(dataloader):
             done = start.epoch * per_epoch + start.batches_done // args.gradient_accumulation_steps
@@ -87,7 +90,8 @@ class TrainerHooks:
     def _skip(self, method: Any, dataloader: Any, num_batches: int) -> Any:
         if self._start is not None:
             return dataloader
-        return accelerate.skip(method, self._trainer, self._options, dataloader, num_batches)
+        options = {name: each for name, each in self._options.items() if name != "drop_errors"}
+        return accelerate.skip(method, self._trainer, options, dataloader, num_batches)
 
     def _save(self, method: Any, output_dir: str) -> None:
         method(self._trainer, output_dir)
