@@ -10,6 +10,7 @@ from seqloader.base.messages import name_of, type_name
 from seqloader.batches.packed import POSITIONS, USE_CACHE, joins_documents
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.batches.padding import LOSS_MASKS
+from seqloader.text.documents import TOKENS
 from seqloader.text.padding_free import PaddingFreeCollate
 
 Collate = Callable[[Any], Any]
@@ -21,20 +22,27 @@ _BLIND_HYBRIDS = ("jamba", "minimax", "recurrent_gemma", "zaya")
 @contextmanager
 def collating_packed_rows(trainer: Any) -> Iterator[None]:
     """While a trainer makes a loader, give it a collator that knows packed rows."""
-    transformers = importlib.import_module("transformers")
     theirs, columns = trainer.data_collator, kept_columns(trainer)
-    is_default = (
-        theirs is transformers.default_data_collator
-        or type(theirs) is transformers.DataCollatorWithPadding
-    )
     needed = [USE_CACHE, *(LOSS_MASKS if isinstance(theirs, PaddingFreeCollate) else ())]
+    if (model := _language_model(trainer)) is not None and _takes_positions(model):
+        needed.append(POSITIONS)  # which TRL leaves out of the list
     columns += [name for name in needed if name not in columns]
-    for_rows = PadCollate() if is_default else theirs  # which stacks Arrow's lists too
-    trainer.data_collator = _Collator(theirs, for_rows, _obstacle(trainer))
+    trainer.data_collator = _Collator(theirs, _for_rows(theirs), _obstacle(trainer, model))
     try:
         yield
     finally:
         trainer.data_collator = theirs
+
+
+def _for_rows(theirs: Any) -> Collate:
+    """Ours in place of a collator that a trainer chooses for itself. Any other is the user's."""
+    transformers, cls = importlib.import_module("transformers"), type(theirs)
+    if cls.__module__.startswith("trl.") and cls.__name__ == "DataCollatorForLanguageModeling":
+        return PaddingFreeCollate() if theirs.padding_free else PadCollate()
+    is_default = (
+        theirs is transformers.default_data_collator or cls is transformers.DataCollatorWithPadding
+    )
+    return PadCollate() if is_default else theirs  # which stacks Arrow's lists too
 
 
 class _Collator(NamedTuple):
@@ -53,6 +61,11 @@ class _Collator(NamedTuple):
         if not is_packed:
             return self.theirs(samples)
         positions = [each[POSITIONS] for each in samples]
+        if any(len(each[TOKENS]) != len(each[POSITIONS]) for each in samples if TOKENS in each):
+            raise ValueError(
+                f"The {TOKENS} of a packed row have been cut short, and its {POSITIONS} have not. "
+                "Under TRL, pass max_length=None."
+            )
         batch = self.for_rows(samples)
         if "cu_seq_lens_q" not in batch or joins_documents(batch, positions):
             raise ValueError(
@@ -63,17 +76,24 @@ class _Collator(NamedTuple):
         return batch
 
 
-def _obstacle(trainer: Any) -> str | None:
-    """Why the trainer's model cannot take packed documents, as far as shows without running it."""
+def _language_model(trainer: Any) -> Any:
+    """The outermost model of transformers', which may lie in an adapter or a compiled module."""
     transformers = importlib.import_module("transformers")
-    # The outermost, which may lie within an adapter or a compiled module.
     models = (m for m in trainer.model.modules() if isinstance(m, transformers.PreTrainedModel))
-    if (model := next(models, None)) is None:
+    return next(models, None)
+
+
+def _takes_positions(model: Any) -> bool:
+    # The class's method, as TRL gives the object another.
+    return POSITIONS in inspect.signature(type(model).forward).parameters
+
+
+def _obstacle(trainer: Any, model: Any) -> str | None:
+    """Why the trainer's model cannot take packed documents, as far as shows without running it."""
+    if model is None:
         return None
     config = model.config.get_text_config()
-    if POSITIONS not in inspect.signature(model.forward).parameters or (
-        config.model_type in _BLIND_HYBRIDS
-    ):
+    if not _takes_positions(model) or config.model_type in _BLIND_HYBRIDS:
         return (
             f"A {type_name(model)} cannot keep packed documents apart. Give it one document in "
             "each row, with a padding collator, or use seqloader.windows if they may be joined."

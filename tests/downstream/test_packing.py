@@ -181,3 +181,34 @@ def test_lightning_hands_the_batch_to_the_model():
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     [logged] = trainer.validate(Module(), seqloader.DataLoader(ROWS, 2), verbose=False)
     assert logged["loss"] == pytest.approx(loss_apart(model), abs=1e-5)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_the_pieces_of_documents_in_windows_do_not_see_each_other(attention):
+    model = AutoModelForCausalLM.from_config(CONFIGS["llama"], attn_implementation=attention).eval()
+    rows = seqloader.windows(TOKENS.tolist(), 16, separator=0, labels=True, position_ids=True)
+    [batch] = seqloader.DataLoader(rows, len(rows))
+    packed = model(**batch)
+    stream = torch.nn.functional.pad(TOKENS, (0, 1)).flatten()[:48]
+    pieces = stream.tensor_split(sorted({*range(7, 48, 7), 16, 32}))
+    apart = [model(piece[None]).logits[0] for piece in pieces]
+    torch.testing.assert_close(packed.logits.flatten(0, 1), torch.cat(apart))
+    logits, targets = torch.cat([x[:-1] for x in apart]), torch.cat([x[1:] for x in pieces])
+    torch.testing.assert_close(packed.loss, torch.nn.functional.cross_entropy(logits, targets))
+
+
+@pytest.mark.parametrize("are_apart", [False, True])
+def test_a_trainer_takes_windows(are_apart):
+    rows = seqloader.windows(TOKENS.tolist(), 24, labels=True, position_ids=are_apart)
+    trainer = seqloader.adopt(make_trainer(rows)) if are_apart else make_trainer(rows)
+    tokens = TOKENS if are_apart else TOKENS.view(2, 24)
+    expected = trainer.model(tokens, labels=tokens).loss.item()
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
+
+
+def test_seq_idx_is_what_transformers_makes_for_hybrid_models():
+    documents = some_documents()
+    theirs = transformers.DataCollatorWithFlattening(return_seq_idx=True)(documents)
+    ours = seqloader.PaddingFreeCollate()(documents)
+    torch.testing.assert_close(ours["seq_idx"], theirs["seq_idx"])
