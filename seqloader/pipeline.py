@@ -105,9 +105,19 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         seed: int = 0,
         length: int | None = None,
         continuous: bool = False,
+        run_length: int = 1,
+        with_source: bool = False,
     ) -> Pipeline:
         """A shuffled blend of these items and those of other sequences. Our weight comes first."""
-        return mix([self, *others], weights, seed=seed, length=length, continuous=continuous)
+        return mix(
+            [self, *others],
+            weights,
+            seed=seed,
+            length=length,
+            continuous=continuous,
+            run_length=run_length,
+            with_source=with_source,
+        )
 
     def source_counts(self, stop: int | None = None) -> list[int] | dict[Hashable, int]:
         """How many items of a mix, or of its first `stop`, are from each source in this epoch.
@@ -321,6 +331,8 @@ def mix(
     seed: int = 0,
     length: int | None = None,
     continuous: bool = False,
+    run_length: int = 1,
+    with_source: bool = False,
 ) -> Pipeline:
     """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
 
@@ -329,7 +341,15 @@ def mix(
     """
     names, sources = stages.named_sources(sequences)
     given = sequences if names else sources  # an iterator can be read only once
-    blend = stages.mix(given, weights, seed=seed, length=length, continuous=continuous)
+    blend = stages.mix(
+        given,
+        weights,
+        seed=seed,
+        length=length,
+        continuous=continuous,
+        run_length=run_length,
+        with_source=with_source,
+    )
     return Pipeline(sources[0])._then(blend, *sources)
 
 

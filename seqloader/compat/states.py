@@ -1,5 +1,7 @@
 """Upgrading the states of earlier releases. Version 1 is that of bd31887, and 2 of 3346460."""
 
+import ast
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,6 +50,22 @@ def _from_version_1(
             del saved["sampler"]
         details = details | {"settings": settings() | saved}
     return state | {"version": 2, "ranks": ranks, "fields": " ".join(fields), "position": details}
+
+
+def recorded_mix(description: str) -> State | None:
+    """Today's record of a continuous mix, from the text that was all that version 2 had of it."""
+    pattern = r"mix\((?:(.*?); )?continuous; seed=(\d+)\) of sources of (\[[\d, ]*\]) items with "
+    if not (found := re.fullmatch(pattern + r"weights (\{[^{}]*\})", description)):
+        return None
+    sizes, schedule = ast.literal_eval(found[3]), ast.literal_eval(found[4])
+    names = (found[1] or "").split(", ")
+    return {
+        "names": names if found[1] and len(names) == len(sizes) else [],
+        "schedule": list(schedule.items()),
+        "seed": int(found[2]),
+        "run_length": 1,
+        "sources": [{"length": size, "rows": None} for size in sizes],
+    }
 
 
 def upgraded_limit_state(state: Mapping[str, Any]) -> Mapping[str, Any]:

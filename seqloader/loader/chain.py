@@ -19,6 +19,7 @@ from seqloader.stages.batching import BatchOptions, BatchStage, Refusals
 from seqloader.stages.epochs import at_epoch
 from seqloader.stages.generators import FirstStates
 from seqloader.stages.mapping import LoaderTensors, Unpack
+from seqloader.stages.mixing import with_edits
 from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.stages.shuffling import blind_to_runs
@@ -38,6 +39,7 @@ class EpochPlan(NamedTuple):
     start: StageStart
     dataset_epochs: Sequence[int | None] = ()  # for each of `datasets_with_epochs`
     is_blind_to_runs: bool = False  # for a state of an earlier release
+    mix_edits: list[Any] | None = None
 
 
 @dataclass
@@ -60,6 +62,7 @@ class BatchesFactory:
     traces: KeptTraces = field(default_factory=KeptTraces)
     is_blind_to_runs: bool = False  # in the latest plan
     drop_errors: bool = False
+    mix_edits: list[Any] | None = None  # likewise
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
@@ -74,7 +77,7 @@ class BatchesFactory:
         )
 
     def __call__(self, plan: EpochPlan) -> BatchStage:
-        epoch, start, wanted, self.is_blind_to_runs = plan
+        epoch, start, wanted, self.is_blind_to_runs, self.mix_edits = plan
         if wanted and wanted != self.dataset_epochs:  # this is a persistent worker's copy
             had = dict(enumerate(self.dataset_epochs))
             changes = [None if own == had.get(n) else own for n, own in enumerate(wanted)]
@@ -90,6 +93,7 @@ class BatchesFactory:
     def dataset_at(self, epoch: int) -> Any:
         """The dataset, with any pipeline in it at that epoch."""
         dataset = blind_to_runs(self.dataset) if self.is_blind_to_runs else self.dataset
+        dataset = with_edits(dataset, self.mix_edits) if self.mix_edits else dataset
         return at_epoch(dataset, epoch, self.may_reshuffle)
 
     def options(self, epoch: int, first: int) -> BatchOptions:

@@ -31,6 +31,7 @@ from seqloader.base.seeding import Seeds
 from seqloader.compat.states import EARLIER_MIX, from_version_2
 from seqloader.loader.draws import encode_states, restore_encoded
 from seqloader.loader.keys import Keys, Start
+from seqloader.loader.mix_edits import EDITS
 from seqloader.loader.position import Clock, History, Position, State
 from seqloader.loader.survey import Survey, set_epochs
 from seqloader.samplers.epochs import EpochSampler
@@ -55,6 +56,7 @@ class LoaderClock(Clock):
         self.is_chosen = False  # whether the next epoch has been set on the loader itself
         self.datasets_epoch: int | None = None  # the last that was passed on without a seed
         self.has_earlier_mix = False
+        self.mix_edits: list[Any] | None = None  # which hold for the rest of the run
         self._datasets_told: Epochs = ()  # without a seed, what workers' copies are to be set to
         # What they showed when we last looked. Our samplers also count the calls of `set_epoch`.
         self._datasets_seen: Epochs = ()
@@ -86,7 +88,7 @@ class LoaderClock(Clock):
         details, is_seeded = state["position"], survey.config.seed is not None
         self.load(Position(state["epoch"], details.get("batches", 0), state))
         self.latest = self._delivered = None
-        self.has_earlier_mix = EARLIER_MIX in details
+        self.has_earlier_mix, self.mix_edits = EARLIER_MIX in details, details.get(EDITS)
         if is_seeded:
             self._tell_datasets(survey, state["epoch"], _saved_dataset_epochs(survey, details))
         else:
@@ -127,7 +129,15 @@ class LoaderClock(Clock):
             saved["batches"] = sampling.skipped
         sampler_state = (self._before_start or {}).get("sampler")
         epochs = sampling.epochs(), dataset_epochs
-        return Start(epoch, saved, follows_resume, *epochs, sampler_state, self.has_earlier_mix)
+        return Start(
+            epoch,
+            saved,
+            follows_resume,
+            *epochs,
+            sampler_state,
+            self.has_earlier_mix,
+            self.mix_edits,
+        )
 
     def commit(self, keys: Keys) -> History:
         """Begin the epoch that was prepared, whose order has been drawn if there is a seed."""
@@ -200,6 +210,7 @@ class LoaderClock(Clock):
             "datasets_seen": self._datasets_seen,
             "samplers_seen": self._samplers_seen,
             EARLIER_MIX: self.has_earlier_mix,
+            EDITS: self.mix_edits,
         }
 
     def restore(self, saved: State) -> None:
@@ -208,6 +219,7 @@ class LoaderClock(Clock):
         self.datasets_epoch, self._datasets_told = saved["datasets_epoch"], saved["datasets_told"]
         self._datasets_seen, self._samplers_seen = saved["datasets_seen"], saved["samplers_seen"]
         self.has_earlier_mix = saved.get(EARLIER_MIX, False)
+        self.mix_edits = saved.get(EDITS)
         if self.loaded is not None:
             self.upcoming = self.upcoming._replace(checkpoint=from_version_2(self.loaded))
 

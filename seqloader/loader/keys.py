@@ -34,6 +34,7 @@ class Start(NamedTuple):
     dataset_epochs: list[int | None]
     sampler_state: bytes | None  # pickled, of a sampler with state methods that has not been loaded
     has_earlier_mix: bool = False
+    mix_edits: list[Any] | None = None
 
 
 class Keys(ABC):
@@ -77,7 +78,7 @@ class Keys(ABC):
     def plan_of(self, stage_start: StageStart) -> EpochPlan:
         """This epoch's plan with those keys, which leaves the datasets' epochs as they are."""
         is_blind = self.start.has_earlier_mix or EARLIER_ORDER in self.start.saved
-        return EpochPlan(self.start.epoch, stage_start, (), is_blind)
+        return EpochPlan(self.start.epoch, stage_start, (), is_blind, self.start.mix_edits)
 
     def recorder(self) -> Callable[[Any], Any] | None:
         """What takes off whatever comes with each batch, if anything does."""

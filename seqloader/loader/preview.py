@@ -55,7 +55,7 @@ def undrawn_start(survey: Survey) -> StageStart:
 def _upcoming_plan(survey: Survey, clock: LoaderClock, factory: BatchesFactory) -> EpochPlan:
     """The plan that `iter()` would make, from copies of the sampler and of the clock."""
     if survey.config.seed is None or not survey.sampling.is_planned():
-        return EpochPlan(clock.next_epoch(survey), undrawn_start(survey))
+        return EpochPlan(clock.next_epoch(survey), undrawn_start(survey), mix_edits=clock.mix_edits)
     (its_clock := LoaderClock()).restore(clock.saved())
     sampling = Sampling(_copy_of(survey.sampling.outer), survey.sampling.is_batched)
     sampling.skipped = survey.sampling.skipped

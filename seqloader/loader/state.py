@@ -14,6 +14,7 @@ from seqloader.base.messages import warn
 from seqloader.compat.states import EARLIER_MIX, EARLIER_ORDER, upgraded_state
 from seqloader.loader.clock import LoaderClock, waits_to_be_set
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.mix_edits import DESCRIPTION, EDITS, fit_to_mix, record_of
 from seqloader.loader.position import (
     MAY_BE_INEXACT,
     STATE_VERSION,
@@ -33,9 +34,7 @@ from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import stage_settings
 from seqloader.stages.mixing import (
-    ContinuousMix,
     describe_mixes,
-    final_stage,
     has_endless_runs,
     mixed_counts,
     shuffling_seeds,
@@ -46,7 +45,7 @@ _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", 
 # These too, unless the ranks share one order, which they must all have drawn alike.
 _DRAWN_KEYS = {"generators", "draws", "seeds"}
 _SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
-_STAGES, _MIX, _SHARDS = "way of making rows", "continuous mix", "list of shards"
+_STAGES, _SHARDS = "way of making rows", "list of shards"
 
 
 def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
@@ -61,7 +60,9 @@ def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
     details["datasets_epoch"] = clock.datasets_epoch
     if clock.has_earlier_mix:
         details[EARLIER_MIX] = True
-    identity = _identity_of(survey.config)
+    if clock.mix_edits:
+        details[EDITS] = copy.deepcopy(clock.mix_edits)
+    identity = _identity_of(survey.config) | record_of(survey.config.dataset)
     return {"version": STATE_VERSION, **identity, "epoch": epoch, **_placed(survey, details)}
 
 
@@ -83,7 +84,12 @@ def fitted(survey: Survey, given: Mapping[str, Any]) -> State:
     if is_earlier and "batches" in details:
         details[EARLIER_ORDER] = True
     has_earlier_mix = EARLIER_MIX in details or (is_earlier and has_endless_runs(dataset))
+    edits, report = _fit_to_mix(survey, state)
     details = _fitted_position(survey, state) | ({EARLIER_MIX: True} if has_earlier_mix else {})
+    if edits:
+        details[EDITS] = edits
+    if report:
+        warn(report)
     return state | _placed(survey, details)
 
 
@@ -157,7 +163,7 @@ def _identity_of(config: LoaderConfig) -> State:
     seed = None if config.seed is None else int(config.seed)
     identity: State = {"dataset_length": length, "seed": seed}
     if mixes := describe_mixes(config.dataset):  # whose every epoch depends on those before it
-        identity[_MIX] = mixes
+        identity[DESCRIPTION] = mixes
     return identity
 
 
@@ -187,7 +193,6 @@ def _epoch_settings(survey: Survey) -> State:
 
 def _fitted_position(survey: Survey, state: State) -> State:
     """A state's position for this loader, this number of ranks and this rank."""
-    _extend(survey, state)
     _check_same(state, _identity_of(survey.config))
     ranks, rank = survey.ranks()
     details: State = (
@@ -208,29 +213,22 @@ def _fitted_position(survey: Survey, state: State) -> State:
     return details if state["rank"] == rank else _for_another_rank(survey, state["rank"], details)
 
 
-def _extend(survey: Survey, state: State) -> None:
-    """Fit a state to a continuous mix that has been extended, if what it has read is the same."""
-    config = survey.config
-    if _MIX not in state or not isinstance(stage := final_stage(config.dataset), ContinuousMix):
-        return
-    details, length = state["position"], state["dataset_length"]
-    order = WholeOrder(*details["order"]) if "order" in details else None
-    is_in_order = order is not None and order.kind == "range" and order.permutation is None
-    taken = details["taken"] if is_in_order else length * ("batches" in details)
-    for earlier in stage.earlier_descriptions(state["epoch"] * length + taken):
-        if state[_MIX] == describe_mixes(config.dataset).replace(stage.description(), earlier):
-            state[_MIX] = describe_mixes(config.dataset)
-    if len(stage) == length:
-        return
-    if order is None or not is_in_order or state["epoch"] or taken > min(length, len(stage)):
-        raise ValueError(
-            f"This state is from a mix of length {length:,}, and here it is {len(stage):,}. The "
-            "length can change only within the first epoch of a loader that does not shuffle. "
-            f"Keep length={length} and run more epochs, which go on from where it stopped."
-        )
-    state["dataset_length"], details["order"] = len(stage), [*order._replace(length=len(stage))]
-    if "sampler's length" in details["settings"]:
-        details["settings"]["sampler's length"] = _epoch_settings(survey).get("sampler's length")
+def _fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
+    """`fit_to_mix`, which has checked each source, and so the settings that follow from them."""
+    before = state.get(DESCRIPTION), state["dataset_length"]
+    fit = fit_to_mix(survey, state)
+    if "taken" in state["position"]:
+        survey.check_runs(state["position"]["taken"])
+    if (
+        before != (state.get(DESCRIPTION), state["dataset_length"])
+        and "settings" in state["position"]
+    ):
+        saved, ours = state["position"]["settings"], _epoch_settings(survey)
+        for name in (_SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES):
+            saved[name] = ours.get(name)
+        if "sampler's length" in saved and before[1] != state["dataset_length"]:
+            saved["sampler's length"] = ours.get("sampler's length")
+    return fit
 
 
 def _rest_of_epoch(survey: Survey, state: State) -> State:

@@ -1,5 +1,6 @@
 """The one look at a loader's sampler and dataset, from which all else about an epoch is decided."""
 
+import math
 import threading
 from collections.abc import Sequence
 from functools import singledispatch
@@ -13,6 +14,7 @@ from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.stdlib import attributes_of
 from seqloader.loader.config import LoaderConfig
 from seqloader.reading.composites import Wrapper, sources_of, types_in, walk
+from seqloader.samplers.elastic import sharding_of
 from seqloader.samplers.layers import Layer, Sampling
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.shuffling import (
@@ -24,7 +26,7 @@ from seqloader.samplers.shuffling import (
 )
 from seqloader.stages.base import Stage
 from seqloader.stages.epochs import hides_its_source, moves_with_the_epoch
-from seqloader.stages.mixing import is_thinned
+from seqloader.stages.mixing import ContinuousMix, final_stage, is_thinned
 
 _HOLD_IT_STILL = (
     "make a loader for each epoch n from "
@@ -73,6 +75,7 @@ class Survey(NamedTuple):
             check_subsets(dataset)
             for layer in self.sampling.layers:
                 self._check_keeps_phases(layer)
+            self.check_runs()
         if self.config.seed is not None and hides_its_source(dataset):
             raise ValueError(
                 "The processes of seqtools.prefetch follow neither seed= nor the epoch. Give the "
@@ -93,6 +96,19 @@ class Survey(NamedTuple):
                 f"A {name} needs the same sample at each index in every epoch, so this mix cannot "
                 "move on, and part of a source would never be read. Give the mix a length that "
                 f"takes all of each source, or {_HOLD_IT_STILL}"
+            )
+
+    def check_runs(self, taken: int = 0) -> None:
+        """Refuse steps that would span two runs of a mix, once `taken` samples have been read."""
+        stage, sharding = final_stage(self.config.dataset), sharding_of(self.sampling)
+        if not (isinstance(stage, ContinuousMix) and stage.run_length > 1 and sharding):
+            return
+        step = sharding.batch_size * sharding.ranks
+        if stage.run_length % step or taken % step:
+            raise ValueError(
+                f"With {step} samples in a step, over all ranks, some batches would have two "
+                f"sources. Use a batch size that gives {math.gcd(stage.run_length, taken)}, or a "
+                f"divisor of that, as the mix has run_length={stage.run_length}."
             )
 
     def check_moves_on(self) -> None:

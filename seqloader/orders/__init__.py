@@ -2,6 +2,6 @@
 
 The arithmetic is frozen: each seed must keep its order from release to release, or users' runs
 could not be repeated, nor their states resumed. `order` holds an order. `seeded` has the plain
-shuffle, `lanes` that of shards, `pools` their orders by length, `mixture` those of mixes, and
-`splits` the parts of a split.
+shuffle, `lanes` that of shards, `pools` their orders by length, `mixture` and `edits` those
+of mixes, and `splits` the parts of a split.
 """

@@ -24,7 +24,7 @@ Schedule = Sequence[tuple[int, Sequence[float]]]  # weights, and the position fr
 _ROWS = 32
 _PERIOD = _ROWS * LANES
 _PERIODS_AT_A_TIME = 256
-_SOURCE_BITS = 24  # of the number that tells the passes of all sources apart
+SOURCE_BITS = 24  # of the number that tells the passes of all sources apart
 
 
 class _Phase(NamedTuple):
@@ -41,30 +41,51 @@ class Mixture:
     A phase of the schedule is cut into periods. Each period has a whole number of rows for each
     source, by rounding its running total. A row has a place in each lane, and each lane shuffles
     its own turns. The nth item that is drawn of a source is the nth of its shuffled passes, laid
-    end to end.
+    end to end. With a `run_length`, each turn is that many items of its source.
     """
 
+    _run_length = 1
+
     def __init__(
-        self, starts: Sequence[int], blocks: Sequence[Blocks | None], schedule: Schedule, seed: int
+        self,
+        starts: Sequence[int],
+        blocks: Sequence[Blocks | None],
+        schedule: Schedule,
+        seed: int,
+        run_length: int = 1,
     ) -> None:
+        self._run_length = run_length
         self._starts, self._sizes = np.array(starts, np.int64), np.diff(starts)
         self._blocks = {source: its for source, its in enumerate(blocks) if its is not None}
         self._seed, self._keys = seed, keys_for(SeedStream.MIXTURE, seed)
         self._passes: dict[int, tuple[int, Indices]] = {}  # the latest of each source with blocks
         self._phases: list[_Phase] = []
-        for start, weights in schedule:
+        for position, weights in schedule:
+            start = -(-position // run_length)
             drawn = self._drawn_before(start) if start else np.zeros((len(blocks), LANES), np.int64)
             self._phases.append(_Phase(start, np.array(weights, np.float64), drawn))
 
     def counts(self, stop: int) -> Integers:
         """How many of the positions before `stop` each source has."""
-        return np.asarray(self._drawn_before(stop).sum(axis=1))
+        return self._counts(stop)
 
     def __call__(self, positions: Integers) -> Integers:
         indices = np.empty(len(positions), np.int64)
-        for phase, places in self._pieces(positions):
-            indices[places] = self._indices(*self._draws(phase, positions[places]))
+        for places, sources, draws in self._draws_in_pieces(positions):
+            indices[places] = self._indices(sources, draws)
         return indices
+
+    def _counts(self, stop: int) -> Integers:
+        turn, rest = divmod(stop, self._run_length)
+        before, after = (self._drawn_before(turn + n).sum(axis=1) for n in (0, 1))
+        return np.asarray(before * self._run_length + (after - before) * rest)
+
+    def _draws_in_pieces(self, positions: Integers) -> Iterator[tuple[Integers, ...]]:
+        """Some places among the positions, with `_draws` for them."""
+        turns, offsets = np.divmod(positions, self._run_length)
+        for phase, places in self._pieces(turns):
+            sources, draws = self._draws(phase, turns[places])
+            yield places, sources, draws * self._run_length + offsets[places]
 
     def _pieces(self, positions: Integers) -> Iterator[tuple[_Phase, Integers]]:
         """The places of the positions, in groups of one phase and a bounded number of periods."""
@@ -85,7 +106,8 @@ class Mixture:
         rows = rows_before[which, sources]
         earlier = _earlier_alike(turns.reshape(-1, _PERIOD))[which, offsets]
         draws = phase.drawn.sum(axis=1)[sources] + rows * LANES + earlier
-        if self._blocks:  # a lane of ours then reads one lane of the source, and so its own blocks
+        # A lane of ours then reads one lane of the source, and so its own blocks. A run spans them.
+        if self._blocks and self._run_length == 1:
             lanes = positions % LANES
             earlier = _earlier_alike(turns.swapaxes(1, 2))[which, offsets % LANES, offsets // LANES]
             in_lane = (phase.drawn[sources, lanes] + rows + earlier) * LANES + lanes
@@ -95,7 +117,7 @@ class Mixture:
 
     def _indices(self, sources: Integers, draws: Integers) -> Integers:
         passes, places = np.divmod(draws, sizes := self._sizes[sources])
-        indices = permute_each(places, sizes, self._keys, (passes << _SOURCE_BITS) + sources)
+        indices = permute_each(places, sizes, self._keys, (passes << SOURCE_BITS) + sources)
         for source in self._blocks:
             for number in np.unique(passes[sources == source]).tolist():
                 its = (sources == source) & (passes == number)

@@ -36,8 +36,8 @@ class Scheduled(ABC):
     """A sequence that may go through phases, which have to come in their order."""
 
     @abstractmethod
-    def phase_starts(self) -> list[int]:
-        """The positions at which a later phase starts in any epoch, if there is one."""
+    def phase_starts(self) -> list[int] | None:
+        """The positions at which a later phase starts in any epoch, or None if nothing may move."""
 
 
 def has_schedule(dataset: object) -> bool:
@@ -46,7 +46,7 @@ def has_schedule(dataset: object) -> bool:
     while unvisited:
         if id(part := unvisited.pop()) not in seen:
             seen.add(id(part))
-            if isinstance(part, Scheduled) and part.phase_starts():
+            if isinstance(part, Scheduled) and part.phase_starts() != []:
                 return True
             inner = _inner(part)
             if len(inner) <= MANY_PARTS or any(Scheduled in t.__mro__ for t in types_in(part)):

@@ -115,6 +115,13 @@ class Stage(Stored, Node, Sequence[Any]):
         """
         return ""
 
+    def settings_of_start(self, count: int) -> str | None:
+        """Its `settings` over its source's first `count` items, if it then had its own first items.
+
+        By that a state tells a source that has grown at its end from one that has been replaced.
+        """
+        return None
+
     def findings(self) -> Sequence[Finding]:
         """Its own lines in `explain()`."""
         return ()

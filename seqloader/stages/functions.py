@@ -22,7 +22,7 @@ from seqloader.base.stored import stored_as
 from seqloader.batches.collate import default_collate
 from seqloader.batches.convert import into_tensors, pin_memory
 from seqloader.orders.mixture import Schedule
-from seqloader.orders.order import Order
+from seqloader.orders.order import ComputedIndices, Order
 from seqloader.orders.seeded import permutation
 from seqloader.orders.splits import apportion, assign_parts
 from seqloader.reading.composites import unwrapped
@@ -204,6 +204,8 @@ def mix(
     seed: int = 0,
     length: int | None = None,
     continuous: bool = False,
+    run_length: int = 1,
+    with_source: bool = False,
 ) -> Stage:
     """A shuffled blend in which each source's share of the items follows its weight.
 
@@ -220,21 +222,40 @@ def mix(
             `{0: [9, 1], 10**6: [1, 1]}`.
         continuous: make the epochs stretches of one endless blend, which goes through all of a
             source before it starts on it again. Its order takes no memory, and its start stays the
-            same if it is given a greater `length` or a longer schedule.
+            same if it is given a greater `length` or a longer schedule. A loader's state resumes
+            in it even if its weights or its length have changed, or it has gained a source.
+        run_length: how many items in a row a continuous mix takes from one source. The batch size
+            times the number of ranks gives one source to each step.
+        with_source: give each item as a pair with its source's number.
     """
     names, given = named_sources(sequences)
-    sources, seed = Concat(list(map(_source, given))), integer("seed", seed, 0)
+    parts, seed = list(map(_source, given)), integer("seed", seed, 0)
+    sources = Concat([_numbered(*each) for each in enumerate(parts)] if with_source else parts)
+    run = integer("run_length", run_length, 1)
     if has_schedule(sources):
         raise would_lose_schedule("Mixing again", "Put all the sources in one mix.")
-    total = len(sources) if length is None else integer("length", length, 0)
+    total = len(sources) + -len(sources) % run if length is None else integer("length", length, 0)
+    if run > 1 and not continuous:
+        raise ValueError("run_length needs continuous=True.")
+    if total % run:
+        raise ValueError(
+            f"length must be a multiple of run_length, such as {total + -total % run}."
+        )
     # The keys cannot tell a schedule from weights by name, as names may be numbers too.
     is_schedule = isinstance(weights, Mapping) and any(map(_are_shares, weights.values()))
     if continuous:
         phases: Any = weights if is_schedule else {0: weights}
-        return ContinuousMix(sources, _schedule(phases, sources.sources, names), total, seed, names)
+        schedule = _schedule(phases, sources.sources, names)
+        return ContinuousMix(sources, schedule, total, seed, names, run)
     if is_schedule:
         raise ValueError("A schedule of weights needs continuous=True. Or pass a list of weights.")
     return Mix(sources, apportion(_weights(weights, sources.sources, names), total), seed, names)
+
+
+def _numbered(number: int, source: Any) -> Stage:
+    """Pairs of each item and `number`, which is stored once and can be read as a column."""
+    zeros = ComputedIndices(np.zeros_like, range(len(source)))
+    return Zip([source, Gather(np.array([number], np.int64), zeros, "source")])
 
 
 def named_sources(sequences: Sources) -> tuple[Names, list[Any]]:

@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqloader.base.stored import Fields, derived, fields, stored_as
+from seqloader.base.stored import Field, Fields, derived, fields, stored_as
+from seqloader.orders.edits import EditedMixture, Edits
 from seqloader.orders.lanes import restored_blocks, stored_blocks
 from seqloader.orders.mixture import Mixture, Schedule, mix_order
 from seqloader.orders.order import ComputedIndices, Order
@@ -19,10 +20,12 @@ from seqloader.reading.composites import (
     Forwarded,
     Mapped,
     label_of,
+    sources_of,
     structure_of,
     types_in,
     unwrapped,
     walk,
+    with_sources,
 )
 from seqloader.samplers.blocks import blocks_of, check_room_to_mix, has_fetched_runs
 from seqloader.samplers.phases import Scheduled
@@ -98,10 +101,14 @@ class ContinuousMix(FollowsBlocks, Scheduled):
     distinct = False
     movement = Movement.CONTINUES
     names: Names = ()
+    run_length = 1  # how many items in a row are from one source
+    _edits: Edits | None = None  # only in a loader's own copy
     _stored = fields(
         "label",
         "names",
+        "run_length",
         schedule="_schedule",
+        edits=Field.of_tuple("_edits", Edits),
         length="_length",
         seed="_seed",
         start="_start",
@@ -109,12 +116,20 @@ class ContinuousMix(FollowsBlocks, Scheduled):
     _derived = derived("_blocks", "_mixture", "indexes")
 
     def __init__(
-        self, sources: Concat, schedule: Schedule, length: int, seed: int, names: Names
+        self,
+        sources: Concat,
+        schedule: Schedule,
+        length: int,
+        seed: int,
+        names: Names,
+        run_length: int = 1,
     ) -> None:
         self.sequence, self.names = sources, names
         self._schedule, self._length, self._seed = schedule, length, seed
         named = f"{', '.join(map(str, names))}; " if names else ""
         self.label = f"mix({named}continuous; seed={seed})"
+        if run_length > 1:
+            self.run_length, self.label = run_length, f"{self.label[:-1]}, run_length={run_length})"
         self.arrange()
 
     def arrange(self) -> None:
@@ -123,26 +138,39 @@ class ContinuousMix(FollowsBlocks, Scheduled):
         if any(self._blocks):
             check_room_to_mix(sources.sources)
         self._note_lanes(self._blocks)
-        self._mixture = Mixture(sources.offsets, self._blocks, self._schedule, self._seed)
+        self._mixture = self._new_mixture(sources.offsets)
         self._start_at(0)
 
     def __len__(self) -> int:
         return self._length
 
     def parameters(self) -> Sequence[Any]:
-        return self.description(), self._length, self._start
+        return self.description(), self._length, self._start, *(self._edits or ())
+
+    def arguments(self) -> dict[str, Any]:
+        """What it was given beside its sources and its length, in plain data."""
+        return {
+            "names": list(map(str, self.names)),
+            "schedule": [[start, list(weights)] for start, weights in self._schedule],
+            "seed": self._seed,
+            "run_length": self.run_length,
+        }
+
+    def edited(self, edits: Edits) -> Self:
+        clone = copy.copy(self)
+        clone._edits = edits
+        clone._mixture = clone._new_mixture(self.sequence.offsets)
+        clone._start_at(0)
+        return clone
 
     def description(self) -> str:
         """All that decides the endless blend."""
-        return self._described(self._schedule)
+        sizes = list(map(len, self.sequence.sources))
+        return f"{self.label} of sources of {sizes} items with weights {dict(self._schedule)}"
 
-    def earlier_descriptions(self, position: int) -> list[str]:
-        """The descriptions of shorter schedules that have the same items before `position`."""
-        needed = max(1, sum(start < position for start, _ in self._schedule))
-        counts = range(needed, len(self._schedule) + 1)
-        return [self._described(self._schedule[:count]) for count in counts]
-
-    def phase_starts(self) -> list[int]:
+    def phase_starts(self) -> list[int] | None:
+        if self.run_length > 1:
+            return None
         return [start % max(1, self._length) for start, _ in self._schedule[1:]]
 
     def counts(self, stop: int) -> list[int]:
@@ -161,7 +189,7 @@ class ContinuousMix(FollowsBlocks, Scheduled):
 
     def for_epoch(self, epoch: int) -> Self:
         clone = copy.copy(self)
-        clone._start_at(epoch * self._length)
+        clone._start_at(self._edits.start_of(epoch) if self._edits else epoch * self._length)
         return clone
 
     def origin(self, position: int) -> Origin:
@@ -172,9 +200,10 @@ class ContinuousMix(FollowsBlocks, Scheduled):
         self._start, positions = start, range(start, start + self._length)
         self.indexes = Order(partial(ComputedIndices, self._mixture, positions))
 
-    def _described(self, schedule: Schedule) -> str:
-        sizes = list(map(len, self.sequence.sources))
-        return f"{self.label} of sources of {sizes} items with weights {dict(schedule)}"
+    def _new_mixture(self, starts: Sequence[int]) -> Mixture:
+        if self._edits:
+            return EditedMixture(starts, self._blocks, self._edits, self._seed, self.run_length)
+        return Mixture(starts, self._blocks, self._schedule, self._seed, self.run_length)
 
     def _to_fields(self) -> Fields:
         blocks = list(map(stored_blocks, self._blocks))
@@ -183,7 +212,7 @@ class ContinuousMix(FollowsBlocks, Scheduled):
     def _from_fields(self, fields: Fields) -> None:
         super()._from_fields(fields)
         self._blocks = list(map(restored_blocks, fields["blocks"]))
-        self._mixture = Mixture(fields["starts"], self._blocks, self._schedule, self._seed)
+        self._mixture = self._new_mixture(fields["starts"])
         self._start_at(self._start)
 
 
@@ -214,6 +243,13 @@ def final_stage(sequence: Any) -> Any:
         case Forwarded([inner]) | Mapped([inner]):
             return final_stage(inner)
     return sequence
+
+
+def with_edits(sequence: Any, edits: Sequence[Any]) -> Any:
+    """A chain whose `final_stage`, which is a continuous mix, follows these `Edits`."""
+    if isinstance(sequence, ContinuousMix):
+        return sequence.edited(Edits(*edits))
+    return with_sources(sequence, [with_edits(each, edits) for each in sources_of(sequence)])
 
 
 def source_counts(sequence: Any, stop: int) -> list[int] | dict[Hashable, int]:

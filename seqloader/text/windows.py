@@ -5,6 +5,7 @@ the table that suits it: strided views of one array, slices of several, or singl
 """
 
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from numbers import Real
@@ -132,6 +133,16 @@ class Windows(TokenStage, Runs):
         if self._lengths is None:
             return self.label
         return f"{self.label} of lengths with checksum {self._lengths.checksum:08x}"
+
+    def settings_of_start(self, count: int) -> str | None:
+        if self._lengths is None or self._lengths.are_shuffled:
+            return None
+        start = self._lengths.values[:count]
+        # If both end alike, the new documents may as well have been put in before the end.
+        if np.array_equal(start[-4:], self._lengths.values[-len(start[-4:]) :]):
+            return None
+        whole, part = self._lengths.checksum, zlib.crc32(start.data)
+        return self.settings().replace(f"{whole:08x}", f"{part:08x}")
 
     def table(self) -> Table:
         if not self._count:

@@ -132,11 +132,7 @@ def test_a_run_resumes_with_a_greater_length_and_a_longer_schedule(before, after
 @pytest.mark.parametrize(
     ("steps", "changed", "message"),
     [
-        (34, {"weights": SCHEDULE, "length": 395}, "continuous mix was"),
-        (None, {"weights": SCHEDULE, "length": 395}, "continuous mix was"),
         (None, {"seed": 1, "length": 395}, "continuous mix was"),
-        (None, {"length": 800}, "Keep length=395 and run more epochs"),
-        (40, {"length": 800}, "Keep length=395 and run more epochs"),
         (30, {"length": 200}, "Keep length=395"),
     ],
 )
