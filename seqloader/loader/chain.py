@@ -61,8 +61,8 @@ class BatchesFactory:
     first_states: FirstStates = field(default_factory=dict)  # of a stream's own generators
     traces: KeptTraces = field(default_factory=KeptTraces)
     is_blind_to_runs: bool = False  # in the latest plan
-    drop_errors: bool = False
     mix_edits: list[Any] | None = None  # likewise
+    drop_errors: bool = False
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
