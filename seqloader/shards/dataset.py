@@ -33,6 +33,7 @@ from seqloader.base.messages import add_note, format_bytes, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.caching.origins import Place, places_in
+from seqloader.compat.released import add_old_names
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
 from seqloader.reading.fields import as_length, check_complete, stored_column
@@ -499,3 +500,6 @@ def _hash(*parts: object) -> str:
 def _rounded_up(size: int) -> str:
     unit = 10 ** max(0, len(str(size)) - 3)
     return format_bytes(-(-size // unit) * unit if size < 1e9 else -(-size // 10**8) * 10**8)
+
+
+add_old_names(__name__)
