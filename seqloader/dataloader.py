@@ -34,7 +34,7 @@ from seqloader.loader.workers import chosen_workers
 from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.samplers.by_length import Pooling
 from seqloader.samplers.layers import layers_of, samplers_in
-from seqloader.samplers.ranks import RankedSampler, world_size_and_rank
+from seqloader.samplers.ranks import RankedSampler, stated_rank, world_size_and_rank
 from seqloader.samplers.shuffling import (
     SeededRandomSampler,
     SeededSequentialSampler,
@@ -216,6 +216,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
             if isinstance(layer, RankedSampler):
                 # Lightning looks here to see if the data is sharded, and to set the epoch.
                 vars(self)["sampler"] = layer
+        if "seed" in chosen and (processes := world_size_and_rank()[0]) > 1:
+            _warn_if_batches_are_shared(self, processes)
 
     @classmethod
     def from_torch(cls, loader: torch.utils.data.DataLoader[Any], **options: Any) -> Self:
@@ -469,6 +471,16 @@ def _set_automatic(loader: DataLoader[Any], names: Iterable[str]) -> None:
     had, loader._seqloader.automatic = loader._seqloader.automatic, frozenset(names)
     if had != loader._seqloader.automatic:
         vars(loader)["automatic"] = loader._seqloader.automatic
+
+
+def _warn_if_batches_are_shared(loader: DataLoader[Any], processes: int) -> None:
+    """Processes cannot compare their drawn seeds, since some may never make this loader."""
+    own = [each.shard[0] for each in layers_of(loader) if each.shard and not each.dealing]
+    if any(1 < ranks < processes for ranks in own) or stated_rank(loader.dataset) is not None:
+        warn(
+            "This loader has drawn its seed from torch's generator. Ranks that share a batch draw "
+            "alike for it only if that was in the same state on each. Pass seed= to be sure."
+        )
 
 
 def _warn_if_lightning_lacks_callback() -> None:

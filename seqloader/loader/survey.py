@@ -17,6 +17,7 @@ from seqloader.reading.composites import Wrapper, sources_of, types_in, walk
 from seqloader.samplers.elastic import sharding_of
 from seqloader.samplers.layers import Layer, Sampling
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
+from seqloader.samplers.ranks import stated_rank
 from seqloader.samplers.shuffling import (
     BlockRandomSampler,
     ChunkSampler,
@@ -66,7 +67,10 @@ class Survey(NamedTuple):
         if self.config.seed is None:
             return 0
         import_plugin(type(dataset := self.config.dataset))
-        return 0 if is_filtered_by_rank.dispatch(type(dataset))(dataset) else self.ranks()[1]
+        if is_filtered_by_rank.dispatch(type(dataset))(dataset):
+            return 0
+        stated = None if any(each.shard for each in self.sampling.layers) else stated_rank(dataset)
+        return self.ranks()[1] if stated is None else stated
 
     def check(self) -> None:
         """Refuse a sampler and a dataset that would give wrong batches together."""

@@ -2,6 +2,9 @@
 
 A sampler that takes itself for the only rank gives every process all of the data, with no error.
 So `RankedSampler` refuses to run where a launcher has started several and nobody has said which.
+
+Under model parallelism several processes share each batch. The rank that counts, for the samples
+and for the seeds, is then the one in the data-parallel group, which the user has to give.
 """
 
 import os
@@ -9,6 +12,7 @@ import os
 import torch.distributed as dist
 
 from seqloader.base.arguments import integer
+from seqloader.base.stdlib import attributes_of
 from seqloader.base.stored import fields
 from seqloader.samplers.epochs import EpochSampler
 
@@ -23,6 +27,12 @@ def is_distributed() -> bool:
 
 def world_size_and_rank() -> tuple[int, int]:
     return (dist.get_world_size(), dist.get_rank()) if is_distributed() else (1, 0)
+
+
+def stated_rank(dataset: object) -> int | None:
+    """The `data_parallel_rank` of a dataset that takes its own share, if it has been given one."""
+    rank = attributes_of(dataset).get("data_parallel_rank")
+    return None if rank is None else integer("data_parallel_rank", rank, 0)
 
 
 class RankedSampler(EpochSampler):
