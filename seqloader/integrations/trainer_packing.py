@@ -98,6 +98,12 @@ def _obstacle(trainer: Any, model: Any) -> str | None:
             f"A {type_name(model)} cannot keep packed documents apart. Give it one document in "
             "each row, with a padding collator, or use seqloader.windows if they may be joined."
         )
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)  # older ones have none
+    if parallelism is not None and parallelism.cp_enabled:
+        return (
+            "Accelerate's context parallelism drops the mask that keeps packed documents apart. "
+            "Switch it off, or use seqloader.windows without position_ids if they may be joined."
+        )
     if trainer.args.n_gpu > 1 and uses_flash_attention(config):
         return (
             "DataParallel would cut up the bounds of the packed documents, which flash attention "

@@ -39,6 +39,13 @@ def test_accelerate_gathers_each_good_sample(bad):
     assert torch.cat(got).tolist() == [n for n in range(9) if n not in bad]
 
 
+def test_accelerate_refuses_it_on_several_processes(monkeypatch):
+    monkeypatch.setattr("seqloader.integrations.accelerate.world_size_and_rank", lambda: (2, 0))
+    loader = seqloader.DataLoader(Samples([]), 4, max_errors=4, drop_errors=True)
+    with pytest.raises(ValueError, match="only batches of one size"):
+        seqloader.adopt(accelerate.Accelerator(cpu=True)).prepare(loader)
+
+
 def test_a_trainer_drops_only_in_evaluation():
     arguments = transformers.TrainingArguments(
         "run",

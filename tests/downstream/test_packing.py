@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import datasets
 import lightning
 import numpy as np
@@ -11,6 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen2Config
 
 import seqloader
+from seqloader.integrations.trainer_packing import collating_packed_rows
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIGS = {
@@ -212,3 +214,12 @@ def test_seq_idx_is_what_transformers_makes_for_hybrid_models():
     theirs = transformers.DataCollatorWithFlattening(return_seq_idx=True)(documents)
     ours = seqloader.PaddingFreeCollate()(documents)
     torch.testing.assert_close(ours["seq_idx"], theirs["seq_idx"])
+
+
+@pytest.mark.skipif(not hasattr(accelerate, "ParallelismConfig"), reason="needs a newer Accelerate")
+def test_context_parallelism_is_refused(monkeypatch):
+    trainer = make_trainer(ROWS)
+    config = accelerate.ParallelismConfig(cp_size=2)
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", config)
+    with collating_packed_rows(trainer), pytest.raises(ValueError, match="context parallelism"):
+        trainer.data_collator([ROWS[0]])

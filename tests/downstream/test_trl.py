@@ -70,6 +70,14 @@ def test_with_our_collate_and_all_columns_it_need_not_be_adopted():
     check_losses(trainer, loss_apart(trainer.model))
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: given(ROWS), lambda: seqloader.adopt(make_trainer(STORED, packing=True))]
+)
+def test_the_ways_that_the_manual_warns_of_lose_the_bounds(make):
+    batch = next(iter(make().get_train_dataloader()))
+    assert "position_ids" not in batch or batch["position_ids"].max() == 23
+
+
 def test_it_takes_our_rows_only_in_the_manuals_way():
     with pytest.raises(TypeError, match="must be a `Dataset`"):
         make_trainer(ROWS)
