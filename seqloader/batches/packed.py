@@ -5,6 +5,7 @@ That is why this lies beside the collates, and not in `text` with the packing.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -77,15 +78,16 @@ def model_arguments(positions: torch.Tensor) -> dict[str, Any]:
     Most attention finds the documents from the positions, but only without a cache. Flash
     attention takes their bounds in the flattened batch, and recurrent layers their numbers.
     """
-    is_start = positions == 0
+    # In numpy, as torch would wake its threads, which costs more than the work.
+    is_start = positions.numpy(force=True) == 0
     is_start[:, 0] = True
-    bounds = torch.nn.functional.pad(is_start.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    longest = int(bounds.diff().max())
+    bounds = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+    longest, tensor = int(np.diff(bounds).max()), partial(torch.as_tensor, device=positions.device)
     return {
         USE_CACHE: False,
-        "seq_idx": is_start.cumsum(1, dtype=torch.int32) - 1,
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds.clone(),
+        "seq_idx": tensor(is_start.cumsum(1, dtype=np.int32) - 1),
+        "cu_seq_lens_q": tensor(bounds),
+        "cu_seq_lens_k": tensor(bounds.copy()),
         "max_length_q": longest,
         "max_length_k": longest,
     }
