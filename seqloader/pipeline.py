@@ -248,12 +248,13 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         num_workers: int = 0,
         client: Any = None,
         progress: bool = True,
+        max_errors: int = 0,
     ) -> Pipeline:
         """The samples that `function` makes of each list of items, by `seqloader.map_to_cache`."""
         from seqloader.caching.batched_map import map_to_cache
 
         work = {"batch_size": batch_size, "num_workers": num_workers, "client": client}
-        work["progress"] = progress
+        work |= {"progress": progress, "max_errors": max_errors}
         return self._then(map_to_cache(function, self, directory, dtype=dtype, key=key, **work))
 
     def pipe(self, function: Function, /, *args: Any, **kwargs: Any) -> Pipeline:

@@ -30,16 +30,20 @@ from seqloader.caching import directory
 from seqloader.caching.building import Build
 from seqloader.caching.cache import BuildOptions, open_or_build
 from seqloader.caching.cached import CachedDataset
-from seqloader.caching.chunks import Chunk, Work
+from seqloader.caching.chunks import Chunk, Replaced, Work, error_line
+from seqloader.caching.corpus import corpus_files
+from seqloader.caching.growth import Plan
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.caching.origins import has_shards, note_on
+from seqloader.caching.skipping import Skipper, result_of
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder
 from seqloader.reading.composites import unwrapped
 from seqloader.reading.reachable import reachable
-from seqloader.reading.take import stream_samples
 from seqloader.stages.base import Stage
 from seqloader.stages.iterators import stray_stop
+from seqloader.stages.replacement import note_of
+from seqloader.workers.failures import Failure
 
 _PROBED_INPUTS = 4
 
@@ -63,11 +67,14 @@ def map_to_cache(
     num_workers: int = 0,
     client: Any = None,
     progress: bool = True,
+    max_errors: int = 0,
 ) -> CachedDataset:
     """Call a function on each batch of some inputs, once, and return its samples from mapped files.
 
     It is `cache` for work such as tokenising, which is quicker by the batch, and in which an input
     may give several samples or none. It finds, rebuilds and resumes a cache as `cache` does.
+    Over shards, each call gets the inputs of one file, and a later build maps only the files that
+    are new or have changed.
 
     Args:
         function: takes a list of inputs. It returns or yields any number of samples, or returns a
@@ -84,34 +91,39 @@ def map_to_cache(
         num_workers: how many processes call the function. With 0, the caller does.
         client: a `dask.distributed.Client`, whose workers call it instead.
         progress: whether to show a progress bar while building.
+        max_errors: how many inputs may fail to read, or make the function raise. Each is left out,
+            logged and listed in the result's `errors`. One more raises.
     """
     check_callable("function", function)
     check_key(key)
     path = local_folder("directory", directory)
-    options = BuildOptions(num_workers, client, progress).checked()
+    options = BuildOptions(num_workers, client, progress, max_errors).checked()
     inputs, size = unwrapped(inputs), integer("batch_size", batch_size, 1)
     is_stream, dtypes = _is_stream(inputs), dtypes_from(dtype)
     if is_stream and key is None:
         check_has_fingerprint(inputs)
-    mapping = _BatchedMap(inputs, function, dtypes, not is_stream and has_shards(inputs))
+    is_sharded = not is_stream and has_shards(inputs)
+    mapping = _BatchedMap(inputs, function, dtypes, is_sharded, options.max_errors)
     trials = _Trials(mapping, size)
     dtype_names = ", ".join(sorted(f"{name or 'others'}: {each}" for name, each in dtypes.items()))
     settings = {"batch_size": size, "dtype": dtype_names}
-    identity = Identity(trials, key, None if is_stream else len(inputs), settings)
+    files = corpus_files(inputs, key is None) if is_sharded else []
+    identity = Identity(trials, key, None if is_stream else len(inputs), settings, files)
     if is_stream:
         stream = Stream(inputs, size)
         identity.head = stream.head_checksum
         identity.probe_with(trials, trials.with_sources([stream.head]))
+        identity.probe.is_good = lambda position: False  # it cannot be read again
         mapping = mapping._replace(inputs=None)  # workers are sent their batches instead
     else:
-        identity.probe_with(shallow_copies(trials) if options.has_workers else trials)
+        probed = shallow_copies(trials) if options.has_workers else trials
+        identity.probe_with(probed, trial=probed.at)
+        identity.probe.is_good = probed.is_good
 
-    def work_for(build: Build) -> Work:
+    def work_for(build: Build, plan: Plan) -> Work:
         if is_stream:
             return Work(mapping, stream.rest_for(build), None, is_read_here=True)
-        everything = range(len(inputs))
-        batches = (InputBatch(everything[n : n + size]) for n in everything[build.inputs :: size])
-        return Work(mapping, batches, len(inputs))
+        return Work(mapping, map(InputBatch, plan.to_compute(len(inputs), size)), len(inputs))
 
     return open_or_build(path, identity, work_for, options)
 
@@ -146,16 +158,19 @@ class _BatchedMap(NamedTuple):
     function: Callable[[list[Any]], Any]
     dtypes: Dtypes
     has_shards: bool
+    max_errors: int
 
     @property
     def dataset(self) -> dict[str, object]:
         return {"function": self.function, "inputs": self.inputs}
 
     def compute(self, batch: InputBatch) -> Chunk:
-        samples = self.samples_of(batch)
-        note = note_on(batch.positions, self.inputs if self.has_shards else None)
+        samples, errors = self.samples_of(batch)
+        good = [position for position in batch.positions if position not in errors]
+        note = note_on(good, self.inputs if self.has_shards else None)
+        bad = [self._left_out(position, errors[position]) for position in sorted(errors)]
         try:
-            return Chunk(Encoder().encode(samples), [], batch.positions.stop, batch.checksum, note)
+            return Chunk(Encoder().encode(samples), bad, batch.positions.stop, batch.checksum, note)
         except TypeError as error:
             add_note(error, f"It came of {self.locate(batch)}.")
             raise
@@ -164,15 +179,30 @@ class _BatchedMap(NamedTuple):
         first, last = batch.positions[0], batch.positions[-1]
         return f"input {first}" if first == last else f"inputs {first} to {last}"
 
-    def samples_of(self, batch: InputBatch, copy_deeply: bool = False) -> list[Any]:
-        try:
-            inputs = batch.inputs or list(stream_samples(self.inputs, batch.positions, True))
+    def _left_out(self, position: int, error: Exception) -> tuple[Replaced, Failure]:
+        note = note_of(self.inputs, position, error, None)
+        return Replaced(position, None, error_line(note.cause, note.file)), note.failure
+
+    def samples_of(
+        self, batch: InputBatch, copy_deeply: bool = False
+    ) -> tuple[list[Any], dict[int, Exception]]:
+        """A batch's samples, and by position the errors of the inputs that it leaves out."""
+
+        def call(inputs: list[Any]) -> list[Any]:
             # A function may well edit the dicts that it gets, which must not change the data.
             inputs = [each.copy() if type(each) is dict else each for each in inputs]
             if copy_deeply:
                 with suppress(Exception):
                     inputs = copy.deepcopy(inputs)
-            return samples_in(self.function(inputs), self.dtypes)
+            return samples_in(result_of(self.function, inputs), self.dtypes)
+
+        skipper = Skipper(self.max_errors, self.inputs)
+        try:
+            if batch.inputs:
+                inputs = dict(zip(batch.positions, batch.inputs, strict=True))
+            else:
+                inputs = skipper.read(batch.positions)
+            return skipper.map(call, inputs), skipper.bad
         except StopIteration as error:
             raise stray_stop(f"Mapping {self.locate(batch)}") from error
         except Exception as caught:
@@ -204,15 +234,29 @@ class _Trials(Stage):
         return (self._mapping.function,)
 
     def item(self, position: int) -> list[Any]:
-        mapping, offset = self._mapping._replace(inputs=self.sequence), position % self._batch_size
-        whole = range(len(self))[position - offset :][: self._batch_size]
+        return self.at(range(len(self)), position)
+
+    def at(self, span: range, row: int) -> list[Any]:
+        """The samples of a few inputs from a row on, where batches begin with the span."""
+        offset = row % self._batch_size
+        whole = span[row - offset :][: self._batch_size]
         # A few inputs may fail where their batch does not, as when a filter leaves a tokenizer
         # none. Or they may be too few to give any sample, and then there would be none to compare.
         with suppress(Exception):
-            samples = mapping.samples_of(InputBatch(whole[offset:][:_PROBED_INPUTS]), True)
-            if samples or position:
+            samples = self._samples(whole[offset:][:_PROBED_INPUTS], 0)
+            if samples or row:
                 return samples
-        return mapping.samples_of(InputBatch(whole), True)
+        return self._samples(whole, self._mapping.max_errors)
+
+    def is_good(self, position: int) -> bool:
+        with suppress(Exception):
+            self._samples(range(position, position + 1), 0)
+            return True
+        return False
+
+    def _samples(self, positions: range, max_errors: int) -> list[Any]:
+        mapping = self._mapping._replace(inputs=self.sequence, max_errors=max_errors)
+        return mapping.samples_of(InputBatch(positions), True)[0]
 
 
 class Stream:

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -101,7 +101,7 @@ class Build:
         self._making_room(lambda: self._add(chunk, replaced))
 
     def finish(self, attributes: list[tuple[str, Field]]) -> None:
-        self._making_room(lambda: self._finish(attributes))
+        self._making_room(lambda: directory.write_manifest(self.path, self.manifest(attributes)))
         directory.clear(self.path, keep={directory.STAMPS, *self._files.finished})
         directory.delete_all_but(self.path)
 
@@ -133,8 +133,9 @@ class Build:
         self._record({**written, "replaced": replaced, "inputs": (self.inputs, self.checksum)})
         self.replaced += replaced
 
-    def _finish(self, attributes: list[tuple[str, Field]]) -> None:
-        manifest = {
+    def manifest(self, attributes: list[tuple[str, Field]]) -> Json:
+        """Make the files readable as they are now, and describe them. `recover` undoes it."""
+        return {
             "length": len(self),
             "folder": self.path.name,
             "schema": self._writer.finish(),
@@ -144,7 +145,6 @@ class Build:
             "files": self._files.finished,
             "identity": self.identity,
         }
-        directory.write_manifest(self.path, manifest)
 
     def _finish_origins(self) -> list[str] | None:
         files = self._files
@@ -274,7 +274,7 @@ def _with_substitutes(targets: Any, replaced: list[Replaced]) -> Any:
         return targets | {bad.position: targets[bad.substitute] for bad in replaced}
     order = np.arange(len(targets))
     for bad in replaced:
-        order[bad.position] = bad.substitute
+        order[bad.position] = cast(int, bad.substitute)
     if isinstance(targets, list | tuple):
         return type(targets)(targets[index] for index in order.tolist())
     return targets[order]

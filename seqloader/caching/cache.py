@@ -10,7 +10,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +28,7 @@ from seqloader.caching.cached import (
 )
 from seqloader.caching.chunks import Chunk, DatasetChunks, Replaced, Work, compute_locally
 from seqloader.caching.cluster import compute_on_cluster
+from seqloader.caching.corpus import corpus_files
 from seqloader.caching.directory import (
     LOCK,
     MANIFEST,
@@ -35,9 +36,12 @@ from seqloader.caching.directory import (
     builds_in,
     clear,
     delete_all_but,
+    delete_replaced,
     finished_build,
+    is_held,
     read_manifest,
 )
+from seqloader.caching.growth import Donor, Plan
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.caching.origins import has_shards
 from seqloader.reading.composites import unwrapped
@@ -90,14 +94,13 @@ def cache(
     if chunk_size is not None:
         integer("chunk_size", chunk_size, 1)
     dataset = unwrapped(dataset)
-    identity = Identity(dataset, key, len(dataset))
+    identity = Identity(dataset, key, len(dataset), files=corpus_files(dataset, key is None))
     probed = shallow_copies(dataset) if options.has_workers else dataset
     identity.probe_with(probed, max_errors=options.max_errors)
 
-    def work_for(build: Build) -> Work:
+    def work_for(build: Build, plan: Plan) -> Work:
         workers = num_workers if client is None else Cluster(client).backend.count_workers()
-        size, everything = chunk_size or identity.probe.chunk_size(workers), range(len(dataset))
-        spans = (everything[n : n + size] for n in everything[build.inputs :: size])
+        spans = plan.to_compute(len(dataset), chunk_size or identity.probe.chunk_size(workers))
         maker = DatasetChunks(dataset, options.max_errors, has_shards(dataset))
         return Work(maker, spans, len(dataset), dataset)
 
@@ -131,7 +134,7 @@ class BuildOptions(NamedTuple):
 def open_or_build(
     path: Path,
     identity: Identity,
-    work_for: Callable[[Build], Work],
+    work_for: Callable[[Build, Plan], Work],
     options: BuildOptions,
 ) -> CachedDataset:
     """The cache with this identity. If there is none, one process builds it and the others wait."""
@@ -141,10 +144,12 @@ def open_or_build(
         with locked(path), random_state_kept(identity.generators):
             cached, reason = _open_if_valid(path, identity)  # another process may have built it
             if cached is None:
-                build = _resume_or_begin(path, identity, reason, options.max_errors)
-                _complete(build, work_for(build), identity, options)
+                build, plan = _resume_or_begin(path, identity, reason, options.max_errors)
+                with closing(plan):
+                    _complete(build, plan, work_for(build, plan), identity, options)
                 cached = open_manifest(path, read_manifest(path) or {}, identity.probe.classes)
-    _report_errors(cached, path, options.max_errors)
+    delete_replaced(path)
+    _report_errors(cached, path, identity, options.max_errors)
     if cached._is_random:
         warn(
             f"This dataset's samples are random, and the cache in {path} freezes them: every epoch "
@@ -163,12 +168,14 @@ def _refuse_state(identity: Identity) -> None:
         )
 
 
-def _report_errors(cached: CachedDataset, path: Path, max_errors: int) -> None:
+def _report_errors(cached: CachedDataset, path: Path, identity: Identity, max_errors: int) -> None:
     if not (errors := cached.errors):
         return
+    what = f"holds other samples in place of {len(errors)} that failed to read"
+    if identity.maker == "map_to_cache":
+        what = f"leaves out {len(errors)} of its inputs as bad"
     summary = (
-        f"The cache in {path} holds other samples in place of {len(errors)} that failed to read, "
-        f"the first at index {errors[0].index} ({errors[0].error})."
+        f"The cache in {path} {what}, the first at index {errors[0].index} ({errors[0].error})."
     )
     if len(errors) > max_errors:
         raise ValueError(f"{summary} Repair them, or pass max_errors={len(errors)}.")
@@ -213,34 +220,61 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _resume_or_begin(path: Path, identity: Identity, reason: str | None, max_errors: int) -> Build:
-    """This dataset's unfinished build, or a new one. Other unfinished ones are deleted."""
+def _resume_or_begin(
+    path: Path, identity: Identity, reason: str | None, max_errors: int
+) -> tuple[Build, Plan]:
+    """This dataset's unfinished build or a new one, and what it can copy from the others."""
     old = finished_build(path)
     builds = {folder: Build.unfinished(folder) for folder in builds_in(path) if folder != old}
     resumed = None
-    for folder, build in builds.items():
-        mismatch = identity.mismatch_with(build.identity, folder) if build is not None else None
-        if build is not None and mismatch is None and resumed is None:
-            resumed = build
-        else:
-            reason = reason or mismatch
-            clear(folder, keep=set())
+    for build in [each for each in builds.values() if each is not None]:
+        if (mismatch := identity.mismatch_with(build.identity, build.path)) is None:
+            build.recover()
+            bad = [each.position for each in build.replaced]
+            if len(bad) <= max_errors and identity.probe.repaired(bad) is None:
+                resumed = build
+                break
+        reason = reason or mismatch or "its unfinished build has replaced samples"
+    donors = [_donor(old, None, identity)] if old else []
+    for folder, other in builds.items():
+        if other is None or other is not resumed:
+            donors.append(None if other is None else _donor(folder, other, identity))
+            if donors[-1] is None and not is_held(folder):
+                clear(folder, keep=set())
     if resumed is not None:
-        resumed.recover()
-        bad = [each.position for each in resumed.replaced]
-        if len(bad) <= max_errors and identity.probe.repaired(bad) is None:
-            _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
-            return resumed
-        reason = "its unfinished build has replaced samples"
-        clear(resumed.path, keep=set())
-    _refuse_state(identity)
-    if reason is not None or builds:
-        cause = reason or f"it has no {MANIFEST}"
-        _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
-    return Build.begin(path, identity.as_json(), identity.sources)
+        _logger.warning("Resuming the cache in %s at sample %d.", path, len(resumed))
+        build = resumed
+    else:
+        _refuse_state(identity)
+        if reason is not None or builds:
+            cause = reason or f"it has no {MANIFEST}"
+            _logger.warning("Rebuilding the cache in %s, because %s.", path, cause)
+        build = Build.begin(path, identity.as_json(), identity.sources)
+    plan = Plan(build, identity, [donor for donor in donors if donor])
+    if plan.copied_inputs:
+        _logger.warning("It keeps what %d inputs in unchanged files gave.", plan.copied_inputs)
+    return build, plan
 
 
-def _complete(build: Build, work: Work, identity: Identity, options: BuildOptions) -> None:
+def _donor(folder: Path, unfinished: Build | None, identity: Identity) -> Donor | None:
+    """The finished build or an unfinished one, if it has chunks that are worth copying."""
+    manifest = (read_manifest(folder.parent) or {}) if unfinished is None else {}
+    recorded = manifest.get("identity") if unfinished is None else unfinished.identity
+    if files := identity.unchanged_files(recorded, folder):
+        if unfinished is not None:
+            unfinished.recover()
+            manifest = unfinished.manifest([])
+        # Read through, or else damage would be copied and get a checksum of its own.
+        with suppress(DamagedCacheError):
+            return Donor(
+                open_manifest(folder.parent, manifest, identity.probe.classes, True), files
+            )
+    return None
+
+
+def _complete(
+    build: Build, plan: Plan, work: Work, identity: Identity, options: BuildOptions
+) -> None:
     """Compute and write the remaining chunks, and then the manifest."""
     from tqdm import tqdm  # slow to import
 
@@ -253,10 +287,11 @@ def _complete(build: Build, work: Work, identity: Identity, options: BuildOption
     began = time.monotonic()
     try:
         with closing(computed), bar:
-            for chunk in computed:
+            for chunk in plan.in_order(computed):
                 bar.update(chunk.inputs - build.inputs)
                 build.add(chunk, _admit(chunk, len(build.replaced), options.max_errors))
                 identity.sources.add_digests(build.path, began)
+        plan.close()
         if work.is_read_here or not options.has_workers:  # or it is copies that have been used
             identity.add_after_use(build.identity)
         build.finish(list(encode_attributes(work.described, build.replaced)))
@@ -275,9 +310,13 @@ def _complete(build: Build, work: Work, identity: Identity, options: BuildOption
 def _admit(chunk: Chunk, earlier: int, max_errors: int) -> list[Replaced]:
     """A chunk's replaced samples, once they are logged. The first beyond the limit is raised."""
     for count, (bad, failure) in enumerate(chunk.bad, earlier + 1):
+        what = "input" if bad.substitute is None else "sample"
         if count > max_errors:
             error = failure.rebuild()
-            add_note(error, f"This is one bad sample more than max_errors={max_errors} allows.")
+            add_note(error, f"This is one bad {what} more than max_errors={max_errors} allows.")
             raise error
-        _logger.warning("Sample %d failed to read, and sample %d takes its place. %s", *bad)
+        if bad.substitute is None:
+            _logger.warning("Input %d is left out. %s", bad.position, bad.error)
+        else:
+            _logger.warning("Sample %d failed to read, and sample %d takes its place. %s", *bad)
     return [bad for bad, _ in chunk.bad]

@@ -58,6 +58,8 @@ class CachedDataset(SourceView):
             self._origins = Origins(*map(self._open_file, names)) if names else None
             if manifest["length"] != len(self):
                 raise ValueError(f"its files hold {len(self)} samples")
+            first = [path / manifest["folder"] / name for name in self._arrays][:1]
+            self._release = directory.hold(first[0], self) if first else lambda: None
         except OSError as error:
             if error.errno == errno.EMFILE:
                 add_note(
@@ -83,7 +85,10 @@ class CachedDataset(SourceView):
 
     @property
     def errors(self) -> list[BadSample]:
-        """The samples that `max_errors` replaced. Each has an `index`, and an `error` as text."""
+        """What `max_errors` replaced or left out. Each has an `index`, and an `error` as text.
+
+        For `map_to_cache`, the index is among its inputs.
+        """
         replaced = self._manifest.get("replaced", ())
         return [BadSample(index, RuntimeError(error)) for index, _, error in replaced]
 
@@ -200,6 +205,8 @@ def _manifest_in(path: Path) -> Json:
 @stored_as("reopen_cache")
 def _reopen_cache(path: Path, folder: str, classes: Mapping[str, type]) -> CachedDataset:
     manifest = _manifest_in(path)
+    if manifest.get("folder") != folder and directory.is_build(folder):
+        manifest = directory.read_manifest(path / folder) or manifest  # a job has kept it open
     if manifest.get("folder") != folder:
         raise ValueError(
             f"The cache in {path} has been rebuilt since this dataset was opened. Give each "

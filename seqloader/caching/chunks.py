@@ -6,7 +6,7 @@ process that writes has only to append. They are run by the same executors as a 
 
 import functools
 from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 from seqloader.base.messages import add_note
 from seqloader.base.seqtools_views import original_error
@@ -28,7 +28,7 @@ class Replaced(NamedTuple):
     """A sample that failed to read, and the one that took its place."""
 
     position: int
-    substitute: int
+    substitute: int | None  # None for an input that was left out
     error: str  # in one line, with the sample's file if that is known
 
 
@@ -82,9 +82,15 @@ def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int =
     read, bad = functools.cache(functools.partial(_sample_or_error, dataset)), []
     samples += map(read, indices[len(samples) :])
     for each in Replacer(dataset, read, following, max_errors).replace(list(indices), samples):
-        line = each.cause.splitlines()[0] + (f", in {each.file}" if each.file else "")
-        bad.append((Replaced(each.key, each.substitute, without_credentials(line)), each.failure))
+        line = error_line(each.cause, each.file)
+        bad.append((Replaced(each.key, each.substitute, line), each.failure))
     return Chunk(_encode(samples, indices, encoder), bad, indices.stop)
+
+
+def error_line(cause: str, file: str | None) -> str:
+    """An error as a manifest keeps it."""
+    line = cause.splitlines()[0]
+    return without_credentials(f"{line}, in {file}" if file and f"{file} " not in line else line)
 
 
 def is_readable(dataset: Any, index: int) -> bool:
@@ -137,7 +143,7 @@ class DatasetChunks(NamedTuple):
         chunk = read_chunk(self.dataset, indices, Encoder(), self.max_errors)
         if not self.has_shards:
             return chunk
-        others = {bad.position: bad.substitute for bad, _ in chunk.bad}
+        others = {bad.position: cast(int, bad.substitute) for bad, _ in chunk.bad}
         return chunk._replace(note=note_on([others.get(n, n) for n in indices], self.dataset))
 
     def locate(self, indices: range) -> str:

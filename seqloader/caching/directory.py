@@ -3,6 +3,9 @@
 The directory has a manifest, a lock, and a folder for each build. The manifest names the one
 finished build, so replacing it switches caches in a single step. Users may keep files of their own
 there, so only names that match ours are ever deleted.
+
+A build that has been replaced stays for as long as any process has it open, with a copy of its
+manifest, so that the workers of a running job can still open it.
 """
 
 import json
@@ -10,13 +13,15 @@ import os
 import re
 import secrets
 import sys
+import weakref
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from seqloader.base.stored import stored_as
-from seqloader.base.systems import when_not_in_use
+from seqloader.base.systems import try_lock, when_not_in_use
 from seqloader.compat.caches import is_first_version, upgraded_manifest
 
 FORMAT, VERSION = "seqloader-cache", 3
@@ -26,7 +31,7 @@ STAMPS = "stamps.zlib"
 _BUILD = re.compile("seqloader-[0-9a-f]{12}")
 _OUR_FILE = re.compile(
     r"\d+[\w-]*\.(values|shapes|offsets|tags|places)\.npy|[0-9a-f]{16}\.part"
-    r"|journal\.jsonl|stamps\.zlib"
+    r"|journal\.jsonl|stamps\.zlib|manifest\.json"
 )
 _LOGIN_OR_QUERY = re.compile(r"(://)(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?")
 
@@ -99,6 +104,8 @@ def write_manifest(build: Path, manifest: dict[str, Any]) -> None:
         json.dump(with_checksum({"format": FORMAT, "version": VERSION, **manifest}), file, indent=1)
         file.flush()
         os.fsync(file.fileno())
+    if (old := finished_build(build.parent)) and is_build(old.name):
+        write_if_possible(old / MANIFEST, (build.parent / MANIFEST).read_bytes())
     when_not_in_use(lambda: draft.replace(build.parent / MANIFEST))
 
 
@@ -133,13 +140,40 @@ def finished_build(directory: Path) -> Path | None:
 
 
 def delete_all_but(build: Path) -> bool:
-    """Delete the other builds of a cache, and return whether there were any."""
-    if finished_build(build.parent) != build:
+    """Delete the other builds of a cache that are not open, and return whether there were any."""
+    others = [other for other in builds_in(build.parent) if other != build and not is_held(other)]
+    if finished_build(build.parent) in (None, *others):
         delete_manifest(build.parent)
-    others = [other for other in builds_in(build.parent) if other != build]
     for other in others:
         clear(other, keep=set())
     return bool(others)
+
+
+def delete_replaced(directory: Path) -> None:
+    """Delete the builds that outlived their replacement, once they are no longer open."""
+    with suppress(OSError):  # a cache may be read-only
+        for build in builds_in(directory):
+            # In this order, as a build gets its copy of the manifest just before it is replaced.
+            is_replaced = (build / MANIFEST).exists() and finished_build(directory) != build
+            if is_replaced and not is_held(build):
+                clear(build, keep=set())
+
+
+def hold(file: Path, holder: object) -> Callable[[], object]:
+    """Keep the build that has this file until `holder` goes, or until the result is called."""
+    release = weakref.finalize(holder, os.close, descriptor := os.open(file, os.O_RDONLY))
+    release.atexit = False
+    with suppress(OSError):  # a file system without locks can still be read
+        try_lock(descriptor, shared=True)
+    return release
+
+
+def is_held(build: Path) -> bool:
+    for path in build.glob("*.npy"):
+        with suppress(OSError), open(path, "r+b", buffering=0) as file:
+            if not try_lock(file, shared=False):
+                return True
+    return False
 
 
 def builds_in(directory: Path) -> list[Path]:
@@ -165,7 +199,7 @@ def scratch_file(build: Path) -> Path:
 
 def clear(build: Path, keep: set[str]) -> None:
     """Delete our files but those in `keep`, and the folder if that leaves it empty."""
-    for path in build.iterdir():
+    for path in build.glob("*"):  # which is empty if another process has deleted it
         if _OUR_FILE.fullmatch(path.name) and path.name not in keep:
             try:
                 path.unlink(missing_ok=True)

@@ -10,8 +10,9 @@ import hashlib
 import math
 import secrets
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from seqloader.base.file_stamps import digest_of
 from seqloader.base.generators import GLOBAL_GENERATORS, random_state_kept, seed_generator, state_of
 from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.caching.chunks import is_readable, read_chunk
+from seqloader.caching.corpus import CorpusFile, Spots, Trial, spans_of
 from seqloader.caching.directory import without_credentials
 from seqloader.caching.fingerprint.digests import Fingerprint, Parts, changed_parts, fingerprint
 from seqloader.caching.fingerprint.files import FileFinder
@@ -49,22 +51,31 @@ class Identity:
     """
 
     def __init__(
-        self, dataset: Any, key: str | int | None, length: int | None, settings: Json | None = None
+        self,
+        dataset: Any,
+        key: str | int | None,
+        length: int | None,
+        settings: Json | None = None,
+        files: Sequence[CorpusFile] = (),
     ) -> None:
         """Take the fingerprint. `settings` are the arguments that count even with a key."""
+        self._files = files
         self._length = length
         self._key = key
         self._settings = settings or {}
-        nothing = Fingerprint({}, {}, FileFinder(), [], {}, [], [])
-        self._first = fingerprint(dataset) if key is None else nothing
+        nothing = Fingerprint({}, {}, FileFinder(), [], {}, [], [], {})
+        self._first = self._fingerprint(dataset) if key is None else nothing
         _refuse([*self._first.remote, *self._first.opaque])
         self._contents = {path: digest_of(path) for path in sorted(self._first.files.writable)}
         self.sources, self.generators = self._first.files.sources, self._first.generators
         self.head: int | None = None  # the checksum of a stream's first inputs
 
-    def probe_with(self, dataset: Any, samples: Any = None, max_errors: int = 0) -> None:
+    def probe_with(
+        self, dataset: Any, samples: Any = None, max_errors: int = 0, trial: Trial | None = None
+    ) -> None:
         """Read a few samples of the dataset, or of a sequence that stands for it."""
         self._probed = dataset
+        self._trial = trial or (lambda span, row: dataset[span[row]])
         self.probe = Probe(dataset if samples is None else samples, self.generators, max_errors)
 
     @property
@@ -79,29 +90,86 @@ class Identity:
             "salt": salt,
             "key": _stored_key(self._key, salt),
             "fingerprint": _salted(self._first.parts, salt),
-            "after_use": [_salted(parts, salt) for parts in self._after_probe],
+            "after_use": [_salted(each.parts, salt) for each in self._after_probe],
             "is_local": self._key is None,
             "contents": self._contents,
             "samples": self.probe.digests,
             "random": self.probe.is_random,
             **({"settings": self._settings, "head": self.head} if self._settings else {}),
+            **({"corpus": self._corpus_as_json(salt)} if self._files else {}),
         }
 
     def add_after_use(self, recorded: Json) -> None:
         """Add the fingerprint from after a build to what `as_json` gave before it."""
-        recorded["after_use"] += [_salted(p, recorded.get("salt", "")) for p in self._after_use()]
+        used, salt = self._after_use(), recorded.get("salt", "")
+        recorded["after_use"] += [_salted(each.parts, salt) for each in used]
+        if "corpus" in recorded:
+            recorded["corpus"]["recipes"] += _recipes(used, salt)
 
-    def _after_use(self, must_be_local: bool = False) -> list[Parts]:
+    def unchanged_files(self, recorded: object, build: Path) -> set[str]:
+        """The digests of the corpus's files whose samples in an earlier build are what they'd be.
+
+        There are none unless all else is as it was, and a few of their rows give the same again.
+        """
+        if not (self._files and isinstance(recorded, dict) and "corpus" in recorded):
+            return set()
+        corpus, salt = recorded["corpus"], recorded["salt"]
+        if (
+            recorded["random"]
+            or recorded["key"] != _stored_key(self._key, salt)
+            or recorded.get("settings", {}) != self._settings
+            or recorded["contents"]
+            != {path: self._contents_of(path) for path in recorded["contents"]}
+            or set(corpus["recipes"]).isdisjoint(_recipes([self._first, *self._after_probe], salt))
+        ):
+            return set()
+        replaced = set(self.sources.replaced_since(build))
+        if replaced - {file.path for file in self._files}:
+            return set()
+        self.sources.inherit_digests(build, replaced)
+        kept = {file.digest for file in self._files if file.path not in replaced}
+        kept &= {digest for digest, _ in corpus["files"]}
+        spots = [spot for spot in corpus["spots"] if spot[0] in kept]
+        before = {str(number): digests for number, (*_, digests) in enumerate(spots)}
+        return kept if spots and not self._probe_at(spots).difference_from(before) else set()
+
+    def _corpus_as_json(self, salt: str) -> Json:
+        files = [file for file in self._files if file.length]
+        spots: dict[tuple[str, int], None] = {}
+        for n in range(_SAMPLES if files else 0):  # by file, so that some outlast the largest
+            file = files[n * len(files) // _SAMPLES]
+            spots[file.digest, n * (file.length - 1) // (_SAMPLES - 1)] = None
+        found = self._probe_at(list(spots)).digests.values()
+        return {
+            "files": [[file.digest, file.length] for file in self._files],
+            "recipes": _recipes([self._first, *self._after_probe], salt),
+            "spots": [[*spot, digests] for spot, digests in zip(spots, found, strict=True)],
+        }
+
+    def _probe_at(self, spots: Sequence[Sequence[Any]]) -> "Probe":
+        """A probe of some rows, each given as its file's digest and its number in that."""
+        spans = spans_of(file.length for file in self._files)
+        by_digest = {file.digest: span for file, span in zip(self._files, spans, strict=True)}
+        rows = [(by_digest[digest], row) for digest, row, *_ in spots]
+        return Probe(Spots(self._trial, rows), self.generators, 0)
+
+    def _fingerprint(self, dataset: Any) -> Fingerprint:
+        return fingerprint(dataset, list(walk(dataset))[-1] if self._files else None)
+
+    def _contents_of(self, path: str) -> str:
+        return self._contents.get(path) or digest_of(path)
+
+    def _after_use(self, must_be_local: bool = False) -> list[Fingerprint]:
         """The fingerprint as it is now, if reading has changed it and it is still the dataset's."""
         now = first = self._first
         if self._key is None:
             with suppress(Exception):  # what it has opened may have no fingerprint
-                now = fingerprint(self._probed)
+                now = self._fingerprint(self._probed)
         if must_be_local:
             _refuse(now.remote)
         # Otherwise a file was edited meanwhile, or the dataset has swapped a path for a handle.
         has_its_files = all(now.parts.get(name) == first.parts.get(name) for name in first.of_files)
-        return [now.parts] if has_its_files and now.parts != first.parts else []
+        return [now] if has_its_files and now.parts != first.parts else []
 
     def mismatch_with(self, recorded: object, build: Path) -> str | None:
         """How the identity of a build differs from this one, in words, or None if they match."""
@@ -124,7 +192,7 @@ class Identity:
                 "pass key="
             )
         for path, digest in recorded.get("contents", {}).items():
-            if digest != (self._contents.get(path) or digest_of(path)):
+            if digest != self._contents_of(path):
                 return f"{path} has been edited through a memory map"
         if replaced := self.sources.replaced_since(build):
             return f"{_some_of(replaced)} may have been replaced, at the same size and time"
@@ -144,7 +212,7 @@ class Identity:
         return None
 
     @cached_property
-    def _after_probe(self) -> list[Parts]:
+    def _after_probe(self) -> list[Fingerprint]:
         return self._after_use(must_be_local=True)  # many datasets connect at their first read
 
     def _changed_parts(self, recorded: Json, build: Path) -> list[str]:
@@ -159,7 +227,7 @@ class Identity:
 
         # Only then is it worth taking a second fingerprint.
         if closest() or not recorded.get("is_local"):
-            ours += self._after_probe
+            ours += [each.parts for each in self._after_probe]
         return closest()
 
 
@@ -178,6 +246,10 @@ def _stored_key(key: str | int | None, salt: str) -> str | int | None:
 def _salted(parts: Parts, salt: str) -> Parts:
     """A part may be a password, whose plain digest could be looked up in a table."""
     return {name: _digest(salt + digest) for name, digest in parts.items()} if salt else parts
+
+
+def _recipes(fingerprints: list[Fingerprint], salt: str) -> list[str]:
+    return [_digest(salt + repr(sorted(each.recipe.items()))) for each in fingerprints]
 
 
 def _digest(text: str) -> str:
@@ -208,6 +280,7 @@ class Probe:
         self._max_errors = max_errors
         self._generators = generators  # the dataset's own
         self._dataset = dataset
+        self.is_good: Callable[[int], bool] = partial(is_readable, dataset)
         self._encoder = Encoder()
         self._bytes, self._seconds, self._reads, self._has_drawn = 0, 0.0, 0, False
         self.classes = self._encoder.classes
@@ -272,7 +345,7 @@ class Probe:
     def repaired(self, bad: list[int]) -> int | None:
         """One of a few samples that failed to read before, if it reads now."""
         with random_state_kept(self._generators):
-            return next((n for n in bad[:_SAMPLES] if is_readable(self._dataset, n)), None)
+            return next((n for n in bad[:_SAMPLES] if self.is_good(n)), None)
 
     def chunk_size(self, workers: int) -> int:
         """A chunk size that is little to hold or to lose, and gives each worker several chunks."""

@@ -31,6 +31,7 @@ from seqloader.arrays.table_options import TableOptions
 from seqloader.base.arguments import as_indices
 from seqloader.base.messages import add_note, format_bytes, warn
 from seqloader.base.stored import stored_as
+from seqloader.caching.corpus import CorpusFile, corpus_files
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
 from seqloader.caching.origins import Place, places_in
 from seqloader.compat.released import add_old_names
@@ -49,6 +50,7 @@ from seqloader.shards.file_systems import File, bare_tag
 from seqloader.shards.index import forget, indexes_of, publish
 from seqloader.shards.listing import common_format, is_remote, list_files
 from seqloader.shards.parquet import Parquet
+from seqloader.shards.partitions import partitions_of
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
 from seqloader.shards.table_format import TableFormat
@@ -445,6 +447,19 @@ def _contents_of_shards(shards: Shards) -> Iterator[Step]:
             yield "", OpenedFile(file.url, file.on_disk())
         versions.append((file.name, file.size, file.stamp if is_local else file.version))
     yield "", _hash(versions, shards._arguments.columns, *shards._variant()).encode()
+
+
+@corpus_files.register(Shards)
+def _files_of_shards(shards: Shards, is_watched: bool) -> list[CorpusFile]:
+    files, partitions = [], partitions_of(shards._files)  # whose types the other files decide
+    common = shards._arguments.columns, *shards._variant()
+    for file in shards._files:
+        version = file.stamp if is_watched and not server_of(file.url) else file.version
+        digest = _hash(file.name, file.size, version, partitions.get(file), common)
+        files.append(
+            CorpusFile(file.url, digest, int(shards._indexes[file].boundaries[-1:, 0].sum()))
+        )
+    return files
 
 
 @places_in.register(Shards)

@@ -114,6 +114,9 @@ def test_it_takes_the_fast_path_and_travels_by_path(cache, make_loader):
     assert "one copy per column" in loader.explain()
     assert_same(list(loader), list(TorchLoader(items, 4)))
     cache(items[1:])
+    assert len(pickle.loads(pickled)) == 10  # as the loader has it open
+    pickled = pickle.dumps(cache(items[2:]))
+    cache(items[3:])
     with pytest.raises(ValueError, match="has been rebuilt"):
         pickle.loads(pickled)
 

@@ -74,3 +74,11 @@ def test_what_has_no_record_has_no_place(cache):
     assert cache([1]).place_of(-1) is None
     with pytest.raises(IndexError):
         cache([1]).place_of(1)
+
+
+def test_version_3_opens_whole():
+    cached = open_cache(Path(__file__).parent / "version_3", verify=True)
+    assert list(cached) == [1, 4, 5, 6]
+    assert [bad.index for bad in cached.errors] == [1]
+    expected = ["a.jsonl, line 1", "a.jsonl, line 4", *["b.jsonl, lines 1 to 3"] * 2]
+    assert places(cached) == [f"memory://corpus/{place}" for place in expected]

@@ -54,6 +54,7 @@ class Fingerprint(NamedTuple):
     hidden: dict[str, list[str]]  # the files behind handles, by their part's name
     remote: list[str]  # in words, what reads from a server
     opaque: list[str]  # and what else it could not look into
+    recipe: Parts  # `parts` without the list of the corpus's files
 
 
 @dataclass(slots=True)
@@ -65,6 +66,7 @@ class _Whole:
     are_words: bool = False
     is_accounted_for: bool = False
     keys_of: str = ""  # a dict's keys are weighed together, as is a column of other rows
+    is_corpus: bool = False
 
     def enter(self, path: str, value: Any) -> "_Whole":
         is_code = issubclass(type(value), type | FunctionType)
@@ -98,8 +100,28 @@ class _Words:
         return list(self._present) if len(self._present) >= len(self._absent) else []
 
 
-def fingerprint(dataset: Any) -> Fingerprint:
-    """Hash everything that can be reached from a dataset, each object once."""
+class _Fork:
+    """A hash, and beside it the one that there would be without some bytes."""
+
+    def __init__(self, whole: "hashlib._Hash") -> None:
+        self.whole, self.without = whole, whole.copy()
+
+    def update(self, data: bytes) -> None:
+        self.whole.update(data)
+        self.without.update(data)
+
+    def hexdigest(self) -> str:
+        return self.whole.hexdigest()
+
+
+def fingerprint(dataset: Any, corpus: object = None) -> Fingerprint:
+    """Hash everything that can be reached from a dataset, each object once.
+
+    `corpus` is the shards in it, if its cache may grow. The one `bytes` among their own parts is
+    the digest of their files.
+    """
+    forks: dict[str, _Fork] = {}
+    is_corpus_shared = False  # as with a function that holds it, and so may read any of it
     hashes: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     of_files: defaultdict[str, Any] = defaultdict(hashlib.sha256)
     mapped: set[MappedFile] = set()
@@ -152,16 +174,21 @@ def fingerprint(dataset: Any) -> Fingerprint:
                 finder.sources.add(*value)
             elif cls is HiddenFile:
                 hidden[f"the file that {path} has open"].append(value.path)
+            elif cls is bytes and whole.is_corpus:
+                hashes[path] = forks[path] = _Fork(hashes[path])
+                forks[path].whole.update(b"%d:" % len(value) + value)
             elif cls in (bytes, memoryview):
                 hashes[path].update(b"%d:" % len(value))
                 hashes[path].update(value)
             elif id(value) in seen:
+                is_corpus_shared |= value is corpus
                 hashes[path].update(seen[id(value)][0].encode(errors="replace"))
             else:
                 if cls is not tuple:  # whether equal ones are one object is an accident
                     counts[path] += 1
                     seen[id(value)] = f"{path} {counts[path]}", value
                 unvisited.append(whole.enter(path, value))
+                unvisited[-1].is_corpus = value is corpus
                 break
         else:
             unvisited.pop()
@@ -180,14 +207,16 @@ def fingerprint(dataset: Any) -> Fingerprint:
         hashes[f"the environment variable {name}"].update(os.fsencode(os.environ[name]))
     calls = remote_calls(found, urls, strings)
     has_lmdb = bool(hidden) or finder.sources.has_name_ending("mdb")
+    apart = {} if is_corpus_shared else {path: fork.without for path, fork in forks.items()}
     return Fingerprint(
-        _digests(hashes),
+        parts := _digests(hashes),
         _digests(of_files),
         finder,
         list(filter(is_generator, found)),
         hidden,
         [*(text for each, text in uncovered.items() if each.is_remote), *calls],
         [text for each, text in uncovered.items() if not (has_lmdb and is_within_lmdb(each.cls))],
+        parts | _digests(apart) if apart else parts,
     )
 
 

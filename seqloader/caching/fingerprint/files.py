@@ -142,6 +142,7 @@ class SourceFiles:
         self._log = bytearray()  # a fraction of a dict's size, for millions of files
         self._digests: bytes = b""  # in the order of the paths, each followed by a comma
         self._seconds_to_read = 0.0
+        self._inherited: dict[str, str] = {}  # digests by path
 
     def add(self, path: str, stamp: FileStamp) -> None:
         self._log += os.fsencode(f"{path}\0{stamp}\0")
@@ -160,12 +161,23 @@ class SourceFiles:
         if self._digests or not self._log or self._seconds_to_read > allowed:
             return
         stamps = _by_path(self._log)
+        taken = digests_of([path for path in stamps if path not in self._inherited])
+        found = (self._inherited.get(path) or next(taken) for path in stamps)
         digests = (
             digest if (status := _status(path)) and FileStamp.of(status) == stamps[path] else ""
-            for path, digest in zip(stamps, digests_of(list(stamps)), strict=True)
+            for path, digest in zip(stamps, found, strict=True)
         )
         self._digests = "".join(f"{digest}," for digest in digests).encode()
         write_if_possible(build / STAMPS, self._stored_form())
+
+    def inherit_digests(self, build: Path, replaced: set[str]) -> None:
+        """Take over an earlier build's digests, so that only new files are read for theirs."""
+        (log, digests), stamps = _saved_in(build), _by_path(self._log)
+        for path, digest in zip(_by_path(log), digests.decode().split(","), strict=False):
+            if digest and path not in replaced:
+                self._inherited[path] = digest
+        sizes = [stamp.size for path, stamp in stamps.items() if path not in self._inherited]
+        self._digests, self._seconds_to_read = b"", seconds_to_read(sizes)
 
     def changes_since(self, build: Path) -> list[str]:
         """In words, the files that are new or gone, or have another size or time."""
