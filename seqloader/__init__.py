@@ -46,6 +46,7 @@ from seqloader.batches.convert import into_tensors, pin_memory, to_device, to_nu
 from seqloader.batches.pad_collate import PadCollate
 from seqloader.compat import released, tags
 from seqloader.dataloader import DataLoader
+from seqloader.loader.skipping import skip_steps
 from seqloader.loader.stats import Stats
 from seqloader.pipeline import Pipeline, forecast_windows, mix, pack_sequences, prefetch, windows
 from seqloader.reading.tables import WrongBatchError
@@ -137,6 +138,7 @@ __all__ = [
     "pin_memory",
     "prefetch",
     "random_split",
+    "skip_steps",
     "stages",
     "take",
     "to_device",

@@ -48,6 +48,7 @@ from seqloader.workers.executor import PoolRegistry
 
 if TYPE_CHECKING:  # the reports are imported by the methods that make them
     from seqloader.diagnostics.profile import Profile
+    from seqloader.diagnostics.samples import Samples
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -323,6 +324,36 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         count, _ = chosen_workers(config := config_of(self), self._seqloader.pools)
         return profile_loader(config._replace(num_workers=count), integer("n", n, 1))
 
+    def samples_at(
+        self,
+        step: int,
+        *,
+        epoch: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> "Samples":
+        """Where the samples of a step are from. It reads none of them, and moves nothing.
+
+        The list prints as a table. Each entry has the `rank` and the `row` of its batch, the name
+        of its `source` in a mix, the index of its `document` in the innermost dataset, the `span`
+        of that which packing or a window has taken, and its `file`. What does not apply is None.
+
+        >>> [each.document for each in DataLoader(range(9), batch_size=2).samples_at(3)]
+        [6, 7]
+
+        Args:
+            step: the number of a batch, counted from 0 at the start of its epoch.
+            epoch: by default the loader's, or the state's.
+            rank: by default all of them.
+            num_replicas: how many ranks the sampler has in the run, if it has another number here.
+            state: ask about the run that saved this, on its ranks, in place of this loader's.
+        """
+        from seqloader.diagnostics.samples import samples_at
+
+        clock = self._seqloader.clock
+        return samples_at(survey_of(self), clock, step, epoch, rank, num_replicas, state)
+
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay valid, and `iter()` starts anew."""
         self._seqloader.pools.close()
@@ -379,8 +410,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         return self._seqloader.clock.take_outside_epoch(survey_of(self))
 
     def _count_batches_left(self) -> int | None:
-        length, position = length_of(self), self._seqloader.clock.upcoming
-        return None if length is None else count_batches_left(survey_of(self), position, length)
+        length, clock = length_of(self), self._seqloader.clock
+        return None if length is None else count_batches_left(survey_of(self), clock, length)
 
     def _abandon_epoch(self, delivered: int) -> None:
         self._seqloader.clock.abandon(delivered)

@@ -29,10 +29,12 @@ from torch.utils.data import DistributedSampler
 from seqloader.base.messages import warn
 from seqloader.base.seeding import Seeds
 from seqloader.compat.states import EARLIER_MIX, from_version_2
+from seqloader.loader.course import COURSE, Course
 from seqloader.loader.draws import encode_states, restore_encoded
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.mix_edits import EDITS
 from seqloader.loader.position import Clock, History, Position, State
+from seqloader.loader.resharded import course_of
 from seqloader.loader.survey import Survey, set_epochs
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.layers import Sampling, epoch_of
@@ -57,6 +59,7 @@ class LoaderClock(Clock):
         self.datasets_epoch: int | None = None  # the last that was passed on without a seed
         self.has_earlier_mix = False
         self.mix_edits: list[Any] | None = None  # which hold for the rest of the run
+        self.course = Course()  # which is followed only once a state has been loaded
         self._datasets_told: Epochs = ()  # without a seed, what workers' copies are to be set to
         # What they showed when we last looked. Our samplers also count the calls of `set_epoch`.
         self._datasets_seen: Epochs = ()
@@ -89,6 +92,7 @@ class LoaderClock(Clock):
         self.load(Position(state["epoch"], details.get("batches", 0), state))
         self.latest = self._delivered = None
         self.has_earlier_mix, self.mix_edits = EARLIER_MIX in details, details.get(EDITS)
+        self.course = Course.of(state)
         if is_seeded:
             self._tell_datasets(survey, state["epoch"], _saved_dataset_epochs(survey, details))
         else:
@@ -137,11 +141,14 @@ class LoaderClock(Clock):
             sampler_state,
             self.has_earlier_mix,
             self.mix_edits,
+            self.course,
         )
 
     def commit(self, keys: Keys) -> History:
         """Begin the epoch that was prepared, whose order has been drawn if there is a seed."""
         self.latest, self._was_resumed = keys, "batches" in keys.start.saved
+        if self.loaded is not None or self.course.legs:
+            self.course = course_of(keys)
         self._note_datasets(keys.survey)
         history = self.begin(keys.position())
         self.is_chosen, self._before_start, self._delivered = False, None, None
@@ -211,6 +218,7 @@ class LoaderClock(Clock):
             "samplers_seen": self._samplers_seen,
             EARLIER_MIX: self.has_earlier_mix,
             EDITS: self.mix_edits,
+            COURSE: self.course.saved(),
         }
 
     def restore(self, saved: State) -> None:
@@ -220,6 +228,7 @@ class LoaderClock(Clock):
         self._datasets_seen, self._samplers_seen = saved["datasets_seen"], saved["samplers_seen"]
         self.has_earlier_mix = saved.get(EARLIER_MIX, False)
         self.mix_edits = saved.get(EDITS)
+        self.course = Course.restored(saved.get(COURSE))
         if self.loaded is not None:
             self.upcoming = self.upcoming._replace(checkpoint=from_version_2(self.loaded))
 

@@ -35,7 +35,7 @@ def keys_for(survey: Survey, start: Start, seeds: Seeds | None, previous: Keys |
     """An epoch's keys, in the way in which this loader chooses its samples."""
     if survey.config.is_stream:
         return StreamKeys(survey, start, previous)
-    if goes_by_saved_order(survey.sampling, start.saved):
+    if start.course.holes(start.epoch) or goes_by_saved_order(survey.sampling, start.saved):
         return ReshardedKeys(survey, start, seeds)
     return (PlannedKeys if survey.sampling.is_planned() else PulledKeys)(survey, start, seeds)
 

@@ -2,7 +2,7 @@
 
 There is a subclass of `Keys` for each way of choosing samples, in a file with its stage and its
 part of a state: `planned`, `pulled`, `streamed`, and `resharded` for the rest of an epoch that
-other ranks began.
+other ranks began or that skips steps.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from seqloader.compat.states import EARLIER_ORDER
 from seqloader.loader.chain import EpochPlan, StageStart
+from seqloader.loader.course import Course
 from seqloader.loader.draws import Draws
 from seqloader.loader.position import Position, State, make_position
 from seqloader.loader.stats import EpochStats
@@ -35,6 +36,7 @@ class Start(NamedTuple):
     sampler_state: bytes | None  # pickled, of a sampler with state methods that has not been loaded
     has_earlier_mix: bool = False
     mix_edits: list[Any] | None = None
+    course: Course = Course()  # of the run up to here
 
 
 class Keys(ABC):

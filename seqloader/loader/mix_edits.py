@@ -10,10 +10,12 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 from torch.utils.data import RandomSampler
 
 from seqloader.base.seeding import Seeds
 from seqloader.compat.states import EARLIER_ORDER, recorded_mix
+from seqloader.loader.course import COURSE, Course, Holes, Skip, kept_before
 from seqloader.loader.draws import FIRST_PULL, Draws
 from seqloader.loader.planned import drawn
 from seqloader.loader.position import State
@@ -21,7 +23,7 @@ from seqloader.loader.resharded import IS_RESHARDED
 from seqloader.loader.survey import Survey
 from seqloader.orders.edits import EditedMixture, Edits
 from seqloader.orders.mixture import Schedule
-from seqloader.orders.order import Indices
+from seqloader.orders.order import Indices, as_array
 from seqloader.reading.composites import Forwarded, Mapped, Zipped, structure_of, unwrapped
 from seqloader.samplers.blocks import describe_blocks, fetched_sources
 from seqloader.samplers.elastic import (
@@ -81,8 +83,11 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
     taken = min(details.get("taken", length), length) if "batches" in details else 0
     start = past.start_of(state["epoch"])
     mixture = _mixture_of(old, past)
+    ahead, done = _holes_ahead(state, taken, old), taken
+    is_shuffled = bool(taken or ahead) and order is not None and not _is_in_order(order, old)
+    if ahead:  # their samples are to be left out, which the edit would move
+        taken = taken + sum(b - a for a, b in ahead) if is_shuffled else ahead[-1][1]
     edits = _edited(past, places, new, state["epoch"], taken, len(stage))
-    is_shuffled = bool(taken) and not _is_in_order(order, old)
     # An edit that takes hold after this epoch leaves its shuffle alone, unless that goes by phases.
     is_later = (
         length == len(stage)
@@ -92,7 +97,9 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
     )
     _check_editable(survey, state, edits, taken, is_shuffled and not is_later)
     if is_shuffled and not is_later:
-        read = mixture.read_of(start, _order_of(survey, state, old)[:taken])
+        whole = _order_of(survey, state, old)
+        used = np.concatenate([as_array(whole[a:b]) for a, b in [(0, done), *ahead]])
+        read, ahead = mixture.read_of(start, used), [(done, taken)] if ahead else []
         past = past._replace(read=[*past.read, *read])
         mixture = _mixture_of(old, past)
     notes, passes = [], list(edits.passes)
@@ -109,9 +116,11 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
             # The mix is shuffled already, so the rest of the epoch can take it as it comes.
             for key in ("samples", "last_keys", EARLIER_ORDER):
                 details.pop(key, None)
-            details |= {IS_RESHARDED: True, "draws": {}, "taken": taken}
+            details |= {IS_RESHARDED: True, "draws": {}, "taken": done}
             order = WholeOrder("range", length)
         details["order"] = [*order._replace(length=len(stage))]
+    if COURSE in details and not (is_later and is_shuffled):
+        details[COURSE] = _edited_course(state, done, ahead, len(stage), is_shuffled).saved()
     state["dataset_length"], state[DESCRIPTION] = len(stage), describe_mixes(dataset)
     given = _as_schedule(new["schedule"])
     plain = Edits.none([each["length"] for each in new["sources"]], given, len(stage))
@@ -124,6 +133,38 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
         "goes on from where it was."
     )
     return None if edits == plain else list(edits), report
+
+
+def _holes_ahead(state: State, taken: int, old: State) -> Holes:
+    """What the epoch has yet to skip. It raises unless an edit can keep those samples out."""
+    course, epoch = Course.of(state), state["epoch"]
+    has_begun = "batches" in state["position"]
+    for skip in course.skips:
+        is_movable = skip.epoch == epoch and (has_begun or _is_in_order(skip.order, old))
+        if skip.epoch >= epoch and not is_movable:
+            raise ValueError(
+                f"This state skips steps of epoch {skip.epoch}, and an edit of the mix would put "
+                "other samples there. Keep the mix as it was until that epoch has begun."
+            )
+    return [(start, stop) for start, stop in course.holes(epoch) if stop > taken]
+
+
+def _edited_course(state: State, done: int, ahead: Holes, length: int, is_shuffled: bool) -> Course:
+    """The course in the edited mix, without the past if that can no longer be worked out."""
+    course, epoch, details = Course.of(state), state["epoch"], state["position"]
+    step = details.get("batches", 0)
+    if not (now := course.at(epoch, step)) or not (later := course.at(epoch + 1, 0)):
+        return course
+    past = [leg for leg in course.legs if leg[:2] < (epoch, step)]
+    if is_shuffled or any(leg.order.kind in IN_BLOCKS or leg.order.length > length for leg in past):
+        past = []
+    order = WholeOrder(*details["order"]) if "order" in details else now.order
+    now = now._replace(order=order._replace(length=length)).moved_to(epoch)
+    now = now._replace(step=step, taken=kept_before(course.holes(epoch), done))
+    later = later._replace(order=later.order._replace(length=length))
+    skips = [skip for skip in course.skips if skip.epoch < epoch or skip.stop <= done]
+    skips += [Skip(epoch, *hole, now.order) for hole in ahead]
+    return Course((*past, now, later), tuple(skips))
 
 
 def _mixture_of(old: State, past: Edits) -> EditedMixture:

@@ -5,6 +5,7 @@ in the loader that loads it. It is fitted to that loader's ranks, or else refuse
 """
 
 import copy
+import math
 import pickle
 from collections.abc import Mapping
 from functools import partial
@@ -14,6 +15,7 @@ from seqloader.base.messages import warn
 from seqloader.compat.states import EARLIER_MIX, EARLIER_ORDER, upgraded_state
 from seqloader.loader.clock import LoaderClock, waits_to_be_set
 from seqloader.loader.config import LoaderConfig
+from seqloader.loader.course import COURSE, Course, Leg, kept_before
 from seqloader.loader.mix_edits import DESCRIPTION, EDITS, fit_to_mix, record_of
 from seqloader.loader.position import (
     MAY_BE_INEXACT,
@@ -25,7 +27,13 @@ from seqloader.loader.position import (
     is_resumed_by_framework,
     refuse_inexact,
 )
-from seqloader.loader.resharded import IS_RESHARDED, goes_by_saved_order
+from seqloader.loader.resharded import (
+    IS_RESHARDED,
+    course_from,
+    course_of,
+    first_leg,
+    goes_by_saved_order,
+)
 from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, StreamKeys, check_checkpoints
 from seqloader.loader.survey import Survey
 from seqloader.samplers.blocks import describe_blocks, fetched_sources
@@ -55,9 +63,13 @@ def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
     if position.checkpoint is None:
         epoch = clock.next_epoch(survey)
         details = _between_epochs(survey, clock, epoch)
+        course = course_from(survey, clock.course, epoch, sampler_epochs_at(survey, epoch), {})
     else:
         epoch, details = position.epoch, _within_epoch(survey, position)
+        course = position.checkpoint[0].description[-1]
     details["datasets_epoch"] = clock.datasets_epoch
+    if course.legs:
+        details[COURSE] = course.saved()
     if clock.has_earlier_mix:
         details[EARLIER_MIX] = True
     if clock.mix_edits:
@@ -76,6 +88,7 @@ def fitted(survey: Survey, given: Mapping[str, Any]) -> State:
     check_fields(state, "DataLoader", ("fields", "ranks"))
     check_fields(state["position"], "DataLoader", state["fields"].split())
     check_checkpoints(state["position"])
+    _check_can_skip(survey, state)
     state["position"].pop(MAY_BE_INEXACT, None)
     if is_resumed_by_framework.get():
         state["position"][MAY_BE_INEXACT] = True
@@ -93,10 +106,21 @@ def fitted(survey: Survey, given: Mapping[str, Any]) -> State:
     return state | _placed(survey, details)
 
 
-def count_batches_left(survey: Survey, position: Position, length: int) -> int:
+def sampler_epochs_at(survey: Survey, epoch: int) -> list[int | None]:
+    """What the samplers show once they have all been set to that epoch."""
+    return [None if own is None else epoch for own in survey.sampling.epochs()]
+
+
+def count_batches_left(survey: Survey, clock: LoaderClock, length: int) -> int:
     """How many of an epoch's `length` batches come after the upcoming position."""
+    position, course = clock.upcoming, clock.course
     details = position.checkpoint["position"] if position.checkpoint else {}
-    sharding = sharding_of(survey.sampling)
+    sharding, epoch = sharding_of(survey.sampling), position.epoch
+    holes = course.holes(epoch)
+    usual = holes and Leg.of(survey.sampling, epoch, sampler_epochs_at(survey, epoch))
+    if sharding and usual:
+        leg = first_leg(survey, course, usual, details)
+        return leg.steps_left(kept_before(holes, leg.order.length), sharding.rank)
     if (
         sharding
         and "order" in details
@@ -104,6 +128,18 @@ def count_batches_left(survey: Survey, position: Position, length: int) -> int:
     ):
         return sharding.steps_left(WholeOrder(*details["order"]), details["taken"])
     return max(0, length - position.batches)
+
+
+def _check_can_skip(survey: Survey, state: State) -> None:
+    config, skips = survey.config, Course.of(state).skips
+    if not (ahead := [skip for skip in skips if skip.epoch >= state["epoch"]]):
+        return
+    if config.is_stream or config.is_sole_reader or not sharding_of(survey.sampling):
+        raise ValueError(
+            f"This state skips steps of epoch {ahead[0].epoch}, and this loader cannot tell which "
+            "samples those have. Give it the sampler of the run that saved the state, and leave "
+            "out Accelerate's dispatch_batches."
+        )
 
 
 def _placed(survey: Survey, details: State) -> State:
@@ -124,8 +160,8 @@ def _within_epoch(survey: Survey, position: Position) -> State:
     if keys.description is None:
         sharding = sharding_of(survey.sampling)
         order = sharding and describe(survey.sampling, keys.start.sampler_epochs)
-        keys.description = _epoch_settings(survey), sharding, order
-    settings, sharding, order = keys.description
+        keys.description = _epoch_settings(survey), sharding, order, course_of(keys)
+    settings, sharding, order, _ = keys.description
     state["settings"] = dict(settings)
     if sharding and IS_RESHARDED not in state:
         samples = state.get("samples", position.batches * sharding.batch_size)
@@ -217,8 +253,10 @@ def _fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
     """`fit_to_mix`, which has checked each source, and so the settings that follow from them."""
     before = state.get(DESCRIPTION), state["dataset_length"]
     fit = fit_to_mix(survey, state)
-    if "taken" in state["position"]:
-        survey.check_runs(state["position"]["taken"])
+    skips = [each for each in Course.of(state).skips if each.epoch >= state["epoch"]]
+    cuts = [cut for each in skips for cut in (each.start, each.stop) if cut < each.order.length]
+    if cuts or "taken" in state["position"]:
+        survey.check_runs(math.gcd(state["position"].get("taken", 0), *cuts))
     if (
         before != (state.get(DESCRIPTION), state["dataset_length"])
         and "settings" in state["position"]
@@ -249,7 +287,8 @@ def _rest_of_epoch(survey: Survey, state: State) -> State:
         f"This state is from {state['ranks']} rank(s), and what they had left of epoch "
         f"{state['epoch']} cannot be shared out among {ranks}. Resume on as many ranks.",
     )
-    return {key: details[key] for key in ("sampler_epochs", "datasets_epoch", MAY_BE_INEXACT)}
+    kept = "sampler_epochs", "datasets_epoch", COURSE, MAY_BE_INEXACT
+    return {key: details[key] for key in kept if key in details}
 
 
 def _is_from_shard_sampler(details: State) -> bool:

@@ -186,6 +186,14 @@ class Joined(Routed):
         return (next(streams[owner]) for owner in self.owners(keys))
 
 
+class Piece(NamedTuple):
+    """A stretch of one of the source's items, within an item that is cut or joined from those."""
+
+    document: int | None  # its position in the source, or None if that is one series of steps
+    span: range
+    offset: int  # where in the item it lies
+
+
 @dataclass(slots=True)
 class Regrouped(Composite):
     """Each item is cut or joined from any items of the one source, as packed rows and windows are.
@@ -195,6 +203,7 @@ class Regrouped(Composite):
 
     read: Callable[[Any], list[Any]]  # the items at an array of positions
     table: Callable[[], Any]  # the whole as a table, unless it raises `NotATable`
+    pieces: Callable[[int], list[Piece]] | None = None  # what the item at a position is cut from
 
 
 class Node:

@@ -47,6 +47,7 @@ IN_PHASES = _SHUFFLED_PHASES, _RANDOM_PHASES = "shuffled in phases", "random in 
 _SHUFFLED_BLOCKS, _RANDOM_BLOCKS = "shuffled in blocks", "random in blocks"
 IN_BLOCKS = (_SHUFFLED_BLOCKS, _RANDOM_BLOCKS, *IN_PHASES)
 _DRAWN = ("random", _RANDOM_BLOCKS, _RANDOM_PHASES)
+_DRAWING_SAMPLERS = (WeightedRandomSampler.__name__, SubsetRandomSampler.__name__)
 
 
 class WholeOrder(NamedTuple):
@@ -58,6 +59,11 @@ class WholeOrder(NamedTuple):
     epoch: int = 0
     ranks: int = 1  # the number for which its lanes, or a sampler by length, arranged it
     permutation: int | None = None  # the seed of a `randperm` that is applied on top
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it comes from a generator, and not from a seed and an epoch."""
+        return self.kind in _DRAWN or self.kind.startswith(_DRAWING_SAMPLERS)
 
     def can_replace(self, other: "WholeOrder") -> bool:
         """Whether the two are of the same samples, and that one's sampler can make this one."""
@@ -97,9 +103,9 @@ class Sharding(NamedTuple):
         place = partial(_place, len(order), taken, in_batches, *self[1:4])
         return pick(order, ComputedIndices(place, range(self._share_size(left))))
 
-    def share_of_batches(self, order: WholeOrder, taken: int) -> list[Integers]:
-        """This rank's batches of what is left. The last few are split to give each rank one."""
-        spans = self.source._spans(order.epoch, order.ranks)[taken:]
+    def share_of_batches(self, order: WholeOrder, left: Integers) -> list[Integers]:
+        """This rank's batches of those at `left`. The last few are split to give each rank one."""
+        spans = self.source._spans(order.epoch, order.ranks)[left]
         spans, last = np.split(spans, [len(spans) - len(spans) % self.ranks])
         if len(last):
             last = np.resize(by_length.halved(last, self.ranks - len(last)), (self.ranks, 2))

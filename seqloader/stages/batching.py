@@ -38,13 +38,13 @@ from seqloader.stages.collator import CollateFn, Collator
 from seqloader.stages.fetching import FetchAhead
 from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
+from seqloader.stages.provenance import file_of
 from seqloader.stages.replacement import (
     Dropped,
     Replacement,
     Replacer,
     Unreadable,
     WithNotes,
-    file_of,
     note_file,
     note_of,
 )

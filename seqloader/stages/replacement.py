@@ -6,36 +6,21 @@ fetch. All the samples of a shard that cannot be read count as one.
 """
 
 import logging
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum
 from itertools import islice
-from operator import length_hint
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
 from seqloader.reading.bad_shards import blamed_shard
-from seqloader.reading.composites import (
-    Routed,
-    structure_of,
-    unwrapped,
-)
-from seqloader.samplers.blocks import BlockSource
+from seqloader.stages.provenance import file_of
 from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")
 _MAX_SUMMARY = 300  # characters
 _TRIES_TO_LEAVE_A_SHARD = 64
-# What torchvision's datasets, and people's own, call a list with an entry for each sample.
-_LIST_NAME = re.compile("path|file|name|sample|im(g|age)|item|data")
-_FILE_NAME = re.compile(r".*\w\.[A-Za-z]\w{0,7}")
-# Indexing any other sequence might read the sample.
-_LISTS = (list, tuple, np.ndarray)
 _OUT_OF_STEP = (
     "All of this batch is bad. Dropping it would leave this rank a step short, and the others "
     "might wait for it for ever. If the ranks communicate only after the last batch, say so with "
@@ -188,42 +173,3 @@ def note_file(error: Exception, dataset: Any, index: Any) -> str | None:
     if file := file_of(dataset, index):
         add_note(error, f"The sample is from {file}.")
     return file
-
-
-def file_of(dataset: Any, index: Any) -> str | None:
-    """The name of a sample's file, if the dataset or one inside it has a list of them."""
-    with suppress(Exception):  # the index may be what was wrong
-        return ", ".join(_files_of(dataset, index)) or None
-    return None
-
-
-def _files_of(dataset: Any, index: Any) -> Iterator[str]:
-    dataset = unwrapped(dataset)
-    index, structure = range(len(dataset))[index], structure_of(dataset)
-    if isinstance(structure, Routed):
-        for number, [position], _ in structure.route([index]):
-            yield from _files_of(structure.sources[number], position)
-    elif isinstance(dataset, BlockSource):
-        yield dataset.place_of(index)
-    elif structure is None:
-        yield from _listed_files(dataset, index)
-
-
-def _listed_files(dataset: Any, index: int) -> list[str]:
-    """The files in the first of the dataset's lists that has any for that index."""
-    attributes = getattr(dataset, "__dict__", {})
-    lists = [each for name, each in attributes.items() if _LIST_NAME.search(name)]
-    for entries in [dataset] if type(dataset) in _LISTS else lists:
-        if type(entries) in _LISTS and length_hint(entries) == len(dataset):
-            entry = entries[index]
-            fields = entry.values() if isinstance(entry, dict) else entry
-            fields = fields if isinstance(entry, dict | tuple | list) else [entry]
-            if files := [os.fsdecode(field) for field in fields if _is_file(field)]:
-                return files
-    return []
-
-
-def _is_file(value: Any) -> bool:
-    return isinstance(value, os.PathLike) or bool(
-        isinstance(value, str) and _FILE_NAME.fullmatch(value)
-    )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqloader.base.stored import Field, derived, fields
-from seqloader.reading.composites import Composite, Regrouped
+from seqloader.reading.composites import Composite, Piece, Regrouped
 from seqloader.reading.tables import Rows, Table
 from seqloader.stages.base import Stage
 from seqloader.text.documents import DocumentLengths
@@ -28,11 +28,15 @@ class TokenStage(Stage):
         """The stage as a table, or raise `NotATable`."""
 
     @abstractmethod
+    def pieces(self, position: int) -> list[Piece]:
+        """What an item is cut from, going by the lengths alone."""
+
+    @abstractmethod
     def _new_reader(self) -> Any:
         """What it reads with, which holds views and so is made again for each copy."""
 
     def structure(self) -> Composite:
-        return Regrouped([self.sequence], self.with_sources, self.read, self.table)
+        return Regrouped([self.sequence], self.with_sources, self.read, self.table, self.pieces)
 
     def item(self, position: int) -> Any:
         return self.read(np.array([position]))[0]

@@ -19,6 +19,7 @@ from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
+from seqloader.reading.composites import Piece
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.samplers.blocks import warn_if_scattered
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
@@ -121,14 +122,25 @@ class PackedRows(TokenStage):
     def table(self) -> Table:
         raise NotATable(f"{self.label} builds a batch's rows from one read of their documents")
 
-    def read(self, rows: Rows) -> list[PackedRow]:
+    def pieces(self, position: int) -> list[Piece]:
+        numbers, starts, sizes, _ = self._contents(np.array([position]))
+        spans = map(range, starts.tolist(), (starts + sizes).tolist())
+        return list(map(Piece, numbers.tolist(), spans, (sizes.cumsum() - sizes).tolist()))
+
+    def _contents(self, rows: Rows) -> tuple[Integers, Integers, Integers, Integers]:
+        """For each piece of these rows: its document, start and size, and its row's place."""
         epoch: _Epoch = self._opened()
         ranks, places = self._plan.ranks_in(epoch.rows[rows])
         pieces = epoch.pieces[ranks]
         numbers = epoch.bounds.searchsorted(pieces, side="right") - 1
         starts = (pieces - epoch.bounds[numbers]) * self._length
         sizes = np.minimum(epoch.documents.lengths[numbers] - starts, self._length)
-        documents = {n: _fields(each, n) for n, each in epoch.documents.read(numbers).items()}
+        return numbers, starts, sizes, places
+
+    def read(self, rows: Rows) -> list[PackedRow]:
+        numbers, starts, sizes, places = self._contents(rows)
+        found = self._opened().documents.read(numbers)
+        documents = {n: _fields(each, n) for n, each in found.items()}
         parts = [
             {name: values[start : start + self._length] for name, values in documents[n].items()}
             for n, start in zip(numbers.tolist(), starts.tolist(), strict=True)

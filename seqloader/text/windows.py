@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
@@ -26,6 +27,7 @@ from seqloader.batches.padding import LABELS
 from seqloader.orders.order import Integers, spans
 from seqloader.reading.composites import (
     PASSING,
+    Piece,
     reads_like,
     sources_of,
     structure_of,
@@ -167,6 +169,18 @@ class Windows(TokenStage, Runs):
         bounds = self._opened().bounds
         firsts = bounds.searchsorted(starts, side="right") - 1
         return firsts, bounds.searchsorted(starts + length) - firsts
+
+    def pieces(self, position: int) -> list[Piece]:
+        start, length = position * self._stride, self._column.row_shape[0]
+        if self._lengths is None:
+            return [Piece(None, range(start, start + length), 0)]
+        [first], [count] = self.runs(np.array([position]))
+        bounds = (self._opened().bounds[first : first + count + 1] - start).tolist()
+        gap = self._separator is not None
+        return [
+            Piece(int(first) + n, range(max(0, -a), min(b - gap, length) - a), max(0, a))
+            for n, (a, b) in enumerate(pairwise(bounds))
+        ]
 
     def count_before(self, positions: Integers) -> Integers:
         steps = positions if self._lengths is None else self._opened().bounds[positions]

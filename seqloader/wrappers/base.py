@@ -82,6 +82,12 @@ class LoaderWrapper(Resumable):
         """Choose the next epoch, also for the loader or its sampler."""
         pass_epoch_on(self._source, non_negative("epoch", epoch))
 
+    def samples_at(self, step: int, *, epoch: int | None = None, **options: Any) -> Any:
+        """The loader's `samples_at`, by default in our epoch, of which it may be ahead."""
+        if epoch is None and options.get("state") is None:
+            epoch = self.epoch
+        return self.loader.samples_at(step, epoch=epoch, **options)
+
     def close(self) -> None:
         """Stop reading, and close the loader if it can be closed."""
         if hasattr(self.loader, "close"):

@@ -164,6 +164,20 @@ class BatchLimit(LoaderWrapper):
             self._open(state_dict["epoch"])
         self._is_told = state_dict["is_told"]
 
+    def samples_at(self, step: int, *, epoch: int | None = None, **options: Any) -> Any:
+        """The loader's `samples_at`, under `"first"`. A `state` is one of ours."""
+        if self.mode != "first":
+            raise ValueError(
+                f"The steps of a BatchLimit with mode={self.mode!r} are not those of its loader. "
+                "Ask its .loader, counting in the loader's own steps and epochs."
+            )
+        if non_negative("step", step) >= self._count():
+            raise IndexError(f"This BatchLimit ends each epoch before step {self._count():,}.")
+        if (state := options.get("state")) is not None:
+            check_version(state, "BatchLimit", ["epoch", "loader"])
+            options["state"], epoch = state["loader"], state["epoch"] if epoch is None else epoch
+        return super().samples_at(step, epoch=epoch, **options)
+
     def close(self) -> None:
         self._ongoing = None
         super().close()

@@ -227,7 +227,7 @@ def test_the_state_is_small_and_fresh():
     loader = DataLoader(range(10**6), 1000, shuffle=True, seed=0)
     next(iter(loader))
     loader.state_dict()["position"]["settings"].clear()
-    assert 100 < len(json.dumps(loader.state_dict())) < 600
+    assert 100 < len(json.dumps(loader.state_dict())) < 700
     assert loader.state_dict()["position"]["settings"]
 
 
