@@ -5,6 +5,7 @@ import json
 import random
 from itertools import count, islice, zip_longest
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -333,3 +334,23 @@ def test_documents_of_a_token_cache_lead_back_to_their_lines(name, tmp_path):
     tokens = (batch if name == "windows" else batch["input_ids"]).flatten()[::3].tolist()
     wanted = [f"{tmp_path}/{n // 10}.jsonl, line {n % 10}" for n in tokens]
     assert [each.file for each in loader.samples_at(0)] == wanted
+
+
+def test_remote_shards_skip_what_the_ranks_of_the_spike_had(tmp_path):
+    files = fsspec.filesystem("memory")
+    for n in range(12):
+        lines = (json.dumps({"n": 5 * n + line}) for line in range(5))
+        files.pipe(f"/{tmp_path.name}/{n:02}.jsonl", "\n".join(lines).encode())
+    shards = seqloader.open_shards(f"memory://{tmp_path.name}/*.jsonl", cache_dir=tmp_path)
+    data = Pipeline(shards).map(lambda row: int(row["n"]))
+
+    def make(ranks, rank):
+        return by(ShardSampler(data, ranks, rank, tail="exact"), data)
+
+    loaders = on_ranks(make, 2)
+    state, _, spiked = loaders[0].state_dict(), run(loaders), run(loaders)
+    check_told(make(1, 0), spiked, epoch=1, num_replicas=2)
+    run(loaders := on_ranks(make, 3, skip_steps(state, range(4, 6), epoch=1)))
+    check_told(loaders[0], steps := run(loaders), epoch=1)
+    assert sorted(flat(steps + spiked[4:6])) == list(range(60))
+    files.rm(f"/{tmp_path.name}", recursive=True)
