@@ -107,7 +107,9 @@ def to_device(batch: Any, device: torch.device | str, dtype: torch.dtype | None 
         converted = into_tensors(batch)
         return batch if converted is batch else to_device(converted, *arguments)
     if moves_itself(batch):
-        moved = _moved_by_itself(batch, device)
+        if dtype is not None and _may_lack_float64(device):
+            batch = _cast(batch, dtype)
+        moved = _arrays_to_device(arguments, _moved_by_itself(batch, device))
         return moved if dtype is None else _cast(moved, dtype)
     return map_children(lambda child: to_device(child, *arguments), batch)
 
@@ -131,13 +133,18 @@ def _moved_by_itself(value: Any, device: torch.device | str) -> Any:
         name = type_name(value)
         add_note(error, f"To move a {name} in another way, use seqloader.to_device.register.")
         raise
-    return _arrays_to_device(device, value if moved is None else moved)
+    return value if moved is None else moved
 
 
-def _arrays_to_device(device: torch.device | str, value: Any) -> Any:
+def _arrays_to_device(arguments: tuple[Any, ...], value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return to_device(value, device)
-    return map_children(partial(_arrays_to_device, device), value)
+        return to_device(value, *arguments)
+    return map_children(partial(_arrays_to_device, arguments), value)
+
+
+def _may_lack_float64(device: torch.device | str) -> bool:
+    """Whether to cast before a move, as for Apple's GPUs. CUDA casts after, from pinned memory."""
+    return torch.device(device).type not in ("cpu", "cuda")
 
 
 def _cast(value: Any, dtype: torch.dtype, owners: tuple[int, ...] = ()) -> Any:
@@ -162,6 +169,8 @@ def _copy_if_possible(value: Any) -> Any:
 
 @to_device.register(torch.Tensor)
 def _tensor_to_device(tensor: torch.Tensor, device: Any, dtype: torch.dtype | None = None) -> Any:
+    if dtype is not None and tensor.dtype is torch.float64 and _may_lack_float64(device):
+        tensor = tensor.to(dtype)
     # Only a copy out of pinned memory is both safe and worth leaving unfinished.
     can_overlap = tensor.is_cpu and torch.device(device).type == "cuda" and tensor.is_pinned()
     moved = tensor.to(device, non_blocking=can_overlap)
