@@ -36,6 +36,9 @@ from torch.utils.data import (
     random_split,
 )
 
+from seqloader.base import import_seqtools  # noqa: F401
+
+# isort: split
 from seqloader import stages
 from seqloader.arrays.array_files import open_array
 from seqloader.arrays.dataset import ArrayDataset
