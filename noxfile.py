@@ -75,6 +75,17 @@ def install(session: nox.Session, group: str) -> None:
     stamp.write_text(PYPROJECT.read_text())
 
 
+def overlay(session: nox.Session, group: str) -> str:
+    """A folder with just a group's packages, which on `PYTHONPATH` hide those of `.venv`."""
+    folder, pins = Path(".nox", group).resolve(), requirements_of(group)
+    stamp = folder / "installed.txt"
+    if not (stamp.exists() and stamp.read_text() == " ".join(pins)):
+        shutil.rmtree(folder, ignore_errors=True)
+        session.run(PYTHON, *PIP_INSTALL, "--no-deps", "--target", str(folder), *pins)
+        stamp.write_text(" ".join(pins))
+    return str(folder)
+
+
 def python(session: nox.Session, *arguments: str, group: str = "dev") -> None:
     install(session, group)
     session.run(PYTHON, *arguments)
@@ -96,6 +107,23 @@ def programs(session: nox.Session) -> None:
 def downstream(session: nox.Session) -> None:
     """Test with Lightning, Accelerate and the Hugging Face libraries."""
     python(session, *PYTEST, "tests/downstream", *session.posargs, group="downstream")
+
+
+@nox.session
+def oldest_frameworks(session: nox.Session) -> None:
+    """Run `downstream`, or the files that are named, with the oldest version of each framework."""
+    install(session, "downstream")
+    frameworks = overlay(session, "oldest-frameworks")
+    accelerate = overlay(session, "oldest-accelerate")
+    pytest = *PYTEST, "-p", "no:huggingface_hub"  # the newer hub's plugin, which the older lacks
+    files = session.posargs or ["tests/downstream", "tests/sources/test_hugging_face.py"]
+    no_trl = "--ignore=tests/downstream/test_trl.py"  # which needs newer ones
+    session.run(PYTHON, *pytest, no_trl, *files, env={"PYTHONPATH": frameworks})
+    if not session.posargs:
+        files = ["tests/downstream/test_accelerate.py", "tests/downstream/test_conformance.py"]
+        both = os.pathsep.join([accelerate, frameworks])
+        chosen = "-k", "accelerate and not trainer_loop"
+        session.run(PYTHON, *pytest, *files, *chosen, env={"PYTHONPATH": both})
 
 
 @nox.session

@@ -155,6 +155,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         client: Any = None,
         automatic: Collection[str] = (),
     ) -> None:
+        _warn_if_imported_too_late()
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
@@ -511,6 +512,18 @@ def _warn_if_batches_are_shared(loader: DataLoader[Any], processes: int) -> None
         warn(
             "This loader has drawn its seed from torch's generator. Ranks that share a batch draw "
             "alike for it only if that was in the same state on each. Pass seed= to be sure."
+        )
+
+
+def _warn_if_imported_too_late() -> None:
+    """A `Trainer` gets our callback only if seqloader had been imported when it was made."""
+    entry_point = sys.modules.get("_seqloader_lightning")
+    if entry_point and entry_point.has_passed_over_a_trainer and not _Runtime.is_callback_known:
+        _Runtime.is_callback_known = True
+        warn(
+            "A Lightning Trainer was made before seqloader was imported, and so lacks the callback "
+            "without which a resumed run may repeat or miss samples. Import seqloader before you "
+            "make the Trainer."
         )
 
 

@@ -132,9 +132,10 @@ def start_script(directory, source, *arguments, **options):
     """Start a Python program in a process group of its own."""
     path = directory / "script.py"
     path.write_text(textwrap.dedent(source), encoding="utf-8")
+    folders = filter(None, [str(ROOT), os.getenv("PYTHONPATH")])
     return subprocess.Popen(
         [sys.executable, str(path), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

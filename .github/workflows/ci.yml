@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        session: [tests, programs, lint, docs, package, downstream, versions(oldest), versions(newest)]
+        session: [tests, programs, lint, docs, package, downstream, oldest_frameworks, versions(oldest), versions(newest)]
         include:
           - { os: macos-latest, session: tests }
           - { os: macos-latest, session: programs }

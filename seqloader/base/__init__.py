@@ -2,6 +2,7 @@
 
 `arguments` checks what users pass, and `messages` words what they are told. `generators` handles
 random generators, and `seeding` derives their seeds. `systems`, `resources` and `accelerators` ask
-the machine. `dispatch` keeps the extension points. The private names that we use of other code are
-all in `torch_internals`, `seqtools_views` and `stdlib`.
+the machine. `dispatch` keeps the extension points, and `versions` refuses frameworks that are too
+old. The private names that we use of other code are all in `torch_internals`, `seqtools_views` and
+`stdlib`.
 """

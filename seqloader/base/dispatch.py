@@ -8,11 +8,10 @@ nobody pays for a library that they do not use. A spawned worker starts with emp
 
 import importlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from seqloader.base import torch_internals
+from seqloader.base import torch_internals, versions
 
 Handler = Callable[..., Any]
 
@@ -33,6 +32,8 @@ _points: list[Any] = []
 PLUGINS: dict[str, str] = {}
 # The same for the tracer's operations, which are not worth the import of those modules.
 TRACING_PLUGINS: dict[str, str] = {}
+# By the same prefixes, why a plugin does not fit the version of its library that is installed.
+_unfit: dict[str, str] = {}
 # By a class's top package and name, as "module:function", what registers how a cache's fingerprint
 # sees that class. Unlike the plugins above these are not optional, so one that fails raises.
 FINGERPRINT_PLUGINS = {
@@ -61,10 +62,22 @@ def import_plugin_for(library_module: str, plugins: dict[str, str] = PLUGINS) ->
         return
     for prefix, module in list(plugins.items()):
         if library_module.startswith(prefix):
-            # A version of the library that it does not fit is read the ordinary way.
-            with suppress(AttributeError, ImportError):
+            try:
                 importlib.import_module(module)
+            except (AttributeError, ImportError) as error:
+                library = versions.named(prefix.partition(".")[0])
+                _unfit[prefix] = f"seqloader's support does not fit {library}: {error}"
             plugins.pop(prefix, None)
+
+
+def why_no_plugin(cls: type) -> str | None:
+    """Why the objects of a class are read the ordinary way, although its library has a plugin."""
+    for base in cls.__mro__:
+        import_plugin(base)
+        for prefix, reason in _unfit.items():
+            if str(base.__module__).startswith(prefix):
+                return reason
+    return None
 
 
 def is_builtin(handler: Handler) -> bool:

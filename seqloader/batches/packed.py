@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from seqloader.base import versions
 from seqloader.base.stored import stored_as
 
 POSITIONS, USE_CACHE = "position_ids", "use_cache"
@@ -72,12 +73,23 @@ def _steps(positions: Any) -> int:
     return int((torch.as_tensor(positions).diff() == 1).sum())
 
 
+def check_transformers() -> None:
+    """Refuse packing if the program has imported a transformers that would join the documents."""
+    versions.require("transformers", "Keeping packed documents apart")
+    if versions.is_older("transformers", "5.0") and versions.is_older("torch", "2.6"):
+        raise RuntimeError(
+            f"On {versions.named('torch')}, {versions.named('transformers')} lets packed documents "
+            "attend to each other. Upgrade to torch 2.6 or to transformers 5."
+        )
+
+
 def model_arguments(positions: torch.Tensor) -> dict[str, Any]:
     """What transformers needs beside these `position_ids`, of shape (rows, tokens).
 
     Most attention finds the documents from the positions, but only without a cache. Flash
     attention takes their bounds in the flattened batch, and recurrent layers their numbers.
     """
+    check_transformers()
     # In numpy, as torch would wake its threads, which costs more than the work.
     is_start = positions.numpy(force=True) == 0
     is_start[:, 0] = True

@@ -23,6 +23,7 @@ from seqloader.diagnostics.trials import can_fork, in_a_fork
 from seqloader.loader.chain import BatchesFactory, EpochPlan
 from seqloader.loader.config import LoaderConfig
 from seqloader.loader.preview import undrawn_start
+from seqloader.loader.streamed import why_state_is_unknown
 from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
 from seqloader.reading.composites import (
@@ -157,7 +158,9 @@ def _order(survey: Survey) -> Finding:
 
 def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
-        return [("read by column", False, "the dataset is iterable")]
+        iterable = [("read by column", False, "the dataset is iterable")]
+        why = why_state_is_unknown(stage.sequence)
+        return [*iterable, ("resumed by its state", False, why)] if why else iterable
     found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
     if found.loan is not None and has_workers and on_threads:
         found.remarks[KERNELS] = False, "threads share the transforms with the training loop"

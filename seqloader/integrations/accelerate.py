@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
+from seqloader.base import versions
 from seqloader.base.generators import draw_seed
 from seqloader.base.messages import type_name
 from seqloader.base.stdlib import attributes_of
@@ -275,6 +276,8 @@ def convert(loader: Any, options: Options) -> Any:
     if "seed" not in options and _kept(inner).get("seed") is None:
         options = _with_shared_seed(inner, options)
     if not isinstance(loader, Prepared):
+        hook = "_fetch_batches" if "slice_fn" in vars(loader) else "_update_state_dict"
+        versions.require("accelerate", "adopt()", type(loader), [hook, "begin"])
         _shard_once(loader)
         _use_our_shuffle(inner, options.get("seed"))
         _deal_in_lanes(inner)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, TypeVar
 
+from seqloader.base import versions
 from seqloader.base.messages import type_name
 from seqloader.integrations import accelerate, lightning
 from seqloader.integrations.transformers import TrainerHooks
@@ -15,7 +16,7 @@ def adopt(target: Target, **options: Any) -> Target:
 
     Only that one object is changed, and it is returned: `trainer = adopt(Trainer(...))`.
     Accelerate goes on placing the data on the device, and shards it unless the sampler does.
-    Lightning's `Trainer` needs this only if seqloader can be imported but is not installed.
+    Lightning's `Trainer` needs this only if seqloader is not installed, or was imported after it.
 
     Args:
         target: the accelerator, the trainer, or what `accelerator.prepare(loader)` returned.
@@ -24,15 +25,18 @@ def adopt(target: Target, **options: Any) -> Target:
     if hasattr(target, "prepare_data_loader"):
         _adopt_accelerator(target, options)
     elif hasattr(target, "create_accelerator_and_postprocess"):
+        hooks = TrainerHooks(target, options)
         _adopt_accelerator(vars(target)["accelerator"], options)
         # A hyperparameter search makes a new accelerator for each trial.
         _override(target, "create_accelerator_and_postprocess", _then_adopt_again, options)
-        TrainerHooks(target, options).install()
+        hooks.install()
     elif hasattr(target, "base_dataloader"):
         accelerate.convert(target, options)
     elif hasattr(target, "fit_loop") and not options:
         lightning.add_callback(target)
     else:
+        if (library := type(target).__module__.partition(".")[0]) in versions.OLDEST:
+            versions.require(library, "adopt()")
         raise TypeError(
             "adopt() takes an Accelerator, a Hugging Face Trainer or a loader that Accelerate has "
             f"prepared, not a {type_name(target)}. For a plain loader, use "
@@ -42,6 +46,7 @@ def adopt(target: Target, **options: Any) -> Target:
 
 
 def _adopt_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
+    versions.require("accelerate", "adopt()", accelerator, ["_dataloaders", "skip_first_batches"])
     if "prepare_data_loader" not in vars(accelerator):
         accelerator.register_save_state_pre_hook(partial(accelerate.save_states, accelerator))
         accelerator.register_load_state_pre_hook(partial(accelerate.load_states, accelerator))
@@ -51,8 +56,7 @@ def _adopt_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
 
 def _override(target: Any, name: str, wrapper: Any, options: dict[str, Any]) -> None:
     # Wrapping the class's method, not the object's, lets a second `adopt` replace the first.
-    if method := getattr(type(target), name, None):
-        setattr(target, name, partial(wrapper, method, target, options))
+    setattr(target, name, partial(wrapper, getattr(type(target), name), target, options))
 
 
 def _then_adopt_again(method: Any, trainer: Any, options: dict[str, Any]) -> None:

@@ -2,7 +2,11 @@
 
 from datasets.iterable_dataset import BufferShuffledExamplesIterable, IterableDataset
 
+from seqloader.base import versions
 from seqloader.loader.streamed import forget_loaded_state, leaves_out_state
+
+if _reason := versions.why_too_old("datasets", "resuming a stream by its state"):
+    raise ImportError(_reason)
 
 
 @leaves_out_state.register(BufferShuffledExamplesIterable)

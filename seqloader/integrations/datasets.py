@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
+from seqloader.base import versions
 from seqloader.batches.collate import default_collate
 from seqloader.batches.memory import HEAP, Memory
 from seqloader.batches.padding import LABELS
@@ -41,7 +42,12 @@ from seqloader.text.documents import TOKENS, viewed
 _NAME = "the Hugging Face Dataset"
 # What both formats cast to, by numpy's kind.
 _DTYPES = {"i": np.int64, "u": np.int64, "f": np.float32, "b": np.bool_, "O": object}
-_LISTS = (datasets.List, datasets.LargeList)
+if _reason := versions.why_too_old("datasets", "reading from Arrow"):
+    raise ImportError(_reason)
+_LISTS = (
+    datasets.LargeList,
+    datasets.Sequence if versions.is_older("datasets", "4.0") else datasets.List,
+)
 
 
 class _Reader:
@@ -256,6 +262,8 @@ def _is_plain(dataset: datasets.Dataset) -> bool:
 def _check_feature(dataset: datasets.Dataset, name: str) -> None:
     feature = dataset.features[name]
     inner = feature.feature if type(feature) in _LISTS else feature
+    if type(inner) is list and inner is feature:  # before datasets 4, `[feature]` is a list too
+        [inner] = inner
     if type(inner) not in (datasets.Value, datasets.ClassLabel):
         raise NotATable(f"the column {name!r} of {_NAME} is nested, or has to be decoded")
 

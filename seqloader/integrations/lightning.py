@@ -1,7 +1,8 @@
 """The callback that saves and resumes our loaders under Lightning's `Trainer`.
 
-Lightning adds it to every `Trainer`, through an entry point. Left to itself, Lightning saves a
-state that counts what it has read ahead, keeps only rank 0's, and does not always load it.
+Once seqloader is imported, Lightning adds it to every `Trainer` through an entry point. Left to
+itself, it saves a state that counts what it has read ahead, keeps only rank 0's, and does not
+always load it.
 """
 
 import importlib
@@ -11,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from seqloader.base import versions
 from seqloader.base.messages import warn
 from seqloader.dataloader import note_lightning_callback
 from seqloader.integrations import lightning_loop as counts
@@ -52,31 +54,56 @@ def for_pytorch_lightning() -> Any:
 
 def make_callback(package: str) -> Any:
     """The callback for one of the two packages that Lightning comes as."""
-    return _callback_class(package)()
+    is_too_old = versions.is_older(_library_of(package))
+    return _callback_class(RefuseToResume if is_too_old else ResumeLoaders, package)()
 
 
 def add_callback(trainer: Any) -> None:
     """Give a trainer the callback, if the entry point has not."""
-    note_lightning_callback()
     modules = [cls.__module__ for cls in type(trainer).__mro__]
     is_old_name = any(name.startswith("pytorch_lightning.") for name in modules)
+    callback = for_pytorch_lightning() if is_old_name else for_lightning()
+    callback.check(trainer)
     if not any(isinstance(each, ResumeLoaders) for each in trainer.callbacks):
-        trainer.callbacks.insert(0, for_pytorch_lightning() if is_old_name else for_lightning())
+        if trainer.state.status == "running" and trainer.ckpt_path:
+            raise RuntimeError(
+                "This Trainer has read its checkpoint already, without the loader's state. Import "
+                "seqloader before you make the Trainer, or call adopt(trainer) before fit()."
+            )
+        trainer.callbacks.insert(0, callback)
+    note_lightning_callback()
 
 
-class ResumeLoaders:
-    """The hooks of the callback. They do nothing in a run that has none of our loaders."""
+class _Callback:
+    """A callback, once it is joined with the `Callback` of one of Lightning's packages."""
 
     package: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_callback, (self.package,)
+
+    def check(self, trainer: Any) -> None:
+        """Refuse a version of Lightning whose loop we cannot resume."""
+        feature = "Resuming seqloader's loaders"
+        versions.require(_library_of(self.package), feature, trainer.fit_loop, counts.NEEDED)
+
+
+class RefuseToResume(_Callback):
+    """For a Lightning that is too old. A new run trains, and so does any without our loaders."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if trainer.ckpt_path and any(map(clock_of, counts.loaders_of_any_version(trainer))):
+            self.check(trainer)
+
+
+class ResumeLoaders(_Callback):
+    """The hooks of the callback. They do nothing in a run that has none of our loaders."""
 
     def __init__(self) -> None:
         self._saved: State = {}  # from a checkpoint, until training starts
         self._loop: State | None = None  # Lightning's counts, likewise
         self._lead = 0  # of the loader's epoch over Lightning's
         self._has_failed = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return make_callback, (self.package,)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._has_failed = True  # so the other ranks may never come to save a checkpoint
@@ -105,12 +132,15 @@ class ResumeLoaders:
             self._saved = {"states": [loop["state_dict"].pop("combined_loader")], "cycled": []}
         if self._saved:
             counts.reopen_stopped_epoch(loop)
+            if versions.is_older(_library_of(self.package), "2.5"):
+                counts.complete_what_was_trained(loop)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, loop = self._saved, self._loop
         self._saved, self._loop, self._lead, self._has_failed = {}, None, 0, False
         if not (saved or any(map(clock_of, train_loaders(trainer)))):
             return
+        self.check(trainer)
         trainer.fit_loop.setup_data()  # if new loaders are due, now rather than after we are done
         loaders = train_loaders(trainer)
         if saved and loop:
@@ -149,7 +179,8 @@ class ResumeLoaders:
             length, left = length_of(loaders[0]), batches_left(loaders[0])
             if length == trainer.num_training_batches and length and left is not None:
                 counts.set_batches_done(trainer, length - left)
-        _restart_iterators(trainer, loaders, saved["cycled"])
+        if not counts.will_iterate(trainer):
+            _restart_iterators(trainer, loaders, saved["cycled"])
 
 
 def _load_states(trainer: Any, loaders: list[Any], by_rank: list[Any], is_over: bool) -> bool:
@@ -200,9 +231,13 @@ def _start_without_state(trainer: Any, loaders: list[Any], loop: State | None) -
 
 
 @cache
-def _callback_class(package: str) -> type:
-    bases = ResumeLoaders, importlib.import_module(package).Callback
-    return type("ResumeLoaders", bases, {"package": package})
+def _callback_class(hooks: type, package: str) -> type:
+    bases = hooks, importlib.import_module(package).Callback
+    return type(hooks.__name__, bases, {"package": package})
+
+
+def _library_of(package: str) -> str:
+    return package.partition(".")[0]
 
 
 def _restart_iterators(trainer: Any, loaders: list[Any], cycled: list[bool]) -> None:

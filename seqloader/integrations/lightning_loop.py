@@ -6,9 +6,11 @@ hand. The framework tests go through each private name here, so that an upgrade 
 
 from typing import Any
 
+from seqloader.batches.containers import contents
 from seqloader.loader.position import AFTER_EPOCH, MAX_LOOKBACK, State
 
 BATCHES = "epoch_loop.batch_progress"  # a key of the loop's part of a checkpoint
+NEEDED = "_combined_loader", "_data_fetcher", "epoch_progress", "setup_data"  # of the loop
 
 
 def calls_ahead(trainer: Any) -> int:
@@ -42,6 +44,15 @@ def reopen_stopped_epoch(loop: State) -> None:
             counts["processed"] = counts["completed"] = max(0, counts["started"] - 1)
 
 
+def complete_what_was_trained(loop: State) -> None:
+    """In a checkpoint, count its last batch and a finished epoch, as Lightning 2.4 does not."""
+    for span in ("current", "total"):
+        batches, epochs = loop[BATCHES][span], loop["epoch_progress"][span]
+        batches["completed"] = batches["processed"]
+        if is_over(loop):
+            epochs["processed"] = epochs["completed"] = epochs["started"]
+
+
 def will_iterate(trainer: Any) -> bool:
     """Whether Lightning calls `iter()` as this epoch starts, rather than having done so."""
     is_resuming = getattr(trainer.fit_loop, "is_resuming", False) or trainer.fit_loop.restarting
@@ -51,7 +62,9 @@ def will_iterate(trainer: Any) -> bool:
 def set_batches_done(trainer: Any, done: int) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     if hasattr(fetcher_of(trainer), "batches"):
-        progress.current.increment_by(done - progress.current.processed)
+        counts, more = progress.current, done - progress.current.processed
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(counts, name, getattr(counts, name) + more)
         progress.is_last_batch = False
 
 
@@ -76,6 +89,14 @@ def train_loaders(trainer: Any) -> list[Any]:
     """The loaders that Lightning trains on, as it has rebuilt them."""
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
+
+
+def loaders_of_any_version(trainer: Any) -> list[Any]:
+    """The same from public names, also before Lightning 2.0, which wraps them in its own types."""
+    found = [getattr(trainer.train_dataloader, "loaders", trainer.train_dataloader)]
+    for each in found:
+        found += [each.loader] if hasattr(each, "loader") else (contents(each) or {}).values()
+    return found
 
 
 def iterate_again(trainer: Any, ended: list[int]) -> list[Any]:

@@ -2,10 +2,14 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
+from seqloader.base import versions
 from seqloader.base.messages import name_of, type_name
 from seqloader.batches.packed import POSITIONS, USE_CACHE, joins_documents
 from seqloader.batches.pad_collate import PadCollate
@@ -17,6 +21,9 @@ Collate = Callable[[Any], Any]
 
 # These take `position_ids`, but their recurrent layers carry on from one document to the next.
 _BLIND_HYBRIDS = ("jamba", "minimax", "recurrent_gemma", "zaya")
+_MEASURED = "5.27"  # the version of transformers that this list is for
+# The call by which a model's attention mask follows the documents. Models gained it one by one.
+_PACKED_MASK = re.compile(r"create_causal_mask\((?:[^()]|\([^()]*\))*?(position_ids=(?!None)|\*\*)")
 
 
 @contextmanager
@@ -104,12 +111,26 @@ def _obstacle(trainer: Any, model: Any) -> str | None:
             "Accelerate's context parallelism drops the mask that keeps packed documents apart. "
             "Switch it off, or use seqloader.windows without position_ids if they may be joined."
         )
+    if versions.is_older("transformers", _MEASURED) and _predates_packing(model, config):
+        return (
+            f"In {versions.named('transformers')}, a {type_name(model)} cannot keep packed "
+            "documents apart. Upgrade transformers."
+        )
     if trainer.args.n_gpu > 1 and uses_flash_attention(config):
         return (
             "DataParallel would cut up the bounds of the packed documents, which flash attention "
             "needs whole. Start a process for each GPU, with torchrun or accelerate launch."
         )
     return None
+
+
+def _predates_packing(model: Any, config: Any) -> bool:
+    """Whether it is one of transformers' models, with a mask or a layer that joins documents."""
+    names = {cls.__module__ for part in model.modules() for cls in type(part).__mro__}
+    theirs = [importlib.import_module(n) for n in names if n.startswith("transformers.models.")]
+    is_hybrid = any(isinstance(part, torch.nn.Conv1d) for part in model.modules())
+    has_mask = any(_PACKED_MASK.search(inspect.getsource(module)) for module in theirs)
+    return bool(theirs) and (is_hybrid or not (has_mask or uses_flash_attention(config)))
 
 
 def kept_columns(trainer: Any) -> list[str]:

@@ -4,13 +4,16 @@ Left alone, the `Trainer` saves nothing of it, and works out from its count of s
 That is wrong on another number of ranks, and for a stream that has been through more than once.
 """
 
+import importlib
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from seqloader.base import versions
 from seqloader.integrations import accelerate
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.integrations.trainer_packing import collating_packed_rows
@@ -23,6 +26,10 @@ TRAINING_LOOP = "_inner_training_loop"  # it gets the checkpoint's directory, on
 STARTING_POINT = "_init_training_state"  # it returns the epoch to start at, and the batches done
 SAVE_ON_EACH_RANK = "_save_rng_state"  # it gets the directory of a checkpoint that is being made
 LOADER_MAKER = "_get_dataloader"  # it makes those for training, evaluation and prediction
+SKIP = "get_resumed_dataloader"  # it returns the loader without the batches that are done
+# Older versions lack two of those, and do that work inside the loop. These stand in for them.
+STATE_LOADED = "_load_callback_state"  # the starting point is worked out next, from `global_step`
+NEXT_BATCHES = "get_batch_samples"  # it gets the epoch's iterator, and reads one update's batches
 _FILE = "seqloader_state.pt"
 
 
@@ -42,19 +49,30 @@ class TrainerHooks:
         self._checkpoint: str | None = None
         self._loader: Any = None  # the one that is being trained on, if it is ours
         self._start: _Start | None = None
-
-    def install(self) -> None:
-        hooks: dict[str, Any] = {
+        self._per_epoch = 1  # updates
+        self._epoch = self._to_skip = 0  # where to go on, if the trainer has no `SKIP`
+        self._swap: tuple[Iterator[Any], Iterator[Any]] | None = None  # its iterator, and ours
+        self._hooks: dict[str, Any] = {
             TRAINING_LOOP: self._train,
             "set_initial_training_values": self._plan,
-            STARTING_POINT: self._starting_point,
-            "get_resumed_dataloader": self._skip,
             SAVE_ON_EACH_RANK: self._save,
             LOADER_MAKER: self._make_loader,
         }
-        for name, hook in hooks.items():
-            if method := getattr(type(self._trainer), name, None):
-                setattr(self._trainer, name, partial(hook, method))
+        theirs = importlib.import_module("transformers").Trainer
+        if hasattr(theirs, STARTING_POINT):
+            self._hooks[STARTING_POINT] = self._starting_point
+        else:
+            self._hooks[STATE_LOADED] = self._lend_step
+        if hasattr(theirs, SKIP):
+            self._hooks[SKIP] = self._skip
+        else:
+            self._hooks[NEXT_BATCHES] = self._next_batches
+        needed = [*self._hooks, "_set_signature_columns_if_needed"]
+        versions.require("transformers", "adopt()", type(trainer), needed)
+
+    def install(self) -> None:
+        for name, hook in self._hooks.items():
+            setattr(self._trainer, name, partial(hook, getattr(type(self._trainer), name)))
 
     def _make_loader(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         with collating_packed_rows(self._trainer):
@@ -65,11 +83,13 @@ class TrainerHooks:
         try:
             return method(self._trainer, *args, **kwargs)
         finally:
-            self._loader = self._start = self._checkpoint = None
+            self._loader = self._start = self._checkpoint = self._swap = None
+            self._to_skip = 0
 
-    def _plan(self, method: Any, args: Any, dataloader: Any) -> Any:
+    def _plan(self, method: Any, args: Any, dataloader: Any, *more: Any) -> Any:
         """The trainer's counts of epochs and steps, put right for what is left to train on."""
-        epochs, per_epoch, *middle, max_steps = method(self._trainer, args, dataloader)
+        epochs, per_epoch, *middle, max_steps = method(self._trainer, args, dataloader, *more)
+        self._per_epoch = per_epoch
         is_ours = isinstance(dataloader, Resumable)
         self._loader = dataloader if is_ours else None
         if "drop_errors" in self._options and isinstance(dataloader, accelerate.Prepared):
@@ -85,7 +105,50 @@ class TrainerHooks:
 
     def _starting_point(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = method(self._trainer, *args, **kwargs)
-        return theirs if self._start is None else self._start[:2]
+        start = theirs if self._start is None else self._start[:2]
+        self._expect_skip(*start)
+        return start
+
+    def _lend_step(self, method: Any) -> None:
+        """Until training begins, give the trainer the step from which it works out our start."""
+        method(trainer := self._trainer)
+        state, handler, start = trainer.state, trainer.callback_handler, self._start
+        step, per_update = state.global_step, trainer.args.gradient_accumulation_steps
+
+        def begin(*args: Any) -> Any:
+            del handler.on_train_begin
+            state.global_step = trainer._globalstep_last_logged = step
+            return handler.on_train_begin(*args)
+
+        if start is not None:
+            state.global_step = start.epoch * self._per_epoch + start.batches_done // per_update
+            handler.on_train_begin = begin
+        if not trainer.args.ignore_data_skip:
+            epoch, updates = divmod(state.global_step, self._per_epoch)
+            self._expect_skip(epoch, updates * per_update)
+
+    def _expect_skip(self, epoch: int, batches: int) -> None:
+        if SKIP in self._hooks or self._loader is None:
+            return
+        if batches and not isinstance(self._loader, accelerate.Prepared):
+            raise ValueError(
+                f"To resume within an epoch, {versions.named('transformers')} needs a prepared "
+                "loader. Have get_train_dataloader return self.accelerator.prepare(loader)."
+            )
+        self._epoch, self._to_skip = epoch, batches
+
+    def _next_batches(self, method: Any, iterator: Iterator[Any], *args: Any) -> Any:
+        """Read the rest of a resumed epoch from our loader. The trainer has made torch's for it."""
+        if self._to_skip:
+            skip = importlib.import_module("accelerate").skip_first_batches
+            rest = self._skip(lambda _, *given: skip(*given), self._loader, self._to_skip)
+            rest.set_epoch(self._epoch)
+            self._swap, self._to_skip = (iterator, iter(rest)), 0
+        if self._swap and self._swap[0] is iterator:
+            iterator = self._swap[1]
+        else:
+            self._swap = None
+        return method(self._trainer, iterator, *args)
 
     def _skip(self, method: Any, dataloader: Any, num_batches: int) -> Any:
         if self._start is not None:

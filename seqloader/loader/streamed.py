@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from seqloader.base.dispatch import import_plugin
+from seqloader.base.dispatch import import_plugin, why_no_plugin
 from seqloader.base.generators import seed_datapipe
 from seqloader.base.messages import add_note, warn
 from seqloader.base.seeding import Seeds, SeedStream
@@ -93,8 +93,9 @@ class StreamKeys(Keys):
         config = survey.config
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()
         super().__init__(survey, start, Draws([], watched, None, start.saved))
-        self._is_stateful = is_stateful(config.dataset) and not any(
-            map(leaves_out_state, _parts_for(leaves_out_state, config.dataset))
+        self._is_stateful = is_stateful(config.dataset) and not (
+            any(map(leaves_out_state, _parts_for(leaves_out_state, config.dataset)))
+            or why_state_is_unknown(config.dataset)
         )
         saved = start.saved.get(CHECKPOINTS_KEY, []) if self._is_stateful else []
         workers = max(1, config.num_workers)  # between epochs, their number may change
@@ -413,6 +414,12 @@ def leaves_out_state(part: object) -> bool:
 @singledispatch
 def forget_loaded_state(part: object) -> None:
     """Keep a part of a stream from starting every later epoch at a state that was loaded."""
+
+
+def why_state_is_unknown(stream: object) -> str | None:
+    """Why a stream is read again to resume, if a part is from a version that we do not fit."""
+    parts = instances_in([stream], lambda cls: why_no_plugin(cls) is not None)
+    return why_no_plugin(type(parts[0])) if parts else None
 
 
 def _parts_for(function: Any, stream: object) -> list[object]:

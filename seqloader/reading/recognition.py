@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from seqloader.base.dispatch import import_plugin
+from seqloader.base.dispatch import import_plugin, why_no_plugin
 from seqloader.base.seqtools_views import MapView
 from seqloader.batches.collate import follows_stock_rules
 from seqloader.reading.composites import (
@@ -221,7 +221,8 @@ class Recognition(TableBuilder):
             return dataset
         structure = structure_of(dataset)
         if not (isinstance(structure, Routed) or isinstance(dataset, Wrapper)):
-            import_plugin(type(dataset))
+            if reason := why_no_plugin(type(dataset)):
+                self.remarks["this library's fast paths"] = False, reason
             return quicker_copy(dataset, self, may_defer)
         assert structure is not None
         if len(structure.sources) > MANY_PARTS and not any(map(_has_quicker, types_in(dataset))):

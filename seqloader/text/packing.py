@@ -15,7 +15,7 @@ import numpy as np
 from seqloader.base.arguments import integer
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import Stored, fields, stored_as
-from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow
+from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, check_transformers
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.orders.order import Integers, spans
 from seqloader.orders.seeded import permutation
@@ -70,6 +70,7 @@ class PackedRows(TokenStage):
     ) -> None:
         if overflow not in get_args(Overflow):
             raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {overflow!r}")
+        check_transformers()  # a spawned worker may not have imported it
         if has_schedule(documents):
             raise would_lose_schedule("Packing", "Pack each source, and mix the rows.")
         warn_if_scattered(documents, "Packing", "Use windows(), pack a cache() of the documents")

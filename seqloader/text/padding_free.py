@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from seqloader.base.stored import stored_as
 from seqloader.batches.memory import HEAP, Memory
-from seqloader.batches.packed import POSITIONS, model_arguments
+from seqloader.batches.packed import POSITIONS, check_transformers, model_arguments
 from seqloader.batches.padding import IGNORED, LABELS
 from seqloader.text.documents import TOKENS, Fields, fields_of, joined
 
@@ -32,6 +32,9 @@ class PaddingFreeCollate:
     >>> batch["position_ids"], batch["cu_seq_lens_q"].tolist(), batch["max_length_q"]
     (tensor([[0, 1, 2, 0, 1]]), [0, 3, 5], 3)
     """
+
+    def __init__(self) -> None:
+        check_transformers()  # a spawned worker may not have imported it
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         return self.collate_into(samples, HEAP)

@@ -10,7 +10,7 @@ from functools import singledispatch
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn, Protocol, Self
 
-from seqloader.base.dispatch import import_plugin
+from seqloader.base.dispatch import why_no_plugin
 from seqloader.base.messages import type_name
 from seqloader.workers.jobs import WorkerConfig
 from seqloader.workers.pool import WorkerPool
@@ -48,8 +48,8 @@ class Cluster:
     """A client and its backend. It can be deep-copied, and says why it cannot be pickled."""
 
     def __init__(self, client: Any) -> None:
-        for cls in type(client).__mro__:
-            import_plugin(cls)
+        if reason := why_no_plugin(type(client)):
+            raise RuntimeError(f"This client cannot be used, as {reason}")
         self.client = client
         self.backend = backend_for(client)
 

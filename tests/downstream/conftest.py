@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -16,3 +17,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def in_a_scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def accelerate_lets_go_of_loaders():
+    """An older one keeps, with their workers, those that were not read past their last batch."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.GradientState._reset_state()

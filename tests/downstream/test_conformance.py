@@ -19,6 +19,7 @@ import seqloader
 from seqloader import BatchLimit, DataLoader, DevicePrefetch
 from tests.downstream.loops import CUT_EPOCH, CUT_STEP, CUTS, EPOCHS, LOOPS
 from tests.downstream.ranks import on_ranks, rank_and_count
+from tests.downstream.versions import shuffled
 
 SIZE, BATCH, LIMIT, REPEATED = 48, 4, 5, 2
 LENGTHS = [1 + index * 5 % 7 for index in range(SIZE)]
@@ -77,7 +78,7 @@ def make_loader(framework, source, wrapper, workers):
     else:
         dataset = datasets.Dataset.from_dict({"index": range(SIZE)}).to_iterable_dataset(4)
         if source == "shuffled_hf_stream":
-            dataset = dataset.shuffle(seed=0, buffer_size=8, max_buffer_input_shards=1)
+            dataset = shuffled(dataset, buffer_size=8)
         dataset = split_dataset_by_node(dataset, rank, ranks) if ranks > 1 else dataset
     # Only a worker, or the thread of the loop, can have its draws seeded.
     options["collate_fn"] = partial(collate, noise=wrapper != "prefetch" or workers > 0)

@@ -8,6 +8,7 @@ import transformers
 
 import seqloader
 from tests.downstream.ranks import on_ranks
+from tests.downstream.versions import GROUP_BY_LENGTH, shuffled
 from tests.downstream.witness import in_our_worker, indices_from_our_workers
 from tests.resuming.runs import assert_resumes_everywhere
 from tests.support import assert_epochs_match_torch
@@ -85,7 +86,7 @@ def test_datasets(form):
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_streaming_datasets_shard_over_our_workers(persistent):
-    stream = table().to_iterable_dataset(num_shards=4).shuffle(seed=0, max_buffer_input_shards=1)
+    stream = shuffled(table().to_iterable_dataset(num_shards=4))
     options = {"batch_size": 5, "num_workers": 2, "persistent_workers": persistent}
     assert_epochs_match_torch(stream, **options)
     witnessed = stream.map(lambda _: {"ours": in_our_worker()})
@@ -117,9 +118,7 @@ def test_a_streamed_dataset_resumes_through_its_own_state(options):
 def test_without_a_seed_a_streams_state_applies_once_and_loses_no_buffer(options, is_shuffled):
     def make():
         stream = datasets.Dataset.from_dict({"n": range(9)}).to_iterable_dataset(num_shards=3)
-        stream = (
-            stream.shuffle(0, buffer_size=4, max_buffer_input_shards=1) if is_shuffled else stream
-        )
+        stream = shuffled(stream, buffer_size=4) if is_shuffled else stream
         return seqloader.DataLoader(stream, 2, **options)
 
     assert_resumes_everywhere(make, epochs=1, step=2)
@@ -153,7 +152,7 @@ ROWS = [{"input_ids": [index]} for index in range(13)]
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"train_sampling_strategy": "group_by_length"}, {"gradient_accumulation_steps": 3}],
+    [{}, GROUP_BY_LENGTH, {"gradient_accumulation_steps": 3}],
 )
 @pytest.mark.parametrize("has_state", [True, False])
 def test_the_trainers_own_loader_resumes_bit_for_bit(options, has_state):

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen2Con
 
 import seqloader
 from seqloader.integrations.trainer_packing import collating_packed_rows
+from tests.downstream.versions import IS_TRANSFORMERS_4, tokenizer_of
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONFIGS = {
@@ -63,8 +64,11 @@ def test_documents_do_not_see_each_other(name, attention, form):
 TOKENS = torch.randint(3, 50, (8, 6), generator=torch.Generator().manual_seed(0))
 CHATS = [{"input_ids": each, "completion_mask": [0, 0, 0, 1, 1, 1]} for each in TOKENS.tolist()]
 ROWS = seqloader.pack_sequences(CHATS, 24)
-TOKENIZER = transformers.GPT2Tokenizer(vocab={"<pad>": 0, "a": 1}, merges=[], pad_token="<pad>")
-FLATTEN = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+TOKENIZER = tokenizer_of({"<pad>": 0, "a": 1}, pad_token="<pad>")
+FLATTEN = pytest.param(
+    transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True),
+    marks=pytest.mark.skipif(IS_TRANSFORMERS_4, reason="there it fails on anything but lists"),
+)
 
 
 def make_trainer(dataset, config=CONFIGS["llama"], batch_size=8, **options):

@@ -14,6 +14,7 @@ import seqloader
 from tests.support import assert_matches_torch, assert_same, run_script
 from tests.vision.data import assert_same_epochs, explained
 
+List = getattr(datasets, "List", datasets.Sequence)  # its name before version 4
 LENGTH = 23
 ROWS = np.arange(LENGTH)
 GRID = np.arange(LENGTH * 3).reshape(LENGTH, 3)
@@ -21,17 +22,15 @@ NUMBERS = "bool int8 int32 int64 uint8 uint16 uint32 uint64 float16 float32 floa
 COLUMNS = {
     **{name: (datasets.Value(name), (ROWS * 1.1).astype(name)) for name in NUMBERS.split()},
     **{
-        f"list of {name}": (datasets.List(datasets.Value(name)), (GRID * 1.1).astype(name))
+        f"list of {name}": (List(datasets.Value(name)), (GRID * 1.1).astype(name))
         for name in NUMBERS.split()
     },
-    "fixed": (datasets.List(datasets.Value("int16"), 3), GRID),
+    "fixed": (List(datasets.Value("int16"), 3), GRID),
     "large": (datasets.LargeList(datasets.Value("int32")), GRID.tolist()),
     "label": (datasets.ClassLabel(num_classes=LENGTH), ROWS),
     "text": (datasets.Value("string"), ["é" * n + "\0" * (n % 2) for n in range(LENGTH)]),
 }
-RAGGED = {
-    "ragged": (datasets.List(datasets.Value("int32")), [[n] * (n % 4) for n in range(LENGTH)])
-}
+RAGGED = {"ragged": (List(datasets.Value("int32")), [[n] * (n % 4) for n in range(LENGTH)])}
 CHANGES = {
     "shuffle": lambda d: d.shuffle(seed=0),
     "select": lambda d: d.select([len(d) - 1, 0, 0, *range(len(d))]),
@@ -104,7 +103,7 @@ def odd_one(feature, usual, odd):
     return {"x": (feature, [odd if n == 10 else usual for n in range(LENGTH)])}
 
 
-INTS = datasets.List(datasets.Value("int32"))
+INTS = List(datasets.Value("int32"))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ INTS = datasets.List(datasets.Value("int32"))
         odd_one(datasets.Value("int32"), 1, None),
         odd_one(INTS, [1, 2], [1, None]),
         odd_one(INTS, [], []),
-        odd_one(datasets.List(INTS), [[1], [2]], [[3], [4]]),
+        odd_one(List(INTS), [[1], [2]], [[3], [4]]),
         odd_one(datasets.Array2D((1, 1), "int8"), [[1]], [[3]]),
         odd_one({"a": datasets.Value("int8")}, {"a": 1}, {"a": 2}),
         odd_one(datasets.Image(), Image.new("L", (2, 2)), Image.new("L", (2, 2), 9)),
