@@ -66,31 +66,34 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
             )
         return None, ""
     new, length = record_of(dataset)[RECORD], state["dataset_length"]
-    for name in ("seed", "run_length"):
-        if old[name] != new[name]:
-            raise ValueError(
-                f"This state's continuous mix was made with {name}={old[name]}, not {new[name]}."
-            )
     places = _places(old, new, stage.sequence.sources)
     state[RECORD] = new
     if state.get(DESCRIPTION) == describe_mixes(dataset) and length == len(stage):
         return had, ""
     if old["sources"][0]["rows"] is None:
         _check_earlier_state(details, [stage.sequence.sources[n] for n in places])
+    return _edit(survey, state, old, had, places)
+
+
+def _edit(
+    survey: Survey, state: State, old: State, had: list[Any] | None, places: list[int]
+) -> tuple[list[Any] | None, str]:
+    """Make the edit at a state's position, and move that position into the edited mix."""
+    dataset, details, new = survey.config.dataset, state["position"], state[RECORD]
+    length = state["dataset_length"]
     sizes, schedule = [each["length"] for each in old["sources"]], _as_schedule(old["schedule"])
     past = Edits(*had) if had else Edits.none(sizes, schedule, length)
     order = WholeOrder(*details["order"]) if "order" in details else None
     taken = min(details.get("taken", length), length) if "batches" in details else 0
     start = past.start_of(state["epoch"])
-    mixture = _mixture_of(old, past)
     ahead, done = _holes_ahead(state, taken, old), taken
     is_shuffled = bool(taken or ahead) and order is not None and not _is_in_order(order, old)
     if ahead:  # their samples are to be left out, which the edit would move
         taken = taken + sum(b - a for a, b in ahead) if is_shuffled else ahead[-1][1]
-    edits = _edited(past, places, new, state["epoch"], taken, len(stage))
+    edits = _rescheduled(past, places, new, state["epoch"], taken, len(dataset))
     # An edit that takes hold after this epoch leaves its shuffle alone, unless that goes by phases.
     is_later = (
-        length == len(stage)
+        length == len(dataset)
         and old["sources"] in (new["sources"], [_vague(each) for each in new["sources"]])
         and _before(edits.schedule, start + length) == _before(past.schedule, start + length)
         and not (order and order.kind in IN_PHASES)
@@ -99,40 +102,46 @@ def fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
     if is_shuffled and not is_later:
         whole = _order_of(survey, state, old)
         used = np.concatenate([as_array(whole[a:b]) for a, b in [(0, done), *ahead]])
-        read, ahead = mixture.read_of(start, used), [(done, taken)] if ahead else []
+        read, ahead = _mixture_of(old, past).read_of(start, used), [(done, taken)] if ahead else []
         past = past._replace(read=[*past.read, *read])
-        mixture = _mixture_of(old, past)
-    notes, passes = [], list(edits.passes)
-    for number, place in enumerate(edits.places):
-        name, size = _name(new, place), new["sources"][place]["length"]
-        if number >= len(past.places):
-            notes.append(f"source {name} is added")
-        elif more := size - sizes[past.places[number]]:
-            passes[number] = mixture.grown(number, size, start + taken)
-            notes.append(f"source {name} gains {more:,} items, at the end of its present pass")
-    edits = edits._replace(passes=passes, read=past.read)
-    if "batches" in details and order and (length != len(stage) or not is_later):
+    edits, notes = _with_growth(edits._replace(read=past.read), past, old, new, start + taken)
+    if "batches" in details and order and (length != len(dataset) or not is_later):
         if is_shuffled or details["taken"] > length or not taken:
             # The mix is shuffled already, so the rest of the epoch can take it as it comes.
             for key in ("samples", "last_keys", EARLIER_ORDER):
                 details.pop(key, None)
             details |= {IS_RESHARDED: True, "draws": {}, "taken": done}
             order = WholeOrder("range", length)
-        details["order"] = [*order._replace(length=len(stage))]
+        details["order"] = [*order._replace(length=len(dataset))]
     if COURSE in details and not (is_later and is_shuffled):
-        details[COURSE] = _edited_course(state, done, ahead, len(stage), is_shuffled).saved()
-    state["dataset_length"], state[DESCRIPTION] = len(stage), describe_mixes(dataset)
+        details[COURSE] = _edited_course(state, done, ahead, len(dataset), is_shuffled).saved()
+    state["dataset_length"], state[DESCRIPTION] = len(dataset), describe_mixes(dataset)
     given = _as_schedule(new["schedule"])
-    plain = Edits.none([each["length"] for each in new["sources"]], given, len(stage))
+    plain = Edits.none([each["length"] for each in new["sources"]], given, len(dataset))
     if edits == plain and not notes:
         return None, ""
     weights = _before(given, start + taken + 1)[-1][1]
-    notes.append(f"the weights are {weights}, and an epoch has {len(stage):,} items")
+    notes.append(f"the weights are {weights}, and an epoch has {len(dataset):,} items")
     report = (
         f"The mix has been edited. From item {start + taken:,} on, {'; '.join(notes)}. Each source "
         "goes on from where it was."
     )
     return None if edits == plain else list(edits), report
+
+
+def _with_growth(
+    edits: Edits, past: Edits, old: State, new: State, position: int
+) -> tuple[Edits, list[str]]:
+    """The edits with the sources' new items, and a note on each source that has any."""
+    notes, passes = [], list(edits.passes)
+    for number, place in enumerate(edits.places):
+        name, size = _name(new, place), new["sources"][place]["length"]
+        if number >= len(past.places):
+            notes.append(f"source {name} is added")
+        elif more := size - old["sources"][past.places[number]]["length"]:
+            passes[number] = _mixture_of(old, past).grown(number, size, position)
+            notes.append(f"source {name} gains {more:,} items, at the end of its present pass")
+    return edits._replace(passes=passes), notes
 
 
 def _holes_ahead(state: State, taken: int, old: State) -> Holes:
@@ -173,7 +182,7 @@ def _mixture_of(old: State, past: Edits) -> EditedMixture:
     return EditedMixture(starts, [None] * len(past.places), past, old["seed"], old["run_length"])
 
 
-def _edited(
+def _rescheduled(
     past: Edits, places: list[int], new: State, epoch: int, taken: int, length: int
 ) -> Edits:
     """The edits with the new sources, weights and length, from `taken` items into an epoch."""
@@ -195,6 +204,12 @@ def _edited(
 
 def _places(old: State, new: State, sources: Sequence[Any]) -> list[int]:
     """Where each of the state's sources is now. It raises unless each is there, as it was."""
+    for argument in ("seed", "run_length"):
+        if old[argument] != new[argument]:
+            raise ValueError(
+                f"This state's continuous mix was made with {argument}={old[argument]}, and this "
+                f"one with {new[argument]}. That cannot change during a run."
+            )
     by_name = {name: n for n, name in enumerate(new["names"])}
     places = list(range(len(old["sources"])))
     if old["names"] and by_name:

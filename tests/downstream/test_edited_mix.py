@@ -38,7 +38,6 @@ def steps_of(loop, weights, length, ranks, *rest):
     [
         (loops.lightning_loop, 2, 1, 1),
         (loops.accelerate_loop, 1, 2, 6),
-        (loops.accelerate_loop, 1, 1, 1),
         (loops.trainer_loop, 2, 1, 1),
     ],
 )

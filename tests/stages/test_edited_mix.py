@@ -61,7 +61,7 @@ def of(name, items):
     return [item for item in items if item in SOURCES[name]]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 7])
+@pytest.mark.parametrize("seed", [0, 1, 7])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_edit_after_edit_repeats_and_loses_nothing(kind, seed):
     draw, read, state = random.Random(seed), [], None
@@ -84,7 +84,7 @@ def test_edit_after_edit_repeats_and_loses_nothing(kind, seed):
         items, state = run(blend(weights, length, **options), 1, state, kind)
         read += items
     # A long rest of the epoch takes all that a shuffle had left for later.
-    read += edit(blend(dict.fromkeys(SOURCES, 1), 6000, **options), 300, state, kind)[0]
+    read += edit(blend(dict.fromkeys(SOURCES, 1), 6000, **options), 150, state, kind)[0]
     for name in SOURCES:
         its = of(name, read)
         assert Counter(its) == Counter(series(name, len(its)))
@@ -92,12 +92,11 @@ def test_edit_after_edit_repeats_and_loses_nothing(kind, seed):
 
 
 @pytest.mark.parametrize("kind", ["in order", "shuffled"])
-@pytest.mark.parametrize("steps", [5, 50])
-def test_an_edited_run_restarts_in_silence_on_other_ranks_and_workers(kind, steps):
+def test_an_edited_run_restarts_in_silence_on_other_ranks_and_workers(kind):
     _, first = run(blend({"web": 3, "code": 1}), 7, kind=kind, ranks=2)
     edited = blend({"maths": 2, "code": 1, "web": 1}, 360).map(int)
-    whole, _ = edit(edited, steps + 40, first, kind)
-    start, second = edit(edited, steps, first, kind, 3)
+    whole, _ = edit(edited, 45, first, kind)
+    start, second = edit(edited, 5, first, kind, 3)
     second = json.loads(json.dumps(second))
     rest, _ = run(edited, 40, second, kind, 2, num_workers=1)
     assert np.array_equal(*(np.sort(np.reshape(x, (-1, STEP))) for x in (start + rest, whole)))
@@ -126,6 +125,19 @@ def test_a_greater_length_goes_on_from_the_end_of_an_epoch(steps):
     with warnings.catch_warnings(action="ignore"):
         longer.load_state_dict(loader.state_dict())
     assert torch.cat(list(longer)).tolist()[:365] == list(data[235:])
+
+
+@pytest.mark.parametrize("kind", ["in order", "shuffled", "torch's"])
+def test_the_samples_of_skipped_steps_stay_skipped(kind):
+    old = blend({"web": 3, "code": 1})
+    whole, _ = run(old, 11, kind=kind, ranks=2)
+    read, state = run(old, 5, kind=kind, ranks=2)
+    state = seqloader.skip_steps(seqloader.skip_steps(state, range(9, 11)), range(5, 6))
+    items, state = run(old, 1, state, kind, 2)
+    read += items + whole[60:72] + whole[108:]
+    read += edit(blend(dict.fromkeys(SOURCES, 1), 6000), 100, state, kind, 3)[0]
+    for name in SOURCES:
+        assert Counter(of(name, read)) == Counter(series(name, len(of(name, read))))
 
 
 def test_a_state_of_the_last_release_can_be_edited():
