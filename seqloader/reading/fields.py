@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
 from seqloader.reading.composites import (
+    MANY_PARTS,
     PASSING,
     Joined,
     Zipped,
@@ -121,7 +122,8 @@ def check_complete(dataset: object) -> None:
     if keeps_columns(type(dataset)):  # it was inside a pipeline
         check_complete(dataset)
     elif isinstance(structure := structure_of(dataset), (*PASSING, Zipped)):
-        for source in structure.sources if any(map(keeps_columns, types_in(dataset))) else ():
+        is_worth_it = any(map(keeps_columns, types_in(dataset)))
+        for source in structure.sources[:MANY_PARTS] if is_worth_it else ():
             check_complete(source)
 
 

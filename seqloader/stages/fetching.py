@@ -6,6 +6,7 @@ from a sampler, the caller looks ahead, and each job tells its worker what was f
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,7 @@ import numpy as np
 
 from seqloader.orders.lanes import LANES, working_set
 from seqloader.orders.order import Integers
+from seqloader.reading.composites import walk
 from seqloader.samplers.blocks import BlockSource, fetched_sources, reads_of
 
 _POSITIONS_LOOKED_AT = 2048
@@ -40,7 +42,8 @@ class FetchAhead:
         limit = min(each.cache_limit for each in sources)
         self._least_bytes = limit // 32
         # Readers that share a cache divide its spare room, by how much each has open.
-        needed = sum(working_set(each.blocks.sizes, LANES) for each in sources)
+        uses = Counter(map(id, walk(sequence)))  # a mix may shuffle several parts of one apart
+        needed = sum(uses[id(each)] * working_set(each.blocks.sizes, LANES) for each in sources)
         self._share = _SHARE_AHEAD + max(0, 1 - needed / limit) * 2 / 3
         self._span = _POSITIONS_LOOKED_AT  # how many positions it looks ahead
         self._covered = range(0)  # those from which it need not look again

@@ -189,8 +189,8 @@ def test_a_bad_index_is_named(dataset, tmp_path):
 
 def test_parquet_with_a_null_is_refused(tmp_path):
     loader = DataLoader(parquet(tmp_path, [{"y": 1}] * 7 + [{"y": None}]), 1)
-    with pytest.raises(TypeError, match="dataset index 7"):
-        list(loader)
+    with pytest.raises(ValueError, match="'y' has missing integers"):
+        next(iter(loader))
 
 
 def test_a_fault_in_a_table_is_not_hidden(monkeypatch):
