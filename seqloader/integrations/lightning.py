@@ -24,6 +24,7 @@ from seqloader.integrations.lightning_loop import (
     mode_of,
     train_loaders,
 )
+from seqloader.loader.mix_edits import DESCRIPTION
 from seqloader.loader.position import (
     AFTER_EPOCH,
     State,
@@ -206,6 +207,8 @@ def _load_or_warn(loader: Any, state: State) -> bool:
     try:
         loader.load_state_dict(state)
     except ValueError as error:
+        if state.get(DESCRIPTION):  # its one long epoch would start again
+            raise
         warn(
             "The loader's state in this checkpoint cannot be used, so the first epoch may repeat "
             f"or miss samples. {error}"

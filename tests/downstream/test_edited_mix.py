@@ -51,3 +51,9 @@ def test_each_source_goes_on_from_where_it_was(tmp_path, loop, before, after, ru
         series = seqloader.mix(SOURCES, weights, length=len(read), continuous=True)
         assert read
         assert Counter(read) == Counter(series)
+
+
+def test_lightning_stops_at_a_change_that_is_no_edit(tmp_path):
+    steps_of(loops.lightning_loop, [3, 1], 48, 1, tmp_path, None, 1)
+    with pytest.raises(ValueError, match="source"):
+        train(loops.lightning_loop, [1], 48, 1, tmp_path, "middle", 1)
