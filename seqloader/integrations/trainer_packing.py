@@ -23,7 +23,9 @@ Collate = Callable[[Any], Any]
 _BLIND_HYBRIDS = ("jamba", "minimax", "recurrent_gemma", "zaya")
 _MEASURED = "5.27"  # the version of transformers that this list is for
 # The call by which a model's attention mask follows the documents. Models gained it one by one.
-_PACKED_MASK = re.compile(r"create_causal_mask\((?:[^()]|\([^()]*\))*?(position_ids=(?!None)|\*\*)")
+_PACKED_MASK = re.compile(
+    r"(create_causal_mask|mask_function)\((?:[^()]|\([^()]*\))*?(position_ids=(?!None)|\*\*)"
+)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
 import seqloader
+from tests.downstream.versions import let_ranks_load_on_the_cpu
 
 
 def on_ranks(count, function, *args):
@@ -68,6 +69,7 @@ def _rank(rank, count, port, sender, function, args):
             os.environ.update({name: str(number) for name, number in numbers.items()})
             os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
             dist.init_process_group("gloo")
+            let_ranks_load_on_the_cpu()
         result = function(*args)
         if count > 1:
             dist.barrier()

@@ -3,6 +3,7 @@
 import inspect
 
 import tokenizers
+import torch
 import transformers
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
@@ -11,6 +12,14 @@ GROUP_BY_LENGTH = (
     if hasattr(transformers.TrainingArguments, "train_sampling_strategy")
     else {"group_by_length": True}
 )
+
+
+def let_ranks_load_on_the_cpu():
+    """transformers 4 loads a rank's optimiser to "cpu:0", which torch does not know."""
+    if IS_TRANSFORMERS_4:
+        torch.serialization.register_package(
+            11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+        )
 
 
 def shuffled(stream, **options):
