@@ -228,7 +228,13 @@ def prepare(
     no_generator = [
         each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
     ]
-    prepared = convert(method(accelerator, given, *args, **kwargs), options)
+    evens = accelerator.even_batches
+    if _shards_itself(loader):  # an older one would refuse batches of no fixed size
+        accelerator.even_batches = False
+    try:
+        prepared = convert(method(accelerator, given, *args, **kwargs), options)
+    finally:
+        accelerator.even_batches = evens
     if options.get("seed") is not None:
         for sampler in no_generator:  # Accelerate gives it one, whose seed is not ours
             sampler.generator = None

@@ -2,10 +2,13 @@
 
 import inspect
 
+import datasets
 import tokenizers
 import torch
 import transformers
 
+if datasets.__version__.startswith("3."):  # it imports a name that torchvision no longer has
+    datasets.config.TORCHVISION_AVAILABLE = False
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 GROUP_BY_LENGTH = (
     {"train_sampling_strategy": "group_by_length"}

@@ -14,6 +14,8 @@ import seqloader
 from tests.support import assert_matches_torch, assert_same, run_script
 from tests.vision.data import assert_same_epochs, explained
 
+if datasets.__version__.startswith("3."):  # it imports a name that torchvision no longer has
+    datasets.config.TORCHVISION_AVAILABLE = False
 List = getattr(datasets, "List", datasets.Sequence)  # its name before version 4
 LENGTH = 23
 ROWS = np.arange(LENGTH)
