@@ -32,12 +32,14 @@ from seqloader.caching.cache import BuildOptions, open_or_build
 from seqloader.caching.cached import CachedDataset
 from seqloader.caching.chunks import Chunk, Replaced, Work, error_line
 from seqloader.caching.corpus import corpus_files
+from seqloader.caching.directory import DamagedCacheError, read_manifest
 from seqloader.caching.growth import Plan
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.caching.origins import has_shards, note_on
 from seqloader.caching.skipping import Skipper, result_of
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder
+from seqloader.compat.caches import spans_files
 from seqloader.reading.composites import unwrapped
 from seqloader.reading.reachable import reachable
 from seqloader.stages.base import Stage
@@ -108,6 +110,8 @@ def map_to_cache(
     dtype_names = ", ".join(sorted(f"{name or 'others'}: {each}" for name, each in dtypes.items()))
     settings = {"batch_size": size, "dtype": dtype_names}
     files = corpus_files(inputs, key is None) if is_sharded else []
+    with suppress(DamagedCacheError):  # which is reported as it is rebuilt
+        files = [] if files and spans_files(read_manifest(path), len(inputs)) else files
     identity = Identity(trials, key, None if is_stream else len(inputs), settings, files)
     if is_stream:
         stream = Stream(inputs, size)

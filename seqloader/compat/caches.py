@@ -62,3 +62,15 @@ def upgraded_identity(
 def _are_older(paths: list[str], build: Path) -> bool:
     files = [path for path in map(Path, paths) if path.exists()]
     return build.exists() and all(each.stat().st_mtime <= build.stat().st_mtime for each in files)
+
+
+def spans_files(manifest: Json | None, length: int) -> bool:
+    """Whether a cache of that many inputs was mapped in batches that went on across files.
+
+    Version 2 did so. A function that joins its inputs would give other samples by file, and a run
+    under way would resume on those. So it is rebuilt as it was, until its corpus grows or shrinks.
+    """
+    identity = (manifest or {}).get("identity")
+    if not isinstance(identity, dict) or "corpus" in identity:
+        return False
+    return "settings" in identity and identity.get("length") == length

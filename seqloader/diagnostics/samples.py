@@ -19,6 +19,7 @@ from seqloader.loader.mix_edits import DESCRIPTION, EDITS
 from seqloader.loader.planned import drawn
 from seqloader.loader.position import State, check_version
 from seqloader.loader.resharded import course_from, course_of, token_batches
+from seqloader.loader.skipping import is_loader_state
 from seqloader.loader.state import fitted, sampler_epochs_at
 from seqloader.loader.survey import Survey
 from seqloader.orders.order import Indices, as_array
@@ -165,6 +166,8 @@ def _run_of(survey: Survey, clock: LoaderClock) -> _Run:
 
 
 def _run_that_saved(survey: Survey, given: Mapping[str, Any]) -> _Run:
+    if isinstance(given, Mapping) and not is_loader_state(given):
+        given = given.get("loader", given)  # as a Trainer saves it
     check_version(given, "DataLoader", ["dataset_length"])
     dataset = survey.config.dataset
     saved = given.get(DESCRIPTION), given["dataset_length"]

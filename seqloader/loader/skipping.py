@@ -5,6 +5,7 @@ of frameworks, which load a state by themselves.
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from seqloader.base.arguments import integer
@@ -12,6 +13,7 @@ from seqloader.loader.course import COURSE, Course, Holes, Skip, kept_before, pa
 from seqloader.loader.position import State, check_version
 
 Saved = TypeVar("Saved")
+_EDITS = "skipped_steps"  # in an edited state: its course as it was saved, and the steps left out
 
 
 def skip_steps(state: Saved, steps: range, *, epoch: int | None = None) -> Saved:
@@ -26,7 +28,8 @@ def skip_steps(state: Saved, steps: range, *, epoch: int | None = None) -> Saved
     Args:
         state: a loader's or a wrapper's, or a whole checkpoint that holds one loader's.
         steps: the numbers of batches, counted from 0 at the start of their epoch, as the run that
-            saved the state went on. They may lie anywhere ahead of it.
+            saved the state went on. They may lie anywhere ahead of it. For several ranges, edit the
+            result again.
         epoch: by default the state's.
     """
     if not isinstance(steps, range) or steps.step != 1 or not 0 <= steps.start < steps.stop:
@@ -39,9 +42,9 @@ def skip_steps(state: Saved, steps: range, *, epoch: int | None = None) -> Saved
             return list(map(edited, part))
         if type(part) is not dict:
             return part
-        if {"version", "position", "dataset_length"} <= part.keys():
+        if is_loader_state(part):
             found.append(part)
-            return _skipping(part, steps, epoch)
+            return _with_skip(part, steps, part.get("epoch", 0) if epoch is None else epoch)
         if {"version", "mode", "loader"} <= part.keys() and part["mode"] != "first":
             raise ValueError(
                 f"The steps of a BatchLimit with mode={part['mode']!r} are not those of its "
@@ -60,8 +63,28 @@ def skip_steps(state: Saved, steps: range, *, epoch: int | None = None) -> Saved
     return result
 
 
-def _skipping(state: State, steps: range, epoch: int | None) -> State:
+def is_loader_state(part: Mapping[str, Any]) -> bool:
+    return {"version", "position", "dataset_length"} <= part.keys()
+
+
+def _with_skip(state: State, steps: range, epoch: int) -> State:
+    """Each edit counts steps as the saved run did, so all are made anew, the last steps first."""
     check_version(state, "DataLoader", ["epoch", "seed"])
+    course, earlier = state.get(_EDITS) or (state["position"].get(COURSE), [])
+    merged: list[list[int]] = []
+    for its_epoch, start, stop in sorted([*earlier, [epoch, steps.start, steps.stop]]):
+        if merged and merged[-1][0] == its_epoch and start <= merged[-1][2]:
+            merged[-1][2] = max(stop, merged[-1][2])
+        else:
+            merged.append([its_epoch, start, stop])
+    if earlier:
+        state = state | {"position": state["position"] | {COURSE: course}}
+    for its_epoch, start, stop in reversed(merged):
+        state = _skipping(state, range(start, stop), its_epoch)
+    return state | {_EDITS: [course, merged]}
+
+
+def _skipping(state: State, steps: range, epoch: int) -> State:
     if COURSE not in state["position"]:
         raise ValueError(
             "This state does not say which samples its steps have. It is from a stream, a sampler "
@@ -69,7 +92,6 @@ def _skipping(state: State, steps: range, epoch: int | None) -> State:
             "release. In that last case, resume from it and save a new one after a step."
         )
     course, done = Course.of(state), state["position"].get("batches")
-    epoch = state["epoch"] if epoch is None else epoch
     leg = course.at(epoch, steps.start)
     if leg is None or (epoch, steps.start) < (state["epoch"], done or 0):
         raise ValueError(

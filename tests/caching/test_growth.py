@@ -323,3 +323,18 @@ def test_a_file_that_cannot_be_read_is_not_so_many_bad_inputs(corpus):
     (corpus.folder / "d.jsonl").unlink()
     with pytest.raises(FileNotFoundError):
         seqloader.map_to_cache(tokenise, shards, corpus.directory, max_errors=99)
+
+
+def test_a_cache_whose_batches_span_files_is_rebuilt_with_those(tmp_path):
+    def sizes(rows):
+        return [len(rows)]
+
+    def build(inputs):
+        return list(seqloader.map_to_cache(sizes, inputs, corpus.directory, batch_size=10))
+
+    corpus = Corpus(tmp_path)
+    corpus.write("a"), corpus.write("b")
+    assert build(corpus.shards()[:]) == [10, 10, 10, 10, 8]  # as the last release cut them
+    assert build(corpus.shards()) == [10, 10, 10, 10, 8]
+    corpus.write("c")
+    assert build(corpus.shards()) == [10, 10, 4] * 3

@@ -133,9 +133,10 @@ def test_skips_and_steps_hold_through_resumes_on_other_ranks(kind, seed):
 
 def test_a_second_skip_counts_the_steps_of_the_run_with_the_first():
     loader = DataLoader(range(8), None)
-    state = skip_steps(skip_steps(loader.state_dict(), range(2, 4)), range(1, 3))
-    loader.load_state_dict(state)
-    assert list(loader) == [0, 5, 6, 7]
+    loader.load_state_dict(skip_steps(loader.state_dict(), range(2, 4)))
+    assert next(iter(loader)) == 0
+    loader.load_state_dict(skip_steps(loader.state_dict(), range(1, 3)))
+    assert list(loader) == [5, 6, 7]
     assert list(loader) == list(range(8))
 
 
@@ -354,3 +355,13 @@ def test_remote_shards_skip_what_the_ranks_of_the_spike_had(tmp_path):
     check_told(loaders[0], steps := run(loaders), epoch=1)
     assert sorted(flat(steps + spiked[4:6])) == list(range(60))
     files.rm(f"/{tmp_path.name}", recursive=True)
+
+
+@pytest.mark.parametrize("spikes", [[(3, 5), (8, 9)], [(8, 9), (3, 5)], [(3, 4), (8, 9), (3, 5)]])
+def test_each_edit_of_a_state_counts_the_steps_of_the_run_that_saved_it(spikes):
+    state = seqloader.DataLoader(range(10), seed=0).state_dict()
+    for spike in spikes:
+        state = seqloader.skip_steps(state, range(*spike))
+    (loader := seqloader.DataLoader(range(10), seed=0)).load_state_dict(state)
+    assert [step.document for step in loader.samples_at(3, state={"loader": state})] == [5]
+    assert list(map(int, loader)) == [0, 1, 2, 5, 6, 7, 9]
