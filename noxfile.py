@@ -77,7 +77,8 @@ def install(session: nox.Session, group: str) -> None:
 
 def overlay(session: nox.Session, group: str) -> str:
     """A folder with just a group's packages, which on `PYTHONPATH` hide those of `.venv`."""
-    folder, pins = Path(".nox", group).resolve(), requirements_of(group)
+    # By this name, seqloader tells a library's code from the user's, which it looks into.
+    folder, pins = Path(".nox", group, "site-packages").resolve(), requirements_of(group)
     stamp = folder / "installed.txt"
     if not (stamp.exists() and stamp.read_text() == " ".join(pins)):
         shutil.rmtree(folder, ignore_errors=True)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from seqloader.base.dispatch import import_plugin, why_no_plugin
+from seqloader.base.dispatch import why_no_plugin
 from seqloader.base.generators import seed_datapipe
 from seqloader.base.messages import add_note, warn
 from seqloader.base.seeding import Seeds, SeedStream
@@ -93,9 +93,9 @@ class StreamKeys(Keys):
         config = survey.config
         watched = ALL_GLOBALS if config.seed is None and not config.num_workers else ()
         super().__init__(survey, start, Draws([], watched, None, start.saved))
-        self._is_stateful = is_stateful(config.dataset) and not (
-            any(map(leaves_out_state, _parts_for(leaves_out_state, config.dataset)))
-            or why_state_is_unknown(config.dataset)
+        self._is_stateful = is_stateful(config.dataset) and not any(
+            why_no_plugin(type(part)) or leaves_out_state(part)
+            for part in _parts_for(leaves_out_state, config.dataset)
         )
         saved = start.saved.get(CHECKPOINTS_KEY, []) if self._is_stateful else []
         workers = max(1, config.num_workers)  # between epochs, their number may change
@@ -423,12 +423,10 @@ def why_state_is_unknown(stream: object) -> str | None:
 
 
 def _parts_for(function: Any, stream: object) -> list[object]:
-    """The objects in a stream for which that function has a handler."""
+    """The objects in a stream for which that function has a handler, or would have had one."""
 
     def has_handler(cls: type) -> bool:
-        for base in cls.__mro__:
-            import_plugin(base)
-        return function.dispatch(cls) is not function.registry[object]
+        return bool(why_no_plugin(cls)) or function.dispatch(cls) is not function.registry[object]
 
     return instances_in([stream], has_handler)
 

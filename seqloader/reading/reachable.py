@@ -48,6 +48,7 @@ LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
+    *(path for path in sys.path if os.path.basename(path) == "site-packages"),  # as in an overlay
     PACKAGE,
     "<frozen",
 )
