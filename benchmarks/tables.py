@@ -121,8 +121,8 @@ def check_memory(form, rows):
     peaks, schema = [], clicks(1, *WIDTHS["22 columns"]).schema
     for count in (rows, 10 * rows):
         with tempfile.TemporaryDirectory() as scratch:
-            in_isolation(lambda: write_log(Path(scratch), form, count))  # noqa: B023
-            peaks.append(in_isolation(lambda: peak_megabytes(Path(scratch, form), schema)))
+            in_isolation(lambda: write_log(Path(scratch), form, count), 900)  # noqa: B023
+            peaks.append(in_isolation(lambda: peak_megabytes(Path(scratch, form), schema), 900))
         print(f"{form}, {count:,} rows: {peaks[-1]:,.0f} MB")
     return judge("memory at ten times the rows", peaks[1] / peaks[0], at_most=1.5)
 

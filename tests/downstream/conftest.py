@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+from torch.utils.data import BatchSampler, DataLoader
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -25,3 +26,16 @@ def accelerate_lets_go_of_loaders():
     yield
     if state := sys.modules.get("accelerate.state"):
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def lightning_puts_the_loaders_methods_back():
+    """It leaves its patches on them if a hook raises, and later tests would then meet those."""
+    yield
+    classes = [DataLoader, BatchSampler]
+    for cls in classes:
+        classes += cls.__subclasses__()
+        for name in ("__setattr__", "__delattr__", "__init__"):
+            if f"__old{name}" in vars(cls):
+                setattr(cls, name, getattr(cls, f"__old{name}"))
+                delattr(cls, f"__old{name}")

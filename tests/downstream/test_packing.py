@@ -210,6 +210,8 @@ def test_a_trainer_takes_windows(are_apart):
     trainer = seqloader.adopt(make_trainer(rows)) if are_apart else make_trainer(rows)
     tokens = TOKENS if are_apart else TOKENS.view(2, 24)
     expected = trainer.model(tokens, labels=tokens).loss.item()
+    if IS_TRANSFORMERS_4 and not are_apart:  # it divides by each row's first label too
+        expected *= 23 / 24
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
 
 
