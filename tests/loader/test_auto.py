@@ -79,6 +79,7 @@ def slow_pid(_):
     return os.getpid()
 
 
+@pytest.mark.programs
 def test_a_worker_is_added_under_spawn(monkeypatch):
     monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: setattr(tuner, "count", 2))
     options = {"num_workers": "auto", "multiprocessing_context": "spawn"}

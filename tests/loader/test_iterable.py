@@ -39,6 +39,7 @@ class Shards(data.IterableDataset):
     st.sampled_from([(None, False), (1, False), (2, False), (4, False), (2, True), (4, True)]),
     st.sampled_from(WORKER_OPTIONS),
 )
+@pytest.mark.programs
 def test_uneven_shards_match_torch(lengths, batching, options):
     batch_size, drop_last = batching
     assert_epochs_match_torch(

@@ -107,6 +107,7 @@ def test_any_samples_without_workers(make_sample, length, make_options, epochs):
 @pytest.mark.timeout(240)
 @settings(max_examples=70)
 @given(SAMPLES, st.integers(1, 14), arguments(st.integers(1, 3)), EPOCHS)
+@pytest.mark.programs
 def test_any_samples_with_workers(make_sample, length, make_options, epochs):
     trainer = os.getpid()
 

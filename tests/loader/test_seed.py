@@ -59,6 +59,7 @@ def test_the_output_depends_on_nothing_else_and_leaves_the_caller_alone(sampling
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.programs
 def test_any_start_method(method):
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": method}
     ours, here = (DataLoader(AUGMENTED, 4, True, seed=1, **each) for each in (options, {}))

@@ -80,6 +80,7 @@ def test_copies_have_them(duplicate, open_private):
 
 
 @pytest.mark.parametrize("loader", [seqloader.DataLoader, TorchLoader])
+@pytest.mark.programs
 def test_spawned_workers_have_them(loader, open_private):
     batches = loader(open_private(), 2, num_workers=1, multiprocessing_context="spawn")
     assert ids_in(batches) == NUMBERS

@@ -116,6 +116,7 @@ def check_is_mapped(_):
     assert file_under(seqloader.get_worker_info().dataset)
 
 
+@pytest.mark.programs
 def test_a_spawned_worker_maps_the_file_too(tmp_path):
     TOKENS.astype(np.uint16).tofile(tmp_path / "tokens")
     found = windows(np.memmap(tmp_path / "tokens", np.uint16, "r"), 4, 2)
