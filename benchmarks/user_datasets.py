@@ -40,7 +40,7 @@ def measure(workload, dataset, epochs):
         if ours != theirs:
             sys.exit(f"With {setting}, the batches differ from torch's.")
     rates = race(loaders, epochs)
-    return rates, "read by column on" in " ".join(loaders["seqloader", ALONE].explain().split())
+    return rates, "read by the batch on" in " ".join(loaders["seqloader", ALONE].explain().split())
 
 
 def seconds_to_try_tracing(workload, dataset):

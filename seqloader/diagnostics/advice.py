@@ -104,7 +104,7 @@ def _tried(trial: Callable[[], Result]) -> Result | None:
 
 
 def _look_at(datasets: list[Any], may_be_table: bool) -> list[_Samples]:
-    """The samples of each, but for those that could be read by column and so are not at fault."""
+    """The samples of each, but for those that could be read by the batch."""
     by_sample = (each for each in datasets if not may_be_table or Recognition(each).table is None)
     return list(map(_samples_of, by_sample))
 

@@ -63,7 +63,7 @@ def explain(chain: Any) -> Report:
         elif label_of(stage) == "pin":
             findings.append(_pinning())
     if not any(isinstance(stage, BatchStage) for stage in stages):
-        findings.append(("read by column", False, "there is no batch stage"))
+        findings.append(("read by the batch", False, "there is no batch stage"))
     if not any(isinstance(stage, Prefetch) for stage in stages):
         findings.append(("workers", False, "there is no prefetch stage"))
     return _as_report(findings)
@@ -158,7 +158,7 @@ def _order(survey: Survey) -> Finding:
 
 def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Finding]:
     if not isinstance(stage, MapStyleBatch):
-        iterable = [("read by column", False, "the dataset is iterable")]
+        iterable = [("read by the batch", False, "the dataset is iterable")]
         why = why_state_is_unknown(stage.sequence)
         return [*iterable, ("resumed by its state", False, why)] if why else iterable
     found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
@@ -167,10 +167,10 @@ def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Fin
     how = "filled a column at a time" if found.batched else "one copy per column"
     if found.traced:
         how = f"filled a column at a time: {', '.join(dict.fromkeys(found.traced))} was traced"
-    findings = [("read by column", not found.obstacle, found.obstacle or f"a batch is {how}")]
+    findings = [("read by the batch", not found.obstacle, found.obstacle or f"a batch is {how}")]
     if (refusals := stage.refusals) is not None and refusals.count:
         why = f"{refusals.count:,} read by sample, the first as {refusals.first_reason}"
-        findings.append(("every batch by column", False, why))
+        findings.append(("in every batch", False, why))
     if found.batched:
         findings.append((_BY_THE_BATCH, True, ", ".join(dict.fromkeys(found.batched))))
     if found.deferrals:

@@ -174,9 +174,9 @@ class _Profiler:
                 workers,
             )
             if found.table is not None:
-                # Clocks between these stages would keep them from being read by column.
+                # Clocks between these stages would keep them from being read by the batch.
                 timed = sequence.with_sources([found.dataset])
-                return _TimedSequence(timed, self.clock(f"{label}, by column", workers))
+                return _TimedSequence(timed, self.clock(f"{label}, by the batch", workers))
             sources = [found.dataset]
         shared_by = workers
         if workers == 1 and isinstance(sequence, Prefetch) and sequence.uses_workers():
@@ -277,7 +277,7 @@ def _profile_loader(config: LoaderConfig, count: int) -> Profile:
         if found.table is None:
             dataset = profiler.timed_stages(found.dataset, workers)
         else:
-            label, dataset = f"{label_of(unwrapped(dataset))}, by column", found.dataset
+            label, dataset = f"{label_of(unwrapped(dataset))}, by the batch", found.dataset
     survey, making = Survey.of(config), profiler.clock(label, workers)
     start: StageStart | None = StreamStart() if config.is_stream else None
     if survey.sampling.is_planned():

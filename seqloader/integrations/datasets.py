@@ -59,7 +59,7 @@ class _Reader:
             raise NotATable(f"{type(dataset).__name__} is a subclass of Dataset, or is patched")
         if form["type"] not in ("torch", "numpy"):
             found = "has a transform" if form["type"] == "custom" else "is in another format"
-            raise NotATable(f'{_NAME} {found}; with_format("torch") is read by column')
+            raise NotATable(f'{_NAME} {found}; with_format("torch") is read by the batch')
         names = [name for name in dataset.column_names if name in form["columns"]]
         has_others = form["output_all_columns"] and names != dataset.column_names
         if form["format_kwargs"] or has_others:

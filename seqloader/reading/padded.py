@@ -1,4 +1,4 @@
-"""A table with ragged lists under a `PadCollate`, which is then read by column too.
+"""A table with ragged lists under a `PadCollate`, which is then read by the batch too.
 
 Only the lists become an object for each row. The other columns are stacked as they are read, and
 would else make a dict for each row and an object for each number.

@@ -73,7 +73,7 @@ Layout = Any
 
 
 class NotATable(Exception):
-    """A dataset, or one batch of it, cannot be read by column. The message is for `explain()`."""
+    """A dataset, or one batch of it, has to be read by sample. The message is for `explain()`."""
 
     @classmethod
     def after(cls, culprit: str, error: Exception) -> "NotATable":

@@ -1,6 +1,6 @@
 """`take`: reading many samples at once, through every composite down to the data.
 
-A dataset that turns out to be arrays is read by column, as a table. Any other is read by sample:
+A dataset that turns out to be arrays is read by the batch, as a table. Any other is read by sample:
 the batch's positions pass through each composite once, and end in a `__getitems__` or in a loop.
 
 Outside our stages we make only the calls that torch makes, in its order, so a `ConcatDataset` is

@@ -205,7 +205,7 @@ class MapStyleBatch(BatchStage):
                 refusal = str(error)
             except Exception as error:
                 where = self._name(self._spelled_out(keys), NO_SAMPLE)
-                add_note(error, f"Raised while reading {where} by column.")
+                add_note(error, f"Raised while reading {where} by the batch.")
                 raise
         keys = self._spelled_out(keys)
         if self.options.seeds is None:

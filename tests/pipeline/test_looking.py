@@ -122,12 +122,12 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
 @pytest.mark.parametrize(
     ("chain", "expected"),
     [
-        (ARRAYS.shuffle().batch(2), "read by column on"),
+        (ARRAYS.shuffle().batch(2), "read by the batch on"),
         (ARRAYS.map(tuple).shuffle().batch(2), "map(tuple) was traced"),
         (ARRAYS.map(id).shuffle().batch(2), "off tracing map(id) stopped, as it calls id"),
         (ARRAYS.seeded_map(id).batch(2), "off seeded_map(id, seed=0) runs on each sample"),
-        (ARRAYS.batch(2, collate_fn=list), "read by column off collate_fn is list"),
-        (ARRAYS.concat(np.ones(2)).batch(2), "read by column off the parts of concat differ"),
+        (ARRAYS.batch(2, collate_fn=list), "read by the batch off collate_fn is list"),
+        (ARRAYS.concat(np.ones(2)).batch(2), "read by the batch off the parts of concat differ"),
         (ARRAYS.zip(numbers(8)).batch(2), "off tracing Computed stopped at support.py"),
         (ARRAYS.batch(2).prefetch(2), "workers off none start"),
         (ARRAYS.map(tuple).batch(2).prefetch(2), "stack into shared memory on"),
@@ -137,10 +137,10 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
         (ARRAYS.prefetch(1).pipe(seqtools.smap, len)[1:], "off the later seqtools.smap(len)"),
         (ARRAYS.prefetch(1).pipe(seqtools.batch, 2), "workers off the later seqtools.batch"),
         (seqloader.DataLoader(ARRAYS.prefetch(1)), "the dataset's prefetch off"),
-        (seqloader.DataLoader(ARRAYS.batch(2), None), "read by column on"),
+        (seqloader.DataLoader(ARRAYS.batch(2), None), "read by the batch on"),
         (seqloader.DataLoader(ARRAYS, 2, True), "order as one array on"),
         (seqloader.DataLoader(ARRAYS, sampler=[1]), "order as one array off list has to be pulled"),
-        (seqloader.DataLoader(ARRAYS, None), "read by column off batch_size is None"),
+        (seqloader.DataLoader(ARRAYS, None), "read by the batch off batch_size is None"),
         (seqloader.DataLoader(ARRAYS, num_workers=2), "workers off none start"),
         (seqloader.DataLoader(ARRAYS, num_workers=2, worker_init_fn=id), "only worker_init_fn"),
         (seqloader.DataLoader(numbers(2), num_workers=2, collate_fn=list), "what list returns"),
@@ -183,8 +183,8 @@ def test_profile_allows_for_the_workers_that_share_a_stage():
 
 
 def test_profile_leaves_a_read_by_column_whole():
-    assert ARRAYS.shuffle().batch(2).profile().bottleneck == "batch(2), by column"
-    assert seqloader.DataLoader(np.ones((8, 2))).profile().count("by column") >= 1
+    assert ARRAYS.shuffle().batch(2).profile().bottleneck == "batch(2), by the batch"
+    assert seqloader.DataLoader(np.ones((8, 2))).profile().count("by the batch") >= 1
 
 
 class SlowStream(data.IterableDataset):

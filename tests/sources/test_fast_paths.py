@@ -105,13 +105,13 @@ def no_samples(monkeypatch):
 def test_a_table_makes_every_batch(dataset, options, tmp_path, no_samples):
     loader = DataLoader(dataset(tmp_path), 3, **options)
     assert len(list(loader)) == len(loader) > 1
-    assert "read by column on" in report(loader)
+    assert "read by the batch on" in report(loader)
     assert "every batch" not in report(loader)
 
 
 def test_many_parts_make_every_batch_that_takes_enough_of_each(no_samples):
     loader = DataLoader(data.ConcatDataset([np.arange(40)] * 150), 64)
-    assert "read by column on" in report(loader)
+    assert "read by the batch on" in report(loader)
     assert flatten(loader) == [*range(40)] * 150
 
 
@@ -184,7 +184,7 @@ def test_a_bad_index_is_named(dataset, tmp_path):
         list(DataLoader(dataset(tmp_path), batch_sampler=[[0, 999]]))
     [note] = caught.value.__notes__
     assert "999" in note
-    assert "by column" not in note
+    assert "by the batch" not in note
 
 
 def test_parquet_with_a_null_is_refused(tmp_path):
@@ -195,7 +195,7 @@ def test_parquet_with_a_null_is_refused(tmp_path):
 
 def test_a_fault_in_a_table_is_not_hidden(monkeypatch):
     monkeypatch.setattr(tables.ArrayTable, "read", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError, match="dataset indices 0, 1 by column"):
+    with pytest.raises(ZeroDivisionError, match="dataset indices 0, 1 by the batch"):
         list(DataLoader(X, 2, max_errors=5))
 
 

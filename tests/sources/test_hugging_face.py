@@ -70,7 +70,7 @@ def test_it_is_read_by_column_with_its_own_dtypes(names, form, changes):
     for change in changes:
         dataset = CHANGES[change](dataset)
     dataset = dataset.with_format(form)
-    assert "read by column on" in explained(dataset)
+    assert "read by the batch on" in explained(dataset)
     assert_same_epochs(dataset)
 
 
@@ -148,7 +148,7 @@ def test_one_list_of_another_length_is_the_usual_error():
 )
 def test_formats(reformat, is_by_column):
     dataset = reformat(make({name: COLUMNS[name] for name in ("int8", "text", "fixed")}))
-    assert ("read by column on" in explained(dataset)) == is_by_column
+    assert ("read by the batch on" in explained(dataset)) == is_by_column
     assert_same_epochs(dataset)
 
 

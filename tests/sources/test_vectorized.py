@@ -38,7 +38,7 @@ class Marked(Computed):
 def test_each_batch_is_one_call(read):
     dataset = Marked(read, 11)
     for composite in (dataset, data.Subset(dataset, [3, 10, 3]), data.ConcatDataset([dataset] * 2)):
-        assert "read by column on" in explained(composite)
+        assert "read by the batch on" in explained(composite)
         assert_same_epochs(composite)
     assert_same_epochs(dataset, num_workers=2)
     dataset.calls = []
@@ -90,7 +90,7 @@ def test_an_override_is_not_covered_by_the_mark():
 
     assert_same_epochs(WithBatchedRead(np.array, 11))
     assert "Overriding was traced" in explained(Overriding(None, 11))
-    assert "read by column off" in explained(Marked(X.__getitem__, 11), vectorize=False)
+    assert "read by the batch off" in explained(Marked(X.__getitem__, 11), vectorize=False)
     with pytest.raises(TypeError, match="goes on a dataset class"):
         vectorized(Marked(None, 1))
 

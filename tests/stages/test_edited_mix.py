@@ -256,7 +256,7 @@ def test_a_batch_of_arrays_says_its_sources_and_is_read_by_column(continuous):
     for (rows, numbers), expected in zip(loader, DataLoader(plain, 16), strict=True):
         assert torch.equal(rows, expected)
         assert torch.equal(numbers, rows[:, 0] // 1000)
-    assert "read by column on" in " ".join(loader.explain().split())
+    assert "read by the batch on" in " ".join(loader.explain().split())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -68,7 +68,7 @@ def check(dataset, expected, sizes=(5, 300), **options):
                         np.asarray(batch[name]), column[rows], strict=True
                     )
         assert sorted(seen) == list(range(ROWS))
-        assert "every batch by column" not in loader.explain()
+        assert "in every batch" not in loader.explain()
 
 
 def test_numbers_and_dates_keep_their_dtypes(opened):
@@ -197,7 +197,7 @@ def test_ragged_lists_are_padded(opened, size):
     batches = list(loader)
     assert_same(batches, list(TorchLoader(dataset, size, collate_fn=collate)))
     assert "one copy per column" in loader.explain()
-    assert "every batch by column" not in loader.explain()
+    assert "in every batch" not in loader.explain()
     assert batches[0]["seen"].dtype == torch.int32
     assert batches[0]["seen"][:3].tolist() == [[-1] * 4, [0, -1, -1, -1], [0, 1, -1, -1]]
     with pytest.raises(RuntimeError, match="PadCollate"):

@@ -85,13 +85,13 @@ def row_of(loader, path):
 
 
 def is_traced(loader):
-    row = row_of(loader, "read by column")
+    row = row_of(loader, "read by the batch")
     return row.startswith("on ") and " was traced" in row
 
 
 def refusals(loader):
     """How many batches of the latest epoch were read by sample after all."""
-    row = row_of(loader, "every batch by column")
+    row = row_of(loader, "in every batch")
     return int(row.split()[1].replace(",", "")) if row else 0
 
 

@@ -36,7 +36,7 @@ class Observed(NamedTuple):
 
 class Result(NamedTuple):
     ran: bool  # whether most batches came without an error
-    traced: bool  # and whether most of them were then read by column
+    traced: bool  # and whether most of them were then read by the batch
     refused: bool  # whether it was traced, but some batch did not fit
 
 

@@ -155,7 +155,7 @@ def test_side_effects_happen_as_often_as_under_torch(getitem):
 def test_explain_names_the_line_and_the_operation(getitem):
     lines, first = inspect.getsourcelines(softened if getitem is stops_in_a_helper else getitem)
     [(number, line)] = [each for each in enumerate(lines, first) if "# stops: " in each[1]]
-    row = row_of(seqloader.DataLoader(written(getitem), 4), "read by column")
+    row = row_of(seqloader.DataLoader(written(getitem), 4), "read by the batch")
     place, _, operation = row.partition(", as it ")
     assert place.startswith("off tracing Written stopped at ")
     assert place.endswith(f"{Path(__file__).name}:{number}")
@@ -407,7 +407,7 @@ def test_code_with_no_source_text_is_traced():
 
 def test_code_with_no_source_text_has_a_place_in_the_report():
     loader, _ = read(from_a_cell("def getitem(self, i):\n    x = self.t[i]\n    return x.exp()"))
-    assert "stopped at <cell 3>:3, as it " in row_of(loader, "read by column")
+    assert "stopped at <cell 3>:3, as it " in row_of(loader, "read by the batch")
 
 
 @pytest.mark.posix
@@ -445,4 +445,4 @@ def test_workers_that_are_not_forked_trace_too(method, tmp_path):
     report = " ".join(run_script(tmp_path, source, method).split())
     assert "Rows was traced" in report
     # Only a worker that has traced the dataset can have refused a batch.
-    assert "every batch by column off 1 read by sample" in report
+    assert "in every batch off 1 read by sample" in report

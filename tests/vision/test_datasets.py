@@ -350,7 +350,7 @@ def test_profile_tells_decoding_from_each_transform(folder):
         assert report.bottleneck == "dawdle"
     assert seqloader.DataLoader(own, 2).profile(2).bottleneck == "dawdle"
     assert stages(seqloader.DataLoader(cifar(), 4).profile())[1:] == [
-        *("RandomCrop", "RandomHorizontalFlip", "ToTensor", "Normalize", "CIFAR10, by column")
+        *("RandomCrop", "RandomHorizontalFlip", "ToTensor", "Normalize", "CIFAR10, by the batch")
     ]
 
 

@@ -123,7 +123,7 @@ def test_the_usual_recipe_is_all_done_by_the_batch(version, mode):
     crop = version.RandomCrop(7, 2, padding_mode=mode)
     parts = [crop, version.RandomHorizontalFlip(), *to_float, version.Normalize([1] * 3, [2] * 3)]
     report = explained(make(datasets.CIFAR10, version.Compose(parts)))
-    assert "read by column on" in report
+    assert "read by the batch on" in report
     assert f"by the batch on {', '.join(type(part).__name__ for part in parts)}" in report
 
 
@@ -135,20 +135,23 @@ WHOLE_SAMPLES = v2.Compose([v2.RandomCrop(5), v2.ToImage(), v2.ToDtype(torch.flo
 @pytest.mark.parametrize(
     ("chain", "report"),
     [
-        (Pipeline(IMAGES / 255).map(NORMALIZE), "by column on"),
-        (Pipeline(pixels(7, 9, 3)).map(v1.ToTensor()).shuffle().map(CROP), "by column on"),
-        (Pipeline(pixels(7, 9)).map(v2.ToImage()).zip(np.arange(11)), "by column on"),
-        (Pipeline(IMAGES).map(CROP)[::2].map(v2.RandomVerticalFlip()), "by column on"),
-        (Pipeline(IMAGES).map(CROP).concat(Pipeline(IMAGES).map(CROP)), "by column on"),
+        (Pipeline(IMAGES / 255).map(NORMALIZE), "by the batch on"),
+        (Pipeline(pixels(7, 9, 3)).map(v1.ToTensor()).shuffle().map(CROP), "by the batch on"),
+        (Pipeline(pixels(7, 9)).map(v2.ToImage()).zip(np.arange(11)), "by the batch on"),
+        (Pipeline(IMAGES).map(CROP)[::2].map(v2.RandomVerticalFlip()), "by the batch on"),
+        (Pipeline(IMAGES).map(CROP).concat(Pipeline(IMAGES).map(CROP)), "by the batch on"),
         (Pipeline(IMAGES).map(CROP).zip(Pipeline(IMAGES).map(CROP)), "batch on RandomCrop"),
         (Pipeline(IMAGES / 2).map(unknown).map(CROP).map(NORMALIZE), "on RandomCrop, Normalize"),
         (Pipeline(list(IMAGES / 2)).map(v1.Compose([unknown, NORMALIZE])), "batch on Normalize"),
         (Pipeline(IMAGES).map(CROP).map(torch.Tensor.float), "map(float) was traced"),
-        (Pipeline(IMAGES).zip(np.arange(11)).map(v2.RandomCrop(5)), "by column on"),
+        (Pipeline(IMAGES).zip(np.arange(11)).map(v2.RandomCrop(5)), "by the batch on"),
         (Pipeline(IMAGES).zip(IMAGES).map(v2.RandomCrop(5)), "gives RandomCrop more than an image"),
-        (Pipeline(make(datasets.CIFAR10, None)).map(WHOLE_SAMPLES), "by column on"),
-        (Pipeline(ArrayDataset(x=IMAGES, y=torch.arange(11))).map(WHOLE_SAMPLES), "by column on"),
-        (Pipeline(IMAGES / 2).map(v2.ToImage()).map(v1.Normalize([1], [2])), "by column on"),
+        (Pipeline(make(datasets.CIFAR10, None)).map(WHOLE_SAMPLES), "by the batch on"),
+        (
+            Pipeline(ArrayDataset(x=IMAGES, y=torch.arange(11))).map(WHOLE_SAMPLES),
+            "by the batch on",
+        ),
+        (Pipeline(IMAGES / 2).map(v2.ToImage()).map(v1.Normalize([1], [2])), "by the batch on"),
         (Pipeline(IMAGES).map(CROP).concat(IMAGES[:, :, :5, :5]).shuffle(), "batch on RandomCrop"),
         (Pipeline(IMAGES).map(tv_tensors.Image).map(v2.RandomCrop(5)), "batch on RandomCrop"),
     ],
