@@ -153,7 +153,9 @@ def test_a_refused_batch_is_counted_for_the_latest_epoch(make_loader):
     loader = make_loader(Marked(only_singly_at_five, 12), 5)
     for _ in range(2):
         assert flatten(loader) == flatten(loader.pipeline) == [*range(12)]
-        assert "every batch off 1 read by sample, the first as Marked raised KeyError" in report(loader)
+        assert "every batch off 1 read by sample, the first as Marked raised KeyError" in report(
+            loader
+        )
 
 
 @pytest.mark.parametrize("workers", [0, 1])

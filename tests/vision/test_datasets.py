@@ -65,17 +65,17 @@ def test_those_in_memory_are_read_by_column(cls, target_transform, pictures_made
 @pytest.mark.parametrize(
     ("compose", "report"),
     [
-        (lambda: data.Subset(cifar(None, one_hot), [5, 1, 1, -1, 3]), "column on"),
+        (lambda: data.Subset(cifar(None, one_hot), [5, 1, 1, -1, 3]), "batch on"),
         (lambda: data.Subset(cifar(None, noisy_label), [5, 1, 1, -1, 3]), "batch on RandomCrop"),
-        (lambda: data.random_split(cifar(), [0.6, 0.4])[0], "column on"),
-        (lambda: cifar() + data.Subset(cifar(), [1, 2]), "column on"),
+        (lambda: data.random_split(cifar(), [0.6, 0.4])[0], "batch on"),
+        (lambda: cifar() + data.Subset(cifar(), [1, 2]), "batch on"),
         (lambda: cifar() + make(datasets.SVHN, recipe()), "batch on RandomCrop"),
         (lambda: cifar(None, noisy_label) + cifar(None, noisy_label), "batch on RandomCrop"),
         (lambda: cifar() + cifar(v1.Compose([v1.CenterCrop(7), v1.ToTensor()])), "on CenterCrop"),
         (lambda: cifar() + [(torch.ones(3, 7, 7), 0)] * 5, "batch on RandomCrop"),
         (lambda: data.StackDataset(a=cifar(), b=cifar()), "batch on RandomCrop"),
-        (lambda: data.StackDataset(cifar(), torch.arange(11)), "column on"),
-        (lambda: seqloader.Pipeline(cifar()).starmap(lambda x, y: x.sum()), "column off"),
+        (lambda: data.StackDataset(cifar(), torch.arange(11)), "batch on"),
+        (lambda: seqloader.Pipeline(cifar()).starmap(lambda x, y: x.sum()), "batch off"),
     ],
 )
 def test_under_composites(compose, report, options):
