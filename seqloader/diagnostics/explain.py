@@ -41,6 +41,7 @@ from seqloader.samplers.blocks import BlockSource
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import Finding, Reordering, Stage, reads_ahead
 from seqloader.stages.batching import Batch, BatchStage, MapStyleBatch, Refusals, recognise
+from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.executor import CHEAP, PoolRegistry
 
@@ -60,7 +61,7 @@ def explain(chain: Any) -> Report:
             findings += _reading(stage, has_workers, on_threads)
         elif isinstance(stage, Prefetch):
             findings += _prefetching(stage, chain)
-        elif label_of(stage) == "pin":
+        elif isinstance(stage, Pin):
             findings.append(_pinning())
     if not any(isinstance(stage, BatchStage) for stage in stages):
         findings.append(("read by the batch", False, "there is no batch stage"))
@@ -153,7 +154,7 @@ def _order(survey: Survey) -> Finding:
     name = name_of_sampler(
         survey.config.sampler if survey.config.batch_size else survey.sampling.outer
     )
-    return "order as one array", False, f"{name} has to be pulled index by index"
+    return "order as one array", False, f"{name} is asked for its indices as the epoch goes"
 
 
 def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Finding]:
@@ -164,12 +165,12 @@ def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Fin
     found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
     if found.loan is not None and has_workers and on_threads:
         found.remarks[KERNELS] = False, "threads share the transforms with the training loop"
-    how = "filled a column at a time" if found.batched else "one copy per column"
+    how = "its transforms run on arrays" if found.batched else "a batch is one copy per column"
     if found.traced:
-        how = f"filled a column at a time: {', '.join(dict.fromkeys(found.traced))} was traced"
-    findings = [("read by the batch", not found.obstacle, found.obstacle or f"a batch is {how}")]
+        how = f"{', '.join(dict.fromkeys(found.traced))} was traced"
+    findings = [("read by the batch", not found.obstacle, found.obstacle or how)]
     if (refusals := stage.refusals) is not None and refusals.count:
-        why = f"{refusals.count:,} read by sample, the first as {refusals.first_reason}"
+        why = f"{refusals.count:,} read by sample, the first because {refusals.first_reason}"
         findings.append(("in every batch", False, why))
     if found.batched:
         findings.append((_BY_THE_BATCH, True, ", ".join(dict.fromkeys(found.batched))))

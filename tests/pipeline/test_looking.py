@@ -139,7 +139,7 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
         (seqloader.DataLoader(ARRAYS.prefetch(1)), "the dataset's prefetch off"),
         (seqloader.DataLoader(ARRAYS.batch(2), None), "read by the batch on"),
         (seqloader.DataLoader(ARRAYS, 2, True), "order as one array on"),
-        (seqloader.DataLoader(ARRAYS, sampler=[1]), "order as one array off list has to be pulled"),
+        (seqloader.DataLoader(ARRAYS, sampler=[1]), "order as one array off list is asked for"),
         (seqloader.DataLoader(ARRAYS, None), "read by the batch off batch_size is None"),
         (seqloader.DataLoader(ARRAYS, num_workers=2), "workers off none start"),
         (seqloader.DataLoader(ARRAYS, num_workers=2, worker_init_fn=id), "only worker_init_fn"),

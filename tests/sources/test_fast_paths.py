@@ -153,8 +153,9 @@ def test_a_refused_batch_is_counted_for_the_latest_epoch(make_loader):
     loader = make_loader(Marked(only_singly_at_five, 12), 5)
     for _ in range(2):
         assert flatten(loader) == flatten(loader.pipeline) == [*range(12)]
-        assert "every batch off 1 read by sample, the first as Marked raised KeyError" in report(
-            loader
+        assert (
+            "every batch off 1 read by sample, the first because Marked raised KeyError"
+            in report(loader)
         )
 
 
@@ -170,7 +171,7 @@ def test_batches_are_counted_once_a_dataset_has_changed_too_often():
     for step, [batch] in enumerate(loader):
         assert batch == step
         dataset.tensors = (dataset.tensors[0] + 1,)
-    assert "12 read by sample, the first as the dataset keeps changing" in report(loader)
+    assert "12 read by sample, the first because the dataset keeps changing" in report(loader)
 
 
 def test_a_batch_may_be_both_refused_and_repaired(make_loader):
