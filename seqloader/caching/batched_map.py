@@ -2,7 +2,7 @@
 
 It builds an ordinary cache, with a `ChunkMaker` of its own. A batch may give any number of samples,
 which is why a build's journal counts inputs and not samples. Workers read a sequence by index. Any
-other iterable is read once, by the caller, and its batches travel to the workers as their requests.
+other iterable is read once, in the building process, which sends its batches to the workers.
 
 Lists of integers in the function's result are stored as arrays, which are several times smaller and
 quicker to read.
@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from seqloader.base.arguments import check_callable, check_sequence, integer, local_folder
-from seqloader.base.messages import add_note, type_name
+from seqloader.base.messages import add_note, name_of, type_name
 from seqloader.base.seqtools_views import original_error
 from seqloader.batches.memory import NUMPY_DTYPES
 from seqloader.caching import directory
@@ -40,7 +40,7 @@ from seqloader.caching.skipping import Skipper, result_of
 from seqloader.caching.storage.conversions import snapshot
 from seqloader.caching.storage.encoding import Encoder
 from seqloader.compat.caches import spans_files
-from seqloader.reading.composites import unwrapped
+from seqloader.reading.composites import source_name, unwrapped
 from seqloader.reading.reachable import reachable
 from seqloader.stages.base import Stage
 from seqloader.stages.iterators import stray_stop
@@ -90,7 +90,7 @@ def map_to_cache(
             `attention_mask` and `special_tokens_mask` are int8, and `labels` are int64.
         key: what tells this cache from others, in place of a fingerprint of the inputs and the
             function. An iterator needs one, as does whatever reads from a server.
-        num_workers: how many processes call the function. With 0, the caller does.
+        num_workers: how many processes call the function. With 0, this one does.
         client: a `dask.distributed.Client`, whose workers call it instead.
         progress: whether to show a progress bar while building.
         max_errors: how many inputs may fail to read, or make the function raise. Each is left out,
@@ -99,17 +99,18 @@ def map_to_cache(
     check_callable("function", function)
     check_key(key)
     path = local_folder("directory", directory)
-    options = BuildOptions(num_workers, client, progress, max_errors).checked()
+    title = f"Mapping {source_name(inputs)} with {name_of(function)}"
+    options = BuildOptions(title, "input", num_workers, client, progress, max_errors).checked()
     inputs, size = unwrapped(inputs), integer("batch_size", batch_size, 1)
     is_stream, dtypes = _is_stream(inputs), dtypes_from(dtype)
     if is_stream and key is None:
         check_has_fingerprint(inputs)
-    is_sharded = not is_stream and has_shards(inputs)
-    mapping = _BatchedMap(inputs, function, dtypes, is_sharded, options.max_errors)
+    is_of_shards = not is_stream and has_shards(inputs)
+    mapping = _BatchedMap(inputs, function, dtypes, is_of_shards, options.max_errors)
     trials = _Trials(mapping, size)
     dtype_names = ", ".join(sorted(f"{name or 'others'}: {each}" for name, each in dtypes.items()))
     settings = {"batch_size": size, "dtype": dtype_names}
-    files = corpus_files(inputs, key is None) if is_sharded else []
+    files = corpus_files(inputs, key is None) if is_of_shards else []
     with suppress(DamagedCacheError):  # which is reported as it is rebuilt
         files = [] if files and spans_files(read_manifest(path), len(inputs)) else files
     identity = Identity(trials, key, None if is_stream else len(inputs), settings, files)

@@ -19,6 +19,7 @@ from seqloader.arrays.frames import is_table
 from seqloader.base.arguments import check_sequence, integer, local_folder
 from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import add_note, warn
+from seqloader.base.progress import progress_bar
 from seqloader.base.systems import make_private_folder
 from seqloader.caching.building import Build, encode_attributes, lend_attributes
 from seqloader.caching.cached import (
@@ -44,7 +45,7 @@ from seqloader.caching.directory import (
 from seqloader.caching.growth import Donor, Plan
 from seqloader.caching.identity import Identity, check_key, shallow_copies
 from seqloader.caching.origins import has_shards
-from seqloader.reading.composites import unwrapped
+from seqloader.reading.composites import source_name, unwrapped
 from seqloader.reading.fields import check_complete
 from seqloader.workers.cluster import Cluster, refuse_workers_beside_client
 
@@ -77,7 +78,7 @@ def cache(
         directory: the local folder where the cache is kept. Each dataset needs its own.
         key: what tells this dataset from others, in place of a fingerprint of its data and code.
             One that reads from a server needs it.
-        num_workers: how many processes compute the samples. With 0, the caller does.
+        num_workers: how many processes compute the samples. With 0, this one does.
         chunk_size: how many samples are computed and written at a time. By default about 8 MB.
         client: a `dask.distributed.Client`, whose workers compute the samples. They must all see
             `directory` under the same path.
@@ -90,13 +91,21 @@ def cache(
     check_sequence(dataset := as_dataset(dataset), "cache()")
     check_key(key)
     path = local_folder("directory", directory)
-    options = BuildOptions(num_workers, client, progress, max_errors).checked()
+    title = f"Caching {source_name(dataset)}"
+    options = BuildOptions(title, "sample", num_workers, client, progress, max_errors).checked()
     if chunk_size is not None:
         integer("chunk_size", chunk_size, 1)
-    dataset = unwrapped(dataset)
+    return cache_dataset(unwrapped(dataset), path, key, chunk_size, options)
+
+
+def cache_dataset(
+    dataset: Any, path: Path, key: str | int | None, chunk_size: int | None, options: "BuildOptions"
+) -> CachedDataset:
+    """`cache`, once its arguments are checked."""
     identity = Identity(dataset, key, len(dataset), files=corpus_files(dataset, key is None))
     probed = shallow_copies(dataset) if options.has_workers else dataset
     identity.probe_with(probed, max_errors=options.max_errors)
+    num_workers, client = options.num_workers, options.client
 
     def work_for(build: Build, plan: Plan) -> Work:
         workers = num_workers if client is None else Cluster(client).backend.count_workers()
@@ -113,9 +122,11 @@ def cache(
 class BuildOptions(NamedTuple):
     """The arguments that say how a cache is built, rather than what it holds."""
 
-    num_workers: int
-    client: Any
-    progress: bool
+    title: str  # of the progress bar
+    unit: str  # that it counts
+    num_workers: int = 0
+    client: Any = None
+    progress: bool = True
     max_errors: int = 0
 
     @property
@@ -276,14 +287,13 @@ def _complete(
     build: Build, plan: Plan, work: Work, identity: Identity, options: BuildOptions
 ) -> None:
     """Compute and write the remaining chunks, and then the manifest."""
-    from tqdm import tqdm  # slow to import
-
     computed = (
         compute_locally(work, options.num_workers)
         if options.client is None
         else compute_on_cluster(work, options.client, build.path)
     )
-    bar = tqdm(desc="cache", total=work.total, initial=build.inputs, disable=not options.progress)
+    title, unit, is_shown = options.title, options.unit, options.progress
+    bar = progress_bar(title, unit, work.total, done=build.inputs, is_shown=is_shown)
     began = time.monotonic()
     try:
         with closing(computed), bar:

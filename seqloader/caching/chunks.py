@@ -62,7 +62,7 @@ class Work(NamedTuple):
     requests: Iterable[Any]
     total: int | None  # the number of inputs, those that are done included
     described: Any = None  # the dataset whose `targets` and `classes` the cache keeps
-    is_read_here: bool = False  # whether the caller reads the inputs even if it has workers
+    is_read_here: bool = False  # whether the building process reads the inputs, even with workers
 
 
 def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int = 0) -> Chunk:

@@ -1,4 +1,4 @@
-"""`pack`: a list without Python objects, so that workers can share it.
+"""`pack` makes a compact list: one without Python objects, so that workers can share it.
 
 It is the cache's stored form, written as one chunk to memory instead of to files.
 """
@@ -17,14 +17,14 @@ from seqloader.caching.storage.encoding import ChunkWriter, Encoder
 
 @stored_as("Packed")
 class Packed(SourceView, Sequence[Any]):
-    """The read-only sequence that `pack` returns."""
+    """The compact list that `pack` returns."""
 
     def __repr__(self) -> str:
-        return f"<packed list of {len(self):,} items>"
+        return f"<compact list of {len(self):,} items>"
 
 
 def pack(items: Iterable[Any]) -> Sequence[Any]:
-    """The items as a read-only sequence that is held in a few buffers, which workers share.
+    """The items as a compact list: a read-only sequence in a few buffers, which workers share.
 
     Reading from a Python list writes to reference counts, so each worker ends up with a copy of
     it. Strings, bytes, numbers, arrays, tensors and containers of them are stored as they are, and

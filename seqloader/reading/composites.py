@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from seqloader.base import seqtools_views as views
+from seqloader.base.messages import type_name
 from seqloader.orders.order import Order
 
 MANY_PARTS = 100  # with more, looking at each one would delay the start of an epoch
@@ -351,6 +352,11 @@ def label_of(dataset: Any) -> str:
     if isinstance(dataset, np.ndarray | torch.Tensor):
         return f"{name} {tuple(dataset.shape)} {str(dataset.dtype).removeprefix('torch.')}"
     return views.label_of_view(dataset) if type(dataset) in views.VIEW_TYPES else name
+
+
+def source_name(dataset: Any) -> str:
+    """What a progress bar calls a dataset: the class of the first source under all its stages."""
+    return type_name(next(part for part in walk(dataset) if not sources_of(part)))
 
 
 def _structure_of_dataset(dataset: Any) -> Composite | None:

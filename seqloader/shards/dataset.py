@@ -30,6 +30,7 @@ from seqloader.arrays.arrow_rows import ArrowTable, Visit, arranger, whole_colum
 from seqloader.arrays.table_options import TableOptions
 from seqloader.base.arguments import as_indices
 from seqloader.base.messages import add_note, format_bytes, warn
+from seqloader.base.progress import progress_bar
 from seqloader.base.stored import stored_as
 from seqloader.caching.corpus import CorpusFile, corpus_files
 from seqloader.caching.fingerprint.parts import OpenedFile, Step, contents_of
@@ -326,7 +327,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         if not self.is_fetched:
             return [
                 ("shards read in place", True, "these are on disk, so they get a full shuffle"),
-                ("cache of shards", True, f"{held} in {self._cache.folder}, for offsets only"),
+                ("block cache", True, f"{held} in {self._cache.folder}, for offsets only"),
             ]
         mean = float(self.blocks.sizes.mean()) if len(self) else 1
         window = (
@@ -338,7 +339,7 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         needs = f"a shuffle needs {format_bytes(self._room_to_shuffle(LANES))}"
         return [
             ("shards fetched by block", True, window),
-            ("cache of shards", True, f"{held} in {self._cache.folder}; {needs}"),
+            ("block cache", True, f"{held} in {self._cache.folder}; {needs}"),
         ]
 
     def _reduce(
@@ -382,14 +383,13 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def _column(self, name: str, as_lengths: bool) -> NDArray[Any]:
         """One field of every sample, or its lengths. No other column of a table is fetched."""
-        from tqdm import tqdm  # slow to import
-
         options = self._arguments.options.only([name])
         narrow = Shards(
             self._arguments._replace(columns=(name,), options=options), files=self._files
         )
-        what = f"{'lengths' if as_lengths else 'values'} of {name}"
-        blocks = tqdm(narrow._blocks_in_order(), what, len(self.ends), delay=3)
+        title = f"Reading the {'lengths' if as_lengths else 'values'} of {name!r}"
+        in_order = narrow._blocks_in_order()
+        blocks = progress_bar(title, "block", len(self.ends), in_order, only_if_slow=True)
         opened = ((narrow._reader.open(number), count) for number, count in blocks)
         if isinstance(form := narrow._format, TableFormat) and form.fields[0].path == (name,):
             pieces = (piece for block, _ in opened for piece in cast(ArrowRows, block).pieces)

@@ -8,6 +8,7 @@ same in the cache as in a published `seqloader-index.npz`, and later releases mu
 import io
 import json
 import logging
+import os
 import threading
 import time
 import zipfile
@@ -21,6 +22,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from seqloader.base.file_stamps import inodes_count
+from seqloader.base.progress import progress_bar
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File, bare_tag
@@ -186,8 +188,8 @@ def _scan(
     files: Sequence[File], form: Format, storage: Storage, cache: Cache, pass_over: PassOver
 ) -> Indexes:
     """Scan the files. What has been found is saved as it goes, in case it is cut short."""
-    from tqdm import tqdm  # slow to import
-
+    if not files:
+        return {}
     found: Indexes = {}
     unsaved: list[File] = []
     lock, saved_at = threading.Lock(), time.monotonic()
@@ -226,8 +228,9 @@ def _scan(
         if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
             save()
 
-    total = sum(file.size for file in files)
-    with tqdm(desc="index", total=total, unit="B", unit_scale=True, disable=not files) as bar:
+    start = os.path.commonprefix([file.name for file in files])  # noqa: RUF071  # or URLs
+    what = start if len(files) == 1 else f"{len(files):,} shards of {start}*"
+    with progress_bar(f"Indexing {what}", "B", sum(file.size for file in files)) as bar:
         try:
             map_in_threads(partial(scan, bar.update), files)
         finally:

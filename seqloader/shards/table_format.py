@@ -19,6 +19,7 @@ import numpy as np
 
 from seqloader.arrays.arrow_rows import arranger
 from seqloader.arrays.table_options import TableOptions
+from seqloader.base.progress import progress_bar
 from seqloader.shards.arrow_entries import ArrowRows, library, write_entry
 from seqloader.shards.blocks import (
     Block,
@@ -251,14 +252,13 @@ class TableFormat(Format):
                 found.update(field.distinct(batch))
 
         def make(create: Create) -> None:
-            from tqdm import tqdm  # slow to import
-
             blocks = [
                 Block(file, Boundary(*start), Boundary(*end))
                 for file, index in self._indexes.items()
                 for start, end in pairwise([(), *index.boundaries.tolist()])
             ]
-            with tqdm(desc=f"categories of {field.name}", total=len(blocks), delay=3) as bar:
+            title = f"Finding the categories of {field.name!r}"
+            with progress_bar(title, "block", len(blocks), only_if_slow=True) as bar:
                 map_in_threads(
                     lambda block: (twice(partial(add, block)), bar.update()), blocks, is_remote
                 )

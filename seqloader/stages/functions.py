@@ -17,6 +17,7 @@ from seqloader.arrays.dataset import as_dataset
 from seqloader.base.accelerators import why_not_pin
 from seqloader.base.arguments import as_indices, check_callable, check_sequence, integer
 from seqloader.base.messages import calling_line, name_of, type_name, warn
+from seqloader.base.progress import progress_bar
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import stored_as
 from seqloader.batches.collate import default_collate
@@ -25,7 +26,7 @@ from seqloader.orders.mixture import Schedule
 from seqloader.orders.order import ComputedIndices, Order
 from seqloader.orders.seeded import permutation
 from seqloader.orders.splits import apportion, assign_parts
-from seqloader.reading.composites import unwrapped
+from seqloader.reading.composites import source_name, unwrapped
 from seqloader.samplers.phases import has_schedule, would_lose_schedule
 from seqloader.stages.base import Gather, Stage
 from seqloader.stages.batching import Batch
@@ -186,13 +187,12 @@ def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Sta
     >>> list(sfilter(str.isupper, "aBcD", progress=False))
     ['B', 'D']
     """
-    from tqdm import tqdm  # only this stage needs it
-
     check_callable("predicate", predicate)
     source, label = _source(sequence), f"filter({name_of(predicate)})"
     check_selectable(source, "filter")
     passes = Map(lambda item: bool(predicate(item)), [source], label, calling_line())
-    with tqdm(passes, label, disable=not progress) as counted:
+    title = f"Filtering {source_name(source)} with {name_of(predicate)}"
+    with progress_bar(title, "item", len(passes), passes, is_shown=progress) as counted:
         positions = np.flatnonzero(list(counted))
     return Selection(source, Order.of(positions), len(positions), label)
 

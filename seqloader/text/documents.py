@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from seqloader.arrays.columns import Records, Source
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
+from seqloader.base.progress import progress_bar
 from seqloader.batches.packed import POSITIONS
 from seqloader.batches.padding import IGNORED, LABELS, LOSS_MASKS
 from seqloader.caching.cached import CachedDataset
@@ -28,6 +29,7 @@ from seqloader.orders.order import Integers
 from seqloader.reading.composites import (
     PASSING,
     reads_like,
+    source_name,
     structure_of,
     unwrapped,
     with_sources,
@@ -53,7 +55,7 @@ class DocumentReader:
         self.lengths = lengths
 
     def read(self, numbers: Integers) -> dict[int, Any]:
-        """The documents by number, from one batched read in which each comes once."""
+        """The documents by number, read together, and each only once."""
         wanted = np.unique(numbers).tolist()
         found = dict(zip(wanted, read_documents(self._documents, wanted), strict=True))
         for (number, document), planned in zip(found.items(), self.lengths[wanted], strict=True):
@@ -270,10 +272,9 @@ def _stored(documents: Any) -> Integers | None:
 
 
 def _by_reading(documents: Any) -> Integers:
-    from tqdm import tqdm  # only this needs it
-
     lengths, views = np.empty(len(documents), np.int64), with_views(documents)
-    with tqdm(desc="Reading the documents' lengths", total=len(lengths), delay=3) as progress:
+    title = f"Reading the lengths of {source_name(documents)}"
+    with progress_bar(title, "document", len(lengths), only_if_slow=True) as progress:
         for start in range(0, len(lengths), _DOCUMENTS_AT_A_TIME):
             numbers = list(range(start, min(start + _DOCUMENTS_AT_A_TIME, len(lengths))))
             read = zip(read_documents(views, numbers), numbers, strict=True)

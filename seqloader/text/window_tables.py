@@ -157,7 +157,7 @@ class DocumentWindows(SeriesWindows):
 class Refusing(Table):
     """Windows whose source may be faulty, for a batch stage.
 
-    The same table also reads windows one by one, which then raises the error and names the window.
+    The same table also reads windows by sample, which then raises the error and names the window.
     """
 
     def __init__(self, table: Table) -> None:

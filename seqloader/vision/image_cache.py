@@ -31,7 +31,7 @@ from seqloader.base.file_stamps import Doubt, FileStamp, are_unchanged, digest_o
 from seqloader.base.messages import format_bytes, warn
 from seqloader.base.stored import stored_as
 from seqloader.caching import directory
-from seqloader.caching.cache import cache, locked
+from seqloader.caching.cache import BuildOptions, cache_dataset, locked
 from seqloader.caching.cached import CachedDataset, open_cache
 from seqloader.reading.take import take
 from seqloader.vision.codecs import open_image, stored_in
@@ -210,7 +210,8 @@ class _Parts:
             directory.delete(path)
         self._check_room(images.targets, len(missing), new)
         new.mkdir(exist_ok=True)  # or it would be private even in a folder that the user shares
-        cache(images, new, key=key, chunk_size=max(16, 2 * images.threads))
+        options = BuildOptions("Caching decoded images", "image")
+        cache_dataset(images, new, key, max(16, 2 * images.threads), options)
         self.places, self._complete = {}, {}  # Windows deletes no file that is mapped
         for path in untidy:
             directory.delete(path)

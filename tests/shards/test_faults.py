@@ -135,7 +135,7 @@ def test_s3(s3, folder, open_shards, tmp_path, capsys):
     assert shards.publish_index() == ["s3://bucket/parquet/seqloader-index.npz"]
     capsys.readouterr()
     other = open_shards("s3://bucket/parquet/", storage_options=options, cache_dir=tmp_path / "b")
-    assert (ids(other[:2]), "index:" in capsys.readouterr().err) == ([0, 1], False)
+    assert (ids(other[:2]), "Indexing" in capsys.readouterr().err) == ([0, 1], False)
     client.upload_file(str(folder / "parquet" / "000.parquet"), "bucket", "parquet/001.parquet")
     with pytest.raises(OSError, match=r"s3://bucket/parquet/001\.parquet has been changed"):
         other[15]

@@ -68,7 +68,7 @@ def test_the_forms_of_an_etag_match(folder, web, open_shards, capsys):
     capsys.readouterr()
     loaded = pickle.loads(pickle.dumps(shards))
     assert ids(shards) == ids(loaded) == ids(open_shards(url)) == list(range(50))
-    assert "index:" not in capsys.readouterr().err
+    assert "Indexing" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("tag", "is_scanned"), [('W/"v1"', False), ('"v0"', True)])
@@ -82,7 +82,7 @@ def test_an_index_that_holds_only_an_etag(tag, is_scanned, web, open_shards, tmp
     Cache(tmp_path / "cache", 10**6).update(f"{key_of(web.url)}.index", as_in_the_first_release)
     capsys.readouterr()
     assert ids(open_shards(url)) == [0, 1]
-    assert ("index:" in capsys.readouterr().err) == is_scanned
+    assert ("Indexing" in capsys.readouterr().err) == is_scanned
 
 
 def test_replies_tell_the_version_so_nobody_asks(folder, server, open_shards):

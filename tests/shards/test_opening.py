@@ -92,7 +92,7 @@ def scanned(server):
 def test_only_new_and_changed_files_are_scanned(form, folder, server, open_shards, capsys):
     write_many(folder, form, 3)
     assert ids(open_shards(f"{server.url}/{{000..001}}.{form}"))[50] == 50
-    assert "index: 100%" in capsys.readouterr().err
+    assert "Indexing" in capsys.readouterr().err
     scanned(server)
     write(folder / f"001.{form}", range(50, 100), text="y")
     shards = open_shards(server.url)
@@ -143,7 +143,7 @@ def test_a_published_index_that_is_out_of_date_is_noticed(folder, server, open_s
 def test_the_index_of_format_1_is_read(folder, open_shards, capsys):
     shutil.copytree(Path(__file__).parent / "version_1", folder, dirs_exist_ok=True)
     assert ids(open_shards(folder / "*.tgz")) == [0, 1, 2]
-    assert "index" not in capsys.readouterr().err
+    assert "Indexing" not in capsys.readouterr().err
     # It has no types of columns, for which a footer is read again. The blocks stay the same.
     _, old = index.decode_index((folder / index.PUBLISHED_NAME).read_bytes())
     shards = open_shards(folder / "*.parquet")

@@ -85,7 +85,7 @@ def test_a_store_is_read_and_a_change_is_seen(store, capsys):
     shards = store.open()
     capsys.readouterr()
     assert ids(store.open("0.parquet")) == list(range(50))
-    assert "index:" not in capsys.readouterr().err
+    assert "Indexing" not in capsys.readouterr().err
     assert shards[50]["id"] == 50
     store.put("1.parquet", range(50, 100), "y")
     with pytest.raises(seqloader.ChangedFileError, match=r"1\.parquet"):
