@@ -223,7 +223,11 @@ def prepare(
     options = _kept(loader) | _with_shared_seed(loader, options)
     given = copy.copy(loader)
     vars(given)[IS_PREPARED] = False
-    if accelerator.num_processes > 1 and not accelerator.dispatch_batches:
+    is_unbatched = loader.batch_sampler is None and not _is_stream(loader)
+    is_dealt = accelerator.num_processes > 1 and not accelerator.dispatch_batches
+    if is_unbatched and not is_dealt:  # Accelerate would drop this sampler, or fail on it
+        vars(given)["sampler"] = None
+    elif is_unbatched and not isinstance(loader.sampler, BatchSampler):
         _batch_by_one(given, accelerator.split_batches)
     no_generator = [
         each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
@@ -232,9 +236,12 @@ def prepare(
     if _shards_itself(loader):  # an older one would refuse batches of no fixed size
         accelerator.even_batches = False
     try:
-        prepared = convert(method(accelerator, given, *args, **kwargs), options)
+        theirs = method(accelerator, given, *args, **kwargs)
     finally:
         accelerator.even_batches = evens
+    if given.sampler is None:
+        vars(getattr(theirs, "base_dataloader", theirs))["sampler"] = loader.sampler
+    prepared = convert(theirs, options)
     if options.get("seed") is not None:
         for sampler in no_generator:  # Accelerate gives it one, whose seed is not ours
             sampler.generator = None
@@ -261,7 +268,10 @@ def skip(
     base = getattr(dataloader, "base_dataloader", dataloader)
     is_ours = isinstance(dataloader, Prepared)
     if is_ours and (
-        dataloader.is_dispatcher or isinstance(base, LoaderWrapper) or _is_stream(base)
+        dataloader.is_dispatcher
+        or isinstance(base, LoaderWrapper)
+        or _is_stream(base)
+        or (base.batch_sampler is None and not isinstance(base.sampler, BatchSampler))
     ):
         skipping = copy.copy(dataloader)  # which reads them, and throws them away
         skipping.skip_batches += num_batches
@@ -326,9 +336,6 @@ def _saved_loaders(accelerator: Any, directory: str) -> Iterator[tuple[Prepared,
 
 def _batch_by_one(loader: Any, splits_batches: bool) -> None:
     """Give a loader with `batch_size=None` a batch sampler, as Accelerate deals out only those."""
-    has_batches = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
-    if has_batches or _is_stream(loader):
-        return
     if splits_batches:
         raise ValueError(
             "With batch_size=None each item is a whole batch, which Accelerate cannot split among "
