@@ -108,6 +108,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     Args:
         num_workers: `"auto"` uses the fewest that keep the training loop from waiting, and adjusts
             that as it runs. It implies a seed, which is drawn from torch's generator if need be.
+        prefetch_factor: how many batches each worker makes ahead, as in torch. To copy batches to
+            a GPU ahead of time, put a `DevicePrefetch` around the loader.
         worker_method: `"thread"` runs the workers as threads, for map-style datasets that wait on
             I/O or release the GIL. Threads share the global random generators.
         max_errors: how many samples may fail to read in one epoch. Each is logged, listed in
@@ -117,8 +119,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         seed: makes the order, and the dataset's draws from any generator, depend only on
             this, the epoch, the rank and the batch's number. Your own random state is left alone.
             A sampler or a stage that has a seed of its own keeps to that one.
-        vectorize: with False, every sample is read and transformed by the dataset's own code, even
-            if it could be done for a whole batch at once.
+        vectorize: with False, the dataset is read by sample, and transformed by its own code, even
+            if it could be read by the batch.
         client: a `dask.distributed.Client`, whose workers make the batches of a map-style dataset
             in place of `num_workers`. It implies a seed, as `"auto"` does.
         automatic: only for frameworks, which build a loader again from its attributes. It names
@@ -216,7 +218,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
                 layer._follow(dataset)
         for layer in samplers_in(batch_sampler):
             if isinstance(layer, RankedSampler):
-                # Lightning looks here to see if the data is sharded, and to set the epoch.
+                # Lightning looks here to see if the epoch is shared out, and to set the epoch.
                 vars(self)["sampler"] = layer
         if "seed" in chosen and (processes := world_size_and_rank()[0]) > 1:
             _warn_if_batches_are_shared(self, processes)
@@ -290,7 +292,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         """The latest epoch as a lazy sequence of batches, or the next if it is the first or is set.
 
         Without a seed, an order that has yet to be drawn is shown unshuffled.
-        Indexing computes one batch in the caller. Neither that nor iterating advances the sampler.
+        Indexing computes one batch in this process. Neither that nor iterating moves the sampler.
 
         >>> DataLoader(range(5), batch_size=2).pipeline[-2]
         tensor([2, 3])
@@ -304,14 +306,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         return list(latest.budget.errors) if latest and latest.budget else []
 
     def stats(self) -> Stats:
-        """The latest epoch so far: its rate, the share of its time spent waiting, its workers."""
+        """How the latest epoch has gone so far: its rate, its time spent waiting, its workers.
+
+        It only reports what was counted anyway. To find what is slow, call `profile()`.
+        """
         if (latest := self._seqloader.clock.latest) is None:
             return Stats()
         count, reason = chosen_workers(latest.config, self._seqloader.pools)
         return replace(latest.stats.summary(latest.samples()), num_workers=count, reason=reason)
 
     def explain(self) -> str:
-        """Which fast paths apply to this loader, and what switched the others off."""
+        """Which fast paths apply, and what switched the others off. For times, see `profile()`."""
         from seqloader.diagnostics.explain import explain_loader
 
         latest = self._seqloader.clock.latest
@@ -319,7 +324,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         return explain_loader(survey_of(self), self._seqloader.pools, refusals)
 
     def profile(self, n: int = 20) -> "Profile":
-        """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck."""
+        """Time each stage over up to `n` batches, on a forked copy, and name the bottleneck.
+
+        To compare numbers of workers and other settings, use `seqloader.diagnose`.
+        """
         from seqloader.diagnostics.profile import profile_loader
 
         count, _ = chosen_workers(config := config_of(self), self._seqloader.pools)
@@ -419,14 +427,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
 
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
-        """False. An `Accelerator` that has not been adopted asks, before it shards the loader."""
-        sharding = [each.sampler for each in layers_of(self) if each.shard and each.shard[0] > 1]
-        if sharding:
+        """False. An `Accelerator` that has not been adopted asks, before it deals out batches."""
+        sharing = [each.sampler for each in layers_of(self) if each.share and each.share[0] > 1]
+        if sharing:
             message = (
-                "This loader's sampler shards the data already. If Accelerate shards it again, "
-                "most samples are never read. Call seqloader.adopt(accelerator) before prepare()."
+                "This loader's sampler gives each rank its share already. If Accelerate shares "
+                "that out again, most samples are never read. Call seqloader.adopt(accelerator) "
+                "before prepare()."
             )
-            if any(isinstance(layer, RankedSampler) for layer in sharding):
+            if any(isinstance(layer, RankedSampler) for layer in sharing):
                 raise ValueError(message)
             warn(message)  # torch's loader would do the same with torch's sampler
         elif "seed" in own_options(self).get("automatic", ()) and world_size_and_rank()[0] > 1:
@@ -507,7 +516,7 @@ def _set_automatic(loader: DataLoader[Any], names: Iterable[str]) -> None:
 
 def _warn_if_batches_are_shared(loader: DataLoader[Any], processes: int) -> None:
     """Processes cannot compare their drawn seeds, since some may never make this loader."""
-    own = [each.shard[0] for each in layers_of(loader) if each.shard and not each.dealing]
+    own = [each.share[0] for each in layers_of(loader) if each.share and not each.dealing]
     if any(1 < ranks < processes for ranks in own) or stated_rank(loader.dataset) is not None:
         warn(
             "This loader has drawn its seed from torch's generator. Ranks that share a batch draw "

@@ -132,7 +132,7 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         return self._then(stages.shuffle(self, seed=seed))
 
     def shard(self, num_shards: int, index: int) -> Pipeline:
-        """Every `num_shards`-th item, from `index`."""
+        """One rank's share: every `num_shards`-th item, from `index`."""
         return self._then(stages.shard(self, num_shards, index))
 
     def split(
@@ -230,7 +230,7 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         progress: bool = True,
         max_errors: int = 0,
     ) -> Pipeline:
-        """The same items from mapped files, which `seqloader.cache` builds now if it has to."""
+        """The same items from a sample cache, which `seqloader.cache` builds now if it has to."""
         from seqloader.caching.cache import cache
 
         work = {"num_workers": num_workers, "chunk_size": chunk_size, "client": client}
@@ -368,7 +368,7 @@ def pack_sequences(
     Each row is a dict of int64 `input_ids`, `labels` and `position_ids`. A batch also has the
     arguments with which a transformers model keeps the documents apart. The seed and the epoch
     decide the order of the rows and which documents share one, but not how many rows there are.
-    To hold a list in buffers that workers share, use `pack` instead.
+    It is unrelated to `pack`, which makes a compact list of any samples.
 
     Args:
         documents: sequences of tokens, or dicts with `input_ids`. Their `labels` and other
@@ -402,7 +402,8 @@ def windows(
 ) -> Pipeline:
     """The whole windows of `length` steps in a series, or in documents joined end to end.
 
-    Integers come as int64, and floats keep their dtype. Only what a batch needs is copied.
+    Integers come as int64, and floats keep their dtype. Only what a batch needs is copied. For a
+    past and a future from each of many time series, use `forecast_windows`.
 
     Args:
         tokens: a series, which is an array or a tensor along its first axis, the path of a `.npy`
@@ -452,7 +453,7 @@ def forecast_windows(
     An item is a dict of `id`, `past` and `future`, and `static` if there are such columns. From a
     table, the last three are dicts of columns. From arrays, `past` and `future` are arrays, with
     the targets first, then the past covariates, then the future ones. Dtypes are kept. A warning
-    names the series that are too short.
+    names the series that are too short. For plain windows of tokens, use `windows`.
 
     Args:
         series: a list of arrays whose first axis is time, or a table with a row for each step: a

@@ -71,7 +71,7 @@ def import_plugin_for(library_module: str, plugins: dict[str, str] = PLUGINS) ->
 
 
 def why_no_plugin(cls: type) -> str | None:
-    """Why the objects of a class are read the ordinary way, although its library has a plugin."""
+    """Why the objects of a class are read by sample, although its library has a plugin."""
     for base in cls.__mro__:
         import_plugin(base)
         for prefix, reason in _unfit.items():

@@ -18,7 +18,7 @@ from seqloader.loader.draws import FIRST_PULL, Draws
 from seqloader.loader.mix_edits import DESCRIPTION, EDITS
 from seqloader.loader.planned import drawn
 from seqloader.loader.position import State, check_version
-from seqloader.loader.resharded import course_from, course_of, token_batches
+from seqloader.loader.saved_order import course_from, course_of, token_batches
 from seqloader.loader.skipping import is_loader_state
 from seqloader.loader.state import fitted, sampler_epochs_at
 from seqloader.loader.survey import Survey
@@ -31,7 +31,7 @@ from seqloader.samplers.elastic import (
     describe,
     drawing_sampler,
     indices_of,
-    sharding_of,
+    sharing_of,
 )
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.layers import Sampling, name_of_sampler
@@ -144,7 +144,7 @@ def _check_is_known(survey: Survey) -> None:
             "This loader reads for all ranks, and does not know which gets what. Leave out "
             "Accelerate's dispatch_batches."
         )
-    if sharding_of(survey.sampling) is None:
+    if sharing_of(survey.sampling) is None:
         names = " around a ".join(map(name_of_sampler, survey.sampling.samplers))
         raise ValueError(
             f"Only pulling this {names} tells what its steps have. Use shuffle=, or one of "

@@ -17,7 +17,7 @@ import torch
 from seqloader.base import torch_internals
 from seqloader.base.generators import seed_worker
 from seqloader.loader.config import LoaderConfig
-from seqloader.loader.datapipes import sharding_hook
+from seqloader.loader.datapipes import sharing_hook
 from seqloader.workers import open_files, pickling, signals
 from seqloader.workers.failures import Failure
 
@@ -73,7 +73,7 @@ def become_worker(config: LoaderConfig, worker: int, count: int, base_seed: int)
     seed = seed_worker(base_seed, worker)
     torch_internals.set_worker_info(worker, count, seed, config.dataset)
     pipe_seed = base_seed if config.is_stream else None
-    hook = sharding_hook(config, pipe_seed) if config.is_datapipe else config.worker_init_fn
+    hook = sharing_hook(config, pipe_seed) if config.is_datapipe else config.worker_init_fn
     if hook is not None:
         hook(worker)
 

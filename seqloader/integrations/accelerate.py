@@ -1,8 +1,8 @@
 """Running Accelerate's prepared loaders on ours.
 
 Left alone, Accelerate builds torch's loader in place of any that it is given. An adopted one does
-that too, and `convert` then puts ours inside the result, so that Accelerate still shards the data
-and moves it to the device. It also reads one batch ahead, which a state must leave out.
+that too, and `convert` then puts ours inside the result, so that Accelerate still shares out the
+batches and moves them to the device. It also reads a batch ahead, which a state must leave out.
 """
 
 import copy
@@ -142,7 +142,7 @@ class Prepared(Resumable):
         elif _HAS_NO_POSITION in state:
             raise ValueError(
                 "This state is from a rank that Accelerate sent its batches to, and so has no "
-                "position. Save the state on the main process."
+                "position. Save the state on rank 0."
             )
         else:
             _give_generator_back(self.base_dataloader, state)
@@ -155,7 +155,7 @@ class Prepared(Resumable):
         # Nor may it cut whole batches to a count that is not of their samples.
         loader = self.base_dataloader
         has_items = isinstance(innermost(loader).collate_fn, _OneItem)
-        if has_items or _shards_itself(loader) or not reads_whole_epochs(loader):
+        if has_items or _own_ranks(loader) or not reads_whole_epochs(loader):
             self.remainder = 0
 
     def _update_state_dict(self) -> None:
@@ -233,7 +233,7 @@ def prepare(
         each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
     ]
     evens = accelerator.even_batches
-    if _shards_itself(loader):  # an older one would refuse batches of no fixed size
+    if _own_ranks(loader):  # an older one would refuse batches of no fixed size
         accelerator.even_batches = False
     try:
         theirs = method(accelerator, given, *args, **kwargs)
@@ -294,7 +294,7 @@ def convert(loader: Any, options: Options) -> Any:
     if not isinstance(loader, Prepared):
         hook = "_fetch_batches" if "slice_fn" in vars(loader) else "_update_state_dict"
         versions.require("accelerate", "adopt()", type(loader), [hook, "begin"])
-        _shard_once(loader)
+        _share_out_once(loader)
         _use_our_shuffle(inner, options.get("seed"))
         _deal_in_lanes(inner)
         # Accelerate's class hides `__class__`.
@@ -346,7 +346,7 @@ def _batch_by_one(loader: Any, splits_batches: bool) -> None:
 
 
 def _with_shared_seed(loader: Any, options: Options) -> Options:
-    """The options, with rank 0's seed for one that each rank draws: all must shard one order."""
+    """The options, with rank 0's seed for one that each rank draws: all must share one order."""
     own = _kept(loader)
     seed, is_drawn = (
         options.get("seed", own.get("seed")),
@@ -388,10 +388,10 @@ def _kept(loader: Any) -> Options:
     return own_options(loader) if isinstance(loader, DataLoader) else {}
 
 
-def _shards_itself(loader: Any) -> int:
-    """Among how many ranks a loader's own sampler shards, or 0 if it does not."""
-    shards = (layer.shard for layer in layers_of(innermost(loader)) if not layer.dealing)
-    return next((shard[0] for shard in shards if shard and shard[0] > 1), 0)
+def _own_ranks(loader: Any) -> int:
+    """Among how many ranks a loader's own sampler shares out an epoch, or 0 if it does not."""
+    shares = (layer.share for layer in layers_of(innermost(loader)) if not layer.dealing)
+    return next((share[0] for share in shares if share and share[0] > 1), 0)
 
 
 def _is_split_by_rank(stream: object) -> bool:
@@ -399,13 +399,13 @@ def _is_split_by_rank(stream: object) -> bool:
     return getattr(attributes_of(stream).get("_distributed"), "world_size", 1) > 1
 
 
-def _shard_once(prepared: Any) -> None:
-    """Take Accelerate's sharding off a sampler that has its own, or refuse if that cannot be."""
+def _share_out_once(prepared: Any) -> None:
+    """Take Accelerate's layer off a sampler that shares out the epoch itself, or else refuse."""
     loader = prepared.base_dataloader
-    ranks, layers = _shards_itself(loader), layers_of(loader)
-    cure = "Give the sampler num_replicas=1, and Accelerate does all the sharding."
+    ranks, layers = _own_ranks(loader), layers_of(loader)
+    cure = "Give the sampler num_replicas=1, and Accelerate gives each rank its share."
     if ranks and "slice_fn" in vars(prepared):
-        raise ValueError(f"With dispatch_batches, only rank 0's shard would be read. {cure}")
+        raise ValueError(f"With dispatch_batches, only rank 0's share would be read. {cure}")
     for (holder, *_), inner in zip(layers, layers[1:] if ranks else (), strict=False):
         if inner.dealing:
             layer = inner.sampler

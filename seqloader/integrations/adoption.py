@@ -15,11 +15,11 @@ def adopt(target: Target, **options: Any) -> Target:
     """Make an `Accelerator`, a Hugging Face `Trainer` or a prepared loader run on seqloader.
 
     Only that one object is changed, and it is returned: `trainer = adopt(Trainer(...))`.
-    Accelerate goes on placing the data on the device, and shards it unless the sampler does.
+    Accelerate still moves batches to the device, and shares them out unless the sampler does.
     Lightning's `Trainer` needs this only if seqloader is not installed, or was imported after it.
 
     Args:
-        target: the accelerator, the trainer, or what `accelerator.prepare(loader)` returned.
+        target: the `Accelerator`, the `Trainer`, or what `accelerator.prepare(loader)` returned.
         options: arguments for every `DataLoader` made from now on, such as `max_errors`.
     """
     if hasattr(target, "prepare_data_loader"):

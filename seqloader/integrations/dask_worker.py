@@ -112,7 +112,7 @@ def compute_job(message: bytes) -> bytes:
 class _PickledProducer:
     """A `Producer`, and its own factory, that takes and gives pickles of the real one's.
 
-    That way only the trainer and the copy that computes need to know the user's classes.
+    That way only the training process and the copy that computes need to know the user's classes.
     """
 
     first_worker = 0
@@ -163,7 +163,7 @@ class _PickledProducer:
         return producer
 
     def locate(self, request: Any, position: int) -> str:
-        self.last_position = position  # for the trainer, which has the order, to name the sample
+        self.last_position = position  # the training process has the order to name it by
         return "that sample"
 
     def begin(self, context: WorkerContext) -> None:

@@ -27,7 +27,7 @@ def _layer_of_frameworks(sampler: Any) -> Layer:
         case "SeedableRandomSampler":
             return layer._replace(permutation_seed=sampler.initial_seed)
         case "DistributedSamplerWrapper":
-            return layer._replace(inner=sampler.dataset._sampler, shards_inner=True)
+            return layer._replace(inner=sampler.dataset._sampler, shares_inner=True)
         case "LengthGroupedSampler" | "DistributedLengthGroupedSampler":
             return layer._replace(goes_by_length=True)
     return layer

@@ -50,7 +50,7 @@ class TrainerHooks:
         self._loader: Any = None  # the one that is being trained on, if it is ours
         self._start: _Start | None = None
         self._per_epoch = 1  # updates
-        self._epoch = self._to_skip = 0  # where to go on, if the trainer has no `SKIP`
+        self._epoch = self._to_skip = 0  # where to go on, if the Trainer has no `SKIP`
         self._swap: tuple[Iterator[Any], Iterator[Any]] | None = None  # its iterator, and ours
         self._hooks: dict[str, Any] = {
             TRAINING_LOOP: self._train,

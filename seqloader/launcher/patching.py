@@ -14,7 +14,7 @@ _TorchLoader = torch.utils.data.DataLoader
 class DataLoader(dataloader.DataLoader[T_co], metaclass=ABCMeta):
     """Our loader, but `isinstance` accepts whatever it would accept for torch's class.
 
-    Frameworks shard nothing that fails that test.
+    Frameworks give each rank its share only of a loader that passes that test.
     """
 
     @classmethod

@@ -44,7 +44,7 @@ class EpochPlan(NamedTuple):
 
 @dataclass
 class BatchesFactory:
-    """Makes an epoch's stages below the prefetch: in the caller, and again in each worker."""
+    """Makes an epoch's stages below the prefetch, in the training process and in each worker."""
 
     dataset: Any
     collate_fn: Callable[[Any], Any]

@@ -34,7 +34,7 @@ from seqloader.loader.draws import encode_states, restore_encoded
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.mix_edits import EDITS
 from seqloader.loader.position import Clock, History, Position, State
-from seqloader.loader.resharded import course_of
+from seqloader.loader.saved_order import course_of
 from seqloader.loader.survey import Survey, set_epochs
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.layers import Sampling, epoch_of

@@ -93,7 +93,7 @@ class LoaderConfig(NamedTuple):
 
     @property
     def keeps_its_datasets(self) -> bool:
-        """Whether the next epoch reads the same copies, rather than new ones of the caller's."""
+        """Whether the next epoch reads the same copies of the dataset, rather than new ones."""
         return self.persistent_workers or not self.num_workers
 
     def should_pin(self) -> bool:

@@ -16,7 +16,7 @@ from seqloader.loader.position import State
 from seqloader.orders.lanes import dealt_in_lanes
 from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, pick
 from seqloader.samplers.by_length import SortishSampler
-from seqloader.samplers.elastic import IN_BLOCKS, Sharding, WholeOrder, describe, sharding_of
+from seqloader.samplers.elastic import IN_BLOCKS, Sharing, WholeOrder, describe, sharing_of
 from seqloader.samplers.layers import Sampling
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.shuffling import ShardSampler, shuffled_data
@@ -48,9 +48,9 @@ class Leg(NamedTuple):
     @classmethod
     def of(cls, sampling: Sampling, epoch: int, sampler_epochs: list[int | None]) -> Self | None:
         """A whole epoch as a sampler shares it out, or None unless we know how it does."""
-        if (sharding := sharding_of(sampling)) is None:
+        if (sharing := sharing_of(sampling)) is None:
             return None
-        source, turns = sharding.source, BY_SAMPLE
+        source, turns = sharing.source, BY_SAMPLE
         if any(layer.dealing for layer in sampling.layers):
             turns = DEALT
         elif isinstance(source, SortishSampler):
@@ -60,7 +60,7 @@ class Leg(NamedTuple):
         ):
             turns = IN_PHASE
         order = describe(sampling, sampler_epochs)
-        shape = sharding.ranks, sharding.batch_size, sharding.drop_last, sharding.tail
+        shape = sharing.ranks, sharing.batch_size, sharing.drop_last, sharing.tail
         return cls(epoch, 0, 0, order, *shape, turns).moved_to(epoch)
 
     @property
@@ -79,8 +79,8 @@ class Leg(NamedTuple):
         taken = self.taken + (step - self.step) * self.ranks * self.batch_size
         return self._replace(step=step, taken=taken)
 
-    def sharding(self, source: Any, rank: int) -> Sharding:
-        return Sharding(source, self.ranks, rank, self.batch_size, self.drop_last, self.tail)
+    def sharing(self, source: Any, rank: int) -> Sharing:
+        return Sharing(source, self.ranks, rank, self.batch_size, self.drop_last, self.tail)
 
     def share(self, order: Indices, rank: int) -> Indices:
         """A rank's samples from this step on, of an order that is without its holes."""
@@ -93,8 +93,8 @@ class Leg(NamedTuple):
             place = partial(_in_turn, len(order), self.taken, ranks, rank, size)
             order = dealt_in_lanes(order, ranks, size) if self.order.kind in IN_BLOCKS else order
             return pick(order, ComputedIndices(place, places))
-        sharding = self.sharding(None, rank)
-        share = sharding.share(order, self.taken, turns == BY_SAMPLE, turns == IN_PHASE)
+        sharing = self.sharing(None, rank)
+        share = sharing.share(order, self.taken, turns == BY_SAMPLE, turns == IN_PHASE)
         if turns != SORTISH or not rest:
             return share
         places_in_last = (rank + ranks * np.arange(len(share) - steps * size)) % rest

@@ -1,4 +1,4 @@
-"""The seeding and sharding that torch's loader does for DataPipes.
+"""Seeding a DataPipe and sharing it out, as torch's loader does.
 
 A DataPipe's shuffles must agree on all workers and ranks, each of which then keeps its own share.
 """
@@ -40,21 +40,21 @@ class PipeSeeder:
         return seed
 
 
-def prepare_sharding(config: LoaderConfig, seed: int | None) -> StartHook | None:
-    """Shard a DataPipe over the ranks now, or return the hook with which each worker will."""
+def prepare_sharing(config: LoaderConfig, seed: int | None) -> StartHook | None:
+    """Share out a DataPipe among the ranks now, or return the hook with which each worker will."""
     if config.num_workers:
-        return sharding_hook(config, seed)
+        return sharing_hook(config, seed)
     apply_sharding(config.dataset, *world_size_and_rank())
     return None
 
 
-def sharding_hook(config: LoaderConfig, seed: int | None) -> StartHook:
-    return _ShardingHook(seed, *world_size_and_rank(), config.worker_init_fn)
+def sharing_hook(config: LoaderConfig, seed: int | None) -> StartHook:
+    return _SharingHook(seed, *world_size_and_rank(), config.worker_init_fn)
 
 
 @dataclass(frozen=True)
-class _ShardingHook:
-    """Seeds a worker's DataPipe, shards it over ranks and workers, and calls the user's hook."""
+class _SharingHook:
+    """Seeds a worker's DataPipe, leaves it that worker's share, and calls the user's hook."""
 
     seed: int | None
     world_size: int
@@ -65,7 +65,7 @@ class _ShardingHook:
         info: Any = get_worker_info()
         if self.seed is not None:
             seed_datapipe(info.dataset, self.seed)
-        shard = worker * self.world_size + self.rank
-        apply_sharding(info.dataset, info.num_workers * self.world_size, shard)
+        place = worker * self.world_size + self.rank
+        apply_sharding(info.dataset, info.num_workers * self.world_size, place)
         if self.then is not None:
             self.then(worker)

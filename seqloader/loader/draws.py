@@ -63,7 +63,7 @@ class Draws:
         self._recorded: dict[int, dict[str, Any]] = {}
         self._own = own
         self._watched = watched if seeds is None else ()
-        # Ranks draw alike, since a sampler may shuffle and then shard.
+        # Ranks draw alike, since a sampler may shuffle and then take its share.
         self._seeds = seeds.for_all_ranks() if seeds is not None and watched else None
         self._owner = threading.current_thread()
         if self._seeds is not None and not may_seed_generators(self._owner):

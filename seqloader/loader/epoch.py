@@ -19,7 +19,7 @@ from seqloader.loader.keys import Keys, Start
 from seqloader.loader.planned import PlannedKeys
 from seqloader.loader.position import EpochIterator, History, end_epoch
 from seqloader.loader.pulled import PulledKeys
-from seqloader.loader.resharded import ReshardedKeys, goes_by_saved_order
+from seqloader.loader.saved_order import SavedOrderKeys, goes_by_saved_order
 from seqloader.loader.streamed import StreamKeys
 from seqloader.loader.survey import Survey
 from seqloader.loader.workers import executor_for
@@ -36,7 +36,7 @@ def keys_for(survey: Survey, start: Start, seeds: Seeds | None, previous: Keys |
     if survey.config.is_stream:
         return StreamKeys(survey, start, previous)
     if start.course.holes(start.epoch) or goes_by_saved_order(survey.sampling, start.saved):
-        return ReshardedKeys(survey, start, seeds)
+        return SavedOrderKeys(survey, start, seeds)
     return (PlannedKeys if survey.sampling.is_planned() else PulledKeys)(survey, start, seeds)
 
 

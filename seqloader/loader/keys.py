@@ -1,7 +1,7 @@
 """An epoch's keys: what chooses its samples, and how far it has come.
 
 There is a subclass of `Keys` for each way of choosing samples, in a file with its stage and its
-part of a state: `planned`, `pulled`, `streamed`, and `resharded` for the rest of an epoch that
+part of a state: `planned`, `pulled`, `streamed`, and `saved_order` for the rest of an epoch that
 other ranks began or that skips steps.
 """
 

@@ -19,7 +19,7 @@ from seqloader.loader.course import COURSE, Course, Holes, Skip, kept_before
 from seqloader.loader.draws import FIRST_PULL, Draws
 from seqloader.loader.planned import drawn
 from seqloader.loader.position import State
-from seqloader.loader.resharded import IS_RESHARDED
+from seqloader.loader.saved_order import BY_SAVED_ORDER
 from seqloader.loader.survey import Survey
 from seqloader.orders.edits import EditedMixture, Edits
 from seqloader.orders.mixture import Schedule
@@ -32,7 +32,7 @@ from seqloader.samplers.elastic import (
     WholeOrder,
     drawing_sampler,
     indices_of,
-    sharding_of,
+    sharing_of,
 )
 from seqloader.samplers.layers import Sampling
 from seqloader.stages.base import Stage, stage_settings
@@ -110,7 +110,7 @@ def _edit(
             # The mix is shuffled already, so the rest of the epoch can take it as it comes.
             for key in ("samples", "last_keys", EARLIER_ORDER):
                 details.pop(key, None)
-            details |= {IS_RESHARDED: True, "draws": {}, "taken": done}
+            details |= {BY_SAVED_ORDER: True, "draws": {}, "taken": done}
             order = WholeOrder("range", length)
         details["order"] = [*order._replace(length=len(dataset))]
     if COURSE in details and not (is_later and is_shuffled):
@@ -290,7 +290,7 @@ def _check_editable(
             f"This state has read {taken:,} items of its epoch, and the mix here has only "
             f"{len(dataset):,}. Keep length={state['dataset_length']}."
         )
-    is_known = length == state["dataset_length"] and sharding_of(survey.sampling)
+    is_known = length == state["dataset_length"] and sharing_of(survey.sampling)
     is_known = is_known and kind in ("range", "shuffled", "random", *IN_BLOCKS)
     is_within = "batches" in details and (is_shuffled or len(dataset) != state["dataset_length"])
     if survey.sampling.layers[-1].goes_by_index or (is_within and not is_known):

@@ -27,8 +27,8 @@ from seqloader.loader.position import (
     is_resumed_by_framework,
     refuse_inexact,
 )
-from seqloader.loader.resharded import (
-    IS_RESHARDED,
+from seqloader.loader.saved_order import (
+    BY_SAVED_ORDER,
     course_from,
     course_of,
     first_leg,
@@ -38,7 +38,7 @@ from seqloader.loader.streamed import CHECKPOINTS_KEY, EARLIER_KEY, StreamKeys, 
 from seqloader.loader.survey import Survey
 from seqloader.samplers.blocks import describe_blocks, fetched_sources
 from seqloader.samplers.by_length import TokenBatchSampler
-from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharding_of
+from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharing_of
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import stage_settings
 from seqloader.stages.mixing import (
@@ -115,18 +115,18 @@ def count_batches_left(survey: Survey, clock: LoaderClock, length: int) -> int:
     """How many of an epoch's `length` batches come after the upcoming position."""
     position, course = clock.upcoming, clock.course
     details = position.checkpoint["position"] if position.checkpoint else {}
-    sharding, epoch = sharding_of(survey.sampling), position.epoch
+    sharing, epoch = sharing_of(survey.sampling), position.epoch
     holes = course.holes(epoch)
     usual = holes and Leg.of(survey.sampling, epoch, sampler_epochs_at(survey, epoch))
-    if sharding and usual:
+    if sharing and usual:
         leg = first_leg(survey, course, usual, details)
-        return leg.steps_left(kept_before(holes, leg.order.length), sharding.rank)
+        return leg.steps_left(kept_before(holes, leg.order.length), sharing.rank)
     if (
-        sharding
+        sharing
         and "order" in details
-        and details.keys() & {"samples", IS_RESHARDED, EARLIER_ORDER}
+        and details.keys() & {"samples", BY_SAVED_ORDER, EARLIER_ORDER}
     ):
-        return sharding.steps_left(WholeOrder(*details["order"]), details["taken"])
+        return sharing.steps_left(WholeOrder(*details["order"]), details["taken"])
     return max(0, length - position.batches)
 
 
@@ -134,7 +134,7 @@ def _check_can_skip(survey: Survey, state: State) -> None:
     config, skips = survey.config, Course.of(state).skips
     if not (ahead := [skip for skip in skips if skip.epoch >= state["epoch"]]):
         return
-    if config.is_stream or config.is_sole_reader or not sharding_of(survey.sampling):
+    if config.is_stream or config.is_sole_reader or not sharing_of(survey.sampling):
         raise ValueError(
             f"This state skips steps of epoch {ahead[0].epoch}, and this loader cannot tell which "
             "samples those have. Give it the sampler of the run that saved the state, and leave "
@@ -158,15 +158,15 @@ def _within_epoch(survey: Survey, position: Position) -> State:
     if EARLIER_ORDER in keys.start.saved:
         state[EARLIER_ORDER] = True
     if keys.description is None:
-        sharding = sharding_of(survey.sampling)
-        order = sharding and describe(survey.sampling, keys.start.sampler_epochs)
-        keys.description = _epoch_settings(survey), sharding, order, course_of(keys)
-    settings, sharding, order, _ = keys.description
+        sharing = sharing_of(survey.sampling)
+        order = sharing and describe(survey.sampling, keys.start.sampler_epochs)
+        keys.description = _epoch_settings(survey), sharing, order, course_of(keys)
+    settings, sharing, order, _ = keys.description
     state["settings"] = dict(settings)
-    if sharding and IS_RESHARDED not in state:
-        samples = state.get("samples", position.batches * sharding.batch_size)
-        taken = samples if survey.sampling.counts_all_ranks() else samples * sharding.ranks
-        state.update(order=list(order), shards=sharding.ranks, taken=taken)
+    if sharing and BY_SAVED_ORDER not in state:
+        samples = state.get("samples", position.batches * sharing.batch_size)
+        taken = samples if survey.sampling.counts_all_ranks() else samples * sharing.ranks
+        state.update(order=list(order), shards=sharing.ranks, taken=taken)
     if not config.in_order and config.num_workers and config.seed is None:
         state["is_approximate"] = True
     return state
@@ -271,15 +271,15 @@ def _fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
 
 def _rest_of_epoch(survey: Survey, state: State) -> State:
     details: State = state["position"]
-    sharding, ranks = sharding_of(survey.sampling), survey.ranks()[0]
-    if sharding and "order" in details and not survey.config.is_stream:
+    sharing, ranks = sharing_of(survey.sampling), survey.ranks()[0]
+    if sharing and "order" in details and not survey.config.is_stream:
         # A ShardSampler counts the samples of all ranks, and so needs no help with its own states.
         is_own = survey.sampling.counts_all_ranks() and _is_from_shard_sampler(details)
-        are_shards_same = details.get("shards") == sharding.ranks
-        if goes_by_saved_order(survey.sampling, details) or not (are_shards_same or is_own):
-            return _resharded(survey, details)
-    is_same_on_all_ranks = "order" in details and not details["draws"] and sharding
-    if IS_RESHARDED not in details and (state["ranks"] == ranks or is_same_on_all_ranks):
+        are_shares_same = details.get("shards") == sharing.ranks
+        if goes_by_saved_order(survey.sampling, details) or not (are_shares_same or is_own):
+            return _by_saved_order(survey, details)
+    is_same_on_all_ranks = "order" in details and not details["draws"] and sharing
+    if BY_SAVED_ORDER not in details and (state["ranks"] == ranks or is_same_on_all_ranks):
         _check_settings(survey, state)
         return details
     refuse_inexact(
@@ -297,7 +297,7 @@ def _is_from_shard_sampler(details: State) -> bool:
     return is_ours and details["order"][0] not in IN_BLOCKS
 
 
-def _resharded(survey: Survey, details: State) -> State:
+def _by_saved_order(survey: Survey, details: State) -> State:
     sampling, settings = survey.sampling, _epoch_settings(survey)
     names = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES
     _check_same(details["settings"], {name: settings.get(name) for name in names})
@@ -307,7 +307,7 @@ def _resharded(survey: Survey, details: State) -> State:
     if not saved.can_replace(ours):
         _check_same({"sampler": saved[:2]}, {"sampler": ours[:2]})
     kept = {key: value for key, value in details.items() if key not in ("samples", "last_keys")}
-    return kept | {IS_RESHARDED: True}
+    return kept | {BY_SAVED_ORDER: True}
 
 
 def _check_settings(survey: Survey, state: State) -> None:
@@ -329,8 +329,8 @@ def _check_same(saved: Mapping[str, Any], ours: State) -> None:
 
 def _for_another_rank(survey: Survey, rank: int, details: State) -> State:
     """The position without what only the rank that saved it can use."""
-    is_shared = any(layer.shard for layer in survey.sampling.layers[:-1])
-    dropped = _PER_RANK_KEYS | (set() if is_shared or IS_RESHARDED in details else _DRAWN_KEYS)
+    is_shared = any(layer.share for layer in survey.sampling.layers[:-1])
+    dropped = _PER_RANK_KEYS | (set() if is_shared or BY_SAVED_ORDER in details else _DRAWN_KEYS)
     if any(details.get(key) for key in dropped & {"sampler", "generators", "draws"}):
         refuse_inexact(
             details,

@@ -191,7 +191,7 @@ class StreamKeys(Keys):
         return tuple(each and each._replace(is_finished=True) for each in last)
 
     def _may_hold_loaded_state(self) -> bool:
-        """Whether the caller's copy of the dataset was loaded, and then never read."""
+        """Whether the training process's own dataset was given a state, and then never read."""
         is_unread = not (self.stats.batches or self.has_ended or self.config.num_workers)
         return is_unread and any(self._to_load)
 
@@ -341,7 +341,7 @@ class StreamBatch(BatchStage):
             self._made, self._read, self._may_be_finished = 0, 0, True
             self._forget_loaded_state()
             self._open(context)
-        self._next_checkpoint_time = 0.0  # the parent has seen none of the checkpoints made here
+        self._next_checkpoint_time = 0.0  # none of the checkpoints made here has been sent
 
     def _forget_loaded_state(self) -> None:
         if self._holds_loaded_state:

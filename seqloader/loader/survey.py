@@ -14,7 +14,7 @@ from seqloader.base.seeding import Seeds, SeedStream
 from seqloader.base.stdlib import attributes_of
 from seqloader.loader.config import LoaderConfig
 from seqloader.reading.composites import Wrapper, sources_of, types_in, walk
-from seqloader.samplers.elastic import sharding_of
+from seqloader.samplers.elastic import sharing_of
 from seqloader.samplers.layers import Layer, Sampling
 from seqloader.samplers.phases import check_subsets, has_schedule, would_lose_schedule
 from seqloader.samplers.ranks import stated_rank
@@ -69,7 +69,7 @@ class Survey(NamedTuple):
         import_plugin(type(dataset := self.config.dataset))
         if is_filtered_by_rank.dispatch(type(dataset))(dataset):
             return 0
-        stated = None if any(each.shard for each in self.sampling.layers) else stated_rank(dataset)
+        stated = None if any(each.share for each in self.sampling.layers) else stated_rank(dataset)
         return self.ranks()[1] if stated is None else stated
 
     def check(self) -> None:
@@ -104,10 +104,10 @@ class Survey(NamedTuple):
 
     def check_runs(self, taken: int = 0) -> None:
         """Refuse steps that would span two runs of a mix, once `taken` samples have been read."""
-        stage, sharding = final_stage(self.config.dataset), sharding_of(self.sampling)
-        if not (isinstance(stage, ContinuousMix) and stage.run_length > 1 and sharding):
+        stage, sharing = final_stage(self.config.dataset), sharing_of(self.sampling)
+        if not (isinstance(stage, ContinuousMix) and stage.run_length > 1 and sharing):
             return
-        step = sharding.batch_size * sharding.ranks
+        step = sharing.batch_size * sharing.ranks
         if stage.run_length % step or taken % step:
             raise ValueError(
                 f"With {step} samples in a step, over all ranks, some batches would have two "

@@ -20,7 +20,7 @@ def executor_for(
     config = survey.config
     hook = config.worker_init_fn
     if config.is_datapipe:
-        hook = datapipes.prepare_sharding(config, pipe_seed)
+        hook = datapipes.prepare_sharing(config, pipe_seed)
     settings = ExecutorSettings(
         num_workers=config.num_workers,
         depth=config.num_workers * (config.prefetch_factor or 0),

@@ -1,9 +1,9 @@
 """Samplers that put sequences of similar length together, so that little of a batch is padding.
 
 `SortSampler` sorts outright, for evaluation. `SortishSampler` sorts within large random pools, and
-`TokenBatchSampler` also varies the batch's size. Those two share an epoch among the ranks by whole
-batches, as dealing out single samples would undo the grouping. A loader tells them the blocks of
-a dataset that has to be fetched, and they then sort within the pools of `orders.pools`.
+`TokenBatchSampler` also varies the batch's size. Those two share out an epoch among the ranks by
+whole batches, as single samples would undo the grouping. A loader tells them the blocks of a
+dataset that has to be fetched, and they then sort within the pools of `orders.pools`.
 """
 
 import math
@@ -80,7 +80,8 @@ class Pooling(ByLength):
 class SortSampler(ByLength):
     """The longest sample first, in the same order every time. It suits evaluation.
 
-    That holds over remote shards too, so their cache should have room for all of them.
+    For training use `SortishSampler`, which also shuffles. This one sorts all of the samples, even
+    those of remote shards, whose block cache should then have room for all of them.
 
     >>> list(SortSampler([2, 9, 4])), list(SortSampler(["ab", "c", "def"], key=len))
     ([1, 2, 0], [2, 0, 1])
@@ -102,11 +103,12 @@ class SortSampler(ByLength):
         return self._shortfalls.argsort(kind="stable")
 
 
-# Being a DistributedSampler keeps frameworks from sharding it, or the next one, a second time.
+# Being a DistributedSampler keeps frameworks from sharing it out again. So for the next one.
 @stored_as("SortishSampler")
 class SortishSampler(Pooling, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A random order in which each run of `batch_size` samples has similar lengths.
 
+    It suits training: unlike `SortSampler`, it has another order in each epoch.
     The longest batch comes first, so that memory runs out at once if it will. The short one comes
     last, so that the others stay aligned. Ranks get different batches, and equally many.
 
@@ -118,7 +120,7 @@ class SortishSampler(Pooling, RankedSampler, DistributedSampler[int]):  # type: 
         batch_size: the same as the loader's.
         key: the name of a field that is a sample's length, or whose `len()` is. Or a function that
             gives it, which is called on every sample now, once.
-        num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
+        num_replicas: how many ranks each get a share. By default, those of `torch.distributed`.
         rank: which of them this is.
     """
 
@@ -225,7 +227,7 @@ class TokenBatchSampler(Pooling, RankedSampler, DistributedSampler[list[int]]): 
         multiple_of: the same as `PadCollate`'s, so that its padding counts too.
         tolerance: lengths that differ by up to this fraction may count as equal, so that their
             samples trade places between epochs. With 0.1, at most a tenth is added in padding.
-        num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
+        num_replicas: how many ranks each get a share. By default, those of `torch.distributed`.
         rank: which of them this is.
     """
 

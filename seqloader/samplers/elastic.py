@@ -74,8 +74,8 @@ class WholeOrder(NamedTuple):
         )
 
 
-class Sharding(NamedTuple):
-    """How a loader's sampler gives each rank its part of one order."""
+class Sharing(NamedTuple):
+    """How a loader's sampler gives each rank its share of one order."""
 
     source: Any  # the innermost sampler
     ranks: int
@@ -123,13 +123,13 @@ class Sharding(NamedTuple):
         return steps * self.batch_size + len(range(self.rank, total, self.ranks))
 
 
-def sharding_of(sampling: Sampling) -> Sharding | None:
-    """How a sampler shards, or None unless all its layers are ones that we know."""
-    sharders = [(layer, shard) for layer in sampling.layers if (shard := layer.shard)]
-    sharders.sort(key=lambda each: -each[1][0])
-    sharder, (ranks, rank) = sharders[0] if sharders else (None, (1, 0))
+def sharing_of(sampling: Sampling) -> Sharing | None:
+    """How a sampler shares out an epoch, or None unless all its layers are ones that we know."""
+    sharers = [(layer, share) for layer in sampling.layers if (share := layer.share)]
+    sharers.sort(key=lambda each: -each[1][0])
+    sharer, (ranks, rank) = sharers[0] if sharers else (None, (1, 0))
     (*outer, innermost), source = sampling.layers, sampling.source
-    if any(others > 1 for _, (others, _) in sharders[1:]) or not _is_known(innermost):
+    if any(others > 1 for _, (others, _) in sharers[1:]) or not _is_known(innermost):
         return None
     size, drop_last, divisor = 1, False, 1
     if outer and (dealing := outer[0].dealing):
@@ -138,19 +138,17 @@ def sharding_of(sampling: Sampling) -> Sharding | None:
         outer, size, drop_last = outer[1:], batcher.batch_size // divisor, batcher.drop_last
     elif sampling.is_batched != (type(source) is TokenBatchSampler):
         return None
-    if outer and sampling.is_batched and outer[0].shards_inner:
+    if outer and sampling.is_batched and outer[0].shares_inner:
         outer.pop(0)
     # Batches of another size would not line up with the steps of all ranks.
-    if outer or (
-        ranks > 1 and sharder is innermost and getattr(source, "batch_size", size) != size
-    ):
+    if outer or (ranks > 1 and sharer is innermost and getattr(source, "batch_size", size) != size):
         return None
-    return Sharding(source, ranks, rank, size, drop_last, _tail_of(sharder))
+    return Sharing(source, ranks, rank, size, drop_last, _tail_of(sharer))
 
 
 def population_of(sampling: Sampling) -> int:
     """n if the ranks are known to share out the indices below n and no others, or else 0."""
-    if sharding_of(sampling) is None:
+    if sharing_of(sampling) is None:
         return 0
     if isinstance(source := sampling.source, by_length.ByLength):
         return len(source._shortfalls)
@@ -160,12 +158,12 @@ def population_of(sampling: Sampling) -> int:
 def may_be_pulled_early(sampling: Sampling) -> bool:
     """Whether it gives batches of indices, and nobody could tell that they were pulled ahead."""
     kinds = EpochSampler, BlockRandomSampler, SequentialSampler, DistributedSampler
-    is_known = sampling.is_batched and isinstance(sampling.source, kinds) and sharding_of(sampling)
+    is_known = sampling.is_batched and isinstance(sampling.source, kinds) and sharing_of(sampling)
     return bool(is_known) and sampling.stateful() is None
 
 
 def describe(sampling: Sampling, epochs: list[int | None]) -> WholeOrder:
-    """The order of a sampler that `sharding_of` knows, with its layers at those epochs."""
+    """The order of a sampler that `sharing_of` knows, with its layers at those epochs."""
     *outer, source = sampling.samplers
     # torch's sampler is read in blocks only where the loader does not have to pull it.
     is_pulled = type(source) is DistributedSampler and set(map(type, outer)) - {BatchSampler}
@@ -182,7 +180,7 @@ def describe(sampling: Sampling, epochs: list[int | None]) -> WholeOrder:
         order = WholeOrder(kind, len(data), source.seed, epochs[-1] or 0, ranks)
     for layer, epoch in zip(sampling.layers, epochs, strict=True):
         is_plain = type(layer.sampler) is DistributedSampler and order.kind not in IN_BLOCKS
-        if (layer.shards_inner or is_plain) and layer.sampler.shuffle:
+        if (layer.shares_inner or is_plain) and layer.sampler.shuffle:
             order = order._replace(permutation=int(layer.sampler.seed) + (epoch or 0))
     return order
 

@@ -1,8 +1,8 @@
 """Looking into a loader's sampler.
 
 A sampler often wraps another: a `BatchSampler` wraps a `RandomSampler`, and frameworks add layers
-that shard or skip. `Sampling` walks those layers once, and answers what the loader needs to know
-of them. A framework's own classes are described by handlers of `layer_of`.
+that share out or skip. `Sampling` walks those layers once, and answers what the loader needs to
+know of them. A framework's own classes are described by handlers of `layer_of`.
 """
 
 import inspect
@@ -61,13 +61,13 @@ class Layer(NamedTuple):
     inner: Any = None
     skips: int | None = None  # it leaves out this many of the inner one's batches
     dealing: Dealing | None = None
-    shards_inner: bool = False  # it is a `DistributedSampler` over the inner one's indices
+    shares_inner: bool = False  # it is a `DistributedSampler` over the inner one's indices
     permutation_seed: int | None = None  # its order is `randperm` under this plus its epoch
     goes_by_length: bool = False
 
     @property
-    def shard(self) -> tuple[int, int] | None:
-        """The number of ranks and this one, if the layer gives each rank its part."""
+    def share(self) -> tuple[int, int] | None:
+        """The number of ranks and this one, if the layer gives each rank its share."""
         if isinstance(self.sampler, DistributedSampler | RankedSampler):
             ranks, rank = (getattr(self.sampler, name, None) for name in ("num_replicas", "rank"))
             return int(ranks or 1), int(rank or 0)
@@ -144,8 +144,8 @@ class Sampling:
 
         The sampler comes first, since ranks that each hold part of one model must draw alike.
         """
-        shards = [shard for layer in self.layers if (shard := layer.shard)]
-        return max(shards, key=operator.itemgetter(0)) if shards else world_size_and_rank()
+        shares = [share for layer in self.layers if (share := layer.share)]
+        return max(shares, key=operator.itemgetter(0)) if shares else world_size_and_rank()
 
     def epochs(self) -> list[int | None]:
         """The epoch that each layer has been set to, if it shows one."""
@@ -165,7 +165,7 @@ class Sampling:
         settings: dict[str, int | str] = {"sampler": name_of_sampler(self.source)}
         for layer in self.layers:
             sampler = layer.sampler
-            if type(sampler) in _STOCK or layer.shards_inner or isinstance(sampler, EpochSampler):
+            if type(sampler) in _STOCK or layer.shares_inner or isinstance(sampler, EpochSampler):
                 names = [name for name in _SETTINGS if hasattr(sampler, name)]
                 settings |= {f"sampler.{name}": int(getattr(sampler, name)) for name in names}
                 if isinstance(sampler, ByLength):

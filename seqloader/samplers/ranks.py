@@ -1,4 +1,4 @@
-"""Which part of the data this process should take, when there are several ranks.
+"""Which rank this process is, and so which share of an epoch it takes.
 
 A sampler that takes itself for the only rank gives every process all of the data, with no error.
 So `RankedSampler` refuses to run where a launcher has started several and nobody has said which.
@@ -36,7 +36,7 @@ def stated_rank(dataset: object) -> int | None:
 
 
 class RankedSampler(EpochSampler):
-    """The base of the samplers that split an epoch among ranks.
+    """The base of the samplers that share out an epoch among the ranks.
 
     It asks `torch.distributed` only when it is used, so it may be made before the process group.
     """

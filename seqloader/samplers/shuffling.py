@@ -1,9 +1,9 @@
-"""The samplers that shuffle: the whole dataset, one rank's shard of it, or its chunks.
+"""The samplers that shuffle: the whole dataset, one rank's share of it, or its chunks.
 
 `ShardSampler` and `ChunkSampler` are public. The others are what a loader puts in place of torch's
 own, when it has a seed, or when torch's shuffle would fetch shards again and again or blend the
 phases of a mix. They subclass torch's samplers, since frameworks decide by `isinstance` whether a
-loader shuffles and whether it is sharded already.
+loader shuffles and whether it is shared out already.
 """
 
 from collections.abc import Iterator, Sized
@@ -119,15 +119,16 @@ def unseeded_sampler(sampler: Any) -> Any:
 class ShardSampler(Dealt, RankedSampler, DistributedSampler[int]):  # type: ignore[override]
     """A `DistributedSampler` whose epoch can be resumed on another number of ranks.
 
-    Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one order. Over
-    `open_shards`, that order gives each rank blocks of its own to fetch. It keeps the phases of a
-    mix's schedule in order.
+    It gives each rank its share of any dataset, and unlike `open_shards` has nothing to do with
+    files. Each pass is the next epoch. Rank r takes positions r, r + `num_replicas`, … of one
+    order. If the dataset is fetched in blocks, that order gives each rank blocks of its own. It
+    keeps the phases of a mix's schedule in order.
 
     >>> [list(ShardSampler("abcde", 2, rank, shuffle=False, tail="exact")) for rank in (0, 1)]
     [[0, 2, 4], [1, 3]]
 
     Args:
-        num_replicas: how many ranks share the data. By default, those of `torch.distributed`.
+        num_replicas: how many ranks each get a share. By default, those of `torch.distributed`.
         rank: which of them this is.
         seed: it must be the same on every rank.
         drop_last: `DistributedSampler`'s name for `tail="drop"`.

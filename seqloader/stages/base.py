@@ -223,15 +223,15 @@ class Reordering(Stage):
 
 @stored_as("Gather")
 class Gather(Reordering, GatherView):
-    """A reordering that is the same in every epoch: a gather, a slice or a shard.
+    """A reordering that is the same in every epoch: a gather, a slice or a rank's share.
 
     It is seqtools' gather but for two things. seqtools' constructor merges a gather of a gather
     into one list of indices, which would draw and copy a lazy order. And `item` skips checks that
     would slow each sample of a loader that does not batch.
 
     Attributes:
-        is_shard: whether other ranks read the rest of `sequence` in the same epoch. Any other
-            gather may be one part of a split, which must not trade samples with the other parts.
+        is_shard: whether it is from `shard()`, so that other ranks read the rest. Any other gather
+            may be one part of a split, which must not trade samples with the other parts.
     """
 
     _stored = fields("label", "distinct", "is_shard", indices=order_field("indexes"))

@@ -2,7 +2,7 @@
 
 A batch stage knows its positions ahead of time. They are routed through any composites to the
 shards below, which download those blocks while earlier batches are made. If the keys are pulled
-from a sampler, the caller looks ahead, and each job tells its worker what was found.
+from a sampler, the training process looks ahead, and each job tells its worker what was found.
 """
 
 import sys

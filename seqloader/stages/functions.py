@@ -133,7 +133,9 @@ def shuffle(sequence: Any, *, seed: int = 0) -> Stage:
 
 
 def shard(sequence: Any, num_shards: int, index: int) -> Stage:
-    """Every `num_shards`-th item, from `index`. Shards differ in length by at most one.
+    """One rank's share: every `num_shards`-th item, from `index`. It has nothing to do with files.
+
+    The shares differ in length by at most one.
 
     >>> list(shard("abcde", 2, 1))
     ['b', 'd']
@@ -253,7 +255,7 @@ def mix(
 
 
 def _numbered(number: int, source: Any) -> Stage:
-    """Pairs of each item and `number`, which is stored once and can be read as a column."""
+    """Pairs of each item and `number`, which is stored once and can be read by the batch."""
     zeros = ComputedIndices(np.zeros_like, range(len(source)))
     return Zip([source, Gather(np.array([number], np.int64), zeros, "source")])
 
@@ -299,11 +301,14 @@ def prefetch(
 ) -> Prefetch:
     """The same items, computed ahead by workers when iterated. `close()` stops the workers.
 
+    It is for a chain that you iterate yourself. A `DataLoader` does the same by its `num_workers`
+    and `prefetch_factor`, and `DevicePrefetch` is what copies batches to a GPU ahead of time.
+
     >>> list(prefetch(range(3), 2))
     [0, 1, 2]
 
     Args:
-        nworkers: how many processes or threads. With 0, items are computed in the caller.
+        nworkers: how many processes or threads. With 0, items are computed in the training process.
         method: `"sharedmem"` for processes, which is the default, or `"thread"`.
         num_workers: the loader's name for `nworkers`.
         worker_method: the loader's name for `method`, with `"multiprocessing"` for processes.

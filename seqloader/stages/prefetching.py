@@ -23,7 +23,7 @@ from seqloader.workers.jobs import Producer, ProducerFactory, Task, WorkerContex
 
 @stored_as("Prefetch")
 class Prefetch(Identity):
-    """The same items. Iterating starts `executor` on them; indexing computes one in the caller.
+    """The same items. Iterating starts `executor` on them; indexing computes one right here.
 
     A worker makes its own copy of `sequence`, as `factory(epoch_state)`. A loader passes those
     two. For a pipeline they are the sequence as it was given, and the number of the epoch.

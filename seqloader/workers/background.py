@@ -1,8 +1,8 @@
 """The threads that work ahead of the training loop: their base, and the one that pins batches.
 
 The pin thread gets each reply as soon as it is collected. It rebuilds, converts and pins the batch,
-which frees its slot. The caller still pulls the sampler, sends the jobs and counts the deliveries,
-all inside `next()`, so pinning changes nothing but the timing.
+which frees its slot. The training loop still pulls the sampler, sends the jobs and counts the
+deliveries, all inside `next()`, so pinning changes nothing but the timing.
 
 `DevicePrefetch` does call `next()` on its thread. So the two share only `StoppableThread`.
 """
@@ -56,7 +56,7 @@ class StoppableThread(BackgroundThread):
 Function = Callable[[Any], Any]
 
 # The thread looks for replies at growing intervals, in seconds. If it waited on the pool instead,
-# it would hold the lock that the caller needs to send a job.
+# it would hold the lock that the training loop needs to send a job.
 _FIRST_PAUSE, _LAST_PAUSE, _GROWTH = 0.001, 0.02, 1.5
 _LIVENESS_CHECK_SECONDS = 0.1
 _LOOK_AGAIN = object()
@@ -96,7 +96,7 @@ class PinnedRun:
     def __next__(self) -> Any:
         thread = self._thread
         if os.getpid() != thread.owner:  # the thread may have held a lock at the fork
-            raise RuntimeError("This iterator belongs to the parent process. Call iter() again.")
+            raise RuntimeError("This iterator belongs to another process. Call iter() again.")
         try:
             return next(self._run)
         except StopIteration:
@@ -112,7 +112,7 @@ class PinnedRun:
 
 
 class _Item:
-    """An item that has been handed to the thread. If that stops first, the caller does its work."""
+    """An item that has been handed to the thread. If that stops first, `result` does its work."""
 
     def __init__(self, thread: threading.Thread, outcome: Outcome) -> None:
         self._thread = thread

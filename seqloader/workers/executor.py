@@ -1,4 +1,4 @@
-"""The executor: it computes the items of a prefetch stage, in the caller or on workers.
+"""The executor: it computes the items of a prefetch stage, in the training process or on workers.
 
 This is the way into the package. A stage describes an epoch as a `Task`, and `Executor.run` returns
 an iterator over its items. For each epoch the executor decides whether workers are needed, on which
@@ -106,7 +106,7 @@ class PoolRegistry:
 
 
 class Executor:
-    """Runs a prefetch stage's tasks: each on new workers, on persistent ones, or in the caller.
+    """Runs a prefetch stage's tasks: each on new workers, on persistent ones, or on none.
 
     Nothing starts before the first `run`. An executor that is given no `registry` makes its own,
     and then `close` stops all its runs and frees their memory.
@@ -207,7 +207,7 @@ class Executor:
 
 
 class InlineRun:
-    """A `Run` that computes each item in the caller, when it is asked for.
+    """A `Run` that computes each item in the training process, when it is asked for.
 
     It has no jobs and no scheduler, as this is the path of the cheapest batches. It still pulls
     requests `depth` ahead, so that a sampler sees the same calls whether or not workers start.

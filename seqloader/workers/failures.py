@@ -1,7 +1,7 @@
 """Sending an exception between processes, so that it arrives as its own type.
 
 Pickling one often fails, as its constructor may want other arguments or it may hold a lock. The
-caller's `except` clauses must match all the same, and the message must have the worker's traceback.
+user's `except` clauses must match all the same, and the message must have the worker's traceback.
 """
 
 import traceback
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
     def capture(cls, error: BaseException, where: str) -> "Failure":
         text = "".join(traceback.format_exception(error)).rstrip()
         message = f"Caught {type(error).__name__} {where}.\nOriginal {text}"
-        # Raised as they are, these would end the caller's loop or program silently.
+        # Raised as they are, these would end the training loop or the program silently.
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
             return cls(message, None, None, {})
         reduced: Any = _builtin_base(type(error)).__reduce__(error)

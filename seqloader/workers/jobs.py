@@ -4,8 +4,8 @@ This is all that the stages know of workers. A `Task` is one epoch: a `Producer`
 each item. Workers get a `ProducerFactory` once, and then only each epoch's state, from which they
 build their own producer. So a persistent worker is never sent the dataset again.
 
-Each worker also has a cursor, a few integers that the trainer can read at any time. The first is
-the position of the sample being read, which is how a death or a stall names its index.
+Each worker also has a cursor, a few integers that the training process can read at any time. The
+first is the position of the sample being read, which is how a death or a stall names its index.
 """
 
 import copy
@@ -112,7 +112,7 @@ class Task(NamedTuple):
     epoch_state: Any
     # Gets each outcome as soon as any thread may call it, and returns the one to deliver.
     hand_over: Callable[[Outcome], Outcome] | None = None
-    # Before that, it gets each item that comes from a pool, and takes off any note to the caller.
+    # Before that, it gets each item that comes from a pool, and takes off any note beside it.
     receive: Callable[[Any], Any] | None = None
 
 

@@ -1,4 +1,4 @@
-"""Giving a forked worker its own position in each file that its parent has open for reading.
+"""Giving a forked worker its own position in each file that the training process is reading.
 
 A fork shares one position among all the processes, so their seeks and reads would interleave and
 return the wrong records. Only Linux can reopen a file from its descriptor.
@@ -33,7 +33,7 @@ class OpenFile(NamedTuple):
 def files_being_read() -> list[OpenFile]:
     """The regular files that this process has open for reading, or for reading and writing.
 
-    Call this just before the fork: the parent may move on before the worker runs.
+    Call this just before the fork: this process may move on before the worker runs.
     """
     import fcntl  # Windows has none
 

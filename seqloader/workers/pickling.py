@@ -1,8 +1,9 @@
-"""What the pickles between a trainer and its workers need beyond Python's own.
+"""What the pickles between the training process and its workers need beyond Python's own.
 
 An object can be left out of a pickle and sent beside it, as a batch's tensors are. A class that no
-import reaches, such as a notebook's, is named by its id in the trainer, so a batch comes back with
-the very class that the dataset used. And if something will not pickle, the error can name the part.
+import reaches, such as a notebook's, is named by its id in the training process, so a batch comes
+back with the very class that the dataset used. And if something will not pickle, the error can name
+the part.
 """
 
 import copyreg
@@ -22,10 +23,10 @@ from seqloader.reading.reachable import steps_into
 Reducer = Callable[[Any], Any]
 Buffer = bytes | bytearray | memoryview
 
-# In the parent: the classes and functions that workers may name by their id here.
+# In the training process: the classes and functions that workers may name by their id here.
 _definitions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# In a worker that was not forked: for each one that came by value, its id in the parent.
-_ids_in_parent: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# In a worker that was not forked: for each one that came by value, the original's id.
+_original_ids: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class OutOfBand:
@@ -103,14 +104,14 @@ def is_importable(definition: Any) -> bool:
 
 
 def reduce_by_identity(value: Any) -> Any:
-    """Name a local or notebook class by its id in the parent, so that it comes back as itself.
+    """Name a local or notebook class by the original's id, so that it comes back as itself.
 
     Sending it by value would make another class, or overwrite the methods of the original.
     """
     if not is_definition(value) or type(value) in copyreg.dispatch_table:
         return NotImplemented
-    if _ids_in_parent and value in _ids_in_parent:
-        return _find_definition, (_ids_in_parent[value], value.__name__)
+    if _original_ids and value in _original_ids:
+        return _find_definition, (_original_ids[value], value.__name__)
     if isinstance(value, type) and value.__module__ != "builtins" and not is_importable(value):
         return _find_definition, (id(value), value.__name__)
     return NotImplemented
@@ -122,9 +123,9 @@ def remember_originals(definitions: Sequence[Any]) -> dict[Any, int]:
     return {definition: id(definition) for definition in definitions}
 
 
-def learn_originals(ids_in_parent: Mapping[Any, int]) -> None:
-    """In a worker, note which of the trainer's definitions each copy stands for."""
-    _ids_in_parent.update(ids_in_parent)
+def learn_originals(original_ids: Mapping[Any, int]) -> None:
+    """In a worker, note which original definition each copy stands for."""
+    _original_ids.update(original_ids)
 
 
 def _find_definition(identity: int, name: str) -> Any:

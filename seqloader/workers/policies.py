@@ -111,8 +111,8 @@ class Tuned(AnyWorker):
 
     What an epoch sees must not depend on that. So each epoch is read from copies of the dataset as
     it was when the epoch began: the executor renews the workers' copies for every epoch, workers
-    that are added later get the same one, and the caller, whose dataset may be edited at any time,
-    never stands in for them.
+    that are added later get the same one, and the training process, whose dataset may be edited at
+    any time, never stands in for them.
 
     For the same reason, a sampler that may adapt as it is pulled is kept a fixed `lookahead` ahead
     of the deliveries. Otherwise its keys would depend on the number of workers.

@@ -213,7 +213,7 @@ class WorkerPool(ABC):
         self._add_workers(numbers)
 
     def _renew(self, config: WorkerConfig) -> bool:
-        return True  # threads share the caller's
+        return True  # threads share the dataset itself
 
     def _add_workers(self, numbers: range) -> None:
         raise NotImplementedError

@@ -188,18 +188,18 @@ _MAX_STACK_BYTES = 4096  # a longer write might not fit the pipe, and be dropped
 
 
 def attach(args: ProcessArgs) -> Channel:
-    """Open a worker's channel, and start the thread that listens to its parent."""
+    """Open a worker's channel, and start the thread that listens to the training process."""
     channel = PortableChannel(args.connection, blocking=True)
     stacks = systems.nonblocking_descriptor(args.stacks)
     faulthandler.enable(stacks, all_threads=False)
-    signals.disregard_trainers_signals()
+    signals.disregard_loops_signals()
     signals.exit_on(signal.SIGINT, channel.has_hung_up)
     threading.Thread(target=_listen, args=(args.parent_pipe, channel, stacks), daemon=True).start()
     return channel
 
 
 def _listen(parent_pipe: Connection, channel: PortableChannel, stacks: int) -> None:
-    """Do as the parent says, and end the process when it has gone."""
+    """Do as the training process says, and end this one when it has gone."""
     with suppress(EOFError, OSError):
         while True:
             if parent_pipe.recv_bytes() == _STOP:
@@ -215,7 +215,7 @@ def _listen(parent_pipe: Connection, channel: PortableChannel, stacks: int) -> N
 
 
 class _PortableWorker(WorkerProcess):
-    """The parent's handle on a worker that it cannot signal."""
+    """The training process's handle on a worker that it cannot signal."""
 
     _attach = staticmethod(attach)
 

@@ -1,7 +1,7 @@
-"""The trainer's handle on one worker process: starting it, asking for its stack, and ending it.
+"""The handle on one worker process: starting it, asking for its stack, and ending it.
 
-A worker must never outlive the trainer, nor hold it up. So it is stopped in three steps of bounded
-length (told, unwound, killed), and `signals.py` ties its life to the trainer's for the cases in
+A worker must never outlive the training process, nor hold it up. So it is stopped in three steps of
+bounded length (told, unwound, killed), and `signals.py` ties its life to ours for the cases in
 which none of this code gets to run.
 """
 
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 
 
 class WorkerProcess:
-    """The parent's handle on one worker: its process, its connections and its slots."""
+    """The training process's handle on one worker: its process, its connections and its slots."""
 
     _attach = staticmethod(attach)
     _serve = staticmethod(serve)
@@ -92,7 +92,7 @@ class WorkerProcess:
         name = signals.SignalIgnoringName(self._name.format(args.worker))
         process = context.Process(target=self._serve, args=(self._attach, args), name=name)
         process.daemon = True
-        with _one_start_at_a_time, signals.interrupts_blocked(signals.FOR_THE_TRAINER):
+        with _one_start_at_a_time, signals.interrupts_blocked(signals.FOR_THE_LOOP):
             process.start()
         self.process = process
         self._is_our_child = context.get_start_method() != "forkserver"
@@ -211,7 +211,7 @@ class WorkerProcess:
 
 
 class TemplateProcess(WorkerProcess):
-    """The parent's handle on the process that forks a tuned pool's later workers."""
+    """The training process's handle on the process that forks a tuned pool's later workers."""
 
     _serve = staticmethod(serve_as_template)
     _name = "seqloader-template"

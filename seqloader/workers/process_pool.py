@@ -1,9 +1,9 @@
 """A pool of worker processes, which return their batches through shared-memory slots.
 
 Little is sent for a batch: a job is a request and a slot's token, and a reply says where each
-tensor lies in that slot. Each worker has one socket, and there is no feeder thread. The trainer
-never blocks on a send, or a large job and a large reply would deadlock. `process_handle.py` starts
-and stops each process, and `worker.py` is what runs in it.
+tensor lies in that slot. Each worker has one socket, and there is no feeder thread. The training
+process never blocks on a send, or a large job and a large reply would deadlock. `process_handle.py`
+starts and stops each process, and `worker.py` is what runs in it.
 """
 
 import multiprocessing

@@ -1,8 +1,8 @@
 """The scheduler: it turns requests into jobs for a pool, and delivers their results.
 
 It has no thread. Everything happens inside `iter()` and `next()`, so a sampler is pulled on the
-caller's thread, when torch would pull it. It knows no length either: it consumes requests until
-there are none, so a sampler may be adaptive or endless.
+training loop's thread, when torch would pull it. It knows no length either: it consumes requests
+until there are none, so a sampler may be adaptive or endless.
 
 The scheduler does what is the same for all workers: ordering, timeouts, and stopping the pool when
 an interrupt may have cut a message in two. Which worker gets a job is left to a `Policy`.
@@ -58,10 +58,10 @@ class Policy(ABC):
         return run.scheduler.collect(timeout)
 
     def on_next(self, run: "PoolRun") -> None:
-        """The caller asks for an item."""
+        """The training loop asks for an item."""
 
     def on_item(self, run: "PoolRun") -> None:
-        """The caller is about to get it."""
+        """The training loop is about to get it."""
 
     def on_end(self) -> None:
         """There was no item left, and workers that do not persist have stopped."""

@@ -4,11 +4,11 @@ In the worker, an `Arena` hands out the slot's memory, so a collate stacks sampl
 `serialize` copies in whatever lies elsewhere, and says where each leaf is. A flat list or dict of
 tensors needs no pickle at all.
 
-In the trainer, `deserialize` rebuilds the leaves as views of the slot. It does so while unpickling,
-which reaches the tensors inside users' objects, leaves a custom collate's arrays as arrays, and
-spares a walk over every batch. Small leaves are copied out, so that keeping a batch's labels does
-not hold its slot. Each tensor's storage also refers to the array under it: a queue moves a tensor
-to new memory, and that reference keeps the old for its `.numpy()` views.
+In the training process, `deserialize` rebuilds the leaves as views of the slot. It does so while
+unpickling, which reaches the tensors inside users' objects, leaves a custom collate's arrays as
+arrays, and spares a walk over every batch. Small leaves are copied out, so that keeping a batch's
+labels does not hold its slot. Each tensor's storage also refers to the array under it: a queue
+moves a tensor to new memory, and that reference keeps the old for its `.numpy()` views.
 """
 
 import math

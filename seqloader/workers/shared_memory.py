@@ -5,7 +5,8 @@ holds one batch after another, and outlives the workers.
 
 A segment is a `memfd`, so it has no name, does not count against /dev/shm and cannot be left
 behind. On macOS it is POSIX shared memory that is unlinked at once, and on Windows a named mapping,
-which ends with its last holder. Workers keep only mappings, and the trainer keeps the descriptors.
+which ends with its last holder. Workers keep only mappings, and the training process keeps the
+descriptors.
 
 The worker sizes a slot: if a batch does not fit, it makes a larger segment and sends that back.
 Each delivery makes a fresh array over the slot, to which every leaf refers. The slot is free once a

@@ -1,9 +1,9 @@
-"""Keeping Ctrl-C and SIGTERM away from workers, and tying their lives to their parent's.
+"""Keeping Ctrl-C and SIGTERM away from workers, and tying their lives to the training process.
 
-Workers disregard both signals from their first instant, whatever handlers the trainer has, so that
-it can finish a step or save a checkpoint. In return they must end when it does, however it ends. On
-Linux the kernel kills them as a pipe closes, Windows does the same for a job object, and macOS has
-only a watching thread.
+Workers disregard both signals from their first instant, whatever handlers the training process has,
+so that it can finish a step or save a checkpoint. In return they must end when it does, however it
+ends. On Linux the kernel kills them as a pipe closes, Windows does the same for a job object, and
+macOS has only a watching thread.
 
 `faulthandler` writes a worker's stack to another pipe, on a crash or when asked by a signal, even
 while the GIL is held.
@@ -23,10 +23,10 @@ from typing import Any
 
 from seqloader.base import systems
 
-# A terminal or a job scheduler sends these to every process, and the trainer alone is to answer.
+# A terminal or a job scheduler sends these to every process. Only the training loop answers.
 # It may set its handlers at any time, so workers always disregard them, and end when it does.
 # Windows has Ctrl-Break where the others have SIGTERM.
-FOR_THE_TRAINER = (signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM))
+FOR_THE_LOOP = (signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM))
 
 
 def stack_signal() -> int:
@@ -83,7 +83,7 @@ class SignalIgnoringName(str):
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ((str(self), *map(_Ignore, FOR_THE_TRAINER)),)
+        return operator.itemgetter(0), ((str(self), *map(_Ignore, FOR_THE_LOOP)),)
 
 
 class _Ignore:
@@ -97,30 +97,30 @@ class _Ignore:
 
 
 def install_worker_handlers(stacks: Connection, is_stopping: Callable[[], bool]) -> None:
-    """In a worker, replace the handlers inherited from the trainer.
+    """In a worker, replace the handlers inherited from the training process.
 
     A crash or `stack_signal` writes the Python stack to `stacks`. That signal also unwinds a
     worker that has been told to stop.
     """
     descriptor = systems.nonblocking_descriptor(stacks)
     faulthandler.enable(descriptor, all_threads=False)
-    disregard_trainers_signals()
+    disregard_loops_signals()
     exit_on(stack_signal(), is_stopping)
     faulthandler.register(stack_signal(), descriptor, all_threads=True, chain=True)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {stack_signal()})
 
 
-def disregard_trainers_signals() -> None:
+def disregard_loops_signals() -> None:
     signal.set_wakeup_fd(-1)
-    for number in FOR_THE_TRAINER:
+    for number in FOR_THE_LOOP:
         # Not SIG_IGN, which the programs that a dataset runs would inherit.
         signal.signal(number, lambda *_: None)
     if sys.platform != "win32":
-        for number in FOR_THE_TRAINER:
+        for number in FOR_THE_LOOP:
             signal.siginterrupt(number, False)
         # Nor must a process that the dataset forks be deaf to whoever terminates it.
         os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, FOR_THE_TRAINER)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, FOR_THE_LOOP)
 
 
 def exit_on(number: int, is_stopping: Callable[[], bool]) -> None:
@@ -151,7 +151,7 @@ def kill_on_close(parent_pipe: Connection, worker_id: int) -> None:
 
 
 def watch_parent(parent_pipe: Connection) -> None:
-    """In a worker, exit with the parent by means of a thread, where `kill_on_close` cannot."""
+    """In a worker, exit with the training process by a thread, where `kill_on_close` cannot."""
     import fcntl
 
     def watch() -> None:

@@ -25,7 +25,7 @@ _MAX_REQUEST_BYTES = 4096
 
 
 class ForkedProcess:
-    """The trainer's stand-in for a `Process` that is a template's child."""
+    """The training process's stand-in for a `Process` that is a template's child."""
 
     def __init__(self, template: socket.socket, attach: Attach, args: ProcessArgs) -> None:
         self.sentinel, theirs = multiprocessing.Pipe(duplex=False)
@@ -60,7 +60,7 @@ class ForkedProcess:
 
 
 def serve_as_template(attach: Attach, args: ProcessArgs) -> None:
-    """Fork a worker for each request, until the trainer has hung up and they have all ended."""
+    """Fork a worker for each request, until the training process hangs up and all have ended."""
     gc.freeze()
     attach(args)
     systems.remove_openmp_files(multiprocessing.current_process().pid or 0)
@@ -79,7 +79,7 @@ def serve_as_template(attach: Attach, args: ProcessArgs) -> None:
 
 
 def _fork_worker(own: ProcessArgs, children: dict[BaseProcess, Connection]) -> bool:
-    """Answer the next request. False if the trainer has hung up instead."""
+    """Answer the next request. False if the training process has hung up instead."""
     request, descriptors, *_ = socket.recv_fds(own.connection, _MAX_REQUEST_BYTES, 4)
     if not request:
         return False
@@ -93,7 +93,7 @@ def _fork_worker(own: ProcessArgs, children: dict[BaseProcess, Connection]) -> b
         target=_serve_after, args=(not_its_own, attach, args), name=f"seqloader-worker-{worker}"
     )
     process.daemon = True
-    with connection, parent_pipe, stacks, signals.interrupts_blocked(signals.FOR_THE_TRAINER):
+    with connection, parent_pipe, stacks, signals.interrupts_blocked(signals.FOR_THE_LOOP):
         process.start()
     children[process] = status
     status.send(process.pid)

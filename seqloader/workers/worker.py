@@ -70,7 +70,7 @@ Attach = Callable[[ProcessArgs], Channel]
 
 
 def attach(args: ProcessArgs) -> Channel:
-    """Open a worker's channel, and have it answer its parent's signals and end when that does."""
+    """Open a worker's channel, and have it answer the training process and end with that."""
     channel = Channel(args.connection, blocking=True)
     signals.watch_parent(args.parent_pipe)
     signals.install_worker_handlers(args.stacks, channel.has_hung_up)

@@ -27,8 +27,8 @@ _SAMPLING |= {"dataset", "multiprocessing_context"}
 class LoaderWrapper(Resumable):
     """An iterable around a loader, whose other attributes it reads and writes.
 
-    Around a `DataLoader` it passes for one, since frameworks shard nothing else. Its iterators do
-    nothing until they are read, as Lightning makes one and throws it away.
+    Around a `DataLoader` it passes for one, since frameworks share out nothing else. Its iterators
+    do nothing until they are read, as Lightning makes one and throws it away.
     """
 
     _SETTINGS: ClassVar[tuple[str, ...]] = ()  # the public attributes that are the wrapper's own
@@ -193,11 +193,11 @@ def _resampled(wrapped: Any, sampler: Any, batch_sampler: Any) -> Any:
 def _keep_from_accelerate(wrapper: LoaderWrapper) -> bool:
     """Say that it is prepared already, or Accelerate would build a loader without the wrapper."""
     loader = innermost(wrapper)
-    is_sharded = hasattr(loader, "base_dataloader") or any(each.shard for each in layers_of(loader))
-    if world_size_and_rank()[0] > 1 and not is_sharded:
+    has_share = hasattr(loader, "base_dataloader") or any(each.share for each in layers_of(loader))
+    if world_size_and_rank()[0] > 1 and not has_share:
         raise ValueError(
-            f"This Accelerator cannot shard a {type(wrapper).__name__}, so all ranks would get "
-            "the same samples. Call seqloader.adopt(accelerator) before prepare()."
+            f"This Accelerator cannot share out a {type(wrapper).__name__}, so all ranks would "
+            "get the same samples. Call seqloader.adopt(accelerator) before prepare()."
         )
     return True
 

@@ -207,7 +207,7 @@ def test_reading_ahead_of_a_prepared_loader_is_refused():
 
 def test_a_wrapper_that_would_not_be_sharded_is_refused():
     def prepare():
-        with pytest.raises(ValueError, match=r"cannot shard a BatchLimit.*adopt"):
+        with pytest.raises(ValueError, match=r"cannot share out a BatchLimit.*adopt"):
             Accelerator(cpu=True).prepare(BatchLimit(noisy(), 2))
 
     on_ranks(2, prepare)

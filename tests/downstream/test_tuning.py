@@ -88,7 +88,7 @@ def test_ranks_that_drew_different_seeds_have_each_sample_once():
         (first, second), _ = on_ranks(2, read)
         assert sorted(first + second) == list(range(40))
     refusals, _ = on_ranks(2, refusal_without_adopt)
-    assert all("drawn a seed" in each and "shards the data" in each for each in refusals)
+    assert all("drawn a seed" in each and "its share already" in each for each in refusals)
 
 
 def test_a_loader_that_is_rebuilt_keeps_its_cluster():

@@ -263,7 +263,7 @@ def test_a_pinned_batch_gives_its_slot_back(pins):
 @pytest.mark.posix
 def test_a_forked_child_cannot_take_the_parents_batches(pins):
     def child():
-        with pytest.raises(RuntimeError, match="parent process"):
+        with pytest.raises(RuntimeError, match="another process"):
             next(batches)
 
     batches = iter(pinning(numbers(6)))

@@ -39,7 +39,7 @@ from seqloader.samplers.elastic import (
     data_of,
     drawing_sampler,
     indices_of,
-    sharding_of,
+    sharing_of,
 )
 from seqloader.samplers.epochs import EpochSampler
 from seqloader.samplers.layers import Sampling
@@ -47,15 +47,15 @@ from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.shuffling import Dealt, shuffled_data
 from seqloader.stages.shuffling import blind_to_runs
 
-IS_RESHARDED = "is_resharded"  # a key of the states of such an epoch
+BY_SAVED_ORDER = "is_resharded"  # the key that marks the state of such an epoch
 
 
 def goes_by_saved_order(sampling: Sampling, saved: State) -> bool:
     """Whether the epoch was begun on other ranks, or in an order that its sampler now lacks."""
-    if IS_RESHARDED in saved or "order" not in saved:
-        return IS_RESHARDED in saved
+    if BY_SAVED_ORDER in saved or "order" not in saved:
+        return BY_SAVED_ORDER in saved
     kind, data = saved["order"][0], shuffled_data(source := sampling.source)
-    if EARLIER_ORDER in saved and fetched_sources(data) and sharding_of(sampling):
+    if EARLIER_ORDER in saved and fetched_sources(data) and sharing_of(sampling):
         is_dealt = isinstance(source, Dealt) and source._dealt_to[0] > 1
         if kind not in IN_BLOCKS or is_dealt or has_fetched_runs(data):
             return True
@@ -100,23 +100,23 @@ def course_of(keys: Keys) -> Course:
 
 def token_batches(source: Any, leg: Leg, holes: Holes, rank: int) -> list[Integers]:
     """A rank's batches of a `TokenBatchSampler`, from the start of a leg."""
-    kept, sharding = without(holes, range(leg.order.length)), leg.sharding(source, rank)
+    kept, sharing = without(holes, range(leg.order.length)), leg.sharing(source, rank)
     if leg.turns != DEALT:
-        return sharding.share_of_batches(leg.order, as_array(kept[leg.taken :]))
-    alone = sharding._replace(ranks=1, rank=0)
+        return sharing.share_of_batches(leg.order, as_array(kept[leg.taken :]))
+    alone = sharing._replace(ranks=1, rank=0)
     return alone.share_of_batches(leg.order, as_array(leg.share(kept, rank)))
 
 
-class ReshardedKeys(Keys):
+class SavedOrderKeys(Keys):
     """This rank's share of what all ranks together had left."""
 
     def __init__(self, survey: Survey, start: Start, seeds: Seeds | None) -> None:
-        sharding, saved = sharding_of(survey.sampling), start.saved
+        sharing, saved = sharing_of(survey.sampling), start.saved
         usual = Leg.of(survey.sampling, start.epoch, start.sampler_epochs)
-        assert sharding is not None  # or the state would have been refused
+        assert sharing is not None  # or the state would have been refused
         assert usual is not None
-        self._source = source = sharding.source
-        self._rank = sharding.rank
+        self._source = source = sharing.source
+        self._rank = sharing.rank
         self._leg = leg = first_leg(survey, start.course, usual, saved)
         self._order = WholeOrder(*saved["order"]) if "order" in saved else leg.order
         self._holes = start.course.holes(start.epoch)
@@ -146,4 +146,4 @@ class ReshardedKeys(Keys):
 
     def details(self, batches: int, checkpoint: None) -> State:
         taken = past_holes(self._holes, self._leg.advanced_to(batches).taken)
-        return {IS_RESHARDED: True, "order": list(self._order), "taken": taken}
+        return {BY_SAVED_ORDER: True, "order": list(self._order), "taken": taken}
