@@ -33,6 +33,7 @@ nav:
   - Make it faster: [tuning.md, datasets.md, cache.md, wrappers.md]
   - tables.md
   - images.md
+  - audio-video.md
   - Text: [sequences.md, language-models.md]
   - Large or remote data: [large-data.md, shards.md]
   - resuming.md
