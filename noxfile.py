@@ -25,30 +25,6 @@ VERSIONS = {
 PIP_INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 PYTEST = "-m", "pytest", "--numprocesses=2", "--dist=worksteal"
-BENCHMARKS = {
-    "race",
-    "user_datasets",
-    "parity",
-    "pipelines",
-    "workers",
-    "storage",
-    "tables",
-    "growth",
-    "images",
-    "kept_images",
-    "lengths",
-    "text",
-    "series",
-    "shards",
-    "many_shards",
-    "http_clients",
-    "shard_orders",
-    "seeding",
-    "scheduling",
-    "faults",
-    "soak",
-    "chart",
-}
 # What has to run after each way of installing.
 EXAMPLES = {
     "": ["docs/index.md", "tests/bare_install.py"],
@@ -224,7 +200,7 @@ def cifar(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Race torch's loader and our peers, or run another benchmark: `nox -s bench -- storage`."""
-    is_named = bool(session.posargs) and session.posargs[0] in BENCHMARKS
+    """Race torch's loader and our peers, or run another benchmark: `nox -s bench -- images`."""
+    is_named = bool(session.posargs) and Path("benchmarks", f"{session.posargs[0]}.py").exists()
     name, *arguments = session.posargs if is_named else ["race", *session.posargs]
     python(session, "-m", f"benchmarks.{name}", *arguments, group="bench")

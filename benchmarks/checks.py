@@ -23,3 +23,8 @@ def summary_of_epoch(loader):
         )
         for tensors, containers in map(tree_flatten, loader)
     ]
+
+
+def first_epoch(contestant):
+    with contestant() as epoch:
+        return summary_of_epoch(epoch())

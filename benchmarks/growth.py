@@ -63,6 +63,15 @@ def concat_start(dataset, num_workers, seed=None):
     return cpu_ratio(first_batch, ours, TorchLoader(dataset, **options), rounds=15)
 
 
+def start_of_ten_billion():
+    """The milliseconds to the first batch of a seeded, shuffled epoch."""
+    start = time.perf_counter()
+    batches = first_batch(DataLoader(range(10**10), 64, shuffle=True, num_workers=2, seed=0))
+    seconds = time.perf_counter() - start
+    del batches
+    return 1000 * seconds
+
+
 def hdf5_reading(shape, chunks, compression, batch_size):
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -82,11 +91,12 @@ def main():
     prepare_to_fork()
     in_bytes = partial(judge, unit=" bytes a sample")
     chunked = peak_bytes_a_sample(ChunkSampler(LONG, 10_000))
-    shards = [peak_bytes_a_sample(ShardSampler(LONG, n, 0)) for n in (1, 4, 8, 64, 1024, 16384)]
+    shares = [peak_bytes_a_sample(ShardSampler(LONG, n, 0)) for n in (1, 4, 8, 64, 1024, 16384)]
     parts = ConcatDataset(TensorDataset(torch.zeros(5, 4), torch.zeros(5)) for _ in range(20_000))
     verdicts = [
+        judge("first batch of ten billion", start_of_ten_billion(), at_most=1000, unit=" ms"),
         in_bytes("ChunkSampler's peak", chunked, at_most=16),
-        in_bytes("ShardSampler's highest peak on 1 to 16,384 ranks", max(shards), at_most=0.25),
+        in_bytes("ShardSampler's highest peak on 1 to 16,384 ranks", max(shares), at_most=0.25),
         *(
             judge(f"first batch of 20,000 parts, {name}", concat_start(parts, *options), at_most=2)
             for name, options in {"0 workers": [0], "2 workers": [2], "2, seeded": [2, 0]}.items()

@@ -1,14 +1,13 @@
 """Image recipes under torch's loader, under ours, with `seqloader.vision`, and in DALI and SPDL."""
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,17 +18,17 @@ from torch.utils._pytree import tree_leaves
 from torchvision import datasets
 
 from benchmarks import image_recipes, library
-from benchmarks.checks import seed_all, summary_of_epoch
-from benchmarks.contestants import FORK, LOADERS, WORKERS
-from benchmarks.image_peers import IMAGE_PEERS, RACED_RECIPES, central_box, obstacle, random_box
-from benchmarks.image_recipes import RESIZED, SIDE, STD
+from benchmarks.checks import first_epoch, seed_all
+from benchmarks.contestants import LOADERS
+from benchmarks.image_peers import IMAGE_PEERS, RACED_RECIPES, obstacle
+from benchmarks.image_recipes import STD
 from benchmarks.isolation import in_isolation, isolated, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns
-from seqloader.vision import Decode, ImageFolder, codecs
+from seqloader.vision import Decode, ImageFolder
 
-TORCH, LIMIT = "torch", "the decoder alone"
-IMPORT_ONLY, VISION, CACHED = "import only", "seqloader.vision", "seqloader.vision, cached"
+TORCH, IMPORT_ONLY = "torch", "seqloader"
+VISION, CACHED = "seqloader, its ImageFolder", "seqloader, its image cache"
 ALONE, WITH_WORKERS = "0 workers", "2 persistent"
 SHORT_SIDE = 256  # of a cached image
 LARGE, LARGE_SIDE = "large", 3_000
@@ -75,26 +74,6 @@ def folders(case, root):
     return found
 
 
-def decode_files(jobs):
-    for path, *needed in jobs:
-        codecs.decode_jpeg(Path(path).read_bytes(), *needed)
-    return None, jobs
-
-
-@contextmanager
-def decoder_alone(recipe, samples):
-    """Reading each file and decoding as much as a crop of the recipe needs, and nothing else."""
-    box = random_box if recipe == "imagenet" else partial(central_box, share=SIDE / RESIZED)
-    jobs = []
-    for path, _ in samples:
-        with Image.open(path) as image:
-            size = image.height, image.width
-        width, height, _, top = box(*size)
-        jobs.append((path, size, min(height, width) / SIDE, top + height))
-    with ProcessPoolExecutor(WORKERS, FORK) as pool:
-        yield lambda: pool.map(decode_files, [jobs[n::WORKERS] for n in range(WORKERS)])
-
-
 def entrants(case, folder_of, peers):
     recipe, size, theirs = case.recipe.__name__, case.batch_size, folder_of[TORCH]
     entries = {
@@ -107,7 +86,6 @@ def entrants(case, folder_of, peers):
         for (peer, setting), enter in IMAGE_PEERS.items():
             if peer in peers:
                 entries[peer, setting] = partial(enter, recipe, theirs.samples, size)
-        entries[LIMIT, f"{WORKERS} processes"] = partial(decoder_alone, recipe, theirs.samples)
     return entries
 
 
@@ -123,11 +101,6 @@ def turn(enter, count):
             if delivered != count:
                 sys.exit(f"An epoch had {delivered} images rather than {count}.")
     return statistics.mean(seconds[1:])
-
-
-def first_epoch(enter):
-    with enter() as epoch:
-        return summary_of_epoch(epoch())
 
 
 def pixel_difference(theirs, ours):
@@ -155,18 +128,19 @@ def best_rates(entries, count, rounds):
     for (name, _), rate in rates.items():
         best[name] = max(best[name], rate)
     for (name, setting), rate in rates.items():
-        print(f"  {name:<26}{setting:<20}{rate:>8,.0f}{rate / best[TORCH]:>8.2f}×")
+        print(f"  {name:<28}{setting:<20}{rate:>8,.0f}{rate / best[TORCH]:>8.2f}×")
     return dict(best)
 
 
-def measure(case, root, rounds, peers):
-    """Print one case's figures, and yield whether each target is met."""
+def measure(case, root, rounds, peers, gains):
+    """Print one case's figures, fill `gains`, and yield whether each target is met."""
     folder_of = folders(case, root)
     entries = entrants(case, folder_of, peers)
     theirs, ours = (isolated(first_epoch, entries[n, WITH_WORKERS]) for n in (TORCH, IMPORT_ONLY))
     if ours != theirs:
         sys.exit("With only the import changed, the batches differ from torch's.")
     best = best_rates(entries, case.count, rounds)
+    gains |= {name: best[name] / best[TORCH] for name in best if name not in (TORCH, CACHED)}
     for name, target in case.targets.items():
         yield judge(f"{name}, against torch's best", best[name] / best[TORCH], at_least=target)
     for peer in filter(best.get, peers):
@@ -192,6 +166,7 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", choices=list(CASES))
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--save", type=Path, help="a JSON file of the gains, for the chart")
     arguments = parser.parse_args()
     if arguments.only is None:
         arguments.only = [name for name in CASES if name != LARGE or arguments.photographs]
@@ -206,6 +181,7 @@ def main():
     prepare_to_fork()
     Decode()  # waits for the kernels, which a machine compiles once
     peers, verdicts = [] if arguments.no_peers else list(peers_that_run()), []
+    gains = defaultdict(dict)
     for name in arguments.only:
         print(f"\n{name}", flush=True)
         with tempfile.TemporaryDirectory() as directory:
@@ -213,8 +189,10 @@ def main():
             if name == LARGE:
                 write_large(root, arguments.photographs, CASES[name].count)
             else:
-                library.image_folder(root, CASES[name].count)
-            verdicts += measure(CASES[name], root, arguments.rounds, peers)
+                library.image_folder(CASES[name].count, root)
+            verdicts += measure(CASES[name], root, arguments.rounds, peers, gains[name])
+    if arguments.save:
+        arguments.save.write_text(json.dumps({"Image recipes": gains}, indent=1))
     sys.exit(not all(verdicts))
 
 

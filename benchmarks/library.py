@@ -1,4 +1,4 @@
-"""torchvision's and Hugging Face's own dataset classes, over files that are written here."""
+"""The dataset classes of torch, torchvision and Hugging Face, over files that are written here."""
 
 import pickle
 import struct
@@ -7,27 +7,31 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import TensorDataset
 from torchvision import datasets, transforms
 
 
-def mnist(directory):
+def tensors(count, directory):
+    return TensorDataset(torch.rand(count, 32), torch.arange(count))
+
+
+def mnist(count, directory):
     random = np.random.default_rng(0)
     (raw := directory / "MNIST" / "raw").mkdir(parents=True)
-    for part, count in (("train", 60_000), ("t10k", 1)):
-        header = struct.pack(">4i", 2051, count, 28, 28)
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(header + random.bytes(count * 28 * 28))
-        header = struct.pack(">2i", 2049, count)
-        (raw / f"{part}-labels-idx1-ubyte").write_bytes(header + bytes(count))
+    for part, size in (("train", count), ("t10k", 1)):
+        header = struct.pack(">4i", 2051, size, 28, 28)
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(header + random.bytes(size * 28 * 28))
+        labels = random.integers(0, 10, size, np.uint8).tobytes()
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, size) + labels)
     recipe = [transforms.ToTensor(), transforms.Normalize((0.1307,), (0.3081,))]
-    dataset = datasets.MNIST(directory, transform=transforms.Compose(recipe))
-    dataset.targets = torch.arange(len(dataset))
-    return dataset
+    return datasets.MNIST(directory, transform=transforms.Compose(recipe))
 
 
-def cifar(directory, count=20_000):
+def cifar(count, directory):
     (folder := directory / datasets.CIFAR10.base_folder).mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (count, 3 * 32 * 32), np.uint8)
-    (folder / "test_batch").write_bytes(pickle.dumps({"data": pixels, "labels": [*range(count)]}))
+    labels = [number % 10 for number in range(count)]
+    (folder / "test_batch").write_bytes(pickle.dumps({"data": pixels, "labels": labels}))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": []}))
     recipe = [
         transforms.RandomCrop(32, padding=4),
@@ -39,7 +43,7 @@ def cifar(directory, count=20_000):
         return datasets.CIFAR10(directory, train=False, transform=transforms.Compose(recipe))
 
 
-def arrow(directory, count=20_000):
+def arrow(count, directory):
     from datasets import Dataset, disable_progress_bars, load_from_disk
 
     disable_progress_bars()
@@ -50,7 +54,7 @@ def arrow(directory, count=20_000):
     return load_from_disk(directory).with_format("torch")
 
 
-def image_folder(directory, count=1_024):
+def image_folder(count, directory):
     """Parts of the two photographs that scikit-learn ships, at ImageNet's usual size."""
     from sklearn.datasets import load_sample_images
 
@@ -66,6 +70,4 @@ def image_folder(directory, count=1_024):
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    dataset = datasets.ImageFolder(directory, transforms.Compose(recipe))
-    dataset.samples = [(path, index) for index, (path, _) in enumerate(dataset.samples)]
-    return dataset
+    return datasets.ImageFolder(directory, transforms.Compose(recipe))

@@ -4,22 +4,57 @@ import gc
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import datasets
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    Dataset,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 import seqloader
 from benchmarks.contestants import SETTINGS
+from benchmarks.isolation import isolated, prepare_to_fork
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import in_turns, median_seconds, race, time_epoch
-from benchmarks.workloads import Digits, Images, tabular
+from benchmarks.workloads import WORKLOADS
 
 SIDES = {"ours": seqloader.DataLoader, "torch": torch.utils.data.DataLoader}
 NOISE = 0.1
+
+
+class Digits(Dataset):
+    def __init__(self, count):
+        self.pixels = np.random.default_rng(0).integers(0, 256, (count, 28, 28), np.uint8)
+
+    def __len__(self):
+        return len(self.pixels)
+
+    def __getitem__(self, index):
+        return (self.pixels[index].astype(np.float32) / 255 - 0.1307) / 0.3081, index
+
+
+class Images(Dataset):
+    def __init__(self, count):
+        self.images = torch.rand(count, 3, 224, 224)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.images[index], index
+
+
+def tabular(count):
+    return TensorDataset(torch.rand(count, 32), torch.arange(count))
 
 
 class Stream(IterableDataset):
@@ -128,6 +163,27 @@ def judge_scaling():
         yield judge(f"time per sample at ten times the {name}", small / large, at_most=1.25)
 
 
+def seconds_to_try_tracing(dataset):
+    """What `vectorize=True` adds to a first batch of one sample, in a process that is new to it."""
+
+    def first_batch(vectorize):
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        next(iter(seqloader.DataLoader(dataset, vectorize=vectorize)))
+        return time.perf_counter() - start
+
+    *_, without = (first_batch(False) for _ in range(3))  # the first two warm everything else
+    return first_batch(True) - without
+
+
+def judge_failed_traces():
+    for name in ("audio_files", "negative_draws", "point_files"):
+        with tempfile.TemporaryDirectory() as directory:
+            dataset = WORKLOADS[name].make(16, Path(directory))
+            cost = statistics.median(isolated(seconds_to_try_tracing, dataset) for _ in range(5))
+        yield judge(f"trying to trace {name}", 1000 * cost, at_most=5, unit=" ms")
+
+
 def seconds_added_by_the_import():
     script = "import time, torch; t = time.time(); import seqloader; print(time.time() - t)"
     return statistics.median(
@@ -137,8 +193,12 @@ def seconds_added_by_the_import():
 
 def main():
     print(describe_machine())
+    threads = torch.get_num_threads()
+    prepare_to_fork()
+    verdicts = list(judge_failed_traces())
+    torch.set_num_threads(threads)
     print("Our rate against torch's:")
-    verdicts = list(judge_cases())
+    verdicts += judge_cases()
     print("Our cost against torch's:")
     verdicts += [*judge_costs(), *judge_scaling()]
     added = seconds_added_by_the_import()

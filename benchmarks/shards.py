@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import json
 import multiprocessing
 import os
 import queue
@@ -243,7 +242,7 @@ def unused(server, folder, form, found):
     return count
 
 
-def check_rates(server, ranks, rounds, peers, save_to):
+def check_rates(server, ranks, rounds, peers):
     names = [name for name in CONTESTANTS if name.startswith("seqloader") or name in peers]
     rates, peaks = {name: {} for name in names}, dict.fromkeys(names, 0)
     files = {}
@@ -262,8 +261,6 @@ def check_rates(server, ranks, rounds, peers, save_to):
         print(
             f"  {name}: {shown}; peak {peaks[name] / 1e6:.0f} MB; {files[name]:.1f} files a batch"
         )
-    if save_to and ranks == 1:
-        save_to.write_text(json.dumps(best))
     met = [
         judge(f"{form} ÷ {peer}", best[f"seqloader, {form}"] / best[peer], at_least=target)
         for (form, peer), target in TARGETS.items()
@@ -280,7 +277,6 @@ def main():
     peers = list(dict.fromkeys(peer for _, peer in TARGETS))
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--data", type=Path, help="a folder in which to keep the files for reuse")
-    parser.add_argument("--save", type=Path, help="a JSON file of one rank's rates, for the chart")
     options = parser.parse_args()
     os.environ.update(AS_S3 | OFFLINE)
     print(describe_machine())
@@ -295,7 +291,7 @@ def main():
                 met += [check_locality(server, folder, form) for form in ("tar", "parquet")]
             if "rates" in options.parts:
                 met += [
-                    check_rates(server, ranks, options.rounds, options.peers, options.save)
+                    check_rates(server, ranks, options.rounds, options.peers)
                     for ranks in options.ranks
                 ]
     sys.exit(not all(met))

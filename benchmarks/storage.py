@@ -1,4 +1,4 @@
-"""Mapped files, packed lists and the cache."""
+"""Mapped files, compact lists and the sample cache."""
 
 import multiprocessing
 import sys
@@ -15,7 +15,7 @@ from PIL import Image
 import seqloader
 from benchmarks.report import describe_machine, judge
 from benchmarks.timing import best_against_best
-from benchmarks.workloads import Jpegs
+from benchmarks.user_datasets import photographs
 
 TorchLoader = torch.utils.data.DataLoader
 
@@ -50,7 +50,7 @@ def decode(path):
 
 
 def cached_speed_up(folder):
-    decoded = seqloader.Pipeline(Jpegs(1024, folder).paths).map(decode)
+    decoded = seqloader.Pipeline(photographs(folder, 1024)).map(decode)
     cached = decoded.cache(folder / "cache", num_workers=2, progress=False)
     return best_against_best(
         lambda **options: seqloader.DataLoader(cached, 32, shuffle=True, **options),
@@ -127,16 +127,35 @@ def copied_by_a_worker(paths):
     return megabytes
 
 
+class SumsEverything:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __getitem__(self, _):
+        self.rows.sum()
+        return private_megabytes()
+
+
+def spawned_with_a_memmap(path, megabytes):
+    np.save(path, np.ones((megabytes, 1_000_000), np.uint8))
+    dataset = SumsEverything(np.load(path, mmap_mode="r")[1:])
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    [private] = seqloader.DataLoader(dataset, None, sampler=[0], **options)
+    return private
+
+
 def main():
     print(describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         mapped, cached = mapped_speed_up(Path(folder)), cached_speed_up(Path(folder))
+        small, large = (spawned_with_a_memmap(Path(folder, f"{n}.npy"), n) for n in (2, 202))
     building, reading = memory_growth()
     paths = [f"/data/images/{index:083}.jpg" for index in range(1_000_000)]
     print(f"  a worker copies {copied_by_a_worker(paths):.0f} MB of a list of 100 MB of paths")
     packed = copied_by_a_worker(seqloader.pack(paths))
     verdicts = [
-        judge("and of the same list packed", packed, at_most=10, unit=" MB"),
+        judge("and of a compact list of them", packed, at_most=10, unit=" MB"),
+        judge("200 MB more of a memmap in a spawned worker", large - small, at_most=20, unit=" MB"),
         judge("mapped files against torch's per-row memmap", mapped, at_least=30),
         judge("cached JPEGs against decoding them", cached, at_least=10),
         judge("private memory to build 5 GB ÷ 0.5 GB", building, at_most=1.1),

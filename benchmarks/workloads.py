@@ -1,139 +1,50 @@
-"""Datasets as users write or download them. Each sample carries its own index as its label."""
+"""The datasets of the race, each with its size, its batch size and what we aim to gain on it."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from PIL import Image
-from torch.utils.data import Dataset, TensorDataset
-from torchvision import transforms
+from torch.utils.data import Dataset
 
-import seqloader
 from benchmarks import library
+from benchmarks import user_datasets as users
 
-
-def normalise(pixels):
-    return (pixels.astype(np.float32) / 255 - 0.1307) / 0.3081
-
-
-class Digits(Dataset):
-    def __init__(self, count):
-        self.pixels = np.random.default_rng(0).integers(0, 256, (count, 28, 28), np.uint8)
-
-    def __len__(self):
-        return len(self.pixels)
-
-    def __getitem__(self, index):
-        return normalise(self.pixels[index]), index
-
-
-class Records(Dataset):
-    def __init__(self, count):
-        random = np.random.default_rng(0)
-        self.fields = {f"field{n}": random.integers(0, 30_000, (count, 128)) for n in range(8)}
-        self.fields["field0"][:, 0] = np.arange(count)
-
-    def __len__(self):
-        return len(self.fields["field0"])
-
-    def __getitem__(self, index):
-        return {name: values[index] for name, values in self.fields.items()}
-
-
-class Images(Dataset):
-    def __init__(self, count):
-        self.images = torch.rand(count, 3, 224, 224)
-
-    def __len__(self):
-        return len(self.images)
-
-    def __getitem__(self, index):
-        return self.images[index], index
-
-
-class Jpegs(Dataset):
-    def __init__(self, count, directory):
-        random = np.random.default_rng(0)
-        self.paths = [directory / f"{index}.jpg" for index in range(count)]
-        for path in self.paths:
-            # Enlarged noise has about a photograph's detail, and so its size and decoding time.
-            noise = Image.fromarray(random.integers(0, 256, (75, 100, 3), np.uint8))
-            noise.resize((500, 375), Image.Resampling.BICUBIC).save(path, quality=85)
-        self.transform = transforms.Compose(
-            [
-                transforms.RandomResizedCrop(224),
-                transforms.RandomHorizontalFlip(),
-                transforms.ToTensor(),
-            ]
-        )
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        with Image.open(self.paths[index]) as image:
-            return self.transform(image.convert("RGB")), index
-
-
-@seqloader.vectorized
-class Table(Dataset):
-    def __init__(self, count):
-        self.x = np.random.default_rng(0).random((count, 32), np.float32)
-        self.y = np.arange(count)
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, index):
-        return self.x[index], self.y[index]
+NO_SLOWER = 0.9  # 1×, less the noise
 
 
 class Workload(NamedTuple):
-    make: Callable[[Path], Dataset]  # given a scratch directory
+    make: Callable[[int, Path], Dataset]  # given a length and a scratch directory
+    length: int  # about a second of torch's loader, or less
     batch_size: int
-    best_target: float
-    two_worker_target: float | None = None  # those without one have no limit to race
-    columns_of: Callable | None = None  # the arrays, if a sample is nothing but their rows
-    indices_of: Callable = lambda fields: fields[1]
-    no_worker_target: float = 1
-    repeats: bool = True  # whether a sample is the same each time that it is read
+    target: float = NO_SLOWER  # our best rate ÷ torch's best
+    collate_fn: Callable | None = None
 
 
-def tabular(count):
-    return TensorDataset(torch.rand(count, 32), torch.arange(count))
-
-
-WORKLOADS = {
-    "tabular": Workload(
-        lambda _: tabular(200_000),
-        256,
-        70,
-        100,
-        lambda data: dict(zip("xy", data.tensors, strict=True)),
-    ),
-    "digits": Workload(lambda _: Digits(60_000), 64, 5, 5),
-    "records": Workload(
-        lambda _: Records(20_000),
-        32,
-        10,
-        10,
-        lambda data: data.fields,
-        lambda fields: fields[0][:, 0],
-    ),
-    "images": Workload(
-        lambda _: Images(4_096),
-        64,
-        1.6,
-        4,
-        lambda data: {"x": data.images, "y": torch.arange(len(data))},
-        no_worker_target=1.5,
-    ),
-    "jpeg": Workload(lambda directory: Jpegs(1_024, directory), 32, 1.15, 1.15, repeats=False),
-    "mnist": Workload(library.mnist, 64, 60),
-    "cifar": Workload(library.cifar, 128, 12, repeats=False),
-    "arrow": Workload(library.arrow, 32, 12, indices_of=lambda fields: fields[-1]),
-    "vectorized": Workload(lambda _: Table(200_000), 256, 25),
-    "imagefolder": Workload(library.image_folder, 32, 1.45, repeats=False),
+USER_WORKLOADS = {
+    "cast_rows": Workload(users.CastFeatures, 60_000, 128, 25),
+    "series_windows": Workload(users.SlidingSeries, 60_000, 32, 6),
+    "encoded_lists": Workload(users.Pretokenized, 10_000, 16, 4),
+    "mnist_wrapper": Workload(users.TransformedSplit, 8_000, 64, 50),
+    "pandas_rows": Workload(users.FrameRows, 16_000, 64),
+    "token_windows": Workload(users.NextTokens, 40_000, 32),
+    "list_of_dicts": Workload(users.Ratings, 40_000, 256),
+    "cifar_arrays": Workload(users.TinyImages, 3_000, 128),
+    "hdf5_rows": Workload(users.Spectra, 20_000, 64),
+    "pillow_files": Workload(users.JitteredJpegs, 128, 16),
+    "rotated_files": Workload(users.RotatedJpegs, 192, 32, 2),
+    "image_captions": Workload(users.Captions, 288, 32, 1.6, users.collate_captions),
+    "read_image_files": Workload(users.AnnotatedJpegs, 192, 16),
+    "image_masks": Workload(users.Segmentation, 160, 8),
+    "audio_files": Workload(users.Utterances, 640, 32),
+    "tokenizer": Workload(users.Reviews, 1_600, 16),
+    "own_collate": Workload(users.Translations, 24_000, 32, collate_fn=users.collate_translations),
+    "negative_draws": Workload(users.SampledNegatives, 100_000, 512),
+    "point_files": Workload(users.PointClouds, 2_048, 32),
 }
+LIBRARY_WORKLOADS = {
+    "tensors": Workload(library.tensors, 100_000, 256, 70),
+    "mnist": Workload(library.mnist, 12_000, 64, 60),
+    "cifar": Workload(library.cifar, 6_000, 128, 12),
+    "arrow": Workload(library.arrow, 20_000, 32, 12),
+}
+WORKLOADS = USER_WORKLOADS | LIBRARY_WORKLOADS

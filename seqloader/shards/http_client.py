@@ -2,7 +2,7 @@
 
 The client is urllib3, which blocks and reads a reply straight into one buffer. aiohttp takes the
 GIL for each piece of it, and two or three times the CPU. obstore takes no less CPU, and does not
-hand over a failed reply's Retry-After. `benchmarks/http_clients.py` compares them.
+hand over a failed reply's Retry-After.
 """
 
 import os
