@@ -4,10 +4,8 @@ It is a facade: it keeps torch's attributes, which users and frameworks may assi
 survey of them to `loader/` whenever it is used.
 """
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 import torch
@@ -21,6 +19,7 @@ from seqloader.base.messages import warn
 from seqloader.base.stored import stored_as
 from seqloader.batches.pad_collate import is_ours
 from seqloader.compat.loaders import upgraded_loader
+from seqloader.loader import framework_checks
 from seqloader.loader.clock import LoaderClock
 from seqloader.loader.config import AUTO, LoaderConfig, auto_workers, is_auto
 from seqloader.loader.conversion import arguments_of, check_iteration
@@ -33,7 +32,7 @@ from seqloader.loader.survey import Survey
 from seqloader.loader.workers import chosen_workers
 from seqloader.reading.tracing.reuse import KeptTraces
 from seqloader.samplers.by_length import Pooling
-from seqloader.samplers.layers import layers_of, samplers_in
+from seqloader.samplers.layers import own_ranks, samplers_in
 from seqloader.samplers.ranks import RankedSampler, stated_rank, world_size_and_rank
 from seqloader.samplers.shuffling import (
     SeededRandomSampler,
@@ -71,8 +70,6 @@ class _Runtime:
 
     It is one attribute of the loader, as a subclass written for torch may use any other name.
     """
-
-    is_callback_known = False  # whether Lightning's has been looked for, or added by hand
 
     def __init__(
         self, seed: int | None, automatic: frozenset[str], cluster: Cluster | None
@@ -157,7 +154,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         client: Any = None,
         automatic: Collection[str] = (),
     ) -> None:
-        _warn_if_imported_too_late()
+        framework_checks.warn_if_imported_too_late()
         # Lightning rebuilds a loader from the public attributes that match this signature.
         self.worker_method = worker_method
         self.max_errors = max_errors
@@ -216,8 +213,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         for layer in samplers_in(sampler if batch_sampler is None else batch_sampler):
             if isinstance(layer, Pooling):
                 layer._follow(dataset)
-        for layer in samplers_in(batch_sampler):
-            if isinstance(layer, RankedSampler):
+            if batch_sampler is not None and isinstance(layer, RankedSampler):
                 # Lightning looks here to see if the epoch is shared out, and to set the epoch.
                 vars(self)["sampler"] = layer
         if "seed" in chosen and (processes := world_size_and_rank()[0]) > 1:
@@ -268,14 +264,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
         >>> torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
         True
         """
-        _warn_if_lightning_lacks_callback()
+        framework_checks.warn_if_lightning_lacks_callback()
         return state_at(survey_of(self), clock := self._seqloader.clock, clock.position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a state. An empty one changes nothing."""
         if state_dict == {}:
             return
-        _warn_if_lightning_lacks_callback()
+        framework_checks.warn_if_lightning_lacks_callback()
         ours = self._seqloader.seed
         theirs = state_dict.get("seed") if isinstance(state_dict, Mapping) else None
         if "seed" in self._seqloader.automatic and isinstance(theirs, int) and theirs != ours:
@@ -428,21 +424,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
         """False. An `Accelerator` that has not been adopted asks, before it deals out batches."""
-        sharing = [each.sampler for each in layers_of(self) if each.share and each.share[0] > 1]
-        if sharing:
-            message = (
-                "This loader's sampler gives each rank its share already. If Accelerate shares "
-                "that out again, most samples are never read. Call seqloader.adopt(accelerator) "
-                "before prepare()."
-            )
-            if any(isinstance(layer, RankedSampler) for layer in sharing):
-                raise ValueError(message)
-            warn(message)  # torch's loader would do the same with torch's sampler
-        elif "seed" in own_options(self).get("automatic", ()) and world_size_and_rank()[0] > 1:
-            raise ValueError(
-                'Each rank has drawn a seed for num_workers="auto", so Accelerate would repeat '
-                "and miss samples. Pass seed=, or call seqloader.adopt(accelerator)."
-            )
+        has_drawn_seed = "automatic" in own_options(self)
+        framework_checks.check_for_plain_accelerate(self, has_drawn_seed)
         return False
 
     def check_worker_number_rationality(self) -> None:
@@ -503,11 +486,6 @@ def replace_drawn_seed(loader: DataLoader[Any], seed: int) -> None:
             sampler.seed = seed
 
 
-def note_lightning_callback() -> None:
-    """Record that a `Trainer` has been given the callback by hand."""
-    _Runtime.is_callback_known = True
-
-
 def _set_automatic(loader: DataLoader[Any], names: Iterable[str]) -> None:
     had, loader._seqloader.automatic = loader._seqloader.automatic, frozenset(names)
     if had != loader._seqloader.automatic:
@@ -516,34 +494,8 @@ def _set_automatic(loader: DataLoader[Any], names: Iterable[str]) -> None:
 
 def _warn_if_batches_are_shared(loader: DataLoader[Any], processes: int) -> None:
     """Processes cannot compare their drawn seeds, since some may never make this loader."""
-    own = [each.share[0] for each in layers_of(loader) if each.share and not each.dealing]
-    if any(1 < ranks < processes for ranks in own) or stated_rank(loader.dataset) is not None:
+    if 0 < own_ranks(loader) < processes or stated_rank(loader.dataset) is not None:
         warn(
             "This loader has drawn its seed from torch's generator. Ranks that share a batch draw "
             "alike for it only if that was in the same state on each. Pass seed= to be sure."
-        )
-
-
-def _warn_if_imported_too_late() -> None:
-    """A `Trainer` gets our callback only if seqloader had been imported when it was made."""
-    entry_point = sys.modules.get("_seqloader_lightning")
-    if entry_point and entry_point.has_passed_over_a_trainer and not _Runtime.is_callback_known:
-        _Runtime.is_callback_known = True
-        warn(
-            "A Lightning Trainer was made before seqloader was imported, and so lacks the callback "
-            "without which a resumed run may repeat or miss samples. Import seqloader before you "
-            "make the Trainer."
-        )
-
-
-def _warn_if_lightning_lacks_callback() -> None:
-    """Lightning finds our callback by an entry point, which an uninstalled copy does not have."""
-    packages = "lightning.pytorch", "pytorch_lightning"
-    if _Runtime.is_callback_known or sys.modules.keys().isdisjoint(packages):
-        return
-    _Runtime.is_callback_known = True
-    if not entry_points(group="lightning.pytorch.callbacks_factory", name="seqloader"):
-        warn(
-            "Lightning cannot find seqloader's callback, without which a resumed Trainer may "
-            "repeat or miss samples. Install seqloader with pip, or call seqloader.adopt(trainer)."
         )

@@ -1,15 +1,15 @@
 """`Pipeline`: the stage functions as methods, so that a chain reads from left to right.
 
 A method only calls its function, which checks the arguments and is where they are documented. The
-signatures are written out again so that editors and the manual can show them. What a pipeline adds
-is its epoch, which the stages that are added to it take on, and the reports.
+arguments are named again so that editors can offer them. What a pipeline adds is its epoch, which
+the stages that are added to it take on, and the reports.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 import seqtools
 
@@ -29,6 +29,27 @@ if TYPE_CHECKING:  # each feature is imported by the method that uses it
     from seqloader.text.packing import Overflow
 
 Columns = str | int | Iterable[str | int] | None
+
+
+class MixOptions(TypedDict, total=False):
+    """The keywords of `stages.mix`."""
+
+    seed: int
+    length: int | None
+    continuous: bool
+    run_length: int
+    with_source: bool
+
+
+class PrefetchOptions(TypedDict, total=False):
+    """The keywords of `stages.prefetch`."""
+
+    num_workers: int | None
+    worker_method: Literal["multiprocessing", "thread"] | None
+    max_buffered: int | None
+    start_hook: Callable[[], object] | None
+    persistent_workers: bool
+    client: Any
 
 
 @stored_as("Pipeline")
@@ -98,26 +119,9 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         result._epoch = self._epoch  # `_then` would walk the chain, again at each turn of a loop
         return result
 
-    def mix(
-        self,
-        *others: Any,
-        weights: stages.Weights,
-        seed: int = 0,
-        length: int | None = None,
-        continuous: bool = False,
-        run_length: int = 1,
-        with_source: bool = False,
-    ) -> Pipeline:
-        """A shuffled blend of these items and those of other sequences. Our weight comes first."""
-        return mix(
-            [self, *others],
-            weights,
-            seed=seed,
-            length=length,
-            continuous=continuous,
-            run_length=run_length,
-            with_source=with_source,
-        )
+    def mix(self, *others: Any, weights: stages.Weights, **options: Unpack[MixOptions]) -> Pipeline:
+        """`seqloader.mix` of these items and those of other sequences. Our weight comes first."""
+        return mix([self, *others], weights, **options)
 
     def source_counts(self, stop: int | None = None) -> list[int] | dict[Hashable, int]:
         """How many items of a mix, or of its first `stop`, are from each source in this epoch.
@@ -188,28 +192,10 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
         self,
         nworkers: int | None = None,
         method: Literal["sharedmem", "thread"] | None = None,
-        *,
-        num_workers: int | None = None,
-        worker_method: Literal["multiprocessing", "thread"] | None = None,
-        max_buffered: int | None = None,
-        start_hook: Callable[[], object] | None = None,
-        persistent_workers: bool = False,
-        client: Any = None,
+        **options: Unpack[PrefetchOptions],
     ) -> Pipeline:
-        """The same items, computed ahead by workers when iterated."""
-        return self._then(
-            stages.prefetch(
-                self,
-                nworkers,
-                method,
-                num_workers=num_workers,
-                worker_method=worker_method,
-                max_buffered=max_buffered,
-                start_hook=start_hook,
-                persistent_workers=persistent_workers,
-                client=client,
-            )
-        )
+        """The same items, computed ahead by workers. `stages.prefetch` describes the arguments."""
+        return self._then(stages.prefetch(self, nworkers, method, **options))
 
     def tensors(self) -> Pipeline:
         """Each item with its numpy leaves as tensors."""
@@ -326,31 +312,19 @@ class Pipeline(Wrapper, Stored, Sequence[Any]):
 
 
 def mix(
-    sequences: stages.Sources,
-    weights: stages.Weights,
-    *,
-    seed: int = 0,
-    length: int | None = None,
-    continuous: bool = False,
-    run_length: int = 1,
-    with_source: bool = False,
+    sequences: stages.Sources, weights: stages.Weights, **options: Unpack[MixOptions]
 ) -> Pipeline:
-    """`stages.mix` as a pipeline, which is at the epoch of the first sequence.
+    """A shuffled blend of sources by weight, as a pipeline at the epoch of the first source.
+
+    The options are `seed`, `length`, `continuous`, `run_length` and `with_source`, which
+    `stages.mix` describes.
 
     >>> sorted(mix(["a", "bbb"], [3, 1]))
     ['a', 'a', 'a', 'b']
     """
     names, sources = stages.named_sources(sequences)
     given = sequences if names else sources  # an iterator can be read only once
-    blend = stages.mix(
-        given,
-        weights,
-        seed=seed,
-        length=length,
-        continuous=continuous,
-        run_length=run_length,
-        with_source=with_source,
-    )
+    blend = stages.mix(given, weights, **options)
     return Pipeline(sources[0])._then(blend, *sources)
 
 
@@ -488,29 +462,18 @@ def prefetch(
     sequence: Any,
     nworkers: int | None = None,
     method: Literal["sharedmem", "thread"] | None = None,
-    *,
-    num_workers: int | None = None,
-    worker_method: Literal["multiprocessing", "thread"] | None = None,
-    max_buffered: int | None = None,
-    start_hook: Callable[[], object] | None = None,
-    persistent_workers: bool = False,
-    client: Any = None,
+    **options: Unpack[PrefetchOptions],
 ) -> Pipeline:
-    """`stages.prefetch` as a pipeline.
+    """A pipeline of the same items, which workers compute ahead while it is iterated.
+
+    A `DataLoader` has `num_workers` and `prefetch_factor` for that, and `DevicePrefetch` is what
+    copies batches to a GPU. The options are `num_workers`, `worker_method`, `max_buffered`,
+    `start_hook`, `persistent_workers` and `client`, which `stages.prefetch` describes.
 
     >>> list(prefetch(range(3), 2))
     [0, 1, 2]
     """
-    return Pipeline(sequence).prefetch(
-        nworkers,
-        method,
-        num_workers=num_workers,
-        worker_method=worker_method,
-        max_buffered=max_buffered,
-        start_hook=start_hook,
-        persistent_workers=persistent_workers,
-        client=client,
-    )
+    return Pipeline(sequence).prefetch(nworkers, method, **options)
 
 
 # The functions of seqtools' and ours whose first argument is not a sequence. `pipe` puts the

@@ -65,9 +65,8 @@ def free_memory() -> float:
     for group in _cgroups("memory"):
         for limit, usage, cache in _MEMORY_FILES:
             with suppress(OSError, ValueError):  # no limit reads "max"
-                used = int((group / usage).read_text()) - _fields(group / "memory.stat").get(
-                    cache, 0
-                )
+                reclaimable = _fields(group / "memory.stat").get(cache, 0)
+                used = int((group / usage).read_text()) - reclaimable
                 free.append(int((group / limit).read_text()) - used)
     return max(0.0, min(free)) / ranks_on_this_machine()
 

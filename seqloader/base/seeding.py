@@ -17,10 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from seqloader.base.generators import (
-    may_seed_generators,
-    save_globals,
-)
+from seqloader.base.generators import may_seed_generators, save_globals
 from seqloader.base.messages import warn
 
 Result = TypeVar("Result")

@@ -179,9 +179,8 @@ def _layout_for(value: object) -> _Layout:
     return _layout_of(cls)
 
 
-@lru_cache(
-    maxsize=256
-)  # kept off the classes, since a fingerprint hashes what a user's class holds
+# Kept off the classes, since a fingerprint hashes what a user's class holds.
+@lru_cache(maxsize=256)
 def _layout_of(cls: type) -> _Layout:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("seqloader.")]
     found = {n: f for base in ours[::-1] for n, f in vars(base).get("_stored", {}).items()}

@@ -25,6 +25,7 @@ from seqloader.dataloader import DataLoader, own_options, replace_drawn_seed
 from seqloader.integrations.checkpoints import loading, read_for_rank, save_for_rank
 from seqloader.loader.config import is_auto
 from seqloader.loader.conversion import check_convertible
+from seqloader.loader.draws import has_own_generator
 from seqloader.loader.position import (
     STATE_VERSION,
     Resumable,
@@ -35,7 +36,7 @@ from seqloader.loader.position import (
     take_outside_epoch,
 )
 from seqloader.samplers.blocks import blocks_of, fetched_sources
-from seqloader.samplers.layers import layers_of, samplers_in
+from seqloader.samplers.layers import layers_of, own_ranks, samplers_in
 from seqloader.samplers.phases import has_schedule
 from seqloader.samplers.ranks import world_size_and_rank
 from seqloader.samplers.shuffling import Dealt, ShardSampler, block_sampler, shuffled_data
@@ -155,7 +156,7 @@ class Prepared(Resumable):
         # Nor may it cut whole batches to a count that is not of their samples.
         loader = self.base_dataloader
         has_items = isinstance(innermost(loader).collate_fn, _OneItem)
-        if has_items or _own_ranks(loader) or not reads_whole_epochs(loader):
+        if has_items or own_ranks(innermost(loader)) or not reads_whole_epochs(loader):
             self.remainder = 0
 
     def _update_state_dict(self) -> None:
@@ -233,7 +234,7 @@ def prepare(
         each for each in samplers_in(loader)[1:] if getattr(each, "generator", 0) is None
     ]
     evens = accelerator.even_batches
-    if _own_ranks(loader):  # an older one would refuse batches of no fixed size
+    if own_ranks(loader):  # an older one would refuse batches of no fixed size
         accelerator.even_batches = False
     try:
         theirs = method(accelerator, given, *args, **kwargs)
@@ -369,10 +370,7 @@ def _give_generator_back(loader: Any, state: Any) -> None:
     details, sampler = state.get("position"), samplers_in(loader)[-1]
     if isinstance(details, dict):
         drawn = details.get("generators", {}), *details.get("draws", {}).values()
-        if (
-            any("generator 0" in each for each in drawn)
-            and getattr(sampler, "generator", 0) is None
-        ):
+        if has_own_generator(drawn) and getattr(sampler, "generator", 0) is None:
             sampler.generator = torch.Generator()
 
 
@@ -388,12 +386,6 @@ def _kept(loader: Any) -> Options:
     return own_options(loader) if isinstance(loader, DataLoader) else {}
 
 
-def _own_ranks(loader: Any) -> int:
-    """Among how many ranks a loader's own sampler shares out an epoch, or 0 if it does not."""
-    shares = (layer.share for layer in layers_of(innermost(loader)) if not layer.dealing)
-    return next((share[0] for share in shares if share and share[0] > 1), 0)
-
-
 def _is_split_by_rank(stream: object) -> bool:
     """Whether it is a Hugging Face stream that `split_dataset_by_node` has made one rank's."""
     return getattr(attributes_of(stream).get("_distributed"), "world_size", 1) > 1
@@ -402,7 +394,7 @@ def _is_split_by_rank(stream: object) -> bool:
 def _share_out_once(prepared: Any) -> None:
     """Take Accelerate's layer off a sampler that shares out the epoch itself, or else refuse."""
     loader = prepared.base_dataloader
-    ranks, layers = _own_ranks(loader), layers_of(loader)
+    ranks, layers = own_ranks(innermost(loader)), layers_of(loader)
     cure = "Give the sampler num_replicas=1, and Accelerate gives each rank its share."
     if ranks and "slice_fn" in vars(prepared):
         raise ValueError(f"With dispatch_batches, only rank 0's share would be read. {cure}")

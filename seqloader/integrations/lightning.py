@@ -14,7 +14,6 @@ from torch.utils.data import DistributedSampler
 
 from seqloader.base import versions
 from seqloader.base.messages import warn
-from seqloader.dataloader import note_lightning_callback
 from seqloader.integrations import lightning_loop as counts
 from seqloader.integrations.lightning_loop import (
     cycled_loaders,
@@ -24,6 +23,7 @@ from seqloader.integrations.lightning_loop import (
     mode_of,
     train_loaders,
 )
+from seqloader.loader import framework_checks
 from seqloader.loader.mix_edits import DESCRIPTION
 from seqloader.loader.position import (
     AFTER_EPOCH,
@@ -72,7 +72,7 @@ def add_callback(trainer: Any) -> None:
                 "seqloader before you make the Trainer, or call adopt(trainer) before fit()."
             )
         trainer.callbacks.insert(0, callback)
-    note_lightning_callback()
+    framework_checks.is_callback_known = True
 
 
 class _Callback:

@@ -2,7 +2,8 @@
 
 The ranks go through one order together. That is all it takes to find a step, but for two things,
 which every state carries on: how the order was shared out before each change of ranks or batch
-size, and which stretches of it are skipped.
+size, and which stretches of it are skipped. A *leg* is a run of steps that are shared out in one
+way, and a *hole* is a skipped stretch of an order.
 """
 
 from collections.abc import Sequence

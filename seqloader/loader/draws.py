@@ -7,7 +7,7 @@ the generators as they were before, so that a resumed epoch can draw the same or
 import base64
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, repeat
 from typing import Any, TypeVar
 
@@ -128,6 +128,11 @@ class Draws:
 def encode_states(own: list[torch.Generator]) -> dict[str, Any]:
     """The states of a sampler's own generators, as plain data."""
     return _encode_all(_states(own, ()))
+
+
+def has_own_generator(encoded: Iterable[dict[str, Any]]) -> bool:
+    """Whether any of these encoded states is of a sampler's own generator."""
+    return any("generator 0" in each for each in encoded)
 
 
 def restore_encoded(encoded: dict[str, Any], own: list[torch.Generator]) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import RandomSampler
 from seqloader.base.seeding import Seeds
 from seqloader.compat.states import EARLIER_ORDER, recorded_mix
 from seqloader.loader.course import COURSE, Course, Holes, Skip, kept_before
-from seqloader.loader.draws import FIRST_PULL, Draws
+from seqloader.loader.draws import FIRST_PULL, Draws, has_own_generator
 from seqloader.loader.planned import drawn
 from seqloader.loader.position import State
 from seqloader.loader.saved_order import BY_SAVED_ORDER
@@ -233,6 +233,7 @@ def _places(old: State, new: State, sources: Sequence[Any]) -> list[int]:
 
 
 def _cure(was: State, now: State) -> str:
+    """The end of the error about a changed source: how to cut it in two, if that may help."""
     if was["rows"] and "checksum" in was["rows"] and now["made_of"] > was["made_of"] > 0:
         parts = f"documents[:{was['made_of']}] and of documents[{was['made_of']}:]"
         return f": cache the new files apart, or if they come last, make sources of {parts}"
@@ -324,8 +325,7 @@ def _order_of(survey: Survey, state: State, old: State) -> Indices:
     order = WholeOrder(*details["order"])
     sources = Concat([range(each["length"]) for each in old["sources"]])
     data = ContinuousMix(sources, _as_schedule(old["schedule"]), order.length, old["seed"], ())
-    had_generator = any("generator 0" in step for step in details["draws"].values())
-    sampler = drawing_sampler(order, source, data, had_generator)
+    sampler = drawing_sampler(order, source, data, has_own_generator(details["draws"].values()))
     seeds = None if seed is None else Seeds(seed, state["epoch"], state["rank"])
     draws = Draws.of(Sampling(() if sampler is None else sampler, is_batched=False), seeds, details)
     return indices_of(order, source, data, partial(draws.run, FIRST_PULL, partial(drawn, sampler)))

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import chain, count, islice, repeat
 from numbers import Integral
 from operator import call, length_hint
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -232,14 +232,9 @@ class SampledBatch(MapStyleBatch):
     _derived = derived("_pulls", "_may_look_ahead")
 
     def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Any,
-        options: BatchOptions,
-        sampler: Any = None,
-        pulls: Pulls | None = None,
+        self, data: Any, collate_fn: Any, options: BatchOptions, sampler: Any, pulls: Pulls | None
     ) -> None:
-        self.sequence = dataset
+        self.sequence = data
         self.collate_fn = collate_fn
         self.options = options
         self.sampler = sampler
@@ -294,7 +289,7 @@ class SampledBatch(MapStyleBatch):
     ) -> _NumberedRequest:
         keys, wanted = upcoming
         if type(request := self._request(recent, keys, number)) is not _NumberedRequest:
-            request = _NumberedRequest(keys, [], number)
+            return _NumberedRequest(keys, [], number, wanted)
         return _NumberedRequest(*request[:3], wanted)
 
     def _request(self, recent: deque[Any], keys: Any, number: int) -> Any:
@@ -355,16 +350,13 @@ class SampledBatch(MapStyleBatch):
         )
 
 
-class _Upcoming:
+class _Upcoming(Iterator[Any]):
     """Gives each batch of indices with the blocks to fetch by then, by pulling later ones early."""
 
     def __init__(self, batches: Iterator[list[int]], ahead: FetchAhead) -> None:
         self._batches, self._ahead = batches, ahead
         self._held: deque[list[int]] = deque()
         self._start = self._stop = 0  # the positions in the pass of those that are held
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> tuple[list[int], Wanted]:
         self._pull_to(self._start + 1)

@@ -23,7 +23,7 @@ from seqloader.loader.course import (
     past_holes,
     without,
 )
-from seqloader.loader.draws import FIRST_PULL, Draws
+from seqloader.loader.draws import FIRST_PULL, Draws, has_own_generator
 from seqloader.loader.keys import Keys, Start
 from seqloader.loader.planned import PlannedStart, drawn
 from seqloader.loader.position import State
@@ -122,7 +122,7 @@ class SavedOrderKeys(Keys):
         self._holes = start.course.holes(start.epoch)
         had_generator = getattr(source, "generator", None) is not None
         if "draws" in saved:
-            had_generator = any("generator 0" in step for step in saved["draws"].values())
+            had_generator = has_own_generator(saved["draws"].values())
         self._data = data_of(source)
         if EARLIER_ORDER in saved:
             self._data = blind_to_runs(self._data)

@@ -25,6 +25,7 @@ from seqloader.loader.position import (
     check_fields,
     check_version,
     is_resumed_by_framework,
+    length_of,
     refuse_inexact,
 )
 from seqloader.loader.saved_order import (
@@ -41,12 +42,7 @@ from seqloader.samplers.by_length import TokenBatchSampler
 from seqloader.samplers.elastic import IN_BLOCKS, WholeOrder, describe, sharing_of
 from seqloader.samplers.layers import name_of_sampler
 from seqloader.stages.base import stage_settings
-from seqloader.stages.mixing import (
-    describe_mixes,
-    has_endless_runs,
-    mixed_counts,
-    shuffling_seeds,
-)
+from seqloader.stages.mixing import describe_mixes, has_endless_runs, mixed_counts, shuffling_seeds
 
 # The parts of a position that hold only for the rank that saved them.
 _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", "digests"}
@@ -54,6 +50,7 @@ _PER_RANK_KEYS = {"sampler", "pending", "has_run_out", "replayed", "last_keys", 
 _DRAWN_KEYS = {"generators", "draws", "seeds"}
 _SHUFFLE_SEEDS, _MIXED_COUNTS = "list of the dataset's shuffle seeds", "mix of its sources"
 _STAGES, _SHARDS = "way of making rows", "list of shards"
+_OF_THE_DATASET = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES  # among the settings
 
 
 def state_at(survey: Survey, clock: LoaderClock, position: Position) -> State:
@@ -192,10 +189,7 @@ def _between_epochs(survey: Survey, clock: LoaderClock, epoch: int) -> State:
 
 def _identity_of(config: LoaderConfig) -> State:
     """The settings that every state must agree with."""
-    try:
-        length = None if config.is_stream else len(config.dataset)
-    except (TypeError, NotImplementedError):
-        length = None
+    length = None if config.is_stream else length_of(config.dataset)
     seed = None if config.seed is None else int(config.seed)
     identity: State = {"dataset_length": length, "seed": seed}
     if mixes := describe_mixes(config.dataset):  # whose every epoch depends on those before it
@@ -262,7 +256,7 @@ def _fit_to_mix(survey: Survey, state: State) -> tuple[list[Any] | None, str]:
         and "settings" in state["position"]
     ):
         saved, ours = state["position"]["settings"], _epoch_settings(survey)
-        for name in (_SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES):
+        for name in _OF_THE_DATASET:
             saved[name] = ours.get(name)
         if "sampler's length" in saved and before[1] != state["dataset_length"]:
             saved["sampler's length"] = ours.get("sampler's length")
@@ -299,8 +293,7 @@ def _is_from_shard_sampler(details: State) -> bool:
 
 def _by_saved_order(survey: Survey, details: State) -> State:
     sampling, settings = survey.sampling, _epoch_settings(survey)
-    names = _SHUFFLE_SEEDS, _MIXED_COUNTS, _SHARDS, _STAGES
-    _check_same(details["settings"], {name: settings.get(name) for name in names})
+    _check_same(details["settings"], {name: settings.get(name) for name in _OF_THE_DATASET})
     saved, ours = WholeOrder(*details["order"]), describe(sampling, sampling.epochs())
     if isinstance(sampling.source, TokenBatchSampler):  # its kind tells, and its pools may differ
         ours = ours._replace(length=saved.length)

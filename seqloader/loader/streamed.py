@@ -36,11 +36,7 @@ from seqloader.samplers.layers import is_stateful
 from seqloader.stages.base import Stage
 from seqloader.stages.batching import BatchStage
 from seqloader.stages.collator import Collator
-from seqloader.stages.generators import (
-    BatchGenerators,
-    generators_of_stream,
-    seed_for_epoch,
-)
+from seqloader.stages.generators import BatchGenerators, generators_of_stream, seed_for_epoch
 from seqloader.stages.mapping import WithCheckpoint
 from seqloader.workers.executor import Run
 from seqloader.workers.jobs import Exhausted, WorkerContext
@@ -386,10 +382,8 @@ class StreamBatch(BatchStage):
         with suppress(Exception):  # which must not stop a run that will never be resumed
             state = pickle.dumps(self.sequence.state_dict())
         seconds, self._checkpointed_at = time.perf_counter() - start, self._made
-        cost, self._checkpoint_seconds = (
-            min(seconds, self._checkpoint_seconds),
-            seconds,
-        )  # once is luck
+        cost = min(seconds, self._checkpoint_seconds)  # one slow call may have been bad luck
+        self._checkpoint_seconds = seconds
         self._next_checkpoint_time = start + cost / _SHARE_OF_TIME if cost > _QUICK_SECONDS else 0.0
         return StreamCheckpoint(self._made, self._read, self._samples is None, state)
 

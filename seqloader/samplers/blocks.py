@@ -1,4 +1,8 @@
-"""Datasets that are fetched a block at a time, and where their blocks lie in a composite."""
+"""Datasets that are fetched a block at a time, and where their blocks lie in a composite.
+
+A plain shuffle would fetch each block again and again, so the shuffles ask here for the blocks, and
+keep to a few at a time. `orders/lanes.py` has that order, and says what a lane is.
+"""
 
 import math
 from abc import ABC, abstractmethod

@@ -106,6 +106,12 @@ def samplers_in(outermost: object) -> list[Any]:
     return [layer.sampler for layer in layers_of(outermost)]
 
 
+def own_ranks(loader: object) -> int:
+    """Among how many ranks a loader's own sampler shares out an epoch, or 0 if it does not."""
+    shares = (layer.share for layer in layers_of(loader) if not layer.dealing)
+    return next((share[0] for share in shares if share and share[0] > 1), 0)
+
+
 class Sampling:
     """What a loader's sampler is made of, from one walk of its layers.
 

@@ -13,11 +13,7 @@ from torch.utils.data import Subset
 
 from seqloader.base.stdlib import attributes_of
 from seqloader.orders.mixture import in_phases
-from seqloader.orders.order import (
-    Indices,
-    as_array,
-    from_start,
-)
+from seqloader.orders.order import Indices, as_array, from_start
 from seqloader.reading.composites import (
     MANY_PARTS,
     Composite,

@@ -29,7 +29,10 @@ from seqloader.samplers.ranks import RankedSampler
 
 
 class Dealt:
-    """A shuffle whose batches a framework may deal out to the ranks, which then keep to lanes."""
+    """A shuffle that can be told how Accelerate deals out its batches to the ranks.
+
+    It then orders a fetched dataset so that each rank's batches lie in blocks of its own.
+    """
 
     _dealt_to = (1, 1)  # the number of those ranks, and the size of each one's batch
 

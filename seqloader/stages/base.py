@@ -16,10 +16,7 @@ import numpy as np
 
 from seqloader.base.arguments import as_indices
 from seqloader.base.messages import Report
-from seqloader.base.seqtools_views import (
-    GatherView,
-    iterates_its_sources,
-)
+from seqloader.base.seqtools_views import GatherView, iterates_its_sources
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.orders.order import Indices, Order, order_field
 from seqloader.reading.composites import (
@@ -305,12 +302,8 @@ def iterate(sequence: Any, positions: Indices | None) -> Iterator[Any]:
     sequence = unwrapped(sequence)
     if isinstance(sequence, Stage):
         return sequence.iterate(positions)
-    if (
-        positions is None
-        and iterates_its_sources(sequence)
-        and len(sequence)
-        and reads_ahead(sequence)
-    ):
+    is_whole_view = positions is None and iterates_its_sources(sequence)
+    if is_whole_view and len(sequence) and reads_ahead(sequence):
         return Applying(lambda item: item, iter(sequence))  # Ctrl-C would end seqtools' generator
     return Applying(sequence.__getitem__, each(positions, sequence))
 

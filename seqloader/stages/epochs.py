@@ -13,10 +13,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from seqloader.base.seqtools_views import (
-    VIEW_TYPES,
-    is_prefetch_view,
-)
+from seqloader.base.seqtools_views import VIEW_TYPES, is_prefetch_view
 from seqloader.reading.composites import (
     Joined,
     Mapped,

@@ -171,16 +171,15 @@ def split(
         groups = label_codes("group", group, source)
         assigned = assign_parts(labels, groups, counts, shares, seed)
         places = [np.flatnonzero(assigned == number) for number in range(len(counts))]
-        return [
-            Selection(source, Order.of(each), len(each), f"split(seed={seed})[{number}]")
-            for number, each in enumerate(places)
-        ]
-    order = Order(functools.partial(permutation, len(source), SeedStream.SPLIT, seed))
-    parts: list[Stage] = []
-    for number, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
-        positions = Order(functools.partial(order.block, start, stop))
-        parts.append(Selection(source, positions, stop - start, f"split(seed={seed})[{number}]"))
-    return parts
+        orders, counts = list(map(Order.of, places)), list(map(len, places))
+    else:
+        whole = Order(functools.partial(permutation, len(source), SeedStream.SPLIT, seed))
+        bounds = pairwise([0, *accumulate(counts)])
+        orders = [Order(functools.partial(whole.block, *each)) for each in bounds]
+    return [
+        Selection(source, order, counts[number], f"split(seed={seed})[{number}]")
+        for number, order in enumerate(orders)
+    ]
 
 
 def sfilter(predicate: Function, sequence: Any, *, progress: bool = True) -> Stage:

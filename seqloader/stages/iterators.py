@@ -6,20 +6,17 @@ left a stage half way through an item, so after one they raise on every call.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from seqloader.workers.jobs import INTERRUPTED
 
 
-class Applying:
+class Applying(Iterator[Any]):
     """Like `map`, but a StopIteration from the function is an error rather than the end."""
 
     def __init__(self, function: Callable[[Any], Any], items: Iterator[Any]) -> None:
         self._function = function
         self._items = items
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         try:

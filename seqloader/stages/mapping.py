@@ -203,7 +203,7 @@ class LoaderTensors(Map):
         return _MapIterator(self, count(), batches)
 
 
-class _MapIterator:
+class _MapIterator(Iterator[Any]):
     """Iterates a plain map of one sequence, with the fewest calls for each item.
 
     A loader's batches pass through it, so it hands on the prefetch's count of `taken` items.
@@ -217,9 +217,6 @@ class _MapIterator:
     @property
     def taken(self) -> int:
         return self._items.taken  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         try:

@@ -10,10 +10,10 @@ deliveries, all inside `next()`, so pinning changes nothing but the timing.
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from seqloader.base import accelerators
 from seqloader.base.generators import BackgroundThread
@@ -75,7 +75,7 @@ def _raise(errors: list[BaseException]) -> NoReturn:
     raise errors.pop()  # or it would hold itself, and the iterator, through its traceback
 
 
-class PinnedRun:
+class PinnedRun(Iterator[Any]):
     """A `Run` of a task, whose items go through `function` on a thread ahead of time."""
 
     def __init__(self, executor: Executor, task: Task, function: Function) -> None:
@@ -89,9 +89,6 @@ class PinnedRun:
     @property
     def taken(self) -> int:
         return self._run.taken
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         thread = self._thread

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 from seqloader.base.generators import draw_seed
 from seqloader.batches.memory import HEAP, HELD_HEAP, Memory, Recycler, recycler
@@ -67,7 +67,7 @@ class Run(Protocol):
     def poll(self) -> bool:
         """Take the workers' replies, from any thread and without waiting. True if more are due."""
 
-    def __iter__(self) -> Self: ...
+    def __iter__(self) -> Iterator[Any]: ...
     def __next__(self) -> Any: ...
 
 
@@ -206,7 +206,7 @@ class Executor:
             self._persistent.pool.close()
 
 
-class InlineRun:
+class InlineRun(Iterator[Any]):
     """A `Run` that computes each item in the training process, when it is asked for.
 
     It has no jobs and no scheduler, as this is the path of the cheapest batches. It still pulls
@@ -233,9 +233,6 @@ class InlineRun:
     def poll(self) -> bool:
         return False
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> Any:
         try:
             request = next(self._requests)
@@ -251,7 +248,7 @@ class InlineRun:
             raise
 
 
-class _PulledAhead:
+class _PulledAhead(Iterator[Any]):
     """An iterator that pulls from a sampler when a pool with `count` outstanding jobs would."""
 
     def __init__(self, requests: Iterator[Any], count: int) -> None:
@@ -259,9 +256,6 @@ class _PulledAhead:
         self._queue: deque[Any] = deque()
         for _ in range(count):
             self._pull()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if not self._queue:

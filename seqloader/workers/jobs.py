@@ -12,7 +12,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -49,11 +49,8 @@ class Exhausted(StopIteration):
     """Raised by a producer that reads a stream, when it has reached the end."""
 
 
-class _Interrupted:
+class _Interrupted(Iterator[Any]):
     """What is left of an iterator that an interrupt has cut into, which may have lost an item."""
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> NoReturn:
         raise RuntimeError(

@@ -5,10 +5,10 @@ a seeded map-style dataset, `AnyWorker` keeps them all busy, and `Tuned` also ch
 """
 
 from collections import deque
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from time import perf_counter, thread_time
-from typing import Any, Self
+from typing import Any
 
 from seqloader.workers.jobs import Task, snapshot
 from seqloader.workers.pool import WITHDRAWN, Job, WorkerPool
@@ -191,7 +191,7 @@ class Tuned(AnyWorker):
         self._top_up(run)
 
 
-class _SteadyPulls:
+class _SteadyPulls(Iterator[Any]):
     """A sampler's requests, pulled a fixed number ahead of the deliveries.
 
     It raises `StopIteration` whenever those have all been taken, and may have more later.
@@ -209,9 +209,6 @@ class _SteadyPulls:
             while self._pulled < deliveries + self._lookahead:
                 self._queue.append(snapshot(next(self._requests)))
                 self._pulled += 1
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if not self._queue:

@@ -20,15 +20,9 @@ from typing import Any, NamedTuple
 
 from seqloader.base import stdlib, systems
 from seqloader.workers import copying, open_files, signals
-from seqloader.workers.channel import (
-    Channel,
-    DropSlots,
-    has_hung_up,
-)
+from seqloader.workers.channel import Channel, DropSlots, has_hung_up
 from seqloader.workers.jobs import WorkerConfig
-from seqloader.workers.pool import (
-    STOP_TIMEOUT,
-)
+from seqloader.workers.pool import STOP_TIMEOUT
 from seqloader.workers.shared_memory import SlotLease, Slots
 from seqloader.workers.template import SERVER_LOST, ForkedProcess, serve_as_template
 from seqloader.workers.worker import ProcessArgs, attach, serve
@@ -127,7 +121,17 @@ class WorkerProcess:
 
     def exit_cause(self) -> str:
         """Why it has ended, in words."""
-        return _exit_cause(self.process.exitcode)
+        if (code := self.process.exitcode) is None:
+            return "it closed its connection"
+        if code == _STATUS_LOST:
+            return "its exit status is unknown, as this program ignores or handles SIGCHLD"
+        if code >= _WINDOWS_ERRORS:
+            return f"it crashed with status 0x{code:X}"
+        if code >= 0:
+            return f"it ended with exit code {code}; anything that it printed is above"
+        name = next((s.name for s in signal.Signals if s == -code), str(-code))
+        cause = f"it was killed by signal {name} ({signal.strsignal(-code)})"
+        return f"{cause}, which often means that memory ran out" if name == "SIGKILL" else cause
 
     def hang_up(self) -> None:
         """Tell it to stop once it has finished its batch."""
@@ -263,20 +267,6 @@ def _join_all(workers: list[WorkerProcess], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for worker in workers:
         worker.join(deadline)
-
-
-def _exit_cause(exit_code: int | None) -> str:
-    if exit_code is None:
-        return "it closed its connection"
-    if exit_code == _STATUS_LOST:
-        return "its exit status is unknown, as this program ignores or handles SIGCHLD"
-    if exit_code >= _WINDOWS_ERRORS:
-        return f"it crashed with status 0x{exit_code:X}"
-    if exit_code >= 0:
-        return f"it ended with exit code {exit_code}; anything that it printed is above"
-    name = next((s.name for s in signal.Signals if s == -exit_code), str(-exit_code))
-    cause = f"it was killed by signal {name} ({signal.strsignal(-exit_code)})"
-    return f"{cause}, which often means that memory ran out" if name == "SIGKILL" else cause
 
 
 _connected: set[WorkerProcess] = set()

@@ -35,14 +35,7 @@ from seqloader.workers.channel import (
 from seqloader.workers.failures import Failure
 from seqloader.workers.jobs import ANSWERED, SKIPPED, WorkerConfig
 from seqloader.workers.pickling import reduce_by_identity
-from seqloader.workers.pool import (
-    STARTING,
-    STOP_TIMEOUT,
-    Job,
-    WorkerPool,
-    WorkerStatus,
-    exhausted,
-)
+from seqloader.workers.pool import STARTING, STOP_TIMEOUT, Job, WorkerPool, WorkerStatus, exhausted
 from seqloader.workers.process_handle import (
     Launch,
     TemplateProcess,

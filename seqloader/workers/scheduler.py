@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from seqloader.base.messages import warn
 from seqloader.workers.jobs import INTERRUPTED, Outcome, Task, snapshot
@@ -223,7 +223,7 @@ class Scheduler:
             waited = time.monotonic() - since
 
 
-class PoolRun:
+class PoolRun(Iterator[Any]):
     """One epoch's jobs on a scheduler, as an iterator that survives the errors of single items."""
 
     def __init__(
@@ -246,9 +246,6 @@ class PoolRun:
         self.outstanding: deque[Job] = deque()  # not yet delivered, in the order of the requests
         self.answered: deque[Job] = deque()  # those that are ready, in the order of the replies
         self.scheduler = scheduler
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         return self.scheduler.deliver(self)

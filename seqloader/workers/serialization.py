@@ -252,7 +252,7 @@ def _lay_out_inline(leaves: list[Leaf]) -> tuple[bytearray, list[int]]:
     for leaf in leaves:
         copy_to(inline, end, leaf)
         offsets.append(end)
-        end += footprint([leaf])
+        end += aligned(leaf.nbytes)
     return inline, offsets
 
 

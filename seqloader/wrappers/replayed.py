@@ -66,11 +66,8 @@ class Replayed(Resumable):
             return
         check_version(state, f"wrapper around a {type_name(self._iterable)}", ["epoch", "replayed"])
         is_torchs = isinstance(self._iterable, DataLoader)
-        if (
-            state["replayed"]
-            and is_torchs
-            and isinstance(samplers_in(self._iterable)[-1], _DRAWING)
-        ):
+        draws = is_torchs and isinstance(samplers_in(self._iterable)[-1], _DRAWING)
+        if state["replayed"] and draws:
             raise ValueError(
                 "torch's DataLoader has no state and would shuffle anew, so the rest of this epoch "
                 "would repeat and miss samples. Use seqloader's DataLoader, or go on from the "

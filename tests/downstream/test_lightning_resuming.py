@@ -11,7 +11,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 import seqloader
-from seqloader import DataLoader, dataloader
+from seqloader import DataLoader
+from seqloader.loader import framework_checks
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.ranks import on_ranks, rank_and_count
 from tests.support import TorchLoader
@@ -217,8 +218,8 @@ def test_the_older_package_has_the_callback_too(tmp_path):
 
 
 def test_a_copy_that_is_not_installed_says_so_and_can_adopt(monkeypatch):
-    monkeypatch.setattr(dataloader, "entry_points", lambda **_: [])
-    monkeypatch.setattr(dataloader._Runtime, "is_callback_known", False)
+    monkeypatch.setattr(framework_checks, "entry_points", lambda **_: [])
+    monkeypatch.setattr(framework_checks, "is_callback_known", False)
     with pytest.warns(UserWarning, match="cannot find seqloader's callback"):
         weighted().state_dict()
     trainer = lightning_trainer()

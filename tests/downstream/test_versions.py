@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import seqloader
-from seqloader import dataloader
+from seqloader.loader import framework_checks
 from tests.downstream import test_packing
 from tests.downstream.loops import lightning_trainer
 from tests.downstream.test_hugging_face import ROWS, seen_by_a_trainer
@@ -76,7 +76,7 @@ def test_an_old_lightning_trains_but_does_not_resume_our_loader(pretend, loader_
 
 
 def test_adopting_a_trainer_that_has_read_its_checkpoint_is_refused(monkeypatch):
-    monkeypatch.setattr(dataloader._Runtime, "is_callback_known", False)
+    monkeypatch.setattr(framework_checks, "is_callback_known", False)
     (trainer := lightning_trainer(max_epochs=1)).fit(Model(lambda: seqloader.DataLoader(range(2))))
     trainer.save_checkpoint("saved")
     trainer = lightning_trainer(max_epochs=2)
