@@ -19,7 +19,7 @@ from seqloader.batches.memory import native
 from seqloader.reading.composites import reads_like
 from seqloader.reading.fields import (
     as_length,
-    check_complete,
+    check_columns,
     has_length,
     samples_of,
     stored_column,
@@ -224,10 +224,12 @@ def _table_of_source(source: Source, found: TableBuilder) -> Table | None:
     return table_or_refusal(source, source.as_table())
 
 
-@check_complete.register(Records)
-def _check_complete(records: Records) -> None:
-    for column in records._columns if reads_like(records, Source) else ():
-        check_complete(column)
+@check_columns.register(Records)
+def _check_columns(records: Records) -> None:
+    for column in records._columns:
+        # The quick test comes first, as a join may have thousands of datasets of plain arrays.
+        if type(column) not in (ArrayRows, HeldRows) and reads_like(records, Source):
+            check_columns(column)
 
 
 @stored_column.register(Source)

@@ -16,7 +16,7 @@ from seqloader.arrays.table_options import TableOptions
 from seqloader.base.messages import import_extra, type_name
 from seqloader.base.stored import Fields, derived, stored_as
 from seqloader.batches.memory import HEAP
-from seqloader.reading.fields import check_complete, stored_column
+from seqloader.reading.fields import check_columns, stored_column
 from seqloader.reading.picks import Picks
 from seqloader.reading.tables import Rows, Table, array_table
 
@@ -157,8 +157,8 @@ class TableColumn(Source):
         TableColumn.__init__(self, table.field(0).name, table.column(0), options, table.field(0))
 
 
-@check_complete.register(TableColumn)
-def _check_complete(column: TableColumn) -> None:
+@check_columns.register(TableColumn)
+def _check_columns(column: TableColumn) -> None:
     for piece in column._pieces:
         for place in piece.incomplete:
             raise column.fields[place].missing()

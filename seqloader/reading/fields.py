@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import Subset
 
 from seqloader.base.dispatch import import_plugin
 from seqloader.base.messages import type_name
 from seqloader.reading.composites import (
-    MANY_PARTS,
     PASSING,
     Joined,
+    Wrapper,
     Zipped,
+    may_be_composite,
     structure_of,
     types_in,
     unwrapped,
@@ -27,6 +29,7 @@ from seqloader.reading.composites import (
 from seqloader.reading.take import has_registered_reader, stream_samples
 
 _BLOCK = 256
+_AS_THEY_ARE = (*PASSING, Zipped)  # the composites that change no field of a sample
 
 
 def values_of(dataset: Any, name: str) -> Any:
@@ -53,7 +56,7 @@ def given_lengths(given: Any) -> NDArray[Any] | None:
 
 
 def samples_of(dataset: Any) -> Iterator[Any]:
-    """All the samples in order, read in bulk where the dataset can be."""
+    """All the samples in order, read many at a time where the dataset has a `__getitems__`."""
     everything = range(len(dataset))
     blocks = (everything[start : start + _BLOCK] for start in everything[::_BLOCK])
     return chain.from_iterable(stream_samples(dataset, block, in_bulk=True) for block in blocks)
@@ -112,24 +115,33 @@ def stored_column(dataset: Any, name: str | None, as_lengths: bool) -> Any:
     return None
 
 
-@singledispatch
-def check_complete(dataset: object) -> None:
+def check_complete(dataset: Any) -> None:
     """Raise if a table that is collated as it is has missing values that no tensor can hold.
 
     That is found before the first batch, and not at whichever batch happens to meet one.
     """
-    dataset = unwrapped(dataset)
-    if keeps_columns(type(dataset)):  # it was inside a pipeline
-        check_complete(dataset)
-    elif isinstance(structure := structure_of(dataset), (*PASSING, Zipped)):
-        is_worth_it = any(map(keeps_columns, types_in(dataset)))
-        for source in structure.sources[:MANY_PARTS] if is_worth_it else ():
-            check_complete(source)
+    types = types_in(dataset)
+    checks = {cls: check_columns.dispatch(cls) for cls in types if keeps_columns(cls)}
+    composites, unvisited = set(filter(may_be_composite, types)), [dataset] if checks else []
+    while unvisited:
+        if (cls := type(part := unvisited.pop())) in checks:
+            checks[cls](part)
+        elif cls is Subset:  # which spares a description of each, as there may be thousands
+            unvisited.append(part.dataset)
+        elif cls in composites:
+            structure = structure_of(part)
+            if structure and (isinstance(part, Wrapper) or isinstance(structure, _AS_THEY_ARE)):
+                unvisited += reversed(structure.sources)
+
+
+@singledispatch
+def check_columns(dataset: object) -> None:
+    """`check_complete` for one dataset. Each of ours that may hold a table's columns registers."""
 
 
 def keeps_columns(cls: type) -> bool:
-    """Whether it is a dataset of ours that may hold the columns of a table."""
-    return check_complete.dispatch(cls) is not check_complete.registry[object]
+    """Whether it is one of those."""
+    return check_columns.dispatch(cls) is not check_columns.registry[object]
 
 
 def _at(column: Any, positions: Any) -> Any:

@@ -38,7 +38,7 @@ from seqloader.caching.origins import Place, places_in
 from seqloader.compat.released import add_old_names
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
-from seqloader.reading.fields import as_length, check_complete, stored_column
+from seqloader.reading.fields import as_length, check_columns, stored_column
 from seqloader.reading.picks import Picks
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
@@ -484,8 +484,8 @@ def _stored_column(shards: Shards, name: str | None, as_lengths: bool) -> Any:
     return shards.lengths(name) if name and has_field else None
 
 
-@check_complete.register(Shards)
-def _check_complete(shards: Shards) -> None:
+@check_columns.register(Shards)
+def _check_columns(shards: Shards) -> None:
     for field in shards._format.incomplete() if isinstance(shards._format, TableFormat) else ():
         if field.needs_fill:
             raise field.missing()

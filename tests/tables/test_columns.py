@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, random_split
+from torch.utils.data import ConcatDataset, Subset, random_split
 
 import seqloader
 from seqloader import ArrayDataset, DataLoader, PadCollate, Pipeline
@@ -121,6 +121,14 @@ def test_missing_integers_are_refused_before_the_first_batch(opened, collate):
     assert [dataset[-2]["age"], dataset[-1]["age"]] == [ROWS - 2, None]
     mended = Pipeline(dataset).map(lambda row: row["age"] or -1)
     assert next(iter(DataLoader(mended, ROWS)))[-2:].tolist() == [ROWS - 2, -1]
+
+
+def test_missing_integers_are_refused_in_any_part_of_a_join():
+    whole, holed = (ArrayDataset(pa.table({"age": [1, last]})) for last in (2, None))
+    parts = [*[whole] * 150, Subset(holed, [0, 1])]
+    for joined in (ConcatDataset(parts), Pipeline(whole).concat(*parts)):
+        with pytest.raises(ValueError, match="'age' has missing integers"):
+            next(iter(DataLoader(joined, 2)))
 
 
 def test_missing_integers_that_no_footer_counts_are_refused_by_name(tmp_path):
