@@ -49,16 +49,16 @@ _NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
 
 
 class ColumnBacked(Sequence[Any]):
-    """Samples that are rows of arrays, and so can be collated a column at a time."""
+    """Samples that are rows of arrays, and so can be stacked without being made."""
 
     @abstractmethod
     def collated(self, memory: Memory) -> Any:
-        """What `default_collate` would make of the samples one by one."""
+        """What `default_collate` would make of a list of the samples."""
 
 
 @stored_as("Cell")
 class Cell(list[Any]):
-    """A list that is one value of a table, such as a row's tags. A batch has one for each row.
+    """A list that the collates leave as it is, such as a row's tags or a batch's texts.
 
     The rule for any other list would transpose them, and refuse those that differ in length.
     """

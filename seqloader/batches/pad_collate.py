@@ -89,7 +89,7 @@ class PadCollate:
 
 
 class Stacked(ColumnBacked):
-    """The numbers or dates of one field, which a table has stacked already."""
+    """The numbers or dates of one field, which were stacked as they were read."""
 
     def __init__(self, values: NDArray[Any]) -> None:
         self._values = values
@@ -103,10 +103,6 @@ class Stacked(ColumnBacked):
     def collated(self, memory: Memory) -> Any:
         values = self._values
         return values if values.dtype.kind in STAY_IN_NUMPY else torch.from_numpy(values)
-
-
-class Unpadded(list[Any]):
-    """The text or other objects of one field of a table, which stay as they are."""
 
 
 class ByField(Sequence[dict[str, Any]]):
@@ -181,7 +177,7 @@ def _is_per_field(name: str, given: Any) -> bool:
 def _collate(options: _Options, values: Sequence[Any], memory: Memory) -> Any:
     first = values[0]
     per_field = options.per_field()
-    if type(first) is Cell or isinstance(values, Unpadded):
+    if type(first) is Cell or type(values) is Cell:
         return list(values)
     if not per_field and (padded := _pad(options, values, memory)) is not None:
         return padded

@@ -1,12 +1,12 @@
-"""Finding the fastest exact way to read a dataset: by column, or with some of the work batched.
+"""Finding the fastest way to read a dataset that still gives torch's batches.
 
 A batch stage makes a `Recognition` of its sequence at its first read. That asks singledispatch
-functions: `table_of` for a dataset, and `batched_form` for a transform. A dataset that has no table
-of its own is traced, as is a map's function. There are two outcomes.
+functions: `table_of` for a dataset, and `batched_form` for a transform. A dataset that has no
+`Table` of its own is traced, as is a map's function. There are two outcomes.
 
-- A table. The random numbers of the whole batch are drawn first, and the transforms then run on it.
-- A quicker copy of the dataset, to be read by sample. If some transform is unknown, the known ones
-  after it are deferred to the collate. Image transforms run on compiled kernels, in any dataset.
+- It is read by the batch, from a `Table`. Any random numbers are drawn first, for all the rows.
+- It is read by sample, perhaps from a quicker copy. If some transform is unknown, the known ones
+  after it are deferred to the collate. Image transforms run on the image kernels, in any dataset.
 """
 
 import copy
@@ -23,7 +23,7 @@ from torch.utils.data import Dataset
 
 from seqloader.base.dispatch import import_plugin, why_no_plugin
 from seqloader.base.seqtools_views import MapView
-from seqloader.batches.collate import follows_stock_rules
+from seqloader.batches.collate import default_collate, follows_stock_rules, is_default_collate
 from seqloader.reading.composites import (
     MANY_PARTS,
     Gathered,
@@ -41,6 +41,7 @@ from seqloader.reading.composites import (
 )
 from seqloader.reading.deferred import Deferring
 from seqloader.reading.loans import Holdings, Loan, loan_for
+from seqloader.reading.padded import padded_table
 from seqloader.reading.tables import NotATable, Rows, Table
 from seqloader.reading.take import TableBuilder, has_registered_reader
 from seqloader.reading.tracing.reuse import Attempt, KeptTraces
@@ -63,14 +64,13 @@ class Recognition(TableBuilder):
     def __init__(
         self,
         dataset: Any,
+        collate_fn: object = default_collate,
         obstacle: str | None = None,
-        as_it_is: bool = False,
         key: object = 0,
         batch_size: int = USUAL_BATCH,
         kept: KeptTraces | None = None,
-        collate_fn: object = None,
     ) -> None:
-        """With an `obstacle` no table is tried, and with `as_it_is` no quicker copy either.
+        """With an `obstacle`, the dataset is read as it is.
 
         `key` is like the indices that the dataset will be given. `kept` are earlier traces.
         """
@@ -84,26 +84,28 @@ class Recognition(TableBuilder):
         self.deferrals: list[Deferring] = []
         self.remarks: dict[str, tuple[bool, str]] = {}  # by fast path: whether it applies, and why
         self.dataset = dataset
-        self.loan: Loan | None = None  # for as long as a batch is read by sample
-        self.is_tracing = False
-        self._left_alone: set[int] = set()
-        self._read_in_vain: Watcher | None = None  # by a trace that then stopped
+        self.loan: Loan | None = None  # speeds its transforms up while a batch is read by sample
+        self._left_alone: set[int] = set()  # the ids of transforms that the loan leaves out
+        self._read_in_vain: Watcher | None = None  # what a trace had read before it stopped
         self._key, self._kept = key, kept or KeptTraces()
         self._batch_size, self._parts = batch_size, 1  # among which a batch's rows are shared
         self._attempts: dict[tuple[int, type], Attempt] = {}
-        if obstacle is None:
-            try:
-                self.table = self.build(dataset)
-                self.may_draw |= bool(self.table.ranges)
-                return
-            except NotATable as found:
-                self.obstacle, self.traced, self.batched = str(found), [], []
-                self._read_in_vain = self.take_watched()
-            finally:
-                self._kept.keep(self._attempts)
-        if not as_it_is:
-            self.dataset = self._quicker(dataset, may_defer=obstacle is None)
-            self.loan = self._loan(dataset, collate_fn)
+        if obstacle is not None:
+            return
+        is_default = is_default_collate(collate_fn)
+        try:
+            table = self.build(dataset) if is_default else padded_table(dataset, collate_fn, self)
+            self.table, self.may_draw = table, bool(table.ranges)
+            return
+        except NotATable as found:
+            self.obstacle, self.traced, self.batched = str(found), [], []
+            self._read_in_vain = self.take_watched() if is_default else None
+        finally:
+            self._kept.keep(self._attempts)
+        self.dataset = self._quicker(dataset, may_defer=is_default)
+        held = Holdings.of(dataset=dataset, collate_fn=None if is_default else collate_fn)
+        if transforms := [each for each in held.transforms if not self.is_left_alone(each)]:
+            self.loan = loan_for(held._replace(transforms=transforms), self)
 
     def watch_for_second_chance(self) -> None:
         """Look again if the first batch changes what had stopped a trace, as by opening a file."""
@@ -173,7 +175,7 @@ class Recognition(TableBuilder):
 
     @contextmanager
     def _given(self, key: object) -> Iterator[None]:
-        """While looking at datasets whose indices are like `key`, whatever the loader's are."""
+        """Look at inner datasets, which get indices like `key` whatever the loader's are."""
         outer, self._key, self.key_type = (self._key, self.key_type), key, None
         try:
             yield
@@ -210,11 +212,6 @@ class Recognition(TableBuilder):
             return Attempt.make(dataset, self._key, self)
         finally:
             self.is_tracing = was_tracing
-
-    def _loan(self, dataset: Any, collate_fn: object) -> Loan | None:
-        held = Holdings.of(dataset=dataset, collate_fn=collate_fn)
-        transforms = [each for each in held.transforms if not self.is_left_alone(each)]
-        return loan_for(held._replace(transforms=transforms), self) if transforms else None
 
     def _quicker(self, dataset: Any, may_defer: bool) -> Any:
         if has_registered_reader(dataset):

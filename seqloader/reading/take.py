@@ -138,6 +138,8 @@ def table_or_refusal(data: object, table: Table | None) -> Table:
 class TableBuilder(Watcher):
     """Makes a table of plain data and of composites of it. `Recognition` knows of more."""
 
+    is_tracing = False  # whether the dataset that it asks about lies inside one that is traced
+
     def build(self, dataset: Any) -> Table:
         """A table whose batches are what the default collate would make, or raise `NotATable`."""
         table = self._of(dataset)

@@ -1,13 +1,13 @@
 """The batch stage: it reads a group of samples from the stage below, and collates them.
 
-At its first read it finds the quickest way to read its sequence. Each batch then comes from the
-table, if there is one and it takes that batch, or else from samples and the `collate_fn`.
+At its first read it finds whether its sequence can be read by the batch, which gives it a `Table`.
+Each batch then comes from that, unless it refuses, or else from samples and the `collate_fn`.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, cycle, islice, repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +21,11 @@ from seqloader.base.stored import Field, Fields, derived, fields, stored_as
 from seqloader.batches.collate import is_default_collate
 from seqloader.batches.memory import HEAP
 from seqloader.batches.mismatch import name_keys
-from seqloader.batches.pad_collate import PadCollate, is_ours
-from seqloader.orders.lanes import LANES
+from seqloader.batches.pad_collate import is_ours
 from seqloader.orders.order import Indices, Integers, Order, Plan
-from seqloader.reading.bad_shards import Failures, blamed_shard, is_remembering, remembering
+from seqloader.reading.bad_shards import Failures, is_remembering, remembering
 from seqloader.reading.fields import check_complete
 from seqloader.reading.loans import Holdings, prepare
-from seqloader.reading.padded import PaddedTable, has_ragged_columns
 from seqloader.reading.recognition import USUAL_BATCH, Recognition, first_key
 from seqloader.reading.tables import NOT_INTEGERS, NotATable, as_rows
 from seqloader.reading.take import NO_SAMPLE, Cursor, as_table, read_samples, reads_in_bulk
@@ -40,13 +38,17 @@ from seqloader.stages.generators import BatchGenerators, generators_in
 from seqloader.stages.iterators import Applying, pull_each, stray_stop
 from seqloader.stages.provenance import file_of
 from seqloader.stages.replacement import (
+    DatasetIndex,
     Dropped,
     Replacement,
     Replacer,
     Unreadable,
     WithNotes,
+    by_index,
+    drop_unreadable,
+    indices_of,
     note_file,
-    note_of,
+    stand_ins,
 )
 from seqloader.workers.jobs import WorkerContext
 
@@ -54,7 +56,6 @@ _KEY_NAME = "dataset index"
 _MAX_KEYS_NAMED = 256
 # A dataset that keeps changing within an epoch takes longer to recognise than to read by sample.
 _MAX_ATTEMPTS = 8
-_TRIES_WITHIN_THE_RANK = 32  # to leave a bad shard, before other ranks' samples stand in
 
 
 class BatchOptions(NamedTuple):
@@ -67,10 +68,6 @@ class BatchOptions(NamedTuple):
     vectorize: bool = True
     population: int = 0  # all ranks together read the indices below this, if that is known
     drop_errors: bool = False
-
-
-class _DatasetIndex(int):
-    """A key that is an index of the dataset, and no position in this rank's order."""
 
 
 def _plain_options(options: BatchOptions) -> Fields:
@@ -122,7 +119,7 @@ class BatchStage(Stage):
         return False
 
     def receive(self, item: Any) -> Any:
-        """What `compute` gave, in the caller: without its refusal, which is counted here."""
+        """What `compute` gave, in the training process: without its refusal, which is counted here."""
         if type(item) is not WithNotes or item.refusal is None:
             return item
         if self.refusals is not None:
@@ -143,10 +140,11 @@ class _Reading(NamedTuple):
 
 
 class MapStyleBatch(BatchStage):
-    """Batches of samples that are read by key: by column if they are a table, or else by sample."""
+    """Batches that are asked for by keys, and are read by the batch if they can be."""
 
     options: BatchOptions
     batch_size = USUAL_BATCH
+    has_positions = False  # whether its keys are positions in its sequence, and not a sampler's
     _reading: _Reading | None = None
     _generators: BatchGenerators | None = None
     _fetch_ahead: FetchAhead | None = None
@@ -240,7 +238,7 @@ class MapStyleBatch(BatchStage):
         )
         if attempts == 1:
             found.watch_for_second_chance()
-        known_as, source_of = partial(_indices, self.sequence), partial(_file_of, self.sequence)
+        known_as, source_of = partial(indices_of, self.sequence), partial(_file_of, self.sequence)
         collator = Collator(self.collate_fn, _KEY_NAME, known_as, source_of)
         self._reading = reading = _Reading(found, collator, attempts, refusal)
         return reading
@@ -302,6 +300,7 @@ class MapStyleBatch(BatchStage):
         self, reading: _Reading, keys: Any, context: WorkerContext, spares: Sequence[Any]
     ) -> Any:
         found, collator, batched = reading.found, reading.collator, self.options.batched
+        replaced = None
         try:
             samples = self._read(found.dataset, context.cursor, keys)
         except Exception as error:
@@ -309,10 +308,8 @@ class MapStyleBatch(BatchStage):
                 raise
             others, keys = iter(spares) if spares else self._spares_for(keys), list(keys)
             samples, replaced = self._read_again(found.dataset, keys, error, others, context.cursor)
-        else:
-            return collator.collate(samples if batched else samples[0], keys, context.memory)
-        if replaced and not keys:
-            return WithNotes(Dropped.BATCH, replaced)
+            if replaced and not keys:
+                return WithNotes(Dropped.BATCH, replaced)
         batch = collator.collate(samples if batched else samples[0], keys, context.memory)
         return WithNotes(batch, replaced) if replaced else batch
 
@@ -337,59 +334,17 @@ class MapStyleBatch(BatchStage):
             cursor[0] = place
             reads.append(Unreadable(error) if place == failed_at else read(key))
         cursor[0] = NO_SAMPLE
-        if self.options.drop_errors:
-            notes = self._drop(keys, reads)
+        source, options = self.sequence, self.options
+        if options.drop_errors:
+            notes = drop_unreadable(source, keys, reads)
         else:
-            notes = self._replace(keys, reads, read, spares)
-        source = self.sequence
+            others = stand_ins(source, keys, reads, spares, options.population, self.has_positions)
+            notes = Replacer(source, read, others, options.max_errors).replace(keys, reads)
+        notes = [by_index(source, note) for note in notes]
         dataset = source.sequence if type(source) is SamplerGather else source
-        if keys and self.options.batched and reads_in_bulk(dataset):  # it cannot be pieced together
+        if keys and options.batched and reads_in_bulk(dataset):  # it cannot be pieced together
             return self._read(sequence, [NO_SAMPLE], keys), notes
         return [samples[0] for samples in reads], notes
-
-    def _drop(self, keys: list[Any], reads: list[Any]) -> list[Replacement]:
-        """Take what is `Unreadable` out of both lists."""
-        pairs, notes = list(zip(keys, reads, strict=True)), []
-        del keys[:], reads[:]
-        for key, its in pairs:
-            if type(its) is Unreadable:
-                [index] = _indices(self.sequence, [key])
-                notes.append(note_of(self.sequence, key, its.error, None)._replace(key=index))
-            else:
-                keys.append(key)
-                reads.append(its)
-        return notes
-
-    def _replace(
-        self, keys: list[Any], reads: list[Any], read: Callable[[Any], Any], spares: Iterator[Any]
-    ) -> list[Replacement]:
-        """Put others in both lists for what is `Unreadable`.
-
-        Substitutes come from the same batch if any of it is good: the sampler chose those, so they
-        are never another rank's or another split's. Otherwise they come from `spares`, and from
-        other ranks only if this one seems to have nothing but a bad shard.
-        """
-        good = [key for key, its in zip(keys, reads, strict=True) if type(its) is not Unreadable]
-        candidates, source = cycle(good or spares), self.sequence
-        is_in_bad_shard = not good and blamed_shard(reads[0].error)
-
-        def stand_ins(key: Any) -> Iterable[Any]:
-            if not is_in_bad_shard:
-                return candidates
-            ours = self._beyond_shard(key, candidates)
-            if not (population := self.options.population):
-                return ours
-            [index] = _indices(source, [key])
-            as_key = _DatasetIndex if type(source) is SamplerGather else int
-            others = map(as_key, _far_from(index, population))
-            return chain(islice(ours, _TRIES_WITHIN_THE_RANK), others)
-
-        replacer = Replacer(source, read, stand_ins, self.options.max_errors)
-        replaced = []
-        for bad in replacer.replace(keys, reads):  # the user knows them by the dataset's indices
-            index, substitute = _indices(source, bad[:2])
-            replaced.append(bad._replace(key=index, substitute=substitute))
-        return replaced
 
     def _read(self, sequence: Any, cursor: Cursor, keys: Any) -> Any:
         """The samples. After an error, `cursor` is left at the one that raised it."""
@@ -418,13 +373,9 @@ class MapStyleBatch(BatchStage):
     def _spares_for(self, keys: Any) -> Iterator[Any]:
         """Other keys, which may stand in for these if all of them are bad."""
 
-    def _beyond_shard(self, key: Any, spares: Iterator[Any]) -> Iterable[Any]:
-        """Keys that may stand in for one whose whole batch lies in a shard that cannot be read."""
-        return spares
-
     def _name(self, keys: Any, position: int) -> str:
         """Name the key at the cursor's position, or all of them if it is at no single sample."""
-        indices = list(_indices(self.sequence, keys))
+        indices = list(indices_of(self.sequence, keys))
         at_cursor = [indices[position]] if 0 <= position < len(indices) else indices
         return name_keys(_KEY_NAME, at_cursor, _MAX_KEYS_NAMED)
 
@@ -437,6 +388,7 @@ class Batch(MapStyleBatch, BatchesView, Runs):
     batches:   (a b) (c d) (e)
     """
 
+    has_positions = True
     _stored = fields("batch_size", "drop_last", "pad", made_at="_made_at")
 
     def __init__(
@@ -517,20 +469,14 @@ class Batch(MapStyleBatch, BatchesView, Runs):
     def _spares_for(self, keys: range) -> Iterator[int]:
         return chain(range(keys.stop, len(self.sequence)), range(keys.start))
 
-    def _beyond_shard(self, key: int, spares: Iterator[int]) -> Iterable[int]:
-        # The next few are in a shuffle's other lanes.
-        length = len(self.sequence)
-        near = ((key + step) % length for step in range(1, 1 + LANES))
-        return chain(near, _far_from(key, length))
-
     def _take(self, sequence: Any, keys: Any, cursor: Cursor) -> Any:
         if not self.options.batched:
-            is_index = type(key := keys[0]) is _DatasetIndex
+            is_index = type(key := keys[0]) is DatasetIndex
             return [sequence.sequence[int(key)] if is_index else sequence.item(key)]
         if type(sequence) is SamplerGather and type(keys) is range:
             return sequence.take(keys, cursor)
         if type(sequence) is SamplerGather:  # stand-ins
-            return read_samples(sequence.sequence, _indices(sequence, keys), cursor)
+            return read_samples(sequence.sequence, indices_of(sequence, keys), cursor)
         return read_samples(sequence, list(keys), cursor, in_bulk=True)
 
     def _collate_next(self, samples: Iterator[Any], number: int) -> Any:
@@ -557,35 +503,13 @@ def recognise(
     kept: KeptTraces | None = None,
 ) -> Recognition:
     """How a batch stage is to read a sequence, by indices like `key`."""
-    if not (options.batched and options.vectorize):
-        why = "vectorize is False" if options.batched else "batch_size is None"
-        return Recognition(sequence, why, as_it_is=True)
-    if type(collate_fn) is PadCollate and has_ragged_columns(sequence):
-        found = Recognition(sequence, key=key)
-        found.table = found.table and PaddedTable(found.table, collate_fn)
-        return found
-    if not is_default_collate(collate_fn):
-        why = f"collate_fn is {name_of(collate_fn)}, not the default"
-        return Recognition(sequence, why, collate_fn=collate_fn)
-    return Recognition(sequence, key=key, batch_size=batch_size, kept=kept)
-
-
-def _indices(sequence: Any, keys: Any) -> Any:
-    """What a user knows a batch stage's keys as."""
-    if type(sequence) is not SamplerGather:
-        return keys
-    if type(keys) is range or _DatasetIndex not in map(type, keys):
-        return sequence.indices_at(keys)
-    return [int(key if type(key) is _DatasetIndex else sequence.indexes[key]) for key in keys]
+    why = None if options.vectorize else "vectorize is False"
+    obstacle = why if options.batched else "batch_size is None"
+    return Recognition(sequence, collate_fn, obstacle, key, batch_size, kept)
 
 
 def _file_of(sequence: Any, key: Any) -> str | None:
-    return file_of(sequence.sequence if type(key) is _DatasetIndex else sequence, key)
-
-
-def _far_from(start: int, length: int) -> Iterator[int]:
-    """Golden steps, which reach every part of a range soon. Neighbours stay neighbours."""
-    return ((start + int(length * step * (5**0.5 - 1) / 2)) % length for step in count(1))
+    return file_of(sequence.sequence if type(key) is DatasetIndex else sequence, key)
 
 
 def _stop_iteration_in(error: BaseException) -> BaseException | None:

@@ -1,31 +1,38 @@
 """Replacing or dropping the samples that fail to read, for a loader's or a cache's `max_errors`.
 
-Whoever makes a batch replaces its bad samples, and sends a note of each along with it. The caller
-counts those against the limit. A note names the sample's file, if that can be found without a
-fetch. All the samples of a shard that cannot be read count as one.
+Whoever makes a batch replaces its bad samples, and sends a note of each along with it. The training
+process counts those against the limit. A note names the sample's file, if that can be found without
+a fetch. All the samples of a shard that cannot be read count as one.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
-from itertools import islice
+from itertools import chain, count, cycle, islice
 from typing import Any, NamedTuple
 
 from seqloader.base.messages import add_note
 from seqloader.base.stored import stored_as
+from seqloader.orders.lanes import LANES
 from seqloader.reading.bad_shards import blamed_shard
+from seqloader.stages.base import SamplerGather
 from seqloader.stages.provenance import file_of
 from seqloader.workers.failures import Failure
 
 _logger = logging.getLogger("seqloader")
 _MAX_SUMMARY = 300  # characters
 _TRIES_TO_LEAVE_A_SHARD = 64
+_TRIES_WITHIN_THE_RANK = 32  # of those, before other ranks' samples stand in
 _OUT_OF_STEP = (
     "All of this batch is bad. Dropping it would leave this rank a step short, and the others "
     "might wait for it for ever. If the ranks communicate only after the last batch, say so with "
     'ShardSampler(dataset, shuffle=False, tail="exact"). Otherwise leave out drop_errors.'
 )
+
+
+class DatasetIndex(int):
+    """A stand-in's key that is an index of the dataset, and no position in this rank's order."""
 
 
 class Replacement(NamedTuple):
@@ -46,7 +53,7 @@ class Dropped(Enum):
 
 
 class WithNotes(NamedTuple):
-    """A batch, with what the caller has to know of how it was made."""
+    """A batch, with what the training process has to know of how it was made."""
 
     batch: Any
     replacements: Sequence[Replacement] = ()
@@ -95,8 +102,72 @@ class Replacer(NamedTuple):
         raise error
 
 
+def stand_ins(
+    sequence: Any,
+    keys: list[Any],
+    samples: list[Any],
+    spares: Iterator[Any],
+    population: int,
+    are_positions: bool,
+) -> Callable[[Any], Iterable[Any]]:
+    """A batch stage's `Replacer.candidates`.
+
+    They come from the same batch if any of it is good: the sampler chose those, so they are never
+    another rank's or another split's. Otherwise they come from `spares`, and from the `population`
+    of all ranks only if this one seems to have nothing but a bad shard.
+    """
+    good = [key for key, its in zip(keys, samples, strict=True) if type(its) is not Unreadable]
+    candidates = cycle(good or spares)
+    if good or not blamed_shard(samples[0].error):
+        return lambda key: candidates
+
+    def beyond_the_shard(key: Any) -> Iterable[Any]:
+        ours: Iterable[Any] = candidates
+        if are_positions:  # the next few are in a shuffle's other lanes
+            length = len(sequence)
+            near = ((key + step) % length for step in range(1, 1 + LANES))
+            ours = chain(near, _far_from(key, length))
+        if not population:
+            return ours
+        [index] = indices_of(sequence, [key])
+        as_key = DatasetIndex if type(sequence) is SamplerGather else int
+        others = map(as_key, _far_from(index, population))
+        return chain(islice(ours, _TRIES_WITHIN_THE_RANK), others)
+
+    return beyond_the_shard
+
+
+def _far_from(start: int, length: int) -> Iterator[int]:
+    """Golden steps, which reach every part of a range soon. Neighbours stay neighbours."""
+    return ((start + int(length * step * (5**0.5 - 1) / 2)) % length for step in count(1))
+
+
+def drop_unreadable(sequence: object, keys: list[Any], samples: list[Any]) -> list[Replacement]:
+    """Take what is `Unreadable` out of both lists, and say what that was."""
+    bad = [place for place, sample in enumerate(samples) if type(sample) is Unreadable]
+    notes = [note_of(sequence, keys[place], samples[place].error, None) for place in bad]
+    for place in reversed(bad):
+        del keys[place], samples[place]
+    return notes
+
+
+def indices_of(sequence: Any, keys: Any) -> Any:
+    """The dataset's indices for a batch stage's keys, as a user knows samples by those."""
+    if type(sequence) is not SamplerGather:
+        return keys
+    if type(keys) is range or DatasetIndex not in map(type, keys):
+        return sequence.indices_at(keys)
+    return [int(key if type(key) is DatasetIndex else sequence.indexes[key]) for key in keys]
+
+
+def by_index(sequence: object, note: Replacement) -> Replacement:
+    """A note with the dataset's indices in place of its keys."""
+    key, substitute = (None if k is None else indices_of(sequence, [k])[0] for k in note[:2])
+    return note._replace(key=key, substitute=substitute)
+
+
 def note_of(dataset: object, key: object, error: Exception, substitute: object) -> Replacement:
-    """What the caller is told of a bad sample."""
+    """What the training process is told of a bad sample."""
     shard = blamed_shard(error)
     file = shard or note_file(error, dataset, key)
     failure = Failure.capture(error, "in the dataset")
@@ -121,7 +192,7 @@ class ErrorBudget:
     It counts them as their batches are delivered, so that every run counts alike.
     """
 
-    def __init__(self, max_errors: int, keeps_step: bool = False) -> None:
+    def __init__(self, max_errors: int, keeps_step: bool) -> None:
         self.max_errors = max_errors
         self._keeps_step = keeps_step  # whether other ranks count on each of this one's batches
         self.errors: list[BadSample] = []
