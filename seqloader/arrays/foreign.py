@@ -109,7 +109,7 @@ def _place_of_rows(dataset: Any) -> tuple[int, int] | None:
 
 @stored_as("ForeignRows")
 class ForeignRows(ArrayRows):
-    """The rows of an array that has a `shape` and a `dtype`, read a batch at a time."""
+    """The rows of an array that has a `shape` and a `dtype`, which are read by the batch."""
 
     _slices: SliceReader | None = None
 

@@ -46,7 +46,7 @@ class _Samples(NamedTuple):
 
 
 def next_best_step(stage: MapStyleBatch, has_workers: bool) -> str | None:
-    """What would most speed up a stage that has no table, if the user's own dataset is why."""
+    """What would most speed up a stage that is read by sample, if the user's own dataset is why."""
     if not (own := _own_datasets(stage)):
         return None
     seen = _tried(partial(_look_at, own, _may_be_table(stage)))
@@ -143,7 +143,7 @@ def _leaves(sample: object) -> list[Any]:
 
 
 def _with_marks(stage: MapStyleBatch) -> list[str]:
-    """Mark the classes that need it, and name them if the stage then has a table."""
+    """Mark the classes that need it, and name them if the stage is then read by the batch."""
     unmarked = [each for each in _own_datasets(stage) if Recognition(each).table is None]
     if not all(len(each) > 1 and _samples_of(each).are_fixed for each in unmarked):
         return []

@@ -1,11 +1,11 @@
 """Which fast paths a chain or a loader takes, and what keeps it from the others.
 
-It asks the code that makes each decision, so the report cannot differ from what runs. A table may
-still refuse single batches, and the report counts those.
+It asks the code that makes each decision, so the report cannot differ from what runs. A dataset
+that is read by the batch may still have single batches read by sample, and the report counts those.
 """
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -45,15 +45,16 @@ from seqloader.stages.pinning import Pin
 from seqloader.stages.prefetching import Prefetch
 from seqloader.workers.executor import CHEAP, PoolRegistry
 
+_Row = tuple[str, bool | None, str]  # a `Finding`, or with None some advice
 _BY_THE_BATCH = "transforms by the batch"
-_NEXT_STEP = "next best step"
+_MARKS = {True: "on", False: "off", None: ""}
 _NO_WORKERS_NEEDED = f"none start, as {CHEAP}"
 
 
 def explain(chain: Any) -> Report:
     """The report on a pipeline."""
     stages = [stage for _, stage in in_reading_order(chain)]
-    findings = _own_findings(chain)
+    findings: list[_Row] = [*_own_findings(chain)]
     has_workers = any(isinstance(stage, Prefetch) and stage.uses_workers() for stage in stages)
     on_threads = any(isinstance(s, Prefetch) and s.executor.settings.threads for s in stages)
     for stage in stages:
@@ -72,7 +73,7 @@ def explain(chain: Any) -> Report:
 
 def explain_loader(survey: Survey, pools: PoolRegistry, refusals: Refusals | None) -> Report:
     """The report on a loader. `refusals` are those of its latest epoch."""
-    return _as_report(list(_loader_findings(survey, pools, refusals)))
+    return _as_report(_loader_findings(survey, pools, refusals))
 
 
 def batch_stage_of(survey: Survey) -> BatchStage:
@@ -87,7 +88,7 @@ def skips_workers(config: LoaderConfig) -> bool:
 
 def _loader_findings(
     survey: Survey, pools: PoolRegistry, refusals: Refusals | None
-) -> Iterator[Finding]:
+) -> Iterator[_Row]:
     config = survey.config
     workers, reason = chosen_workers(config, pools)
     stage = batch_stage_of(survey)
@@ -141,11 +142,10 @@ def _own_findings(chain: Any) -> list[Finding]:
     return [each for part in parts for each in part.findings()]
 
 
-def _as_report(findings: list[Finding]) -> Report:
-    rows = [(name, "on" if applies else "off", why) for name, applies, why in findings]
-    advice = [(name, "", why) for name, _, why in rows if name == _NEXT_STEP]
-    rows = [row for row in rows if row[0] != _NEXT_STEP] + advice
-    return Report("Fast paths", ["path", "", "why"], rows)
+def _as_report(rows: Iterable[_Row]) -> Report:
+    in_order = sorted(rows, key=lambda row: row[1] is None)  # advice comes last
+    cells = [(name, _MARKS[applies], why) for name, applies, why in in_order]
+    return Report("Fast paths", ["path", "", "why"], cells)
 
 
 def _order(survey: Survey) -> Finding:
@@ -157,9 +157,9 @@ def _order(survey: Survey) -> Finding:
     return "order as one array", False, f"{name} is asked for its indices as the epoch goes"
 
 
-def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Finding]:
+def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[_Row]:
     if not isinstance(stage, MapStyleBatch):
-        iterable = [("read by the batch", False, "the dataset is iterable")]
+        iterable: list[_Row] = [("read by the batch", False, "the dataset is iterable")]
         why = why_state_is_unknown(stage.sequence)
         return [*iterable, ("resumed by its state", False, why)] if why else iterable
     found = recognise(stage.sequence, stage.collate_fn, stage.options, stage.batch_size)
@@ -168,7 +168,7 @@ def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Fin
     how = "its transforms run on arrays" if found.batched else "a batch is one copy per column"
     if found.traced:
         how = f"{', '.join(dict.fromkeys(found.traced))} was traced"
-    findings = [("read by the batch", not found.obstacle, found.obstacle or how)]
+    findings: list[_Row] = [("read by the batch", not found.obstacle, found.obstacle or how)]
     if (refusals := stage.refusals) is not None and refusals.count:
         why = f"{refusals.count:,} read by sample, the first because {refusals.first_reason}"
         findings.append(("in every batch", False, why))
@@ -178,7 +178,7 @@ def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[Fin
         # What is deferred depends on the samples, and reading them may change the dataset.
         findings += in_a_fork(partial(_deferred, found)) if can_fork() else _deferred(found)
     if found.table is None and (step := next_best_step(stage, has_workers)):
-        findings.append((_NEXT_STEP, False, step))
+        findings.append(("next best step", None, step))
     return findings + [(name, *remark) for name, remark in found.remarks.items()]
 
 

@@ -2,7 +2,7 @@
 
 It reads from a copy of the chain in which each part is wrapped in a clock, and leaves the user's
 objects as they are. A wrapper would switch off a fast path that looks through it, so parts that are
-read together, such as a table, share one clock. A loader is profiled in a forked process, which
+read by the batch together share one clock. A loader is profiled in a forked process, which
 keeps its sampler and the random generators from moving on.
 """
 
@@ -76,7 +76,7 @@ class _Clock:
 
 
 class _TimedSequence:
-    """A sequence whose reads run a clock. It reads in bulk if the sequence does."""
+    """A sequence whose reads run a clock. It has a `__getitems__` if the sequence needs one."""
 
     def __init__(self, sequence: Any, clock: _Clock) -> None:
         self._sequence = sequence

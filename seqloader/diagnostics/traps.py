@@ -61,7 +61,7 @@ def _repeated_stream(config: LoaderConfig) -> Iterator[str]:
     if isinstance(config.dataset, IterableDataset) and _workers_overlap(config):
         yield (
             "Every worker yields the whole iterable dataset, so each sample comes once per worker. "
-            "In __iter__, use torch.utils.data.get_worker_info() to give each worker its own part."
+            "In __iter__, use torch.utils.data.get_worker_info() to give each worker its share."
         )
 
 
@@ -180,7 +180,7 @@ def _large_lists(config: LoaderConfig) -> Iterator[str]:
             yield (
                 f"{path} is a Python {type(value).__name__} of {len(value):,} items. Reading an "
                 f"item writes to its reference count, so each worker will copy about "
-                f"{format_bytes(size)}. Wrap it in seqloader.pack(), or use a numpy array."
+                f"{format_bytes(size)}. Use a numpy array, or seqloader.pack() for a compact list."
             )
 
 

@@ -1,7 +1,7 @@
 """A Hugging Face `Dataset` in the torch or numpy format, read straight from its Arrow table.
 
-Under the default collate it is a table, if its lists are of one length. Otherwise each column is
-still read once for each batch, and cut into the samples that `datasets` would give.
+Under the default collate it is read by the batch, if its lists are of one length. Otherwise each
+column is still read once for each batch, and cut into the samples that `datasets` would give.
 """
 
 from collections.abc import Sequence

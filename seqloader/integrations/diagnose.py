@@ -143,8 +143,8 @@ def _step_of(loader: Any) -> float | None:
 def _marks_to_add(loader: DataLoader[Any]) -> Iterator[str]:
     for name in vectorizable(batch_stage_of(survey_of(loader))):
         yield (
-            f"{name} gives the same samples for an array of indices as one by one. Put "
-            "@seqloader.vectorized on the class, and each batch will take one call."
+            f"{name} gives the same samples for an array of indices as for single ones. Put "
+            "@seqloader.vectorized on the class, and it will be read by the batch."
         )
 
 

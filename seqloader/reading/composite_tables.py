@@ -180,7 +180,7 @@ class LazyJoinedTable(JoinedTable):
         if not self._has_views and len(
             set(self._joined.owners(rows.tolist()))
         ) * _ROWS_WORTH_A_TABLE > len(rows):
-            raise NotATable("so few rows of each part are read more quickly one by one")
+            raise NotATable("so few rows of each part are quicker to read by sample")
         return super().batch(rows, memory)
 
 

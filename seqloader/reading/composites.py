@@ -199,7 +199,7 @@ class Piece(NamedTuple):
 class Regrouped(Composite):
     """Each item is cut or joined from any items of the one source, as packed rows and windows are.
 
-    There is no routing through it, so it brings a batched read and a table of its own.
+    There is no routing through it, so it brings its own way to read samples, and its own `Table`.
     """
 
     read: Callable[[Any], list[Any]]  # the items at an array of positions

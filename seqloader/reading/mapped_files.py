@@ -47,6 +47,7 @@ class MappedArray(np.memmap[Any, Any]):
 
 
 _FILE_BACKED = (np.memmap, MappedArray)
+ARRAYS = (np.ndarray, *_FILE_BACKED)  # any other subclass may give indexing another meaning
 
 
 def is_mapped(array: NDArray[Any]) -> bool:
@@ -97,7 +98,7 @@ def start_in_map(array: NDArray[Any], root: np.memmap[Any, Any]) -> int:
 
 def reduce_to_file(array: NDArray[Any]) -> Any:
     """Reduce an `np.memmap`, or a view of one, to a reference to its file, if that is safe."""
-    root = _reopenable_map(array) if type(array) in (np.ndarray, *_FILE_BACKED) else None
+    root = _reopenable_map(array) if type(array) in ARRAYS else None
     if root is None:
         return NotImplemented
     if array is not root:

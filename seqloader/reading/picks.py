@@ -1,4 +1,4 @@
-"""A batch's rows in data that lies in chunks: Arrow's chunks, or the blocks of shards.
+"""A batch's rows in data that lies in chunks, as Arrow's does, or in the blocks of shards.
 
 A small batch has a row or two in each chunk, and is read row by row. A large one is sorted first,
 so that numpy copies each chunk's rows in one call, and is then put back in its order.

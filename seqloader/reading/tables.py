@@ -1,4 +1,7 @@
-"""Tables: datasets that are read a column at a time, rather than a sample at a time.
+"""`Table`: a dataset that is read by the batch, which makes a batch without making its samples.
+
+Arrays, DataFrames, traced code and `@vectorized` classes all become one. The word is for the code
+alone: to a user, a table is a DataFrame or the like, and a message says "read by the batch".
 
 A table makes the very batch that the default collate would make of its samples, usually with one
 numpy `take` for each column. It has one way to decline, which is to raise `NotATable`. When that
@@ -83,7 +86,7 @@ class NotATable(Exception):
 
 @stored_as("WrongBatchError")
 class WrongBatchError(ValueError):
-    """A dataset that promised whole batches gave one that differs from its samples."""
+    """A dataset that is marked `@vectorized` gave a batch that differs from its samples."""
 
 
 class Table(ABC):
@@ -93,7 +96,7 @@ class Table(ABC):
     length: int
     is_cheap: bool  # whether a batch takes less time to make than to send from a worker
     ranges: tuple[int, ...] = ()  # of the random integers that each row needs, in torch's order
-    is_composable = True  # if not, it holds only where torch would make one batched read of it
+    is_composable = True  # if not, it holds only where torch would call its `__getitems__`
 
     @abstractmethod
     def read(self, rows: Rows, memory: Memory, drawn: Drawn = None) -> list[NDArray[Any]]:

@@ -1,10 +1,10 @@
 """`take`: reading many samples at once, through every composite down to the data.
 
-A dataset that turns out to be arrays is read by the batch, as a table. Any other is read by sample:
-the batch's positions pass through each composite once, and end in a `__getitems__` or in a loop.
+A dataset that turns out to be arrays is read by the batch, as a `Table`. Any other is read by
+sample: the positions pass through each composite once, and end in a `__getitems__` or in a loop.
 
-Outside our stages we make only the calls that torch makes, in its order, so a `ConcatDataset` is
-still read sample by sample. A read of a stage is *in bulk*: it reaches any `__getitems__` below it.
+Outside our stages we make only the calls that torch makes, in its order, so the parts of a
+`ConcatDataset` are indexed. A read of a stage has `in_bulk`, and so uses any `__getitems__` below.
 """
 
 from collections.abc import Iterator, MutableSequence, Sequence
@@ -51,7 +51,7 @@ from seqloader.reading.composites import (
     structure_of,
     unwrapped,
 )
-from seqloader.reading.mapped_files import MappedArray
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import (
     NotATable,
     Rows,
@@ -66,7 +66,6 @@ from seqloader.reading.verification import Watcher
 # One cell, holding the position in its batch of the sample that is being read.
 Cursor = MutableSequence[int]
 NO_SAMPLE = -1
-_ARRAYS = (np.ndarray, np.memmap, MappedArray)
 # By id, the datasets whose `__getitems__` has been seen to return samples, and something else.
 _give_samples: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _give_batches: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -80,7 +79,7 @@ def take(source: Any, indices: Sequence[Any]) -> Sequence[Any]:
     The read passes through stages, seqtools views and torch's composite datasets, to whatever has
     a `__getitems__`. If it finds only arrays there, the result is a lazy view, which
     `default_collate` stacks with one copy per column. Register a type with `@take.register(cls)`
-    to read it in bulk wherever it occurs.
+    to read many of its samples in one call, wherever it occurs.
 
     >>> take("abcd", [3, 0])
     ['d', 'a']
@@ -107,7 +106,7 @@ def table_of(dataset: Any, found: "TableBuilder") -> Table | None:
 @singledispatch
 def is_plain_data(dataset: object) -> bool:
     """Whether reading it runs none of the user's code, so that nobody can tell how it is read."""
-    return type(dataset) is torch.Tensor or type(dataset) in _ARRAYS
+    return type(dataset) is torch.Tensor or type(dataset) in ARRAYS
 
 
 @singledispatch
@@ -184,7 +183,7 @@ class TableBuilder(Watcher):
             is_selection = isinstance(structure, Forwarded | Gathered)
             forwards_reads = is_selection and isinstance(dataset, Node)
         if not (forwards_reads or all(table.is_composable for table in tables)):
-            raise NotATable(f"{label} reads its parts in turns, which matters to the numpy format")
+            raise NotATable(f"{label} takes single rows, whose dtypes differ in the numpy format")
         match structure:
             case Gathered():
                 return GatheredTable(structure, tables[0], label, key_type)
@@ -207,7 +206,7 @@ class TableBuilder(Watcher):
         if (table := self._registered(dataset)) is not None:
             return table
         if _has_batched_read(dataset):
-            raise NotATable(f"{label_of(dataset)} has a batched read of its own, which is used")
+            raise NotATable(f"{label_of(dataset)} has a __getitems__ of its own, which is used")
         return self._of_other(dataset)
 
     def _registered(self, dataset: Any) -> Table | None:
@@ -281,7 +280,7 @@ def reads_in_bulk(source: Any) -> bool:
 
 
 def stream_samples(source: Any, keys: Any, in_bulk: bool = False) -> Iterator[Any]:
-    """One sample for each key. Bulk reads are made now, and others only as each is asked for.
+    """One sample for each key. A `__getitems__` is called now, and a `__getitem__` only when due.
 
     So random draws keep their order. Generators, unlike `map`, turn a stray StopIteration into an
     error rather than a short batch.
@@ -356,7 +355,7 @@ def _whole(samples: Any, keys: Sequence[Any], source: object) -> Any:
     if len(samples) != len(keys):
         raise ValueError(
             f"{type_name(source)} returned {len(samples)} samples for {len(keys)} indices. "
-            "Inside another dataset, a batched read must return one sample per index."
+            "Inside another dataset, a read of several indices must return one sample per index."
         )
     return samples
 
@@ -393,7 +392,7 @@ class _TableRows(ColumnBacked):
 
 
 def _read_batched(dataset: Any, keys: list[Any]) -> Iterator[Any] | None:
-    """One sample for each key from a `__getitems__`, or None if they have to be read one by one.
+    """One sample for each key from a `__getitems__`, or None if the dataset has to be indexed.
 
     torch hands its result to `collate_fn` as it is, so some datasets return a ready batch there.
     """

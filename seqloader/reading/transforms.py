@@ -59,8 +59,8 @@ def unchanged(batch: NDArray[Any], drawn: Any, out: Any) -> NDArray[Any]:
 def transform_batch(transform: Any, batch: Any) -> Any:
     """Apply a transform to each row of a tensor or an array, and stack the results.
 
-    Register a faster way for a class of your own, and loaders and pipelines will use it on whole
-    batches. It must give exactly what the rows give one by one, and draw no random numbers.
+    Register a faster way for a class of your own, and loaders and pipelines will call it once for
+    each batch. It must give exactly what the transform gives each row, and draw no random numbers.
 
     >>> class Negate:
     ...     def __call__(self, image):

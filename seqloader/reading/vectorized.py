@@ -1,4 +1,4 @@
-"""`vectorized`: a dataset whose own `__getitem__` can read a whole batch.
+"""`vectorized`: a dataset whose own `__getitem__` lets it be read by the batch.
 
 The mark is the user's promise, and is checked on a few samples. A broken promise is an error and
 not a refusal, since nothing else would tell them that the mark is wrong.
@@ -70,10 +70,10 @@ def _table_of_marked(dataset: Any, found: Recognition) -> Table | None:
     cls = type(dataset)
     if getattr(cls, _MARK, None) is not getattr(cls, "__getitem__", cls) or not len(dataset):
         return None
-    return None if getattr(dataset, "__getitems__", None) else checked_table(dataset)
+    return None if getattr(dataset, "__getitems__", None) else _checked_table(dataset)
 
 
-def checked_table(dataset: Any) -> Table:
+def _checked_table(dataset: Any) -> Table:
     """A dataset as a table that reads with arrays. It raises `WrongBatchError` if that differs."""
     with random_state_kept():
         before = global_states()

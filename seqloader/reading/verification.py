@@ -1,7 +1,7 @@
 """Making sure of a fast path, before it is trusted and while it is used.
 
-`verify` compares it with the slow path on a few samples. A `Watcher` then tells whether the
-attributes that it was made from are still the same.
+`verify` compares a few of its samples with those that are read by sample. A `Watcher` then tells
+whether the attributes that it was made from are still the same.
 """
 
 import copy
@@ -17,14 +17,11 @@ import torch
 from seqloader.base.generators import BackgroundThread, global_states, random_state_kept
 from seqloader.base.messages import name_of
 from seqloader.base.stdlib import attributes_of
-from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import children, path_step
-from seqloader.batches.memory import HEAP
-from seqloader.reading.composites import label_of
-from seqloader.reading.tables import NotATable, Table, check_collates
+from seqloader.reading.tables import NotATable
 
 Result = TypeVar("Result")
-SAMPLES_COMPARED = 4  # with the slow path, before a fast one is trusted
+SAMPLES_COMPARED = 4  # before a fast path is trusted
 
 # What has passed before. Other threads' draws would upset a comparison that is made beside them.
 _passed: set[Hashable] = set()
@@ -104,18 +101,6 @@ class Watcher:
         self.is_watching |= bool(containers)
 
 
-def verify_table(table: Table, dataset: Any, keys: Sequence[Any], may_draw: bool = True) -> None:
-    """Raise `NotATable` unless some rows of a table are what the dataset gives for those keys."""
-    check_collates(table.layout)
-    rows = np.array([int(key) for key in keys], np.intp)
-    verify(
-        lambda: table.batch(rows, HEAP),
-        lambda: default_collate([dataset[key] for key in keys]),
-        label_of(dataset),
-        table.ranges if may_draw else None,
-    )
-
-
 def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: Hashable) -> None:
     """Raise `NotATable` unless both give the same batch and draw the same random numbers.
 
@@ -136,7 +121,7 @@ def verify(fast: Callable[[], Any], slow: Callable[[], Any], name: str, draws: H
         if difference := difference_between(ours, theirs):
             raise NotATable(f"{name} gave {difference}")
         if our_states != their_states:
-            raise NotATable(f"{name} drew other random numbers by the batch than one by one")
+            raise NotATable(f"{name} drew other random numbers by the batch than by sample")
         _passed.add((name, draws))
 
 
@@ -154,7 +139,7 @@ def on_a_copy(transforms: Sequence[Any], value: Any) -> Any:
 
 
 def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
-    """How a batch differs from what its samples give one by one, or None if it does not."""
+    """How a batch differs from the one that was read by sample, or None if it does not."""
     parts, expected_parts = children(batch), children(expected)
     if type(batch) is type(expected) and parts and expected_parts and [*parts] == [*expected_parts]:
         found = (
@@ -164,16 +149,16 @@ def difference_between(batch: Any, expected: Any, path: str = "") -> str | None:
         return next(filter(None, found), None)
     ours, theirs, where = describe(batch), describe(expected), path and f" in field {path}"
     if ours != theirs:
-        return f"{ours}{where} by the batch, but {theirs} one by one"
+        return f"{ours}{where} by the batch, but {theirs} by sample"
     if isinstance(batch, torch.Tensor):
         if batch.numel() and batch.stride() != expected.stride():
-            return f"other strides{where} by the batch than one by one, both as {ours}"
+            return f"other strides{where} by the batch than by sample, both as {ours}"
         is_same = not batch.numel() or _bits(batch) == _bits(expected)
     elif isinstance(batch, np.ndarray | np.generic):
         is_same = batch.tobytes() == expected.tobytes()
     else:
         is_same = batch == expected
-    return None if is_same else f"other values{where} by the batch than one by one, both as {ours}"
+    return None if is_same else f"other values{where} by the batch than by sample, both as {ours}"
 
 
 def describe(value: Any) -> str:
@@ -198,10 +183,5 @@ def _contents(value: Any) -> Any:
 
 
 def _bits(tensor: torch.Tensor) -> bytes:
-    return (
-        tensor.flatten()
-        .clone(memory_format=torch.contiguous_format)
-        .view(torch.uint8)
-        .numpy()
-        .tobytes()
-    )
+    flat = tensor.flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().tobytes()

@@ -1,7 +1,7 @@
 """The steps of many series, end to end: found in a list of arrays or in a table, and checked."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +84,6 @@ class Steps(NamedTuple):
         if given is None or given != given:
             raise TypeError(f"{name} must be a time like {self.times[0]}, not {time!r}")
         return starts + np.add.reduceat(self.times < given, starts, dtype=np.int64)
-
-
-def is_table(series: Any) -> bool:
-    return isinstance(series[0], Mapping)
 
 
 def steps_of_arrays(series: Sequence[Any], roles: Roles) -> Steps:

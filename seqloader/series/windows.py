@@ -1,7 +1,7 @@
 """The stage that cuts many series into a past and a future, for `forecast_windows`."""
 
 import zlib
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from seqloader.arrays.dataset import ArrayDataset, as_dataset
-from seqloader.arrays.frames import is_table as is_frame
+from seqloader.arrays.frames import is_table
 from seqloader.base.arguments import check_sequence, integer
 from seqloader.base.messages import warn
 from seqloader.base.stored import Field, derived, fields, stored_as
 from seqloader.orders.order import Integers
 from seqloader.reading.composites import Composite, Regrouped, unwrapped
 from seqloader.reading.tables import Rows
-from seqloader.series.steps import Names, Roles, Steps, is_table, steps_of_arrays, steps_of_table
+from seqloader.series.steps import Names, Roles, Steps, steps_of_arrays, steps_of_table
 from seqloader.series.table import WindowTable
 from seqloader.stages.base import Finding, Stage
 
@@ -141,14 +141,14 @@ def _steps_of(series: Any, roles: Roles) -> Steps:
             "forecast_windows takes no dict. Pass ArrayDataset(**columns) for a table, or a list "
             "of the series."
         )
-    if is_frame(series) and roles.targets:  # its other columns may hold anything
+    if is_table(series) and roles.targets:  # its other columns may hold anything
         named = roles.id, roles.time, *roles.targets, *roles.past, *roles.future, *roles.static
         series = ArrayDataset(series, columns=[str(name) for name in named if name is not None])
     check_sequence(series := unwrapped(as_dataset(series)), "forecast_windows")
     if not len(series):
         raise ValueError("forecast_windows was given no series.")
     roles.check()
-    if is_table(series):
+    if isinstance(series[0], Mapping):
         return steps_of_table(series, roles)
     if isinstance(series, np.ndarray | torch.Tensor) and series.ndim < 3:
         raise TypeError(

@@ -119,7 +119,7 @@ class BatchStage(Stage):
         return False
 
     def receive(self, item: Any) -> Any:
-        """What `compute` gave, in the training process: without its refusal, which is counted here."""
+        """In the training process, what `compute` gave without its refusal, which is counted."""
         if type(item) is not WithNotes or item.refusal is None:
             return item
         if self.refusals is not None:

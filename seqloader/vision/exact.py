@@ -1,4 +1,7 @@
-"""The exact path: whether a dataset's own transforms may run on the kernels, and what lets them."""
+"""The exact path: running a dataset's own transforms on the image kernels, for the same pixels.
+
+This decides whether they may, and makes the `Loan` that lets them. `Decode` is the other path.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +39,7 @@ def why_not_exact(found: Recognition, transforms: Sequence[Any]) -> str | None:
     try:
         library.load()
     except library.Unavailable as obstacle:
-        if str(obstacle) == library.COMPILING:
+        if isinstance(obstacle, library.Compiling):
             found.watch_result(library.is_compiled, False)
         return str(obstacle)
     return None if proof.kernels_match() else "they do not give what this build of Pillow gives"

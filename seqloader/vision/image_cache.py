@@ -1,4 +1,4 @@
-"""Decoded images on disk, as a few ordinary caches, which are called its parts.
+"""The image cache: decoded images on disk, as a few sample caches, which are called its parts.
 
 Each row of a part is one image, known by its file's stamp, or by a digest if it was given as bytes.
 New and changed images go into a new part, so adding a few decodes only those. Parts that have
@@ -235,7 +235,7 @@ class _Parts:
         except Exception as error:
             if stamp not in self._logged:  # `cache` reads some samples more than once
                 self._logged.add(stamp)
-                _logger.warning("%s. It is left out of the cache.", str(error).rstrip("."))
+                _logger.warning("%s. It is left out of the image cache.", str(error).rstrip("."))
             info = [(_UNDECODED, data)] if isinstance(data, bytes) else []
             return np.empty((0, 0, 3), np.uint8), 0, 0, info, ""
 

@@ -290,7 +290,7 @@ def test_the_probe_notices_another_order_of_the_passes(monkeypatch):
 
 def test_a_long_epoch_takes_up_the_kernels_once_they_are_compiled(monkeypatch, resamples):
     def still_compiling():
-        raise library.Unavailable(library.COMPILING)
+        raise library.Compiling("not yet")
 
     batches = iter(seqloader.DataLoader(Pictures(PICTURES, recipe())))
     with monkeypatch.context() as patched:

@@ -177,7 +177,7 @@ def test_a_file_that_failed_is_cached_once_it_decodes(root, monkeypatch, caplog)
     with monkeypatch.context() as patch:
         patch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
         cached(root), cached(root)
-    assert caplog.text.count("left out of the cache") == 6
+    assert caplog.text.count("left out of the image cache") == 6
     dataset = cached(root)
     assert len(list(root.parent.glob("cache/images-*"))) == 1
     expected = list(dataset)

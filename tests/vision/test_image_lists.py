@@ -139,7 +139,7 @@ def test_bad_images_raise_when_read_and_work_with_max_errors(tmp_path, folder, c
     source = [whole, whole[:-5000], b"", tmp_path / "gone.jpg", flat(0)]
     cache_images(source, folder)
     images = cache_images(source, folder)
-    assert caplog.text.count("left out of the cache") == 3
+    assert caplog.text.count("left out of the image cache") == 3
     for index, message in enumerate(["image 1: .*truncated", "image 2: it is empty", "gone"], 1):
         with pytest.raises(OSError, match=message):
             images[index]

@@ -86,7 +86,7 @@ def test_known_chains(cls, chain, batch_size):
     assume(works(dataset := make(cls, chain)))
     assert_same_epochs(dataset, batch_size=batch_size)
     # The comparison at the start of an epoch must never be what saves us.
-    assert "one by one" not in explained(dataset)
+    assert "than by sample" not in explained(dataset)
 
 
 @settings(max_examples=100)

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 from seqloader.batches.memory import NUMPY_DTYPES
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import Column, NotATable
 from seqloader.reading.tracing.arrays import (
-    ARRAYS,
     BLOCKS,
     NUMPY,
     batched,
@@ -50,6 +50,7 @@ from seqloader.reading.tracing.values import (
     Value,
     is_plain,
     operation,
+    seen_as,
     stop,
 )
 
@@ -146,11 +147,11 @@ def _scaled(base: Array, scale: int, offset: int) -> Array:
 
 def compute(function: Any, trace: Trace, *operands: Any) -> Any:
     """What the tracer does for an operator, whatever its operands are."""
-    kinds = {type(each.example if isinstance(each, Value) else each) for each in operands}
+    kinds = {type(seen_as(each)) for each in operands}
     if function in (operator.eq, operator.ne) and NoneType in kinds and kinds & {list, dict}:
         return function is operator.ne  # without going through a long list
     operands = tuple(map(opened, operands))
-    examples = [each.example if isinstance(each, Value) else each for each in operands]
+    examples = list(map(seen_as, operands))
     if not any(isinstance(each, Value) for each in operands):
         return natively(function, trace, *operands)
     if any(isinstance(each, Held) and _has_no_numbers(each.example) for each in operands):

@@ -16,7 +16,7 @@ import torch
 
 from seqloader.base.messages import name_of
 from seqloader.batches.memory import NUMPY_DTYPES, integers_like, is_dense
-from seqloader.reading.mapped_files import MappedArray
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import Column, NotATable
 from seqloader.reading.tracing.containers import opened
 from seqloader.reading.tracing.graph import Array, Node
@@ -36,7 +36,6 @@ from seqloader.reading.tracing.values import (
     stop,
 )
 
-ARRAYS = (np.ndarray, np.memmap, MappedArray)
 NUMPY = (*ARRAYS, *NUMPY_SCALARS)
 DATA = (*NUMPY, torch.Tensor)
 BLOCKS = (np.ndarray, torch.Tensor)  # as against scalars and lists

@@ -35,6 +35,7 @@ from seqloader.reading.tracing.values import (
     Value,
     is_plain,
     operation,
+    seen_as,
     stop,
 )
 
@@ -61,13 +62,9 @@ def items_from(trace: Trace, example: object, read: Callable[..., Any], *inputs:
 
 def by_row(trace: Trace, function: Callable[..., Any], *arguments: object) -> Any:
     """`function` of each sample's own objects. It must change nothing and run no user's code."""
-    example = function(*map(_example, arguments))
+    example = function(*map(seen_as, arguments))
     columns = [_column(trace, each) for each in arguments]
     return items_from(trace, example, lambda *lists: list(map(function, *lists)), *columns)
-
-
-def _example(argument: object) -> object:
-    return argument.example if isinstance(argument, Value) else argument
 
 
 def _column(trace: Trace, argument: object) -> Node:
@@ -75,7 +72,7 @@ def _column(trace: Trace, argument: object) -> Node:
         return objects_of(argument)
     if isinstance(argument, Value) and not isinstance(argument, Held):
         stop(f"mixes the items of a list with {type(argument.example).__name__}")
-    return trace.graph.constant(repeat(_example(argument)))
+    return trace.graph.constant(repeat(seen_as(argument)))
 
 
 def objects_of(value: PerRow) -> Node:
@@ -100,8 +97,8 @@ def as_key(key: object) -> Any:
         stop("looks a tensor up in a dict")
     if type(key) is tuple and all(map(is_plain, key)):
         return key
-    if not (is_plain(_example(key)) or isinstance(_example(key), type | enum.Enum)):
-        stop(f"uses {type(_example(key)).__name__} as a key")
+    if not (is_plain(seen_as(key)) or isinstance(seen_as(key), type | enum.Enum)):
+        stop(f"uses {type(seen_as(key)).__name__} as a key")
     return key
 
 
@@ -191,7 +188,7 @@ def _contains(cls: Any, trace: Trace, container: Value, key: object) -> Any:
     if isinstance(container, Held) and cls in (list, tuple):
         return natively(operator.contains, trace, _contents(container, cls.__iter__), key)
     if isinstance(container, Held) and not isinstance(key, PerRow):
-        return trace.rely_on(contains, container.example, _example(key))
+        return trace.rely_on(contains, container.example, seen_as(key))
     if cls is not dict or isinstance(key, PerRow):
         stop("tests a value that differs from sample to sample")
     found = by_row(trace, contains, container, key)
@@ -220,9 +217,9 @@ def _lookup(trace: Trace, mapping: Value, key: object) -> Any:
 def _get(trace: Trace, mapping: Value, key: object, default: object = None) -> Any:
     key = as_key(key)
     if isinstance(mapping, Held) and not isinstance(key, PerRow):
-        found = trace.rely_on(dict.get, mapping.example, _example(key), MISSING)
+        found = trace.rely_on(dict.get, mapping.example, seen_as(key), MISSING)
         return default if found is MISSING else held(trace, found)
-    if not (default is MISSING or is_plain(_example(default))):
+    if not (default is MISSING or is_plain(seen_as(default))):
         stop("looks up a key with a default that is not a number or text")
     return by_row(trace, dict.get, mapping, key, default)
 
@@ -275,7 +272,7 @@ operation(list.copy)(partial(_as_sequence, list))
 
 
 def on_text(function: Any, trace: Trace, *arguments: object) -> Any:
-    if not all(is_plain(_example(each)) for each in arguments):
+    if not all(is_plain(seen_as(each)) for each in arguments):
         stop(f"gives {function.__name__} something that is not a number or text")
     if any(isinstance(each, PerRow) for each in arguments):
         return by_row(trace, function, *arguments)

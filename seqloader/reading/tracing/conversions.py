@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import Column
 from seqloader.reading.tracing.arrays import (
-    ARRAYS,
     BLOCKS,
     DATA,
     NUMPY,
@@ -40,6 +39,7 @@ from seqloader.reading.tracing.values import (
     Value,
     is_plain,
     operation,
+    seen_as,
     stop,
 )
 
@@ -153,8 +153,7 @@ def _to_list(result: object, data: Value, /) -> Any:
 
 @operation(copy.copy)
 def _copy(trace: Trace, value: Any, /, is_deep: bool = False) -> Any:
-    value = opened(value)
-    example = value.example if isinstance(value, Value) else value
+    example = seen_as(value := opened(value))
     if type(example) in (*ARRAYS, torch.Tensor):
         is_tensor = type(example) is torch.Tensor  # whose shallow copy shares its memory
         method = ("clone" if is_deep else "detach") if is_tensor else "copy"
@@ -190,13 +189,8 @@ def _create_like(function: Any, trace: Trace, like: Any, /, *others: object, **o
     return _create(partial(function, like.example), trace, *others, **options)
 
 
-def _register_creators(library: object, names: Sequence[str] = ("zeros", "ones", "full")) -> None:
-    for name in (*names, "arange", "eye", "linspace", "tril", "triu"):
-        operation(function := getattr(library, name))(partial(_create, function))
-    for name in names:
-        operation(function := getattr(library, f"{name}_like"))(partial(_create_like, function))
-
-
-_register_creators(np)
-_register_creators(torch)
+for _function in methods("zeros ones full arange eye linspace tril triu", np, torch):
+    operation(_function)(partial(_create, _function))
+for _function in methods("zeros_like ones_like full_like", np, torch):
+    operation(_function)(partial(_create_like, _function))
 operation(torch.device)(partial(_create, torch.device))

@@ -71,7 +71,7 @@ def sample_of(trace: Trace, dataset: Any, key: Any) -> Any:
         if (found := _from_table(trace, dataset, key)) is not None:
             return found
         if reads_in_bulk(dataset):
-            stop(f"reads {label_of(dataset)}, which has a batched read of its own")
+            stop(f"reads {label_of(dataset)}, which has a __getitems__ of its own")
         return get_item(trace, trace.hold(dataset), key)
     if not isinstance(dataset, Node):  # which never changes
         for name in list(attributes_of(dataset)):
@@ -122,7 +122,7 @@ def _sample(
 ) -> Any:
     if not isinstance(layout, Column):
         if type(layout) not in (tuple, list, dict):
-            stop(f"reads samples of type {type(layout).__name__} from a table")
+            stop(f"reads samples of type {type(layout).__name__} from another dataset")
         parts = (children(layout) or {}).items()
         return rebuild(layout, {k: exposed(_sample(trace, v, arrays, examples)) for k, v in parts})
     number, array = next(examples)

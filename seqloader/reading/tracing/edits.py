@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from seqloader.batches.memory import is_dense
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tracing.arithmetic import chosen, compute, operand
 from seqloader.reading.tracing.arrays import (
-    ARRAYS,
     BLOCKS,
     constant,
     example_of,

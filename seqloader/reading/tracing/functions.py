@@ -102,8 +102,10 @@ def natively(function: Any, trace: Trace, /, *arguments: object, **options: obje
 
 @singledispatch
 def call_unknown(function: Any, trace: Trace, arguments: Arguments, options: Options) -> Any:
-    """Call something that has no operation of its own, in the way that suits its type."""
-    return call_object(function, trace, arguments, options)
+    """Call something that has no operation of its own, in the way that suits its type.
+
+    `transforms` registers the way for any object, since that may be a transform.
+    """
 
 
 def call_object(function: object, trace: Trace, arguments: Arguments, options: Options) -> Any:

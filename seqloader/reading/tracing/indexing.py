@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from seqloader.reading.mapped_files import Adviser
+from seqloader.reading.mapped_files import ARRAYS, Adviser
 from seqloader.reading.tables import OUT_OF_RANGE, Column, NotATable, within
 from seqloader.reading.tracing.arithmetic import Affine
 from seqloader.reading.tracing.arrays import (
-    ARRAYS,
     batched,
     column_for,
     example_of,

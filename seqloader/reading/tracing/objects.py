@@ -31,6 +31,7 @@ from seqloader.reading.tracing.values import (
     Value,
     operation,
     operation_for,
+    seen_as,
     stop,
 )
 
@@ -229,7 +230,7 @@ def _is_tensor(trace: Trace, value: object) -> bool:
 
 @operation(callable)
 def _callable(trace: Trace, value: object) -> bool:
-    return callable(value.example if isinstance(value, Value) else value)
+    return callable(seen_as(value))
 
 
 @operation(bool)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import Column, NotATable
-from seqloader.reading.tracing.arrays import ARRAYS, from_row, outline, settled
+from seqloader.reading.tracing.arrays import from_row, outline, settled
 from seqloader.reading.tracing.graph import Array, Kernel
 from seqloader.reading.tracing.indexing import view_of
 from seqloader.reading.tracing.shapes import ask

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import NotATable
 from seqloader.reading.tracing.arrays import (
-    ARRAYS,
     DATA,
     NUMPY,
     batched,

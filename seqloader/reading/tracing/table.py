@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from seqloader.base.torch_internals import has_function_mode
+from seqloader.batches.collate import default_collate
 from seqloader.batches.containers import is_namedtuple
 from seqloader.batches.memory import (
     HEAP,
@@ -30,6 +31,7 @@ from seqloader.reading.tables import (
     Rows,
     Table,
     assemble,
+    check_collates,
     draw_integers,
     holds_pictures,
     is_flat,
@@ -48,10 +50,10 @@ from seqloader.reading.tracing.values import (
     Items,
     Stacked,
     Trace,
-    Value,
+    seen_as,
     stop,
 )
-from seqloader.reading.verification import SAMPLES_COMPARED, verify_table
+from seqloader.reading.verification import SAMPLES_COMPARED, verify
 
 _MAX_REFUSALS = 16  # in a row, after which trying only wastes time
 
@@ -81,7 +83,7 @@ class TracedTable(Table):
 
     def batch(self, rows: Rows, memory: Memory) -> Any:
         if self.refusals >= _MAX_REFUSALS:
-            raise NotATable("too many batches before it did not fit")
+            raise NotATable("too many batches in a row have not fitted the trace")
         drawn = draw_integers(len(rows), self.ranges) if self.ranges else None
         self.refusals += 1
         arrays = self._program.run(rows, drawn, memory)
@@ -137,13 +139,19 @@ def traced_table(dataset: Any, key: object, trace: Trace) -> TracedTable:
         raise NotATable(f"tracing {label} stopped{_cause(error, trace.first_function)}") from None
     if not holds_pictures(table.layout):  # which are of use only to another trace
         keys = [_like(key, row) for row in table.rows_to_compare(SAMPLES_COMPARED).tolist()]
-        compare = partial(
-            verify_table, table, dataset, may_draw=bool(table.ranges) or trace.may_hide_draws
-        )
+        draws = table.ranges if table.ranges or trace.may_hide_draws else None
+        compare = partial(_compare, table, dataset, draws)
         compare(keys)
         if table.transforms:  # whose library may be patched in ways that no guard sees
             trace.for_each_epoch.watch_result(partial(compare, keys[:1]), None, equal=True)
     return table
+
+
+def _compare(table: Table, dataset: Any, draws: tuple[int, ...] | None, keys: list[Any]) -> None:
+    """Raise `NotATable` unless the table's batch for some keys is that of the dataset's samples."""
+    check_collates(table.layout)
+    fast = partial(table.batch, np.array(list(map(int, keys)), np.intp), HEAP)
+    verify(fast, lambda: default_collate([dataset[key] for key in keys]), label_of(dataset), draws)
 
 
 def _like(key: Any, row: int) -> object:
@@ -167,7 +175,7 @@ def _layout(trace: Trace, sample: Any, outputs: list[tuple[Node, Column]]) -> La
 
 
 def _output(trace: Trace, leaf: object) -> tuple[Node, Column]:
-    graph, example = trace.graph, leaf.example if isinstance(leaf, Value) else leaf
+    graph, example = trace.graph, seen_as(leaf)
     is_number = type(example) in PYTHON_DTYPES or type(example) in NUMPY_SCALARS
     if isinstance(leaf, Items) and not (is_number or (leaf.as_array and type(example) in DATA)):
         return graph.add(list, leaf.node), Column(type(example), (), OBJECTS)  # for the collate

@@ -18,8 +18,9 @@ from seqloader.base.generators import random_state_kept
 from seqloader.base.messages import name_of
 from seqloader.base.torch_internals import is_plain_call
 from seqloader.batches.memory import HEAP
+from seqloader.reading.mapped_files import ARRAYS
 from seqloader.reading.tables import holds_pictures
-from seqloader.reading.tracing.arrays import ARRAYS, example_for, to_numpy
+from seqloader.reading.tracing.arrays import example_for, to_numpy
 from seqloader.reading.tracing.functions import Arguments, Options, call, call_object, call_unknown
 from seqloader.reading.tracing.graph import Array
 from seqloader.reading.tracing.indexing import view_of

@@ -105,6 +105,11 @@ class Value:
         import_plugin_for(str(type(example).__module__), TRACING_PLUGINS)
 
 
+def seen_as(value: object) -> Any:
+    """The real object that a value stands for. Anything else is itself."""
+    return value.example if isinstance(value, Value) else value
+
+
 class Shared(Value):
     """The same object for every sample of a batch. `node` gives it."""
 

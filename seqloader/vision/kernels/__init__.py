@@ -1,4 +1,4 @@
-"""The compiled loops over pixels, as functions of numpy arrays.
+"""The image kernels: compiled loops over pixels, as functions of numpy arrays.
 
 An image is `Words`: an array of shape (H, W, 4), whose fourth channel means nothing. That is how
 Pillow keeps RGB, and it lets the processor take a pixel at a time. Every size and stride that a

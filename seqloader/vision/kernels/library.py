@@ -30,12 +30,14 @@ _HERE = Path(__file__).parent
 _PROCESSORS = {"AVX512": "x86_64_v4", "AVX2": "x86_64_v3"}  # by what torch has found
 _FLAGS = ("-O3", "-g0", "-ffp-contract=off", "-shared", "-Wno-psabi")
 _RETRY_SECONDS = 600  # after an attempt that has failed or was killed
-COMPILING = "they are being compiled, once for this machine"
-NOT_INSTALLED = 'they need the extra: pip install "seqloader[vision]"'
 
 
 class Unavailable(Exception):
     """There are no kernels, or none yet. The message says why, for `explain()`."""
+
+
+class Compiling(Unavailable):
+    """The kernels will be there shortly."""
 
 
 _loaded: list[ctypes.CDLL] = []
@@ -45,7 +47,7 @@ def load(wait: bool = False) -> ctypes.CDLL:
     """The library. If it is missing, this starts the compiler, and waits only with `wait`."""
     if not _loaded:
         if (found := importlib.util.find_spec("ziglang")) is None or found.origin is None:
-            raise Unavailable(NOT_INSTALLED)
+            raise Unavailable('they need the extra: pip install "seqloader[vision]"')
         try:
             if not (target := _target()).exists():
                 _compile(Path(found.origin).with_name("zig"), target, wait)
@@ -80,7 +82,9 @@ def _compile(zig: Path, target: Path, wait: bool) -> None:
         quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
         subprocess.run([*script, way, str(target), *command], check=False, **quiet)  # type: ignore[call-overload]
     if not target.exists():
-        raise Unavailable(f"compiling them failed; see {log}" if log.read_bytes() else COMPILING)
+        if log.read_bytes():
+            raise Unavailable(f"compiling them failed; see {log}")
+        raise Compiling("they are being compiled, once for this machine")
 
 
 def _flags() -> list[str]:
