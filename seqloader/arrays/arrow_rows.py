@@ -97,6 +97,10 @@ def nested(fields: Sequence["Field"], values: Iterable[Any]) -> dict[str, Any]:
     return row
 
 
+def categories_of(fields: Iterable["Field"]) -> dict[str, list[Any]]:
+    return {f.name: list(f.categories) for f in fields if f.categories is not None}
+
+
 def arranger(fields: Sequence["Field"]) -> Callable[[Iterable[Any]], dict[str, Any]]:
     """`nested` for those fields, which is quicker if they are all columns."""
     if any(len(field.path) > 1 for field in fields):

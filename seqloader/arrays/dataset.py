@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from seqloader.arrays.arrow_rows import categories_of
 from seqloader.arrays.columns import (
     ArrayRows,
     HeldRows,
@@ -69,7 +70,7 @@ class ArrayDataset(Records):
     def categories(self) -> dict[str, list[Any]]:
         """For each column of a table that comes as codes, the values that those stand for."""
         fields = (f for each in self._columns if isinstance(each, TableColumn) for f in each.fields)
-        return {f.name: list(f.categories) for f in fields if f.categories is not None}
+        return categories_of(fields)
 
     def select_rows(self, rows: Rows) -> Any:
         # As a TensorDataset does.

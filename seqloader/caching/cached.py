@@ -1,8 +1,7 @@
 """A finished cache as a dataset, and `open_cache`.
 
 Opening maps the files that the manifest names, and checks their sizes and checksums. The samples
-are read through the same kind of columns that `ArrayDataset` has, so a loader reads a cache a
-column at a time.
+are read through the same kind of columns that `ArrayDataset` has, so a cache is read by the batch.
 """
 
 import errno

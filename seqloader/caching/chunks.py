@@ -65,7 +65,7 @@ class Work(NamedTuple):
     is_read_here: bool = False  # whether the building process reads the inputs, even with workers
 
 
-def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int = 0) -> Chunk:
+def read_chunk(dataset: Any, indices: range, encoder: Encoder, max_errors: int) -> Chunk:
     """Read and encode some samples. An error names the index at which it arose."""
     samples: list[Any] = []
     try:
@@ -115,7 +115,7 @@ def _read_into(samples: list[Any], dataset: Any, indices: range) -> None:
             samples.append(snapshot(sample))
     except Exception as caught:
         error = original_error(caught)
-        where = indices if stream is None else [indices[len(samples)]]  # a bulk read has them all
+        where = indices if stream is None else [indices[len(samples)]]  # they were read together
         add_note(error, f"Raised while caching {name_keys('dataset index', where)}.")
         raise error from error.__cause__
 

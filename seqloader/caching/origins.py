@@ -42,7 +42,7 @@ def has_shards(dataset: Any) -> bool:
     return any(isinstance(part, BlockSource) for part in walk(dataset))
 
 
-def note_on(positions: Sequence[int], dataset: Any = None) -> bytes:
+def note_on(positions: Sequence[int], dataset: Any) -> bytes:
     """The stored form of some inputs' places. Those that are in no shard go by their positions."""
     found = [_NOWHERE] * len(positions)
     if dataset is not None and positions:

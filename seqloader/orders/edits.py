@@ -30,7 +30,7 @@ class Edits(NamedTuple):
         passes: for each source, a place in its series, and the first and the number of the items
             that the passes from there go over.
         read: for each edit within a shuffled epoch and each source, the source, its draws before
-            that epoch and before the edit, and those that the shuffle had read, `_packed`.
+            that epoch and before the edit, and those that the shuffle had read, as text.
     """
 
     places: list[int]
@@ -66,7 +66,7 @@ class EditedMixture(Mixture):
         )
         self._starts, self._sizes = self._starts[edits.places], self._sizes[edits.places]
         self._edits = edits
-        self._read = [(*each[:3], _unpacked(each[3])) for each in edits.read]
+        self._read = [(*each[:3], _from_text(each[3])) for each in edits.read]
         self._unread_before = [read - np.arange(len(read)) for *_, read in self._read]
 
     def counts(self, stop: int) -> Integers:
@@ -81,7 +81,7 @@ class EditedMixture(Mixture):
             for source, its in enumerate(found):
                 its.append(draws[sources == source] - before[source])
         return [
-            (n, int(before[n]), int(after[n]), _packed(np.sort(np.concatenate(its))))
+            (n, int(before[n]), int(after[n]), _as_text(np.sort(np.concatenate(its))))
             for n, its in enumerate(found)
         ]
 
@@ -125,11 +125,11 @@ class EditedMixture(Mixture):
         return indices
 
 
-def _packed(rising: Integers) -> str:
+def _as_text(rising: Integers) -> str:
     steps = np.diff(rising, prepend=0).astype("<i8")
     return base64.b64encode(zlib.compress(steps.view(np.uint8).reshape(-1, 8).T.tobytes())).decode()
 
 
-def _unpacked(text: str) -> Integers:
+def _from_text(text: str) -> Integers:
     planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(8, -1)
     return np.frombuffer(planes.T.tobytes(), "<i8").cumsum()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import stored_as
 from seqloader.orders.lanes import LANES, Blocks, Serial, in_lanes, lanes_for
-from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, pick
+from seqloader.orders.order import ComputedIndices, Indices, Integers, as_array, earlier_alike, pick
 from seqloader.orders.seeded import hashed, keyed_permutation, keys_for, permutation, permute_each
 
 Schedule = Sequence[tuple[int, Sequence[float]]]  # weights, and the position from which they hold
@@ -43,8 +43,6 @@ class Mixture:
     its own turns. The nth item that is drawn of a source is the nth of its shuffled passes, laid
     end to end. With a `run_length`, each turn is that many items of its source.
     """
-
-    _run_length = 1
 
     def __init__(
         self,
@@ -104,12 +102,12 @@ class Mixture:
         rows_before, turns = self._periods(phase, periods)
         sources = turns.reshape(-1, _PERIOD)[which, offsets]
         rows = rows_before[which, sources]
-        earlier = _earlier_alike(turns.reshape(-1, _PERIOD))[which, offsets]
+        earlier = earlier_alike(turns.reshape(-1, _PERIOD))[which, offsets]
         draws = phase.drawn.sum(axis=1)[sources] + rows * LANES + earlier
         # A lane of ours then reads one lane of the source, and so its own blocks. A run spans them.
         if self._blocks and self._run_length == 1:
             lanes = positions % LANES
-            earlier = _earlier_alike(turns.swapaxes(1, 2))[which, offsets % LANES, offsets // LANES]
+            earlier = earlier_alike(turns.swapaxes(1, 2))[which, offsets % LANES, offsets // LANES]
             in_lane = (phase.drawn[sources, lanes] + rows + earlier) * LANES + lanes
             with_lanes = [n for n, its in self._blocks.items() if not isinstance(its, Serial)]
             draws = np.where(np.isin(sources, with_lanes), in_lane, draws)
@@ -163,16 +161,6 @@ def _shared_out(totals: Integers, weights: NDArray[np.float64]) -> Integers:
         shares[:, source] = np.floor(left * part + 0.5)
         left -= shares[:, source]
     return shares
-
-
-def _earlier_alike(values: Integers) -> Integers:
-    """For each value, how many equal ones come before it along the last axis."""
-    order = values.argsort(kind="stable")
-    steps = np.arange(values.shape[-1])
-    is_first = np.diff(np.take_along_axis(values, order, -1), prepend=-1) != 0
-    counts = np.empty_like(order)
-    np.put_along_axis(counts, order, steps - np.maximum.accumulate(is_first * steps, -1), -1)
-    return counts
 
 
 def mix_order(

@@ -104,7 +104,7 @@ class Order:
         self._draw = draw
         self._drawn: Indices | None = None
         self.run_out = run_out  # what the sampler does when pulled beyond its last index
-        self._occurrences: NDArray[np.intp] | None = None
+        self._occurrences: Integers | None = None
 
     @classmethod
     def of(cls, indices: Indices) -> "Order":
@@ -150,12 +150,7 @@ class Order:
     def occurrence(self, position: int) -> int:
         """How many times the index at `position` has come before."""
         if self._occurrences is None:
-            indices = as_array(self._indices)
-            by_value = indices.argsort(kind="stable")
-            in_order = indices[by_value]
-            occurrences = np.empty_like(by_value)
-            occurrences[by_value] = np.arange(len(indices)) - in_order.searchsorted(in_order)
-            self._occurrences = occurrences
+            self._occurrences = earlier_alike(as_array(self._indices))
         return int(self._occurrences[position])
 
     def move_to(self, buffer: Any) -> None:
@@ -195,3 +190,13 @@ def spans(starts: Integers, lengths: Integers) -> Integers:
     """`range(start, start + length)` for each pair, end to end."""
     shifts: Integers = np.repeat(starts + lengths - lengths.cumsum(), lengths)
     return shifts + np.arange(len(shifts))
+
+
+def earlier_alike(values: Integers) -> Integers:
+    """For each value, how many equal ones come before it along the last axis."""
+    order = values.argsort(kind="stable")
+    steps = np.arange(values.shape[-1])
+    is_first = np.diff(np.take_along_axis(values, order, -1), prepend=-1) != 0
+    counts = np.empty_like(order)
+    np.put_along_axis(counts, order, steps - np.maximum.accumulate(is_first * steps, -1), -1)
+    return counts

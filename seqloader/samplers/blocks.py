@@ -39,7 +39,6 @@ class BlockSource(ABC):
     is_fetched: bool  # if not, every sample is as near as any other
     cache_limit: int
     layout: str  # tells its files' order and its blocks from any others
-    digest: str  # of all that decides its samples
 
     @abstractmethod
     def fetch_ahead(self, numbers: Sequence[int]) -> None:

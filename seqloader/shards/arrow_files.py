@@ -8,12 +8,11 @@ a batch's number in a file, and a byte in a stream.
 import io
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from seqloader.base.messages import format_bytes
@@ -31,7 +30,7 @@ from seqloader.shards.cache import Cache
 from seqloader.shards.compression import decompressor_of
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
-from seqloader.shards.table_format import Summary, TableFormat
+from seqloader.shards.table_format import Decode, Summary, TableFormat
 from seqloader.shards.threads import check_cancelled
 from seqloader.shards.urls import split_name
 
@@ -76,17 +75,11 @@ class ArrowFiles(TableFormat):
         progress(file.size)
         found = boundaries[-1 if layout == _CHANGING_STREAM else 1 :] if boundaries[-1][0] else []
         summary = Summary(reader.schema, sorted(incomplete), self.settings, layout)
-        summary = summary.with_index(boundaries[-1][0])
-        return FileIndex(
-            file.size,
-            file.version,
-            np.array(found, np.int64).reshape(-1, 4),
-            summary=summary.encode(),
-        )
+        return FileIndex.of(file, found, summary=summary.with_index(boundaries[-1][0]).encode())
 
     def decoder(
         self, block: Block, summary: Summary, schema: "pa.Schema", storage: Storage, cache: Cache
-    ) -> Callable[[], Iterator["pa.RecordBatch"]]:
+    ) -> Decode:
         return partial(_decode, block, summary.extra, schema.names, storage)
 
 

@@ -8,13 +8,16 @@ that of a billion samples small.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from seqloader.base.messages import format_bytes
 from seqloader.orders.order import Integers
 from seqloader.shards.cache import Cache, Create
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
+from seqloader.shards.threads import THREADS
 from seqloader.shards.urls import key_of
 
 Columns = Sequence[str] | None
@@ -52,6 +55,11 @@ class FileIndex(NamedTuple):
     columns: str = ""  # for Parquet, JSON with each one's share. For tar, why they must be named.
     summary: str = ""  # of a table's columns
 
+    @classmethod
+    def of(cls, file: File, ends: Sequence[Boundary], columns: str = "", summary: str = "") -> Self:
+        rows = np.array(ends, np.int64).reshape(-1, len(Boundary._fields))
+        return cls(file.size, file.version, rows, columns, summary)
+
 
 class Block(NamedTuple):
     """Some consecutive samples of a file, which are fetched together."""
@@ -70,7 +78,7 @@ class Block(NamedTuple):
 
 
 class OpenBlock(ABC):
-    """A block that is ready to read. It gives samples by their numbers in it."""
+    """A block that is ready to read. Called with a row of the block, it gives that sample."""
 
     @abstractmethod
     def __call__(self, row: int) -> Any: ...
@@ -78,12 +86,8 @@ class OpenBlock(ABC):
     def take(self, rows: Sequence[int]) -> list[Any]:
         return list(map(self, rows))
 
-    def place(self, row: int) -> str | None:
-        """How a user finds a sample in its file, if there is a better way than by counting."""
-        return None
-
     def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]] | None:
-        """`place` for many rows: what they go by, such as "line", and the value for each."""
+        """How a user finds some samples in their file, as ("line", [7, 8]). None means by row."""
         return None
 
 
@@ -109,6 +113,10 @@ class Format(ABC):
     def accepts(self, index: FileIndex) -> bool:
         """Whether an index has all that it needs. If not, the file is scanned again."""
         return True
+
+    def scans_at_once(self, is_remote: bool) -> int:
+        """How many files to scan side by side. Most scans spend their time waiting for reads."""
+        return THREADS
 
     def prepare(
         self, indexes: Mapping[File, FileIndex], columns: Columns, storage: Storage, cache: Cache

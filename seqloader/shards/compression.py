@@ -48,29 +48,30 @@ def decompressor_of(name: str) -> str | None:
 
 
 def contents_of(
-    file: File, storage: Storage, progress: Progress = int, cache_limit: float = math.inf
+    file: File,
+    storage: Storage,
+    progress: Progress = int,
+    cache_limit: float = math.inf,
+    request_bytes: int = _REQUEST_BYTES,
 ) -> Readable:
     """A file's bytes, decompressed. They are refused if they are far beyond `cache_limit`."""
     source = Fetched(storage, file, progress)
+    source.request_bytes = request_bytes
     if (module := decompressor_of(file.name)) is None:
         return source
     if not file.size:  # which gzip would take for a file with no samples
         raise ValueError(f"{file.name} is empty, as no compressed file is. Copy it again.")
     # A small file is taken in small steps, so that it shows early how far it expands.
     step = min(_INPUT_BYTES, 256 + file.size // 1000)
-    return _Expanded(file, source, decompressed(source, module, file.name, step), cache_limit)
+    return _Expanded(file, source, _decompressed(source, module, file.name, step), cache_limit)
 
 
 def head_of(file: File, storage: Storage, size: int) -> bytes:
     """A file's first bytes, decompressed, for which little more than those is fetched."""
-    source = Fetched(storage, file, int)
-    source.request_bytes = max(size, _INPUT_BYTES)
-    if (module := decompressor_of(file.name)) is None:
-        return source.read(size)
-    return _Expanded(file, source, decompressed(source, module, file.name), math.inf).read(size)
+    return contents_of(file, storage, request_bytes=max(size, _INPUT_BYTES)).read(size)
 
 
-def decompressed(source: Readable, module: str, name: str, step: int = _INPUT_BYTES) -> Readable:
+def _decompressed(source: Readable, module: str, name: str, step: int) -> Readable:
     library = import_extra(module, "shards", f"Reading {name}")
     if module == "gzip":
         return library.open(source)  # type: ignore[no-any-return]

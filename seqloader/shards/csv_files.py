@@ -6,6 +6,7 @@ one block. Its offsets and checksum are those of its text, once decompressed and
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from seqloader.arrays.table_options import TableOptions
+from seqloader.base.resources import ranks_on_this_machine, usable_cores
 from seqloader.shards.arrow_entries import library
 from seqloader.shards.blocks import (
     BLOCK_BYTES,
@@ -39,8 +41,9 @@ from seqloader.shards.csv_text import Dialect, Recoded, Stretch, is_like_ascii
 from seqloader.shards.csv_values import Findings, Values, common_kind, first_refused, is_text
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
-from seqloader.shards.table_format import Summary
+from seqloader.shards.table_format import Decode, Summary
 from seqloader.shards.text_format import TextFormat
+from seqloader.shards.threads import THREADS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -60,6 +63,11 @@ class Csv(TextFormat):
         self._csv = CsvOptions(**options.text)
         self._is_recoded = not is_like_ascii(self._csv.encoding)
         self._encoding = "utf-8" if self._is_recoded else self._csv.encoding
+
+    def scans_at_once(self, is_remote: bool) -> int:
+        # Parsing keeps a core busy, and takes some 50 MB. The other ranks are waiting for it.
+        cores = math.ceil(usable_cores().share * ranks_on_this_machine())
+        return THREADS if is_remote else min(THREADS, cores)
 
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         source, head = self._text(file, contents_of(file, storage, progress, cache.limit)), b""
@@ -90,8 +98,7 @@ class Csv(TextFormat):
         schema = library().schema([found.field() for found in kept])
         incomplete = [found.name for found in kept if found.has_gaps]
         summary = Summary(schema, incomplete, self.settings, json.dumps(header)).encode()
-        blocks = np.array(boundaries, np.int64).reshape(-1, 4)
-        return FileIndex(file.size, file.version, blocks, summary=summary)
+        return FileIndex.of(file, boundaries, summary=summary)
 
     def prepare(
         self, indexes: Mapping[File, FileIndex], columns: Columns, storage: Storage, cache: Cache
@@ -132,7 +139,7 @@ class Csv(TextFormat):
 
     def decoder(
         self, block: Block, summary: Summary, schema: "pa.Schema", storage: Storage, cache: Cache
-    ) -> Callable[[], Iterator["pa.RecordBatch"]]:
+    ) -> Decode:
         return partial(self._decode, block, Header(*json.loads(summary.extra)), schema, storage)
 
     def _survey(

@@ -5,15 +5,10 @@ sees to it that the cache is large enough for a shuffle, and that no stored pick
 credentials.
 """
 
-import hashlib
 import io
-import json
 import logging
 import math
 import operator
-import os
-import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from seqloader.arrays.arrow_rows import ArrowTable, Visit, arranger, whole_column
+from seqloader.arrays.arrow_rows import ArrowTable, Visit, arranger, categories_of, whole_column
 from seqloader.arrays.table_options import TableOptions
 from seqloader.base.arguments import as_indices
 from seqloader.base.messages import add_note, format_bytes, warn
@@ -47,15 +42,16 @@ from seqloader.samplers.blocks import BlockSource
 from seqloader.shards.arrow_entries import ArrowRows, pieces_in
 from seqloader.shards.blocks import Columns
 from seqloader.shards.cache import Cache, CacheFullError
-from seqloader.shards.file_systems import File, bare_tag
+from seqloader.shards.digests import checksums_of, digest, layout_of
+from seqloader.shards.file_systems import File
 from seqloader.shards.index import forget, indexes_of, publish
-from seqloader.shards.listing import common_format, is_remote, list_files
+from seqloader.shards.listing import common_format, list_files
 from seqloader.shards.parquet import Parquet
 from seqloader.shards.partitions import partitions_of
 from seqloader.shards.reader import BlockReader
 from seqloader.shards.storage import Storage
 from seqloader.shards.table_format import TableFormat
-from seqloader.shards.urls import Access, key_of, server_of
+from seqloader.shards.urls import Access, is_remote, key_of, server_of
 from seqloader.stages.base import Identity
 
 _logger = logging.getLogger("seqloader")
@@ -114,17 +110,8 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         self.blocks, self.ends = Blocks(counts, sizes), counts.cumsum()
         self._starts, self._sample_bytes = self.ends - counts, sizes / np.maximum(counts, 1)
         self.is_fetched = self._reader.is_fetched
-        names = self.files
-        totals = [self._indexes[file].boundaries[-1:, :3].tolist() for file in self._files]
-        self.layout = self._describe_layout(names, totals)
-        named = list(zip(names, self._files, strict=True))
-        self.digest = _hash(
-            [(name, file.size, file.version) for name, file in named], columns, *self._variant()
-        )
-        # Unlike the digest, this holds on another machine. 0.1.0's pickles have no totals in it.
-        stamps = [(name, file.size, file.stamp) for name, file in named]
-        bare = [(name, size, bare_tag(stamp)) for name, size, stamp in stamps]
-        checksums = *(_hash(s, columns, totals) for s in (bare, stamps)), _hash(stamps, columns)
+        self.layout = layout_of(self._files, self._indexes, self.blocks, self.is_fetched)
+        checksums = checksums_of(self._files, self._indexes, columns)
         self._checksum = checksums[0]
         if checksum not in (None, *checksums):
             raise ValueError(
@@ -223,11 +210,12 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
 
     def place_of(self, index: int) -> str:
         number, row = self._locate(index)
-        block, place = self._reader.block(number), None
+        block, found = self._reader.block(number), None
         with suppress(OSError, ValueError):
             if self._reader.is_at_hand(number):
-                place = self._reader.open(number).place(row)
-        return f"{block.file.name}, {place or f'row {block.start.samples + row}'}"
+                found = self._reader.open(number).labels([row])
+        unit, [label] = found or ("row", [block.start.samples + row])
+        return f"{block.file.name}, {unit} {label!r}"
 
     def _locate(self, index: int) -> tuple[int, int]:
         """A sample's block, and its row in that."""
@@ -262,9 +250,9 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
                 forget(self._files[0], indexes[self._files[0]], self._cache)
             raise
 
-    def _variant(self) -> list[str]:
-        """What decides a table's samples, beside its files."""
-        return [self._format.variant] if self._format.variant else []
+    def _options(self) -> list[object]:
+        """What decides the samples, beside the files."""
+        return [self._arguments.columns, *filter(None, [self._format.variant])]
 
     def _picks(self, indices: Integers) -> Picks:
         """Where some samples lie, which are about to be read."""
@@ -289,21 +277,15 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         except Exception as error:  # each file system has errors of its own
             raise NotATable.after("opening a block", error) from error
 
-    def as_table(self) -> Table:
-        if not (isinstance(self._format, TableFormat) and len(self)):
-            raise NotATable(f"{self._format.name} shards are read by sample")
-        fields = self._format.fields
-        return ArrowTable(fields, len(self), self._visit, arranger(fields), is_cheap=False)
-
     @property
     def categories(self) -> dict[str, list[Any]]:
         """For each column that comes as codes, the values that those stand for."""
-        fields = self._format.fields if isinstance(self._format, TableFormat) else ()
-        return {f.name: list(f.categories) for f in fields if f.categories is not None}
+        return categories_of(self._format.fields if isinstance(self._format, TableFormat) else ())
 
     def lengths(self, name: str) -> NDArray[Any]:
         """A field's lengths, or its values if they are numbers. The cache keeps them."""
-        entry = f"{key_of(self.digest, name, 'lengths')}.index"
+        versions = [(file.name, file.size, file.version) for file in self._files]
+        entry = f"{key_of(digest(versions, *self._options()), name, 'lengths')}.index"
         if (data := self._cache.read(entry)) is not None:
             return np.load(io.BytesIO(data))  # type: ignore[no-any-return]
         lengths = self._column(name, as_lengths=True)
@@ -350,27 +332,12 @@ class Shards(BlockSource, Dataset[Any], Sequence[Any]):
         return _reopen_shards, (arguments, self._checksum, lacks_secrets, files)
 
     def _find_secrets(self) -> None:
-        """Take those with which this process has opened the same data on the same server."""
+        """Take the credentials with which this process has opened the same data and server."""
         if self._lacks_secrets:
             key = self._checksum, self._arguments.access.endpoint()
             if access := _opened_with.get(key):
                 self._arguments = self._arguments._replace(access=access)
                 self._lacks_secrets = False
-
-    def _describe_layout(self, names: list[str], totals: list[list[list[int]]]) -> str:
-        """What a loader's state checks, to know that its indices still mean the same samples.
-
-        It holds for a copy elsewhere, and for a file on disk in which a line is corrected.
-        """
-        shared = os.path.commonprefix(names)  # noqa: RUF071  # these may be URLs
-        folder = len(re.sub(r"[^/\\]*$", "", shared))
-        lengths = [[row[0] for row in last] for last in totals]
-        names = [name[folder:].replace("\\", "/") for name in names]
-        checksum = zlib.crc32(json.dumps([names, lengths]).encode())
-        for numbers in self.blocks[:2] if self.is_fetched else ():
-            checksum = zlib.crc32(numbers.astype("<i8").data, checksum)
-        how = "fetched by block" if self.is_fetched else "read in place"
-        return f"{len(names):,} from {names[0]} to {names[-1]}, {how}, checksum {checksum:08x}"
 
     def _blocks_in_order(self) -> Iterator[tuple[int, int]]:
         """Each block's number and length, with the next few being fetched."""
@@ -435,30 +402,30 @@ ForkingPickler.register(Shards, Shards.reduce_for_worker)
 def _table_of_shards(shards: Shards, found: Recognition) -> Table:
     if found.is_tracing:
         raise NotATable("it reads shards, of which a trace would fetch blocks in vain")
-    return shards.as_table()
+    if not (isinstance(form := shards._format, TableFormat) and len(shards)):
+        raise NotATable(f"{form.name} shards are read by sample")
+    fields = form.fields
+    return ArrowTable(fields, len(shards), shards._visit, arranger(fields), is_cheap=False)
 
 
 @contents_of.register(Shards)
 def _contents_of_shards(shards: Shards) -> Iterator[Step]:
-    """For a cache's fingerprint, which watches files on disk itself and sees through a `chmod`."""
+    """What a sample cache's fingerprint hashes. That watches the files on disk for itself."""
     versions = []
     for file in shards._files:
         if is_local := not server_of(file.url):
             yield "", OpenedFile(file.url, file.on_disk())
         versions.append((file.name, file.size, file.stamp if is_local else file.version))
-    yield "", _hash(versions, shards._arguments.columns, *shards._variant()).encode()
+    yield "", digest(versions, *shards._options()).encode()
 
 
 @corpus_files.register(Shards)
 def _files_of_shards(shards: Shards, is_watched: bool) -> list[CorpusFile]:
     files, partitions = [], partitions_of(shards._files)  # whose types the other files decide
-    common = shards._arguments.columns, *shards._variant()
     for file in shards._files:
         version = file.stamp if is_watched and not server_of(file.url) else file.version
-        digest = _hash(file.name, file.size, version, partitions.get(file), common)
-        files.append(
-            CorpusFile(file.url, digest, int(shards._indexes[file].boundaries[-1:, 0].sum()))
-        )
+        its = digest(file.name, file.size, version, partitions.get(file), shards._options())
+        files.append(CorpusFile(file.url, its, int(shards._indexes[file].boundaries[-1:, 0].sum())))
     return files
 
 
@@ -506,10 +473,6 @@ def _reopen_shards(
     shards = object.__new__(Shards)
     shards._arguments, shards._checksum, shards._lacks_secrets = arguments, checksum, lacks_secrets
     return shards
-
-
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def _rounded_up(size: int) -> str:

@@ -55,7 +55,7 @@ class File(NamedTuple):
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
-    def has_version(self, version: str, by_inode: bool = True) -> bool:
+    def has_version(self, version: str, by_inode: bool) -> bool:
         """Whether a version agrees in each validator that both have. Listings give fewer."""
         keys = _VALIDATORS if by_inode else _TAGS | _TIMES
         if version == self.version or _agree(self.version, version, keys):
@@ -189,10 +189,7 @@ class Remote(Disk):
 
     def stat(self, url: str) -> File | None:
         path = self._fsspec.core.strip_protocol(url)
-        for stale in (
-            path,
-            path.rpartition("/")[0],
-        ):  # adlfs would answer from its folder's listing
+        for stale in (path, path.rpartition("/")[0]):  # adlfs would answer from a listing
             self.system.invalidate_cache(stale)
         info = self.system.info(url)
         return None if info["type"] == "directory" else file_from(url, int(info["size"]), info)

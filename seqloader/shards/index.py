@@ -26,10 +26,9 @@ from seqloader.base.progress import progress_bar
 from seqloader.shards.blocks import FileIndex, Format, Progress
 from seqloader.shards.cache import Cache, CacheFullError, Create
 from seqloader.shards.file_systems import File, bare_tag
-from seqloader.shards.listing import is_remote
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
-from seqloader.shards.urls import join_name, key_of, server_of, shown, split_name
+from seqloader.shards.urls import is_remote, join_name, key_of, server_of, shown, split_name
 
 Indexes = dict[File, FileIndex]
 PassOver = Callable[[File, ValueError], None]  # raises, or lets a scan go on without that file
@@ -228,11 +227,12 @@ def _scan(
         if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
             save()
 
+    at_once = form.scans_at_once(is_remote(file.url for file in files))
     start = os.path.commonprefix([file.name for file in files])  # noqa: RUF071  # or URLs
     what = start if len(files) == 1 else f"{len(files):,} shards of {start}*"
     with progress_bar(f"Indexing {what}", "B", sum(file.size for file in files)) as bar:
         try:
-            map_in_threads(partial(scan, bar.update), files)
+            map_in_threads(partial(scan, bar.update), files, at_once=at_once)
         finally:
             save()
     return found

@@ -3,16 +3,13 @@
 import codecs
 import json
 import re
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from seqloader.arrays.table_options import TableOptions
 from seqloader.base.messages import format_bytes
 from seqloader.shards.arrow_entries import library
 from seqloader.shards.arrow_files import with_nulls
@@ -22,7 +19,7 @@ from seqloader.shards.compression import contents_of, decompressor_of, head_of
 from seqloader.shards.csv_values import is_text
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
-from seqloader.shards.table_format import Summary
+from seqloader.shards.table_format import Decode, Summary
 from seqloader.shards.text_format import DOUBT, TextFormat
 
 if TYPE_CHECKING:
@@ -60,43 +57,39 @@ class JsonArray(TextFormat):
 
     name = "JSON"
 
-    def __init__(self, options: TableOptions) -> None:
-        super().__init__(options)
-        self._scanning = threading.Lock()  # threads would gain nothing, and each take memory
+    def scans_at_once(self, is_remote: bool) -> int:
+        return 1  # `json` holds the GIL, so more would only take more memory
 
     def scan(self, file: File, storage: Storage, cache: Cache, progress: Progress) -> FileIndex:
         pyarrow, fields, incomplete = library(), [], []
-        with self._scanning:
-            objects = _objects(file, data := _read(file, storage, progress))
-            names = dict.fromkeys(name for each in objects for name in each)
-            if objects and not names:
-                raise ValueError(f"The objects in {file.name} are all empty. Write it again.")
-            if len(names) * len(objects) > max(_FEW_CELLS, _CELLS_PER_BYTE * len(data)):
-                raise ValueError(
-                    f"{file.name} is no table: its objects have {len(names):,} different keys, "
-                    "and each has few of them. Save it as JSON Lines."
-                )
-            for name in names:
-                values = [each.get(name) for each in objects]
-                if name in self.dtypes:
-                    try:
-                        _column(values, self.dtypes[name])
-                    except _ERRORS:
-                        raise ValueError(_misfit(file, name, values, self.dtypes[name])) from None
+        objects = _objects(file, data := _read(file, storage, progress))
+        names = dict.fromkeys(name for each in objects for name in each)
+        if objects and not names:
+            raise ValueError(f"The objects in {file.name} are all empty. Write it again.")
+        if len(names) * len(objects) > max(_FEW_CELLS, _CELLS_PER_BYTE * len(data)):
+            raise ValueError(
+                f"{file.name} is no table: its objects have {len(names):,} different keys, "
+                "and each has few of them. Save it as JSON Lines."
+            )
+        for name in names:
+            values = [each.get(name) for each in objects]
+            if name in self.dtypes:
                 try:
-                    column = _column(values, None)
+                    _column(values, self.dtypes[name])
                 except _ERRORS:
-                    doubt = {DOUBT: _misfit(file, name, values, None)}
-                    fields.append(pyarrow.field(name, pyarrow.string(), metadata=doubt))
-                    incomplete += [name] * (None in values)
-                else:
-                    fields.append(pyarrow.field(name, column.type))
-                    incomplete += with_nulls(name, column)
+                    raise ValueError(_misfit(file, name, values, self.dtypes[name])) from None
+            try:
+                column = _column(values, None)
+            except _ERRORS:
+                doubt = {DOUBT: _misfit(file, name, values, None)}
+                fields.append(pyarrow.field(name, pyarrow.string(), metadata=doubt))
+                incomplete += [name] * (None in values)
+            else:
+                fields.append(pyarrow.field(name, column.type))
+                incomplete += with_nulls(name, column)
         blocks = [Boundary(len(objects), len(data), crc32(data))] if objects else []
         summary = Summary(pyarrow.schema(fields), incomplete, self.settings).encode()
-        return FileIndex(
-            file.size, file.version, np.array(blocks, np.int64).reshape(-1, 4), summary=summary
-        )
+        return FileIndex.of(file, blocks, summary=summary)
 
     def common_field(self, name: str, fields: Mapping["pa.Field", File]) -> "pa.Field":
         if name in self.dtypes and is_text(self.dtypes[name]):
@@ -105,7 +98,7 @@ class JsonArray(TextFormat):
 
     def decoder(
         self, block: Block, summary: Summary, schema: "pa.Schema", storage: Storage, cache: Cache
-    ) -> Callable[[], Iterator["pa.RecordBatch"]]:
+    ) -> Decode:
         return partial(self._decode, block, schema.names, storage)
 
     def _decode(

@@ -108,10 +108,6 @@ class JsonLines(RecordFormat):
                 "for fields that every line has."
             ) from None
 
-    def place(self, block: Block, before: Record, record: Record) -> str:
-        lines = np.count_nonzero(np.frombuffer(before, np.uint8) == ord("\n"))
-        return f"line {block.start.part + lines + 1}"
-
     def labels(
         self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
     ) -> tuple[str, list[int]]:
@@ -129,7 +125,7 @@ class JsonLines(RecordFormat):
 
 @lru_cache(maxsize=16)
 def _line_numbers(block: Block) -> list[Any]:
-    """Where to keep them for a block with blank lines, so that it is counted through only once."""
+    """Holds the line numbers of a block with blank lines, so that they are counted only once."""
     return []
 
 
@@ -139,14 +135,11 @@ def _checked_start(chunk: bytes, name: str | None) -> bytes:
     for pattern, mistake in _MISTAKES.items() if name else ():
         if re.match(pattern, chunk):
             raise ValueError(f"{name} {mistake}.")
-    if name and re.search(r"\.json(\.\w+)?$", name) and re.match(rb"\s*\[\s*\{[^\n]*\s*\Z", chunk):
+    is_json = name and re.search(r"\.json(\.\w+)?$", name)
+    if is_json and re.match(rb"\s*\[\s*\{[^\n]*\s*\Z", chunk):
         raise ValueError(
             f"{name} holds one JSON array, and other files are JSON Lines. Open one kind at a time."
         )
-    if (
-        name
-        and re.search(r"\.json(\.\w+)?$", name)
-        and re.match(rb'\{"[^"]*":\{"0":.*\s*\Z', chunk)
-    ):
+    if is_json and re.match(rb'\{"[^"]*":\{"0":.*\s*\Z', chunk):
         raise ValueError(f'{name} holds a table by column. Save it with to_json(orient="records").')
     return chunk

@@ -31,7 +31,15 @@ from seqloader.shards.storage import Storage
 from seqloader.shards.table_format import TableFormat
 from seqloader.shards.tar import Tar
 from seqloader.shards.threads import map_in_threads
-from seqloader.shards.urls import is_http, join_name, server_of, shown, split_name, split_query
+from seqloader.shards.urls import (
+    is_http,
+    is_remote,
+    join_name,
+    server_of,
+    shown,
+    split_name,
+    split_query,
+)
 
 Pattern = tuple[str, ...]  # a glob, split at its slashes
 
@@ -102,10 +110,6 @@ def list_files(urls: Sequence[str], storage: Storage, cache: Path, is_strict: bo
     known.update(zip(unknown, found, strict=True))
     files = [file for name in names for file in known[name]]
     return map_in_threads(storage.with_version, files, not all(file.version for file in files))
-
-
-def is_remote(urls: Iterable[str]) -> bool:
-    return any(map(server_of, urls))
 
 
 def _expanded(urls: Sequence[str], storage: Storage) -> list[str]:
@@ -263,7 +267,7 @@ def _doubt(match: _Match, pattern: str) -> str | None:
 
 def _walk(root: str, parts: Pattern, storage: Storage, cache: str) -> Iterator[tuple[_Match, File]]:
     """Each file that matches, a level of folders at a time."""
-    is_remote = bool(server_of(root))
+    is_far = is_remote([root])
 
     def matches_in(folder: _Match) -> list[_Match]:
         entries = storage.entries(folder.url)
@@ -271,7 +275,7 @@ def _walk(root: str, parts: Pattern, storage: Storage, cache: str) -> Iterator[t
 
     def file_at(match: _Match) -> File | None:
         file = match.entry.file or storage.stat(match.url)
-        if file is None and not is_remote:
+        if file is None and not is_far:
             holder = Path(match.url).parent.resolve()
             if holder.is_relative_to(os.path.realpath(match.url)):
                 raise ValueError(f"{match.url} is a link to a folder above it. Remove the link.")
@@ -279,11 +283,11 @@ def _walk(root: str, parts: Pattern, storage: Storage, cache: str) -> Iterator[t
 
     folders = [_Match(root, Entry("", "folder"), _with_skips({0}, parts))]
     while folders:
-        listed = map_in_threads(matches_in, folders, is_remote)
+        listed = map_in_threads(matches_in, folders, is_far)
         matches = [match for some in listed for match in some]
         folders = [match for match in matches if match.entry.kind == "folder"]
         others = [match for match in matches if match.entry.kind != "folder"]
-        must_ask = is_remote and not all(match.entry.file for match in others)
+        must_ask = is_far and not all(match.entry.file for match in others)
         for match, file in zip(others, map_in_threads(file_at, others, must_ask), strict=True):
             if file is None:
                 folders.append(match)

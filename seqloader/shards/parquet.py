@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from seqloader.arrays.table_options import TableOptions
 from seqloader.shards.arrow_entries import library
 from seqloader.shards.blocks import (
@@ -86,16 +84,9 @@ class Parquet(TableFormat):
         progress(file.size)
         total = max(1, shares.total())
         columns = json.dumps({name: round(shares[name] / total, 3) for name in owners})
-        found = (
-            boundaries[1:] if boundaries[-1].samples > boundaries[-2].samples else boundaries[1:-1]
-        )
-        return FileIndex(
-            file.size,
-            file.version,
-            np.array(found, np.int64).reshape(-1, 4),
-            columns,
-            summary.encode(),
-        )
+        if boundaries[-1].samples == boundaries[-2].samples:  # its last row groups are empty
+            boundaries.pop()
+        return FileIndex.of(file, boundaries[1:], columns, summary.encode())
 
     def share_of(self, file: File, index: FileIndex, columns: Columns) -> float:
         if columns is None:
@@ -150,7 +141,7 @@ def _check_unchanged(block: Block, storage: Storage) -> None:
     """A scan reads only the footer, so the index has no checksum of the rest.
 
     Where only the file's rights or links have moved its ctime, the footer decides: it has each
-    chunk's size and range.
+    column chunk's size and range.
     """
     try:
         storage.check_unchanged(file := block.file)

@@ -9,8 +9,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -108,16 +107,6 @@ class BlockReader:
         OPEN.close(lambda key: key[0] == self._owner and key[1] not in wanted)
         self._fetch_first(numbers, drop_others=True)
 
-    @contextmanager
-    def checking_index(self, number: int) -> Iterator[None]:
-        """If a block turns out not to match its index, have the next opening scan its file."""
-        try:
-            yield
-        except IndexMismatchError:
-            file = self.block(number).file
-            forget(file, self._indexes[file], self._cache)
-            raise
-
     def _fetch_first(self, numbers: Sequence[int], drop_others: bool) -> None:
         now = time.time()
         missing = [number for number in numbers if not self._cache.touch(self.name_of(number))]
@@ -130,20 +119,17 @@ class BlockReader:
             storage = self._storage.retrying_for(_AHEAD_RETRY_SECONDS)
             self._cache.add_ahead(name, self._fetcher(number, storage), wanted_at)
 
-    def _entry(self, number: int) -> memoryview:
-        name = self.name_of(number)
-        if (entry := self._cache.view(name)) is None:
-            with self.checking_index(number):
-                entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
-        return entry
-
     def _open(self, number: int) -> OpenBlock:
         block, name = self.block(number), self.name_of(number)
         if failure := earlier_failure(name):
             raise failure
         try:
-            return self._format.open(self._entry(number), block, self._columns)
+            if (entry := self._cache.view(name)) is None:
+                entry = self._cache.get(name, self._fetcher(number, self._storage), OPEN.close)
+            return self._format.open(entry, block, self._columns)
         except (OSError, ValueError) as error:
+            if isinstance(error, IndexMismatchError):  # so that the next opening scans the file
+                forget(block.file, self._indexes[block.file], self._cache)
             # Only the cache's own errors, such as a full disk, have a number.
             if not isinstance(error, CacheFullError) and getattr(error, "errno", None) is None:
                 blame(error, block.file.name, name)

@@ -80,10 +80,6 @@ class RecordFormat(Format):
         """The sample in a record. It raises `BadRecord`."""
 
     @abstractmethod
-    def place(self, block: Block, before: Record, record: Record) -> str:
-        """How a user finds a record in its file, given the bytes before it in its block."""
-
-    @abstractmethod
     def labels(
         self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
     ) -> tuple[str, Sequence[int | str]]:
@@ -97,8 +93,7 @@ class RecordFormat(Format):
             boundaries.append(block.end)
             # Or else the first epoch would read the whole file once more, to find these again.
             keeps = keeps and _keep(block, starts, cache, began)
-        rows = np.array(boundaries, np.int64).reshape(-1, 4)
-        return FileIndex(file.size, file.version, rows, "".join(doubts[:1]))
+        return FileIndex.of(file, boundaries, "".join(doubts[:1]))
 
     def is_read_in_place(self, file: File) -> bool:
         return not (server_of(file.url) or decompressor_of(file.name))
@@ -208,11 +203,8 @@ class _Cached(OpenBlock):
             raise self._naming(row, error) from None
 
     def _naming(self, row: int, error: BadRecord) -> ValueError:
-        return ValueError(f"{self._block.file.name}, {self.place(row)} {error}")
-
-    def place(self, row: int) -> str:
-        before, record = self._records([0, *self._starts[row : row + 2]], [0, 1])
-        return self._format.place(self._block, before, record)
+        unit, [label] = self.labels([row])
+        return ValueError(f"{self._block.file.name}, {unit} {label!r} {error}")
 
     def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]]:
         return self._format.labels(self._block, self._records, self._starts, rows)
@@ -222,16 +214,13 @@ class _Cached(OpenBlock):
 
 
 class _Alike(OpenBlock):
-    """A mapped block whose samples are read by its table, with no parsing."""
+    """A mapped block whose samples all have the same fields, and are read with no parsing."""
 
     def __init__(self, parsed: _Cached, read: Callable[[int], Any]) -> None:
         self._parsed, self._read = parsed, read
 
     def __call__(self, row: int) -> Any:
         return self._read(row)
-
-    def place(self, row: int) -> str:
-        return self._parsed.place(row)
 
     def labels(self, rows: Sequence[int]) -> tuple[str, Sequence[int | str]]:
         return self._parsed.labels(rows)

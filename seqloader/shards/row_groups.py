@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seqloader.reading.arrow import is_bytes_or_text
 from seqloader.shards.arrow_entries import PIECE_BYTES, library
-from seqloader.shards.blocks import Columns
 from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import check_cancelled
@@ -47,11 +46,10 @@ class Leaf(NamedTuple):
     kind: "pa.DataType"
 
 
-def leaves_of(metadata: "pq.FileMetaData", columns: Columns = None) -> list[Leaf]:
+def leaves_of(metadata: "pq.FileMetaData") -> list[Leaf]:
     fields = metadata.schema.to_arrow_schema()
     found = [(field.name, kind) for field in fields for kind in _kinds_in(field.type)]
-    leaves = (Leaf(number, *each) for number, each in enumerate(found))
-    return [leaf for leaf in leaves if columns is None or leaf.owner in columns]
+    return [Leaf(number, *each) for number, each in enumerate(found)]
 
 
 def _kinds_in(kind: Any) -> list["pa.DataType"]:
@@ -71,9 +69,9 @@ def stored_size(chunk: "pq.ColumnChunkMetaData") -> int:
 class RowGroups:
     """Some columns of consecutive row groups."""
 
-    def __init__(self, metadata: "pq.FileMetaData", numbers: range, columns: Columns) -> None:
+    def __init__(self, metadata: "pq.FileMetaData", numbers: range, columns: list[str]) -> None:
         self._metadata, self._numbers, self._columns = metadata, numbers, columns
-        self._leaves = leaves_of(metadata, columns)
+        self._leaves = [leaf for leaf in leaves_of(metadata) if leaf.owner in columns]
         groups = map(metadata.row_group, numbers)
         self._chunks = [
             (leaf, group.column(leaf.number))
@@ -107,7 +105,7 @@ class RowGroups:
         # One group at a time, since pyarrow cannot change a struct's dictionary within a batch.
         for number in self._numbers:
             for batch in self._decode(reader.reader, number, leaves):
-                yield batch if self._columns is None else batch.select(list(self._columns))
+                yield batch.select(self._columns)
 
     def _decode(self, reader: Any, number: int, leaves: list[int]) -> Iterator["pa.RecordBatch"]:
         group = self._metadata.row_group(number)

@@ -35,7 +35,7 @@ from seqloader.shards.file_systems import File
 from seqloader.shards.partitions import partitions_of
 from seqloader.shards.storage import Storage
 from seqloader.shards.threads import map_in_threads
-from seqloader.shards.urls import key_of, server_of
+from seqloader.shards.urls import is_remote, key_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -61,7 +61,7 @@ class Summary(NamedTuple):
     extra: str = ""  # the format's own
 
     def with_index(self, rows: int) -> Self:
-        """With a named index that pandas has only described, since it happened to be a range."""
+        """With a column for a named index that pandas saved as just a start, a stop and a step."""
         schema = self.schema
         for index in (schema.pandas_metadata or {}).get("index_columns", ()):
             name = index.get("name") if isinstance(index, dict) else None
@@ -104,18 +104,12 @@ class TableFormat(Format):
         That has the dataset's types, with the user's dtypes. Values of other types are cast later.
         """
 
-    def common_type(self, types: Sequence["pa.DataType"]) -> "pa.DataType":
-        """A type that holds a column of each of those. It raises pyarrow's error if none does."""
-        pyarrow = library()
-        schemas = [pyarrow.schema([("column", kind)]) for kind in types]
-        return pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
-
     def estimate(self, block: Block, summary: Summary, schema: "pa.Schema") -> int:
         """About how many bytes those columns of a block have."""
         return (block.end.offset - block.start.offset) * len(schema) // len(summary.schema)
 
     def accepts(self, index: FileIndex) -> bool:
-        return bool(index.summary) and json.loads(index.summary)[2] == self.settings
+        return bool(index.summary)  # which an earlier release's index lacks
 
     def prepare(
         self, indexes: Mapping[File, FileIndex], columns: Columns, storage: Storage, cache: Cache
@@ -190,9 +184,12 @@ class TableFormat(Format):
         first, *others = fields
         if not (kinds := {plain_type(field.type) for field in others} - {plain_type(first.type)}):
             return first
+        pyarrow = library()
+        schemas = [pyarrow.schema([(name, kind)]) for kind in (plain_type(first.type), *kinds)]
         try:
-            return first.with_type(self.common_type([plain_type(first.type), *kinds]))
-        except library().ArrowException:
+            common = pyarrow.unify_schemas(schemas, promote_options="permissive")
+            return first.with_type(common.field(0).type)
+        except pyarrow.ArrowException:
             if name in self.options.dtypes:
                 return first
         other = next(field for field in others if plain_type(field.type) in kinds)
@@ -239,7 +236,7 @@ class TableFormat(Format):
         return batches, self.estimate(block, summary, schema)
 
     def _with_categories(self, field: "Field", storage: Storage, cache: Cache) -> "Field":
-        """Finding them reads the whole column, so the cache keeps them."""
+        """A field with its categories. Finding them reads its column, so the cache keeps them."""
         from seqloader.arrays.arrow_fields import with_categories
 
         given = self.options.categories.get(field.name)
@@ -260,11 +257,11 @@ class TableFormat(Format):
             title = f"Finding the categories of {field.name!r}"
             with progress_bar(title, "block", len(blocks), only_if_slow=True) as bar:
                 map_in_threads(
-                    lambda block: (twice(partial(add, block)), bar.update()), blocks, is_remote
+                    lambda block: (twice(partial(add, block)), bar.update()), blocks, is_far
                 )
             create(len(data := json.dumps(list(found)).encode())).write(data)
 
-        is_remote = any(server_of(file.url) for file in self._indexes)
+        is_far = is_remote(file.url for file in self._indexes)
         versions = [key_of(*file) for file in self._indexes]
         name = key_of(
             "",

@@ -120,9 +120,6 @@ class Tar(RecordFormat):
             )
         return sample
 
-    def place(self, block: Block, before: Record, record: Record) -> str:
-        return f"__key__ {self.parse(record, ())['__key__']!r}"
-
     def labels(
         self, block: Block, read: Read, starts: Sequence[int], rows: Sequence[int]
     ) -> tuple[str, list[str]]:

@@ -16,7 +16,7 @@ from seqloader.base.generators import BackgroundThread
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_THREADS = 16
+THREADS = 16
 _FETCHING_THREADS = 6
 
 
@@ -42,7 +42,10 @@ def _is_cancelled() -> bool:
 
 
 def map_in_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], is_worth_it: bool = True
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    is_worth_it: bool = True,
+    at_once: int = THREADS,
 ) -> list[Result]:
     """Like `map`. The first error, or an interrupt, cancels the rest."""
     jobs = list(enumerate(items))[::-1]
@@ -60,7 +63,7 @@ def map_in_threads(
                 except BaseException as error:
                     errors.append(error)
 
-    threads = [_Thread(work) for _ in range(min(_THREADS, len(jobs)))]
+    threads = [_Thread(work) for _ in range(min(at_once, len(jobs)))]
     try:
         for thread in threads:
             thread.start()

@@ -7,7 +7,7 @@ pickles therefore get a URL by way of `shown`, and options by way of `Access.pub
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -46,6 +46,10 @@ _GCS_METHODS = "anon", "google_default", "cloud", "cache"  # which gcsfs takes a
 def server_of(url: str) -> str:
     """The scheme, login and host of a URL. It is empty for a local path."""
     return found[0] if (found := _SERVER.match(url)) else ""
+
+
+def is_remote(urls: Iterable[str]) -> bool:
+    return any(map(server_of, urls))
 
 
 def is_http(url: str) -> bool:
