@@ -25,6 +25,9 @@ VERSIONS = {
 PIP_INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 PYTEST = "-m", "pytest", "--numprocesses=2", "--dist=worksteal"
+# These fork thousands of times and need little but torch. A process that has collected all the
+# other tests, with their libraries, takes three times as long to fork. So they run apart.
+FORKING = [f"tests/{name}" for name in ("loader", "resuming", "stages", "workers", "wrappers")]
 # What has to run after each way of installing.
 EXAMPLES = {
     "": ["docs/index.md", "tests/bare_install.py"],
@@ -68,16 +71,22 @@ def python(session: nox.Session, *arguments: str, group: str = "dev") -> None:
     session.run(PYTHON, *arguments)
 
 
+def pytest_in_two_parts(session: nox.Session, marks: str) -> None:
+    parts = [FORKING, [f"--ignore={folder}" for folder in FORKING]]
+    for part in [session.posargs] if session.posargs else parts:
+        python(session, *PYTEST, "-m", marks, *part)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, but for those of `programs` and `downstream`."""
-    python(session, *PYTEST, "-m", "not programs", *session.posargs)
+    pytest_in_two_parts(session, "not programs")
 
 
 @nox.session
 def programs(session: nox.Session) -> None:
     """Test whole programs: the examples, the launcher, torchrun, signals and start methods."""
-    python(session, *PYTEST, "-m", "programs", *session.posargs)
+    pytest_in_two_parts(session, "programs")
 
 
 @nox.session

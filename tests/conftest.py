@@ -13,8 +13,6 @@ from hypothesis import HealthCheck, settings
 
 import seqloader
 from seqloader.base import torch_internals
-from seqloader.vision import proof
-from seqloader.vision.kernels import library
 from tests import setting
 
 pytest.register_assert_rewrite("tests.support")
@@ -31,9 +29,24 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    if os.name == "posix":
+        multiprocessing.set_forkserver_preload(["torch"])  # which takes each worker seconds
     config.addinivalue_line("markers", "posix: needs fork, POSIX signals or resource limits")
     config.addinivalue_line("markers", "linux: needs /proc, or something else of Linux's")
     config.addinivalue_line("markers", "descriptors: needs the transport that passes descriptors")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """To run just the programs, there is no need to import the files that have none."""
+    if config.getoption("markexpr") == "programs" and collection_path.match("test_*.py"):
+        return b"mark.programs" not in collection_path.read_bytes() or None
+    return None
+
+
+def pytest_collection_finish():
+    """With all those libraries loaded, each full collection of garbage would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -74,12 +87,35 @@ def no_worker_outlives_its_test():
 @pytest.fixture(autouse=True, scope="session")
 def kernels_are_compiled():
     """Otherwise what `explain()` says would depend on whether the compiler has finished."""
-    library.load(wait=True)
+    if "torchvision" in sys.modules:  # which would make every fork slower, if no test needs it
+        from seqloader.vision.kernels import library
+
+        library.load(wait=True)
+
+
+@pytest.fixture(scope="module")
+def dask_workers_start_afresh():
+    import dask
+
+    from tests.support import AFRESH
+
+    if AFRESH == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.ensure_running()  # before Dask can choose what it preloads
+    with dask.config.set({"distributed.worker.multiprocessing-method": AFRESH}):
+        yield
+
+
+@pytest.fixture
+def quick_smap(monkeypatch):
+    """seqtools notes where each map is made with `inspect.stack()`, which takes ages in here."""
+    monkeypatch.setattr("seqtools.mapping.format_stack", lambda skip: "")
 
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(proof, "why_unproved_here", lambda: "they are switched off")
+    monkeypatch.setattr("seqloader.vision.proof.why_unproved_here", lambda: "they are switched off")
 
 
 @pytest.fixture

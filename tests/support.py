@@ -24,6 +24,8 @@ else:
 
 ROOT = Path(__file__).parent.parent
 TorchLoader = torch.utils.data.DataLoader
+# Such a worker has only what is pickled for it, as under spawn, but its server has imported torch.
+AFRESH = "forkserver" if os.name == "posix" else "spawn"
 # For a Dask cluster. Even without a dashboard it would take port 8787, as another test's may have.
 LOOPBACK = {
     "host": "127.0.0.1",
@@ -101,7 +103,7 @@ def _bits(tensor):
 def seed_everything(seed):
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `manual_seed` formats a traceback for each device
 
 
 def random_states(generator=None):
@@ -131,7 +133,7 @@ def assert_epochs_match_torch(dataset, epochs=2, **options):
 def start_script(directory, source, *arguments, **options):
     """Start a Python program in a process group of its own."""
     path = directory / "script.py"
-    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    path.write_text(f"import tests.quick_start\n{textwrap.dedent(source)}", encoding="utf-8")
     folders = filter(None, [str(ROOT), os.getenv("PYTHONPATH")])
     return subprocess.Popen(
         [sys.executable, str(path), *map(str, arguments)],

@@ -26,7 +26,7 @@ def test_importing_it_and_loading_batches_imports_no_feature():
     modules = subprocess.check_output(command, cwd=PACKAGE.parent, text=True).split()
     assert "seqloader.dataloader" in modules
     features = tuple(f"seqloader.{name}" for name in FEATURES)
-    libraries = "dask", "distributed", "fsspec", "PIL", "pyarrow", "torchvision"
+    libraries = "dask", "datasets", "distributed", "fsspec", "PIL", "pyarrow", "torchvision"
     assert [name for name in modules if name.startswith(features) or name in libraries] == []
 
 

@@ -8,7 +8,7 @@ import seqloader
 
 PACKAGE = Path(seqloader.__file__).parent
 MODULES = {
-    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_bytes())
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in PACKAGE.rglob("*.py")
 }
 # From the top down.
@@ -20,7 +20,7 @@ LAYERS = [
 
 
 def imports_of(module):
-    for node in ast.walk(MODULES[module]):
+    for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
         if isinstance(node, ast.Import):
             assert not any(each.name.startswith("seqloader") for each in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "seqloader":

@@ -200,6 +200,7 @@ def test_another_programs_manifest_is_left_alone(cache, directory, text):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.usefixtures("dask_workers_start_afresh")
 def test_a_cluster_builds_it_although_a_worker_is_killed(cache, directory, tmp_path):
     dataset = Logged(tmp_path, die)
     options = {**LOOPBACK, "local_directory": tmp_path}

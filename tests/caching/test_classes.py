@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from seqloader import DataLoader, from_storable, open_cache, to_storable
 from tests.storage.samples import boxes, exactly
-from tests.support import Computed, run_script
+from tests.support import AFRESH, Computed, run_script
 from tests.versions import needs_torch
 
 
@@ -77,11 +77,11 @@ def test_a_new_process_reads_them_without_importing_their_libraries(cache, direc
     assert "(7, 5) XYWH (20, 31)" in run_script(tmp_path, script, directory)
 
 
-def test_a_registered_class_comes_back_in_spawned_workers_too(cache, directory):
+def test_a_registered_class_comes_back_in_workers_started_afresh_too(cache, directory):
     point = make_point_class()
     cache([point(n, point(Path("a"), np.ones(n))) for n in range(3)])
     loader = DataLoader(
-        open_cache(directory), 3, collate_fn=list, num_workers=1, multiprocessing_context="spawn"
+        open_cache(directory), 3, collate_fn=list, num_workers=1, multiprocessing_context=AFRESH
     )
     [batch] = loader
     assert [(type(each), each.x, each.y.x, each.y.y.size) for each in batch] == [

@@ -1,5 +1,7 @@
+import importlib
 import os
 import sys
+from functools import cache
 
 import pytest
 from torch.utils.data import BatchSampler, DataLoader
@@ -13,6 +15,17 @@ def pytest_collection_modifyitems(items):
             # These libraries warn about a great deal that is not ours to fix.
             item.add_marker(pytest.mark.filterwarnings("default"))
             item.add_marker(pytest.mark.timeout(180))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def lightning_looks_around_once():
+    """Each trainer would read every package's entry points, and each forked rank import these."""
+    if registry := sys.modules.get("lightning.fabric.utilities.registry"):
+        for name in ("adlfs", "gcsfs", "s3fs"):  # to ask whether a checkpoint's folder is theirs
+            importlib.import_module(name)
+        registry.entry_points = cache(registry.entry_points)
+        registry.entry_points(group="lightning.pytorch.callbacks_factory")
+        registry.entry_points(group="lightning.fabric.callbacks_factory")
 
 
 @pytest.fixture(autouse=True)

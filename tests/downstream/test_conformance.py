@@ -160,7 +160,10 @@ def test_it_resumes(case, unbroken):
         return
 
     assert not warned or (has_own_orders and framework == "lightning")
-    on_new_ranks, _ = unbroken(*setup, new_ranks)
+    # Workers take long to fork, and the runs to compare with need them only to shape the batches.
+    needed = workers if source in (*STREAMS, "weighted") else 0
+    for_noise = workers if wrapper == "prefetch" else needed
+    on_new_ranks, _ = unbroken(framework, source, wrapper, for_noise, new_ranks)
     assert list(map(len, later)) == list(map(len, on_new_ranks[-2:]))
     if has_own_generators:
         assert cut != "middle"
@@ -170,7 +173,7 @@ def test_it_resumes(case, unbroken):
     if warned:
         return
 
-    passes = [Counter(indices(each)) for each in unbroken(*setup[:2], "bare", workers, ranks)[0]]
+    passes = [Counter(indices(each)) for each in unbroken(*setup[:2], "bare", needed, ranks)[0]]
     if wrapper == "repeat":
         kept = later[0][:REPEATED]
         assert later == [(kept * SIZE)[: len(later[0])]] * 2

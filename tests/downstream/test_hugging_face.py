@@ -11,7 +11,7 @@ from tests.downstream.ranks import on_ranks
 from tests.downstream.versions import GROUP_BY_LENGTH, shuffled
 from tests.downstream.witness import in_our_worker, indices_from_our_workers
 from tests.resuming.runs import assert_resumes_everywhere
-from tests.support import assert_epochs_match_torch
+from tests.support import AFRESH, assert_epochs_match_torch
 
 
 class Tokens(torch.utils.data.Dataset):
@@ -98,9 +98,9 @@ def test_streaming_datasets_shard_over_our_workers(persistent):
     assert orders[0] != orders[1]
 
 
-def test_a_streaming_dataset_under_spawn():
+def test_a_streaming_dataset_in_workers_started_afresh():
     stream = table().to_iterable_dataset(num_shards=2).map(lambda _: {"ours": in_our_worker()})
-    loader = seqloader.DataLoader(stream, 5, num_workers=2, multiprocessing_context="spawn")
+    loader = seqloader.DataLoader(stream, 5, num_workers=2, multiprocessing_context=AFRESH)
     assert sorted(indices_from_our_workers(loader)) == list(range(24))
 
 

@@ -90,8 +90,11 @@ def run(program):
     return {key: torch.cat([batch[key] for batch in batches]).tolist() for key in batches[0]}
 
 
-if __name__ == "__main__":
+def run_all():
     programs = accelerate, dispatched, torchdata, lightning_trainer, hugging_face_trainer
-    results = {program.__name__: on_ranks(2, run, program) for program in programs}
+    return {program.__name__: on_ranks(2, run, program) for program in programs}
+
+
+if __name__ == "__main__":
     with open("results.json", "w") as file:
-        json.dump(results, file)
+        json.dump(run_all(), file)

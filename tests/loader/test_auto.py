@@ -19,6 +19,7 @@ from seqloader.workers import executor, policies, tuning
 from seqloader.workers.portable import PortablePool
 from seqloader.workers.tuning import Tuner
 from tests.support import (
+    AFRESH,
     Computed,
     assert_same,
     flatten,
@@ -80,9 +81,9 @@ def slow_pid(_):
 
 
 @pytest.mark.programs
-def test_a_worker_is_added_under_spawn(monkeypatch):
+def test_a_worker_is_added_without_fork(monkeypatch):
     monkeypatch.setattr(Tuner, "observe", lambda tuner, *_: setattr(tuner, "count", 2))
-    options = {"num_workers": "auto", "multiprocessing_context": "spawn"}
+    options = {"num_workers": "auto", "multiprocessing_context": AFRESH}
     makers = set()
     with DataLoader(Computed(slow_pid, 10**6), **options) as loader:
         for batch in loader:
@@ -247,9 +248,9 @@ def set_offset(_):
 
 
 @pytest.mark.programs
-def test_spawned_workers_are_kept_and_get_the_dataset_anew(monkeypatch):
+def test_workers_started_afresh_are_kept_and_get_the_dataset_anew(monkeypatch):
     monkeypatch.setattr(Tuner, "observe", lambda *_: None)
-    options = {"multiprocessing_context": "spawn", "worker_init_fn": set_offset}
+    options = {"multiprocessing_context": AFRESH, "worker_init_fn": set_offset}
     dataset, makers = Signed(), set()
     with DataLoader(dataset, 60, num_workers="auto", persistent_workers=True, **options) as loader:
         for version in range(3):

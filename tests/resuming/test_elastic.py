@@ -61,7 +61,7 @@ def test_ranks_may_change_again_and_again(sampling, seed):
             ]
             counts = set()
             for loader in loaders:
-                torch.manual_seed(rng.getrandbits(32))
+                torch.default_generator.manual_seed(rng.getrandbits(32))
                 loader.load_state_dict(state)
                 loader.set_epoch(2)
                 left, batches = batches_left(loader), iter(loader)

@@ -10,7 +10,7 @@ from tests.resuming.test_torchrun import torchrun
 WINDOW, BATCH, SAVED_AT, SPIKE = 8, 2, 3, 5
 SCRIPT = f"""
 import itertools, json, pathlib, sys, warnings
-import torch
+import numpy as np, torch
 import torch.distributed as dist
 import tests.setting
 import seqloader
@@ -26,6 +26,7 @@ def windows_of(name):
     documents = seqloader.map_to_cache(tokenise, texts, folder / name, progress=False)
     return seqloader.windows(documents, {WINDOW}, labels=True)
 
+np.random.seed()  # as in ranks that are not forked
 dist.init_process_group("gloo")
 rank, is_resumed = dist.get_rank(), (folder / "saved.pt").exists()
 weights = {{"web": 2, "code": 1, "maths": 1}} if is_resumed else {{"web": 1, "code": 1}}

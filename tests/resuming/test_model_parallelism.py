@@ -64,6 +64,7 @@ def main():
     pathlib.Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(found))
 
 if __name__ == "__main__":
+    np.random.seed(), torch.seed()  # as in ranks that are not forked
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     group = mesh.get_group("dp")

@@ -12,11 +12,14 @@ pytestmark = pytest.mark.programs
 
 SCRIPT = """
 import os, pathlib, signal, sys
+import tests.quick_start
+import numpy as np, torch
 import torch.distributed as dist
 import tests.setting
 from examples.distributed import train
 from seqloader import SortishSampler, TokenBatchSampler
 
+np.random.seed(), torch.seed()  # as in ranks that are not forked
 lengths = range(1, 100)
 sortish, tokens = SortishSampler(lengths, 4), TokenBatchSampler(lengths, 400)
 dist.init_process_group("gloo")
@@ -40,13 +43,19 @@ dist.destroy_process_group()
 """
 
 
-def torchrun(folder, ranks):
+# An optimizer imports `_dynamo`. Ranks that are forked then import neither that nor torch.
+FORKING = "import tests.quick_start, torch._dynamo, torch.distributed.run as run; run.main()"
+
+
+def torchrun(folder, ranks, forks=True):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    forking = ["-c", FORKING, "--start-method=fork", "--run-path"]
+    launcher = forking if forks else ["-m", "torch.distributed.run"]
     return subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *options, folder / "script.py", folder],
+        [sys.executable, *launcher, *options, folder / "script.py", folder],
         env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -61,7 +70,7 @@ def test_an_epoch_killed_on_two_ranks_ends_on_three(tmp_path):
         return Counter(int(n) for log in tmp_path.glob(pattern) for n in log.read_text().split())
 
     (tmp_path / "script.py").write_text(SCRIPT)
-    killed = torchrun(tmp_path, 2)
+    killed = torchrun(tmp_path, 2, forks=False)
     assert "SIGKILL" in killed.stderr
     assert counts("seen-*").total() == 40
     finished = torchrun(tmp_path, 3)

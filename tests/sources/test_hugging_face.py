@@ -1,5 +1,8 @@
 """Hugging Face datasets in the torch and numpy formats, against torch's loader."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ from PIL import Image
 from torch.utils import data
 
 import seqloader
-from tests.support import assert_matches_torch, assert_same, run_script
+from tests.support import AFRESH, assert_matches_torch, assert_same
 from tests.vision.data import assert_same_epochs, explained
 
 if datasets.__version__.startswith("3."):  # it imports a name that torchvision no longer has
@@ -172,12 +175,14 @@ def test_a_module_that_only_has_a_known_name_is_read_the_ordinary_way(tmp_path, 
     (path := tmp_path / f"{module}.py").parent.mkdir(exist_ok=True)
     (path.parent / "__init__.py").touch()
     path.write_text("class Dataset(list): pass")
-    source = f"""
-        import seqloader
-        from {module.replace("/", ".")} import Dataset
-        print(*seqloader.DataLoader(Dataset([1, 2]), 2))
-    """
-    assert run_script(tmp_path, source) == "tensor([1, 2])\n"
+    steps = [
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import seqloader",
+        f"from {module.replace('/', '.')} import Dataset",
+        "import warnings; warnings.simplefilter('error')",
+        "assert str(*seqloader.DataLoader(Dataset([1, 2]), 2)) == 'tensor([1, 2])'",
+    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context(AFRESH)) as process:
+        process.submit(exec, "\n".join(steps), {}).result()
 
 
 def test_a_saved_dataset_stays_mapped(tmp_path):

@@ -83,6 +83,7 @@ def test_compositions_of_arrays_are_read_by_column(source, indices):
     assert_same(default_collate(samples), data.default_collate(expected))
 
 
+@pytest.mark.usefixtures("quick_smap")
 @settings(max_examples=200)
 @given(st.recursive(USER_CODE | ARRAYS, composites_and_maps, max_leaves=4), INDICES)
 def test_user_code_gets_torchs_calls_in_torchs_order(source, indices):

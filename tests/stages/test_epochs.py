@@ -9,7 +9,7 @@ from torch.utils import data
 
 import seqloader
 from seqloader import Pipeline, mix, stages
-from tests.support import assert_same, flatten, random_states
+from tests.support import AFRESH, assert_same, flatten, random_states
 
 ALL = list(range(60))
 
@@ -109,7 +109,7 @@ class Pulled(data.SequentialSampler):
         {},
         {"num_workers": 2},
         {"num_workers": 2, "persistent_workers": True, "sampler": Pulled(ALL)},
-        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": AFRESH},
     ],
 )
 def test_a_loader_tells_its_pipeline_each_epoch(options):

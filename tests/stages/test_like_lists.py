@@ -84,6 +84,7 @@ def assert_behaves_as(pipeline, items, key):
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.usefixtures("quick_smap")
 @settings(max_examples=400)
 @given(st.data(), st.integers(0, 8), st.integers(1, 5), SLICES)
 def test_random_chains(data, length, depth, key):

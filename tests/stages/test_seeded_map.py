@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torchvision.transforms import v2
 
-from seqloader import DataLoader, Pipeline
+from seqloader import Pipeline
 from seqloader.base.generators import BackgroundThread
 from tests.support import assert_same, random_states
 
@@ -36,16 +35,6 @@ def test_the_generators_are_put_back_after_an_error():
     with pytest.raises(ZeroDivisionError):
         Pipeline([0]).seeded_map(lambda n: random.random() / n)[0]
     assert_same(random_states(), before)
-
-
-def test_torchvision_gives_the_same_images_however_they_are_loaded():
-    images = torch.arange(8 * 3 * 36.0).reshape(8, 3, 6, 6)
-    augment = v2.Compose([v2.RandomCrop(4), v2.RandomHorizontalFlip()])
-    pipeline = Pipeline(images).seeded_map(augment)
-    for size, workers in [(8, 0), (3, 2)]:
-        loader = DataLoader(pipeline, size, num_workers=workers)
-        for epoch in pipeline.epochs(2):
-            assert_same(torch.cat(list(loader)), torch.stack(list(epoch)))
 
 
 def test_threads_are_refused_or_warned_of():

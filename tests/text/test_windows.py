@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import seqloader
 from seqloader import DataLoader, Pipeline, windows
-from tests.support import Computed, assert_same
+from tests.support import AFRESH, Computed, assert_same
 from tests.text.documents import Counting, documents_of, some_documents
 
 
@@ -117,10 +117,10 @@ def check_is_mapped(_):
 
 
 @pytest.mark.programs
-def test_a_spawned_worker_maps_the_file_too(tmp_path):
+def test_a_worker_started_afresh_maps_the_file_too(tmp_path):
     TOKENS.astype(np.uint16).tofile(tmp_path / "tokens")
     found = windows(np.memmap(tmp_path / "tokens", np.uint16, "r"), 4, 2)
-    options = {"multiprocessing_context": "spawn", "worker_init_fn": check_is_mapped}
+    options = {"multiprocessing_context": AFRESH, "worker_init_fn": check_is_mapped}
     expected = list(DataLoader(found, 3))
     assert_same(list(DataLoader(found, 3, num_workers=1, **options)), expected)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -80,7 +81,9 @@ def contents(value):
 
 def row_of(loader, path):
     """A row of the loader's report without its name, or "" if there is none."""
-    found = re.search(rf"^ +{path}  +(.*)$", loader.explain(), re.MULTILINE)
+    # The advice on the next step has tests of its own, and takes two forks to find.
+    with mock.patch("seqloader.diagnostics.explain.next_best_step", return_value=None):
+        found = re.search(rf"^ +{path}  +(.*)$", loader.explain(), re.MULTILINE)
     return " ".join(found[1].split()) if found else ""
 
 

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 import seqloader
 from seqloader.vision import Decode, ImageFolder
 from tests.resuming.runs import assert_resumes_everywhere
-from tests.support import assert_matches_torch, assert_same, run_script
+from tests.support import AFRESH, assert_matches_torch, assert_same
 from tests.vision.data import IN_MEMORY, assert_same_epochs, explained, make, write_folder
 
 
@@ -42,6 +42,7 @@ def noisy_label(label):
 
 @pytest.fixture
 def pictures_made(monkeypatch):
+    list(seqloader.DataLoader(cifar(), 4))  # a process's first use checks the kernels on pictures
     made, frombuffer = [], Image.frombuffer  # which `fromarray` calls too
     monkeypatch.setattr(Image, "frombuffer", lambda *a: made.append(1) or frombuffer(*a))
     return made
@@ -61,7 +62,6 @@ def test_those_in_memory_are_read_by_column(cls, target_transform, pictures_made
     assert len(pictures_made) == 5  # the one that is traced, and those that are compared
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["in caller", "two workers"])
 @pytest.mark.parametrize(
     ("compose", "report"),
     [
@@ -78,10 +78,11 @@ def test_those_in_memory_are_read_by_column(cls, target_transform, pictures_made
         (lambda: seqloader.Pipeline(cifar()).starmap(lambda x, y: x.sum()), "batch off"),
     ],
 )
-def test_under_composites(compose, report, options):
+def test_under_composites(compose, report):
     dataset = compose()
     assert report in explained(dataset)
-    assert_same_epochs(dataset, 2, **options)
+    assert_same_epochs(dataset, 2)
+    assert_same_epochs(dataset, num_workers=2)
 
 
 @pytest.mark.parametrize("targets", [np.arange(11.0), torch.eye(11), list("abcdefghijk")])
@@ -243,7 +244,17 @@ def test_threads_and_spawned_workers_read_by_column_too(pictures_made):
         )
     )
     assert len(pictures_made) <= 3 * 5  # of 55, as each thread may trace and compare
-    assert_same_epochs(cifar(), num_workers=1, multiprocessing_context="spawn")
+    assert_same_epochs(cifar(), num_workers=1, multiprocessing_context=AFRESH)
+
+
+def test_a_seeded_map_gives_the_same_images_however_they_are_loaded():
+    images = torch.arange(8 * 3 * 36.0).reshape(8, 3, 6, 6)
+    augment = v2.Compose([v2.RandomCrop(4), v2.RandomHorizontalFlip()])
+    pipeline = seqloader.Pipeline(images).seeded_map(augment)
+    for size, workers in [(8, 0), (3, 2)]:
+        loader = seqloader.DataLoader(pipeline, size, num_workers=workers)
+        for epoch in pipeline.epochs(2):
+            assert_same(torch.cat(list(loader)), torch.stack(list(epoch)))
 
 
 def test_errors_name_the_sample_and_max_errors_replaces_it():
@@ -352,15 +363,6 @@ def test_profile_tells_decoding_from_each_transform(folder):
     assert stages(seqloader.DataLoader(cifar(), 4).profile())[1:] == [
         *("RandomCrop", "RandomHorizontalFlip", "ToTensor", "Normalize", "CIFAR10, by the batch")
     ]
-
-
-def test_importing_seqloader_imports_no_library_that_it_recognises(tmp_path):
-    source = """
-        import sys, seqloader
-        list(seqloader.DataLoader(range(4), 2))
-        print(sorted({"torchvision", "datasets", "pyarrow", "PIL"} & sys.modules.keys()))
-    """
-    assert run_script(tmp_path, source) == "[]\n"
 
 
 class Corner:

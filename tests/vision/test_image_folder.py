@@ -19,7 +19,7 @@ from torchvision import transforms as v1
 import seqloader
 from seqloader.vision import ImageFolder, image_cache
 from seqloader.vision.codecs import open_image
-from tests.support import TorchLoader, assert_same, replace_keeping_time
+from tests.support import AFRESH, TorchLoader, assert_same, replace_keeping_time
 from tests.vision.data import (
     assert_close_with_same_draws,
     assert_same_epochs,
@@ -325,10 +325,10 @@ def test_one_rank_builds(root):
     assert outcomes == [(6, False), (6, False), (6, True)]
 
 
-def test_it_is_pickled_without_its_pixels_for_spawned_workers(root):
+def test_it_is_pickled_without_its_pixels_for_workers_started_afresh(root):
     dataset = cached(root)
     assert len(pickle.dumps(dataset)) < 10_000
-    loader = seqloader.DataLoader(dataset, 6, num_workers=1, multiprocessing_context="spawn")
+    loader = seqloader.DataLoader(dataset, 6, num_workers=1, multiprocessing_context=AFRESH)
     assert_same(list(loader), list(TorchLoader(dataset, 6)))
 
 

@@ -18,7 +18,7 @@ from torchvision import transforms as v1
 import seqloader
 from seqloader import Pipeline
 from seqloader.vision import Decode, ImageFolder, cache_images, image_cache
-from tests.support import TorchLoader, assert_same
+from tests.support import AFRESH, TorchLoader, assert_same
 from tests.vision.data import assert_close_with_same_draws, photograph
 
 RECIPE = v1.Compose([v1.RandomResizedCrop(48), v1.RandomHorizontalFlip(), v1.ToTensor()])
@@ -184,11 +184,11 @@ def test_a_source_that_changes_as_it_is_read_is_refused(folder):
     assert reds(cache_images([flat(0), flat(1)], folder)) == [0, 1]
 
 
-def test_spawned_workers_need_neither_the_source_nor_the_pixels(paths, folder):
+def test_workers_started_afresh_need_neither_the_source_nor_the_pixels(paths, folder):
     images = cache_images(in_a_tar(paths), folder)
     assert len(pickle.dumps(images)) < 2_000
     dataset = Pipeline(images).map(Decode(v1.Compose([v1.Resize((9, 9)), v1.ToTensor()])))
-    loader = seqloader.DataLoader(dataset, 3, num_workers=1, multiprocessing_context="spawn")
+    loader = seqloader.DataLoader(dataset, 3, num_workers=1, multiprocessing_context=AFRESH)
     assert_same(list(loader), list(TorchLoader(dataset, 3)))
 
 

@@ -44,7 +44,7 @@ def no_worker_outlives_its_test():
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def client(tmp_path_factory, dask_workers_start_afresh):
     options = LOOPBACK | {"local_directory": tmp_path_factory.mktemp("dask")}
     with (
         LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster,

@@ -20,6 +20,7 @@ from torch.utils import data
 import seqloader
 from seqloader.reading import mapped_files
 from tests.support import (
+    AFRESH,
     ROOT,
     Computed,
     TorchLoader,
@@ -185,7 +186,7 @@ class CountsPickling:
 
 
 def test_the_dataset_is_serialised_once_for_all_workers():
-    options = {"num_workers": 2, "multiprocessing_context": "spawn"}
+    options = {"num_workers": 2, "multiprocessing_context": AFRESH}
     assert len(set(flatten(seqloader.DataLoader(CountsPickling(), sampler=[0, 1], **options)))) == 2
     assert CountsPickling.pickled == 1
 
@@ -206,7 +207,7 @@ def test_mapped_files_travel_by_reference(tmp_path):
         in_file = any(int(a, 16) <= view.ctypes.data < int(b, 16) for a, b in spans)
         return in_file, type(view), view.flags.writeable, view.shape, view[:3, :3].tolist()
 
-    options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": tuple}
+    options = {"num_workers": 1, "multiprocessing_context": AFRESH, "collate_fn": tuple}
     arrived = list(seqloader.DataLoader(Computed(describe, 4), None, **options))
     assert arrived == [describe(index) for index in range(4)]
     assert all(in_file for in_file, *_ in arrived)
@@ -226,7 +227,7 @@ def test_mapped_data_that_its_path_would_not_give_is_copied(tmp_path, has_proc, 
     os.remove(tmp_path / "deleted.npy")
     again = np.load(tmp_path / "replaced.npy", "r")
     dataset = seqtools.smap(np.sum, [replaced, deleted, edited, again])
-    loader = seqloader.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")
+    loader = seqloader.DataLoader(dataset, num_workers=1, multiprocessing_context=AFRESH)
     assert flatten(loader) == [24, 21, -3, 15]
 
 
@@ -235,7 +236,7 @@ def test_what_will_not_pickle_is_named():
 
     def expect(cause, dataset, **options):
         loader = seqloader.DataLoader(
-            dataset, num_workers=1, multiprocessing_context="spawn", **options
+            dataset, num_workers=1, multiprocessing_context=AFRESH, **options
         )
         with pytest.raises(pickle.PicklingError, match="worker_init_fn") as caught:
             iter(loader)
@@ -250,7 +251,7 @@ def test_what_will_not_pickle_is_named():
     expect("worker_init_fn.args[0] is a lock", numbers(2), worker_init_fn=partial(print, lock))
 
 
-def test_every_kind_of_tensor_reaches_a_spawned_worker():
+def test_every_kind_of_tensor_reaches_a_worker_started_afresh():
     whole = torch.arange(6)
     tensors = [
         torch.empty(0),
@@ -260,7 +261,7 @@ def test_every_kind_of_tensor_reaches_a_spawned_worker():
         whole[2:],
     ]
     tensors += [torch.nn.Parameter(torch.ones(2)), torch.empty(0, dtype=torch.uint32)]
-    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    options = {"num_workers": 1, "multiprocessing_context": AFRESH}
     assert_same(list(seqloader.DataLoader(tensors, None, **options)), tensors)
 
 
