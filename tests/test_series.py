@@ -110,6 +110,24 @@ def test_a_split_by_time_does_not_leak(time):
     assert valid["past"]["day"].min() == FIRST_DAY + 3
 
 
+@pytest.mark.parametrize("kind", ["frame", "subset", "shards", "rows"])
+def test_a_limit_needs_a_zone_if_the_column_has_one(kind, tmp_path):
+    frame = pd.DataFrame(shops())
+    frame["day"] = frame["day"].dt.tz_localize("Asia/Tokyo")
+    frame.to_parquet(path := tmp_path / "shops.parquet")
+    table = {
+        "frame": lambda: frame,
+        "subset": lambda: torch.utils.data.Subset(ArrayDataset(frame), range(len(frame))),
+        "shards": lambda: seqloader.open_shards(path, cache_dir=tmp_path / "cache"),
+        "rows": lambda: frame.to_dict("records"),
+    }[kind]()
+    with pytest.raises(ValueError, match=r"zone Asia/Tokyo, and stop has none"):
+        forecast_windows(table, 4, 2, stop="2024-01-08", **ROLES)
+    stop = pd.Timestamp("2024-01-08", tz="Asia/Tokyo")
+    windows = forecast_windows(table, 4, 2, stop=stop, **ROLES)
+    assert whole(windows)["future"]["day"].max() == np.datetime64("2024-01-06T15")
+
+
 def test_a_split_by_steps_is_like_a_slice():
     series = [np.arange(8), np.arange(10, 16)]
     assert whole(forecast_windows(series, 2, 2, start=-2))["future"].tolist() == [[6, 7], [14, 15]]

@@ -53,6 +53,7 @@ class Field:
     wanted: "pa.DataType | None" = None  # the type that the user has asked for
     fill: Any = None
     categories: list[Any] | None = None
+    zone: str | None = None  # of times, which are read in UTC
 
     @property
     def name(self) -> str:
@@ -269,7 +270,8 @@ def _leaves(column: Any, above: tuple[str, ...], options: TableOptions) -> Itera
         field = Field(path, wanted=wanted, fill=fill)
     else:
         fixed = tuple(size for size in shape if size is not None)
-        field = Field(path, dtype, fixed, is_ragged, axes, wanted, fill, categories)
+        zone = getattr(item, "tz", None)
+        field = Field(path, dtype, fixed, is_ragged, axes, wanted, fill, categories, zone)
         if nesting is None:
             field = _Flat(**vars(field))
     _check_fill(field, wanted or kind)

@@ -16,17 +16,19 @@ from torch.utils.data import Dataset
 from seqloader.base.arguments import as_indices
 from seqloader.base.stored import Fields, Stored, derived, fields, stored_as
 from seqloader.batches.memory import native
-from seqloader.reading.composites import reads_like
+from seqloader.reading.composites import label_of, reads_like
 from seqloader.reading.fields import (
     as_length,
     check_columns,
     has_length,
     samples_of,
     stored_column,
+    stored_zone,
 )
 from seqloader.reading.mapped_files import Adviser, by_reference, is_direct_view
 from seqloader.reading.tables import (
     Arrange,
+    NotATable,
     Rows,
     Table,
     ZippedTable,
@@ -221,15 +223,29 @@ def _lends_batched_read(owner: Source, dataset: object) -> bool:
 def _table_of_source(source: Source, found: TableBuilder) -> Table | None:
     if not reads_like(source, Source):
         return table_of.dispatch(object)(source, found)
-    return table_or_refusal(source, source.as_table())
+    table = source.as_table()
+    if table is None and isinstance(source, Records):
+        held = (column._argument() for column in source._columns if type(column) is HeldRows)
+        if any(isinstance(values, list | tuple) for values in held):
+            raise NotATable(
+                f"{label_of(source)} has a column that is a Python list. Make it an array"
+            )
+    return table_or_refusal(source, table)
 
 
 @check_columns.register(Records)
-def _check_columns(records: Records) -> None:
-    for column in records._columns:
-        # The quick test comes first, as a join may have thousands of datasets of plain arrays.
-        if type(column) not in (ArrayRows, HeldRows) and reads_like(records, Source):
-            check_columns(column)
+def _check_columns(*datasets: Records) -> None:
+    for records in datasets:
+        for column in records._columns:
+            # The quick test comes first, as a join may have thousands of datasets of plain arrays.
+            if type(column) not in (ArrayRows, HeldRows) and reads_like(records, Source):
+                check_columns(column)
+
+
+@stored_zone.register(Source)
+def _stored_zone(source: Source, name: str) -> str | None:
+    column = _column_in(source, name)
+    return None if column is None else stored_zone(column, name)
 
 
 @stored_column.register(Source)

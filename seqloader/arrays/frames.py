@@ -16,7 +16,7 @@ from seqloader.arrays.table_options import TableOptions
 from seqloader.base.messages import import_extra, type_name
 from seqloader.base.stored import Fields, derived, stored_as
 from seqloader.batches.memory import HEAP
-from seqloader.reading.fields import check_columns, stored_column
+from seqloader.reading.fields import check_columns, stored_column, stored_zone
 from seqloader.reading.picks import Picks
 from seqloader.reading.tables import Rows, Table, array_table
 
@@ -158,10 +158,16 @@ class TableColumn(Source):
 
 
 @check_columns.register(TableColumn)
-def _check_columns(column: TableColumn) -> None:
-    for piece in column._pieces:
-        for place in piece.incomplete:
-            raise column.fields[place].missing()
+def _check_columns(*columns: TableColumn) -> None:
+    for column in columns:
+        for piece in column._pieces:
+            for place in piece.incomplete:
+                raise column.fields[place].missing()
+
+
+@stored_zone.register(TableColumn)
+def _stored_zone(column: TableColumn, name: str) -> str | None:
+    return column.fields[0].zone
 
 
 @stored_column.register(TableColumn)

@@ -121,27 +121,35 @@ def check_complete(dataset: Any) -> None:
     That is found before the first batch, and not at whichever batch happens to meet one.
     """
     types = types_in(dataset)
-    checks = {cls: check_columns.dispatch(cls) for cls in types if keeps_columns(cls)}
-    composites, unvisited = set(filter(may_be_composite, types)), [dataset] if checks else []
+    found: dict[type, list[object]] = {cls: [] for cls in types if keeps_columns(cls)}
+    composites, unvisited = set(filter(may_be_composite, types)), [dataset] if found else []
     while unvisited:
-        if (cls := type(part := unvisited.pop())) in checks:
-            checks[cls](part)
+        if (cls := type(part := unvisited.pop())) in found:
+            found[cls].append(part)
         elif cls is Subset:  # which spares a description of each, as there may be thousands
             unvisited.append(part.dataset)
         elif cls in composites:
             structure = structure_of(part)
             if structure and (isinstance(part, Wrapper) or isinstance(structure, _AS_THEY_ARE)):
                 unvisited += reversed(structure.sources)
+    for parts in filter(None, found.values()):
+        check_columns(*parts)
 
 
 @singledispatch
-def check_columns(dataset: object) -> None:
-    """`check_complete` for one dataset. Each of ours that may hold a table's columns registers."""
+def check_columns(*datasets: object) -> None:
+    """`check_complete` for datasets of one class. Ours that may hold a table's columns register."""
 
 
 def keeps_columns(cls: type) -> bool:
     """Whether it is one of those."""
     return check_columns.dispatch(cls) is not check_columns.registry[object]
+
+
+@singledispatch
+def stored_zone(dataset: object, name: str) -> str | None:
+    """The time zone that a table gives a field, whose values we have in UTC."""
+    return None
 
 
 def _at(column: Any, positions: Any) -> Any:

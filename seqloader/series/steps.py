@@ -1,7 +1,7 @@
 """The steps of many series, end to end: found in a list of arrays or in a table, and checked."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from seqloader.base.arguments import is_integer
 from seqloader.base.messages import type_name
 from seqloader.batches.memory import TORCH_DTYPES, native
 from seqloader.orders.order import Integers
-from seqloader.reading.composites import reads_like
-from seqloader.reading.fields import values_of
+from seqloader.reading.composites import reads_like, walk
+from seqloader.reading.fields import stored_zone, values_of
 from seqloader.reading.mapped_files import by_reference, is_mapped
 
 Array = NDArray[Any]
 Names = list[Any]  # of a table's columns, or the numbers of an array's
+_UTC = ("UTC", "Etc/UTC", "+00:00")
 _GAP = 1.5  # times the shortest step, which months and changes of the clocks stay under
 
 
@@ -143,6 +144,18 @@ def steps_of_table(table: Any, roles: Roles) -> Steps:
     for name in roles.static:
         steps.static[name] = _static(steps, name, _sorted(_column(table, name), order))
     return steps
+
+
+def check_zones(table: Any, column: str, limits: Mapping[str, object]) -> None:
+    """Refuse a time with no zone for a column that has one, as it may mean UTC or that zone."""
+    zones = (stored_zone(part, column) for part in walk(table))
+    zone = next(filter(None, zones), getattr(table[0].get(column), "tzinfo", None))
+    for name, time in limits.items() if zone and str(zone) not in _UTC else ():
+        if time is not None and getattr(time, "tzinfo", None) is None:
+            raise ValueError(
+                f"The column {column!r} has the time zone {zone}, and {name} has none. Give it "
+                f"one, as in {name}=pandas.Timestamp({str(time)!r}, tz={str(zone)!r})."
+            )
 
 
 def _array_of(series: Any, number: int) -> Array:

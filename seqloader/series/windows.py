@@ -16,7 +16,7 @@ from seqloader.base.stored import Field, derived, fields, stored_as
 from seqloader.orders.order import Integers
 from seqloader.reading.composites import Composite, Regrouped, unwrapped
 from seqloader.reading.tables import Rows
-from seqloader.series.steps import Names, Roles, Steps, steps_of_arrays, steps_of_table
+from seqloader.series.steps import Names, Roles, Steps, check_zones, steps_of_arrays, steps_of_table
 from seqloader.series.table import WindowTable
 from seqloader.stages.base import Finding, Stage
 
@@ -60,7 +60,7 @@ class ForecastWindows(Stage):
         past, future = integer("past", lengths[0], 1), integer("future", lengths[1], 1)
         self._lengths, self._stride = (past, future), integer("stride", stride, 1)
         self.label = f"forecast_windows({past}, {future}, stride={self._stride})"
-        self._steps = steps = _steps_of(series, roles)
+        self._steps = steps = _steps_of(series, roles, {"start": start, "stop": stop})
         self._known, self._ahead = _columns_of(steps, roles)
         cuts = np.union1d(steps.bounds, _gaps_in(steps, gaps))
         firsts, ends, owners = cuts[:-1], cuts[1:], steps.owners(cuts[:-1])
@@ -135,7 +135,7 @@ def as_names(given: Any) -> Names:
     return [] if given is None else list(given)
 
 
-def _steps_of(series: Any, roles: Roles) -> Steps:
+def _steps_of(series: Any, roles: Roles, limits: Mapping[str, object]) -> Steps:
     if isinstance(series, dict):
         raise TypeError(
             "forecast_windows takes no dict. Pass ArrayDataset(**columns) for a table, or a list "
@@ -149,6 +149,8 @@ def _steps_of(series: Any, roles: Roles) -> Steps:
         raise ValueError("forecast_windows was given no series.")
     roles.check()
     if isinstance(series[0], Mapping):
+        if roles.time is not None:
+            check_zones(series, roles.time, limits)
         return steps_of_table(series, roles)
     if isinstance(series, np.ndarray | torch.Tensor) and series.ndim < 3:
         raise TypeError(

@@ -33,7 +33,7 @@ from seqloader.caching.origins import Place, places_in
 from seqloader.compat.released import add_old_names
 from seqloader.orders.lanes import LANES, WINDOW_BYTES, Blocks, working_set
 from seqloader.orders.order import Integers
-from seqloader.reading.fields import as_length, check_columns, stored_column
+from seqloader.reading.fields import as_length, check_columns, stored_column, stored_zone
 from seqloader.reading.picks import Picks
 from seqloader.reading.recognition import Recognition
 from seqloader.reading.tables import NotATable, Table
@@ -452,10 +452,17 @@ def _stored_column(shards: Shards, name: str | None, as_lengths: bool) -> Any:
 
 
 @check_columns.register(Shards)
-def _check_columns(shards: Shards) -> None:
-    for field in shards._format.incomplete() if isinstance(shards._format, TableFormat) else ():
-        if field.needs_fill:
-            raise field.missing()
+def _check_columns(*datasets: Shards) -> None:
+    for form in (shards._format for shards in datasets):
+        for field in form.incomplete() if isinstance(form, TableFormat) else ():
+            if field.needs_fill:
+                raise field.missing()
+
+
+@stored_zone.register(Shards)
+def _stored_zone(shards: Shards, name: str) -> str | None:
+    fields = shards._format.fields if isinstance(shards._format, TableFormat) else ()
+    return next((field.zone for field in fields if field.name == name), None)
 
 
 @stored_as("reopen_shards")
