@@ -32,7 +32,7 @@ from seqloader.shards.file_systems import File
 from seqloader.shards.storage import Storage
 from seqloader.shards.table_format import Decode, Summary, TableFormat
 from seqloader.shards.threads import check_cancelled
-from seqloader.shards.urls import split_name
+from seqloader.shards.urls import shown, split_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -93,6 +93,7 @@ def not_saved(files: Collection[File], storage: Storage) -> Iterator[File]:
         if file.name.endswith((".arrow", "state.json")):
             folder, name = split_name(file.name)
             folders[folder][name] = file
+    saved_in: dict[str, list[str]] = defaultdict(list)
     for named in folders.values():
         state = named.get("state.json")
         if state is None or len(named) == 1 or state.size > _SCAN_REQUEST_BYTES:
@@ -112,6 +113,14 @@ def not_saved(files: Collection[File], storage: Storage) -> Iterator[File]:
             for name, file in named.items()
             if name.startswith(("cache-", "data-")) and name not in listed
         )
+        parent, split = split_name(split_name(state.url)[0])
+        saved_in[parent].append(split)
+    for parent, splits in saved_in.items():
+        if len(splits) > 1 and any(e.name == "dataset_dict.json" for e in storage.entries(parent)):
+            raise ValueError(  # or its test rows would be trained on
+                f"{shown(parent)} holds a DatasetDict with the splits {sorted(splits)}. Name the "
+                "folder of one, or list those that you want."
+            )
 
 
 def with_nulls(name: str, array: Any) -> Iterator[str]:

@@ -71,6 +71,18 @@ def test_a_saved_dataset_has_the_files_that_its_state_lists(folder, open_shards)
         open_shards(folder)
 
 
+def test_the_splits_of_a_saved_dataset_are_not_joined_unasked(folder, open_shards):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"id": range(30)})
+    rows.train_test_split(10).save_to_disk(folder / "two")
+    with pytest.raises(ValueError, match=r"splits \['test', 'train'\]"):
+        open_shards(folder / "two")
+    assert len(open_shards(folder / "two/train")) == 20
+    assert len(open_shards([folder / "two/train", folder / "two/test"])) == 30
+    datasets.DatasetDict(train=rows).save_to_disk(folder / "one")
+    assert len(open_shards(folder / "one")) == 30
+
+
 @pytest.mark.parametrize("stray", ["notes.csv", "notes.arrow"])
 def test_a_stray_table_beside_other_shards_is_refused(stray, folder, open_shards):
     (folder / "a.jsonl").write_text("1\n")
