@@ -124,6 +124,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=callers_frame()[1])
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "1,200 processes"."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB"):
         if size < 999.5:

@@ -15,7 +15,7 @@ import torch
 
 from seqloader.base.accelerators import why_not_pin
 from seqloader.base.generators import random_state_kept
-from seqloader.base.messages import Report, name_of
+from seqloader.base.messages import Report, counted, name_of
 from seqloader.base.seqtools_views import iterates_its_sources
 from seqloader.batches.collate import follows_stock_rules, writer_of
 from seqloader.diagnostics.advice import next_best_step
@@ -106,13 +106,13 @@ def _loader_findings(
     elif config.worker_init_fn is None and stage.is_cheap():
         yield "workers", False, _NO_WORKERS_NEEDED
     elif config.cluster is not None:
-        yield "workers", workers > 0, f"the Dask cluster has {workers} thread(s)"
+        yield "workers", workers > 0, f"the Dask cluster has {counted(workers, 'thread')}"
         yield _balancing(config)
     else:
-        kind = "threads" if config.has_threads else "processes"
+        count = counted(workers, "thread" if config.has_threads else "process")
         remark = ", which only worker_init_fn makes necessary" if stage.is_cheap() else ""
         remark += f', which "auto" chose as {reason}' if reason else ""
-        yield "workers", True, f"{workers} {kind}{remark}"
+        yield "workers", True, f"{count}{remark}"
         yield _persistence(config)
         if not config.has_threads:
             yield _into_slot(config.collate_fn)
@@ -217,11 +217,11 @@ def _prefetching(stage: Prefetch, chain: Any) -> Iterator[Finding]:
         yield "workers", False, f"the later {label_of(outer)} indexes {stage.label} item by item"
     elif settings.cluster is not None:
         count = settings.cluster.backend.count_workers()
-        yield "workers", count > 0, f"the Dask cluster has {count} thread(s)"
+        yield "workers", count > 0, f"the Dask cluster has {counted(count, 'thread')}"
     elif settings.threads:
-        yield "workers", True, f"{settings.num_workers} threads"
+        yield "workers", True, counted(settings.num_workers, "thread")
     else:
-        yield "workers", True, f"{settings.num_workers} processes"
+        yield "workers", True, counted(settings.num_workers, "process")
         if isinstance(below, BatchStage):
             yield _into_slot(below.collate_fn)
         else:

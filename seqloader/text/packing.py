@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import numpy as np
 
 from seqloader.base.arguments import integer
+from seqloader.base.messages import counted
 from seqloader.base.seeding import SeedStream
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.batches.packed import POSITIONS, USE_CACHE, PackedRow, check_transformers
@@ -104,9 +105,10 @@ class PackedRows(TokenStage):
 
     def findings(self) -> Sequence[Finding]:
         padding = 1 - self._tokens / (len(self) * self._length) if len(self) else 0
-        summary = f"{len(self.sequence):,} documents in {len(self):,} rows, {padding:.2%} padding"
+        summary = f"{counted(len(self.sequence), 'document')} in {counted(len(self), 'row')}"
+        summary += f", {padding:.2%} padding"
         if lost := int(self._lengths.values.sum()) - self._tokens:
-            summary += f", {lost:,} tokens truncated"
+            summary += f", {counted(lost, 'token')} truncated"
         findings = [("packing", True, summary)]
         if self._lengths.were_read:
             why = "every document was read for its length; cache them, or pass lengths="

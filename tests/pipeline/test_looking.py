@@ -10,6 +10,7 @@ import seqtools
 import torch
 from PIL import Image
 from torch.utils import data
+from torchvision.transforms import Resize
 
 import seqloader
 from seqloader import Pipeline
@@ -146,6 +147,9 @@ ARRAYS = Pipeline(np.ones((8, 2))).zip(torch.arange(8))
         (seqloader.DataLoader(numbers(2), num_workers=2, collate_fn=list), "what list returns"),
         (seqloader.DataLoader(data.Subset(seqtools.smap(id, np.ones(2)), [0])), "smap(id) stopped"),
         (seqloader.DataLoader(data.ChainDataset([])), "off the dataset is iterable"),
+        (seqloader.DataLoader(numbers(2), num_workers=1), "workers on 1 process "),
+        (seqloader.DataLoader(seqloader.ArrayDataset(np.ones(1), [1])), "that is a Python list"),
+        (Pipeline(torch.ones(2, 3, 4, 4)).map(Resize(2)).batch(2), "stopped, as it calls Resize"),
     ],
 )
 def test_explain(chain, expected):

@@ -73,7 +73,7 @@ def test_batches_are_read_by_column_and_equal_torchs(source, options, workers):
     )
     assert ("seq_idx" in batches[0]) == ("position_ids" in options)
     [line] = [line for line in loader.explain().splitlines() if "read by the batch" in line]
-    assert line.split()[3] == "on"
+    assert line.split()[4] == "on"
     assert "refused" not in line
 
 

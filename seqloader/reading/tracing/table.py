@@ -208,6 +208,8 @@ def _cause(error: BaseException, first: FunctionType | None) -> str:
     what = str(error) if isinstance(error, NotATable) else f"it raises {error!r}"
     if not any(is_own(function) for function, _ in calls):
         if first is None:
+            if calls and calls[0][0].__name__ != "__getitem__":  # a library's function, mapped
+                what = f"it calls {full_name(calls[0][0])}"
             return f", as {what}"
         calls.insert(0, (first, first.__code__.co_firstlineno))  # it has returned by now
     last = max(place for place, (function, _) in enumerate(calls) if is_own(function))
