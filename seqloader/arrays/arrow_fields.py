@@ -70,13 +70,13 @@ class Field:
 
     def missing(self) -> ValueError:
         what = "values" if self.categories is not None or self.dtype == bool else "integers"
-        cure = "a code" if self.categories is not None else "a value"
+        cure = "a code of their own" if self.categories is not None else "a value"
         as_floats = f", dtypes={{{self.name!r}: 'float32'}} to get NaN,"
         return ValueError(
             f"The column {self.name!r} has missing {what}, which a tensor of {self.dtype} cannot "
             f"hold. Give open_shards() or ArrayDataset(table) {cure} for them, as in "
-            f"fill={{{self.name!r}: 0}}{as_floats * (self.categories is None)} or columns= that "
-            "leave it out."
+            f"fill={{{self.name!r}: {len(self._codes)}}}{as_floats * (self.categories is None)} or "
+            "columns= that leave it out."
         )
 
     def convert(self, batch: "pa.RecordBatch") -> Converted:
@@ -87,9 +87,10 @@ class Field:
             lists = _unpacked(array) if self.is_ragged else None
             values, mask = self._numbers(array if lists is None else _items(lists), self.shape)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            holder = "'int64'" if types.is_timestamp(array.type) else "str"
             raise ValueError(
                 f"The column {self.name!r} of {array.type} does not fit {self.dtype or self.wanted}"
-                f" ({error}). Give it a type that holds it, as in dtypes={{{self.name!r}: str}}."
+                f" ({error}). Give it a type that holds it: dtypes={{{self.name!r}: {holder}}}."
             ) from None
         if self.axes:
             axes = 0, *(axis + 1 for axis in self.axes)
@@ -260,8 +261,11 @@ def _leaves(column: Any, above: tuple[str, ...], options: TableOptions) -> Itera
     categories = (options.categories[name] or []) if name in options.categories else None
     if categories is not None:
         if not _is_label(wanted or item):
+            is_float = types.is_floating(wanted or item)
+            cure = f"If it has whole numbers, pass dtypes={{{name!r}: 'int64'}}"
             raise ValueError(
-                f"Categories are text or integers, and {name!r} is of {wanted or item}."
+                f"Categories are text or integers, and {name!r} is of {wanted or item}. "
+                f"{cure if is_float else 'Convert it to one of those first'}."
             )
         dtype = _CODE
     if dtype is None or None in shape[1:]:
@@ -323,7 +327,10 @@ def _check_fill(field: Field, kind: "pa.DataType") -> None:
         fits = False
     if not fits:
         what = "a code" if field.categories is not None else f"a value of {field.dtype or kind}"
-        raise ValueError(f"The fill of the column {field.name!r} must be {what}, not {fill!r}.")
+        raise ValueError(
+            f"The fill of the column {field.name!r} must be {what}, not {fill!r}."
+            + " The first free code is the number of its categories." * (what == "a code")
+        )
 
 
 def _is_label(kind: "pa.DataType") -> bool:

@@ -5,6 +5,7 @@ libraries is imported here: their objects are known by their classes' names.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from seqloader.arrays.arrow_rows import ArrowTable, Piece, Visit, nested, whole_column
 from seqloader.arrays.columns import Source
 from seqloader.arrays.table_options import TableOptions
-from seqloader.base.messages import import_extra, type_name
+from seqloader.base.messages import import_extra
 from seqloader.base.stored import Fields, derived, stored_as
 from seqloader.batches.memory import HEAP
 from seqloader.reading.fields import check_columns, stored_column, stored_zone
@@ -106,7 +107,12 @@ class TableColumn(Source):
         self._length, batches = len(chunks), list(filter(len, self._table.to_batches()))
         self.fields = fields_of(schema, options)
         for place, field in enumerate(self.fields):
-            if options.categories.get(field.name, ()) is None:
+            if options.categories.get(field.name, ()) is not None:
+                continue
+            if getattr(chunks.type, "ordered", False) and field.wanted is None:
+                ranked = (value for each in chunks.chunks for value in each.dictionary.to_pylist())
+                self.fields[place] = replace(field, categories=list(dict.fromkeys(ranked)))
+            else:
                 found = (value for batch in batches for value in field.distinct(batch))
                 self.fields[place] = with_categories(field, None, found)
         self._pieces = [Piece(len(b), [field.convert(b) for field in self.fields]) for b in batches]
@@ -195,8 +201,8 @@ def _in_arrow(name: str, column: Any) -> "pa.ChunkedArray[Any]":
             column = pa.array(column, from_pandas=True)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise TypeError(
-            f"The column {name!r} of this {type_name(column)} has no one type that a table can "
-            f"hold ({error}). Convert it, or leave it out with ArrayDataset(table, columns=[...])."
+            f"The column {name!r} has no one type that a table can hold ({error}). Convert it, or "
+            "leave it out with ArrayDataset(table, columns=[...])."
         ) from None
     whole = pa.table([column], names=[name])
     return (whole if is_mapped else whole.combine_chunks()).column(0)

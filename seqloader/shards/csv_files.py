@@ -191,14 +191,18 @@ class Csv(TextFormat):
         else:
             source = self._text(file, contents_of(file, storage))
         dialect, values, head = self._dialect(file, header), Values(self._csv), b""
-        above = 0 if start.offset else header.end
+        above, given = 0 if start.offset else header.end, self.options.categories
+        filled = {name for name in self.options.fill if "" not in (given.get(name) or ())}
         try:
             while len(head) < above and (more := source.read(above - len(head))):
                 head += more
             crc = crc32(head[:above], start.crc)
             for rows in dialect.stretches(head[above:], source, 0, BLOCK_BYTES):
                 crc, table = crc32(rows.data, crc), dialect.table(rows, header.names, schema.names)
-                columns = [values.convert(table[f.name].combine_chunks(), f.type) for f in schema]
+                columns = [
+                    values.convert(table[f.name].combine_chunks(), f.type, f.name in filled)
+                    for f in schema
+                ]
                 yield library().record_batch(columns, schema.names)
         except ValueError:  # its scan found nothing wrong, so these are other bytes
             crc = -1

@@ -60,10 +60,11 @@ class Values:
         is_missing = self._compute.is_in(text, self._missing)
         return self._compute.if_else(is_missing, None, text) if is_missing.true_count else text
 
-    def convert(self, text: "pa.Array", kind: "pa.DataType") -> "pa.Array":
-        """Raises `ValueError` if a value does not fit."""
+    def convert(self, text: "pa.Array", kind: "pa.DataType", has_fill: bool = False) -> "pa.Array":
+        """Raises `ValueError` if a value does not fit. Empty text is missing if it has a fill."""
         if is_text(kind):
-            return text
+            compute = self._compute
+            return compute.if_else(compute.equal(text, ""), None, text) if has_fill else text
         text, types = self.cleaned(text), library().types
         if types.is_integer(kind):
             with suppress(ValueError):

@@ -270,6 +270,7 @@ class TableFormat(Format):
             field.path,
             str(self.schema.field(field.path[0]).type),
             str(field.wanted),
+            field.fill is None,  # which decides whether a CSV file's empty text is a value
         )
         return with_categories(field, given, json.loads(bytes(cache.get(f"{name}.index", make))))
 

@@ -163,7 +163,8 @@ def test_dtypes_convert_columns(opened):
         ({"fill": {"city": 0}}, "fill of the column 'city'"),
         ({"fill": {"nope": 0}}, "fill names 'nope'"),
         ({"categories": "city"}, "list of one or more names"),
-        ({"categories": ["x"]}, "text or integers, and 'x' is of double"),
+        ({"categories": ["x"]}, "'x' is of double. If it has whole numbers, pass dtypes="),
+        ({"categories": ["city"], "fill": {"city": "none"}}, "first free code is the number"),
         ({"categories": {"city": ["Oslo", "Bern"]}}, "'city' has the value 'Lima'"),
         ({"columns": ["nope"]}, "'nope'"),
     ],
@@ -234,6 +235,32 @@ def test_categories_are_numbered_in_sorted_order(opened):
     expected = {"city": codes, "user": 3 - NUMBERS % 4, "tags": np.array([[1, 0]] * ROWS)}
     check(dataset, expected)
     check(pickle.loads(pickle.dumps(dataset)), expected, [64])
+
+
+def test_the_fill_that_is_advised_for_categories_is_a_free_code(opened):
+    table = {"n": NUMBERS, "city": pa.array(CITIES, mask=HOLES)}
+    with pytest.raises(ValueError, match=r"fill=\{'city': 3\}"):
+        list(DataLoader(opened(table, categories=["city"]), 8))
+
+
+def test_an_ordered_categorical_keeps_its_codes():
+    plans = pd.Categorical(["high", "low", "high"], ["low", "mid", "high"], ordered=True)
+    dataset = ArrayDataset(pd.DataFrame({"plan": plans}), categories=["plan"])
+    for each in (dataset, pickle.loads(pickle.dumps(dataset))):
+        assert each.categories == {"plan": ["low", "mid", "high"]}
+        assert next(iter(DataLoader(each, 3)))["plan"].tolist() == plans.codes.tolist()
+
+
+def test_a_fill_replaces_the_empty_text_of_a_csv_file(tmp_path):
+    text = "land,y\nFR,1\n,2\nNA,3\n"
+
+    def lands(**options):
+        return [row["land"] for row in csv_of(tmp_path / "lands", text, **options)]
+
+    assert lands(fill={"land": "?"}) == ["FR", "?", "NA"]
+    assert lands(categories=["land"]) == [1, 0, 2]
+    assert lands(categories=["land"], fill={"land": 2}) == [0, 2, 1]
+    assert lands(categories={"land": ["", "FR"]}, fill={"land": 2}) == [1, 0, 2]
 
 
 def test_other_data_can_take_the_same_codes(opened):
