@@ -1,8 +1,8 @@
 """The next best step for a dataset of the user's own that is read by sample.
 
 That is `@vectorized` if the mark would hold, or else `cache` if the samples are fixed and costly,
-or else workers. Finding out takes a few reads. They are made in a fork, which is given up if it is
-slow, and the advice then comes with its conditions.
+or else doing without the line that stopped the trace, or workers. Finding out takes a few reads.
+They are made in a fork, which is given up if it is slow, and the advice then has its conditions.
 """
 
 import inspect
@@ -56,9 +56,12 @@ def next_best_step(stage: MapStyleBatch, has_workers: bool) -> str | None:
         return f"@seqloader.vectorized, if {' and '.join(names)} treats each index on its own"
     if costly := [each.name for each in seen if each.are_fixed and each.are_costly]:
         return f"seqloader.cache, as {costly[0]}'s samples are slow to make and draw nothing"
+    steps = []
+    if _may_be_table(stage) and any(each.are_fixed for each in seen):
+        steps.append("move what stopped the trace to __init__ or the training loop")
     if seen and not has_workers:
-        return f"workers, to read {seen[0].name} during the training step"
-    return None
+        steps.append(f"workers, to read {seen[0].name} during the training step")
+    return ", or else ".join(steps) or None
 
 
 def vectorizable(stage: BatchStage) -> list[str]:

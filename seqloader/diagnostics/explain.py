@@ -168,6 +168,8 @@ def _reading(stage: BatchStage, has_workers: bool, on_threads: bool) -> list[_Ro
     how = "its transforms run on arrays" if found.batched else "a batch is one copy per column"
     if found.traced:
         how = f"{', '.join(dict.fromkeys(found.traced))} was traced"
+    elif found.marked:
+        how = f"{', '.join(dict.fromkeys(found.marked))} is marked @vectorized"
     findings: list[_Row] = [("read by the batch", not found.obstacle, found.obstacle or how)]
     if (refusals := stage.refusals) is not None and refusals.count:
         why = f"{refusals.count:,} read by sample, the first because {refusals.first_reason}"
@@ -200,7 +202,7 @@ def _into_slot(collate: Any) -> Finding:
         return name, False, f"what {name_of(collate)} returns has to be copied there"
     if not follows_stock_rules([torch.Tensor, np.ndarray]):
         return name, False, "another collate is registered for tensors or arrays"
-    return name, True, "each sample is copied once"
+    return name, True, "each value is copied once"
 
 
 def _pinning() -> Finding:

@@ -237,7 +237,7 @@ class _Profiler:
         slowest, _ = max(pairs, key=lambda pair: pair[1] / pair[0].workers)
         report = Profile(
             f"Time per {noun} in one process, as the mean of {max(1, done - 1)}",
-            ["stage", ">ms", ">share", ">shared by"],
+            ["stage", ">ms", ">share", ">workers"],
             rows,
             [f"The bottleneck is {slowest.label}."],
         )

@@ -78,6 +78,7 @@ class Recognition(TableBuilder):
         self.table: Table | None = None
         self.obstacle = obstacle  # why there is no table
         self.traced: list[str] = []  # the names of the datasets whose traces the table runs
+        self.marked: list[str] = []  # the names of those that are `@vectorized`
         self.batched: list[str] = []  # the names of the transforms that the table applies
         self.may_draw = False  # whether reading the table may use the global generators
         self.key_type: type | None = None  # if the table holds only for indices of one type

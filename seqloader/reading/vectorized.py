@@ -70,7 +70,10 @@ def _table_of_marked(dataset: Any, found: Recognition) -> Table | None:
     cls = type(dataset)
     if getattr(cls, _MARK, None) is not getattr(cls, "__getitem__", cls) or not len(dataset):
         return None
-    return None if getattr(dataset, "__getitems__", None) else _checked_table(dataset)
+    if getattr(dataset, "__getitems__", None):
+        return None
+    found.marked.append(cls.__name__)
+    return _checked_table(dataset)
 
 
 def _checked_table(dataset: Any) -> Table:

@@ -163,16 +163,16 @@ def done_while_decoding(decode: Decode) -> list[Any]:
     return found
 
 
-def resizes_first(decode: Decode) -> bool:
-    """Whether the first of its transforms that is no flip is a resize."""
-    kinds = map(kind_of, done_while_decoding(decode))
-    return next((kind for kind in kinds if kind not in FLIPS), None) in RESIZES
+def first_resize(decode: Decode) -> Any:
+    """The first of its transforms that is no flip, if that is a resize. Otherwise None."""
+    first = next((each for each in done_while_decoding(decode) if kind_of(each) not in FLIPS), None)
+    return first if first is not None and kind_of(first) in RESIZES else None
 
 
 @exact.report.register(Decode)
 def _report_on_decode(decode: Decode, found: Recognition) -> None:
     fused = ", ".join(map(name_of, done_while_decoding(decode)))
-    found.remarks["done while decoding"] = bool(fused), fused or "it starts with no known crop"
+    found.remarks[exact.WHILE_DECODING] = bool(fused), fused or "it starts with no known crop"
     held = Holdings.of(transform=decode.transform).transforms
     found.leave_alone(*held)
     names = ", ".join(dict.fromkeys(chains.names_on_kernels(exact.outermost(held), is_exact=False)))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache, singledispatch
 from typing import Any
 
+from seqloader.base.messages import name_of
 from seqloader.base.torch_internals import has_function_mode
 from seqloader.reading.loans import (
     KERNELS,
@@ -22,8 +23,11 @@ from seqloader.reading.loans import (
 from seqloader.reading.recognition import Recognition
 from seqloader.vision import chains, proof
 from seqloader.vision.endings import TO_TENSOR, forget_endings
+from seqloader.vision.geometry import RESIZES
 from seqloader.vision.handlers import HANDLERS, kind_of, look_again
 from seqloader.vision.kernels import library
+
+WHILE_DECODING = "done while decoding"  # a row of `explain()`
 
 
 def why_not_exact(found: Recognition, transforms: Sequence[Any]) -> str | None:
@@ -56,6 +60,8 @@ def is_open(found: Recognition, transforms: Sequence[Any], obstacle: str | None 
     look_again()
     forget_endings()
     known = dict.fromkeys(chains.names_on_kernels(transforms, is_exact=True))
+    for each in transforms:
+        _advise(found, each)
     if known.keys() <= chains.LIGHT:
         return False
     names = ", ".join(known)
@@ -64,6 +70,20 @@ def is_open(found: Recognition, transforms: Sequence[Any], obstacle: str | None 
     else:
         found.remarks[KERNELS] = True, f"{names}, bit for bit, where they get one RGB PIL image"
     return not obstacle
+
+
+def _advise(found: Recognition, chain: object) -> None:
+    """Tell `explain()` what a resize would gain from another place in its chain, or in `Decode`."""
+    parts = [part for each in members([chain]) for part in chains.spelled_out(each)]
+    resize = next((each for each in parts if kind_of(each) in RESIZES), None)
+    if resize is None or not HANDLERS[kind_of(resize)].can(resize, True):
+        return
+    name = name_of(resize)
+    if name not in chains.names_on_kernels([chain], is_exact=True):
+        why = f"{name} is given a tensor. Move it ahead of the conversion to one"
+        found.remarks["resizing on the kernels"] = False, why
+    why = "use seqloader.vision's ImageFolder or Decode for any image files, and then its cache"
+    found.remarks.setdefault(WHILE_DECODING, (False, why))
 
 
 @singledispatch

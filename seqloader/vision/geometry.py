@@ -30,7 +30,7 @@ RESIZES = ("Resize", "RandomResizedCrop", TIMM_CROP)
 
 
 def _has_size(transform: Any) -> bool:
-    sides = _sides(transform)
+    sides = sides_of(transform)
     return len(sides) in (1, 2) and all(is_integer(side) and side > 0 for side in sides)
 
 
@@ -57,7 +57,7 @@ def _random_resized_crop(transform: Any, image: LazyImage) -> object:
 def _resized_crop(transform: Any, image: LazyImage, box: Box, method: str) -> object:
     if not (box.height and box.width):  # as on a sliver of an image, and for Pillow to judge
         mode = v1.InterpolationMode(method)
-        return v1.functional.resized_crop(image.picture(), *box, _sides(transform), mode)
+        return v1.functional.resized_crop(image.picture(), *box, sides_of(transform), mode)
     image.crop(*box)
     image.resize(*_new_size(transform, image), method)
     return image
@@ -99,7 +99,7 @@ def _logarithms(dtype: torch.dtype, *ratios: float) -> list[float]:
 
 
 def _can_resize(transform: Any, is_exact: bool) -> bool:
-    limit, sides = transform.max_size, _sides(transform)
+    limit, sides = transform.max_size, sides_of(transform)
     return _is_smooth(transform, is_exact) and (
         limit is None or (len(sides) == 1 and is_integer(limit) and limit > sides[0])
     )
@@ -114,7 +114,7 @@ def _resize(transform: Any, image: LazyImage) -> object:
 
 
 def _new_size(transform: Any, image: LazyImage) -> tuple[int, int]:
-    sides, (_, _, height, width) = _sides(transform), image.box
+    sides, (_, _, height, width) = sides_of(transform), image.box
     if len(sides) == 1:
         short, long = sides[0], int(sides[0] * max(height, width) / min(height, width))
         if (limit := getattr(transform, "max_size", None)) is not None and long > limit:
@@ -125,7 +125,7 @@ def _new_size(transform: Any, image: LazyImage) -> tuple[int, int]:
 
 @handles("CenterCrop", can=lambda transform, is_exact: _has_size(transform))
 def _center_crop(transform: Any, image: LazyImage) -> object:
-    sides = _sides(transform)
+    sides = sides_of(transform)
     height, width = int(sides[0]), int(sides[-1])
     tall, wide = max(0, height - image.box.height), max(0, width - image.box.width)
     if tall or wide:
@@ -192,7 +192,7 @@ def _blank_like(image: LazyImage) -> torch.Tensor:
     return _ONE_PIXEL.expand(3, image.box.height, image.box.width)
 
 
-def _sides(transform: Any) -> list[Any]:
+def sides_of(transform: Any) -> list[Any]:
     size = transform.size
     return list(size) if isinstance(size, list | tuple | np.ndarray) else [size]
 

@@ -13,7 +13,7 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from seqloader.base.arguments import integer, local_folder
-from seqloader.base.messages import warn
+from seqloader.base.messages import name_of, warn
 from seqloader.base.stored import Stored, fields, stored_as
 from seqloader.reading.composites import label_of, reads_like
 from seqloader.reading.recognition import Recognition, deferring_form, quicker_copy
@@ -21,7 +21,8 @@ from seqloader.reading.tables import NotATable
 from seqloader.reading.take import table_of
 from seqloader.vision import exact
 from seqloader.vision.codecs import jpeg_library
-from seqloader.vision.decode import Decode, resizes_first
+from seqloader.vision.decode import Decode, first_resize
+from seqloader.vision.geometry import sides_of
 from seqloader.vision.image_cache import ImageCache
 
 _USUAL_LOADERS = (default_loader, pil_loader)
@@ -102,15 +103,24 @@ def _decoder_of(dataset: ImageFolder) -> Decode:
     if decode is None or decode.transform is not dataset.transform:  # people swap it between epochs
         decode = Decode(dataset.transform, exif_transpose=dataset._seqloader_upright)
         dataset._seqloader_decode = decode
-        is_resized = decode.transform is None or resizes_first(decode)
-        if not is_resized and cache and cache.has_reduced_images():
-            warn(
-                "This transform works on each image at its original size, so the smaller cached "
-                "one is enlarged for it, which is slow and blurred. Start with torchvision's "
-                "Resize or RandomResizedCrop, with any interpolation but nearest, or leave out "
-                "short_side."
-            )
+        if decode.transform is not None and cache and cache.has_reduced_images():
+            _warn_of_enlarging(first_resize(decode), dataset.short_side)
     return decode
+
+
+def _warn_of_enlarging(resize: Any, short_side: int | None) -> None:
+    if resize is None:
+        warn(
+            "This transform works on each image at its original size, so the smaller cached "
+            "one is enlarged for it, which is slow and blurred. Start with torchvision's "
+            "Resize or RandomResizedCrop, with any interpolation but nearest, or leave out "
+            "short_side."
+        )
+    elif short_side is not None and (side := min(sides_of(resize))) > short_side:
+        warn(
+            f"{name_of(resize)} enlarges the cached images from {short_side} pixels to {side}, "
+            f"which blurs them. Pass a short_side of at least {side}."
+        )
 
 
 def _check_caching(

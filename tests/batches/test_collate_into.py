@@ -39,7 +39,7 @@ def test_once_the_slots_have_grown_nothing_is_copied_into_them(monkeypatch):
     loader = seqloader.DataLoader(Computed(image, 40), 2, num_workers=1, collate_fn=Stacking())
     assert sum(1 for _ in loader) == 20
     assert copies <= 2
-    assert "each sample is copied once" in loader.explain()
+    assert "each value is copied once" in loader.explain()
 
 
 class Doubling(seqloader.PadCollate):

@@ -21,6 +21,7 @@ X = np.arange(44.0).reshape(11, 4)
 MARK = "@seqloader.vectorized, if Computed treats each index on its own"
 CACHE = "seqloader.cache, as Computed's samples are slow to make and draw nothing"
 WORKERS = "workers, to read Computed during the training step"
+MOVE = "move what stopped the trace to __init__ or the training loop"
 CONDITIONS = (
     "@seqloader.vectorized if Computed also takes an array of indices, or else seqloader.cache if "
     "Computed's samples are slow to make and draw nothing, or else workers"
@@ -73,7 +74,7 @@ class WithEpochs(Computed):
         (sorted_rows, MARK),
         (slowly(sorted_rows), MARK),
         (slowly(scaled_row), CACHE),
-        (scaled_row, WORKERS),
+        (scaled_row, f"{MOVE}, or else {WORKERS}"),
         (after(random.random), WORKERS),
         (after(lambda: np.random.rand()), WORKERS),
         (after(lambda: torch.rand(())), WORKERS),
@@ -92,6 +93,18 @@ def test_the_step_suits_the_dataset(read, expected):
     assert step_for(DataLoader(Computed(read, 11), 4)) == expected
 
 
+def test_a_marked_class_is_named():
+    @vectorized
+    class Sorted(data.Dataset):
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            return sorted_rows(index)
+
+    assert "Sorted is marked @vectorized" in DataLoader(Sorted(), 4).explain()
+
+
 @pytest.mark.posix
 @pytest.mark.parametrize(
     ("make", "expected"),
@@ -100,8 +113,8 @@ def test_the_step_suits_the_dataset(read, expected):
         (lambda dataset: Pipeline(dataset).shuffle().zip(X).batch(2), MARK),
         (lambda dataset: DataLoader(dataset, 2, collate_fn=list), WORKERS),
         (lambda dataset: DataLoader(dataset, None), WORKERS),
-        (lambda dataset: Pipeline(dataset).map(np.median).batch(2), WORKERS),
-        (lambda dataset: Pipeline(dataset).map(np.median).batch(2).prefetch(1), None),
+        (lambda dataset: Pipeline(dataset).map(np.median).batch(2), f"{MOVE}, or else {WORKERS}"),
+        (lambda dataset: Pipeline(dataset).map(np.median).batch(2).prefetch(1), MOVE),
         (lambda dataset: DataLoader(dataset, 2, collate_fn=list, num_workers="auto"), None),
     ],
     ids=["Subset", "pipeline", "collate_fn", "unbatched", "map", "prefetch", "has workers"],

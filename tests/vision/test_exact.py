@@ -371,6 +371,14 @@ def test_several_views_decode_once_and_run_on_the_kernels(folder, resamples, mon
     assert type(transform) is v1.Compose
 
 
+def test_the_report_says_how_a_resize_could_gain_more():
+    late = explained(Pictures(PICTURES, v1.Compose([v1.ToTensor(), v1.Resize((8, 8))])))
+    assert "Resize is given a tensor. Move it ahead" in late
+    early = explained(Pictures(PICTURES, v1.Compose([v1.Resize((8, 8)), v1.ToTensor()])))
+    assert "is given a tensor" not in early
+    assert "done while decoding off use seqloader.vision's ImageFolder or Decode" in early
+
+
 @pytest.mark.parametrize("options", [{}, {"collate_fn": list}], ids=str)
 @pytest.mark.parametrize("later", [[], [v1.RandAugment()]])
 def test_the_reports_on_our_folder(folder, later, options):

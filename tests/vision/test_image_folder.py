@@ -155,6 +155,11 @@ def test_a_chain_that_would_enlarge_cached_images_warns_and_keeps_its_shapes(roo
     assert dataset[0][0].shape == cached(root, transform, short_side=999)[0][0].shape
 
 
+def test_a_resize_to_more_than_short_side_warns(root):
+    with pytest.warns(UserWarning, match="from 128 pixels to 200"):
+        cached(root, v1.Compose([v1.Resize(200), v1.CenterCrop(100)]))
+
+
 def test_a_subclass_may_use_ordinary_names_and_its_own_kind_of_transform(root):
     class Views(ImageFolder):
         _cache = _decode = _decoder = "mine"
