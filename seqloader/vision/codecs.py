@@ -4,7 +4,8 @@ A JPEG is decoded by libjpeg-turbo, and only once its crop is known: at the smal
 covers the crop, and no further down than its bottom. No wheel decodes a region of a JPEG, but
 libjpeg stops at the height that the header gives, so that is overwritten. Any complaint other than
 that of rows left over sends the whole file to Pillow, so a damaged file is still noticed. Pillow
-also reads every other format.
+also reads every other format. libjpeg's fast DCT would save an eighth of the time, but it changes
+the pixels, so it is not used.
 """
 
 import io
