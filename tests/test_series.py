@@ -20,7 +20,7 @@ ROLES = {
     "future_covariates": ["holiday"],
     "static_covariates": ["size", "town"],
 }
-FIRST_DAY = np.datetime64("2024-01-01")
+FIRST_DAY, DAY = np.datetime64("2024-01-01"), np.timedelta64(1, "D")
 
 
 def shops(ids=("b", "a", "c"), lengths=(12, 9, 15)):
@@ -105,9 +105,9 @@ def test_arrays_give_their_columns_by_role():
 )
 def test_a_split_by_time_does_not_leak(time):
     train, valid = whole(cut(stop=time)), whole(cut(start=time, stride=2))
-    assert train["future"]["day"].max() == FIRST_DAY + 6
-    assert valid["future"]["day"].min() == FIRST_DAY + 7
-    assert valid["past"]["day"].min() == FIRST_DAY + 3
+    assert train["future"]["day"].max() == FIRST_DAY + 6 * DAY
+    assert valid["future"]["day"].min() == FIRST_DAY + 7 * DAY
+    assert valid["past"]["day"].min() == FIRST_DAY + 3 * DAY
 
 
 @pytest.mark.parametrize("kind", ["frame", "subset", "shards", "rows"])
@@ -161,7 +161,7 @@ def test_short_series_are_named():
 
 def changed(name, value):
     columns = shops()
-    columns[name][(columns["shop"] == "a") & (columns["day"] == FIRST_DAY + 1)] = value
+    columns[name][(columns["shop"] == "a") & (columns["day"] == FIRST_DAY + 1 * DAY)] = value
     return columns
 
 

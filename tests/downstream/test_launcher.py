@@ -5,19 +5,18 @@ import sys
 
 import pytest
 
-from tests.downstream import unchanged
 from tests.support import ROOT
 
 
-def launched_in(folder):
-    command = [sys.executable, "-m", "seqloader", "-m", "tests.downstream.unchanged"]
+def results_of(folder, *launcher):
+    command = [sys.executable, *launcher, "-m", "tests.downstream.unchanged"]
     subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
     return json.loads((folder / "results.json").read_text())
 
 
 @pytest.mark.timeout(300)
 def test_unchanged_programs_get_the_same_batches_on_two_ranks(tmp_path):
-    plain, launched = unchanged.run_all(), launched_in(tmp_path)
+    plain, launched = results_of(tmp_path), results_of(tmp_path, "-m", "seqloader")
     for name, (ranks, warnings) in launched.items():
         assert warnings == []
         for ours, theirs in zip(ranks, plain[name][0], strict=True):

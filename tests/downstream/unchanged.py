@@ -90,11 +90,8 @@ def run(program):
     return {key: torch.cat([batch[key] for batch in batches]).tolist() for key in batches[0]}
 
 
-def run_all():
-    programs = accelerate, dispatched, torchdata, lightning_trainer, hugging_face_trainer
-    return {program.__name__: on_ranks(2, run, program) for program in programs}
-
-
 if __name__ == "__main__":
+    programs = accelerate, dispatched, torchdata, lightning_trainer, hugging_face_trainer
+    results = {program.__name__: on_ranks(2, run, program) for program in programs}
     with open("results.json", "w") as file:
-        json.dump(run_all(), file)
+        json.dump(results, file)

@@ -269,7 +269,7 @@ def test_a_codec_that_pyarrow_lacks_is_not_damage(folder, open_shards):
 
 
 LIMITED = """
-import resource, sys, pyarrow.parquet, seqloader
+import resource, sys, seqloader, pyarrow.parquet
 shards = seqloader.open_shards(sys.argv[1], cache_dir=sys.argv[2], columns=["many"])
 single = seqloader.open_shards(sys.argv[1], cache_dir=sys.argv[2], columns=["single"])
 with open("/proc/self/statm") as file:
