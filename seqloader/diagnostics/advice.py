@@ -60,7 +60,7 @@ def next_best_step(stage: MapStyleBatch, has_workers: bool) -> str | None:
     if _may_be_table(stage) and any(each.are_fixed for each in seen):
         steps.append("move what stopped the trace to __init__ or the training loop")
     if seen and not has_workers:
-        steps.append(f"workers, to read {seen[0].name} during the training step")
+        steps.append(f"set num_workers, so that {seen[0].name} is read while the model trains")
     return ", or else ".join(steps) or None
 
 

@@ -82,7 +82,7 @@ def _advise(found: Recognition, chain: object) -> None:
     if name not in chains.names_on_kernels([chain], is_exact=True):
         why = f"{name} is given a tensor. Move it ahead of the conversion to one"
         found.remarks["resizing on the kernels"] = False, why
-    why = "use seqloader.vision's ImageFolder or Decode for any image files, and then its cache"
+    why = "for files, seqloader.vision's ImageFolder or Decode is faster, with nearly equal pixels"
     found.remarks.setdefault(WHILE_DECODING, (False, why))
 
 

@@ -20,7 +20,7 @@ from tests.support import Computed, assert_same, random_states
 X = np.arange(44.0).reshape(11, 4)
 MARK = "@seqloader.vectorized, if Computed treats each index on its own"
 CACHE = "seqloader.cache, as Computed's samples are slow to make and draw nothing"
-WORKERS = "workers, to read Computed during the training step"
+WORKERS = "set num_workers, so that Computed is read while the model trains"
 MOVE = "move what stopped the trace to __init__ or the training loop"
 CONDITIONS = (
     "@seqloader.vectorized if Computed also takes an array of indices, or else seqloader.cache if "
@@ -125,7 +125,7 @@ def test_it_advises_only_what_would_change_something(make, expected):
 
 @pytest.mark.posix
 def test_a_dataset_with_epochs_is_not_to_be_cached():
-    assert step_for(DataLoader(WithEpochs(slowly(scaled_row), 11), 4)).startswith("workers")
+    assert step_for(DataLoader(WithEpochs(slowly(scaled_row), 11), 4)).startswith("set num_workers")
 
 
 @pytest.mark.posix

@@ -376,7 +376,7 @@ def test_the_report_says_how_a_resize_could_gain_more():
     assert "Resize is given a tensor. Move it ahead" in late
     early = explained(Pictures(PICTURES, v1.Compose([v1.Resize((8, 8)), v1.ToTensor()])))
     assert "is given a tensor" not in early
-    assert "done while decoding off use seqloader.vision's ImageFolder or Decode" in early
+    assert "done while decoding off for files, seqloader.vision's ImageFolder or Decode" in early
 
 
 @pytest.mark.parametrize("options", [{}, {"collate_fn": list}], ids=str)
