@@ -62,9 +62,9 @@ def write_mnist_files(directory, count):
 
 @pytest.mark.timeout(240)
 def test_with_no_network_it_learns_the_bundled_digits(tmp_path):
-    output = run_example(tmp_path, "--save-model", "--epochs", "2")
+    output = run_example(tmp_path, "--save-model")
     assert "MNIST could not be downloaded" in output
-    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 90
+    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 95
     assert re.search(r"Finished in .* s. The loader alone gives [\d,]+ samples per second", output)
     assert "0.weight" in torch.load(tmp_path / "mnist_cnn.pt")
 

@@ -99,7 +99,9 @@ def read_one_ranks_shard(fabric):
 def test_fabric_on_two_real_ranks(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(read_one_ranks_shard)
+    lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp_spawn").launch(
+        read_one_ranks_shard
+    )
     assert [torch.load(f"rank{rank}.pt") for rank in (0, 1)] == [[0, 0, 4, 6], [1, 3, 5, 7]]
 
 

@@ -1,7 +1,6 @@
 """The ways of saving and resuming under Lightning that the conformance test does not take."""
 
 import importlib
-import itertools
 
 import lightning
 import numpy as np
@@ -90,14 +89,9 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("loader", "setup", "saving"),
-    [
-        *itertools.product(["weighted", "stream"], SETUPS, SAVING),
-        *zip(["subclass"] * 4, SETUPS, ["steps", "epochs"] * 2, strict=True),
-        *zip(["subclass of a stream"] * 4, SETUPS, ["epochs", "steps"] * 2, strict=True),
-    ],
-)
+@pytest.mark.parametrize("saving", SAVING)
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("loader", LOADERS)
 def test_every_checkpoint_resumes_exactly(tmp_path, loader, setup, saving):
     (make_model, options), make = SETUPS[setup], LOADERS[loader]
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **SAVING[saving])

@@ -163,7 +163,7 @@ def test_dtypes_convert_columns(opened):
         ({"fill": {"city": 0}}, "fill of the column 'city'"),
         ({"fill": {"nope": 0}}, "fill names 'nope'"),
         ({"categories": "city"}, "list of one or more names"),
-        ({"categories": ["x"]}, "'x' is of double. If it has whole numbers, pass dtypes="),
+        ({"categories": ["x"]}, "text or integers, and 'x' is of double. If .* pass dtypes="),
         ({"categories": ["city"], "fill": {"city": "none"}}, "first free code is the number"),
         ({"categories": {"city": ["Oslo", "Bern"]}}, "'city' has the value 'Lima'"),
         ({"columns": ["nope"]}, "'nope'"),
