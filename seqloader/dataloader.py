@@ -424,7 +424,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Resumable):
     @_Overridable
     def _is_accelerate_prepared(self) -> bool:
         """False. An `Accelerator` that has not been adopted asks, before it deals out batches."""
-        has_drawn_seed = "automatic" in own_options(self)
+        has_drawn_seed = "seed" in own_options(self).get("automatic", ())
         framework_checks.check_for_plain_accelerate(self, has_drawn_seed)
         return False
 

@@ -326,10 +326,11 @@ def _check_fill(field: Field, kind: "pa.DataType") -> None:
     except (TypeError, ValueError, OverflowError):
         fits = False
     if not fits:
-        what = "a code" if field.categories is not None else f"a value of {field.dtype or kind}"
+        what, cure = f"a value of {field.dtype or kind}", ""
+        if field.categories is not None:
+            what, cure = "a code", " The first free code is the number of its categories."
         raise ValueError(
-            f"The fill of the column {field.name!r} must be {what}, not {fill!r}."
-            + " The first free code is the number of its categories." * (what == "a code")
+            f"The fill of the column {field.name!r} must be {what}, not {fill!r}.{cure}"
         )
 
 

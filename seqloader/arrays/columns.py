@@ -1,7 +1,7 @@
 """Our own datasets: `ArrayDataset`, what `pack` returns and a cache are all made of these columns.
 
-They run none of the user's code, and so can always be read by the batch. They tell `reading/`
-so through the singledispatch functions on which other libraries' datasets register too.
+They run none of the user's code, and so need no trace to be read by the batch. They tell
+`reading/` so through the singledispatch functions on which other libraries' datasets register too.
 """
 
 import operator

@@ -35,8 +35,8 @@ class ArrayDataset(Records):
     """Sample i is row i of each column: as a tuple, or as a dict if the columns have names.
 
     A column is a numpy array, a tensor, a mapped file, a list, what `pack` returns, or any other
-    array that can be indexed by row, such as h5py's, zarr's, netCDF4's or Dask's. Each is read by
-    the batch. `a + b` concatenates two datasets.
+    array that can be indexed by row, such as h5py's, zarr's, netCDF4's or Dask's. It is read by the
+    batch, unless a column is a list. `a + b` concatenates two datasets.
 
     >>> ArrayDataset(size=torch.tensor([5, 6]), name=["cat", "dog"])[1]
     {'size': tensor(6), 'name': 'dog'}

@@ -142,7 +142,7 @@ def check_columns(*datasets: object) -> None:
 
 
 def keeps_columns(cls: type) -> bool:
-    """Whether it is one of those."""
+    """Whether it is a dataset of ours that may hold the columns of a table."""
     return check_columns.dispatch(cls) is not check_columns.registry[object]
 
 
